@@ -1,0 +1,100 @@
+"""The contract that every kernel meets. `registry.py` lists the kernels that do."""
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from gemmtune.core.problem import Load, Site
+from gemmtune.core.results import Config
+from gemmtune.core.target import Device
+
+
+class Operands(NamedTuple):
+    """One call's arguments, shaped as the site's form says.
+
+    Captured tensors broadcast against the output. None of M, N and K is 0.
+    """
+
+    a: Tensor
+    b: Tensor
+    offs: Tensor | None = None
+    captures: Sequence[Tensor] = ()
+    scalars: Sequence[float] = ()
+
+
+class Allocate(Protocol):
+    """Where a launch gets outputs and workspaces: `torch.empty_strided`, or a guarded one."""
+
+    def __call__(
+        self,
+        size: Sequence[int],
+        stride: Sequence[int],
+        /,
+        *,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> Tensor: ...
+
+
+# Runs on the current stream with no host sync, at any row count, and returns one tensor for each
+# output of the site's graph, laid out as `layout.output_layout` says. It never writes an operand.
+# What lies past the last offset of a ragged output is unspecified.
+Launch = Callable[[Operands, Allocate], list[Tensor]]
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a compiled kernel takes from a multiprocessor."""
+
+    shared_bytes: int = 0
+    registers: int = 0
+    spill_bytes: int = 0
+
+
+class Kernel(abc.ABC):
+    """A kernel and its space of configs. Only `load` may touch a GPU.
+
+    Instances hold no state beyond their options, because they are sent to worker processes.
+    """
+
+    name: str  # "family.variant"
+
+    @property
+    def family(self) -> str:
+        return self.name.partition(".")[0]
+
+    @abc.abstractmethod
+    def versions(self) -> dict[str, str]:
+        """What the family's results depend on: tool versions and a digest of its source."""
+
+    @abc.abstractmethod
+    def declines(self, site: Site, device: Device) -> str | None:
+        """Why this kernel cannot take the site, or `None` if it can."""
+
+    @abc.abstractmethod
+    def space(self, site: Site, device: Device) -> list[Config]:
+        """Every config that may run at the site, at any row count. All have the same keys."""
+
+    def accepts(self, site: Site, config: Config, device: Device) -> bool:
+        """Whether a config from outside, such as a daemon's answer, is in the space."""
+        return self.declines(site, device) is None and config in self.space(site, device)
+
+    @abc.abstractmethod
+    def cost_us(self, site: Site, load: Load, config: Config, device: Device) -> float:
+        """A predicted time, good for ranking."""
+
+    @abc.abstractmethod
+    def default(self, site: Site, rows: int, device: Device) -> Config:
+        """The config to run untuned. Over all row counts, a site has only a few."""
+
+    @abc.abstractmethod
+    def compile(self, site: Site, config: Config, device: Device) -> Resources:
+        """Compile into the on-disk cache, with no GPU. Raises `CompileError`."""
+
+    @abc.abstractmethod
+    def load(self, site: Site, config: Config, device: Device) -> Launch:
+        """A launcher for tensors on the current device. Compiles if the cache has no binary."""

@@ -1,0 +1,28 @@
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    # Triton reads this when it is first imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("hopper") and not (
+        HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+    ):
+        pytest.skip("needs a GPU of compute capability 9.0")
+    if item.get_closest_marker("interpreter") and HAS_GPU:
+        pytest.skip("Triton is interpreted only where there is no GPU")
+
+
+@pytest.fixture(autouse=True)
+def isolated_environment(monkeypatch, tmp_path):
+    """No test reads the user's database or reaches the user's daemon."""
+    for name in ("GEMMTUNE_URL", "GEMMTUNE_SNAPSHOT", "GEMMTUNE_DISABLE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("GEMMTUNE_DB", f"sqlite:///{tmp_path / 'gemmtune.db'}")

@@ -1,0 +1,1 @@
+"""Code shared by tests, importable from worker processes too."""

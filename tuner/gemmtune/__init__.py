@@ -1,0 +1,1 @@
+"""Autotuned GEMMs and grouped GEMMs for PyTorch."""

@@ -1,0 +1,1 @@
+"""Frozen types and formats shared by every layer. Nothing here imports torch."""

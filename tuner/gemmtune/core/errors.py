@@ -1,0 +1,35 @@
+"""Every error that gemmtune raises on purpose. Each message is one line: cause, then fix."""
+
+
+class GemmtuneError(Exception):
+    """Base of the errors below."""
+
+
+class InputError(GemmtuneError, ValueError):
+    """An argument, file or request is wrong."""
+
+
+class UnsupportedError(InputError):
+    """The input is valid, but the kernels asked for cannot take it."""
+
+
+class CompileError(GemmtuneError, RuntimeError):
+    """A candidate does not compile, or does not fit the device."""
+
+
+class LaunchError(GemmtuneError, RuntimeError):
+    """The CUDA driver refused a kernel."""
+
+
+class StoreError(GemmtuneError):
+    """The database cannot be opened, read or written."""
+
+
+class DaemonError(GemmtuneError):
+    """The daemon cannot be reached, or its answer is unusable."""
+
+
+def first_line(error: BaseException, limit: int = 300) -> str:
+    """The part of a foreign exception that fits in one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:limit] if lines else type(error).__name__

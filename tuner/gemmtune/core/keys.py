@@ -1,0 +1,25 @@
+"""Content keys: the same value gives the same key on any machine."""
+
+import dataclasses
+import hashlib
+import json
+from typing import Any
+
+
+def _plain(value: Any) -> dict[str, Any]:
+    # Fields at their default are left out, so a new field with a default changes no stored key.
+    return {
+        field.name: getattr(value, field.name)
+        for field in dataclasses.fields(value)
+        if field.compare and getattr(value, field.name) != field.default
+    }
+
+
+def canonical_json(value: Any) -> str:
+    """One spelling for a value made of dataclasses, containers, strings and numbers."""
+    return json.dumps(value, default=_plain, sort_keys=True, separators=(",", ":"))
+
+
+def content_key(value: Any) -> str:
+    """A 96-bit digest of `canonical_json`, in hex."""
+    return hashlib.sha256(canonical_json(value).encode()).hexdigest()[:24]

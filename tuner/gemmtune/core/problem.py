@@ -1,0 +1,218 @@
+"""What gets tuned: sites, problems, loads and tasks."""
+
+import itertools
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, get_args
+
+from gemmtune.core.buckets import bucket_of
+from gemmtune.core.dtypes import ITEM_BYTES, InputDtype
+from gemmtune.core.epilogue import Epilogue
+from gemmtune.core.errors import InputError
+from gemmtune.core.keys import content_key
+
+MAX_SIZE = 1 << 30  # of one dimension
+MAX_GROUPS = 1 << 16
+MAX_LOADS = 8
+
+# dense     [M, K] x [K, N]       -> [M, N]
+# batched   [G, M, K] x [G, K, N] -> [G, M, N]
+# ragged_m  [M, K] x [G, K, N]    -> [M, N]      offsets split M: forward and dgrad
+# ragged_n  [G, M, K] x [K, N]    -> [M, N]      offsets split N
+# ragged_k  [M, K] x [K, N]       -> [G, M, N]   offsets split K: wgrad
+Form = Literal["dense", "batched", "ragged_m", "ragged_n", "ragged_k"]
+Axis = Literal["m", "n", "k"]
+
+
+def row_axis(form: Form, a_major: str, b_major: str) -> Axis:
+    """The axis that counts tokens, and so changes from call to call.
+
+    It is the ragged one, if any. A plain GEMM laid out like a weight gradient, `x.T @ dy`, has its
+    tokens on K.
+    """
+    if form == "ragged_n":
+        return "n"
+    if form == "ragged_k" or (form != "ragged_m" and a_major == "m" and b_major == "n"):
+        return "k"
+    return "m"
+
+
+@dataclass(frozen=True)
+class Site:
+    """A GEMM in a program. The size on its row axis is `None`; the other two are static.
+
+    An operand's major axis is the one with stride 1: weights stored [N, K] have `b_major="k"`.
+    `aligned` says that all pointers and outer strides, of captured tensors too, are multiples of
+    16 bytes.
+    """
+
+    form: Form
+    dtype: InputDtype
+    m: int | None
+    n: int | None
+    k: int | None
+    groups: int = 1
+    a_major: Literal["k", "m"] = "k"
+    b_major: Literal["k", "n"] = "k"
+    aligned: bool = True
+    epilogue: Epilogue | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in (
+            ("form", get_args(Form)),
+            ("dtype", get_args(InputDtype)),
+            ("a_major", ("k", "m")),
+            ("b_major", ("k", "n")),
+        ):
+            if getattr(self, name) not in choices:
+                raise InputError(f"{name} is {getattr(self, name)!r}: use {', '.join(choices)}")
+        for axis in "mnk":
+            size = getattr(self, axis)
+            if axis == self.row_axis:
+                if size is not None:
+                    raise InputError(f"{axis} counts this site's rows: leave it null")
+            elif size is None or not 1 <= size <= MAX_SIZE:
+                raise InputError(f"{axis} is {size}: it must be from 1 to {MAX_SIZE}")
+        most = 1 if self.form == "dense" else MAX_GROUPS
+        if not 1 <= self.groups <= most:
+            raise InputError(f"groups is {self.groups}: a {self.form} site has 1 to {most}")
+
+    @cached_property
+    def key(self) -> str:
+        return content_key(self)
+
+    @property
+    def ragged(self) -> bool:
+        return self.form.startswith("ragged")
+
+    @property
+    def op(self) -> str:
+        return "grouped_mm" if self.ragged else "mm"
+
+    @property
+    def row_axis(self) -> Axis:
+        return row_axis(self.form, self.a_major, self.b_major)
+
+    @property
+    def graph(self) -> Epilogue:
+        """The epilogue, which is the identity if the site has none."""
+        return self.epilogue or Epilogue.identity(self.dtype)
+
+    def sizes(self, rows: int) -> tuple[int, int, int]:
+        """M, N and K at this row count."""
+        return self.m or rows, self.n or rows, self.k or rows
+
+    def describe(self, rows: int | str = "*") -> str:
+        """One line for people, such as `ragged_m bfloat16 96x2816x2048 g64 kk`."""
+        words = [self.form, self.dtype, "x".join(str(s or rows) for s in (self.m, self.n, self.k))]
+        if self.form != "dense":
+            words.append(f"g{self.groups}")
+        words.append(self.a_major + self.b_major)
+        if not self.aligned:
+            words.append("unaligned")
+        if self.epilogue:
+            words.append(f"epilogue:{content_key(self.epilogue)[:6]}")
+        return " ".join(words)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A site at one bucket of its row count."""
+
+    site: Site
+    bucket: int
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.bucket <= MAX_SIZE or self.bucket != bucket_of(self.bucket):
+            raise InputError(f"{self.bucket} is not a bucket of 1 to {MAX_SIZE} rows")
+
+    @classmethod
+    def at(cls, site: Site, rows: int) -> "Problem":
+        return cls(site, bucket_of(rows))
+
+    @cached_property
+    def key(self) -> str:
+        return content_key(self)
+
+
+@dataclass(frozen=True)
+class Load:
+    """The row count that the host sees and, at a ragged site, each group's share of it.
+
+    The sizes may sum to less than `rows`: the rest is padding that no kernel computes.
+    """
+
+    rows: int
+    sizes: tuple[int, ...] = ()
+    origin: Literal["synthetic", "imported", "observed"] = field(default="synthetic", compare=False)
+    weight: float = field(default=1.0, compare=False)
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rows <= MAX_SIZE:
+            raise InputError(f"the row count is {self.rows}: it must be from 0 to {MAX_SIZE}")
+        if min(self.sizes, default=0) < 0 or sum(self.sizes) > self.rows:
+            raise InputError(f"group sizes must be at least 0 and sum to at most {self.rows} rows")
+        if not 0 < self.weight < math.inf:
+            raise InputError(f"a load's weight must be positive, not {self.weight}")
+
+    @cached_property
+    def key(self) -> str:
+        return content_key(self)
+
+    @property
+    def live_rows(self) -> int:
+        return sum(self.sizes) if self.sizes else self.rows
+
+    @property
+    def offsets(self) -> list[int]:
+        """Cumulative group ends, as `grouped_mm` takes them."""
+        return list(itertools.accumulate(self.sizes))
+
+
+@dataclass(frozen=True)
+class Task:
+    """A problem with the weighted mix of loads to tune it on, and a name for people."""
+
+    problem: Problem
+    loads: tuple[Load, ...]
+    label: str = field(default="", compare=False)
+
+    def __post_init__(self) -> None:
+        site = self.problem.site
+        if not 1 <= len(self.loads) <= MAX_LOADS:
+            raise InputError(f"a task has 1 to {MAX_LOADS} loads, not {len(self.loads)}")
+        for load in self.loads:
+            if load.live_rows == 0:
+                raise InputError("a load has no rows, so there is nothing to time")
+            if bucket_of(load.rows) != self.problem.bucket:
+                raise InputError(f"{load.rows} rows are outside bucket {self.problem.bucket}")
+            if len(load.sizes) != (site.groups if site.ragged else 0):
+                raise InputError(f"{len(load.sizes)} group sizes do not fit {site.describe()}")
+
+
+def flops(site: Site, load: Load) -> int:
+    """Floating-point operations of the product."""
+    batch = site.groups if site.form == "batched" else 1
+    return 2 * batch * math.prod(site.sizes(load.live_rows))
+
+
+def least_bytes(site: Site, load: Load) -> int:
+    """Bytes moved if each operand is read, and each output written, once.
+
+    The weights of a group with no rows are never read, but its weight gradient is written.
+    """
+    m, n, k = site.sizes(load.live_rows)
+    used = sum(size > 0 for size in load.sizes)
+    a_count, b_count, out_count = {
+        "dense": (1, 1, 1),
+        "batched": (site.groups,) * 3,
+        "ragged_m": (1, used, 1),
+        "ragged_n": (used, 1, 1),
+        "ragged_k": (1, 1, site.groups),
+    }[site.form]
+    graph = site.graph
+    full = [o.dtype for o in graph.outputs]
+    full += [c.dtype for c in graph.captures if c.extent == "full"]
+    operand_bytes = (a_count * m + b_count * n) * k * ITEM_BYTES[site.dtype]
+    return operand_bytes + out_count * m * n * sum(ITEM_BYTES[dtype] for dtype in full)

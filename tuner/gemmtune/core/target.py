@@ -1,0 +1,60 @@
+"""Where a result holds: the device model, and what each kernel family depends on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from gemmtune.core.keys import content_key
+
+
+@dataclass(frozen=True)
+class Device:
+    """A device model. `arch` is the compute capability times ten, and 0 for the CPU."""
+
+    name: str
+    arch: int = 0
+    sms: int = 4
+    shared_bytes: int = 232_448  # the most that one block may use
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.arch > 0
+
+
+# Interpreted Triton sees a small Hopper, so that persistent loops make several trips.
+CPU = Device("cpu")
+H100 = Device("NVIDIA H100 80GB HBM3", 90, 132)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A device and, by family, its versions: `{"triton": {"triton": "3.6.0", "source": ...}}`."""
+
+    device: Device
+    families: dict[str, dict[str, str]]
+
+    @cached_property
+    def key(self) -> str:
+        return content_key(self)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def family_key(self, family: str) -> str:
+        """Equal on two targets exactly when this family's results carry over between them."""
+        return content_key((self.device, family, self.families.get(family)))
+
+    def mismatch(self, tuned_on: "Target", family: str) -> str | None:
+        """Why a result of `family` from `tuned_on` does not hold here, or `None` if it does."""
+        here, there = self.device, tuned_on.device
+        if here != there:
+            names = (there.name, here.name) if here.name != there.name else (there, here)
+            return "tuned on {}, but this is {}".format(*names)
+        if family not in self.families:
+            return f"the {family} family is not available here"
+        ours, theirs = self.families[family], tuned_on.families.get(family, {})
+        changes = [
+            f"{name} was {theirs.get(name)} and is {ours.get(name)}"
+            for name in sorted(ours.keys() | theirs.keys())
+            if ours.get(name) != theirs.get(name)
+        ]
+        return f"the {family} family changed: {', '.join(changes)}" if changes else None

@@ -1,0 +1,1 @@
+"""Turns models, problem files and recorded loads into tasks and inputs."""
