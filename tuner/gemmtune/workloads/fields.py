@@ -1,0 +1,82 @@
+"""Single values as people write them in documents and options."""
+
+import difflib
+import re
+import reprlib
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+from gemmtune.core.dtypes import InputDtype
+from gemmtune.core.errors import InputError
+from gemmtune.core.problem import MAX_SIZE
+
+T = TypeVar("T")
+
+DTYPES: dict[str, InputDtype] = {
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "float32": "float32",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "f16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "f32": "float32",
+    "float": "float32",
+}
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 60
+_SHORT.maxlevel = 2
+
+
+def shown(value: object) -> str:
+    """A user's value, short enough for a one-line message."""
+    return _SHORT.repr(value)
+
+
+def folded(word: object) -> str:
+    """The spelling in which keys and choices are compared."""
+    return re.sub(r"[\s-]+", "_", str(word).strip().lower())
+
+
+def suggestion(word: str, choices: Collection[str]) -> str:
+    """The fix for a `word` that is none of the `choices`."""
+    close = difflib.get_close_matches(word[:60].lower(), choices, n=1)
+    return f"did you mean {close[0]}?" if close else f"use one of {', '.join(choices)}"
+
+
+def choice(value: object, name: str, choices: Mapping[str, T]) -> T:
+    """What `value` stands for, in any letter case and with or without torch's prefix."""
+    word = folded(value).removeprefix("torch.").removeprefix("_")
+    if word not in choices:
+        raise InputError(f"{name} is {shown(value)}: {suggestion(word, choices)}")
+    return choices[word]
+
+
+def input_dtype(value: object) -> InputDtype:
+    """A dtype by any of its usual names."""
+    if folded(value).removeprefix("torch.") not in DTYPES:
+        raise InputError(f"dtype is {shown(value)}: use bfloat16, float16 or float32")
+    return choice(value, "dtype", DTYPES)
+
+
+def whole(value: object, name: str, least: int = 1, most: int = MAX_SIZE) -> int:
+    """An integer, which may be written as `64`, `64.0` or `"64"`."""
+    number = value
+    if isinstance(value, str) and re.fullmatch(r"\s*[+-]?\d{1,19}(\.0)?\s*", value):
+        number = int(value.partition(".")[0])
+    elif isinstance(value, float) and value.is_integer():
+        number = int(value)
+    if isinstance(number, bool) or not isinstance(number, int) or not least <= number <= most:
+        raise InputError(f"{name} is {shown(value)}: give a whole number from {least} to {most}")
+    return number
+
+
+def with_folded_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    """`mapping` with its keys folded, and without its nulls."""
+    result: dict[str, Any] = {}
+    for key, value in mapping.items():
+        if value is not None and result.setdefault(folded(key), value) is not value:
+            raise InputError(f"the key {shown(folded(key))} is given twice: keep one")
+    return result

@@ -1,0 +1,98 @@
+"""Loads: simulated routing, and recorded counts fitted to a problem. All are seeded."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmtune.core.errors import InputError
+from gemmtune.core.problem import MAX_GROUPS, MAX_SIZE, Load, Problem, Site, Task
+
+SIGMA = 0.7  # the spread of log load measured in DeepSeek and OLMoE
+MAX_MIX = 3  # every load in a mix multiplies the tuning time
+_MAX_DRAWS = 1 << 22  # tokens x experts; larger batches are scaled up from a sample of this size
+_SMOOTH_ROWS = 32  # above this many rows a group, sampling noise no longer empties any
+
+
+def routed_load(
+    tokens: int, experts: int, top_k: int, *, sigma: float = SIGMA, seed: int = 0
+) -> Load:
+    """The rows of each expert when every token draws `top_k` of them from log-normal weights."""
+    if not 1 <= top_k <= experts <= MAX_GROUPS:
+        raise InputError(
+            f"cannot route to {top_k} of {experts} experts: use 1 <= top_k <= experts <= "
+            f"{MAX_GROUPS}"
+        )
+    rows = tokens * top_k
+    if not 0 <= rows <= MAX_SIZE:
+        raise InputError(f"{tokens} tokens make {rows} rows: use 0 to {MAX_SIZE // top_k} tokens")
+    return Load(rows, apportion(_route(tokens, experts, top_k, sigma, seed), rows))
+
+
+def rank_load(tokens: int, experts: int, top_k: int, ranks: int) -> Load:
+    """The load of a typical one of `ranks` expert-parallel ranks, each with `tokens` tokens."""
+    by_rank = _route(tokens * ranks, experts, top_k, SIGMA, seed=0).reshape(ranks, -1)
+    by_rank = by_rank[by_rank.any(axis=1)]
+    totals = by_rank.sum(axis=1)
+    typical = by_rank[np.abs(totals - totals.mean()).argmin()]
+    return Load(tokens * top_k, apportion(typical, tokens * top_k))
+
+
+def synthetic_task(site: Site, rows: int, label: str = "") -> Task:
+    """A task for a site of which only the row count is known."""
+    rows = max(rows, 1)
+    problem = Problem.at(site, rows)
+    if not site.ragged:
+        return Task(problem, (Load(rows),), label)
+    generator = np.random.default_rng(0)
+    weights = generator.lognormal(0.0, SIGMA, site.groups)
+    sizes = generator.multinomial(rows, weights / weights.sum())
+    return Task(problem, (Load(rows, tuple(sizes.tolist())),), label)
+
+
+def recorded_mix(
+    records: Sequence[Sequence[float]], experts: int, rows: int, ranks: int = 1
+) -> tuple[Load, ...]:
+    """At most `MAX_MIX` weighted loads of `rows` rows that stand for all the `records`.
+
+    Each record is cut into the contiguous experts of each rank. The pieces are sorted by skew and
+    split into equal bands, and each band is represented by its median.
+    """
+    if len(records[0]) not in (experts, experts // ranks):
+        raise InputError(
+            f"the recorded loads have {len(records[0])} experts, but the problem has {experts}: "
+            "give counts recorded on this model"
+        )
+    pieces = np.asarray(records, dtype=np.float64).reshape(-1, experts // ranks)
+    pieces = pieces[pieces.any(axis=1)]
+    skews = (pieces / pieces.sum(axis=1, keepdims=True)).std(axis=1)
+    weights: dict[tuple[int, ...], float] = {}
+    for band in np.array_split(np.argsort(skews, kind="stable"), min(MAX_MIX, len(pieces))):
+        sizes = _rescale(pieces[band[len(band) // 2]], rows)
+        weights[sizes] = weights.get(sizes, 0.0) + len(band) / len(pieces)
+    return tuple(Load(rows, sizes, "imported", weight) for sizes, weight in weights.items())
+
+
+def apportion(shares: NDArray[np.number], total: int) -> tuple[int, ...]:
+    """Whole numbers in proportion to `shares` that sum to `total`, by largest remainder."""
+    exact = shares.astype(np.float64) * total / (shares.sum() or 1)
+    sizes = np.floor(exact).astype(np.int64)
+    sizes[np.argsort(sizes - exact, kind="stable")[: total - sizes.sum()]] += 1
+    return tuple(sizes.tolist())
+
+
+def _route(tokens: int, experts: int, top_k: int, sigma: float, seed: int) -> NDArray[np.int64]:
+    generator = np.random.default_rng(seed)
+    weights = generator.lognormal(0.0, sigma, experts)
+    # The first k arrivals of a race at rates `weights` are k draws without replacement.
+    arrivals = generator.standard_exponential((min(tokens, _MAX_DRAWS // experts), experts))
+    arrivals /= weights
+    chosen = np.argpartition(arrivals, top_k - 1, axis=1)[:, :top_k]
+    return np.bincount(chosen.ravel(), minlength=experts)
+
+
+def _rescale(counts: NDArray[np.float64], rows: int) -> tuple[int, ...]:
+    if counts.sum() == rows or rows >= _SMOOTH_ROWS * len(counts):
+        return apportion(counts, rows)
+    # Totals over many steps are smooth, but one small batch is not: it leaves experts empty.
+    return tuple(np.random.default_rng(0).multinomial(rows, counts / counts.sum()).tolist())

@@ -1,0 +1,48 @@
+"""The sizes of a transformer that decide its GEMMs, and the built-in models."""
+
+from dataclasses import dataclass
+
+from gemmtune.core.dtypes import InputDtype
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Query heads, and the key-value heads that they share."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class Model:
+    """A mixture-of-experts model or, with no `experts`, a dense one.
+
+    `intermediate` is the MLP width of one routed expert, or of a dense model. A mixture may also
+    have shared experts and dense layers; a width of 0 means that it has none. A `gated` MLP's first
+    GEMM is twice as wide, since it computes the gate too.
+    """
+
+    name: str
+    hidden: int
+    intermediate: int
+    experts: int = 0
+    top_k: int = 0
+    gated: bool = True
+    shared_intermediate: int = 0
+    dense_intermediate: int = 0
+    attention: Attention | None = None
+    dtype: InputDtype = "bfloat16"
+
+
+# Routed experts only: a model's config.json also gives its shared experts and dense layers.
+BUILT_IN: dict[str, Model] = {
+    model.name: model
+    for model in (
+        Model("dsv2-lite", hidden=2048, intermediate=1408, experts=64, top_k=6),
+        Model("qwen3-30b", hidden=2048, intermediate=768, experts=128, top_k=8),
+        Model("qwen3-next", hidden=2048, intermediate=512, experts=512, top_k=10),
+        Model("gpt-oss-20b", hidden=2880, intermediate=2880, experts=32, top_k=4),
+        Model("mixtral", hidden=4096, intermediate=14336, experts=8, top_k=2),
+    )
+}
