@@ -1,0 +1,1 @@
+"""SQL storage for trials, winners and jobs. No other package uses SQLAlchemy."""

@@ -1,0 +1,165 @@
+"""Connections and transactions. Whatever goes wrong in one leaves as a `StoreError`."""
+
+import json
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL, Connection, Engine, QueuePool, create_engine, make_url
+from sqlalchemy.exc import ArgumentError, SQLAlchemyError
+
+from gemmtune.core.errors import StoreError, first_line
+
+WRITER_WAIT_S = 30.0
+READER_WAIT_S = 0.2  # a user's job would rather run its default than wait
+
+_SMALLEST_SQLITE_BYTES = 512
+_POSTGRES_WRITE_LOCK = 0x67656D6D
+
+
+class Database:
+    """A pool of connections to one database, safe to share between threads."""
+
+    def __init__(self, url: str, *, read_only: bool = False) -> None:
+        self._url = _parse(url)
+        self._sqlite = self._url.get_backend_name() == "sqlite"
+        self._read_only = read_only
+        # SQLite's busy handler polls, so threads take their turns here instead.
+        self._writing = threading.Lock()
+        self.name = self._url.set(query={}).render_as_string(hide_password=True)
+        self.path: Path | None = None
+        with self._reporting("open"):
+            if self._sqlite and self._url.database not in (None, "", ":memory:"):
+                self.path = Path(self._url.database or "").expanduser().absolute()
+                self.name = str(self.path)
+                _refuse_stub(self.path)
+            self._engine = self._sqlite_engine() if self._sqlite else self._server_engine()
+
+    def absent(self) -> bool:
+        """Whether this is a SQLite database that nobody has made yet."""
+        with self._reporting("open"):
+            return self._sqlite and not (self.path and self.path.exists())
+
+    def make_folder(self) -> None:
+        if self.path:
+            with self._reporting("create"):
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+
+    def use_wal(self) -> None:
+        """Let readers and the writer work at once. This changes the file, so check it first."""
+        if self.path is None:
+            return
+        deadline = time.monotonic() + WRITER_WAIT_S
+        with self._reporting("open"), self._engine.connect() as connection:
+            while True:
+                try:
+                    connection.exec_driver_sql("PRAGMA journal_mode=WAL")
+                    return
+                except SQLAlchemyError as error:
+                    # This pragma can fail at once, without waiting for the busy timeout.
+                    if "locked" not in str(error) or time.monotonic() > deadline:
+                        raise
+                    time.sleep(0.02)
+
+    @contextmanager
+    def read(self) -> Iterator[Connection]:
+        """A connection whose statements all see the same moment."""
+        with self._reporting("read"), self._engine.connect() as connection:
+            if self._sqlite:
+                connection.exec_driver_sql("BEGIN")
+            else:
+                connection.execution_options(isolation_level="REPEATABLE READ")
+            yield connection
+
+    @contextmanager
+    def write(self) -> Iterator[Connection]:
+        """One transaction. Writers run one at a time, so one may check a row and then change it."""
+        if self._read_only:
+            raise StoreError(f"the database {self.name} was opened read-only")
+        with self._reporting("write"), self._writing, self._engine.begin() as connection:
+            connection.exec_driver_sql(
+                "BEGIN IMMEDIATE"
+                if self._sqlite
+                else f"SELECT pg_advisory_xact_lock({_POSTGRES_WRITE_LOCK})"
+            )
+            yield connection
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def _sqlite_engine(self) -> Engine:
+        # A database in memory lives and dies with its only connection.
+        size, overflow = (8, -1) if self.path else (1, 0)
+        return create_engine(
+            "sqlite://",
+            creator=self._connect_sqlite,
+            poolclass=QueuePool,
+            pool_size=size,
+            max_overflow=overflow,
+            json_deserializer=_json_or_none,
+        )
+
+    def _connect_sqlite(self) -> sqlite3.Connection:
+        mode, wait_s = ("ro", READER_WAIT_S) if self._read_only else ("rwc", WRITER_WAIT_S)
+        connection = sqlite3.connect(
+            f"{self.path.as_uri()}?mode={mode}" if self.path else ":memory:",
+            uri=True,
+            timeout=wait_s,
+            isolation_level=None,  # the driver's own transactions would leave out DDL and reads
+            check_same_thread=False,
+        )
+        connection.text_factory = lambda text: text.decode(errors="replace")
+        connection.execute("PRAGMA foreign_keys=ON")
+        return connection
+
+    def _server_engine(self) -> Engine:
+        try:
+            return create_engine(self._url, pool_pre_ping=True, json_deserializer=_json_or_none)
+        except ImportError as error:
+            raise StoreError(f"{self.name} needs the {error.name} package: install it") from None
+
+    @contextmanager
+    def _reporting(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except (SQLAlchemyError, OSError) as error:
+            cause = first_line(getattr(error, "orig", None) or error)
+            if self._url.password:
+                cause = cause.replace(self._url.password, "***")
+            if "not a database" in cause or "malformed" in cause:
+                cause += "; restore it, move it away, or name another"
+            raise StoreError(f"cannot {verb} the database {self.name}: {cause}") from None
+
+
+def _parse(text: str) -> URL:
+    # A URL that does not parse is never repeated, since nobody can say where its password is.
+    fix = "write it as sqlite:////path/to/gemmtune.db"
+    try:
+        url = make_url(text.strip())
+    except (ArgumentError, ValueError):
+        raise StoreError(f"the database URL is not a URL: {fix}") from None
+    backend = url.get_backend_name()
+    if backend not in ("sqlite", "postgresql"):
+        raise StoreError(f"the database URL names {backend!r}, which is not supported: {fix}")
+    if backend == "sqlite" and (url.host or url.username or url.query):
+        raise StoreError(f"a SQLite URL has no host and no options: {fix}")
+    return url
+
+
+def _refuse_stub(path: Path) -> None:
+    # SQLite takes a one-byte file for an empty database and overwrites it. Only the size is read,
+    # because closing the file would drop every lock that this process holds on it.
+    if path.is_file() and 0 < path.stat().st_size < _SMALLEST_SQLITE_BYTES:
+        raise StoreError(f"{path} is not a database: move it away, or name another")
+
+
+def _json_or_none(text: str | bytes) -> Any:
+    """One damaged value must cost its own row, and not the whole statement."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return None

@@ -1,0 +1,1 @@
+"""Alembic's script folder. It is a package so that it ships in the wheel."""

@@ -1,0 +1,173 @@
+"""The tables, in types that SQLite and PostgreSQL share. Times are seconds since the epoch."""
+
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Dialect,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    String,
+    Table,
+    Text,
+    TypeDecorator,
+)
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_name)s",
+    }
+)
+
+Key = String(24)
+Word = String(16)
+# SQLite numbers rows by itself only in a column declared exactly INTEGER.
+Id = BigInteger().with_variant(Integer(), "sqlite")
+
+
+class FreeText(TypeDecorator[str]):
+    """Text from outside. No driver takes a lone surrogate, and PostgreSQL takes no NUL."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.replace("\0", "?").encode(errors="replace").decode()
+
+
+def _required(name: str, kind: Any, references: str | None = None) -> Column[Any]:
+    return Column(name, kind, *([ForeignKey(references)] if references else []), nullable=False)
+
+
+sites = Table(
+    "sites",
+    metadata,
+    Column("key", Key, primary_key=True),
+    _required("site", JSON),
+)
+
+problems = Table(
+    "problems",
+    metadata,
+    Column("key", Key, primary_key=True),
+    _required("site_key", Key, "sites.key"),
+    _required("bucket", Integer),
+    Index("ix_problems_site", "site_key"),
+)
+
+loads = Table(
+    "loads",
+    metadata,
+    Column("key", Key, primary_key=True),
+    _required("row_count", Integer),
+    _required("sizes", JSON),
+)
+
+targets = Table(
+    "targets",
+    metadata,
+    Column("key", Key, primary_key=True),
+    _required("device_key", Key),
+    _required("target", JSON),
+)
+
+trials = Table(
+    "trials",
+    metadata,
+    Column("id", Id, primary_key=True),
+    _required("problem_key", Key, "problems.key"),
+    _required("load_key", Key, "loads.key"),
+    _required("load_origin", Word),
+    _required("load_weight", Double),
+    _required("target_key", Key, "targets.key"),
+    _required("family_key", Key),
+    _required("kernel", FreeText),
+    _required("config", JSON),
+    _required("phase", Word),
+    _required("outcome", Word),
+    Column("error", FreeText),
+    Column("time_us", Double),
+    _required("samples_us", JSON),
+    _required("conditions", JSON),
+    _required("compile_s", Double),
+    _required("created_at", Double),
+    Index("ix_trials_problem", "problem_key", "family_key"),
+)
+
+# Rows are only ever added, and ids only rise. So the table is its own history, and the winners as
+# of any moment are the latest rows at or below one id.
+winners = Table(
+    "winners",
+    metadata,
+    Column("id", Id, primary_key=True),
+    _required("site_key", Key, "sites.key"),
+    _required("problem_key", Key, "problems.key"),
+    _required("bucket", Integer),
+    _required("target_key", Key, "targets.key"),
+    _required("family_key", Key),
+    _required("kernel", FreeText),
+    _required("config", JSON),
+    _required("time_us", Double),
+    Column("library_us", Double),
+    Column("evidence", JSON(none_as_null=True)),
+    _required("promoted_at", Double),
+    Index("ix_winners_site", "site_key", "bucket", "family_key"),
+    Index("ix_winners_problem", "problem_key", "target_key"),
+    sqlite_autoincrement=True,
+)
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Id, primary_key=True),
+    _required("name", FreeText),
+    _required("origin", Word),
+    _required("target_key", Key, "targets.key"),
+    _required("budget_s", Double),
+    _required("shrunk", Boolean),
+    _required("created_at", Double),
+    sqlite_autoincrement=True,
+)
+
+# A task belongs to `worker` until `lease_until`. Only a lookup's miss has a `miss_key`, whose
+# uniqueness is what queues it once.
+tasks = Table(
+    "tasks",
+    metadata,
+    Column("id", Id, primary_key=True),
+    _required("job_id", Id, "jobs.id"),
+    _required("problem_key", Key, "problems.key"),
+    _required("label", FreeText),
+    Column("miss_key", Key, unique=True),
+    _required("state", Word),
+    Column("worker", String(64)),
+    Column("lease_until", Double),
+    _required("attempts", Integer),
+    _required("spent_s", Double),
+    _required("trial_count", Integer),
+    Column("winner_id", Id, ForeignKey("winners.id")),
+    Column("error", FreeText),
+    Column("finished_at", Double),
+    Index("ix_tasks_job", "job_id"),
+    Index("ix_tasks_problem", "problem_key"),
+    Index("ix_tasks_state", "state", "id"),
+    sqlite_autoincrement=True,
+)
+
+task_loads = Table(
+    "task_loads",
+    metadata,
+    Column("task_id", Id, ForeignKey("tasks.id"), primary_key=True),
+    Column("position", Integer, primary_key=True),
+    _required("load_key", Key, "loads.key"),
+    _required("load_origin", Word),
+    _required("load_weight", Double),
+)

@@ -1,0 +1,150 @@
+"""Core types to rows, and back. A damaged row reads as if it were not there."""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection, Row, Select, Table, select
+from sqlalchemy.dialects import postgresql, sqlite
+
+from gemmtune.core.errors import InputError
+from gemmtune.core.keys import content_key
+from gemmtune.core.problem import Load, Problem, Site
+from gemmtune.core.results import Candidate, Conditions, Evidence, Trial, Winner
+from gemmtune.core.target import Target
+from gemmtune.core.wire import from_data, to_data
+from gemmtune.db import models
+
+T = TypeVar("T")
+AnyRow = Row[Any]
+
+
+def family_keys(target: Target) -> list[str]:
+    """A result holds on `target` exactly when its family key is among these."""
+    return [target.family_key(family) for family in target.families]
+
+
+def put_problem(connection: Connection, problem: Problem) -> str:
+    site = problem.site
+    _put(connection, models.sites, key=site.key, site=to_data(site))
+    _put(connection, models.problems, key=problem.key, site_key=site.key, bucket=problem.bucket)
+    return problem.key
+
+
+def put_target(connection: Connection, target: Target) -> str:
+    device_key = content_key(target.device)
+    _put(connection, models.targets, key=target.key, device_key=device_key, target=to_data(target))
+    return target.key
+
+
+def put_load(connection: Connection, load: Load) -> dict[str, Any]:
+    """Store a load, and return the columns that refer to it: its key leaves out the other two."""
+    _put(connection, models.loads, key=load.key, row_count=load.rows, sizes=load.sizes)
+    return {"load_key": load.key, "load_origin": load.origin, "load_weight": load.weight}
+
+
+def put_trial(connection: Connection, trial: Trial) -> None:
+    values = {
+        **_put_result(connection, trial),
+        **put_load(connection, trial.load),
+        "phase": trial.phase,
+        "outcome": trial.outcome,
+        "error": trial.error,
+        "samples_us": trial.samples_us,
+        "conditions": to_data(trial.conditions),
+        "compile_s": trial.compile_s,
+        "created_at": time.time(),
+    }
+    connection.execute(models.trials.insert(), values)
+
+
+def put_winner(connection: Connection, winner: Winner) -> None:
+    values = {
+        **_put_result(connection, winner),
+        "site_key": winner.problem.site.key,
+        "bucket": winner.problem.bucket,
+        "library_us": winner.library_us,
+        "evidence": winner.evidence and to_data(winner.evidence),
+        "promoted_at": time.time(),
+    }
+    connection.execute(models.winners.insert(), values)
+
+
+def _put_result(connection: Connection, result: Trial | Winner) -> dict[str, Any]:
+    return {
+        "problem_key": put_problem(connection, result.problem),
+        "target_key": put_target(connection, result.target),
+        "family_key": result.target.family_key(result.candidate.family),
+        "kernel": result.candidate.kernel,
+        "config": result.candidate.config,
+        "time_us": result.time_us,
+    }
+
+
+def _put(connection: Connection, table: Table, **values: Any) -> None:
+    insert = sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert
+    connection.execute(insert(table).on_conflict_do_nothing(), values)
+
+
+def select_trials() -> Select[Any]:
+    """The columns that `trial_of` needs."""
+    trials, loads, targets = models.trials, models.loads, models.targets
+    columns = select(trials, loads.c.row_count, loads.c.sizes, targets.c.target)
+    return columns.select_from(trials.join(loads).join(targets))
+
+
+def select_winners() -> Select[Any]:
+    """The columns that `winner_of` needs."""
+    winners, sites, targets = models.winners, models.sites, models.targets
+    columns = select(winners, sites.c.site, targets.c.target)
+    return columns.select_from(winners.join(sites).join(targets))
+
+
+def read_all(rows: Iterable[AnyRow], read: Callable[[AnyRow], T]) -> list[T]:
+    """`read` of each row that is not damaged."""
+    values = []
+    for row in rows:
+        try:
+            values.append(read(row))
+        except InputError:
+            continue
+    return values
+
+
+def problem_of(row: AnyRow) -> Problem:
+    return Problem(from_data(Site, row.site), row.bucket)
+
+
+def target_of(row: AnyRow) -> Target:
+    return from_data(Target, row.target)
+
+
+def candidate_of(row: AnyRow) -> Candidate:
+    return from_data(Candidate, {"kernel": row.kernel, "config": row.config})
+
+
+def load_of(row: AnyRow) -> Load:
+    fields = {"rows": row.row_count, "sizes": row.sizes}
+    return from_data(Load, {**fields, "origin": row.load_origin, "weight": row.load_weight})
+
+
+def trial_of(row: AnyRow, problem: Problem) -> Trial:
+    return Trial(
+        problem,
+        load_of(row),
+        target_of(row),
+        candidate_of(row),
+        row.outcome,
+        row.phase,
+        row.error,
+        from_data(tuple[float, ...], row.samples_us),
+        from_data(Conditions, row.conditions),
+        row.compile_s,
+    )
+
+
+def winner_of(row: AnyRow) -> Winner:
+    evidence = None if row.evidence is None else from_data(Evidence, row.evidence)
+    return Winner(
+        problem_of(row), target_of(row), candidate_of(row), row.time_us, row.library_us, evidence
+    )

@@ -1,0 +1,95 @@
+"""Trials and winners in SQL."""
+
+from typing import Self
+
+from gemmtune.core.errors import StoreError
+from gemmtune.core.problem import Problem, Site
+from gemmtune.core.results import Trial, Winner
+from gemmtune.core.target import Target
+from gemmtune.core.wire import LookupRequest, LookupResponse
+from gemmtune.db import lookup, models, rows, schema
+from gemmtune.db.database import Database
+
+
+class Store:
+    """The record of tuning, safe to share between threads. Each write is one transaction."""
+
+    def __init__(self, url: str) -> None:
+        """Open the database at a SQLAlchemy URL, creating or upgrading it if need be."""
+        self.database = Database(url)
+        try:
+            self.database.make_folder()
+            revision = schema.revision_of(self.database)
+            self.database.use_wal()
+            if revision != schema.REVISIONS[-1]:
+                schema.migrate(self.database)
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
+    def open_existing(cls, url: str) -> Self | None:
+        """Open read-only, with no long wait for a lock. `None` if there is no database yet."""
+        database = Database(url, read_only=True)
+        revision = None
+        try:
+            revision = None if database.absent() else schema.revision_of(database)
+        finally:
+            if revision != schema.REVISIONS[-1]:
+                database.close()
+        if revision is None:
+            return None
+        if revision != schema.REVISIONS[-1]:
+            raise StoreError(
+                f"the database {database.name} has an older schema: "
+                "`gemmtune serve` or `gemmtune tune` upgrades it"
+            )
+        store = cls.__new__(cls)
+        store.database = database
+        return store
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.database.close()
+
+    def add_trial(self, trial: Trial) -> None:
+        with self.database.write() as connection:
+            rows.put_trial(connection, trial)
+
+    def trials(self, problem: Problem, target: Target) -> list[Trial]:
+        """The problem's trials that still hold on the target, oldest first."""
+        trials = models.trials
+        statement = rows.select_trials().where(
+            trials.c.problem_key == problem.key, trials.c.family_key.in_(rows.family_keys(target))
+        )
+        with self.database.read() as connection:
+            found = connection.execute(statement.order_by(trials.c.id))
+            return rows.read_all(found, lambda row: rows.trial_of(row, problem))
+
+    def promote(self, winner: Winner) -> None:
+        """Make this the problem's winner. Earlier ones stay, as its history."""
+        with self.database.write() as connection:
+            rows.put_winner(connection, winner)
+
+    def winner(self, problem: Problem, target: Target) -> Winner | None:
+        """The latest winner promoted that holds on the target."""
+        held = self.site_winners(problem.site, target)
+        return next((winner for winner in held if winner.problem == problem), None)
+
+    def site_winners(self, site: Site, target: Target) -> list[Winner]:
+        """The `winner` of each of the site's buckets that has one, by rising bucket."""
+        winners = models.winners
+        current = winners.c.id.in_(lookup.current_ids([site.key], target))
+        statement = rows.select_winners().where(current).order_by(winners.c.bucket)
+        with self.database.read() as connection:
+            return rows.read_all(connection.execute(statement), rows.winner_of)
+
+    def lookup(self, request: LookupRequest) -> LookupResponse:
+        """Answer every query as of one moment. Nothing is queued."""
+        with self.database.read() as connection:
+            return lookup.answer(connection, request)

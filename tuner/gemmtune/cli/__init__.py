@@ -1,0 +1,44 @@
+"""The `gemmtune` command. Each command imports what is heavy only when it runs."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from gemmtune.cli.output import print_note
+from gemmtune.core.errors import GemmtuneError
+
+INTERRUPTED = 130
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback()
+def _root() -> None:
+    """Tune GEMM and mixture-of-experts kernels on the sizes that a job really runs."""
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a command. Exits 2 on bad input, with one line that says why, and 1 if work failed."""
+    sys.exit(_run(list(sys.argv[1:] if arguments is None else arguments)))
+
+
+def _run(arguments: list[str]) -> int:
+    try:
+        code = app(arguments or ["--help"], prog_name="gemmtune", standalone_mode=False)
+        sys.stdout.flush()
+    except GemmtuneError as error:
+        print_note(f"gemmtune: {error}")
+        return 2
+    except typer.TyperException as error:
+        print_note(f"gemmtune: {error.format_message()} (see --help)")
+        return 2
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return code if isinstance(code, int) else 0
