@@ -1,0 +1,1 @@
+"""Epilogues: recording a Python function as a graph, and evaluating the graph in torch."""

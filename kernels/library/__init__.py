@@ -1,0 +1,1 @@
+"""The library family: cuBLAS or ATen, then one generated epilogue kernel."""

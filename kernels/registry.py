@@ -1,0 +1,60 @@
+"""Every kernel, and the target that they make on a device."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from gemmtune.core.errors import UnsupportedError
+from gemmtune.core.problem import Site
+from gemmtune.core.results import Candidate
+from gemmtune.core.target import CPU, Device, Target
+from gemmtune.kernels.contract import Kernel
+
+
+@functools.cache
+def all_kernels() -> tuple[Kernel, ...]:
+    """The built-in kernels. Listing them imports no compiler."""
+    from gemmtune.kernels.library.kernel import LibraryKernel
+    from gemmtune.kernels.tl.kernel import TritonKernel
+
+    return TritonKernel(tma=True), TritonKernel(tma=False), LibraryKernel()
+
+
+def kernel_named(name: str) -> Kernel | None:
+    return next((kernel for kernel in all_kernels() if kernel.name == name), None)
+
+
+def describe_device(device: torch.device) -> Device:
+    """The model of a torch device. For a GPU, this starts CUDA."""
+    if device.type == "cpu":
+        return CPU
+    gpu = torch.cuda.get_device_properties(device)
+    return Device(
+        gpu.name,
+        gpu.major * 10 + gpu.minor,
+        gpu.multi_processor_count,
+        gpu.shared_memory_per_block_optin,
+    )
+
+
+def target_for(device: Device, kernels: Sequence[Kernel] | None = None) -> Target:
+    return Target(device, {kernel.family: kernel.versions() for kernel in kernels or all_kernels()})
+
+
+def default_candidate(
+    site: Site, rows: int, device: Device, family: str | None = None
+) -> Candidate:
+    """What runs untuned, from `family` if one is named. Raises if no such kernel takes the site."""
+    kernels = [kernel for kernel in all_kernels() if family in (None, kernel.family)]
+    if not device.is_gpu or (not site.ragged and site.epilogue is None):
+        # cuBLAS is hard to beat on a plain GEMM, and the interpreter is only for testing.
+        kernels.sort(key=lambda kernel: kernel.family != "library")
+    reasons = []
+    for kernel in kernels:
+        reason = kernel.declines(site, device)
+        if reason is None:
+            return Candidate(kernel.name, kernel.default(site, rows, device))
+        reasons.append(f"{kernel.name}: {reason}")
+    why = "; ".join(reasons) or f"the {family} family is not installed"
+    raise UnsupportedError(f"no kernel takes {site.describe(rows)} ({why})")

@@ -1,0 +1,1 @@
+"""The Triton family. Only the modules under `device` import Triton when they are imported."""

@@ -1,0 +1,1 @@
+"""Code that runs on the GPU, or in Triton's interpreter."""

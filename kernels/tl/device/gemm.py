@@ -1,0 +1,161 @@
+"""One GEMM kernel for all five forms, with fp32 accumulation.
+
+Each block takes every `num_programs`-th tile, so the same binary is persistent or not according to
+its grid. An operand or output is (TMA descriptor or pointer, group stride, outer stride). `V` is a
+`Variant`, and `EPILOGUE` a generated function.
+
+TMA zero-fills what lies outside a tensor, and the ragged descriptors extend that to a group's end.
+Rows of another group, or past the last offset, are therefore never read.
+"""
+
+import triton
+import triton.language as tl
+from triton.tools.ragged_tma import to_ragged_indices
+
+from gemmtune.kernels.tl.device.store import store_tile
+from gemmtune.kernels.tl.device.tiles import locate, make_plan, steps_of, steps_of_block
+
+
+@triton.jit
+def _load_block(
+    operand,
+    group,
+    outer,
+    inner,
+    OUTER: tl.constexpr,
+    INNER: tl.constexpr,
+    RAGGED: tl.constexpr,
+    V: tl.constexpr,
+):
+    """A block in memory order. `outer` and `inner` are each (first index, end)."""
+    source, group_stride, outer_stride = operand
+    if V.tma_load and RAGGED:
+        i, j, row = to_ragged_indices(outer[0], outer[1] - outer[0], 0)
+        block = source.load([i, j, row, inner[0]]).reshape(OUTER, INNER)
+    elif V.tma_load:
+        block = source.load([group, outer[0], inner[0]]).reshape(OUTER, INNER)
+    else:
+        i = outer[0] + tl.arange(0, OUTER)[:, None]
+        j = inner[0] + tl.arange(0, INNER)[None, :]
+        address = source + group.to(tl.int64) * group_stride + i.to(tl.int64) * outer_stride + j
+        block = tl.load(address, (i < outer[1]) & (j < inner[1]), other=0.0)
+    if V.interpreted:
+        block = block.to(tl.float32)  # the interpreter has no bf16 arithmetic
+    return block
+
+
+@triton.jit
+def _multiply(acc, a, b, group, m0, n0, k0, end, sizes, V: tl.constexpr):
+    """Add one K step to `acc`, which is transposed under swap-AB."""
+    _, m, n, k = sizes
+    along_m = (m0, end if V.ragged_m else m)
+    along_n = (n0, end if V.ragged_n else n)
+    along_k = (k0, end if V.ragged_k else k)
+    group_a = group if V.a_grouped else group * 0
+    group_b = group if V.b_grouped else group * 0
+    if V.a_k_major:
+        x = _load_block(a, group_a, along_m, along_k, V.block_m, V.block_k, V.ragged_m, V)
+    else:
+        x = _load_block(a, group_a, along_k, along_m, V.block_k, V.block_m, V.ragged_k, V).T
+    if V.b_k_major:
+        y = _load_block(b, group_b, along_n, along_k, V.block_n, V.block_k, V.ragged_n, V).T
+    else:
+        y = _load_block(b, group_b, along_k, along_n, V.block_k, V.block_n, V.ragged_k, V)
+    # WGMMA's M is fixed at 64 while its N can be small, so few rows go on N.
+    if V.swap_ab:
+        acc = tl.dot(y.T, x.T, acc, input_precision="ieee")
+    else:
+        acc = tl.dot(x, y, acc, input_precision="ieee")
+    return acc
+
+
+@triton.jit
+def _zeros(V: tl.constexpr):
+    if V.swap_ab:
+        acc = tl.zeros((V.block_n, V.block_m), tl.float32)
+    else:
+        acc = tl.zeros((V.block_m, V.block_n), tl.float32)
+    return acc
+
+
+@triton.jit
+def _store(acc, sink, group, m0, n0, end, sizes, V: tl.constexpr, EPILOGUE: tl.constexpr):
+    _, m, n, _ = sizes
+    along_m = (m0, end if V.ragged_m else m)
+    along_n = (n0, end if V.ragged_n else n)
+    tile = acc.T if V.swap_ab else acc
+    store_tile(tile, sink, group, along_m, along_n, V.store_parts, V, EPILOGUE)
+
+
+@triton.jit
+def _run_flat(a, b, sink, plan, tiles, sizes, band, V: tl.constexpr, EPILOGUE: tl.constexpr):
+    """One loop over all the K steps of all this block's tiles.
+
+    The pipeline then loads the next tile during the epilogue. Triton's own `flatten` needs every
+    tile to have the same number of steps, which ragged K does not give.
+    """
+    tile = tl.program_id(0) - tl.num_programs(0)
+    group, m0, n0, k0, end, left = 0, 0, 0, 0, 0, 0
+    acc = _zeros(V)
+    for _step in tl.range(steps_of_block(plan, tiles, sizes[3], V)):
+        if left == 0:
+            tile += tl.num_programs(0)
+            group, m0, n0, k0, end = locate(tile, plan, sizes, band, V)
+            left = steps_of(k0, end, sizes[3], V)
+        acc = _multiply(acc, a, b, group, m0, n0, k0, end, sizes, V)
+        k0 += V.block_k
+        left -= 1
+        if left == 0:
+            _store(
+                acc, sink, group if V.out_grouped else group * 0, m0, n0, end, sizes, V, EPILOGUE
+            )
+            acc = _zeros(V)
+
+
+@triton.jit
+def _run_nested(
+    a, b, sink, plan, tiles, sizes, band, splits, V: tl.constexpr, EPILOGUE: tl.constexpr
+):
+    """Tile by tile. Under split-K, each split stores its sums to its own slab of a workspace."""
+    if V.partials:
+        tiles *= splits
+    for work in tl.range(tl.program_id(0), tiles, tl.num_programs(0)):
+        tile = tl.cast(work, tl.int32)
+        group, m0, n0, k0, end = locate(
+            tile // splits if V.partials else tile, plan, sizes, band, V
+        )
+        steps = steps_of(k0, end, sizes[3], V)
+        slab = group if V.out_grouped else group * 0
+        if V.partials:
+            split = tile % splits
+            share = tl.cdiv(steps, splits)
+            k0 += split * share * V.block_k
+            steps = tl.minimum(share, steps - split * share)
+            slab = slab * splits + split
+        acc = _zeros(V)
+        for step in tl.range(steps):
+            acc = _multiply(acc, a, b, group, m0, n0, k0 + step * V.block_k, end, sizes, V)
+        _store(acc, sink, slab, m0, n0, end, sizes, V, EPILOGUE)
+
+
+@triton.jit
+def gemm(
+    a,
+    b,
+    offs,
+    band,
+    splits,
+    sizes,
+    outs,
+    captures,
+    scalars,
+    V: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+):
+    """`sizes` is (groups, M, N, K)."""
+    plan, tiles = make_plan(offs, sizes, V)
+    sink = (outs, captures, scalars)
+    if V.flatten:
+        _run_flat(a, b, sink, plan, tiles, sizes, band, V, EPILOGUE)
+    else:
+        _run_nested(a, b, sink, plan, tiles, sizes, band, splits, V, EPILOGUE)

@@ -1,0 +1,184 @@
+"""Launches a cubin through the CUDA driver.
+
+Triton's own launcher takes several microseconds to build each TMA descriptor in Python, and needs
+a C compiler for every new signature. This one needs neither Triton nor a compiler once a binary is
+cached. It checks its idea of the parameters against the list in the kernel's PTX.
+"""
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Sequence
+from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmtune.core.errors import CompileError, LaunchError
+from gemmtune.kernels.tl.binary import Binary
+from gemmtune.kernels.tl.signature import Entry, leaves
+from gemmtune.torch_compat import current_raw_stream
+
+_INVALID_CONTEXT = 201
+_MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_L2_PROMOTION_128B = 2
+_UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # TMA only moves bits, so CUtensorMapDataType by width
+_FORMATS = {"i32": "i", "i64": "q", "fp32": "f"}
+_MAP_BYTES = 128
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    cuda = ctypes.CDLL("libcuda.so.1")
+    cuda.cuLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
+    cuda.cuGetErrorString.argtypes = [c_int, POINTER(c_char_p)]
+    return cuda
+
+
+def _check(status: int, doing: str) -> None:
+    if status:
+        text = c_char_p()
+        _driver().cuGetErrorString(status, byref(text))
+        raise LaunchError(f"CUDA error {status} while {doing}: {(text.value or b'').decode()}")
+
+
+def _bind_context(device_index: int) -> None:
+    """Make torch's context current. A thread that has made no CUDA call yet has none."""
+    cuda, context, device = _driver(), c_void_p(), c_int()
+    _check(cuda.cuDeviceGet(byref(device), device_index), "finding the device")
+    _check(cuda.cuDevicePrimaryCtxRetain(byref(context), device), "getting the context")
+    _check(cuda.cuCtxSetCurrent(context), "binding the context")
+
+
+def _aligned_buffer(size: int) -> tuple[Any, int, int]:
+    """A zeroed buffer, and the offset and address of its first 128-byte boundary."""
+    buffer = ctypes.create_string_buffer(size + 128)
+    offset = -ctypes.addressof(buffer) % 128
+    return buffer, offset, ctypes.addressof(buffer) + offset
+
+
+def parameter_formats(entry: Entry, binary: Binary) -> list[str | None]:
+    """The `struct` format of each kernel parameter; `None` for those that stay zero.
+
+    Triton follows a descriptor with its shape and strides, and the last argument with pointers to
+    scratch memory. Our kernels read none of them.
+    """
+    formats: list[str | None] = []
+    sizes: list[int] = []
+    for _, argument in leaves(entry.arguments):
+        if rank := len(argument.block):
+            formats += [f"{_MAP_BYTES}s", *[None] * 2 * rank]
+            sizes += [_MAP_BYTES, *[4] * rank, *[8] * rank]
+        else:
+            code = _FORMATS.get(argument.type, "Q")
+            formats.append(code)
+            sizes.append(struct.calcsize(code))
+    scratch = max(len(binary.parameter_bytes) - len(sizes), 0)
+    if binary.parameter_bytes != sizes + [8] * scratch:
+        raise CompileError("this Triton release passes kernel arguments in an unknown way")
+    return formats + [None] * scratch
+
+
+class _TensorMapEncoder:
+    """Builds one slot's descriptors, and remembers them: the same buffers come back every step."""
+
+    def __init__(self, layout: dict[str, Any], device_index: int) -> None:
+        box = layout["block_size"]
+        rank = len(box)
+        self._device_index = device_index
+        self._item_bytes = layout["elem_size"]
+        self._buffer, self._offset, address = _aligned_buffer(_MAP_BYTES + 16 * rank)
+        self._format = struct.Struct(f"{2 * rank - 1}Q")
+        self._head = (c_void_p(address), _UNSIGNED_OF_SIZE[self._item_bytes], rank)
+        self._tail = (
+            c_void_p(address + _MAP_BYTES),
+            c_void_p(address + _MAP_BYTES + 8 * rank),
+            (c_uint * rank)(*reversed(box)),
+            (c_uint * rank)(*[1] * rank),
+            0,
+            layout["swizzle"],
+            _L2_PROMOTION_128B,
+            0,
+        )
+        self._lock = threading.Lock()
+        self.encode = functools.lru_cache(maxsize=1024)(self._encode)
+
+    def _encode(self, base: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> bytes:
+        # The driver lists axes innermost first, and has no stride for that one.
+        byte_strides = [stride * self._item_bytes for stride in strides[-2::-1]]
+        encode, start = _driver().cuTensorMapEncodeTiled, self._offset
+        with self._lock:
+            self._format.pack_into(self._buffer, start + _MAP_BYTES, *shape[::-1], *byte_strides)
+            status = encode(*self._head, c_void_p(base), *self._tail)
+            if status == _INVALID_CONTEXT:
+                _bind_context(self._device_index)
+                status = encode(*self._head, c_void_p(base), *self._tail)
+            if status:
+                _check(status, f"describing a tensor of shape {shape} and strides {strides}")
+            return self._buffer[start : start + _MAP_BYTES]
+
+
+class CudaProgram:
+    """A kernel loaded on the current device. It stays loaded: a CUDA graph may still hold it."""
+
+    pointer = staticmethod(Tensor.data_ptr)
+
+    def __init__(self, entry: Entry, binary: Binary) -> None:
+        self._device_index = torch.cuda.current_device()
+        self._function, self.blocks_per_sm = _load(binary, self._device_index)
+        self._shape = (1, 1, binary.threads, 1, 1, binary.shared_bytes)
+        self._encoders = [
+            _TensorMapEncoder(layout, self._device_index).encode for layout in binary.tensor_maps
+        ]
+        formats = parameter_formats(entry, binary)
+        self._format = struct.Struct("".join(filter(None, formats)))
+        self._buffer, self._offset, start = _aligned_buffer(self._format.size + 16)
+        zero, packed, addresses = start + self._format.size + 8, "", []
+        for code in formats:
+            packed += code or ""
+            end = start + struct.calcsize(packed)
+            addresses.append(end - struct.calcsize(code) if code else zero)
+        self._parameters = (c_void_p * len(addresses))(*addresses)
+        self._launch = _driver().cuLaunchKernel
+        self._lock = threading.Lock()
+
+    def descriptor(
+        self, slot: int, tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> bytes:
+        return self._encoders[slot](tensor.data_ptr(), shape, strides)
+
+    def launch(self, blocks: int, arguments: Sequence[Any]) -> None:
+        stream = current_raw_stream(self._device_index)
+        call = (self._function, blocks, *self._shape, stream, self._parameters, None)
+        with self._lock:
+            self._format.pack_into(self._buffer, self._offset, *arguments)
+            status = self._launch(*call)
+            if status == _INVALID_CONTEXT:
+                _bind_context(self._device_index)
+                status = self._launch(*call)
+        if status:
+            _check(status, "launching a kernel")
+
+
+_LOADED: dict[tuple[bytes, int], tuple[c_void_p, int]] = {}
+
+
+def _load(binary: Binary, device_index: int) -> tuple[c_void_p, int]:
+    """The function's handle, and how many of its blocks fit on a multiprocessor."""
+    cubin = binary.cubin
+    if (cubin, device_index) not in _LOADED:
+        cuda, module, function, resident = _driver(), c_void_p(), c_void_p(), c_int()
+        _bind_context(device_index)
+        _check(cuda.cuModuleLoadData(byref(module), cubin), "loading a kernel")
+        status = cuda.cuModuleGetFunction(byref(function), module, binary.name.encode())
+        _check(status, "finding a kernel")
+        status = cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED, binary.shared_bytes)
+        _check(status, f"asking for {binary.shared_bytes} bytes of shared memory")
+        status = cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(
+            byref(resident), function, binary.threads, ctypes.c_size_t(binary.shared_bytes)
+        )
+        _check(status, "reading a kernel's occupancy")
+        _LOADED[cubin, device_index] = function, max(resident.value, 1)
+    return _LOADED[cubin, device_index]

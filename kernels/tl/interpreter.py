@@ -1,0 +1,71 @@
+"""Runs an entry on CPU tensors in Triton's interpreter."""
+
+import functools
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from gemmtune.core.errors import UnsupportedError
+from gemmtune.kernels.tl.binary import device_function
+from gemmtune.kernels.tl.codegen import epilogue_function
+from gemmtune.kernels.tl.signature import Argument, Entry, leaves
+
+_ONE_AT_A_TIME = threading.Lock()  # the interpreter keeps its state in globals
+
+
+@functools.cache
+def _mend_loop_bounds() -> None:
+    """Triton 3.6 takes `int()` of a one-element array, which NumPy refuses from 2.4 on."""
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_with_item(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_with_item
+
+
+def _nest(tree: Any, flat: Iterator[Any]) -> Any:
+    if isinstance(tree, Argument):
+        return next(flat)
+    return tuple(_nest(branch, flat) for branch in tree)
+
+
+class InterpretedProgram:
+    blocks_per_sm = 1
+
+    def __init__(self, entry: Entry) -> None:
+        interpreting = os.environ.get("TRITON_INTERPRET", "0") != "0"
+        if not interpreting or type(device_function(entry)).__name__ != "InterpretedFunction":
+            raise UnsupportedError(
+                "Triton takes CPU tensors only in its interpreter: "
+                "set TRITON_INTERPRET=1 before Triton is imported"
+            )
+        _mend_loop_bounds()
+        self._entry = entry
+        self._blocks = [argument.block for _, argument in leaves(entry.arguments) if argument.block]
+
+    def pointer(self, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    def descriptor(
+        self, slot: int, tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> Any:
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
+        return TensorDescriptor(tensor.detach(), [*shape], [*strides], [*self._blocks[slot]])
+
+    def launch(self, blocks: int, arguments: Sequence[Any]) -> None:
+        entry = self._entry
+        nested = _nest(entry.arguments, iter(arguments))
+        # Lanes outside the tensor may overflow or divide by zero; they are never stored.
+        with _ONE_AT_A_TIME, np.errstate(all="ignore"):
+            device_function(entry)[(blocks,)](
+                *nested, V=entry.variant, EPILOGUE=epilogue_function(entry.graph)
+            )

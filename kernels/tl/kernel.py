@@ -1,0 +1,58 @@
+"""The Triton kernels under the kernel contract."""
+
+from gemmtune.core.problem import Load, Site
+from gemmtune.core.results import Config
+from gemmtune.core.target import Device
+from gemmtune.kernels.contract import Kernel, Launch, Resources
+from gemmtune.kernels.source import source_digest, triton_version
+from gemmtune.kernels.tl import cost, space
+from gemmtune.kernels.tl.binary import GEMM_SOURCES, binary_for
+from gemmtune.kernels.tl.launch import Gemm, finish_entry_for, gemm_entry_for
+
+MAX_GROUPS = 4096  # a block holds all the offsets in registers
+
+
+class TritonKernel(Kernel):
+    """Operands come by TMA, or by pointer loads, which take any alignment and any ragged axis."""
+
+    def __init__(self, tma: bool) -> None:
+        self.tma = tma
+        self.name = "triton.tma" if tma else "triton.pointer"
+
+    def versions(self) -> dict[str, str]:
+        digest = source_digest(*GEMM_SOURCES, "tl/launch.py", "tl/space.py")
+        return {"triton": triton_version(), "source": digest}
+
+    def declines(self, site: Site, device: Device) -> str | None:
+        if device.is_gpu and device.arch < (90 if self.tma else 80):
+            return f"{device.name} is older than {'Hopper' if self.tma else 'Ampere'}"
+        if site.ragged and site.groups > MAX_GROUPS:
+            return f"it takes at most {MAX_GROUPS} groups, not {site.groups}"
+        if not self.tma:
+            return None
+        if site.dtype == "float32":
+            return "it takes 16-bit inputs"
+        if not site.aligned:
+            return "TMA needs pointers and strides that are multiples of 16 bytes"
+        if site.ragged and site.row_axis in (site.a_major, site.b_major):
+            return "TMA cannot start a group in the middle of the axis that has stride 1"
+        return None
+
+    def space(self, site: Site, device: Device) -> list[Config]:
+        return space.space(site, device, self.tma)
+
+    def cost_us(self, site: Site, load: Load, config: Config, device: Device) -> float:
+        return cost.cost_us(site, load, config, device, self.tma)
+
+    def default(self, site: Site, rows: int, device: Device) -> Config:
+        return space.default(site, rows, device, self.tma)
+
+    def compile(self, site: Site, config: Config, device: Device) -> Resources:
+        if not device.is_gpu:
+            return Resources()
+        if config["split_k"] != 1:
+            binary_for(finish_entry_for(site, device, "float32"), device.arch)
+        return binary_for(gemm_entry_for(site, config, device, self.tma), device.arch).resources
+
+    def load(self, site: Site, config: Config, device: Device) -> Launch:
+        return Gemm(site, config, device, self.tma)

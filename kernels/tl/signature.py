@@ -1,0 +1,99 @@
+"""The argument types of the Triton kernels, in the order that `launch.py` passes them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gemmtune.core.dtypes import ITEM_BYTES
+from gemmtune.core.epilogue import Capture, Epilogue
+from gemmtune.kernels.tl.variant import Variant
+
+_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "bool": "i1"}
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A Triton type, and what divides the value. A TMA descriptor also has its block's shape."""
+
+    type: str
+    divisor: int = 1
+    block: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A kernel to compile. `arguments` are nested tuples of `Argument`, one for each parameter."""
+
+    function: str  # "module.name" under `device`
+    arguments: tuple[Any, ...]
+    variant: Variant
+    graph: Epilogue
+
+
+def leaves(tree: Any, path: tuple[int, ...] = ()) -> list[tuple[tuple[int, ...], Argument]]:
+    """Each argument in launch order, with its place among the nested tuples."""
+    if isinstance(tree, Argument):
+        return [(path, tree)]
+    return [leaf for i, branch in enumerate(tree) for leaf in leaves(branch, (*path, i))]
+
+
+_INT = Argument("i32")
+
+
+def _strided(dtype: str, aligned: bool) -> tuple[Argument, ...]:
+    stride = Argument("i64", 16 // ITEM_BYTES[dtype] if aligned else 1)
+    return Argument(f"*{_TYPES[dtype]}", 16 if aligned else 1), stride, stride
+
+
+def _described(dtype: str, outer: int, inner: int, ragged: bool) -> tuple[Argument, ...]:
+    block = (1, 1, outer, inner) if ragged else (1, outer, inner)
+    descriptor = Argument(f"tensordesc<{_TYPES[dtype]}{list(block)}>", block=block)
+    return descriptor, Argument("i64"), Argument("i64")
+
+
+def _capture(capture: Capture, aligned: bool) -> tuple[Argument, ...]:
+    aligned = aligned and capture.extent in ("row", "full")
+    return *_strided(capture.dtype, aligned), Argument("i64")
+
+
+def _rows_aligned(v: Variant, dtype: str) -> bool:
+    return v.ragged or v.divisors[1] * ITEM_BYTES[dtype] % 16 == 0
+
+
+def _sink(v: Variant, graph: Epilogue) -> tuple[Any, ...]:
+    """Sizes, outputs, captured tensors and scalars: how every storing kernel's arguments end."""
+    outs = tuple(
+        _described(out.dtype, v.block_m, v.block_n // v.store_parts, v.ragged_m)
+        if v.tma_store
+        else _strided(out.dtype, _rows_aligned(v, out.dtype))
+        for out in graph.outputs
+    )
+    return (
+        (_INT, *(Argument("i32", divisor) for divisor in v.divisors)),
+        outs,
+        tuple(_capture(capture, v.aligned) for capture in graph.captures),
+        (Argument("fp32"),) * graph.scalars,
+    )
+
+
+def gemm_entry(v: Variant, graph: Epilogue) -> Entry:
+    def operand(size: int, k_major: bool, ragged: bool) -> tuple[Argument, ...]:
+        if not v.tma_load:
+            return _strided(v.dtype, v.aligned)
+        if k_major:
+            return _described(v.dtype, size, v.block_k, ragged)
+        return _described(v.dtype, v.block_k, size, v.ragged_k)
+
+    a = operand(v.block_m, v.a_k_major, v.ragged_m)
+    b = operand(v.block_n, v.b_k_major, v.ragged_n)
+    return Entry("gemm.gemm", (a, b, Argument("*i32"), _INT, _INT, *_sink(v, graph)), v, graph)
+
+
+def finish_entry(v: Variant, graph: Epilogue) -> Entry:
+    source = _strided(v.dtype, _rows_aligned(v, v.dtype))
+    return Entry("store.finish", (source, _INT, *_sink(v, graph)), v, graph)
+
+
+def clear_tail_entry(v: Variant) -> Entry:
+    out, row_stride, _ = _strided(v.dtype, aligned=True)
+    arguments = (out, row_stride, Argument("*i32"), _INT, _INT)
+    return Entry("store.clear_tail", arguments, v, Epilogue.identity("float32"))

@@ -1,0 +1,119 @@
+"""The configs of the Triton kernels, and the default among them.
+
+`band`, `persistent` and the number of splits are run-time arguments and cost no compile.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+from gemmtune.core.dtypes import ITEM_BYTES
+from gemmtune.core.problem import Site
+from gemmtune.core.results import Config
+from gemmtune.core.target import Device
+from gemmtune.kernels.tl.variant import ALTERNATING, AS_GIVEN, LARGEST_FIRST
+
+# block_m, block_n, block_k, warps, swap_ab, choices of stages
+_Tile = tuple[int, int, int, int, bool, tuple[int, ...]]
+
+# For many rows, bound by the tensor cores.
+_LARGE: list[_Tile] = [
+    (128, 256, 64, 8, False, (3, 4)),
+    (256, 128, 64, 8, False, (3, 4)),
+    (128, 256, 32, 8, False, (5, 6, 8)),
+    (256, 128, 32, 8, False, (5, 6, 8)),
+    (128, 128, 64, 4, False, (2, 3, 4)),
+    (128, 128, 64, 8, False, (3, 5)),
+    (128, 128, 32, 4, False, (4, 5)),
+    (64, 256, 64, 4, False, (2, 4)),
+    (64, 256, 64, 8, True, (4, 5)),
+]
+# For few rows in a group, bound by reading the weights.
+_SMALL: list[_Tile] = [
+    (64, 128, 64, 4, False, (3, 4)),
+    (64, 128, 128, 4, False, (4,)),
+    (64, 64, 64, 4, False, (3, 4)),
+    (64, 128, 128, 4, True, (4,)),
+    (32, 128, 64, 4, True, (3, 5)),
+    (32, 128, 128, 4, True, (3, 5)),
+    (32, 64, 128, 4, True, (3, 4)),
+    (32, 64, 256, 4, True, (4,)),
+    (16, 128, 64, 4, True, (4, 6)),
+    (16, 128, 128, 4, True, (3, 5)),
+    (16, 64, 128, 4, True, (3, 5)),
+    (16, 64, 256, 4, True, (3, 5)),
+]
+# fp32 has no tensor-core path that is exact.
+_FP32: list[_Tile] = [(64, 64, 32, 4, False, (3,)), (16, 64, 32, 4, False, (3,))]
+
+_RESERVED_BYTES = 1024  # barriers, and scratch for reductions
+
+
+def can_store_by_tma(site: Site) -> bool:
+    if site.form == "ragged_n" or any(out.dtype == "bool" for out in site.graph.outputs):
+        return False
+    return site.ragged or (site.n or 1) % 8 == 0
+
+
+def shared_bytes(site: Site, config: Config) -> int:
+    """An estimate from below: what the compiler reports decides."""
+    m, n, k = int(config["block_m"]), int(config["block_n"]), int(config["block_k"])
+    pipeline = int(config["stages"]) * (m + n) * k * ITEM_BYTES[site.dtype]
+    strip = m * n // int(config["store_parts"])
+    widths = {ITEM_BYTES[out.dtype] for out in site.graph.outputs}
+    staging = strip * sum(widths) if config["tma_store"] else 0
+    return pipeline + staging + _RESERVED_BYTES
+
+
+def _schedules(site: Site, tile: _Tile, tma: bool) -> Iterator[Config]:
+    def schedule(flatten: bool, persistent: bool, parts: int = 0, split_k: int = 1) -> Config:
+        return {
+            "flatten": flatten,
+            "persistent": persistent,
+            "tma_store": parts > 0,
+            "store_parts": max(parts, 1),
+            "split_k": split_k,
+        }
+
+    yield schedule(flatten=False, persistent=False)
+    yield schedule(flatten=False, persistent=True)
+    if tma:
+        yield schedule(flatten=True, persistent=True)
+    if tma and can_store_by_tma(site) and tile[0] >= 64:
+        for parts in (1, 2, 4) if tile in _LARGE and not tile[4] else (1,):
+            yield schedule(flatten=True, persistent=True, parts=parts)
+        yield schedule(flatten=False, persistent=False, parts=1)
+    if tile[0] * tile[1] <= 128 * 128:
+        for split_k in (2, 4, 8):
+            if site.k is None or site.k >= 2 * split_k * tile[2]:
+                yield schedule(flatten=False, persistent=False, split_k=split_k)
+
+
+@functools.lru_cache(maxsize=256)
+def space(site: Site, device: Device, tma: bool) -> list[Config]:
+    tiles = _FP32 if site.dtype == "float32" else _LARGE + _SMALL
+    configs = []
+    for tile in tiles:
+        block_m, block_n, block_k, warps, swap_ab, depths = tile
+        for stages, schedule in itertools.product(depths, _schedules(site, tile, tma)):
+            balanced = site.form == "ragged_k" and schedule["flatten"]
+            orders = (AS_GIVEN, LARGEST_FIRST, ALTERNATING) if balanced else (AS_GIVEN,)
+            for order, band in itertools.product(orders, (8, 16) if tile in _LARGE else (8,)):
+                config: Config = {
+                    "block_m": block_m,
+                    "block_n": block_n,
+                    "block_k": block_k,
+                    "warps": warps,
+                    "stages": stages,
+                    "swap_ab": swap_ab,
+                    **schedule,
+                    "order": order,
+                    "band": band,
+                }
+                if shared_bytes(site, config) <= device.shared_bytes:
+                    configs.append(config)
+    return configs
+
+
+def default(site: Site, rows: int, device: Device, tma: bool) -> Config:
+    return space(site, device, tma)[0]
