@@ -20,6 +20,7 @@ from gemmtune.kernels.contract import Resources
 from gemmtune.kernels.source import source_digest, triton_version
 from gemmtune.kernels.tl.codegen import epilogue_function
 from gemmtune.kernels.tl.signature import Argument, Entry, leaves
+from gemmtune.kernels.tl.variant import Variant
 
 # The files that decide what a binary holds.
 EPILOGUE_SOURCES = (
@@ -51,6 +52,23 @@ class Binary:
         return Resources(self.shared_bytes, self.registers, self.spill_bytes)
 
 
+@dataclass(frozen=True, repr=False)
+class _Constants:
+    """A variant as Triton's compiler wants it: fields are `constexpr`, and its name is short."""
+
+    variant: Variant
+
+    def __getattr__(self, name: str) -> Any:
+        from triton.language import constexpr
+
+        if name == "variant":  # not set yet, while being copied
+            raise AttributeError(name)
+        return constexpr(getattr(self.variant, name))
+
+    def __repr__(self) -> str:
+        return content_key(self.variant)
+
+
 def device_function(entry: Entry) -> Any:
     module, name = entry.function.split(".")
     return getattr(importlib.import_module(f"gemmtune.kernels.tl.device.{module}"), name)
@@ -80,7 +98,7 @@ def compile_entry(entry: Entry, arch: int) -> Any:
     source = triton.compiler.ASTSource(
         function,
         dict(zip(function.arg_names, types, strict=True)),
-        {"V": entry.variant, "EPILOGUE": epilogue_function(entry.graph)},
+        {"V": _Constants(entry.variant), "EPILOGUE": epilogue_function(entry.graph)},
         {
             path: [["tt.divisibility", argument.divisor]]
             for path, argument in leaves(entry.arguments)
