@@ -1,0 +1,1 @@
+"""Finding a problem's fastest correct kernel. `tuner.Tuner` is the way in."""

@@ -1,0 +1,114 @@
+"""The final test: the best few race the incumbent, and the outcome is verified once more."""
+
+import dataclasses
+from collections.abc import Container, Sequence
+
+from gemmtune.core.results import Candidate, Evidence, Winner
+from gemmtune.search.edges import edge_loads
+from gemmtune.search.ledger import Ledger
+from gemmtune.search.limits import Effort
+from gemmtune.search.measuring import LIBRARY, Measurer
+from gemmtune.search.paired import challenge
+from gemmtune.search.process import CallError, SetupError
+from gemmtune.search.rig import Timings
+from gemmtune.search.space import weighted_mean
+from gemmtune.search.trials import passes
+
+IN_CONTENTION = 1.25  # times the search's best
+
+Samples = dict[Candidate, list[list[float]]]  # by load, then round
+
+
+@dataclasses.dataclass(frozen=True)
+class Final:
+    """`holders` are the current winner, the library and the default: those that exist, in order.
+
+    The first of them that works is the incumbent. Only `eligible` candidates may challenge it.
+    """
+
+    ledger: Ledger
+    measurer: Measurer
+    eligible: Container[Candidate]
+    holders: Sequence[Candidate]
+    current: Winner | None
+
+    def decide(self) -> Winner | None:
+        """The current winner if it stands, a new one, or `None` if nothing works."""
+        # A pass that decides nothing has recorded a failure, so this ends.
+        while contenders := self._contenders():
+            samples = self._race(contenders)
+            if samples and (winner := self._judge(contenders[0], samples)):
+                return winner
+        return None
+
+    def _contenders(self) -> list[Candidate]:
+        """The incumbent, then the library and the finalists."""
+        times_us = self.ledger.times_us
+        holders = [holder for holder in self.holders if holder in times_us]
+        field = [c for c in times_us if c in self.eligible or c in holders]
+        field.sort(key=times_us.__getitem__)
+        close = [c for c in field if times_us[c] <= IN_CONTENTION * times_us[field[0]]]
+        finalists = close[: Effort.on(self.ledger.target.device).finalists]
+        library = [holder for holder in holders if holder.family == LIBRARY]
+        return list(dict.fromkeys([*holders[:1], *library, *finalists]))
+
+    def _race(self, contenders: list[Candidate]) -> Samples | None:
+        """Everyone's samples, or `None` if a contender fails."""
+        ledger = self.ledger
+        for contender in contenders:
+            if not passes(self.measurer, ledger, contender, "final", ledger.task.loads):
+                return None
+        try:
+            timings = self._time(contenders)
+        except CallError as error:
+            self._find_culprit(contenders, error)
+            return None
+        samples = dict(zip(contenders, timings.samples_us, strict=True))
+        for contender, samples_us in samples.items():
+            ledger.add_timings(contender, "final", samples_us, timings.conditions)
+        return samples
+
+    def _time(self, contenders: list[Candidate]) -> Timings:
+        ledger, effort = self.ledger, Effort.on(self.ledger.target.device)
+        round_s = len(ledger.task.loads) * sum(ledger.times_us[c] for c in contenders) / 1e6
+        rounds = min(max(int(effort.final_s / round_s), effort.least_rounds), effort.most_rounds)
+        return self.measurer.time(contenders, rounds, round_s)
+
+    def _find_culprit(self, contenders: list[Candidate], failure: CallError) -> None:
+        """A GPU reports a fault late, so only running each alone shows whose it was."""
+        for contender in contenders:
+            try:
+                self._time([contender])
+            except CallError as error:
+                self.ledger.add_failure(contender, "final", error.outcome, error.reason)
+                return
+        raise SetupError(f"the final test failed, though no candidate does alone: {failure}")
+
+    def _judge(self, incumbent: Candidate, samples: Samples) -> Winner | None:
+        loads = self.ledger.task.loads
+        rounds_us = {
+            contender: [weighted_mean(loads, round_) for round_ in zip(*by_load, strict=True)]
+            for contender, by_load in samples.items()
+        }
+        for challenger, evidence in challenge(incumbent, rounds_us).items():
+            if self._holds_at_edges(challenger):
+                return self._winner(challenger, samples, evidence)
+        if any(contender in self.ledger.failures for contender in samples):
+            return None  # the next best deserve a race
+        if self.current and self.current.candidate == incumbent:
+            return self.current
+        return self._winner(incumbent, samples, None) if self._holds_at_edges(incumbent) else None
+
+    def _holds_at_edges(self, candidate: Candidate) -> bool:
+        # One at a time, so that this needs little more memory than the search did.
+        task = self.ledger.task
+        edges = (load for load in edge_loads(task.problem) if load not in task.loads)
+        return all(passes(self.measurer, self.ledger, candidate, "final", [e]) for e in edges)
+
+    def _winner(self, candidate: Candidate, samples: Samples, evidence: Evidence | None) -> Winner:
+        ledger = self.ledger
+        times_us = {contender: ledger.objective_us(samples[contender]) for contender in samples}
+        library_us = min((us for c, us in times_us.items() if c.family == LIBRARY), default=None)
+        return Winner(
+            ledger.task.problem, ledger.target, candidate, times_us[candidate], library_us, evidence
+        )

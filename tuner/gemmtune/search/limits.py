@@ -1,0 +1,51 @@
+"""What a candidate may take, and how much measuring a device can afford."""
+
+import math
+from dataclasses import dataclass
+
+from gemmtune.core.errors import InputError
+from gemmtune.core.target import Device
+
+
+def require_seconds(name: str, seconds: float) -> None:
+    if not 0 < seconds < math.inf:
+        raise InputError(f"{name} is {seconds}: give a finite, positive number of seconds")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Deadlines and ceilings. A worker that passes a deadline is killed."""
+
+    compile_s: float = 120.0  # to compile or load one candidate
+    run_s: float = 30.0  # to verify one candidate, or to time it beyond what is expected
+    setup_s: float = 180.0  # to start a worker, make a problem's inputs or start the library
+    spill_bytes: int = 64  # a candidate that spills more is pruned
+    compile_workers: int | None = None  # by default, all the CPUs but two
+
+    def __post_init__(self) -> None:
+        for name in ("compile_s", "run_s", "setup_s"):
+            require_seconds(name, getattr(self, name))
+        if self.compile_workers is not None and self.compile_workers < 1:
+            raise InputError(f"compile_workers is {self.compile_workers}: use at least 1")
+
+
+@dataclass(frozen=True)
+class Effort:
+    """Sample counts, for each load."""
+
+    seeds: int  # candidates taken from the cost model before the search adapts
+    glance: int  # samples after which a clear loser is dropped
+    samples: int  # samples of any other candidate
+    finalists: int
+    least_rounds: int  # of the final test, which takes more if they fit in `final_s`
+    most_rounds: int
+    final_s: float
+
+    @classmethod
+    def on(cls, device: Device) -> "Effort":
+        # An interpreted launch takes about a second.
+        return _GPU if device.is_gpu else _CPU
+
+
+_GPU = Effort(16, glance=3, samples=10, finalists=4, least_rounds=12, most_rounds=60, final_s=0.4)
+_CPU = Effort(4, glance=1, samples=3, finalists=2, least_rounds=8, most_rounds=20, final_s=0.2)

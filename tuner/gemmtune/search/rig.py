@@ -1,0 +1,90 @@
+"""What runs inside the measuring worker: the only code of the search that touches a GPU."""
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from gemmtune.core.problem import Load, Site
+from gemmtune.core.results import Candidate, Conditions
+from gemmtune.core.target import CPU, Device
+from gemmtune.kernels.contract import Kernel, Launch, Operands
+from gemmtune.kernels.registry import describe_device
+from gemmtune.search.conditions import read_conditions
+from gemmtune.search.process import CallError
+from gemmtune.search.timing import time_interleaved
+from gemmtune.search.verify import Expected
+from gemmtune.workloads.inputs import make_operands
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Samples by candidate, then load, then round."""
+
+    samples_us: list[list[list[float]]]
+    conditions: Conditions
+
+
+class Rig:
+    """A device, one problem's inputs on it, and the candidates loaded for that problem."""
+
+    def __init__(self) -> None:
+        self._device, self._model = torch.device("cpu"), CPU
+        self._expected: list[Expected] = []
+        self._launches: dict[Candidate, Launch] = {}
+
+    def open(self, name: str) -> Device:
+        """Take the device called `auto`, `cpu` or `cuda:N`."""
+        # Idle OpenMP threads spin, on CPUs that the compilers need.
+        torch.set_num_threads(1)
+        if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+            os.environ["TRITON_INTERPRET"] = "1"
+            return self._model
+        os.environ.pop("TRITON_INTERPRET", None)
+        self._device = torch.device("cuda", int(name.partition(":")[2] or 0))
+        if self._device.index >= (count := torch.cuda.device_count()):
+            raise CallError("crash", f"this machine has {count} CUDA GPUs")
+        torch.cuda.set_device(self._device)
+        self._model = describe_device(self._device)
+        return self._model
+
+    def prepare(self, site: Site, loads: Sequence[Load]) -> None:
+        """Replace the problem."""
+        self._expected, self._launches = [], {}
+        torch.cuda.empty_cache()  # does nothing where CUDA has not started
+        operands: Operands | None = None
+        for load in loads:
+            operands = make_operands(site, load, self._device, share=operands)
+            self._expected.append(Expected(site, operands, load))
+        self._rehearse()
+
+    def _rehearse(self) -> None:
+        """Check and time once with no candidate, so that none pays for a first use.
+
+        This also shows that there is room for the outputs.
+        """
+        for expected in self._expected:
+            expected.check(expected.allocate_outputs)
+        time_interleaved([lambda: None], 1, self._device)
+        read_conditions(self._device)
+
+    def load(self, kernel: Kernel, candidate: Candidate) -> None:
+        site = self._expected[0].site
+        self._launches[candidate] = kernel.load(site, candidate.config, self._model)
+
+    def verify(self, candidate: Candidate, load_index: int) -> None:
+        expected = self._expected[load_index]
+        if fault := expected.check(self._launches[candidate]):
+            raise CallError("wrong", fault, fatal=expected.damaged)
+
+    def time(self, candidates: Sequence[Candidate], rounds: int) -> Timings:
+        calls = [
+            functools.partial(self._launches[candidate], expected.operands, torch.empty_strided)
+            for expected in self._expected
+            for candidate in candidates
+        ]
+        samples_us = time_interleaved(calls, rounds, self._device)
+        count = len(candidates)
+        return Timings([samples_us[i::count] for i in range(count)], read_conditions(self._device))

@@ -1,0 +1,63 @@
+"""Timing calls against one another."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+FLUSH_BYTES = 256 << 20  # several times any L2 cache
+BACKLOG_FLUSHES = 10  # about a millisecond of work
+LEAD_SPANS = 3  # how far the host must stay ahead of the GPU
+
+Call = Callable[[], object]
+
+
+def time_interleaved(calls: Sequence[Call], rounds: int, device: torch.device) -> list[list[float]]:
+    """Microseconds by call, then by round. A round runs each call once, in a rotating order.
+
+    On a GPU the calls run on the current stream, each with a cold L2 cache, and the time that the
+    host takes to launch them does not count.
+    """
+    order = list(_rotating_order(len(calls), rounds))
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            for call in calls:
+                call()  # the first call may allocate, or load a module
+            times_us = _time_on_gpu([calls[index] for index in order], device)
+    else:
+        times_us = [_time_on_host(calls[index]) for index in order]
+    samples_us: list[list[float]] = [[] for _ in calls]
+    for index, time_us in zip(order, times_us, strict=True):
+        samples_us[index].append(time_us)
+    return samples_us
+
+
+def _rotating_order(count: int, rounds: int) -> Iterator[int]:
+    # A call inherits clocks and heat from the one before it. Turning the order round after each
+    # full rotation keeps that from always being the same call.
+    for round_ in range(rounds):
+        for place in range(count):
+            direction = -1 if round_ // count % 2 else 1
+            yield (round_ + direction * place) % count
+
+
+def _time_on_host(call: Call) -> float:
+    start = time.perf_counter()
+    call()
+    return (time.perf_counter() - start) * 1e6
+
+
+def _time_on_gpu(calls: Sequence[Call], device: torch.device) -> list[float]:
+    flush = torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device=device)
+    starts = [torch.cuda.Event(enable_timing=True) for _ in calls]
+    ends = [torch.cuda.Event(enable_timing=True) for _ in calls]
+    for index, call in enumerate(calls):
+        # If the GPU ran dry between two events, they would time the host. `query` does not block.
+        catching_up = index == 0 or ends[max(index - LEAD_SPANS, 0)].query()
+        for _ in range(BACKLOG_FLUSHES if catching_up else 1):
+            flush.zero_()
+        starts[index].record()
+        call()
+        ends[index].record()
+    torch.cuda.synchronize(device)
+    return [start.elapsed_time(end) * 1e3 for start, end in zip(starts, ends, strict=True)]

@@ -1,0 +1,173 @@
+"""The tuner: tasks in, trials and winners out."""
+
+import functools
+import math
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Self
+
+from gemmtune.core.errors import InputError
+from gemmtune.core.problem import Problem, Task
+from gemmtune.core.results import Candidate, Outcome, Trial, Winner
+from gemmtune.db.store import Store
+from gemmtune.kernels.contract import Kernel
+from gemmtune.kernels.registry import all_kernels, default_candidate, target_for
+from gemmtune.search.compiling import CompilePool
+from gemmtune.search.final import Final
+from gemmtune.search.ledger import Ledger
+from gemmtune.search.limits import Effort, Limits, require_seconds
+from gemmtune.search.loop import Search
+from gemmtune.search.measuring import LIBRARY, Measurer
+from gemmtune.search.process import SetupError
+from gemmtune.search.space import Space
+from gemmtune.search.study import Study
+
+WARM_SEEDS = 4  # from other buckets, and as many from other loads
+REMEMBERED_SPACES = 64
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a task ended: with a winner, or else an error that gives the reasons.
+
+    `promoted` says that the winner is new. `outcomes` counts the trials that this run stored.
+    """
+
+    task: Task
+    winner: Winner | None
+    error: str | None
+    promoted: bool
+    outcomes: dict[Outcome, int]
+    elapsed_s: float
+
+
+class Tuner:
+    """Tunes tasks on one device, one at a time. Kernels run only in its worker processes.
+
+    `device` is `auto`, `cpu` or `cuda:N`. `on_trial` sees each trial once it is stored. Only
+    `prefetch` may be called while another thread is in `tune`.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        device: str = "auto",
+        *,
+        kernels: Sequence[Kernel] | None = None,
+        on_trial: Callable[[Trial], None] | None = None,
+        limits: Limits | None = None,
+    ) -> None:
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", device):
+            raise InputError(f"the device is {device!r}: use auto, cpu or cuda:N")
+        if kernels is not None and not kernels:
+            raise InputError("there are no kernels to tune: give at least one")
+        self._store, self._on_trial, self._limits = store, on_trial, limits or Limits()
+        self._built_in = kernels is None
+        self._kernels = {kernel.name: kernel for kernel in kernels or all_kernels()}
+        self._measurer = Measurer(device, self._kernels, self._limits)
+        try:
+            self._device = self._measurer.describe_device()
+        except SetupError as error:
+            raise InputError(str(error)) from None
+        self.target = target_for(self._device, kernels)
+        self._compilers = CompilePool(self._kernels, self._device, self._limits)
+        self._prefetcher = ThreadPoolExecutor(1, "prefetch")
+        self._space = functools.lru_cache(REMEMBERED_SPACES)(
+            lambda task: Space(task, self._kernels.values(), self._device)
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def tune(self, task: Task, budget_s: float, stop: threading.Event | None = None) -> Result:
+        """Search for `budget_s` seconds, then run the final test and promote its winner.
+
+        Setting `stop` abandons the task after the trial in hand, with no final test and no winner.
+        Its trials are kept, so tuning it again resumes.
+        """
+        require_seconds("the budget", budget_s)
+        start = time.monotonic()
+        ledger = Ledger(self._store, task, self.target, self._on_trial)
+        current = self._store.winner(task.problem, self.target)
+        winner, error = None, None
+        try:
+            winner = self._find_winner(ledger, current, budget_s, stop or threading.Event())
+        except SetupError as failure:
+            error = str(failure)
+        promoted = False
+        if winner is not None and winner is not current:
+            self._store.promote(winner)
+            promoted = True
+        return Result(
+            task, winner, error, promoted, dict(ledger.outcomes), time.monotonic() - start
+        )
+
+    def prefetch(self, tasks: Iterable[Task]) -> None:
+        """Compile the first candidates of these tasks, in order, whenever a compiler is idle."""
+        for task in tasks:
+            self._prefetcher.submit(self._compile_seeds, task)
+
+    def release(self) -> None:
+        """End the measuring worker, which frees the GPU. The next task starts another."""
+        self._measurer.release()
+
+    def close(self) -> None:
+        """End every worker."""
+        self._prefetcher.shutdown(cancel_futures=True)
+        self._compilers.close()
+        self._measurer.release()
+
+    def _compile_seeds(self, task: Task) -> None:
+        space = self._space(task)
+        seeds = space.most_promising(Effort.on(self._device).seeds)
+        for candidate in (*self._baselines(task, space), *seeds):
+            self._compilers.submit(task.problem.site, candidate, urgent=False)
+
+    def _find_winner(
+        self, ledger: Ledger, current: Winner | None, budget_s: float, stop: threading.Event
+    ) -> Winner:
+        task = ledger.task
+        space = self._space(task)
+        if not space.candidates:
+            reasons = "; ".join(f"{name}: {why}" for name, why in space.declined.items())
+            raise SetupError(f"no kernel takes this problem: {reasons or 'their spaces are empty'}")
+        holders = self._baselines(task, space)
+        if current and current.candidate in space.row:
+            holders = list(dict.fromkeys([current.candidate, *holders]))
+        seeds = self._nearby_winners(task.problem) + ledger.best_of_other_loads()[:WARM_SEEDS]
+        study = Study(space, seeds, Effort.on(self._device).seeds)
+
+        self._measurer.start()  # not charged to the budget
+        search = Search(ledger, study, holders, self._compilers, self._measurer, self._limits)
+        search.run(time.monotonic() + budget_s, stop)
+        if stop.is_set():
+            raise SetupError("stopped before the final test")
+        winner = Final(ledger, self._measurer, space.row, holders, current).decide()
+        if winner is None:
+            raise SetupError(f"no candidate works: {ledger.explain_failures()}")
+        return winner
+
+    def _baselines(self, task: Task, space: Space) -> list[Candidate]:
+        """The library, then what runs untuned."""
+        site, rows = task.problem.site, task.loads[0].rows
+        baselines = [candidate for candidate in space.candidates if candidate.family == LIBRARY]
+        own = next((c.kernel for c in space.candidates if c.family != LIBRARY), None)
+        if own and self._built_in:
+            baselines.append(default_candidate(site, rows, self._device))
+        elif own:
+            baselines.append(Candidate(own, self._kernels[own].default(site, rows, self._device)))
+        return list(dict.fromkeys(baselines))
+
+    def _nearby_winners(self, problem: Problem) -> list[Candidate]:
+        winners = sorted(
+            self._store.site_winners(problem.site, self.target),
+            key=lambda winner: abs(math.log(winner.problem.bucket / problem.bucket)),
+        )
+        return list(dict.fromkeys(winner.candidate for winner in winners))[:WARM_SEEDS]

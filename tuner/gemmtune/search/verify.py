@@ -1,0 +1,163 @@
+"""Checking a kernel's results against the fp32 reference."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from gemmtune.core.problem import Load, Site
+from gemmtune.kernels.contract import Allocate, Launch, Operands
+from gemmtune.kernels.layout import DTYPES, output_layout
+from gemmtune.kernels.reference import product
+from gemmtune.search.guards import GuardedAllocator, checksum, dirty_free_memory, span_bytes
+from gemmtune.search.tolerance import accumulator_noise, output_ranges
+
+CHUNK_ELEMENTS = 1 << 25
+
+Index = tuple[slice, ...]
+
+
+class Expected:
+    """What any correct launch gives for these operands. Make it once, then `check` each kernel.
+
+    `damaged` turns true when a launch writes outside its own memory. Nothing in the process can
+    be trusted after that.
+    """
+
+    def __init__(self, site: Site, operands: Operands, load: Load) -> None:
+        self.site, self.operands, self.load = site, operands, load
+        self.damaged = False
+        self._live: Index = {
+            "ragged_m": (slice(load.live_rows),),
+            "ragged_n": (slice(None), slice(load.live_rows)),
+        }.get(site.form, (slice(None),))
+        self._bounds = self._compute_bounds()
+        self._has_nan = [bool(low.isnan().any()) for low, _ in self._bounds]
+        self._watched = self._watch_list()
+        self._checksums = [checksum(tensor) for _, tensor in self._watched]
+
+    def check(self, launch: Launch) -> str | None:
+        """Launch once, and say what is wrong with the result, if anything is."""
+        allocator = GuardedAllocator()
+        dirty_free_memory(self._allocation_sizes(), self.operands.a.device)
+        outputs = launch(self.operands, allocator)
+        misshapen = self._layout_fault(outputs)
+
+        damage = [("wrote outside an output or workspace", hit) for hit in allocator.breaches()]
+        for (name, tensor), before in zip(self._watched, self._checksums, strict=True):
+            damage.append((f"modified {name}", checksum(tensor) != before))
+        places = [] if misshapen else list(self._places())
+        misses = [~self._in_range(outputs, number, index).all() for number, index in places]
+        flags = torch.stack([hit for _, hit in damage] + misses).tolist()  # the one host sync
+
+        if not any(flags):
+            return misshapen
+        first = flags.index(True)
+        if first < len(damage):
+            self.damaged = True
+            return damage[first][0]
+        return self._describe_miss(outputs, *places[first - len(damage)])
+
+    def allocate_outputs(self, operands: Operands, allocate: Allocate) -> list[Tensor]:
+        """A launch that only allocates."""
+        return [
+            allocate(*self._layout(o.dtype), dtype=DTYPES[o.dtype], device=operands.a.device)
+            for o in self.site.graph.outputs
+        ]
+
+    def _layout(self, dtype: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        m, n, _ = self.site.sizes(self.load.rows)
+        return output_layout(self.site.form, self.site.groups, m, n, DTYPES[dtype].itemsize)
+
+    def _allocation_sizes(self) -> list[int]:
+        """The bytes of each output and, if that is not the output, of the library's product."""
+        dtypes: list[str] = [output.dtype for output in self.site.graph.outputs]
+        if self.site.epilogue:
+            dtypes.append(self.site.dtype)
+        return [span_bytes(*self._layout(dtype), DTYPES[dtype]) for dtype in dtypes]
+
+    def _compute_bounds(self) -> list[tuple[Tensor, Tensor]]:
+        site, load, operands = self.site, self.load, self.operands
+        whole = product(site, operands.a, operands.b, load.offsets if site.ragged else None)
+        acc = whole[self._live]
+        captures = [capture.expand(whole.shape)[self._live] for capture in operands.captures]
+        noise = accumulator_noise(site, load, acc).expand(acc.shape)
+        # Booleans are compared as bytes, so that an unwritten one is neither true nor false.
+        dtypes = [torch.uint8 if o.dtype == "bool" else DTYPES[o.dtype] for o in site.graph.outputs]
+        bounds = [
+            (acc.new_empty(acc.shape, dtype=dtype), acc.new_empty(acc.shape, dtype=dtype))
+            for dtype in dtypes
+        ]
+        for index in _chunks(acc.shape):
+            parts = [capture[index] for capture in captures]
+            ranges = output_ranges(site, load, acc[index], noise[index], parts, operands.scalars)
+            for (low, high), (least, greatest) in zip(bounds, ranges, strict=True):
+                low[index], high[index] = least, greatest
+        return bounds
+
+    def _watch_list(self) -> list[tuple[str, Tensor]]:
+        operands = self.operands
+        watched = [("operand a", operands.a), ("operand b", operands.b)]
+        if operands.offs is not None:
+            watched.append(("the offsets", operands.offs))
+        watched += [(f"captured tensor {i}", tensor) for i, tensor in enumerate(operands.captures)]
+        # A wild store into the bounds would otherwise be blamed on the kernels that follow.
+        return watched + [("unrelated memory", bound) for pair in self._bounds for bound in pair]
+
+    def _layout_fault(self, outputs: Sequence[Tensor]) -> str | None:
+        wanted = self.site.graph.outputs
+        if len(outputs) != len(wanted):
+            return f"returned {len(outputs)} outputs, not {len(wanted)}"
+        for number, (output, want) in enumerate(zip(outputs, wanted, strict=True)):
+            shape, strides = self._layout(want.dtype)
+            if output.dtype != DTYPES[want.dtype]:
+                return f"output {number} is {output.dtype}, not {DTYPES[want.dtype]}"
+            if output.shape != shape:
+                return f"output {number} has shape {tuple(output.shape)}, not {shape}"
+            if any(size > 1 and output.stride(d) != strides[d] for d, size in enumerate(shape)):
+                return f"output {number} has strides {output.stride()}, not {strides}"
+        return None
+
+    def _places(self) -> Iterator[tuple[int, Index]]:
+        for number, (low, _) in enumerate(self._bounds):
+            for index in _chunks(low.shape):
+                yield number, index
+
+    def _in_range(self, outputs: Sequence[Tensor], number: int, index: Index) -> Tensor:
+        low, high = (bound[index] for bound in self._bounds[number])
+        values = outputs[number].view(low.dtype)[self._live][index]
+        inside = (values >= low) & (values <= high)
+        return inside | low.isnan() if self._has_nan[number] else inside
+
+    def _describe_miss(self, outputs: Sequence[Tensor], number: int, index: Index) -> str:
+        wrong = ~self._in_range(outputs, number, index)
+        first = torch.unravel_index(wrong.flatten().byte().argmax().cpu(), wrong.shape)
+        at = tuple(part.start + int(offset) for part, offset in zip(index, first, strict=True))
+        low, high = (float(bound[at]) for bound in self._bounds[number])
+        value = float(outputs[number].view(self._bounds[number][0].dtype)[at])
+        return (
+            f"output {number}, group {self._group_of(at)}: element {list(at)} is {value:.6g}, "
+            f"outside [{low:.6g}, {high:.6g}] ({int(wrong.sum())} of {wrong.numel()} are wrong)"
+        )
+
+    def _group_of(self, at: tuple[int, ...]) -> int:
+        if len(at) == 3:
+            return at[0]
+        return bisect.bisect_right(self.load.offsets, at[1 if self.site.form == "ragged_n" else 0])
+
+
+def _chunks(shape: Sequence[int]) -> Iterator[Index]:
+    """Indices that cover an [M, N] or [G, M, N] tensor in pieces of bounded size."""
+    *groups, m, n = shape
+    if m * n == 0:
+        return
+    rows = max(CHUNK_ELEMENTS // n, 1)
+    matrices = [(slice(row, row + rows), slice(0, n)) for row in range(0, m, rows)]
+    if not groups:
+        yield from matrices
+        return
+    step = max(rows // m, 1)
+    for group in range(0, groups[0], step):
+        for matrix in matrices:
+            yield slice(group, group + step), *matrix

@@ -1,0 +1,123 @@
+"""Operands to tune and test on: realistic values, laid out as a site says."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gemmtune.core.epilogue import Capture
+from gemmtune.core.problem import Load, Site
+from gemmtune.kernels.contract import Operands
+from gemmtune.kernels.layout import DTYPES
+
+ALIGNMENT_BYTES = 16
+
+
+def make_operands(
+    site: Site, load: Load, device: torch.device, seed: int = 0, *, share: Operands | None = None
+) -> Operands:
+    """Random operands whose product is of order 1, with NaN in the rows past the last offset.
+
+    `share` is an earlier result for the same site. Its weights, which do not depend on the load,
+    are used again.
+    """
+    generator = torch.Generator(device).manual_seed(seed)
+    m, n, k = site.sizes(load.rows)
+    a_groups = (site.groups,) if site.form in ("batched", "ragged_n") else ()
+    b_groups = (site.groups,) if site.form in ("batched", "ragged_m") else ()
+    small = 1 / math.sqrt(_depth(site, load))
+    a_std, b_std = (small, 1.0) if site.row_axis == "n" else (1.0, small)
+
+    if share is not None and site.row_axis == "n":
+        a = share.a
+    else:
+        a = _empty(site, (*a_groups, m, k), site.dtype, device, transposed=site.a_major == "m")
+        _fill_normal(a, a_std, generator)
+    if share is not None and site.row_axis == "m":
+        b = share.b
+    else:
+        b = _empty(site, (*b_groups, k, n), site.dtype, device, transposed=site.b_major == "k")
+        _fill_normal(b, b_std, generator)
+
+    graph = site.graph
+    operands = Operands(
+        a,
+        b,
+        torch.tensor(load.offsets, dtype=torch.int32, device=device) if site.ragged else None,
+        tuple(_capture(site, capture, m, n, generator) for capture in graph.captures),
+        tuple(0.5 + 0.25 * (index % 5) for index in range(graph.scalars)),
+    )
+    _poison_tail(site, operands, load.live_rows)
+    return operands
+
+
+def _depth(site: Site, load: Load) -> float:
+    """How many terms a typical element of the product sums."""
+    if site.k is not None:
+        return site.k
+    return max(load.live_rows, 1) / max(sum(size > 0 for size in load.sizes), 1)
+
+
+def _empty(
+    site: Site, shape: Sequence[int], dtype: str, device: torch.device, *, transposed: bool = False
+) -> Tensor:
+    *batch, outer, inner = shape
+    if transposed:
+        outer, inner = inner, outer
+    step = ALIGNMENT_BYTES // DTYPES[dtype].itemsize
+    if site.aligned:
+        start, pitch = 0, -(-inner // step) * step
+    else:
+        start, pitch = 1, inner + (inner % step == 0)
+    count = math.prod(batch) * outer * pitch
+    flat = torch.empty(start + count, dtype=DTYPES[dtype], device=device)
+    matrix = flat[start:].view(*batch, outer, pitch)[..., :inner]
+    return matrix.mT if transposed else matrix
+
+
+def _storage_of(tensor: Tensor) -> Tensor:
+    """The tensor's memory as one run, padding included."""
+    flat = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return flat.set_(tensor.untyped_storage())
+
+
+def _fill_normal(tensor: Tensor, std: float, generator: torch.Generator) -> None:
+    # Padding gets values too, so that a kernel that reads it is wrong on every run.
+    _storage_of(tensor).normal_(0.0, std, generator=generator)
+
+
+def _capture(site: Site, capture: Capture, m: int, n: int, generator: torch.Generator) -> Tensor:
+    groups = (site.groups,) if site.form in ("batched", "ragged_k") else ()
+    shape = {"scalar": (1, 1), "row": (1, n), "column": (m, 1), "full": (*groups, m, n)}
+    # A column has one element in each row, so it is a row on its side.
+    on_side = capture.extent == "column"
+    tensor = _empty(
+        site, shape[capture.extent], capture.dtype, generator.device, transposed=on_side
+    )
+    if capture.dtype == "bool":
+        _storage_of(tensor).bernoulli_(0.5, generator=generator)
+    elif capture.extent == "scalar":
+        # A scale near zero would hide the product.
+        _storage_of(tensor).uniform_(0.5, 1.5, generator=generator)
+    else:
+        _fill_normal(tensor, 1.0, generator)
+    return tensor
+
+
+def _poison_tail(site: Site, operands: Operands, live: int) -> None:
+    def captured(*extents: str) -> list[Tensor]:
+        pairs = zip(operands.captures, site.graph.captures, strict=True)
+        return [t for t, kind in pairs if kind.extent in extents and kind.dtype != "bool"]
+
+    by_row, by_column = [], []
+    if site.form == "ragged_m":
+        by_row = [operands.a, *captured("column", "full")]
+    elif site.form == "ragged_n":
+        by_column = [operands.b, *captured("row", "full")]
+    elif site.form == "ragged_k":
+        by_row, by_column = [operands.b], [operands.a]
+    for tensor in by_row:
+        tensor[live:].fill_(math.nan)
+    for tensor in by_column:
+        tensor[:, live:].fill_(math.nan)
