@@ -95,20 +95,18 @@ def _run_flat(a, b, sink, plan, tiles, sizes, band, V: tl.constexpr, EPILOGUE: t
     tile to have the same number of steps, which ragged K does not give.
     """
     tile = tl.program_id(0) - tl.num_programs(0)
-    group, m0, n0, k0, end, left = 0, 0, 0, 0, 0, 0
+    group, m0, n0, k0, end, last, step = 0, 0, 0, 0, 0, 0, 0
     acc = _zeros(V)
-    for _step in tl.range(steps_of_block(plan, tiles, sizes[3], V)):
-        if left == 0:
+    for _ in tl.range(steps_of_block(plan, tiles, sizes[3], V)):
+        step = tl.where(step == last, 0, step + 1)
+        if step == 0:
             tile += tl.num_programs(0)
             group, m0, n0, k0, end = locate(tile, plan, sizes, band, V)
-            left = steps_of(k0, end, sizes[3], V)
-        acc = _multiply(acc, a, b, group, m0, n0, k0, end, sizes, V)
-        k0 += V.block_k
-        left -= 1
-        if left == 0:
-            _store(
-                acc, sink, group if V.out_grouped else group * 0, m0, n0, end, sizes, V, EPILOGUE
-            )
+            last = steps_of(k0, end, sizes[3], V) - 1
+        acc = _multiply(acc, a, b, group, m0, n0, k0 + step * V.block_k, end, sizes, V)
+        if step == last:
+            slab = group if V.out_grouped else group * 0
+            _store(acc, sink, slab, m0, n0, end, sizes, V, EPILOGUE)
             acc = _zeros(V)
 
 
