@@ -7,6 +7,7 @@ from typing import NoReturn
 
 import typer
 
+from gemmtune.cli import plan
 from gemmtune.cli.output import print_note
 from gemmtune.core.errors import GemmtuneError
 
@@ -18,6 +19,9 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 @app.callback()
 def _root() -> None:
     """Tune GEMM and mixture-of-experts kernels on the sizes that a job really runs."""
+
+
+app.command()(plan.plan)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -22,9 +22,8 @@ def contiguous_site(
     """The site that the ops report for freshly allocated tensors of these sizes."""
     sizes = {"m": m, "n": n, "k": k}
     widths = [sizes[a_major] * ITEM_BYTES[dtype], sizes[b_major] * ITEM_BYTES[dtype]]
-    graph = epilogue or Epilogue.identity(dtype)
-    widths += [n * ITEM_BYTES[output.dtype] for output in graph.outputs]
-    widths += [n * ITEM_BYTES[c.dtype] for c in graph.captures if c.extent == "full"]
+    captures = epilogue.captures if epilogue else ()
+    widths += [n * ITEM_BYTES[c.dtype] for c in captures if c.extent == "full"]
     aligned = all(width % 16 == 0 for width in widths)
     rows = row_axis(form, a_major, b_major)
     static_m, static_n, static_k = (None if axis == rows else sizes[axis] for axis in "mnk")

@@ -1,0 +1,120 @@
+"""`gemmtune plan` and `gemmtune sizes`, and the options of every command that takes a source."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gemmtune.cli.output import JsonOption, print_json, print_table
+
+if TYPE_CHECKING:
+    from gemmtune.core.problem import Task
+    from gemmtune.workloads.options import PlanOptions
+
+SourceArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="SOURCE",
+        help="A built-in model, a config.json or its folder, or a problem file (JSON, YAML, TOML).",
+    ),
+]
+TokensOption = Annotated[
+    str | None,
+    typer.Option(
+        "--tokens", metavar="N,N", help="A model's tokens per step on one rank. Default: 16,4096."
+    ),
+]
+TpOption = Annotated[int, typer.Option("--tp", metavar="N", help="Tensor-parallel ranks.")]
+EpOption = Annotated[int, typer.Option("--ep", metavar="N", help="Expert-parallel ranks.")]
+BackwardOption = Annotated[
+    bool, typer.Option("--backward", help="Add each GEMM's input and weight gradients.")
+]
+DtypeOption = Annotated[
+    str | None,
+    typer.Option(
+        "--dtype", metavar="DTYPE", help="bfloat16, float16 or float32. Default: the source's own."
+    ),
+]
+LoadOption = Annotated[
+    Path | None,
+    typer.Option("--load", metavar="FILE", help="Recorded tokens per expert, as JSON or CSV."),
+]
+
+
+def plan_options(
+    tokens: str | None = None,
+    tp: int = 1,
+    ep: int = 1,
+    backward: bool = False,
+    dtype: str | None = None,
+    load: Path | None = None,
+) -> PlanOptions:
+    """The values of the options above, checked, with the load file read."""
+    from gemmtune.workloads.options import DEFAULT_TOKENS
+    from gemmtune.workloads.sources import PlanOptions, read_load_file
+
+    fields: dict[str, Any] = {
+        "tokens": DEFAULT_TOKENS if tokens is None else tokens.replace(",", " ").split(),
+        "dtype": dtype,
+        "loads": () if load is None else read_load_file(load),
+    }
+    return PlanOptions(tp=tp, ep=ep, backward=backward, **fields)
+
+
+def plan(
+    source: SourceArgument,
+    tokens: TokensOption = None,
+    tp: TpOption = 1,
+    ep: EpOption = 1,
+    backward: BackwardOption = False,
+    dtype: DtypeOption = None,
+    load: LoadOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the problems that `tune` would tune."""
+    from gemmtune.workloads import sources
+
+    options = plan_options(tokens, tp, ep, backward, dtype, load)
+    tasks = sources.plan(sources.read_source(source), options)
+    if as_json:
+        print_json([_entry(task) for task in tasks])
+        return
+    rows = [(task.label, *_cells(task)) for task in tasks]
+    columns = ("problem", "op", "dtype", "m", "n", "k", "groups", "layout", "empty", "max/mean")
+    print_table(columns, rows)
+
+
+def _entry(task: Task) -> dict[str, Any]:
+    site = task.problem.site
+    m, n, k = site.sizes(task.loads[0].rows)
+    return {
+        "name": task.label,
+        "op": site.op,
+        "form": site.form,
+        "dtype": site.dtype,
+        "m": m,
+        "n": n,
+        "k": k,
+        "groups": site.groups,
+        "a_major": site.a_major,
+        "b_major": site.b_major,
+        "bucket": task.problem.bucket,
+        "key": task.problem.key,
+        "loads": [
+            {"origin": load.origin, "weight": load.weight, "sizes": load.sizes}
+            for load in task.loads
+            if load.sizes
+        ],
+    }
+
+
+def _cells(task: Task) -> tuple[object, ...]:
+    site = task.problem.site
+    empty = skew = None
+    if site.ragged:
+        empty = max(load.sizes.count(0) for load in task.loads)
+        skew = f"{max(max(x.sizes) * site.groups / x.live_rows for x in task.loads):.1f}"
+    sizes = site.sizes(task.loads[0].rows)
+    return site.op, site.dtype, *sizes, site.groups, site.a_major + site.b_major, empty, skew
