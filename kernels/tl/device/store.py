@@ -41,7 +41,9 @@ def _store_part(part, sink, group, along_m, along_n, V: tl.constexpr, EPILOGUE: 
     )
     values = EPILOGUE(part, place, captures, scalars, V)
     for i in tl.static_range(len(values)):
-        _store_output(tl.broadcast_to(values[i], part.shape), outs[i], group, along_m, along_n, place, V)
+        _store_output(
+            tl.broadcast_to(values[i], part.shape), outs[i], group, along_m, along_n, place, V
+        )
 
 
 @triton.jit

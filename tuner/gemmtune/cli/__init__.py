@@ -3,15 +3,18 @@
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
 
-from gemmtune.cli import plan
+from gemmtune.cli import demo, explain, plan, serve, status, tune
 from gemmtune.cli.output import print_note
 from gemmtune.core.errors import GemmtuneError
 
 INTERRUPTED = 130
+
+# Typer exports it under no name, and its module depends on whether Typer bundles Click.
+_UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -21,7 +24,13 @@ def _root() -> None:
     """Tune GEMM and mixture-of-experts kernels on the sizes that a job really runs."""
 
 
+app.command()(demo.demo)
 app.command()(plan.plan)
+app.command()(bench.bench)
+app.command()(tune.tune)
+app.command()(serve.serve)
+app.command()(status.status)
+app.command()(explain.explain)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -36,7 +45,7 @@ def _run(arguments: list[str]) -> int:
     except GemmtuneError as error:
         print_note(f"gemmtune: {error}")
         return 2
-    except typer.TyperException as error:
+    except _UsageError as error:
         print_note(f"gemmtune: {error.format_message()} (see --help)")
         return 2
     except (KeyboardInterrupt, typer.Abort):

@@ -1,0 +1,1 @@
+"""Benchmarks: gemmtune, its peers and the floor, timed together."""

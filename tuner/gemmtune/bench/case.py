@@ -1,0 +1,57 @@
+"""What a benchmark case is, and what timing one yields."""
+
+import abc
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from gemmtune.core.problem import Task
+
+Kind = Literal["decode", "forward", "backward"]
+
+
+@dataclass(frozen=True)
+class Race:
+    """A case's contenders on one set of inputs.
+
+    `fault` says what is wrong with a contender's result, if anything is. `kernel` describes what
+    gemmtune runs.
+    """
+
+    contenders: dict[str, Callable[[], Any]]
+    fault: Callable[[str, Any], str | None]
+    kernel: Callable[[], str]
+
+
+class Case(abc.ABC):
+    suite: str
+    name: str
+    kind: Kind
+
+    @abc.abstractmethod
+    def tasks(self) -> list[Task]:
+        """What to tune before the case is timed."""
+
+    @abc.abstractmethod
+    def work(self) -> tuple[int, int]:
+        """Floating-point operations, and the least bytes moved."""
+
+    @abc.abstractmethod
+    def race(self, device: torch.device, peers: Collection[str]) -> Race:
+        """Make the inputs, and the calls of gemmtune and of those `peers` that the suite has."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One case's medians. A contender that failed or was wrong is in `errors`, with no time."""
+
+    suite: str
+    case: str
+    kind: Kind
+    device: str
+    floor_us: float
+    times_us: dict[str, float]
+    kernel: str
+    errors: dict[str, str]

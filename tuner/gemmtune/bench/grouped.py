@@ -1,0 +1,101 @@
+"""The `grouped` suite: the gate-and-up projection of real models, on skewed routing."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import gemmtune
+from gemmtune.bench.case import Case, Kind, Race
+from gemmtune.bench.peers import max_autotuned, quack_interface
+from gemmtune.core.problem import Load, Problem, Site, Task, flops, least_bytes
+from gemmtune.kernels.contract import Operands
+from gemmtune.search.verify import Expected
+from gemmtune.torch_compat import aten_grouped_mm
+from gemmtune.workloads.inputs import make_operands
+from gemmtune.workloads.loads import routed_load
+from gemmtune.workloads.models import BUILT_IN
+from gemmtune.workloads.sites import contiguous_site, gradient_sites
+
+DECODE = (
+    ("dsv2-lite", 16),
+    ("dsv2-lite", 256),
+    ("qwen3-30b", 16),
+    ("qwen3-30b", 256),
+    ("qwen3-next", 64),
+    ("gpt-oss-20b", 64),
+    ("mixtral", 16),
+)
+TRAINING = (
+    ("dsv2-lite", 4096),
+    ("qwen3-30b", 8192),
+    ("qwen3-next", 8192),
+    ("gpt-oss-20b", 4096),
+    ("mixtral", 4096),
+)
+
+
+@dataclass
+class GroupedCase(Case):
+    name: str
+    kind: Kind
+    site: Site
+    load: Load
+    suite: str = "grouped"
+
+    def tasks(self) -> list[Task]:
+        return [Task(Problem.at(self.site, self.load.rows), (self.load,), self.name)]
+
+    def work(self) -> tuple[int, int]:
+        return flops(self.site, self.load), least_bytes(self.site, self.load)
+
+    def race(self, device: torch.device, peers: Collection[str]) -> Race:
+        # Another seed than the tuner's, so that no winner has seen these values.
+        operands = make_operands(self.site, self.load, device, seed=1)
+        a, b, offs = operands[:3]
+        calls = {
+            "aten": lambda: aten_grouped_mm(a, b, offs),
+            "inductor": max_autotuned(lambda a, b, offs: aten_grouped_mm(a, b, offs), a, b, offs),
+            "quack": self._quack(operands),
+        }
+        expected = Expected(self.site, operands, self.load)
+        return Race(
+            {"gemmtune": lambda: gemmtune.grouped_mm(a, b, offs)}
+            | {name: call for name, call in calls.items() if name in peers},
+            lambda _, result: expected.check(lambda *_: [result]),
+            lambda: describe_choice(self.site, self.load.rows, device),
+        )
+
+    def _quack(self, operands: Operands) -> Callable[[], Tensor]:
+        assert operands.offs is not None
+        bounds = torch.nn.functional.pad(operands.offs, (1, 0))
+        ragged = {f"cu_seqlens_{self.site.row_axis}": bounds}
+        return lambda: quack_interface().gemm(operands.a, operands.b, tuned=True, **ragged)
+
+
+def describe_choice(site: Site, rows: int, device: torch.device) -> str:
+    from gemmtune.runtime.table import choice_for
+
+    candidate, tuned = choice_for(site, rows, device)
+    return candidate.describe() + ("" if tuned else " (untuned)")
+
+
+def _forward(model_name: str, tokens: int) -> tuple[Site, Load]:
+    model = BUILT_IN[model_name]
+    load = routed_load(tokens, model.experts, model.top_k)
+    sizes = load.rows, 2 * model.intermediate, model.hidden
+    return contiguous_site("ragged_m", "bfloat16", *sizes, model.experts), load
+
+
+def cases() -> list[Case]:
+    found: list[Case] = [
+        GroupedCase(f"{model}/{tokens}", "decode", *_forward(model, tokens))
+        for model, tokens in DECODE
+    ]
+    for model, tokens in TRAINING:
+        site, load = _forward(model, tokens)
+        found.append(GroupedCase(f"{model}/{tokens}/forward", "forward", site, load))
+        for name, gradient in gradient_sites(site, load.rows).items():
+            found.append(GroupedCase(f"{model}/{tokens}/{name}", "backward", gradient, load))
+    return found

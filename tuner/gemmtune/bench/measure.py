@@ -1,0 +1,54 @@
+"""Checks a case's contenders, then times them together."""
+
+import statistics
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from gemmtune.bench.case import Case, Measurement
+from gemmtune.bench.floor import Rates
+from gemmtune.core.errors import first_line
+from gemmtune.kernels.registry import describe_device
+from gemmtune.search.timing import time_interleaved
+
+ROUNDS = 25
+
+
+def measure(case: Case, device: torch.device, peers: Collection[str], rates: Rates) -> Measurement:
+    torch.compiler.reset()  # the cases share code, which would count as recompiling it
+    race = case.race(device, peers)
+    replays, errors = {}, {}
+    for name, call in race.contenders.items():
+        try:
+            replay, result = as_graph(call, device)
+        except Exception as error:  # a peer may not take the case, in any way that it likes
+            errors[name] = f"failed: {first_line(error)}"
+            continue
+        if fault := race.fault(name, result):
+            errors[name] = f"wrong result: {fault}"
+        else:
+            replays[name] = replay
+    samples_us = time_interleaved(list(replays.values()), ROUNDS, device) if replays else []
+    return Measurement(
+        case.suite,
+        case.name,
+        case.kind,
+        describe_device(device).name,
+        rates.floor_us(*case.work()),
+        {name: statistics.median(times) for name, times in zip(replays, samples_us, strict=True)},
+        race.kernel(),
+        errors,
+    )
+
+
+def as_graph(call: Callable[[], Any], device: torch.device) -> tuple[Callable[[], object], Any]:
+    """The call as a CUDA graph's replay, and what one replay gave. The CPU has no graphs."""
+    result = call()  # compiles and tunes whatever must be
+    if device.type != "cuda":
+        return call, result
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+    graph.replay()
+    return graph.replay, result

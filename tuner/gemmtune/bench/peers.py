@@ -1,0 +1,37 @@
+"""The peers that must be compiled or imported. Neither happens until the first call."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+PEERS = ("aten", "inductor", "quack", "compiled", "bare")
+
+
+def max_autotuned(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+    """Inductor at its best: max-autotune, told the true sizes."""
+    return _compiled(function, arguments, "max-autotune-no-cudagraphs")
+
+
+def default_compiled(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+    return _compiled(function, arguments, "default")
+
+
+def _compiled(
+    function: Callable[..., Any], arguments: tuple[Any, ...], mode: str
+) -> Callable[[], Any]:
+    @functools.cache
+    def compiled() -> Callable[..., Any]:
+        return torch.compile(function, mode=mode, dynamic=False, fullgraph=True)
+
+    return lambda: compiled()(*arguments)
+
+
+def quack_interface() -> ModuleType:
+    try:
+        return importlib.import_module("quack.gemm_interface")
+    except ImportError as error:
+        raise ImportError(f"QuACK does not import ({error}): install the `bench` extra") from None

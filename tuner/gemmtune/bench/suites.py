@@ -1,0 +1,26 @@
+"""The suites by name, and choosing among their cases."""
+
+import fnmatch
+from collections.abc import Callable
+
+from gemmtune.bench import grouped
+from gemmtune.bench.case import Case
+from gemmtune.core.errors import InputError
+
+SUITES: dict[str, Callable[[], list[Case]]] = {"grouped": grouped.cases}
+
+
+def select_cases(suite: str | None, pattern: str | None) -> list[Case]:
+    """The cases whose name or kind contains one of the pattern's comma-separated shell globs."""
+    if suite is not None and suite.lower() not in SUITES:
+        raise InputError(f"there is no suite {suite!r}: use {', '.join(SUITES)}")
+    cases = [case for name in ([suite.lower()] if suite else SUITES) for case in SUITES[name]()]
+    globs = [f"*{part.strip().lower()}*" for part in (pattern or "*").split(",") if part.strip()]
+    chosen = [
+        case
+        for case in cases
+        if any(fnmatch.fnmatchcase(text, glob) for glob in globs for text in (case.name, case.kind))
+    ]
+    if not chosen:
+        raise InputError(f"no case matches {pattern!r}: names look like {cases[-1].name}")
+    return chosen

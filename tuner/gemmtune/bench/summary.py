@@ -1,0 +1,32 @@
+"""Geometric means over a run's cases."""
+
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+
+from gemmtune.bench.case import Measurement
+
+
+def summarise(measurements: Sequence[Measurement]) -> Iterator[tuple[str, str, int, float, float]]:
+    """By class of case and rival: the case count, and gemmtune's mean and least speed-up."""
+    classes: dict[str, list[Measurement]] = {}
+    for measured in measurements:
+        if "gemmtune" in measured.times_us:
+            size = "decode" if measured.kind == "decode" else "training"
+            classes.setdefault(f"{measured.suite} {size}", []).append(measured)
+    for name, members in classes.items():
+        for rival, speedups in _speedups(members).items():
+            yield name, rival, len(speedups), statistics.geometric_mean(speedups), min(speedups)
+
+
+def _speedups(measurements: Iterable[Measurement]) -> dict[str, list[float]]:
+    speedups: dict[str, list[float]] = {}
+    for measured in measurements:
+        rivals = dict(measured.times_us)
+        ours = rivals.pop("gemmtune")
+        # The bare GEMM does less work, so it is a bound and not a peer.
+        peers = [time_us for name, time_us in rivals.items() if name != "bare"]
+        if len(peers) > 1:
+            rivals["best peer"] = min(peers)
+        for rival, time_us in (rivals | {"floor": measured.floor_us}).items():
+            speedups.setdefault(rival, []).append(time_us / ours)
+    return speedups

@@ -1,0 +1,129 @@
+"""`gemmtune bench`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gemmtune.cli.output import (
+    DbOption,
+    JsonOption,
+    print_json,
+    print_line,
+    print_note,
+    print_table,
+)
+from gemmtune.core import settings
+from gemmtune.core.errors import InputError
+
+if TYPE_CHECKING:
+    from gemmtune.bench.case import Case, Measurement
+
+SECONDS_A_CASE = 10.0
+
+
+def bench(
+    suite: Annotated[str | None, typer.Argument(help="A suite. Default: all of them.")] = None,
+    cases: Annotated[
+        str | None,
+        typer.Option(metavar="PATTERN", help="Parts of case names or kinds, such as qwen3*wgrad."),
+    ] = None,
+    peers: Annotated[
+        str | None,
+        typer.Option(metavar="NAMES", help="The peers to run, such as aten,quack. Default: all."),
+    ] = None,
+    budget: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="For tuning the cases that have no winner; 0 for none. Default: 10 for each.",
+        ),
+    ] = None,
+    db: DbOption = None,
+    json_output: JsonOption = False,
+) -> None:
+    """Time gemmtune beside its peers and the floor, on the first GPU."""
+    import torch
+
+    from gemmtune.bench.floor import measure_rates
+    from gemmtune.bench.measure import measure
+    from gemmtune.bench.suites import select_cases
+
+    chosen, rivals = select_cases(suite, cases), _peers(peers)
+    if budget is not None and not 0 <= budget < float("inf"):
+        raise InputError(f"--budget is {budget}: give 0 or more seconds")
+    if not torch.cuda.is_available():
+        raise InputError("bench needs a CUDA GPU, and torch sees none: try `gemmtune demo`")
+    # The ops must read the winners from the database that is tuned here.
+    os.environ["GEMMTUNE_DB"] = db or settings.database_url()
+    for name in ("GEMMTUNE_URL", "GEMMTUNE_DISABLE"):
+        os.environ.pop(name, None)
+
+    if budget != 0:
+        _tune(chosen, budget)
+    device, measurements = torch.device("cuda", 0), []
+    with contextlib.redirect_stdout(sys.stderr):  # peers print as they tune
+        rates = measure_rates(device)
+        for number, case in enumerate(chosen, 1):
+            print_note(f"timing {number} of {len(chosen)}: {case.name}")
+            measurements.append(measure(case, device, rivals, rates))
+            for name, error in measurements[-1].errors.items():
+                print_note(f"{case.name}: {name} {error}")
+    if json_output:
+        print_json([dataclasses.asdict(measured) for measured in measurements])
+    else:
+        print_measurements(measurements)
+    if any("gemmtune" in measured.errors for measured in measurements):
+        raise typer.Exit(1)
+
+
+def _peers(text: str | None) -> Sequence[str]:
+    from gemmtune.bench.peers import PEERS
+
+    if text is None:
+        return PEERS
+    names = [name.strip().lower() for name in text.split(",") if name.strip()]
+    for name in names:
+        if name not in PEERS:
+            raise InputError(f"there is no peer {name!r}: use {', '.join(PEERS)}")
+    return names
+
+
+def _tune(cases: Sequence[Case], budget_s: float | None) -> None:
+    from gemmtune.db.store import Store
+    from gemmtune.search.tuner import Tuner
+
+    with Store(settings.database_url()) as store, Tuner(store, "cuda:0") as tuner:
+        every = {task.problem: task for case in cases for task in case.tasks()}
+        tasks = [task for task in every.values() if not store.winner(task.problem, tuner.target)]
+        tuner.prefetch(tasks)
+        for number, task in enumerate(tasks, 1):
+            print_note(f"tuning {number} of {len(tasks)}: {task.label}")
+            result = tuner.tune(task, budget_s / len(tasks) if budget_s else SECONDS_A_CASE)
+            if result.error:
+                print_note(f"{task.label}: {result.error}")
+
+
+def print_measurements(measurements: Sequence[Measurement]) -> None:
+    from gemmtune.bench.summary import summarise
+
+    names = list(dict.fromkeys(name for measured in measurements for name in measured.times_us))
+    rows = []
+    for measured in measurements:
+        times_us = [*map(measured.times_us.get, names), measured.floor_us]
+        cells = [None if time_us is None else f"{time_us:.0f}" for time_us in times_us]
+        rows.append((measured.suite, measured.case, *cells, measured.kernel.partition(" ")[0]))
+    title = f"Microseconds on {measurements[0].device}"
+    print_table(("suite", "case", *names, "floor", "kernel"), rows, title)
+    print_line()
+    print_table(
+        ("cases", "against", "count", "geometric mean", "least"),
+        [(*row[:3], f"{row[3]:.3f}x", f"{row[4]:.3f}x") for row in summarise(measurements)],
+        "Speed of gemmtune",
+    )
