@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from typing import Any
 
-from sqlalchemy import Connection, Select, func, select
+from sqlalchemy import Connection, func, select
 
 from gemmtune.core.buckets import bucket_of
 from gemmtune.core.target import Target
@@ -17,7 +16,7 @@ Place = tuple[str, int]  # a site's key and a bucket
 _BUCKETS_NAMED = 8
 
 
-def current_ids(site_keys: Collection[str], target: Target) -> Select[Any]:
+def current_ids(site_keys: Collection[str], target: Target) -> rows.AnySelect:
     """For each bucket of these sites, the id of the latest winner that holds on the target."""
     return (
         select(func.max(winners.c.id))
@@ -45,7 +44,7 @@ def _entries(
     connection: Connection, site_keys: set[str], target: Target
 ) -> dict[str, tuple[Entry, ...]]:
     found = connection.execute(
-        select(winners.c["site_key", "bucket", "kernel", "config", "time_us"])
+        select(*winners.c["site_key", "bucket", "kernel", "config", "time_us"])
         .where(winners.c.id.in_(current_ids(site_keys, target)))
         .order_by(winners.c.bucket)
     )
@@ -68,7 +67,7 @@ def _mismatches(connection: Connection, missed: set[Place], target: Target) -> d
         .group_by(winners.c.site_key, winners.c.bucket, winners.c.target_key)
     )
     found = connection.execute(
-        select(winners.c["site_key", "bucket", "kernel"], targets.c.target)
+        select(*winners.c["site_key", "bucket", "kernel"], targets.c.target)
         .select_from(winners.join(targets))
         .where(winners.c.id.in_(latest))
         .order_by(winners.c.id)

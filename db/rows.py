@@ -16,7 +16,8 @@ from gemmtune.core.wire import from_data, to_data
 from gemmtune.db import models
 
 T = TypeVar("T")
-AnyRow = Row[Any]
+AnyRow = Row[*tuple[Any, ...]]
+AnySelect = Select[*tuple[Any, ...]]
 
 
 def family_keys(target: Target) -> list[str]:
@@ -86,14 +87,14 @@ def _put(connection: Connection, table: Table, **values: Any) -> None:
     connection.execute(insert(table).on_conflict_do_nothing(), values)
 
 
-def select_trials() -> Select[Any]:
+def select_trials() -> AnySelect:
     """The columns that `trial_of` needs."""
     trials, loads, targets = models.trials, models.loads, models.targets
     columns = select(trials, loads.c.row_count, loads.c.sizes, targets.c.target)
     return columns.select_from(trials.join(loads).join(targets))
 
 
-def select_winners() -> Select[Any]:
+def select_winners() -> AnySelect:
     """The columns that `winner_of` needs."""
     winners, sites, targets = models.winners, models.sites, models.targets
     columns = select(winners, sites.c.site, targets.c.target)

@@ -1,0 +1,107 @@
+"""Browsing what is stored: winners and their history, targets, and problems by key."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import ColumnElement, exists, func, select
+
+from gemmtune.core.problem import Problem
+from gemmtune.core.results import Winner
+from gemmtune.core.target import Target
+from gemmtune.db import rows
+from gemmtune.db.database import Database
+from gemmtune.db.models import problems, sites, targets, tasks, winners
+
+
+@dataclass(frozen=True)
+class Promotion:
+    """A winner as it was stored. `key` is its problem's, and `label` that of its newest task."""
+
+    id: int
+    key: str
+    label: str
+    promoted_at: float
+    winner: Winner
+
+
+@dataclass(frozen=True)
+class KnownTarget:
+    """A target, and how many problems have a winner that was tuned on it."""
+
+    key: str
+    target: Target
+    winners: int
+
+
+def current_winners(database: Database, limit: int, before: int | None = None) -> list[Promotion]:
+    """The latest winner of each problem and target: the newest, or those below the id `before`."""
+    later = winners.alias()
+    replaced = exists().where(
+        later.c.problem_key == winners.c.problem_key,
+        later.c.target_key == winners.c.target_key,
+        later.c.id > winners.c.id,
+    )
+    statement = _promotions().where(~replaced).limit(limit)
+    if before is not None:
+        statement = statement.where(winners.c.id < before)
+    return _read_promotions(database, statement)
+
+
+def history(database: Database, problem: Problem) -> list[Promotion]:
+    """Every winner that the problem has had, on any target, newest first."""
+    return _read_promotions(database, _promotions().where(winners.c.problem_key == problem.key))
+
+
+def winner_times(database: Database, target: Target) -> list[tuple[str, float, float | None]]:
+    """The kernel, its time and the library's, for every winner that is served to the target."""
+    held = winners.c.family_key.in_(rows.family_keys(target))
+    current = select(func.max(winners.c.id)).where(held).group_by(winners.c.problem_key)
+    times = select(winners.c.kernel, winners.c.time_us, winners.c.library_us)
+    with database.read() as connection:
+        found = connection.execute(times.where(winners.c.id.in_(current)))
+        return [(row.kernel, row.time_us, row.library_us) for row in found]
+
+
+def known_targets(database: Database) -> list[KnownTarget]:
+    """The targets that have winners, the most recently tuned first."""
+    count = func.count(winners.c.problem_key.distinct()).label("winners")
+    tuned = select(winners.c.target_key, count, func.max(winners.c.id).label("newest"))
+    counts = tuned.group_by(winners.c.target_key).subquery()
+    statement = select(targets, counts.c.winners).join(counts, counts.c.target_key == targets.c.key)
+    with database.read() as connection:
+        found = connection.execute(statement.order_by(counts.c.newest.desc()))
+        return rows.read_all(found, lambda r: KnownTarget(r.key, rows.target_of(r), r.winners))
+
+
+def problems_by_key(database: Database, prefix: str, limit: int) -> list[tuple[Problem, str]]:
+    """With their labels, the problems whose own key or whose site's starts with `prefix`."""
+    statement = (
+        select(problems.c.bucket, sites.c.site, _label(problems.c.key))
+        .select_from(problems.join(sites))
+        .where(
+            problems.c.key.startswith(prefix, autoescape=True)
+            | sites.c.key.startswith(prefix, autoescape=True)
+        )
+        .order_by(sites.c.key, problems.c.bucket)
+    )
+    with database.read() as connection:
+        found = connection.execute(statement.limit(limit))
+        return rows.read_all(found, lambda row: (rows.problem_of(row), row.label))
+
+
+def _label(problem_key: ColumnElement[str]) -> ColumnElement[str]:
+    named = select(tasks.c.label).where(tasks.c.problem_key == problem_key, tasks.c.label != "")
+    newest = named.order_by(tasks.c.id.desc()).limit(1).scalar_subquery()
+    return func.coalesce(newest, "").label("label")
+
+
+def _promotions() -> rows.AnySelect:
+    labelled = rows.select_winners().add_columns(_label(winners.c.problem_key))
+    return labelled.order_by(winners.c.id.desc())
+
+
+def _read_promotions(database: Database, statement: rows.AnySelect) -> list[Promotion]:
+    def read(row: rows.AnyRow) -> Promotion:
+        return Promotion(row.id, row.problem_key, row.label, row.promoted_at, rows.winner_of(row))
+
+    with database.read() as connection:
+        return rows.read_all(connection.execute(statement), read)

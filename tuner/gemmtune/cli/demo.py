@@ -1,0 +1,207 @@
+"""`gemmtune demo`: tune through a daemon, then run the winners in another process."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gemmtune.cli import cells
+from gemmtune.cli.output import JsonOption, print_json, print_line, print_note, print_table
+
+if TYPE_CHECKING:
+    from gemmtune.daemon.client import Client
+    from gemmtune.db.jobs import JobDetail
+
+MODEL = "qwen3-30b"
+CPU_BUDGET_S = 16.0
+START_S = 120.0
+SERVED_S = 600.0
+STOP_S = 45.0  # longer than the trial in hand may take
+KEY_METRICS = (
+    "gemmtune_trials_total",
+    "gemmtune_promotions_total",
+    "gemmtune_lookups_total",
+    "gemmtune_lookup_seconds_count",
+    "gemmtune_lookup_seconds_sum",
+    "gemmtune_queue_depth",
+    "gemmtune_winners",
+    "gemmtune_speedup",
+)
+
+_PR_SET_PDEATHSIG = 1
+
+
+def demo(
+    budget: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="Search time in all. Default: 40, or 16 with no GPU."),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Tune a model's expert GEMMs through a daemon, and run the winners in another process."""
+    from gemmtune.daemon.client import Client
+    from gemmtune.daemon.orders import checked_budget
+
+    budget_s = checked_budget(budget)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        tempfile.TemporaryDirectory(prefix="gemmtune-demo-") as folder,
+        _daemon(Path(folder)) as url,
+        Client(url) as client,
+    ):
+        report = _show(client, Path(folder), budget_s, as_json)
+    if as_json:
+        print_json(report)
+    elif report["ok"]:
+        print_line()
+        print_line(f"The demo's database is gone. `gemmtune tune {MODEL}` keeps its winners.")
+    if not report["ok"]:
+        raise typer.Exit(1)
+
+
+def _show(client: Client, folder: Path, budget_s: float | None, as_json: bool) -> dict[str, Any]:
+    from gemmtune.cli import progress
+    from gemmtune.core.wire import to_data
+
+    def heading(text: str) -> None:
+        if as_json:
+            print_note(text)
+        else:
+            print(f"\n{text}", flush=True)
+
+    def submit() -> JobDetail:
+        default_s = None if client.target().device.is_gpu else CPU_BUDGET_S
+        return client.submit({"source": MODEL, "budget": budget_s or default_s})
+
+    heading(f"1. A daemon at {client.name} tunes {MODEL}'s expert GEMMs.")
+    job = progress.follow(submit, client.job)
+    if not as_json:
+        progress.print_results(job)
+    progress.print_notes(job, as_json)
+
+    served: list[dict[str, Any]] = []
+    ok = job.state == "done"
+    if ok:
+        heading(
+            "2. Another process looks the winners up, checks them, and times them beside torch."
+        )
+        served, ok = _run_served(job, client.name, folder)
+        if served and not as_json:
+            _print_served(served)
+
+    lines = client.metrics().splitlines()
+    metrics = [line for line in lines if line.startswith(KEY_METRICS)]
+    if not as_json:
+        heading(f"3. The daemon's /metrics, {len(metrics)} lines of {len(lines)}.")
+        for line in metrics:
+            print_line(line)
+    return {"ok": ok, "job": to_data(job), "served": served, "metrics": metrics}
+
+
+def _run_served(job: JobDetail, url: str, folder: Path) -> tuple[list[dict[str, Any]], bool]:
+    """What the second process measured, and whether it ran every winner correctly."""
+    from gemmtune.core.wire import to_data
+
+    tasks = json.dumps([to_data(result.task) for result in job.results])
+    environment = _environment(folder) | {"GEMMTUNE_URL": url}
+    with _child(["gemmtune.bench.served"], environment, stdin=subprocess.PIPE) as child:
+        try:
+            served = json.loads(child.communicate(tasks, SERVED_S)[0])
+        except subprocess.TimeoutExpired:
+            print_note(f"gemmtune: the second process did not end in {SERVED_S:.0f} s")
+            return [], False
+        except ValueError:
+            served = []
+    untuned = [entry["label"] for entry in served if not entry["tuned"]]
+    if child.returncode or len(served) != len(job.results):
+        print_note(f"gemmtune: the second process failed, with exit status {child.returncode}")
+        return served, False
+    if untuned:
+        print_note(f"gemmtune: the second process got no winner for {'; '.join(untuned)}")
+    return served, not untuned
+
+
+def _print_served(served: list[dict[str, Any]]) -> None:
+    rows = [
+        (
+            entry["label"],
+            entry["kernel"],
+            "tuned" if entry["tuned"] else "default",
+            cells.microseconds(entry["gemmtune_us"]),
+            cells.microseconds(entry["torch_us"]),
+            cells.speedup(entry["gemmtune_us"], entry["torch_us"]),
+        )
+        for entry in served
+    ]
+    columns = ("problem", "kernel", "config", "gemmtune us", "torch us", "speed-up")
+    print_table(columns, rows, title=f"gemmtune.grouped_mm against torch, on {served[0]['device']}")
+
+
+@contextlib.contextmanager
+def _daemon(folder: Path) -> Iterator[str]:
+    """A daemon with its own database, and its URL."""
+    from gemmtune.core.errors import DaemonError
+
+    log = folder / "daemon.log"
+    database = f"sqlite:///{folder / 'demo.db'}"
+    command = ["gemmtune", "serve", "--port", "0", "--db", database, "--json"]
+    with log.open("w") as errors, _child(command, _environment(folder), stderr=errors) as child:
+        assert child.stdout is not None
+        try:
+            answered = select.select([child.stdout], [], [], START_S)[0]
+            if not (line := child.stdout.readline() if answered else ""):
+                raise DaemonError("the demo's daemon did not start")
+            yield json.loads(line)["url"]
+        except DaemonError as error:
+            _end(child)
+            last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise DaemonError(f"{error}; the daemon's log ends: {last or 'nothing'}") from None
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    """Ours, without the user's own daemon, database or snapshot, which could supply winners."""
+    theirs = ("GEMMTUNE_URL", "GEMMTUNE_SNAPSHOT", "GEMMTUNE_DISABLE")
+    kept = {name: value for name, value in os.environ.items() if name not in theirs}
+    return kept | {"GEMMTUNE_DB": f"sqlite:///{folder / 'unused.db'}"}
+
+
+@contextlib.contextmanager
+def _child(
+    module: list[str], environment: dict[str, str], **streams: Any
+) -> Iterator[subprocess.Popen[str]]:
+    """`python -m`, ended with this block or, should this process be killed, by the system."""
+    prctl = ctypes.CDLL(None).prctl
+    with subprocess.Popen(
+        [sys.executable, "-m", *module],
+        env=environment,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,  # Ctrl-C reaches only us, and we end the children in order
+        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)),
+        **streams,
+    ) as child:
+        try:
+            yield child
+        finally:
+            _end(child)
+
+
+def _end(child: subprocess.Popen[str]) -> None:
+    child.terminate()
+    try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(STOP_S)
+    finally:
+        child.kill()

@@ -1,0 +1,148 @@
+"""`gemmtune explain`."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gemmtune.cli import cells, plan
+from gemmtune.cli.output import (
+    DbOption,
+    DeviceOption,
+    JsonOption,
+    UrlOption,
+    print_json,
+    print_line,
+    print_table,
+)
+from gemmtune.cli.place import daemon_url, local_target, stored
+from gemmtune.core.errors import InputError
+
+if TYPE_CHECKING:
+    from gemmtune.core.results import Winner
+    from gemmtune.daemon.reports import Explanation, Question
+    from gemmtune.workloads.options import PlanOptions
+
+FAILURES_SHOWN = 5
+
+SubjectArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="SOURCE|KEY", help="A source, as for `tune`, or a key that `status` lists."
+    ),
+]
+
+
+def explain(
+    subject: SubjectArgument,
+    tokens: plan.TokensOption = None,
+    tp: plan.TpOption = 1,
+    ep: plan.EpOption = 1,
+    backward: plan.BackwardOption = False,
+    dtype: plan.DtypeOption = None,
+    load: plan.LoadOption = None,
+    url: UrlOption = None,
+    db: DbOption = None,
+    device: DeviceOption = "auto",
+    as_json: JsonOption = False,
+) -> None:
+    """Say why each problem has its winner, or why it has none."""
+    from gemmtune.core.wire import to_data
+    from gemmtune.daemon import reports
+    from gemmtune.daemon.client import Client
+
+    address = daemon_url(url, db, device)
+    question = _question(subject, plan.plan_options(tokens, tp, ep, backward, dtype, load))
+    if address:
+        with Client(address) as client:
+            explanations = client.explain(question)
+    else:
+        with stored(db) as (store, _):
+            explanations = reports.explain(store, question, local_target(device))
+    if as_json:
+        print_json([to_data(explanation) for explanation in explanations])
+        return
+    for index, explanation in enumerate(explanations):
+        if index:
+            print_line()
+        _print_verdict(explanation)
+        _print_tables(explanation)
+
+
+def _question(subject: str, options: PlanOptions) -> Question:
+    from gemmtune.daemon.reports import KEY_PATTERN, MAX_EXPLAINED, Question
+    from gemmtune.workloads import sources
+
+    key = subject.strip().lower()
+    if re.fullmatch(KEY_PATTERN, key) and not os.path.exists(subject):
+        return Question(key=key)
+    tasks = sources.plan(sources.read_source(subject), options)
+    if len(tasks) > MAX_EXPLAINED:
+        raise InputError(f"that is {len(tasks)} problems: explain at most {MAX_EXPLAINED} at once")
+    return Question(tuple(tasks))
+
+
+def _print_verdict(it: Explanation) -> None:
+    key, shrunk = it.key[: cells.KEY_DIGITS], " (shrunk for the CPU)" if it.shrunk else ""
+    print_line(f"{key} {it.label}".strip())
+    print_line(f"Problem: {cells.shape(it.problem)}{shrunk}, on {it.target.device.name}")
+    if it.miss:
+        print_line(f"Miss: {it.miss}")
+    if winner := it.winner:
+        where = f" on {winner.target.device.name}, not served here" if it.miss else ""
+        print_line(f"Winner{where}: {winner.candidate.describe()}")
+        print_line(f"Time: {_time(winner)}")
+        print_line(f"Why: {_why(winner)}")
+    for load in it.loads:
+        spread = ""
+        if load.sizes:
+            spread = f", {load.sizes.count(0)} empty groups, {max(load.sizes)} in the largest"
+        print_line(f"Load: {load.origin}, {load.live_rows} rows{spread}")
+    if it.trials:
+        print_line(f"Trials: {it.trials}")
+
+
+def _time(winner: Winner) -> str:
+    ours = f"{cells.microseconds(winner.time_us)} us"
+    if winner.library_us is None:
+        return f"{ours}; the library does not take this problem"
+    return f"{ours}, against the library's {cells.microseconds(winner.library_us)} us"
+
+
+def _why(winner: Winner) -> str:
+    test = winner.evidence
+    if test is None:
+        return "it was the incumbent, and no candidate beat it in the paired test"
+    return (
+        f"{test.speedup:.3f}x as fast as {test.rival.describe()} over {test.pairs} paired "
+        f"timings, with a confidence interval of {test.low:.3f} to {test.high:.3f}"
+    )
+
+
+def _print_tables(it: Explanation) -> None:
+    if it.runners_up:
+        timings = [
+            (timing.candidate.describe(), cells.microseconds(timing.time_us), timing.samples)
+            for timing in it.runners_up
+        ]
+        print_table(("runner-up", "time us", "samples"), timings)
+    if it.failures:
+        # A wrong result or a crash matters more than a config that was too large to run.
+        worst = sorted(it.failures, key=lambda failure: failure.outcome == "pruned")
+        failures = [(f.candidate.describe(), f.outcome, f.error) for f in worst[:FAILURES_SHOWN]]
+        print_table(("rejected", "outcome", "reason"), failures)
+        if more := len(it.failures) - len(failures):
+            print_line(f"and {more} more, which --json lists")
+    if len(it.history) > 1:
+        history = [
+            (
+                cells.moment(p.promoted_at),
+                p.winner.target.device.name,
+                *cells.winner_cells(p.winner),
+            )
+            for p in it.history
+        ]
+        print_table(("promoted", "device", *cells.WINNER_COLUMNS), history)

@@ -1,0 +1,54 @@
+"""Whether a command works through a daemon or on the database."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from gemmtune.core import settings
+from gemmtune.core.errors import InputError
+
+if TYPE_CHECKING:
+    from gemmtune.core.target import Target
+    from gemmtune.db.store import Store
+
+
+def daemon_url(url: str | None, db: str | None, device: str = "auto") -> str | None:
+    """The daemon to use, if any. A flag outranks the environment."""
+    if url and db:
+        raise InputError("--url and --db name two places: give one")
+    if url and device != "auto":
+        raise InputError("a daemon has its own device: leave out --url or --device")
+    return None if db or device != "auto" else url or settings.daemon_url()
+
+
+def local_target(device: str) -> Target:
+    """The target that tuning on this machine's `device` has."""
+    from gemmtune.daemon.scheduler import check_device
+
+    check_device(device)
+    import torch
+
+    from gemmtune.kernels.registry import describe_device, target_for
+
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    index = int(device.partition(":")[2] or 0)
+    if device != "cpu" and index >= (count := torch.cuda.device_count()):
+        raise InputError(f"cannot use device {device}: this machine has {count} CUDA GPUs")
+    chosen = torch.device("cpu") if device == "cpu" else torch.device("cuda", index)
+    return target_for(describe_device(chosen))
+
+
+@contextmanager
+def stored(db: str | None) -> Iterator[tuple[Store, str]]:
+    """The database, read-only, and its name. One that does not exist reads as empty."""
+    from gemmtune.db.database import Database
+    from gemmtune.db.store import Store
+
+    url = db or settings.database_url()
+    existing = Store.open_existing(url)
+    name = existing.database.name if existing else f"{Database(url).name} (not created yet)"
+    with existing or Store("sqlite://") as store:
+        yield store, name

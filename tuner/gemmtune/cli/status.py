@@ -1,0 +1,80 @@
+"""`gemmtune status`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from gemmtune.cli import cells
+from gemmtune.cli.output import DbOption, JsonOption, UrlOption, print_json, print_line, print_table
+from gemmtune.cli.place import daemon_url, stored
+
+if TYPE_CHECKING:
+    from gemmtune.daemon.reports import Status
+
+
+def status(url: UrlOption = None, db: DbOption = None, as_json: JsonOption = False) -> None:
+    """Show the queue, the targets and the newest winners."""
+    from gemmtune.core.wire import to_data
+    from gemmtune.daemon import reports
+    from gemmtune.daemon.client import Client
+
+    if address := daemon_url(url, db):
+        with Client(address) as client:
+            report = client.status()
+            tuning = f"tuning on {report.target.device.name}" if report.target else "starting"
+            heading = f"Daemon: {client.name}, {tuning}"
+    else:
+        with stored(db) as (store, name):
+            report, heading = reports.status(store), f"Database: {name}"
+    if as_json:
+        print_json(to_data(report))
+        return
+    print_line(heading)
+    print_line("Queue: " + ", ".join(f"{count} {state}" for state, count in report.queue.items()))
+    if report.jobs:
+        _print_jobs(report)
+    if report.winners:
+        _print_targets(report)
+        _print_winners(report)
+    else:
+        print_line("No winners yet: `gemmtune tune SOURCE` finds some.")
+
+
+def _print_jobs(report: Status) -> None:
+    rows = [
+        (j.id, j.name, j.device, j.state, f"{j.finished}/{j.total}", cells.moment(j.created_at))
+        for j in report.jobs
+    ]
+    print_line()
+    print_table(("job", "name", "device", "state", "problems", "created"), rows, "Newest jobs")
+
+
+def _print_targets(report: Status) -> None:
+    rows = []
+    for known in report.targets:
+        versions = "; ".join(
+            f"{family}: " + " ".join(f"{name}={value}" for name, value in parts.items())
+            for family, parts in known.target.families.items()
+        )
+        key = known.key[: cells.KEY_DIGITS]
+        rows.append((key, known.target.device.name, versions, known.winners))
+    print_line()
+    print_table(("target", "device", "versions", "winners"), rows, "Targets")
+
+
+def _print_winners(report: Status) -> None:
+    for known in report.targets:
+        rows = [
+            (
+                promotion.key[: cells.KEY_DIGITS],
+                f"{promotion.label} {cells.shape(promotion.winner.problem)}".strip(),
+                *cells.winner_cells(promotion.winner),
+            )
+            for promotion in report.winners
+            if promotion.winner.target == known.target
+        ]
+        if rows:
+            newest = f", the newest {len(rows)}" if len(rows) < known.winners else ""
+            title = f"Winners on {known.target.device.name} ({known.key[: cells.KEY_DIGITS]})"
+            print_line()
+            print_table(("key", "problem", *cells.WINNER_COLUMNS), rows, title + newest)

@@ -1,0 +1,94 @@
+"""`gemmtune tune`."""
+
+from __future__ import annotations
+
+import signal
+import time
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gemmtune.cli import plan
+from gemmtune.cli.output import DbOption, DeviceOption, JsonOption, UrlOption, print_json
+from gemmtune.cli.place import daemon_url
+from gemmtune.core import settings
+
+if TYPE_CHECKING:
+    from gemmtune.daemon.orders import Order
+    from gemmtune.db.jobs import JobDetail
+
+BudgetOption = Annotated[
+    float | None,
+    typer.Option(
+        "--budget", metavar="SECONDS", help="Search time for the whole job. Default: 10 a problem."
+    ),
+]
+
+
+def tune(
+    source: plan.SourceArgument,
+    budget: BudgetOption = None,
+    tokens: plan.TokensOption = None,
+    tp: plan.TpOption = 1,
+    ep: plan.EpOption = 1,
+    backward: plan.BackwardOption = False,
+    dtype: plan.DtypeOption = None,
+    load: plan.LoadOption = None,
+    url: UrlOption = None,
+    db: DbOption = None,
+    device: DeviceOption = "auto",
+    as_json: JsonOption = False,
+) -> None:
+    """Tune a source's problems, here or on a daemon, and store the winners."""
+    from gemmtune.cli import progress
+    from gemmtune.core.wire import to_data
+    from gemmtune.daemon.orders import order_body, read_order
+    from gemmtune.workloads.sources import read_source
+
+    address = daemon_url(url, db, device)
+    options = plan.plan_options(tokens, tp, ep, backward, dtype, load)
+    body = order_body(source, read_source(source), options, budget)
+    order = read_order(body)  # bad input is refused before anything is opened or sent
+    job = _tune_on(address, body) if address else _tune_here(order, db, device)
+    if as_json:
+        print_json(to_data(job))
+    else:
+        progress.print_results(job)
+    progress.print_notes(job, as_json)
+    if job.state != "done":
+        raise typer.Exit(1)
+
+
+def _tune_on(address: str, body: Any) -> JobDetail:
+    from gemmtune.cli.progress import follow
+    from gemmtune.daemon.client import Client
+
+    with Client(address) as client:
+        return follow(lambda: client.submit(body), client.job, outlives_us=True)
+
+
+def _tune_here(order: Order, db: str | None, device: str) -> JobDetail:
+    from gemmtune.cli.progress import follow
+    from gemmtune.daemon.scheduler import tuner_on
+    from gemmtune.daemon.service import Service
+    from gemmtune.db.store import Store
+
+    def submit() -> JobDetail:
+        while (target := service.target()) is None:
+            time.sleep(0.05)
+        return service.submit(order, target)
+
+    def fetch(job_id: int) -> JobDetail:
+        service.target()  # raises if the tuner has failed, and so would never end the job
+        return service.job(job_id)
+
+    open_tuner = tuner_on(device)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with (
+            Store(db or settings.database_url()) as store,
+            Service(store, open_tuner, local=True) as service,
+        ):
+            return follow(submit, fetch)
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,1 @@
+"""The daemon: scheduling, the HTTP API and its client, reports and metrics."""

@@ -1,0 +1,174 @@
+"""The HTTP routes."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Body, Depends, FastAPI, Path, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from gemmtune.core.errors import DaemonError, GemmtuneError, InputError
+from gemmtune.core.target import Target
+from gemmtune.core.wire import LookupRequest, LookupResponse, describe_invalid
+from gemmtune.daemon import reports
+from gemmtune.daemon.guard import Guard, refusal
+from gemmtune.daemon.orders import read_order
+from gemmtune.daemon.service import Service, UnknownJobError
+from gemmtune.db import catalog, jobs
+from gemmtune.db.queue import Queue, QueueFullError
+
+START_WAIT_S = 120.0
+
+_MAX_ID = (1 << 63) - 1
+_STATUSES = ((QueueFullError, 429), (InputError, 422), (UnknownJobError, 404), (GemmtuneError, 503))
+_JOB_EXAMPLES = [
+    {"source": "qwen3-30b", "tokens": [16, 4096], "budget": 120},
+    {"op": "grouped_mm", "dtype": "bfloat16", "groups": 64, "m": 24576, "n": 2816, "k": 2048},
+]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """One line that names the cause."""
+
+    detail: str
+
+
+@dataclass(frozen=True)
+class Health:
+    """`tuner` is `starting` until the device is known. Lookups are answered meanwhile."""
+
+    status: Literal["ok"]
+    tuner: Literal["starting", "ready"]
+    queue_depth: int
+
+
+@dataclass(frozen=True)
+class JobPage:
+    """Newest first. Pass `next` as `before` for the page after this one."""
+
+    jobs: list[jobs.Job]
+    next: int | None
+
+
+@dataclass(frozen=True)
+class WinnerPage:
+    """Newest first. Pass `next` as `before` for the page after this one."""
+
+    winners: list[catalog.Promotion]
+    next: int | None
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+Daemon = Annotated[Service, Depends(_service)]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+Before = Annotated[int | None, Query(ge=1, le=_MAX_ID)]
+
+router = APIRouter(responses={"4XX": {"model": Refusal}, 503: {"model": Refusal}})
+
+
+def create_app(service: Service, names: frozenset[str] | None = frozenset()) -> FastAPI:
+    """The daemon's routes. `names` are the Host names allowed beside loopback's; `None` is all."""
+    app = FastAPI(title="gemmtune", version="1", redoc_url=None)
+    app.state.service = service
+    app.include_router(router)
+    app.add_middleware(Guard, names=names)
+    app.add_exception_handler(GemmtuneError, _refuse_error)
+    app.add_exception_handler(RequestValidationError, _refuse_invalid)
+    app.add_exception_handler(400, _refuse_unreadable)
+    return app
+
+
+@router.post("/v1/jobs", status_code=202)
+async def submit_job(
+    service: Daemon, body: Annotated[Any, Body(examples=_JOB_EXAMPLES)]
+) -> jobs.JobDetail:
+    """Queue a problem, a list of them under `problems`, or a model's `config.json`.
+
+    Put it, or a built-in model's name, under `source` to give `tokens`, `tp`, `ep`, `backward`,
+    `dtype`, `load`, `budget` or `name` beside it.
+    """
+    order = await run_in_threadpool(read_order, body)
+    return await run_in_threadpool(service.submit, order, await _started(service))
+
+
+@router.get("/v1/jobs")
+def list_jobs(service: Daemon, limit: Limit = 100, before: Before = None) -> JobPage:
+    page = jobs.recent_jobs(service.store.database, limit + 1, before)
+    return JobPage(page[:limit], page[limit - 1].id if len(page) > limit else None)
+
+
+@router.get("/v1/jobs/{job}")
+def show_job(service: Daemon, job: Annotated[int, Path(ge=0, le=_MAX_ID)]) -> jobs.JobDetail:
+    """A job's progress, and each task's result so far."""
+    return service.job(job)
+
+
+@router.post("/v1/lookup")
+def lookup(service: Daemon, request: LookupRequest) -> LookupResponse:
+    """The winners that hold on the client's target. A miss says why, and is queued once."""
+    return service.lookup(request)
+
+
+@router.get("/v1/winners")
+def list_winners(service: Daemon, limit: Limit = 100, before: Before = None) -> WinnerPage:
+    """The latest winner of each problem on each target."""
+    page = catalog.current_winners(service.store.database, limit + 1, before)
+    return WinnerPage(page[:limit], page[limit - 1].id if len(page) > limit else None)
+
+
+@router.get("/v1/status")
+def status(service: Daemon) -> reports.Status:
+    return reports.status(service.store, service.target())
+
+
+@router.post("/v1/explain")
+async def explain(service: Daemon, question: reports.Question) -> list[reports.Explanation]:
+    """Why each problem has its winner on the daemon's target, or why it has none."""
+    target = await _started(service)
+    return await run_in_threadpool(reports.explain, service.store, question, target)
+
+
+@router.get("/healthz")
+def health(service: Daemon) -> Health:
+    tuner: Literal["starting", "ready"] = "ready" if service.target() else "starting"
+    return Health("ok", tuner, Queue(service.store.database).depth())
+
+
+@router.get("/metrics", response_class=Response)
+def metrics(service: Daemon) -> Response:
+    return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _started(service: Service) -> Target:
+    """Wait for the tuner without holding one of the threads that lookups need."""
+    deadline = time.monotonic() + START_WAIT_S
+    while (target := service.target()) is None:
+        if time.monotonic() > deadline:
+            raise DaemonError("the tuner is still starting: try again later")
+        await asyncio.sleep(0.05)
+    return target
+
+
+async def _refuse_error(request: Request, error: Exception) -> Response:
+    return refusal(next(code for kind, code in _STATUSES if isinstance(error, kind)), str(error))
+
+
+async def _refuse_invalid(request: Request, error: Exception) -> Response:
+    assert isinstance(error, RequestValidationError)
+    detail = error.errors()[0]
+    if detail["type"] == "json_invalid":
+        where = f"{detail['ctx']['error']} at character {detail['loc'][-1]}"
+        return refusal(400, f"the body is not JSON: {where}")
+    return refusal(422, describe_invalid({**detail, "loc": detail["loc"][1:] or detail["loc"]}))
+
+
+async def _refuse_unreadable(request: Request, error: Exception) -> Response:
+    return refusal(400, "the body is not JSON: it is not UTF-8, too deep, or has a huge number")

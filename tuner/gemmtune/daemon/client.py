@@ -1,0 +1,102 @@
+"""The command line's client of a daemon."""
+
+import json
+import time
+from typing import Any, Self, TypeVar
+
+import httpx
+
+from gemmtune.core.errors import DaemonError, InputError, first_line
+from gemmtune.core.target import Target
+from gemmtune.core.wire import from_data, to_data
+from gemmtune.daemon.reports import Explanation, Question, Status
+from gemmtune.db.jobs import JobDetail
+
+T = TypeVar("T")
+
+_START_S = 150.0
+_PROMPT = httpx.Timeout(15.0, connect=3.0)
+_AFTER_START = httpx.Timeout(_START_S, connect=3.0)  # these routes wait for the tuner to start
+
+
+class Client:
+    """Raises `InputError` for what the daemon refuses, and `DaemonError` for everything else."""
+
+    def __init__(self, url: str) -> None:
+        base = _parse(url)
+        self.name = str(base.copy_with(userinfo=b"")).rstrip("/")
+        self._http = httpx.Client(base_url=base, trust_env=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._http.close()
+
+    def submit(self, body: Any) -> JobDetail:
+        return self._read(JobDetail, self._send("/v1/jobs", body))
+
+    def job(self, job_id: int) -> JobDetail:
+        return self._read(JobDetail, self._send(f"/v1/jobs/{job_id}"))
+
+    def status(self) -> Status:
+        return self._read(Status, self._send("/v1/status"))
+
+    def target(self) -> Target:
+        """What the daemon tunes for, once its tuner has started."""
+        deadline = time.monotonic() + _START_S
+        while (target := self.status().target) is None:
+            if time.monotonic() > deadline:
+                raise DaemonError(f"the tuner at {self.name} is still starting: see its log")
+            time.sleep(0.25)
+        return target
+
+    def explain(self, question: Question) -> list[Explanation]:
+        return self._read(list[Explanation], self._send("/v1/explain", to_data(question)))
+
+    def metrics(self) -> str:
+        return self._send("/metrics").text
+
+    def _send(self, path: str, body: Any = None) -> httpx.Response:
+        try:
+            if body is None:
+                response = self._http.get(path, timeout=_PROMPT)
+            else:
+                content = json.dumps(body, default=str)  # YAML and TOML have dates
+                response = self._http.post(path, content=content, timeout=_AFTER_START)
+        except httpx.HTTPError as error:
+            raise DaemonError(
+                f"no daemon answers at {self.name} ({first_line(error)}): start `gemmtune serve`, "
+                "or correct --url or GEMMTUNE_URL"
+            ) from None
+        if response.is_success:
+            return response
+        if response.status_code == 422:
+            raise InputError(_cause(response))
+        raise DaemonError(f"{self.name} answered {response.status_code}: {_cause(response)}")
+
+    def _read(self, kind: type[T], response: httpx.Response) -> T:
+        try:
+            return from_data(kind, response.json())
+        except ValueError as error:
+            raise DaemonError(
+                f"{self.name} is not a gemmtune daemon of this version: {first_line(error)}"
+            ) from None
+
+
+def _parse(text: str) -> httpx.URL:
+    text = text.strip()
+    try:
+        url = httpx.URL(text if "://" in text else f"http://{text}")
+        if url.scheme in ("http", "https") and url.host and (url.port or 0) < 1 << 16:
+            return url
+    except (httpx.InvalidURL, UnicodeError):
+        pass
+    raise InputError("the daemon's URL is not valid: write it as http://127.0.0.1:PORT")
+
+
+def _cause(response: httpx.Response) -> str:
+    try:
+        return str(response.json()["detail"])[:1000]
+    except (ValueError, TypeError, KeyError):
+        return response.reason_phrase

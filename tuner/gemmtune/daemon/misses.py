@@ -1,0 +1,108 @@
+"""What becomes of a lookup's misses: each is queued once, if this daemon can tune it."""
+
+import dataclasses
+import threading
+
+from gemmtune.core.errors import StoreError
+from gemmtune.core.problem import Problem
+from gemmtune.core.target import Target
+from gemmtune.core.wire import Answer, LookupRequest, LookupResponse
+from gemmtune.daemon import shrink
+from gemmtune.daemon.orders import PROBLEM_BUDGET_S
+from gemmtune.db.jobs import UNFINISHED
+from gemmtune.db.queue import MAX_QUEUED, Cover, Queue
+from gemmtune.workloads.loads import synthetic_task
+
+# What to add to a miss's reason, and the job that will tune it.
+Fate = tuple[str, int | None]
+
+
+def cannot_tune(ours: Target, theirs: Target) -> str | None:
+    """Why a winner tuned on `ours` might not hold on `theirs`, or `None` if it would."""
+    if ours.device != theirs.device:
+        same_name = ours.device.name == theirs.device.name
+        return "this daemon tunes for {}, not for {}".format(
+            *(target.device if same_name else target.device.name for target in (ours, theirs))
+        )
+    shared = sorted(ours.families.keys() & theirs.families.keys())
+    if not shared:
+        return "this daemon has none of the client's kernel families"
+    for family in shared:
+        if change := theirs.mismatch(ours, family):
+            return f"this daemon cannot tune for the client, where {change}"
+    return None
+
+
+class Misses:
+    """Until the tuner has named its target, misses are queued on trust, and checked when it has."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._lock = threading.Lock()
+        self._target: Target | None = None
+        self._on_trust: list[tuple[int, Target]] = []
+
+    def set_target(self, target: Target) -> None:
+        with self._lock:
+            self._target = target
+            for job, wanted in self._on_trust:
+                if reason := cannot_tune(target, wanted):
+                    self._queue.cancel(job, reason)
+            self._on_trust.clear()
+
+    def queue(self, request: LookupRequest, response: LookupResponse) -> LookupResponse:
+        """The response, with each miss saying what was done about it."""
+        problems = [
+            None if answer.hit else Problem.at(query.site, query.rows)
+            for query, answer in zip(request.queries, response.answers, strict=True)
+        ]
+        missed = {p: q.rows for p, q in zip(problems, request.queries, strict=True) if p}
+        if not missed:
+            return response
+        try:
+            fates = self._fates(missed, request.target)
+        except StoreError as error:
+            fates = dict.fromkeys(missed, (f"not queued: {error}", None))
+        return LookupResponse(
+            tuple(
+                _with_fate(answer, fates[problem]) if problem else answer
+                for problem, answer in zip(problems, response.answers, strict=True)
+            )
+        )
+
+    def _fates(self, missed: dict[Problem, int], target: Target) -> dict[Problem, Fate]:
+        if self._target and (reason := cannot_tune(self._target, target)):
+            return dict.fromkeys(missed, (f"not queued: {reason}", None))
+        fates: dict[Problem, Fate] = dict.fromkeys(
+            missed, (f"not queued: a CPU tunes only up to {shrink.LIMITS}", None)
+        )
+        fitting = [p for p in missed if target.device.is_gpu or shrink.is_small(p)]
+        covers = self._queue.covers(fitting, target)
+        if new := {problem: missed[problem] for problem in fitting if problem.key not in covers}:
+            self._submit(new, target)
+            covers = self._queue.covers(fitting, target)
+        return fates | {problem: _fate(covers.get(problem.key)) for problem in fitting}
+
+    def _submit(self, new: dict[Problem, int], target: Target) -> None:
+        tasks = [synthetic_task(problem.site, rows) for problem, rows in new.items()]
+        with self._lock:
+            job = self._queue.submit_misses(tasks, target, PROBLEM_BUDGET_S)
+            if job is None:
+                return
+            if self._target is None:
+                self._on_trust.append((job, target))
+            elif reason := cannot_tune(self._target, target):  # it started during this lookup
+                self._queue.cancel(job, reason)
+
+
+def _fate(cover: Cover | None) -> Fate:
+    if cover is None:
+        return f"not queued: the queue is full, at {MAX_QUEUED} problems", None
+    if cover.state in UNFINISHED:
+        return f"queued in job {cover.job}", cover.job
+    outcome = f"failed on it: {cover.error}" if cover.error else "has tuned it"
+    return f"not queued again: job {cover.job} {outcome}", None
+
+
+def _with_fate(answer: Answer, fate: Fate) -> Answer:
+    return dataclasses.replace(answer, reason=f"{answer.reason}; {fate[0]}", job=fate[1])

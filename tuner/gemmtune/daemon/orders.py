@@ -1,0 +1,103 @@
+"""A job as it is asked for: the body of `POST /v1/jobs`, checked and planned."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from gemmtune.core.errors import InputError
+from gemmtune.core.problem import Task
+from gemmtune.workloads.fields import shown, suggestion, with_folded_keys
+from gemmtune.workloads.sources import PlanOptions, plan
+
+PROBLEM_BUDGET_S = 10.0
+MAX_BUDGET_S = 7 * 24 * 3600
+MAX_NAME = 200
+
+_KEYS = ("source", "name", "budget", "tokens", "tp", "ep", "backward", "dtype", "load")
+
+
+@dataclass(frozen=True)
+class Order:
+    """Planned tasks, not yet fitted to a device. No `budget_s` means the default."""
+
+    name: str
+    tasks: tuple[Task, ...]
+    budget_s: float | None
+
+
+def order_body(name: str, document: Any, options: PlanOptions, budget_s: float | None) -> Any:
+    """The request that `read_order` turns back into these."""
+    fields = dataclasses.asdict(options)
+    fields["load"] = fields.pop("loads") or None
+    return {"source": document, "name": name, "budget": checked_budget(budget_s), **fields}
+
+
+def read_order(body: Any) -> Order:
+    """Plan a document that is the whole body, or that is under `source`, beside its options."""
+    fields = _fields(body)
+    source, budget_s = fields["source"], checked_budget(fields.get("budget"))
+    tasks = tuple(plan(source, _options(fields)))
+    if not tasks:
+        raise InputError("the source has no GEMM to tune: give it at least one problem")
+    name = fields.get("name", source if isinstance(source, str) else "request")
+    if not isinstance(name, str):
+        raise InputError(f"name is {shown(name)}: give a string")
+    return Order(name[:MAX_NAME], tasks, budget_s)
+
+
+def _fields(body: Any) -> dict[str, Any]:
+    if not isinstance(body, dict):
+        return {"source": body}
+    if body.get("source") is None:
+        # No document has a budget of its own, so this one key needs no `source` around the rest.
+        document = {key: value for key, value in body.items() if key != "budget"}
+        return {"source": document, "budget": body.get("budget")}
+    fields = with_folded_keys(body)
+    for key in fields:
+        if key not in _KEYS:
+            raise InputError(f"a job has no option {shown(key)}: {suggestion(key, _KEYS)}")
+    return fields
+
+
+def checked_budget(value: object) -> float | None:
+    """A job's seconds, or `None` for the default."""
+    if value is None:
+        return None
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or not 0 < value <= MAX_BUDGET_S
+    ):
+        raise InputError(
+            f"budget is {shown(value)}: give seconds, above 0 and up to {MAX_BUDGET_S}"
+        )
+    return float(value)
+
+
+def _options(fields: dict[str, Any]) -> PlanOptions:
+    options = {
+        key: value for key, value in fields.items() if key in ("tp", "ep", "backward", "dtype")
+    }
+    if not isinstance(options.get("backward", False), bool):
+        raise InputError(f"backward is {shown(options['backward'])}: give true or false")
+    if "tokens" in fields:
+        options["tokens"] = _tokens(fields["tokens"])
+    if "load" in fields:
+        options["loads"] = _records(fields["load"])
+    return PlanOptions(**options)
+
+
+def _tokens(value: object) -> tuple[object, ...]:
+    if isinstance(value, str):
+        return tuple(value.split(","))
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
+def _records(value: object) -> tuple[Any, ...]:
+    if not isinstance(value, list | tuple) or not value:
+        raise InputError(
+            f"load is {shown(value)}: give the tokens of each expert as a list, or a list of "
+            "such lists, since the daemon opens no files"
+        )
+    nested = all(isinstance(record, list | tuple) for record in value)
+    return tuple(value) if nested else (value,)

@@ -1,0 +1,197 @@
+"""The thread that takes tasks from the queue and gives them to one tuner."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import re
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from gemmtune.core.errors import GemmtuneError, InputError, StoreError, first_line
+from gemmtune.core.results import Trial, Winner
+from gemmtune.core.target import Target
+from gemmtune.daemon.metrics import Metrics
+from gemmtune.db.queue import LEASE_S, Claim, Queue
+from gemmtune.db.store import Store
+
+if TYPE_CHECKING:
+    from gemmtune.search.tuner import Tuner
+
+IDLE_RELEASE_S = 60.0
+POLL_S = 1.0  # other processes add tasks too, and leases run out
+PREFETCH = 2
+SIGNAL_GRACE_S = 0.5
+LEAST_BUDGET_S = 0.1  # a job that has run over still gets its baselines verified and timed
+
+OpenTuner = Callable[[Store, Callable[[Trial], None]], "Tuner"]
+
+log = logging.getLogger(__name__)
+
+
+def check_device(device: str) -> None:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", device):
+        raise InputError(f"the device is {device!r}: use auto, cpu or cuda:N")
+
+
+def tuner_on(device: str) -> OpenTuner:
+    """The tuner for a device. A misspelt one is refused now, before anything is stored."""
+    check_device(device)
+
+    def open_tuner(store: Store, on_trial: Callable[[Trial], None]) -> Tuner:
+        from gemmtune.search.tuner import Tuner
+
+        return Tuner(store, device, on_trial=on_trial)
+
+    return open_tuner
+
+
+@dataclasses.dataclass
+class _Attempt:
+    claim: Claim
+    started: float = dataclasses.field(default_factory=time.monotonic)
+    trials: int = 0
+
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self.started
+
+    def progress(self) -> Claim:
+        spent_s, trials = self.claim.spent_s + self.elapsed_s(), self.claim.trials + self.trials
+        return dataclasses.replace(self.claim, spent_s=spent_s, trials=trials)
+
+
+class Scheduler:
+    """Tunes the queue's tasks in order. With `reserved`, only those kept for its `worker` name.
+
+    `target` is `None` while the tuner starts. If it cannot, `failure` says why.
+    """
+
+    def __init__(
+        self, store: Store, open_tuner: OpenTuner, metrics: Metrics, *, reserved: bool
+    ) -> None:
+        self.worker = f"{socket.gethostname()[:40]}:{os.getpid()}:{secrets.token_hex(4)}"
+        self.target: Target | None = None
+        self.failure: GemmtuneError | None = None
+        self._store = store
+        self._queue = Queue(store.database)
+        self._open_tuner = open_tuner
+        self._metrics = metrics
+        self._reserved = reserved
+        self._attempt: _Attempt | None = None
+        self._stop, self._wake, self._ended = (threading.Event() for _ in range(3))
+
+    def start(self, on_target: Callable[[Target], None]) -> None:
+        """Start the tuner in the background. `on_target` runs before any task is taken."""
+        threading.Thread(target=self._run, args=(on_target,), name="scheduler", daemon=True).start()
+        threading.Thread(target=self._renew_leases, name="leases", daemon=True).start()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def interrupt(self) -> None:
+        """Take no more tasks, and abandon the running one after its trial."""
+        self._stop.set()
+
+    def stop(self) -> None:
+        """Interrupt the running task, put it back in the queue, and wait for the tuner to close."""
+        self.interrupt()
+        self.wake()
+        self._ended.wait()
+
+    def _run(self, on_target: Callable[[Target], None]) -> None:
+        try:
+            with self._open_tuner(self._store, self._count_trial) as tuner:
+                on_target(tuner.target)
+                self.target = tuner.target
+                self._work(tuner)
+        except GemmtuneError as error:
+            self.failure = error
+        except Exception as error:
+            log.exception("the tuner failed")
+            self.failure = GemmtuneError(f"the tuner failed: {first_line(error)}")
+        finally:
+            self._ended.set()
+
+    def _work(self, tuner: Tuner) -> None:
+        release_at, complaint = None, None
+        while not self._stop.is_set():
+            self._wake.clear()
+            try:
+                worked, complaint = self._take_one(tuner), None
+            except StoreError as error:
+                if str(error) != complaint:
+                    log.warning("%s; trying again", error)
+                worked, complaint = False, str(error)
+            if worked:
+                release_at = time.monotonic() + IDLE_RELEASE_S
+                continue
+            if release_at and time.monotonic() >= release_at:
+                tuner.release()
+                release_at = None
+            if not self._stop.is_set():
+                self._wake.wait(POLL_S)
+
+    def _take_one(self, tuner: Tuner) -> bool:
+        claim = self._queue.claim(self.worker, tuner.target.device, reserved=self._reserved)
+        if claim is None:
+            return False
+        self._attempt = attempt = _Attempt(claim)
+        try:
+            winner, error = self._tune(tuner, claim)
+            self._metrics.tuning_seconds.inc(attempt.elapsed_s())
+            self._record(attempt.progress(), winner, error)
+        finally:
+            self._attempt = None
+        return True
+
+    def _tune(self, tuner: Tuner, claim: Claim) -> tuple[Winner | None, str | None]:
+        target = tuner.target
+        try:
+            ahead = self._queue.upcoming(
+                self.worker, target.device, PREFETCH, reserved=self._reserved
+            )
+            tuner.prefetch([claim.task, *ahead])
+            result = tuner.tune(claim.task, max(claim.budget_s, LEAST_BUDGET_S), self._stop)
+        except GemmtuneError as error:
+            return None, first_line(error)
+        except Exception as error:
+            log.exception("task %d failed", claim.id)
+            return None, f"{type(error).__name__}: {first_line(error)}"
+        self._metrics.promotions.inc(result.promoted)
+        return result.winner, result.error
+
+    def _record(self, claim: Claim, winner: Winner | None, error: str | None) -> None:
+        """Write a task's end, waiting out a database that is briefly away."""
+        # A signal to the whole process group can end the workers before it reaches this process.
+        interrupted = winner is None and self._stop.wait(SIGNAL_GRACE_S)
+        while True:
+            try:
+                if interrupted:
+                    self._queue.put_back(claim)
+                    return
+                self._queue.finish(claim, winner, error)
+                break
+            except StoreError:
+                if self._stop.wait(POLL_S):
+                    raise
+        outcome = winner.candidate.describe() if winner else f"failed: {error!r}"
+        log.info("%s: %s", claim.task.problem.site.describe(claim.task.problem.bucket), outcome)
+
+    def _count_trial(self, trial: Trial) -> None:
+        self._metrics.count_trial(trial)
+        if attempt := self._attempt:
+            attempt.trials += 1
+
+    def _renew_leases(self) -> None:
+        while not self._ended.wait(LEASE_S / 10):
+            attempt = self._attempt
+            try:
+                if attempt or self._reserved:
+                    self._queue.renew(self.worker, attempt.progress() if attempt else None)
+            except StoreError as error:
+                log.warning("%s", error)

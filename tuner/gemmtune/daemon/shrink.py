@@ -1,0 +1,55 @@
+"""Problems made small enough for a CPU, where Triton is interpreted and real sizes take hours."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from gemmtune.core.problem import Problem, Site, Task
+from gemmtune.workloads.loads import synthetic_task
+
+MAX_WIDTH = 128
+MAX_GROUPS = 4
+MAX_ROWS = 128
+LIMITS = f"widths of {MAX_WIDTH}, {MAX_GROUPS} groups and {MAX_ROWS} rows"
+
+_FEW_ROWS = 8
+_ALIGNMENT = 16
+
+
+def is_small(problem: Problem) -> bool:
+    return problem.bucket <= MAX_ROWS and _small_site(problem.site) == problem.site
+
+
+def shrink(task: Task) -> Task:
+    """The task at a small size. Its proportions are kept, so a decode step stays a decode step."""
+    if is_small(task.problem):
+        return task
+    site, rows = task.problem.site, task.loads[0].rows
+    small = _small_site(site)
+    if site.ragged:
+        rows = max(rows * small.groups // site.groups, min(rows, _FEW_ROWS))
+    return synthetic_task(small, min(rows, MAX_ROWS), task.label)
+
+
+def shrink_all(tasks: Iterable[Task]) -> tuple[Task, ...]:
+    """Each task shrunk. Of those that become the same problem, the first is kept."""
+    distinct: dict[str, Task] = {}
+    for task in map(shrink, tasks):
+        distinct.setdefault(task.problem.key, task)
+    return tuple(distinct.values())
+
+
+def _small_site(site: Site) -> Site:
+    widest = max(site.sizes(1))
+
+    def narrow(width: int | None) -> int | None:
+        if width is None or width <= MAX_WIDTH:
+            return width
+        return _ALIGNMENT * max(round(width * MAX_WIDTH / widest / _ALIGNMENT), 1)
+
+    return dataclasses.replace(
+        site,
+        m=narrow(site.m),
+        n=narrow(site.n),
+        k=narrow(site.k),
+        groups=min(site.groups, MAX_GROUPS),
+    )
