@@ -1,1 +1,24 @@
 """Autotuned GEMMs and grouped GEMMs for PyTorch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gemmtune.runtime.ops import grouped_mm, mm
+    from gemmtune.runtime.table import refresh
+
+__all__ = ["grouped_mm", "mm", "refresh"]
+
+# The command imports this package too, and must not wait for torch.
+_HOMES = {"grouped_mm": "runtime.ops", "mm": "runtime.ops", "refresh": "runtime.table"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gemmtune' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"gemmtune.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,170 @@
+"""The call path: from plain tensors to a launch.
+
+Checks, the site and the choice of kernel all follow from a call's metadata, so they are done once
+for it, and a later call costs one key and one dictionary lookup.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gemmtune.core.epilogue import Epilogue
+from gemmtune.core.errors import InputError, UnsupportedError
+from gemmtune.core.problem import Form, Site
+from gemmtune.kernels.contract import Allocate, Launch, Operands
+from gemmtune.kernels.epilogue.evaluate import evaluate
+from gemmtune.kernels.layout import DTYPE_NAMES, DTYPES, output_layout
+from gemmtune.kernels.tl.launch import clear_tail
+from gemmtune.runtime import table
+from gemmtune.runtime.checks import check_captures, check_offset_values, checked_form
+from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.sites import graph_of, site_of, tidy_strides
+from gemmtune.torch_compat import current_device
+
+MAX_PLANS = 16_384
+
+_new_tuple = tuple.__new__  # a third of the cost of a named tuple's own constructor
+_allocate = torch.empty_strided
+
+
+def run(
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None,
+    epilogue: str,
+    captures: Sequence[Tensor],
+    scalars: Sequence[float],
+    family: str | None,
+    zero_tail: bool = False,
+) -> list[Tensor]:
+    """Every output of the epilogue, which is JSON, or "" for none. Autograd sees nothing."""
+    key = (
+        (a.shape, a.stride(), a.dtype, a.device, a.data_ptr() & 15),
+        (b.shape, b.stride(), b.dtype, b.device, b.data_ptr() & 15),
+        None if offs is None else (offs.shape, offs.stride(), offs.dtype, offs.device),
+        tuple([(c.shape, c.stride(), c.dtype, c.device, c.data_ptr() & 15) for c in captures])
+        if captures
+        else None,
+        epilogue,
+        family,
+        zero_tail,
+    )
+    plans = table.plans  # a refresh replaces it, so a plan made meanwhile is dropped with it
+    plan = plans.get(key)
+    if plan is None:
+        if len(plans) >= MAX_PLANS:
+            plans.clear()
+        plan = plans[key] = _plan(a, b, offs, epilogue, captures, family, zero_tail)
+    launch, index = plan
+    operands = _new_tuple(Operands, (a, b, offs, captures, scalars))
+    if index is None or index == current_device():
+        return launch(operands, _allocate)
+    with torch.cuda.device(index):
+        return launch(operands, _allocate)
+
+
+def checked_call(
+    a: Tensor, b: Tensor, offs: Tensor | None, epilogue: str, captures: Sequence[Tensor]
+) -> tuple[Form, int]:
+    """`checked_form`, with the captured tensors checked too."""
+    form, groups = checked_form(a, b, offs)
+    if epilogue or captures:
+        wanted = [DTYPES[c.dtype] for c in graph_of(epilogue).captures]
+        if wanted != [capture.dtype for capture in captures]:
+            raise InputError(f"the epilogue reads tensors of {wanted}: pass exactly those")
+        shape, _ = output_layout(form, groups, a.shape[-2], b.shape[-1], 1)
+        check_captures(captures, shape, a.device)
+    return form, groups
+
+
+def graph_for(epilogue: str, dtype: torch.dtype) -> Epilogue:
+    return graph_of(epilogue) if epilogue else Epilogue.identity(DTYPE_NAMES[dtype])
+
+
+def empty_outputs(form: Form, groups: int, a: Tensor, b: Tensor, graph: Epilogue) -> list[Tensor]:
+    dtypes = [DTYPES[output.dtype] for output in graph.outputs]
+    m, n = a.shape[-2], b.shape[-1]
+    return [
+        a.new_empty_strided(*output_layout(form, groups, m, n, dtype.itemsize), dtype=dtype)
+        for dtype in dtypes
+    ]
+
+
+def _plan(
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None,
+    epilogue: str,
+    captures: Sequence[Tensor],
+    family: str | None,
+    zero_tail: bool,
+) -> table.Plan:
+    form, groups = checked_call(a, b, offs, epilogue, captures)
+    device = a.device
+    if not (a.is_cuda or a.is_cpu or a.is_meta):
+        raise UnsupportedError(f"a and b are on {device}: move them to a CUDA device or the CPU")
+    if a.is_meta or groups == 0 or a.numel() == 0 or b.numel() == 0:
+        return _without_product(form, groups, graph_for(epilogue, a.dtype)), None
+    site, rows = site_of(form, groups, a, b, epilogue, captures)
+    launch = table.launch_for(site, rows, device, family)
+    if offs is not None:
+        launch = _with_tidy_strides(launch, site, a, b)
+        if zero_tail and form != "ragged_k":
+            launch = _with_zero_tail(launch, site, device)
+        if a.is_cpu:
+            launch = _with_checked_offsets(launch, rows)
+    return launch, device.index if a.is_cuda else None
+
+
+def _without_product(form: Form, groups: int, graph: Epilogue) -> Launch:
+    """A sum of no terms is 0, and the epilogue still applies to it."""
+
+    def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
+        outs = empty_outputs(form, groups, operands.a, operands.b, graph)
+        zero = operands.a.new_zeros((), dtype=torch.float32).expand(outs[0].shape)
+        with torch.no_grad():
+            values = evaluate(graph, zero, operands.captures, operands.scalars)
+            return [out.copy_(value) for out, value in zip(outs, values, strict=True)]
+
+    return launch
+
+
+def _with_tidy_strides(inner: Launch, site: Site, a: Tensor, b: Tensor) -> Launch:
+    a_strides = tidy_strides(a, site.a_major == "k")
+    b_strides = tidy_strides(b, site.b_major == "n")
+    if a_strides is None and b_strides is None:
+        return inner
+
+    def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
+        a, b = operands[:2]
+        a = a.as_strided(a.shape, a_strides) if a_strides else a
+        b = b.as_strided(b.shape, b_strides) if b_strides else b
+        return inner(Operands(a, b, *operands[2:]), allocate)
+
+    return launch
+
+
+def _with_zero_tail(inner: Launch, site: Site, device: torch.device) -> Launch:
+    model = model_of(device)
+
+    def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
+        outs, offs = inner(operands, allocate), operands.offs
+        assert offs is not None
+        for out in outs:
+            if model.is_gpu:
+                clear_tail(out, offs, site.form, model)
+            else:
+                (out if site.form == "ragged_m" else out.mT)[int(offs[-1]) :] = 0
+        return outs
+
+    return launch
+
+
+def _with_checked_offsets(inner: Launch, rows: int) -> Launch:
+    def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
+        assert operands.offs is not None
+        check_offset_values(operands.offs.tolist(), rows)
+        return inner(operands, allocate)
+
+    return launch

@@ -1,0 +1,96 @@
+"""What makes a call valid. These checks take symbolic sizes too, and add no guard on them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gemmtune.core.errors import InputError, UnsupportedError
+from gemmtune.core.problem import Form
+from gemmtune.torch_compat import surely
+
+INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+_PLAIN: dict[tuple[int, int], Form] = {(2, 2): "dense", (3, 3): "batched"}
+_RAGGED: dict[tuple[int, int], Form] = {(2, 3): "ragged_m", (3, 2): "ragged_n", (2, 2): "ragged_k"}
+
+
+def checked_form(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[Form, int]:
+    """The form of a valid call, and its number of groups."""
+    a_shape, b_shape = a.shape, b.shape
+    form = (_PLAIN if offs is None else _RAGGED).get((len(a_shape), len(b_shape)))
+    if form is None:
+        fix = "pass two 2-D or two 3-D tensors"
+        if offs is not None:
+            fix = "with offs, one of them must be 2-D, and the other 2-D or 3-D"
+        raise InputError(f"{_shapes(a, b)}: {fix}")
+    if surely(a_shape[-1] != b_shape[-2]):
+        raise InputError(
+            f"{_shapes(a, b)}, so K is {a_shape[-1]} in one and {b_shape[-2]} in the other: "
+            "pass weights stored [N, K] as w.mT"
+        )
+    if a.dtype != b.dtype:
+        raise InputError(f"a is {a.dtype} and b is {b.dtype}: cast one to the other's dtype")
+    if a.dtype not in INPUT_DTYPES:
+        raise UnsupportedError(f"a and b are {a.dtype}: cast them to bfloat16, float16 or float32")
+    if a.device != b.device:
+        raise InputError(f"a is on {a.device} and b is on {b.device}: move them to one device")
+    if offs is None:
+        if form == "batched" and surely(a_shape[0] != b_shape[0]):
+            raise InputError(f"{_shapes(a, b)}: give them the same batch size")
+        return form, a_shape[0] if form == "batched" else 1
+    _check_offsets(offs, a.device)
+    groups = offs.shape[0]
+    stacked = a_shape if form == "ragged_n" else b_shape
+    if form != "ragged_k" and surely(stacked[0] != groups):
+        raise InputError(
+            f"offs has {groups} entries for {stacked[0]} groups: "
+            "pass each group's end, with no leading 0"
+        )
+    return form, groups
+
+
+def _shapes(a: Tensor, b: Tensor) -> str:
+    return f"a is {list(a.shape)} and b is {list(b.shape)}"
+
+
+def _check_offsets(offs: Tensor, device: torch.device) -> None:
+    if offs.dim() != 1 or offs.dtype != torch.int32:
+        raise InputError(
+            f"offs is {offs.dim()}-D {offs.dtype}, but must be 1-D int32: "
+            "make it with sizes.cumsum(0, dtype=torch.int32)"
+        )
+    if offs.device != device:
+        raise InputError(f"offs is on {offs.device} and a is on {device}: move offs there")
+    if surely(offs.stride(0) != 1) and surely(offs.shape[0] > 1):
+        raise InputError(f"offs has stride {offs.stride(0)}: pass offs.contiguous()")
+
+
+def check_offset_values(ends: Sequence[int], rows: int) -> None:
+    """For offsets that the host can read without waiting for a device."""
+    start = 0
+    for group, end in enumerate(ends):
+        if not start <= end <= rows:
+            raise InputError(
+                f"offs[{group}] is {end}, but must be from {start} to {rows}: "
+                "pass the running sum of the group sizes"
+            )
+        start = end
+
+
+def check_captures(captures: Sequence[Tensor], shape: Sequence[int], device: torch.device) -> None:
+    """Each captured tensor must broadcast to the product's `shape`."""
+    for capture in captures:
+        if capture.device != device:
+            raise InputError(
+                f"the epilogue captures a tensor on {capture.device}, but the product is on "
+                f"{device}: move it there"
+            )
+        pairs = zip(reversed(capture.shape), reversed(shape), strict=False)
+        if capture.dim() > len(shape) or any(
+            surely(size != 1) and surely(size != wanted) for size, wanted in pairs
+        ):
+            raise InputError(
+                f"the epilogue captures a tensor of shape {list(capture.shape)}, which does not "
+                f"broadcast to the product's {list(shape)}: make it [N], [M, 1] or [M, N]"
+            )

@@ -1,0 +1,119 @@
+"""The site of a call, read from its tensors.
+
+The stride of an axis of size 1 is arbitrary, so it is never looked at: one row is the same site as
+two.
+"""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from gemmtune.core.epilogue import Capture, Epilogue, Extent
+from gemmtune.core.errors import InputError, UnsupportedError
+from gemmtune.core.problem import Form, Site, row_axis
+from gemmtune.core.wire import from_data
+from gemmtune.kernels.layout import DTYPE_NAMES
+
+_EXTENTS: dict[tuple[bool, bool], Extent] = {
+    (False, False): "scalar",
+    (False, True): "row",
+    (True, False): "column",
+    (True, True): "full",
+}
+
+
+@functools.lru_cache(maxsize=1024)
+def graph_of(text: str) -> Epilogue:
+    """The epilogue that an op carries as JSON."""
+    try:
+        return from_data(Epilogue, json.loads(text))
+    except json.JSONDecodeError as error:
+        raise InputError(f"the epilogue is not JSON ({error}): call gemmtune.mm instead") from None
+
+
+def site_of(
+    form: Form, groups: int, a: Tensor, b: Tensor, epilogue: str, captures: Sequence[Tensor]
+) -> tuple[Site, int]:
+    """The site and the row count of a valid call with no size of 0.
+
+    The extents of the captured tensors come from their shapes, whatever `epilogue` says.
+    """
+    a_last, a_aligned = _layout("a", a, tie=form != "ragged_k")
+    b_last, b_aligned = _layout("b", b, tie=form == "ragged_k")
+    a_major, b_major = "k" if a_last else "m", "n" if b_last else "k"
+    sizes: list[Any] = [a.shape[-2], b.shape[-1], a.shape[-1]]
+    extents, aligned = captured_layout(captures, sizes[0], sizes[1])
+    axis = "mnk".index(row_axis(form, a_major, b_major))
+    rows, sizes[axis] = sizes[axis], None
+    aligned = aligned and a_aligned and b_aligned
+    fields = (form, DTYPE_NAMES[a.dtype], *sizes, groups, a_major, b_major, aligned)
+    return interned_site(fields, epilogue, extents), rows
+
+
+@functools.lru_cache(maxsize=4096)
+def interned_site(fields: tuple[Any, ...], epilogue: str, extents: tuple[Extent, ...]) -> Site:
+    """One object for each site, so that its key is worked out once."""
+    site = Site(*fields)
+    if not epilogue:
+        return site
+    graph = graph_of(epilogue)
+    captures = (Capture(c.dtype, extent) for c, extent in zip(graph.captures, extents, strict=True))
+    return dataclasses.replace(site, epilogue=dataclasses.replace(graph, captures=tuple(captures)))
+
+
+def captured_layout(captures: Sequence[Tensor], m: int, n: int) -> tuple[tuple[Extent, ...], bool]:
+    """Each captured tensor's extent, and whether all are aligned."""
+    extents, aligned = [], True
+    for capture in captures:
+        shape = capture.shape
+        by_column = len(shape) > 0 and shape[-1] == n
+        extents.append(_EXTENTS[len(shape) > 1 and shape[-2] == m, by_column])
+        if by_column and aligned:
+            *outer, inner = capture.stride()
+            aligned = (inner == 1 or n == 1) and capture.data_ptr() % 16 == 0
+            for size, stride in zip(shape, outer, strict=False):
+                aligned = aligned and (size == 1 or stride * capture.itemsize % 16 == 0)
+    return tuple(extents), aligned
+
+
+def _layout(name: str, operand: Tensor, tie: bool) -> tuple[bool, bool]:
+    """Whether the last axis is the major one, and whether the operand is aligned."""
+    shape, strides = operand.shape, operand.stride()
+    height, width = shape[-2], shape[-1]
+    if width > 1 and strides[-1] == 1:
+        last = True
+    elif height > 1 and strides[-2] == 1:
+        last = False
+    elif width == 1 or height == 1:
+        last = tie if width == height else width == 1
+    else:
+        raise UnsupportedError(
+            f"{name} has strides {list(strides)}, but a kernel needs one of the last two to be 1: "
+            f"pass {name}.contiguous()"
+        )
+    inner, outer, stride = (width, height, strides[-2]) if last else (height, width, strides[-1])
+    step = 16 // operand.itemsize
+    # Rows or groups that overlap, as `expand` makes them, go to the kernels that assume nothing.
+    aligned = stride >= inner and stride % step == 0 if outer > 1 else True
+    if len(shape) == 3 and shape[0] > 1:
+        aligned = aligned and strides[0] > 0 and strides[0] % step == 0
+    return last, aligned and operand.data_ptr() % 16 == 0
+
+
+def tidy_strides(operand: Tensor, last_is_major: bool) -> tuple[int, ...] | None:
+    """Strides for the same elements that ATen's checks pass, or `None` if no change is needed."""
+    shape = operand.shape
+    if 1 not in shape:
+        return None
+    strides, step = list(operand.stride()), 16 // operand.itemsize
+    inner, outer = (-1, -2) if last_is_major else (-2, -1)
+    strides[inner] = 1
+    if shape[outer] == 1:
+        strides[outer] = -(-shape[inner] // step) * step
+    if len(shape) == 3 and shape[0] == 1:
+        strides[0] = shape[outer] * strides[outer]
+    return None if tuple(strides) == operand.stride() else tuple(strides)
