@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from gemmtune.cli import demo, explain, plan, serve, status, tune
+from gemmtune.cli import bench, demo, explain, plan, serve, status, tune
 from gemmtune.cli.output import print_note
 from gemmtune.core.errors import GemmtuneError
 
@@ -26,6 +26,7 @@ def _root() -> None:
 
 app.command()(demo.demo)
 app.command()(plan.plan)
+app.command()(plan.sizes)
 app.command()(bench.bench)
 app.command()(tune.tune)
 app.command()(serve.serve)
