@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from gemmtune.cli import bench, demo, explain, plan, serve, status, tune
+from gemmtune.cli import bench, demo, explain, plan, serve, status, tune, validate
 from gemmtune.cli.output import print_note
 from gemmtune.core.errors import GemmtuneError
 
@@ -32,6 +32,7 @@ app.command()(tune.tune)
 app.command()(serve.serve)
 app.command()(status.status)
 app.command()(explain.explain)
+app.add_typer(validate.app, name="validate")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -1,0 +1,132 @@
+"""`gemmtune validate moe` and `gemmtune validate cp`."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gemmtune.cli.output import JsonOption, print_json, print_line, print_table
+
+if TYPE_CHECKING:
+    from gemmtune.validate import CpReport, Report
+
+app = typer.Typer(
+    help="Check a compiled, distributed workload against one process.", rich_markup_mode=None
+)
+
+WorldOption = Annotated[int, typer.Option("--world", metavar="N", help="How many ranks to run.")]
+DeviceOption = Annotated[
+    str,
+    typer.Option(
+        "--device", metavar="DEVICE", help="auto, cpu, cuda, or cuda:N for all ranks on one GPU."
+    ),
+]
+BackendOption = Annotated[
+    str | None,
+    typer.Option(
+        "--backend",
+        metavar="NAME",
+        help="inductor or aot_eager. Default: inductor on a GPU, aot_eager on a CPU.",
+    ),
+]
+TimeoutOption = Annotated[
+    float, typer.Option("--timeout", metavar="SECONDS", help="Fail if the ranks take longer.")
+]
+
+
+@app.command()
+def cp(
+    docs: Annotated[
+        str | None,
+        typer.Option(metavar="N,N,...", help="Document lengths. Default: a mix of long and short."),
+    ] = None,
+    world: WorldOption = 2,
+    balancer: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME", help="per-document, none, head-tail, torch-per-document or round-robin."
+        ),
+    ] = "per-document",
+    device: DeviceOption = "auto",
+    backend: BackendOption = None,
+    timeout: TimeoutOption = 900,
+    as_json: JsonOption = False,
+) -> int:
+    """Check FlexAttention under context parallelism, and compare load balancers."""
+    from gemmtune import validate
+
+    spec = validate.CpSpec(
+        docs=None if docs is None else _lengths(docs),  # type: ignore[arg-type]
+        world=world,
+        balancer=balancer,
+        device=device,
+        backend=backend,
+        timeout_s=timeout,
+    )
+    report = validate.validate_cp(spec)
+    if not as_json:
+        tokens = f"{sum(report.docs)} tokens in {len(report.docs)} documents"
+        _print_heading(report, f"Context parallelism, {tokens}, balancer {report.balancer}")
+        _print_layouts(report)
+    return _finish(report, as_json)
+
+
+def _lengths(text: str) -> list[str]:
+    """The items of `4,12`, `4 12` or `[4, 12]`."""
+    items = text.strip().strip("[]()").strip().removesuffix(",")
+    return re.split(r"\s*,\s*|\s+", items) if items else []
+
+
+def _print_heading(report: Report, what: str) -> None:
+    print_line(what)
+    print_line(
+        f"World {report.world} over {report.transport} on {report.device}; torch {report.torch}, "
+        f"backend {report.backend}"
+    )
+    print_line()
+
+
+def _print_layouts(report: CpReport) -> None:
+    usable = [layout for layout in report.layouts if not layout.unavailable]
+    rows = [
+        (
+            layout.balancer,
+            f"{max(layout.work_per_rank) * report.world / sum(layout.work_per_rank):.2f}x",
+            _listed(layout.work_per_rank),
+            _listed(layout.blocks_per_rank),
+            _listed(layout.time_us_per_rank),
+        )
+        for layout in usable
+    ]
+    columns = ("balancer", "max/mean", "work per rank", "blocks per rank", "us per rank")
+    print_table(columns, rows)
+    for layout in report.layouts:
+        if layout.unavailable:
+            print_line(f"Not compared: {layout.unavailable}")
+    print_line(f"Recommended: {report.recommended}, whose busiest rank has the least to compute")
+    print_line()
+
+
+def _listed(values: Sequence[float]) -> str | None:
+    return " ".join(f"{value:.0f}" for value in values) or None
+
+
+def _finish(report: Report, as_json: bool) -> int:
+    from gemmtune.core.wire import to_data
+
+    if as_json:
+        print_json(to_data(report))
+    else:
+        rows = [(check.name, check.status, check.detail) for check in report.checks]
+        print_table(("check", "result", "detail"), rows)
+        print_line()
+        for warning in report.warnings:
+            print_line(f"Warning: {warning}")
+        counts = Counter(check.status for check in report.checks)
+        summary = ", ".join(f"{count} {status}" for status, count in counts.items())
+        print_line(f"{'OK' if report.ok else 'FAILED'}: {summary}, in {report.seconds:g} s")
+    return 0 if report.ok else 1

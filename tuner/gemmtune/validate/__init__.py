@@ -1,0 +1,37 @@
+"""Compiled, distributed workloads that are checked against one process. Names load when used."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gemmtune.validate.cp.balancer import PerDocumentBalancer
+    from gemmtune.validate.cp.checks import CpReport, validate_cp
+    from gemmtune.validate.report import Check, Report
+    from gemmtune.validate.specs import CpSpec
+
+__all__ = [
+    "Check",
+    "CpReport",
+    "CpSpec",
+    "PerDocumentBalancer",
+    "Report",
+    "validate_cp",
+]
+
+_MODULES = {
+    "Check": "report",
+    "CpReport": "cp.checks",
+    "CpSpec": "specs",
+    "MoeReport": "moe.checks",
+    "MoeSpec": "specs",
+    "PerDocumentBalancer": "cp.balancer",
+    "Report": "report",
+    "validate_cp": "cp.checks",
+    "validate_moe": "moe.checks",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,46 @@
+"""How far a result is from its fp32 reference, row by row, so that one bad token cannot hide."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gemmtune.validate.report import Check, judged
+
+# Of a row's norm, after a whole layer's roundings. A lost token or expert is off by 0.2 or more.
+TOLERANCE = {torch.bfloat16: 0.05, torch.float16: 0.01, torch.float32: 0.001}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The largest error of some comparisons, and the first that was too large, in words."""
+
+    error: float = 0.0
+    fault: str | None = None
+
+    def then(self, later: "Outcome") -> "Outcome":
+        return Outcome(max(self.error, later.error), self.fault or later.fault)
+
+
+def row_errors(got: Tensor, expected: Tensor) -> Tensor:
+    """Each row's distance from the reference, over that row's norm or the typical one, if larger.
+
+    NaN is infinitely wrong, and so is anything but zero where the whole reference is zero.
+    """
+    norms = torch.linalg.vector_norm(expected, dim=-1)
+    scale = torch.maximum(norms, norms.square().mean().sqrt())
+    distance = torch.linalg.vector_norm(got.float() - expected, dim=-1)
+    errors = (distance / scale).nan_to_num(math.inf, posinf=math.inf)
+    return errors.masked_fill(distance == 0, 0.0)
+
+
+def off_by(error: float) -> str:
+    return f"is off by {error:.1%}" if math.isfinite(error) else "is not finite, or should be zero"
+
+
+def compared(name: str, outcomes: Sequence[Outcome], note: str = "") -> Check:
+    error = max(outcome.error for outcome in outcomes)
+    detail = f"the worst row is off by {error:.2g} of its norm" + (f", {note}" if note else "")
+    return judged(name, (outcome.fault for outcome in outcomes), detail)

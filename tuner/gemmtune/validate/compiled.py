@@ -1,0 +1,24 @@
+"""A function under `torch.compile`, with the graphs that Dynamo has made of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gemmtune.torch_compat_distributed import compiler_backend
+
+
+class Compiled:
+    """A graph break raises, and each recompile adds to `graphs`."""
+
+    def __init__(self, function: Callable[..., Any], backend: str) -> None:
+        self.graphs: list[torch.fx.GraphModule] = []
+
+        def record(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+            self.graphs.append(graph)
+            return compiler_backend(backend)(graph, inputs)
+
+        self._function = torch.compile(function, backend=record, fullgraph=True, dynamic=False)
+
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args)

@@ -1,0 +1,1 @@
+"""FlexAttention over packed documents, under context parallelism."""

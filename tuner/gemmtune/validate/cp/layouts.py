@@ -1,0 +1,111 @@
+"""The ways to lay a sequence out over ranks, and the attention work that each gives a rank."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+from gemmtune import torch_compat_distributed as compat
+from gemmtune.core.errors import UnsupportedError
+from gemmtune.validate.cp.balancer import PerDocumentBalancer, places
+
+BLOCK = 128  # FlexAttention skips or computes whole blocks of this many queries and keys
+
+
+class FixedOrder(compat.LoadBalancer):
+    """A balancer with the given order, [1, tokens]."""
+
+    def __init__(self, order: Tensor) -> None:
+        self._order = order
+
+    def order(self) -> Tensor:
+        return self._order
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a balancer gives each rank or, in `unavailable`, why it cannot take the documents.
+
+    Work counts the query-key pairs that attend, and blocks the 128 x 128 tiles that hold any.
+    Times are of attention's forward and backward passes, on a GPU.
+    """
+
+    balancer: str
+    work_per_rank: tuple[int, ...] = ()
+    blocks_per_rank: tuple[int, ...] = ()
+    time_us_per_rank: tuple[float, ...] = ()
+    unavailable: str | None = None
+
+
+def make_balancer(name: str, docs: Sequence[int], world: int, device: Any = "cpu") -> Any:
+    """The balancer of that name. Raises `UnsupportedError` if it cannot take these documents."""
+    tokens = sum(docs)
+    if name == "per-document":
+        return PerDocumentBalancer(docs, world, device)
+    if name == "none":
+        return FixedOrder(torch.arange(tokens, device=device)[None])
+    if name == "head-tail":
+        _require(name, "a sequence length", [tokens], 2 * world)
+        return compat.HeadTailBalancer(tokens, world, device)
+    if name == "torch-per-document":
+        _require(name, "document lengths", docs, 2 * world)
+        return compat.PerDocumentBalancer([list(docs)], world, device)
+    _require(name, "a sequence length", [tokens], BLOCK * world)
+    used = _used_blocks(docs, torch.arange(tokens), 1).to(device)[None, None]
+    first = used.argsort(dim=-1, descending=True, stable=True)
+    mask = BlockMask.from_kv_blocks(used.sum(-1).int(), first.int())
+    return compat.RoundRobinBalancer(mask, world)
+
+
+def _require(name: str, what: str, lengths: Sequence[int], multiple: int) -> None:
+    for length in lengths:
+        if length % multiple:
+            raise UnsupportedError(
+                f"{name} needs {what} divisible by {multiple}, not {length}: use per-document"
+            )
+
+
+def layout_of(name: str, docs: Sequence[int], world: int) -> Layout:
+    try:
+        order = compat.balancer_indices(make_balancer(name, docs, world))[0].long()
+    except UnsupportedError as error:
+        return Layout(name, unavailable=str(error))
+    work = (places(docs) + 1)[order].view(world, -1).sum(1)
+    blocks = _used_blocks(docs, order, world).view(world, -1).sum(1)
+    return Layout(name, tuple(work.tolist()), tuple(blocks.tolist()))
+
+
+def _used_blocks(docs: Sequence[int], order: Tensor, world: int) -> Tensor:
+    """[query blocks of all ranks, key blocks]: whether any pair in the block attends."""
+    tokens = len(order)
+    starts = torch.arange(tokens) - places(docs)
+    key_block = (order.argsort() // BLOCK).numpy()
+    queries = [block for shard in order.view(world, -1) for block in shard.split(BLOCK)]
+    used = torch.zeros(len(queries), -(-tokens // BLOCK), dtype=torch.bool)
+    for row, block in zip(used.numpy(), queries, strict=True):
+        # In each document, a block's last query sees every key that the others see.
+        rising = block.sort().values
+        for start, last in dict(zip(starts[rising].tolist(), rising.tolist(), strict=True)).items():
+            row[key_block[start : last + 1]] = True
+    return used
+
+
+def recommend(layouts: Sequence[Layout]) -> str:
+    """The balancer whose busiest rank computes the fewest blocks and, after that, pairs."""
+    usable = [layout for layout in layouts if not layout.unavailable]
+    return min(usable, key=lambda it: (max(it.blocks_per_rank), max(it.work_per_rank))).balancer
+
+
+def torch_layout_warning() -> str | None:
+    """Found by trying the installed balancer, since a build may carry the fix or lack it."""
+    work = layout_of("torch-per-document", (4, 12), 2).work_per_rank
+    if work[0] == work[1]:
+        return None
+    return (
+        f"torch {torch.__version__}'s per-document balancer lays tokens out by document instead of "
+        f"by rank: documents 4,12 on 2 ranks get work {work[0]} and {work[1]}, not 44 and 44. Use "
+        "gemmtune.validate.PerDocumentBalancer"
+    )

@@ -1,0 +1,134 @@
+"""Runs a function on every rank, and says which rank died, raised or hung."""
+
+import contextlib
+import json
+import os
+import pickle
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from gemmtune.core.errors import GemmtuneError
+from gemmtune.validate.ranks.placement import Placement
+
+if TYPE_CHECKING:
+    from gemmtune.validate.ranks.rank import Rank
+
+EXIT_WAIT_S = 30.0  # a GPU's memory is free only once its process is gone
+
+R = TypeVar("R")
+
+
+class RankError(GemmtuneError):
+    """A rank died, raised or ran past the deadline. All ranks have been ended."""
+
+
+def run_ranks(
+    function: "Callable[[Rank, Any], R]", argument: Any, placement: Placement, timeout_s: float
+) -> list[R]:
+    """What `function(rank, argument)` returns on each rank. Both must be picklable.
+
+    The ranks belong to a supervisor, which ends them when its standard input closes: here, or
+    when this process dies, however that happens.
+    """
+    folder = Path(tempfile.mkdtemp(prefix="gemmtune-ranks-"))
+    try:
+        (folder / "job").write_bytes(pickle.dumps((function, argument, placement, timeout_s)))
+        supervisor = _start(folder, placement)
+        try:
+            _wait(supervisor, folder, placement.world, timeout_s)
+            results = [folder / f"{rank}.result" for rank in range(placement.world)]
+            return [pickle.loads(path.read_bytes()) for path in results]
+        finally:
+            _stop(supervisor)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _start(folder: Path, placement: Placement) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", "-m", "gemmtune.validate.ranks.supervisor"]
+    with (folder / "supervisor.log").open("wb") as log:
+        return subprocess.Popen(
+            [*command, str(folder), str(placement.world), placement.transport],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=_environment(placement),
+            start_new_session=True,
+        )
+
+
+def _environment(placement: Placement) -> dict[str, str]:
+    share = str(max(1, len(os.sched_getaffinity(0)) // placement.world))
+    defaults = {"OMP_NUM_THREADS": share, "TORCHINDUCTOR_COMPILE_THREADS": share}
+    fixed = {
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    if not placement.on_gpu:
+        fixed["CUDA_VISIBLE_DEVICES"] = ""
+    return defaults | dict(os.environ) | fixed
+
+
+def _wait(supervisor: subprocess.Popen[bytes], folder: Path, world: int, timeout_s: float) -> None:
+    assert supervisor.stdout is not None
+    answer = select.poll()
+    answer.register(supervisor.stdout, select.POLLIN)
+    if not answer.poll(timeout_s * 1000):
+        stages = "; ".join(f"rank {rank}: {_stage(folder, rank)}" for rank in range(world))
+        raise RankError(
+            f"a rank hung, or needs more than the timeout of {timeout_s:g} s ({stages})"
+        )
+    line = supervisor.stdout.readline()
+    if not line:
+        raise RankError(f"the ranks' supervisor died{_last_words(folder / 'supervisor.log')}")
+    exits = dict(json.loads(line))
+    failed = [rank for rank in exits if not (folder / f"{rank}.result").exists()]
+    if failed:
+        raise RankError(_cause(folder, failed, exits))
+
+
+def _cause(folder: Path, failed: list[int], exits: dict[int, int]) -> str:
+    """A rank's end makes the others' collectives raise, so blame one that died, or raised first."""
+    errors = []
+    for rank in failed:
+        path = folder / f"{rank}.error"
+        if not path.exists():
+            code = exits[rank]
+            how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            words = _last_words(folder / f"{rank}.log")
+            return f"rank {rank} died ({how}) while {_stage(folder, rank)}{words}"
+        errors.append((*json.loads(path.read_text()), rank))
+    _, error, rank = min(errors)
+    return f"rank {rank} failed while {_stage(folder, rank)}: {error}"
+
+
+def _stage(folder: Path, rank: int) -> str:
+    path = folder / f"{rank}.stage"
+    return path.read_text() if path.exists() else "starting"
+
+
+def _last_words(log: Path) -> str:
+    lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
+    return f"; its last output: {lines[-1][:300]}" if lines else ""
+
+
+def _stop(supervisor: subprocess.Popen[bytes]) -> None:
+    assert supervisor.stdin is not None
+    assert supervisor.stdout is not None
+    # A fork of this process may hold the pipe open too, so closing it is not enough.
+    with contextlib.suppress(OSError), supervisor.stdin:
+        supervisor.stdin.write(b"\n")
+    try:
+        supervisor.wait(EXIT_WAIT_S)
+    except subprocess.TimeoutExpired:
+        supervisor.kill()
+        supervisor.wait()
+    supervisor.stdout.close()

@@ -1,0 +1,107 @@
+"""The parent of all ranks. It runs no workload, so it is always free to end them.
+
+It prints one line, the exit status of each rank that has ended, once all have or one has failed.
+Anything on its standard input, or the end of it, makes it kill what is left and exit.
+"""
+
+import contextlib
+import ctypes
+import importlib
+import json
+import os
+import select
+import shutil
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
+POLL_S = 0.05
+GRACE_S = 1.0  # a rank's peers can notice its death before it has finished dying
+RANK_MODULE = "gemmtune.validate.ranks.rank"
+
+
+def main(folder: Path, world: int, transport: str) -> None:
+    # Whatever a rank has started becomes ours when the rank dies, so it can be found and reaped.
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)
+    try:
+        if transport == "gloo-cpu":
+            # Importing once saves seconds a rank. It may start CUDA, which a fork would not survive.
+            importlib.import_module(RANK_MODULE)
+        exits = _watch(folder, {_fork(folder, rank): rank for rank in range(world)})
+        if exits is not None:
+            print(json.dumps(list(exits.items())), flush=True)
+            _released(None)
+    finally:
+        _end_descendants()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def _fork(folder: Path, rank: int) -> int:
+    supervisor = os.getpid()
+    if pid := os.fork():
+        return pid
+    try:
+        _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() == supervisor:
+            log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            importlib.import_module(RANK_MODULE).main(folder, rank)
+            os._exit(0)  # exit handlers could wait for ever on a peer that has gone
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _released(timeout_s: float | None) -> bool:
+    return bool(select.select([sys.stdin], [], [], timeout_s)[0])
+
+
+def _watch(folder: Path, ranks: dict[int, int]) -> dict[int, int] | None:
+    """The exit status of the ranks that have ended, or `None` if nobody waits for them now."""
+    exits: dict[int, int] = {}
+    give_up = float("inf")
+    while len(exits) < len(ranks) and time.monotonic() < give_up:
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if pid in ranks:
+            exits[ranks[pid]] = os.waitstatus_to_exitcode(status)
+            if not (folder / f"{ranks[pid]}.result").exists():
+                give_up = min(give_up, time.monotonic() + GRACE_S)
+        elif _released(0 if pid else POLL_S):
+            return None
+    return exits
+
+
+def _end_descendants() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            for pid in _children():
+                os.kill(pid, signal.SIGKILL)
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                time.sleep(POLL_S)
+
+
+def _children() -> list[int]:
+    """Their ids cannot be reused until we reap them, so it is safe to signal them."""
+    children = []
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, IndexError):
+            parent = (path / "stat").read_bytes().rpartition(b")")[2].split()[1]
+            if int(parent) == os.getpid():
+                children.append(int(path.name))
+    return children
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+    os._exit(0)  # unloading torch takes a second
