@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gemmtune.cli.output import JsonOption, print_json, print_table
+from gemmtune.cli.output import JsonOption, print_json, print_line, print_table
 
 if TYPE_CHECKING:
     from gemmtune.core.problem import Task
     from gemmtune.workloads.options import PlanOptions
+    from gemmtune.workloads.sizes import Solution
 
 SourceArgument = Annotated[
     str,
@@ -52,11 +53,10 @@ def plan_options(
     load: Path | None = None,
 ) -> PlanOptions:
     """The values of the options above, checked, with the load file read."""
-    from gemmtune.workloads.options import DEFAULT_TOKENS
     from gemmtune.workloads.sources import PlanOptions, read_load_file
 
     fields: dict[str, Any] = {
-        "tokens": DEFAULT_TOKENS if tokens is None else tokens.replace(",", " ").split(),
+        "tokens": () if tokens is None else tokens.replace(",", " ").split() or [tokens],
         "dtype": dtype,
         "loads": () if load is None else read_load_file(load),
     }
@@ -86,6 +86,38 @@ def plan(
     print_table(columns, rows)
 
 
+def sizes(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="A problem file (JSON, YAML or TOML).")
+    ],
+    as_json: JsonOption = False,
+) -> None:
+    """Solve a problem's sizes, and say where each value came from."""
+    from gemmtune.workloads import sources
+
+    solved = sources.solve(sources.read_source(file))
+    if as_json:
+        entries = [_solved_entry(name, solution) for name, solution in solved]
+        print_json(entries[0] if len(entries) == 1 else entries)
+        return
+    for index, (name, solution) in enumerate(solved):
+        rows = [(axis, solution.sizes[axis], solution.size_reasons[axis]) for axis in "mnk"]
+        rows += [(s, value, solution.symbol_reasons[s]) for s, value in solution.symbols.items()]
+        if index:
+            print_line()
+        print_table(("name", "value", "from"), rows, name if len(solved) > 1 else None)
+
+
+def _solved_entry(name: str, solution: Solution) -> dict[str, Any]:
+    return {
+        "name": name,
+        **{axis: solution.sizes[axis] for axis in "mnk"},
+        "symbols": solution.symbols,
+        "size_reasons": solution.size_reasons,
+        "symbol_reasons": solution.symbol_reasons,
+    }
+
+
 def _entry(task: Task) -> dict[str, Any]:
     site = task.problem.site
     m, n, k = site.sizes(task.loads[0].rows)
@@ -102,11 +134,7 @@ def _entry(task: Task) -> dict[str, Any]:
         "b_major": site.b_major,
         "bucket": task.problem.bucket,
         "key": task.problem.key,
-        "loads": [
-            {"origin": load.origin, "weight": load.weight, "sizes": load.sizes}
-            for load in task.loads
-            if load.sizes
-        ],
+        "load": [load.sizes for load in task.loads] if site.ragged else None,
     }
 
 
@@ -116,5 +144,5 @@ def _cells(task: Task) -> tuple[object, ...]:
     if site.ragged:
         empty = max(load.sizes.count(0) for load in task.loads)
         skew = f"{max(max(x.sizes) * site.groups / x.live_rows for x in task.loads):.1f}"
-    sizes = site.sizes(task.loads[0].rows)
-    return site.op, site.dtype, *sizes, site.groups, site.a_major + site.b_major, empty, skew
+    m, n, k = site.sizes(task.loads[0].rows)
+    return site.op, site.dtype, m, n, k, site.groups, site.a_major + site.b_major, empty, skew

@@ -3,7 +3,7 @@
 import difflib
 import re
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 from gemmtune.core.dtypes import InputDtype
@@ -11,6 +11,8 @@ from gemmtune.core.errors import InputError
 from gemmtune.core.problem import MAX_SIZE
 
 T = TypeVar("T")
+
+MAX_DEPTH = 32  # of lists and mappings in a document
 
 DTYPES: dict[str, InputDtype] = {
     "bfloat16": "bfloat16",
@@ -28,6 +30,7 @@ DTYPES: dict[str, InputDtype] = {
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 60
 _SHORT.maxlevel = 2
+_NUMERAL = re.compile(r"\s*([+-]?(?:[0-9]{1,19}|[1-9][0-9]{0,2}(?:[,_][0-9]{3}){1,6}))(\.00?)?\s*")
 
 
 def shown(value: object) -> str:
@@ -61,11 +64,15 @@ def input_dtype(value: object) -> InputDtype:
     return choice(value, "dtype", DTYPES)
 
 
+def is_numeral(text: str) -> bool:
+    return _NUMERAL.fullmatch(text) is not None
+
+
 def whole(value: object, name: str, least: int = 1, most: int = MAX_SIZE) -> int:
-    """An integer, which may be written as `64`, `64.0` or `"64"`."""
+    """An integer, which may be written as `4096`, `4096.0`, `"4096"` or `"4,096"`."""
     number = value
-    if isinstance(value, str) and re.fullmatch(r"\s*[+-]?\d{1,19}(\.0)?\s*", value):
-        number = int(value.partition(".")[0])
+    if isinstance(value, str) and (numeral := _NUMERAL.fullmatch(value)):
+        number = int(numeral[1].replace(",", ""))
     elif isinstance(value, float) and value.is_integer():
         number = int(value)
     if isinstance(number, bool) or not isinstance(number, int) or not least <= number <= most:
@@ -75,8 +82,13 @@ def whole(value: object, name: str, least: int = 1, most: int = MAX_SIZE) -> int
 
 def with_folded_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
     """`mapping` with its keys folded, and without its nulls."""
+    return unique_keys((folded(key), value) for key, value in mapping.items() if value is not None)
+
+
+def unique_keys(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A dictionary in which no value silently replaces another."""
     result: dict[str, Any] = {}
-    for key, value in mapping.items():
-        if value is not None and result.setdefault(folded(key), value) is not value:
-            raise InputError(f"the key {shown(folded(key))} is given twice: keep one")
+    for key, value in pairs:
+        if (first := result.setdefault(key, value)) is not value and first != value:
+            raise InputError(f"the key {shown(key)} is given twice: keep one")
     return result

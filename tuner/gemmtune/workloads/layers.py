@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import MAX_SIZE, Form, Load, Problem, Task
 from gemmtune.workloads.loads import rank_load, recorded_mix
-from gemmtune.workloads.models import Attention, Model
-from gemmtune.workloads.options import PlanOptions
+from gemmtune.workloads.models import Attention, LatentAttention, Model
+from gemmtune.workloads.options import DEFAULT_TOKENS, PlanOptions
 from gemmtune.workloads.sites import contiguous_site, gradient_sites
 
 
@@ -26,7 +26,7 @@ def model_tasks(model: Model, options: PlanOptions) -> Iterator[Task]:
     local_experts = _local_experts(model, options)
     linears = list(_linears(model, options.tp))
     dtype = options.dtype or model.dtype
-    for tokens in options.tokens:
+    for tokens in options.tokens or DEFAULT_TOKENS:
         routed = _routed_loads(model, tokens, options) if model.experts else ()
         for linear in linears:
             form: Form = "ragged_m" if linear.routed else "dense"
@@ -66,20 +66,41 @@ def _linears(model: Model, tp: int) -> Iterator[_Linear]:
         if width:
             local = _share(width, tp, "--tp", f"{model.name}'s {prefix}intermediate size")
             name, n = ("gate_up", 2 * local) if model.gated else ("up", local)
-            yield _Linear(prefix + name, n, model.hidden, routed)
-            yield _Linear(prefix + "down", model.hidden, local, routed)
-    if model.attention:
-        yield from _projections(model, model.attention, tp)
+            hidden = model.expert_hidden if routed and model.expert_hidden else model.hidden
+            yield _Linear(prefix + name, n, hidden, routed)
+            yield _Linear(prefix + "down", hidden, local, routed)
+    if model.expert_hidden:
+        yield _Linear("to experts", model.expert_hidden, model.hidden)
+        yield _Linear("from experts", model.hidden, model.expert_hidden)
+    if attention := model.attention:
+        heads = _share(attention.heads, tp, "--tp", f"{model.name}'s attention head count")
+        if isinstance(attention, Attention):
+            yield _qkv(model, attention, heads, tp)
+        else:
+            yield from _latent_projections(model.hidden, attention, heads)
+        yield _Linear("attention output", model.hidden, heads * attention.value_dim)
 
 
-def _projections(model: Model, attention: Attention, tp: int) -> Iterator[_Linear]:
-    heads = _share(attention.heads, tp, "--tp", f"{model.name}'s attention head count")
+def _qkv(model: Model, attention: Attention, heads: int, tp: int) -> _Linear:
     # With more ranks than key-value heads, each rank holds a copy of one.
     kv_heads = 1
     if tp % attention.kv_heads:
         kv_heads = _share(attention.kv_heads, tp, "--tp", f"{model.name}'s key-value head count")
-    yield _Linear("qkv", (heads + 2 * kv_heads) * attention.head_dim, model.hidden)
-    yield _Linear("attention output", model.hidden, heads * attention.head_dim)
+    queries = heads * attention.head_dim * (2 if attention.gated else 1)
+    n = queries + kv_heads * (attention.head_dim + attention.value_dim)
+    return _Linear("qkv", n, model.hidden)
+
+
+def _latent_projections(hidden: int, attention: LatentAttention, heads: int) -> Iterator[_Linear]:
+    """Every rank computes the latent vectors in full, and expands them for its own heads."""
+    queries = heads * (attention.plain_dim + attention.rotary_dim)
+    if attention.q_rank:
+        yield _Linear("q_a", attention.q_rank, hidden)
+        yield _Linear("q_b", queries, attention.q_rank)
+    else:
+        yield _Linear("q", queries, hidden)
+    yield _Linear("kv_a", attention.kv_rank + attention.rotary_dim, hidden)
+    yield _Linear("kv_b", heads * (attention.plain_dim + attention.value_dim), attention.kv_rank)
 
 
 def _share(size: int, ranks: int, option: str, what: str) -> int:

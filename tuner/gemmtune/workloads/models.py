@@ -7,11 +7,25 @@ from gemmtune.core.dtypes import InputDtype
 
 @dataclass(frozen=True)
 class Attention:
-    """Query heads, and the key-value heads that they share."""
+    """Query heads, and the key-value heads that they share. If `gated`, each query has a gate."""
 
     heads: int
     kv_heads: int
     head_dim: int
+    value_dim: int
+    gated: bool = False
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """Multi-head latent attention. A `q_rank` of 0 means that queries are projected directly."""
+
+    heads: int
+    q_rank: int
+    kv_rank: int
+    plain_dim: int
+    rotary_dim: int
+    value_dim: int
 
 
 @dataclass(frozen=True)
@@ -20,7 +34,8 @@ class Model:
 
     `intermediate` is the MLP width of one routed expert, or of a dense model. A mixture may also
     have shared experts and dense layers; a width of 0 means that it has none. A `gated` MLP's first
-    GEMM is twice as wide, since it computes the gate too.
+    GEMM is twice as wide, since it computes the gate too. With `expert_hidden`, the routed experts
+    work in a narrower space than the rest of the model.
     """
 
     name: str
@@ -29,9 +44,10 @@ class Model:
     experts: int = 0
     top_k: int = 0
     gated: bool = True
+    expert_hidden: int = 0
     shared_intermediate: int = 0
     dense_intermediate: int = 0
-    attention: Attention | None = None
+    attention: Attention | LatentAttention | None = None
     dtype: InputDtype = "bfloat16"
 
 

@@ -1,5 +1,6 @@
 """How a source is to be run: batch sizes, parallelism, dtype and recorded loads."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gemmtune.core.dtypes import InputDtype
@@ -11,39 +12,42 @@ DEFAULT_TOKENS = (16, 4096)
 MAX_TOKEN_COUNTS = 64
 MAX_COUNT = 1e18
 
+Records = tuple[tuple[float, ...], ...]
+
 
 @dataclass(frozen=True)
 class PlanOptions:
-    """`tokens` are per rank. No `dtype` means the source's own.
+    """`tokens` are per rank. With none, a model gets `DEFAULT_TOKENS`, a problem its own rows.
 
-    `loads` holds recorded tokens per expert, one record for each layer, domain or step. Fields may
-    be given as JSON has them, with lists for tuples and `bf16` for `bfloat16`.
+    No `dtype` means the source's own. `loads` holds recorded tokens per expert, one record for each
+    layer, domain or step. Fields may be given as JSON has them, with lists for tuples and `bf16`
+    for `bfloat16`.
     """
 
-    tokens: tuple[int, ...] = DEFAULT_TOKENS
+    tokens: tuple[int, ...] = ()
     tp: int = 1
     ep: int = 1
     backward: bool = False
     dtype: InputDtype | None = None
-    loads: tuple[tuple[float, ...], ...] = ()
+    loads: Records = ()
 
     def __post_init__(self) -> None:
-        if not 1 <= len(self.tokens) <= MAX_TOKEN_COUNTS:
+        if len(self.tokens) > MAX_TOKEN_COUNTS:
             raise InputError(f"tokens has {len(self.tokens)} values: give 1 to {MAX_TOKEN_COUNTS}")
         checked = {
             "tokens": tuple(dict.fromkeys(whole(count, "tokens") for count in self.tokens)),
             "tp": whole(self.tp, "tp", most=MAX_GROUPS),
             "ep": whole(self.ep, "ep", most=MAX_GROUPS),
             "dtype": None if self.dtype is None else input_dtype(self.dtype),
-            "loads": tuple(tuple(record) for record in self.loads or ()),
+            "loads": checked_records(self.loads) if self.loads else (),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
-        if self.loads:
-            _check_records(self.loads)
 
 
-def _check_records(records: tuple[tuple[float, ...], ...]) -> None:
+def checked_records(loads: Iterable[Iterable[float]]) -> Records:
+    """Records of one length, of counts that are not all zero."""
+    records = tuple(tuple(record) for record in loads)
     for number, record in enumerate(records, 1):
         if len(record) != len(records[0]):
             raise InputError(
@@ -51,10 +55,12 @@ def _check_records(records: tuple[tuple[float, ...], ...]) -> None:
                 f"{len(records[0])}: give every expert a count, 0 if it had no tokens"
             )
         for count in record:
-            if not isinstance(count, int | float) or not 0 <= count <= MAX_COUNT:
+            is_number = isinstance(count, int | float) and not isinstance(count, bool)
+            if not is_number or not 0 <= count <= MAX_COUNT:
                 raise InputError(
                     f"recorded load {number} has the count {shown(count)}: give numbers from 0 to "
                     f"{MAX_COUNT:g}"
                 )
     if not any(map(any, records)):
         raise InputError("the recorded loads are all zero: record a step that routes tokens")
+    return records

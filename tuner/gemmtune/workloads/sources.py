@@ -1,32 +1,92 @@
 """Sources: built-in models, model configs and problem files."""
 
+import os
+import re
+from pathlib import Path
 from typing import Any
 
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Task
+from gemmtune.workloads.configs import is_config, read_config
+from gemmtune.workloads.csv_text import csv_records
+from gemmtune.workloads.fields import folded, shown
+from gemmtune.workloads.files import naming, parse_document, read_text
 from gemmtune.workloads.layers import model_tasks
-from gemmtune.workloads.models import BUILT_IN
-from gemmtune.workloads.options import PlanOptions
+from gemmtune.workloads.models import BUILT_IN, Model
+from gemmtune.workloads.options import PlanOptions, checked_records
+from gemmtune.workloads.problems import problem_tasks, read_statements, solve_statements
+from gemmtune.workloads.records import records_in
+from gemmtune.workloads.sizes import Solution
 
-__all__ = ["PlanOptions", "plan", "read_load_file", "read_source"]
+__all__ = ["PlanOptions", "plan", "read_load_file", "read_source", "solve"]
+
+MAX_SOURCE_BYTES = 2 << 20
+MAX_LOAD_BYTES = 8 << 20
+
+_DOCUMENTS = (".json", ".yaml", ".yml", ".toml")
+_MODELS = {folded(name): model for name, model in BUILT_IN.items()}
 
 
 def read_source(source: str) -> Any:
-    """A built-in model's name as it is, or the JSON-able content of a file."""
-    import json
+    """A built-in model's name, or the JSON-able content of a file or a folder's `config.json`."""
+    if folded(source) in _MODELS:
+        return _built_in(source).name
+    path = Path(os.path.expanduser(source))
+    if not source.strip() or not (os.path.lexists(path) or path.suffix.lower() in _DOCUMENTS):
+        raise InputError(
+            f"{shown(source)} is an unknown model, and no file or folder: give the path of a "
+            f"config.json or a problem file, or one of {', '.join(BUILT_IN)}"
+        )
+    if os.path.isdir(path):
+        path /= "config.json"
+    with naming(path):
+        document = parse_document(read_text(path, MAX_SOURCE_BYTES), path.suffix)
+        if not isinstance(document, dict | list):
+            raise InputError(f"it holds {shown(document)}: give a model config or problems")
+    return document
 
-    return source if source in BUILT_IN else json.load(open(source))
 
-
-def read_load_file(path: Any) -> list[list[float]]:
+def read_load_file(path: str | os.PathLike[str]) -> list[list[float]]:
     """Recorded tokens per expert, one list a record, as `PlanOptions.loads` takes them."""
-    import json
-
-    return json.load(open(path))
+    path = Path(os.path.expanduser(path))
+    with naming(path):
+        text, suffix = read_text(path, MAX_LOAD_BYTES), path.suffix.lower()
+        if suffix in _DOCUMENTS:
+            records = records_in(parse_document(text, suffix))
+        elif re.match(r"\s*[\[{]", text):
+            records = records_in(parse_document(text, ".json"))
+        else:
+            records = csv_records(text)
+        checked_records(records)
+    return records
 
 
 def plan(document: Any, options: PlanOptions | None = None) -> list[Task]:
-    """The tasks of a document. No file is opened."""
-    if not isinstance(document, str) or document not in BUILT_IN:
-        raise InputError(f"unknown model: use one of {', '.join(BUILT_IN)}")
-    return list(model_tasks(BUILT_IN[document], options or PlanOptions()))
+    """The tasks of what `read_source` returns, each once. No file is opened."""
+    options = options or PlanOptions()
+    if model := _model(document):
+        return list(dict.fromkeys(model_tasks(model, options)))
+    return list(dict.fromkeys(problem_tasks(read_statements(document), options)))
+
+
+def solve(document: Any) -> list[tuple[str, Solution]]:
+    """The name and the solved sizes of each problem in a document."""
+    if _model(document):
+        raise InputError("a model has no sizes to solve: give a problem file, or use gemmtune plan")
+    statements = read_statements(document)
+    return list(zip([s.name for s in statements], solve_statements(statements), strict=True))
+
+
+def _model(document: Any) -> Model | None:
+    if isinstance(document, str):
+        return _built_in(document)
+    return read_config(document) if isinstance(document, dict) and is_config(document) else None
+
+
+def _built_in(name: str) -> Model:
+    if folded(name) not in _MODELS:
+        raise InputError(
+            f"unknown model {shown(name)}: give the content of its config.json, or one of "
+            + ", ".join(BUILT_IN)
+        )
+    return _MODELS[folded(name)]

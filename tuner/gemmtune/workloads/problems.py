@@ -1,0 +1,234 @@
+"""Problems as files and requests write them."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from gemmtune.core.dtypes import InputDtype
+from gemmtune.core.errors import InputError
+from gemmtune.core.problem import MAX_GROUPS, Form, Load, Problem, Site, Task, row_axis
+from gemmtune.workloads import fields
+from gemmtune.workloads.fields import choice, shown, suggestion, whole, with_folded_keys
+from gemmtune.workloads.files import naming
+from gemmtune.workloads.loads import recorded_mix, routed_load, synthetic_task
+from gemmtune.workloads.options import PlanOptions, Records, checked_records
+from gemmtune.workloads.records import records_in
+from gemmtune.workloads.sites import contiguous_site, gradient_sites
+from gemmtune.workloads.sizes import Solution, solve_sizes
+from gemmtune.workloads.sizes.solver import TIME_LIMIT_S
+
+MAX_PROBLEMS = 1024
+MAX_TOTAL_GROUPS = 1 << 21
+MAX_NAME = 200
+TOTAL_TIME_LIMIT_S = 30.0
+
+KEYS = (
+    *("op", "m", "n", "k", "groups", "dtype", "name", "form", "a_major", "b_major"),
+    *("hints", "constraints", "observed", "workload", "top_k", "load"),
+)
+# Notes for people and editors, and what `plan --json` adds, so that its output is a problem file.
+_UNREAD = ("$schema", "comment", "description", "bucket", "key")
+_OPS = {"grouped_mm": "grouped_mm", "mm": "mm", "bmm": "bmm", "matmul": "mm"}
+_FORMS: dict[str, Form] = {form: form for form in get_args(Form)}
+_A_MAJORS: dict[str, Literal["k", "m"]] = {"k": "k", "m": "m"}
+_B_MAJORS: dict[str, Literal["k", "n"]] = {"k": "k", "n": "n"}
+
+
+@dataclass(frozen=True)
+class Statement:
+    """One problem, checked, with its sizes still to be solved. `place` names it in errors."""
+
+    place: str
+    name: str
+    form: Form
+    dtype: InputDtype
+    groups: int
+    a_major: Literal["k", "m"]
+    b_major: Literal["k", "n"]
+    dimensions: dict[str, int | str]
+    hints: dict[str, int]
+    constraints: tuple[str, ...]
+    observed: dict[str, int]
+    workload: dict[str, int]
+    top_k: int | None
+    records: Records
+
+    @property
+    def row_axis(self) -> str:
+        return row_axis(self.form, self.a_major, self.b_major)
+
+    def solve(self, deadline: float, tokens: int | None = None) -> Solution:
+        """The sizes. `tokens` states the workload, and the rows pick their value first."""
+        stated = {} if tokens is None else {self.row_axis: tokens * (self.top_k or 1)}
+        left_s = deadline - time.monotonic()
+        if left_s <= 0:
+            raise InputError(f"solving takes over {TOTAL_TIME_LIMIT_S:g} s: give fewer problems")
+        return solve_sizes(
+            {self.row_axis: self.dimensions[self.row_axis]} | self.dimensions,
+            self.hints,
+            self.constraints,
+            observed=self.observed,
+            workload=self.workload | stated,
+            time_limit_s=min(left_s, TIME_LIMIT_S),
+        )
+
+
+def read_statements(document: Any) -> list[Statement]:
+    """One problem, a list of them, or a list under `problems` with shared keys beside it."""
+    top = with_folded_keys(document) if isinstance(document, dict) else {"problems": document}
+    if "problems" not in top:
+        with naming("problem"):
+            return [_statement(top, "problem")]
+    entries = top.pop("problems")
+    entries = [entries] if isinstance(entries, dict) else entries
+    if not isinstance(entries, list) or not entries:
+        raise InputError(f"the problems are {shown(entries)}: give a list, each with op, m, n, k")
+    if len(entries) > MAX_PROBLEMS:
+        raise InputError(f"there are {len(entries)} problems: give at most {MAX_PROBLEMS} at once")
+    _check_keys(top)
+    statements, counts = [], 0
+    for number, entry in enumerate(entries, 1):
+        with naming(place := f"problem {number}"):
+            if not isinstance(entry, dict):
+                raise InputError(f"it is {shown(entry)}: give keys such as op, m, n and k")
+            statements.append(_statement(top | with_folded_keys(entry), place))
+        counts += sum(map(len, statements[-1].records))
+        _check_total(counts)
+    return statements
+
+
+def solve_statements(statements: list[Statement]) -> list[Solution]:
+    deadline = time.monotonic() + TOTAL_TIME_LIMIT_S
+    solutions = []
+    for statement in statements:
+        with naming(statement.place):
+            solutions.append(statement.solve(deadline))
+    return solutions
+
+
+def problem_tasks(statements: list[Statement], options: PlanOptions) -> list[Task]:
+    """One task for each problem, pass and, where the rows are left open, token count."""
+    if options.tp > 1 or options.ep > 1:
+        raise InputError("--tp and --ep split a model: give a problem the sizes of one rank")
+    ragged = sum(statement.form.startswith("ragged") for statement in statements)
+    if options.loads and not ragged:
+        raise InputError("no problem is a grouped_mm with offsets: leave out --load")
+    _check_total(
+        len(options.tokens or [None]) * sum(statement.groups for statement in statements)
+        + ragged * sum(map(len, options.loads))
+    )
+    deadline = time.monotonic() + TOTAL_TIME_LIMIT_S
+    tasks: list[Task] = []
+    used_tokens = False
+    for statement in statements:
+        with naming(statement.place):
+            for tokens in options.tokens or [None]:
+                solution = statement.solve(deadline, tokens)
+                tasks += _tasks(statement, solution.sizes, options)
+                if not solution.size_reasons[statement.row_axis].startswith("workload"):
+                    break
+                used_tokens = True
+    if options.tokens and not used_tokens:
+        raise InputError(
+            "every problem fixes its own rows: leave out --tokens, or write the rows as a symbol"
+        )
+    return tasks
+
+
+def _check_total(count: int) -> None:
+    if count > MAX_TOTAL_GROUPS:
+        raise InputError(f"the problems have over {MAX_TOTAL_GROUPS} group sizes: split them up")
+
+
+def _tasks(statement: Statement, sizes: dict[str, int], options: PlanOptions) -> Iterator[Task]:
+    s = statement
+    m, n, k = (whole(sizes[axis], axis) for axis in "mnk")
+    dtype, rows = options.dtype or s.dtype, sizes[s.row_axis]
+    site = contiguous_site(s.form, dtype, m, n, k, s.groups, s.a_major, s.b_major)
+    loads = _loads(site, rows, s.top_k, options.loads or s.records)
+    yield Task(Problem.at(site, rows), loads, s.name)
+    if options.backward:
+        for step, gradient in gradient_sites(site, rows).items():
+            yield Task(Problem.at(gradient, rows), loads, f"{s.name} {step}")
+
+
+def _loads(site: Site, rows: int, top_k: int | None, records: Records) -> tuple[Load, ...]:
+    if site.ragged and records:
+        return recorded_mix(records, site.groups, rows)
+    if site.ragged and top_k and top_k <= site.groups and rows % top_k == 0:
+        return (routed_load(rows // top_k, site.groups, top_k),)
+    return synthetic_task(site, rows).loads
+
+
+def _statement(entry: dict[str, Any], place: str) -> Statement:
+    _check_keys(entry)
+    for axis in "mnk":
+        if axis not in entry:
+            raise InputError(f"the key {axis} is missing: give m, n and k")
+    form, groups = _form(entry)
+    if "load" in entry and not form.startswith("ragged"):
+        raise InputError(f"a {form} problem has no load: remove it, or use op grouped_mm")
+    # A ragged K is a weight gradient, `dy.T @ x`.
+    a_major, b_major = "mn" if form == "ragged_k" else "kk"
+    return Statement(
+        place,
+        str(entry.get("name", place)).strip()[:MAX_NAME],
+        form,
+        fields.input_dtype(entry.get("dtype", "bfloat16")),
+        groups,
+        choice(entry.get("a_major", a_major), "a_major", _A_MAJORS),
+        choice(entry.get("b_major", b_major), "b_major", _B_MAJORS),
+        {axis: _dimension(entry[axis], axis) for axis in "mnk"},
+        _sizes_by_name(entry, "hints"),
+        _constraints(entry.get("constraints", [])),
+        _sizes_by_name(entry, "observed"),
+        _sizes_by_name(entry, "workload"),
+        whole(entry["top_k"], "top_k", most=MAX_GROUPS) if "top_k" in entry else None,
+        checked_records(records_in(entry["load"])) if "load" in entry else (),
+    )
+
+
+def _check_keys(entry: dict[str, Any]) -> None:
+    for key in entry:
+        if key not in KEYS and key not in _UNREAD and not key.startswith("_"):
+            raise InputError(f"the key {shown(key)} is unknown: {suggestion(key, KEYS)}")
+
+
+def _form(entry: dict[str, Any]) -> tuple[Form, int]:
+    groups = whole(entry.get("groups", 1), "groups", most=MAX_GROUPS)
+    if "op" not in entry and "groups" in entry and "form" not in entry:
+        raise InputError("the key op is missing: give grouped_mm, or mm for a batch")
+    form = choice(entry["form"], "form", _FORMS) if "form" in entry else None
+    implied = "grouped_mm" if form and form.startswith("ragged") else "mm"
+    op = choice(entry.get("op", implied), "op", _OPS)
+    if form is None:
+        batched = op == "bmm" or groups > 1
+        form = "ragged_m" if op == "grouped_mm" else "batched" if batched else "dense"
+    elif form != "batched" and op != implied:
+        raise InputError(f"{op} has no form {form}: use op {implied}")
+    if form != "dense" and "groups" not in entry:
+        raise InputError(f"the key groups is missing: give the number of groups of this {op}")
+    return form, groups
+
+
+def _dimension(value: object, axis: str) -> int | str:
+    if isinstance(value, str) and not fields.is_numeral(value):
+        return value
+    return whole(value, axis)
+
+
+def _constraints(value: object) -> tuple[str, ...]:
+    texts = value.splitlines() if isinstance(value, str) else value
+    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+        raise InputError(f'constraints is {shown(value)}: give a list like ["u0 <= 6 * s0"]')
+    return tuple(text for text in texts if text.strip())
+
+
+def _sizes_by_name(entry: dict[str, Any], key: str) -> dict[str, Any]:
+    """The solver checks the sizes themselves."""
+    value = entry.get(key, {})
+    if not isinstance(value, dict):
+        example = "s0" if key == "hints" else "m"
+        raise InputError(f'{key} is {shown(value)}: give sizes by name, like {{"{example}": 4096}}')
+    return fields.unique_keys((str(name).strip(), size) for name, size in value.items())

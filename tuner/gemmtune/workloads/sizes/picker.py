@@ -1,0 +1,64 @@
+"""Narrows a satisfiable program, one size at a time, until one point is left."""
+
+from collections.abc import Sequence
+
+from gemmtune.workloads.sizes.canonical import canonical
+from gemmtune.workloads.sizes.optimiser import Point, TooHardError, minimise
+from gemmtune.workloads.sizes.program import Linear, Program, holds
+
+
+class Picker:
+    """Every step keeps the program satisfiable, and its outcome depends on no variable's name."""
+
+    def __init__(self, program: Program, point: Point, deadline: float) -> None:
+        self._program = program
+        self._point = point  # always satisfies the program
+        self._deadline = deadline
+
+    def is_forced(self, size: Linear) -> bool:
+        value = size.at(self._point)
+        return not self.allows(size - value - 1) and not self.allows(-size + value - 1)
+
+    def allows(self, row: Linear) -> bool:
+        return holds((row,), self._point) or self._best(Linear(), row) is not None
+
+    def prefer(self, *rows: Linear) -> None:
+        """Require the rows, unless that is impossible."""
+        point = self._point if holds(rows, self._point) else self._best(Linear(), *rows)
+        if point is not None:
+            self._program, self._point = self._program.requiring(*rows), point
+
+    def fix_nearest(self, size: Linear, target: int) -> int:
+        """Fix `size` at its possible value nearest to `target`, the lower of two as near."""
+        points = [self._best(-size, -size + target)]
+        if points[0] is None or size.at(points[0]) != target:
+            points.append(self._best(size, size - target))
+        found = [point for point in points if point is not None] or [self._point]
+        self._point = min(found, key=lambda point: abs(size.at(point) - target))
+        self._program = self._program.fixing(size, size.at(self._point))
+        return size.at(self._point)
+
+    def raise_least(self, sizes: Sequence[Linear]) -> None:
+        """Make the least of these sizes, which must be bounded above, as large as it can be."""
+        program, least = self._program.widened()
+        point = minimise(program.requiring(*(s - least for s in sizes)), -least, self._deadline)
+        if point is not None:
+            self._program = self._program.requiring(*(size - least.at(point) for size in sizes))
+            self._point = point[:-1]
+
+    def last_point(self, symbols: Sequence[Linear]) -> Point:
+        """A point at which the symbols are positive and even, as far as they can be."""
+        self.prefer(*(symbol - 1 for symbol in symbols))
+        if len(symbols) > 1:
+            self.raise_least([-symbol for symbol in symbols])
+            self.raise_least(symbols)
+        # Several points may be left. Given the same matrix, the solver picks the same one.
+        program, numbers = canonical(self._program, len(symbols))
+        total = Linear.total(Linear.variable(number) for number in numbers[: len(symbols)])
+        point = minimise(program, total, self._deadline)
+        if point is None:
+            raise TooHardError("the constraints cannot be solved exactly: add hints")
+        return [point[number] for number in numbers]
+
+    def _best(self, objective: Linear, *rows: Linear) -> Point | None:
+        return minimise(self._program.requiring(*rows), objective, self._deadline)

@@ -1,0 +1,181 @@
+"""Decides each dimension from the best evidence there is, and checks the result."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from gemmtune.core.errors import InputError, UnsupportedError
+from gemmtune.workloads.fields import shown, whole
+from gemmtune.workloads.sizes.expressions import Expr, evaluate, parse_condition, parse_size
+from gemmtune.workloads.sizes.optimiser import TooHardError, minimise
+from gemmtune.workloads.sizes.picker import Picker
+from gemmtune.workloads.sizes.program import Linear
+from gemmtune.workloads.sizes.system import System, clash, natural_order
+
+DEFAULT_SIZE = 4096
+MAX_USEFUL_BOUND = 1 << 20  # a larger bound guards against overflow, and says nothing of real sizes
+MAX_SYMBOLS = 1024
+MAX_CONSTRAINTS = 4096
+MAX_TOTAL_CHARACTERS = 200_000
+MAX_HINT = 1 << 62
+TIME_LIMIT_S = 10.0
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The values of the symbols and of the dimensions, and where each came from.
+
+    A reason starts with its source and a colon: `given`, `hint`, `constraints`, `observed`,
+    `workload`, `bounds`, `default` or `derived`.
+    """
+
+    symbols: dict[str, int]
+    sizes: dict[str, int]
+    symbol_reasons: dict[str, str]
+    size_reasons: dict[str, str]
+
+    def evaluate(self, expression: str) -> int:
+        """Any further size or stride of the same symbols."""
+        expr = parse_size(expression)
+        if missing := expr.symbols - self.symbols.keys():
+            raise InputError(f"{shown(min(missing))} has no value: use it in a dimension or hint")
+        return evaluate(expr, self.symbols)
+
+
+def solve_sizes(
+    dimensions: Mapping[str, int | str],
+    hints: Mapping[str, int] | None = None,
+    constraints: Sequence[str] = (),
+    *,
+    observed: Mapping[str, int] | None = None,
+    workload: Mapping[str, int] | None = None,
+    time_limit_s: float = TIME_LIMIT_S,
+) -> Solution:
+    """Solve `dimensions`, such as `{"m": "u0 + u1", "n": 2816}`, of which earlier ones pick first.
+
+    `hints` gives the backed symbols their values; all others are unbacked and at least 0. Where the
+    constraints leave room, a dimension comes as near as it can to its `observed` size, or else to
+    the size in `workload`, or else takes its upper bound, or else `DEFAULT_SIZE`. The keys of
+    `observed` and `workload` are names of dimensions, or expressions.
+    """
+    deadline = time.monotonic() + time_limit_s
+    hints = {
+        name: whole(v, f"hint {shown(name)}", 0, MAX_HINT) for name, v in (hints or {}).items()
+    }
+    wishes = {"observed": observed or {}, "workload": workload or {}}
+    texts = {name: name for wanted in wishes.values() for name in wanted if name not in dimensions}
+    texts = {name: str(size) for name, size in dimensions.items()} | texts
+    exprs, conditions = _parse(texts, constraints)
+    names = set().union(*(expr.symbols for expr in (*exprs.values(), *conditions.values())))
+    _check_count(len(names), MAX_SYMBOLS, "symbols")
+
+    system = System(conditions, hints, names)
+    sizes = {name: system.size(texts[name], expr) for name, expr in exprs.items()}
+    start = minimise(system.builder.program, Linear(), deadline)
+    if start is None:
+        raise clash(conditions, hints, deadline)
+    picker = Picker(system.builder.program, start, deadline)
+    reasons = {
+        name: _reason_if_fixed(exprs[name], sizes[name], hints, picker) for name in dimensions
+    }
+    reasons |= _pick(picker, sizes, [name for name in dimensions if not reasons[name]], wishes)
+    values = _checked_values(system, picker, conditions)
+    return Solution(
+        values,
+        {name: evaluate(exprs[name], values) for name in dimensions},
+        {name: _symbol_reason(name, system, exprs) for name in values},
+        {name: reasons[name] for name in dimensions},
+    )
+
+
+def _parse(
+    texts: Mapping[str, str], constraints: Sequence[str]
+) -> tuple[dict[str, Expr], dict[str, Expr]]:
+    _check_count(len(constraints), MAX_CONSTRAINTS, "constraints")
+    _check_count(sum(map(len, [*texts.values(), *constraints])), MAX_TOTAL_CHARACTERS, "characters")
+    return (
+        {name: parse_size(text) for name, text in texts.items()},
+        {text: parse_condition(text) for text in sorted(constraints, key=natural_order)},
+    )
+
+
+def _check_count(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise UnsupportedError(f"the system has {count} {what}: the solver takes at most {most}")
+
+
+def _reason_if_fixed(expr: Expr, size: Linear, hints: Mapping[str, int], picker: Picker) -> str:
+    if not expr.symbols:
+        return "given: a constant"
+    if expr.symbols <= hints.keys():
+        return "hint: all its symbols are backed"
+    if not size.terms or picker.is_forced(size):
+        return "constraints: they allow no other value"
+    return ""
+
+
+def _pick(
+    picker: Picker,
+    sizes: Mapping[str, Linear],
+    free: list[str],
+    wishes: Mapping[str, Mapping[str, int]],
+) -> dict[str, str]:
+    """Fix the `free` dimensions, and say how."""
+    reasons = _grant(picker, sizes, wishes["observed"], "observed")
+    for name in free:
+        picker.prefer(sizes[name] - 1)
+    reasons = _grant(picker, sizes, wishes["workload"], "workload") | reasons
+    rest = [name for name in free if name not in reasons]
+    for name in rest:
+        if reasons and picker.is_forced(sizes[name]):
+            reasons[name] = "derived: it follows from the observed or stated sizes"
+    rest = [name for name in rest if name not in reasons]
+    capped = [name for name in rest if not picker.allows(sizes[name] - MAX_USEFUL_BOUND - 1)]
+    if len(capped) > 1:
+        picker.raise_least([sizes[name] for name in capped])  # so that the first starves no other
+    for name in capped:
+        picker.fix_nearest(sizes[name], MAX_USEFUL_BOUND)
+        reasons[name] = "bounds: the largest value that they allow"
+    for name in rest:
+        if name not in capped:
+            value = picker.fix_nearest(sizes[name], DEFAULT_SIZE)
+            reasons[name] = _nearest_reason("default", value, DEFAULT_SIZE)
+    return {name: reasons[name] for name in free}
+
+
+def _grant(
+    picker: Picker, sizes: Mapping[str, Linear], wanted: Mapping[str, int], source: str
+) -> dict[str, str]:
+    reasons = {}
+    for name, size in sizes.items():
+        if name in wanted:
+            target = whole(wanted[name], f"{source} {shown(name)}", least=0)
+            reasons[name] = _nearest_reason(source, picker.fix_nearest(size, target), target)
+    return reasons
+
+
+def _nearest_reason(source: str, value: int, target: int) -> str:
+    return f"{source}: {'' if value == target else 'the nearest allowed value to '}{target}"
+
+
+def _checked_values(
+    system: System, picker: Picker, conditions: Mapping[str, Expr]
+) -> dict[str, int]:
+    unknown = system.builder.symbols
+    point = picker.last_point(list(unknown.values())) if unknown else []
+    values = system.known | {name: symbol.at(point) for name, symbol in unknown.items()}
+    for text, condition in conditions.items():
+        if not evaluate(condition, values):
+            raise TooHardError(f"the solver's answer breaks {shown(text)}: add hints")
+    return {name: values[name] for name in sorted(values, key=natural_order)}
+
+
+def _symbol_reason(name: str, system: System, exprs: Mapping[str, Expr]) -> str:
+    if name in system.settled_by:
+        return f"constraints: {system.settled_by[name]}"
+    if name in system.known:
+        return "hint: a backed symbol"
+    for size, expr in exprs.items():
+        if name in expr.symbols:
+            return f"derived: {'the value' if expr.op == 'symbol' else 'a share'} of {size}"
+    return "derived: it fits the constraints"
