@@ -238,7 +238,8 @@ def _take(connection: Connection, row: rows.AnyRow, worker: str) -> Claim | None
     task = read_tasks(connection, this).get(row.id)
     if task is None or row.attempts >= MAX_ATTEMPTS:
         # Otherwise a task that brings the daemon down would do so after every restart.
-        error = f"the tuner died {row.attempts} times on it" if task else "its rows are damaged"
+        lost = f"the tuner or its database failed {row.attempts} times on it"
+        error = lost if task else "its rows are damaged"
         _update(connection, this, **_ending("failed", error))
         return None
     _update(connection, this, state="running", attempts=row.attempts + 1, **_lease(worker))

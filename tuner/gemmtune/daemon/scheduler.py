@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 IDLE_RELEASE_S = 60.0
 POLL_S = 1.0  # other processes add tasks too, and leases run out
+COMPLAINT_GAP_S = 60.0
 PREFETCH = 2
 SIGNAL_GRACE_S = 0.5
 LEAST_BUDGET_S = 0.1  # a job that has run over still gets its baselines verified and timed
@@ -83,6 +84,7 @@ class Scheduler:
         self._metrics = metrics
         self._reserved = reserved
         self._attempt: _Attempt | None = None
+        self._quiet_until = 0.0
         self._stop, self._wake, self._ended = (threading.Event() for _ in range(3))
 
     def start(self, on_target: Callable[[Target], None]) -> None:
@@ -118,15 +120,16 @@ class Scheduler:
             self._ended.set()
 
     def _work(self, tuner: Tuner) -> None:
-        release_at, complaint = None, None
+        release_at = None
         while not self._stop.is_set():
             self._wake.clear()
             try:
-                worked, complaint = self._take_one(tuner), None
+                worked = self._take_one(tuner)
             except StoreError as error:
-                if str(error) != complaint:
-                    log.warning("%s; trying again", error)
-                worked, complaint = False, str(error)
+                if self._reserved:
+                    raise
+                self._complain(error)
+                worked = False
             if worked:
                 release_at = time.monotonic() + IDLE_RELEASE_S
                 continue
@@ -143,9 +146,9 @@ class Scheduler:
         self._attempt = attempt = _Attempt(claim)
         try:
             winner, error = self._tune(tuner, claim)
-            self._metrics.tuning_seconds.inc(attempt.elapsed_s())
             self._record(attempt.progress(), winner, error)
         finally:
+            self._metrics.tuning_seconds.inc(attempt.elapsed_s())
             self._attempt = None
         return True
 
@@ -157,6 +160,8 @@ class Scheduler:
             )
             tuner.prefetch([claim.task, *ahead])
             result = tuner.tune(claim.task, max(claim.budget_s, LEAST_BUDGET_S), self._stop)
+        except StoreError:
+            raise  # the task comes back when its lease runs out
         except GemmtuneError as error:
             return None, first_line(error)
         except Exception as error:
@@ -166,21 +171,29 @@ class Scheduler:
         return result.winner, result.error
 
     def _record(self, claim: Claim, winner: Winner | None, error: str | None) -> None:
-        """Write a task's end, waiting out a database that is briefly away."""
-        # A signal to the whole process group can end the workers before it reaches this process.
-        interrupted = winner is None and self._stop.wait(SIGNAL_GRACE_S)
-        while True:
-            try:
-                if interrupted:
-                    self._queue.put_back(claim)
-                    return
-                self._queue.finish(claim, winner, error)
-                break
-            except StoreError:
-                if self._stop.wait(POLL_S):
-                    raise
+        # A signal to the whole process group can end the workers before this process acts on it.
+        if winner is None and self._stop.wait(SIGNAL_GRACE_S):
+            self._persist(lambda: self._queue.put_back(claim))
+            return
+        self._persist(lambda: self._queue.finish(claim, winner, error))
         outcome = winner.candidate.describe() if winner else f"failed: {error!r}"
         log.info("%s: %s", claim.task.problem.site.describe(claim.task.problem.bucket), outcome)
+
+    def _persist(self, write: Callable[[], None]) -> None:
+        """Wait out a database that is away. Someone at a command line is told instead."""
+        while True:
+            try:
+                return write()
+            except StoreError as error:
+                if self._reserved or self._stop.wait(POLL_S):
+                    raise
+                self._complain(error)
+
+    def _complain(self, error: StoreError) -> None:
+        """Log a database error, but not every second."""
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + COMPLAINT_GAP_S
+            log.warning("%s; trying again", error)
 
     def _count_trial(self, trial: Trial) -> None:
         self._metrics.count_trial(trial)
@@ -194,4 +207,4 @@ class Scheduler:
                 if attempt or self._reserved:
                     self._queue.renew(self.worker, attempt.progress() if attempt else None)
             except StoreError as error:
-                log.warning("%s", error)
+                self._complain(error)

@@ -1,0 +1,153 @@
+"""`serve`, `tune` and `demo` as processes, with the real tuner."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import pytest
+
+from gemmtune.db import jobs
+from gemmtune.db.store import Store
+
+
+def until(condition):
+    deadline = time.monotonic() + 240
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "still waiting after four minutes"
+        time.sleep(0.1)
+    return value
+
+
+def parents():
+    """The parent of every running process."""
+    found = {}
+    for path in Path("/proc").glob("[0-9]*/"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            state, parent = (path / "stat").read_text().rpartition(")")[2].split()[:2]
+            if state != "Z":
+                found[int(path.name)] = int(parent)
+    return found
+
+
+def descendants(pid):
+    children = [child for child, parent in parents().items() if parent == pid]
+    return [found for child in children for found in (child, *descendants(child))]
+
+
+def first_job():
+    with Store(os.environ["GEMMTUNE_DB"]) as store:
+        return jobs.job_detail(store.database, 1)
+
+
+def has_trials():
+    return (job := first_job()) and any(result.trials for result in job.results)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts `gemmtune` outside the checkout, as the leader of its own process group."""
+    started = []
+
+    def run(*arguments, **environment):
+        process = subprocess.Popen(
+            [sys.executable, "-m", "gemmtune", *arguments],
+            cwd=tmp_path,
+            env=os.environ | {"TMPDIR": str(tmp_path)} | environment,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        started.append(process)
+        return process
+
+    yield run
+    for process in started:
+        process.kill()
+        process.wait()
+        process.stdout.close()
+
+
+def test_a_job_outlives_sigterm_and_sigkill(start, gemmtune):
+    def serve():
+        daemon = start("serve", "--port", "0", "--device", "cpu", "--json")
+        return daemon, json.loads(daemon.stdout.readline())["url"]
+
+    daemon, url = serve()
+    body = {"source": "qwen3-30b", "tokens": 16, "budget": 3600}
+    assert httpx.post(f"{url}/v1/jobs", json=body, timeout=240, trust_env=False).status_code == 202
+    until(has_trials)
+    family = descendants(daemon.pid)
+    os.killpg(daemon.pid, signal.SIGTERM)  # as a service manager does: the workers' parent too
+    assert daemon.wait(240) == 0
+    stopped = first_job()
+    assert [result.state for result in stopped.results] == ["queued", "queued"]
+
+    daemon, url = serve()
+    until(lambda: first_job().results[0].trials > stopped.results[0].trials)
+    family += descendants(daemon.pid)
+    daemon.kill()
+    assert family
+    until(lambda: parents().keys().isdisjoint(family))
+
+    with Store(os.environ["GEMMTUNE_DB"]) as store, store.database.write() as connection:
+        connection.exec_driver_sql("UPDATE jobs SET budget_s = 1")  # so that it ends soon
+    daemon, url = serve()
+    ran = gemmtune("tune", "qwen3-30b", "--tokens", "16", "--budget", "0.2", "--url", url)
+    assert (ran.code, ran.out.count("library.aten")) == (0, 2)
+    assert "No GPU" in ran.out
+    until(lambda: first_job().state == "done")
+    assert "tuning on cpu" in gemmtune("status", "--url", url).out
+    assert gemmtune("explain", "qwen3-30b", "--tokens", "16", "--url", url).out.count("Why:") == 2
+
+
+def test_an_interrupted_tune_keeps_its_trials_and_leaves_nothing_queued(start):
+    tune = start("tune", "qwen3-30b", "--tokens", "16", "--budget", "3600", "--device", "cpu")
+    until(has_trials)
+    tune.terminate()
+    assert tune.wait(240) == 130
+    job = first_job()
+    assert [result.state for result in job.results] == ["cancelled", "cancelled"]
+    assert job.results[0].trials > 0
+
+
+def test_serve_ends_if_its_device_is_missing(start, capfd):
+    assert start("serve", "--port", "0", "--device", "cuda:99").wait(240) == 2
+    assert "CUDA GPUs" in capfd.readouterr().err.splitlines()[-1]
+
+
+def check_demo(demo, tmp_path):
+    report = json.loads(demo.communicate(timeout=500)[0])
+    assert (demo.returncode, report["ok"]) == (0, True)
+    kernels = [result["winner"]["candidate"]["kernel"] for result in report["job"]["results"]]
+    assert [(s["kernel"], s["tuned"]) for s in report["served"]] == [(k, True) for k in kernels]
+    metrics = dict(line.rsplit(" ", 1) for line in report["metrics"])
+    assert float(metrics['gemmtune_lookups_total{result="hit"}']) > 0
+    assert not [*tmp_path.glob("gemmtune-demo-*"), *tmp_path.glob("*.db")]
+    return report["job"]
+
+
+def test_the_demo_runs_the_whole_loop_with_no_gpu(start, tmp_path):
+    demo = start("demo", "--budget", "1", "--json", CUDA_VISIBLE_DEVICES="", GEMMTUNE_DISABLE="1")
+    job = check_demo(demo, tmp_path)
+    assert (job["total"], job["gpu"], job["shrunk"]) == (4, False, True)
+
+
+@pytest.mark.gpu
+def test_the_demo_runs_the_whole_loop_on_a_gpu(start, tmp_path):
+    job = check_demo(start("demo", "--budget", "2", "--json"), tmp_path)
+    assert (job["total"], job["gpu"], job["shrunk"]) == (4, True, False)
+
+
+def test_a_killed_demo_takes_its_daemon_along(start):
+    demo = start("demo", CUDA_VISIBLE_DEVICES="")
+    until(lambda: "A daemon at" in demo.stdout.readline() or demo.poll())
+    family = descendants(demo.pid)
+    demo.kill()
+    assert family
+    until(lambda: parents().keys().isdisjoint(family))
