@@ -1,27 +1,32 @@
 """Compiling candidates ahead of time, in parallel, with no GPU."""
 
 import contextlib
-import heapq
-import itertools
 import math
 import os
+import statistics
 import threading
 import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gemmtune.core.problem import Site
+from gemmtune.core.problem import Site, Task
 from gemmtune.core.results import Candidate, Config, Outcome
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel, Resources
 from gemmtune.search.limits import Limits
 from gemmtune.search.process import CallError, SetupError, Worker
+from gemmtune.search.space import LIBRARY, binary_of
 
 MAX_WORKERS = 32
 SPARE_CPUS = 2  # for the tuner and the measuring worker
 NICENESS = 10
 REMEMBERED_JOBS = 8192
+CACHE_HIT_S = 0.2  # anything quicker says nothing about the compiler
+QUICK_S = 2.5  # a family that compiles within this may use every worker
+RECENT_COMPILES = 15
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,8 @@ class _Job:
     site: Site
     config: Config
     future: Future[Compiled] = field(default_factory=Future)
-    taken: bool = False
+    # Who wants it: by when, for the task being tuned, and `None` for one still to come.
+    due: dict[Task, float | None] = field(default_factory=dict)
 
 
 class _Compiler:
@@ -54,85 +60,137 @@ class _Compiler:
 
 
 class CompilePool:
-    """Worker processes, started as they are needed, each driven by a thread."""
+    """Worker processes, started as they are needed, each driven by a thread.
+
+    A compile cannot be interrupted, so a family that is not known to be quick gets only its share
+    of the workers.
+    """
 
     def __init__(self, kernels: dict[str, Kernel], device: Device, limits: Limits) -> None:
+        families = max(len({kernel.family for kernel in kernels.values()} - {LIBRARY}), 1)
         # Nothing is really compiled for the CPU.
-        self.size = limits.compile_workers or (_default_size() if device.is_gpu else 1)
+        self.size = limits.compile_workers or max(_spare_cpus() if device.is_gpu else 1, families)
+        self._share = max(self.size // families, 1)
         self._kernels, self._device, self._limits = kernels, device, limits
         self._changed = threading.Condition()
-        self._queue: list[tuple[bool, int, _Job]] = []
-        self._tickets = itertools.count()
-        self._jobs: dict[tuple[str, str], _Job] = {}
+        self._queue: dict[Hashable, _Job] = {}  # the oldest first
+        self._taken: dict[Hashable, Future[Compiled]] = {}
+        self._running: Counter[str] = Counter()  # by family
+        self._recent_s: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=RECENT_COMPILES))
         self._threads: list[threading.Thread] = []
         self._workers: dict[int, Worker[_Compiler]] = {}
-        self._idle = 0
         self._closed = False
 
-    def submit(self, site: Site, candidate: Candidate, *, urgent: bool = True) -> Future[Compiled]:
-        """Compile once, however often it is asked for. Urgent jobs go first, then the oldest.
+    def submit(self, task: Task, candidate: Candidate, due: float | None) -> Future[Compiled]:
+        """Compile the candidate's binary once, however many candidates and tasks share it.
 
-        A future that is cancelled before its turn is never compiled.
+        `due` is the `time.monotonic()` after which the search has no use for it. With `None`, it
+        waits for a worker that the search does not need.
         """
+        kernel, site = self._kernels[candidate.kernel], task.problem.site
+        binary = binary_of(kernel, site, candidate.config, self._device)
         with self._changed:
-            key = site.key, candidate.key
-            job = self._jobs.get(key)
-            if job is None or _came_to_nothing(job.future):
-                job = self._jobs[key] = _Job(
-                    self._kernels[candidate.kernel], site, candidate.config
-                )
-                if len(self._jobs) > REMEMBERED_JOBS:
-                    del self._jobs[next(iter(self._jobs))]
             if self._closed:
-                job.future.cancel()
-            elif not job.taken:
-                heapq.heappush(self._queue, (not urgent, next(self._tickets), job))
-                self._wake_a_thread()
+                raise SetupError("the tuner is closed")
+            future = self._taken.get(binary)
+            if future and not (future.done() and future.exception()):
+                return future
+            job = self._queue.setdefault(binary, _Job(kernel, site, candidate.config))
+            if (earlier := job.due.get(task)) is None or (due is not None and due > earlier):
+                job.due[task] = due
+            self._wake_threads()
             return job.future
+
+    def withdraw(self, task: Task) -> None:
+        """Forget what only this task is waiting for. What has started goes on, into the cache."""
+        with self._changed:
+            for job in self._queue.values():
+                job.due.pop(task, None)
+            self._queue = {binary: job for binary, job in self._queue.items() if job.due}
+
+    def has_built(self, binary: Hashable) -> bool:
+        with self._changed:
+            future = self._taken.get(binary)
+        if future is None or not future.done() or future.exception():
+            return False
+        return future.result().outcome == "ok"
+
+    def typical_s(self, family: str) -> float | None:
+        """How long the family's compiles take, if any has been seen."""
+        with self._changed:
+            recent_s = self._recent_s[family]
+            return statistics.median(recent_s) if recent_s else None
+
+    def workers_for(self, family: str) -> int:
+        typical_s = self.typical_s(family)
+        return self.size if typical_s is not None and typical_s <= QUICK_S else self._share
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            for _, _, job in self._queue:
-                job.future.cancel()
+            while self._queue:
+                self._queue.popitem()[1].future.set_exception(SetupError("the tuner is closed"))
             for worker in self._workers.values():
                 worker.kill()
             self._changed.notify_all()
         for thread in self._threads:
             thread.join()
 
-    def _wake_a_thread(self) -> None:
-        if len(self._queue) > self._idle and len(self._threads) < self.size:
+    def _wake_threads(self) -> None:
+        if len(self._threads) < min(len(self._queue) + self._running.total(), self.size):
             slot = len(self._threads)
             thread = threading.Thread(target=self._work, args=(slot,), name="compile", daemon=True)
             self._threads.append(thread)
             thread.start()
-        self._changed.notify()
+        self._changed.notify_all()
+
+    def _next_binary(self) -> Hashable | None:
+        """The oldest job that can be ready in time, else one for a later task, else any."""
+        ready_at = {
+            family: time.monotonic() + (self.typical_s(family) or 0.0)
+            for family in {job.kernel.family for job in self._queue.values()}
+            if self._running[family] < self.workers_for(family)
+        }
+
+        def rank(item: tuple[Hashable, _Job]) -> int:
+            dues, end = item[1].due.values(), ready_at[item[1].kernel.family]
+            return min(1 if due is None else 0 if end <= due else 2 for due in dues)
+
+        allowed = [item for item in self._queue.items() if item[1].kernel.family in ready_at]
+        return min(allowed, key=rank)[0] if allowed else None
 
     def _take(self) -> _Job | None:
         with self._changed:
-            while not self._closed:
-                if not self._queue:
-                    self._idle += 1
-                    self._changed.wait()
-                    self._idle -= 1
-                    continue
-                # A job that became urgent is in the queue twice.
-                job = heapq.heappop(self._queue)[2]
-                if not job.taken:
-                    job.taken = True
-                    if job.future.set_running_or_notify_cancel():
-                        return job
-            return None
+            while (binary := self._next_binary()) is None:
+                if self._closed:
+                    return None
+                self._changed.wait()
+            job = self._queue.pop(binary)
+            self._running[job.kernel.family] += 1
+            self._taken[binary] = job.future
+            if len(self._taken) > REMEMBERED_JOBS:
+                del self._taken[next(iter(self._taken))]
+            return job
 
     def _work(self, slot: int) -> None:
         while job := self._take():
             try:
-                job.future.set_result(self._compile(self._worker(slot), job))
+                compiled = self._compile(self._worker(slot), job)
             except Exception as error:
+                self._note_end(job, 0.0)
                 job.future.set_exception(error)
+            else:
+                self._note_end(job, compiled.seconds)
+                job.future.set_result(compiled)
         if slot in self._workers:
             self._workers[slot].close()
+
+    def _note_end(self, job: _Job, seconds: float) -> None:
+        with self._changed:
+            self._running[job.kernel.family] -= 1
+            if seconds > CACHE_HIT_S:
+                self._recent_s[job.kernel.family].append(seconds)
+            self._changed.notify_all()
 
     def _worker(self, slot: int) -> Worker[_Compiler]:
         worker = self._workers.get(slot)
@@ -165,14 +223,10 @@ class CompilePool:
         return Compiled("ok", resources=resources, seconds=time.monotonic() - start)
 
 
-def _came_to_nothing(future: Future[Compiled]) -> bool:
-    return future.done() and (future.cancelled() or future.exception() is not None)
-
-
-def _default_size() -> int:
+def _spare_cpus() -> int:
     cpus = len(os.sched_getaffinity(0))
     # A container may see all of its host's CPUs, and have a quota of a few.
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cpus = min(cpus, math.ceil(int(quota) / int(period)))
-    return max(1, min(cpus - SPARE_CPUS, MAX_WORKERS))
+    return min(cpus - SPARE_CPUS, MAX_WORKERS)

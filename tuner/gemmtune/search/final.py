@@ -7,11 +7,11 @@ from gemmtune.core.results import Candidate, Evidence, Winner
 from gemmtune.search.edges import edge_loads
 from gemmtune.search.ledger import Ledger
 from gemmtune.search.limits import Effort
-from gemmtune.search.measuring import LIBRARY, Measurer
+from gemmtune.search.measuring import Measurer
 from gemmtune.search.paired import challenge
 from gemmtune.search.process import CallError, SetupError
 from gemmtune.search.rig import Timings
-from gemmtune.search.space import weighted_mean
+from gemmtune.search.space import LIBRARY, weighted_mean
 from gemmtune.search.trials import passes
 
 IN_CONTENTION = 1.25  # times the search's best

@@ -1,15 +1,16 @@
 """What a candidate may take, and how much measuring a device can afford."""
 
-import math
 from dataclasses import dataclass
 
 from gemmtune.core.errors import InputError
 from gemmtune.core.target import Device
 
+MAX_S = 1_000_000  # `poll` takes a 32-bit count of milliseconds
+
 
 def require_seconds(name: str, seconds: float) -> None:
-    if not 0 < seconds < math.inf:
-        raise InputError(f"{name} is {seconds}: give a finite, positive number of seconds")
+    if not 0 < seconds <= MAX_S:
+        raise InputError(f"{name} is {seconds}: give a positive number of seconds, up to {MAX_S:,}")
 
 
 @dataclass(frozen=True)
@@ -17,29 +18,33 @@ class Limits:
     """Deadlines and ceilings. A worker that passes a deadline is killed."""
 
     compile_s: float = 120.0  # to compile or load one candidate
-    run_s: float = 30.0  # to verify one candidate, or to time it beyond what is expected
+    run_s: float | None = (
+        None  # to verify or time one, beyond what is expected; by default, Effort's
+    )
     setup_s: float = 180.0  # to start a worker, make a problem's inputs or start the library
     spill_bytes: int = 64  # a candidate that spills more is pruned
     compile_workers: int | None = None  # by default, all the CPUs but two
 
     def __post_init__(self) -> None:
         for name in ("compile_s", "run_s", "setup_s"):
-            require_seconds(name, getattr(self, name))
+            if (seconds := getattr(self, name)) is not None:
+                require_seconds(name, seconds)
         if self.compile_workers is not None and self.compile_workers < 1:
             raise InputError(f"compile_workers is {self.compile_workers}: use at least 1")
 
 
 @dataclass(frozen=True)
 class Effort:
-    """Sample counts, for each load."""
+    """How much is measured. Sample counts are for each load."""
 
-    seeds: int  # candidates taken from the cost model before the search adapts
+    seeds: int  # of each family, taken from the cost model before the search adapts
     glance: int  # samples after which a clear loser is dropped
     samples: int  # samples of any other candidate
     finalists: int
     least_rounds: int  # of the final test, which takes more if they fit in `final_s`
     most_rounds: int
     final_s: float
+    run_s: float
 
     @classmethod
     def on(cls, device: Device) -> "Effort":
@@ -47,5 +52,9 @@ class Effort:
         return _GPU if device.is_gpu else _CPU
 
 
-_GPU = Effort(16, glance=3, samples=10, finalists=4, least_rounds=12, most_rounds=60, final_s=0.4)
-_CPU = Effort(4, glance=1, samples=3, finalists=2, least_rounds=8, most_rounds=20, final_s=0.2)
+_GPU = Effort(
+    16, glance=3, samples=10, finalists=6, least_rounds=12, most_rounds=60, final_s=0.4, run_s=10
+)
+_CPU = Effort(
+    4, glance=1, samples=3, finalists=2, least_rounds=12, most_rounds=20, final_s=0.2, run_s=60
+)

@@ -3,16 +3,17 @@
 import os
 from collections.abc import Sequence
 
-from gemmtune.core.problem import Load, Site
+from gemmtune.core.problem import Load, Site, flops
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import CPU, Device
 from gemmtune.kernels.contract import Kernel
-from gemmtune.search.limits import Limits
+from gemmtune.search.limits import Effort, Limits
 from gemmtune.search.process import CallError, SetupError, Worker
 from gemmtune.search.rig import Rig, Timings
+from gemmtune.search.space import LIBRARY
 
-LIBRARY = "library"
 PATIENCE = 5  # how many times longer than expected a timing may take
+LEAST_FLOPS_PER_S = 1e12  # gives a huge problem more time
 
 
 class Measurer:
@@ -43,6 +44,7 @@ class Measurer:
             try:
                 self._device = worker.call(Rig.open, self._device_name, deadline_s=limit_s)
             except CallError as error:
+                worker.close()
                 raise SetupError(f"cannot use device {self._device_name}: {error}") from None
             self._worker, self._prepared = worker, False
         return self._worker
@@ -59,15 +61,21 @@ class Measurer:
         self._ready()
 
     def verify(self, candidate: Candidate, load_index: int) -> None:
-        limits = self._limits
+        assert self._wanted is not None, "`use` comes first"
+        site, loads = self._wanted
+        worker = self._ready(candidate)
+        deadline_s = self._run_s() + flops(site, loads[load_index]) / LEAST_FLOPS_PER_S
         # The library starts up, and loads its kernels, inside its first call at each shape.
-        deadline_s = limits.run_s + (limits.setup_s if candidate.family == LIBRARY else 0)
-        self._ready(candidate).call(Rig.verify, candidate, load_index, deadline_s=deadline_s)
+        deadline_s += self._limits.setup_s if candidate.family == LIBRARY else 0
+        worker.call(Rig.verify, candidate, load_index, deadline_s=deadline_s)
 
-    def time(self, candidates: Sequence[Candidate], rounds: int, round_s: float = 0.0) -> Timings:
+    def time(self, candidates: Sequence[Candidate], rounds: int, round_s: float) -> Timings:
         """Time verified candidates on every load. `round_s` is what a round should take."""
-        deadline_s = self._limits.run_s + PATIENCE * rounds * round_s
+        deadline_s = self._run_s() + PATIENCE * rounds * round_s
         return self._ready(*candidates).call(Rig.time, candidates, rounds, deadline_s=deadline_s)
+
+    def _run_s(self) -> float:
+        return self._limits.run_s or Effort.on(self._device).run_s
 
     def _ready(self, *candidates: Candidate) -> Worker[Rig]:
         worker = self.start()

@@ -168,7 +168,9 @@ def _answer(state: Any, request: bytes) -> Any:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         where = f"{os.path.basename(frame.filename)}:{frame.lineno}"
         reason = f"{type(error).__name__} at {where}: {first_line(error)}"
-        return CallError("out_of_memory" if _is_out_of_memory(error) else "crash", reason)
+        # Torch's allocator refuses cleanly, so the GPU's context is still good.
+        fatal = not isinstance(error, torch.OutOfMemoryError)
+        return CallError("out_of_memory" if _is_out_of_memory(error) else "crash", reason, fatal)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -10,7 +10,7 @@ import torch
 from gemmtune.core.problem import Load, Site
 from gemmtune.core.results import Candidate, Conditions
 from gemmtune.core.target import CPU, Device
-from gemmtune.kernels.contract import Kernel, Launch, Operands
+from gemmtune.kernels.contract import Kernel, Launch
 from gemmtune.kernels.registry import describe_device
 from gemmtune.search.conditions import read_conditions
 from gemmtune.search.process import CallError
@@ -51,10 +51,12 @@ class Rig:
         return self._model
 
     def prepare(self, site: Site, loads: Sequence[Load]) -> None:
-        """Replace the problem."""
+        """Replace the problem. The same site keeps its weights and its memory."""
+        same_site = bool(self._expected) and self._expected[0].site == site
+        operands = self._expected[0].operands if same_site else None
         self._expected, self._launches = [], {}
-        torch.cuda.empty_cache()  # does nothing where CUDA has not started
-        operands: Operands | None = None
+        if not same_site:
+            torch.cuda.empty_cache()  # does nothing where CUDA has not started
         for load in loads:
             operands = make_operands(site, load, self._device, share=operands)
             self._expected.append(Expected(site, operands, load))
@@ -86,5 +88,10 @@ class Rig:
             for candidate in candidates
         ]
         samples_us = time_interleaved(calls, rounds, self._device)
+        conditions = read_conditions(self._device)
+        # Otherwise the next candidate would be blamed.
+        for expected in self._expected:
+            if fault := expected.check_inputs():
+                raise CallError("wrong", f"{fault} while it was timed")
         count = len(candidates)
-        return Timings([samples_us[i::count] for i in range(count)], read_conditions(self._device))
+        return Timings([samples_us[i::count] for i in range(count)], conditions)

@@ -1,15 +1,16 @@
 """A task's candidates as points on a grid, with the cost model's opinion of each."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmtune.core.problem import Load, Task
-from gemmtune.core.results import Candidate
+from gemmtune.core.problem import Load, Site, Task
+from gemmtune.core.results import Candidate, Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel
 
+LIBRARY = "library"
 # How much slower, in log time, a candidate is taken to be for each value that it shares with one
 # already picked. The cost model is too rough to be believed about a few percent.
 SAMENESS_PENALTY = 0.06
@@ -23,28 +24,48 @@ def weighted_mean(loads: Sequence[Load], values: Iterable[float]) -> float:
     return total / sum(load.weight for load in loads)
 
 
+def binary_of(kernel: Kernel, site: Site, config: Config, device: Device) -> Hashable:
+    """Equal for candidates that one compile serves, at any site.
+
+    A kernel whose configs or sites share binaries says so with a `binary_key` method.
+    """
+    if binary_key := getattr(kernel, "binary_key", None):
+        return kernel.name, binary_key(site, config, device)
+    return kernel.name, site.key, frozenset(config.items())
+
+
 class Space:
     """Every config of every kernel that takes a task.
 
     `points` has a row for each candidate and a column for each of `settings`, holding the rank of
     the candidate's value among that setting's `values`, or -1 if its kernel has no such setting.
-    Column 0 is the kernel. Methods choose among the rows that a `free` mask allows.
+    Column 0 is the kernel. `binaries` lists the rows that each binary serves.
+    Methods choose among the rows that a `free` mask allows.
     """
 
     def __init__(self, task: Task, kernels: Iterable[Kernel], device: Device) -> None:
         site, loads = task.problem.site, task.loads
         self.candidates: list[Candidate] = []
         self.declined: dict[str, str] = {}
+        self.binaries: dict[Hashable, list[int]] = {}
+        self._siblings: list[list[int]] = []
         costs_us = []
         for kernel in kernels:
             if reason := kernel.declines(site, device):
                 self.declined[kernel.name] = reason
                 continue
             for config in kernel.space(site, device):
+                rows = self.binaries.setdefault(binary_of(kernel, site, config, device), [])
+                rows.append(len(self.candidates))
+                self._siblings.append(rows)
                 self.candidates.append(Candidate(kernel.name, config))
                 predicted = (kernel.cost_us(site, load, config, device) for load in loads)
                 costs_us.append(weighted_mean(loads, predicted))
         self.row = {candidate: row for row, candidate in enumerate(self.candidates)}
+        families = np.array([candidate.family for candidate in self.candidates])
+        self.families: dict[str, Mask] = {
+            family: families == family for family in dict.fromkeys(families.tolist())
+        }
         self.log_costs = np.log(np.nan_to_num(costs_us, nan=1e30).clip(1e-3, 1e30))
 
         names = sorted({name for candidate in self.candidates for name in candidate.config})
@@ -60,19 +81,27 @@ class Space:
     def everything(self) -> Mask:
         return np.ones(len(self.candidates), dtype=np.bool_)
 
-    def promising(self, free: Mask) -> int | None:
-        """The cost model's best, leaning to values that the candidates taken so far lack."""
+    def siblings(self, candidate: Candidate) -> list[int]:
+        """The rows that share the candidate's binary, its own included."""
+        return self._siblings[self.row[candidate]] if candidate in self.row else []
+
+    def promising(self, free: Mask, taken: Mask) -> int | None:
+        """The cost model's best, leaning to values that the `taken` candidates lack."""
         scores = self.log_costs.copy()
         for column, values in zip(self.points.T + 1, self.values, strict=True):
-            taken = np.bincount(column[~free], minlength=len(values) + 1)
-            scores += SAMENESS_PENALTY * np.sqrt(taken)[column]
+            counts = np.bincount(column[taken], minlength=len(values) + 1)
+            scores += SAMENESS_PENALTY * np.sqrt(counts)[column]
         return _least(scores, free)
 
     def most_promising(self, count: int) -> list[Candidate]:
-        free, picked = self.everything(), []
-        while len(picked) < count and (row := self.promising(free)) is not None:
-            free[row] = False
-            picked.append(self.candidates[row])
+        """That many of each family, since one family's cost model says little about another's."""
+        picked = []
+        for members in self.families.values():
+            taken = ~self.everything()
+            for _ in range(count):
+                if (row := self.promising(members & ~taken, taken)) is not None:
+                    taken[row] = True
+                    picked.append(self.candidates[row])
         return picked
 
     def neighbour(self, row: int, free: Mask) -> int | None:

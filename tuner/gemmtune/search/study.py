@@ -2,8 +2,6 @@
 
 import itertools
 import math
-from collections import deque
-from collections.abc import Iterable
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
@@ -19,36 +17,39 @@ STARTUP_TRIALS = 4  # the seeds do the work of Optuna's random start
 class Study:
     """Ask and tell over a space. No candidate is proposed twice, or from outside the space.
 
-    After the given seeds, and `model_seeds` from the cost model, proposals come in turn from the
-    leaders' neighbours, from Optuna and from the cost model.
+    Proposals come in turn from the leaders' neighbours, from Optuna and from the cost model.
     """
 
-    def __init__(self, space: Space, seeds: Iterable[Candidate], model_seeds: int) -> None:
+    def __init__(self, space: Space) -> None:
         self._space = space
         self._free = space.everything()
-        self._seeds = deque(space.row[seed] for seed in seeds if seed in space.row)
-        self._model_seeds = deque(space.row[seed] for seed in space.most_promising(model_seeds))
         self._times_us: dict[int, float] = {}
         self._samplers: dict[int, _Sampler] = {}
         self._turns = itertools.cycle((self._near, self._suggested, self._near, self._promising))
         self._leader_turns = itertools.count()
 
-    def ask(self) -> Candidate | None:
-        """The next candidate, or `None` when the space is exhausted."""
-        row = self._seed()
-        if row is None:
-            row = next(self._turns)()
-        if row is None:
-            row = self._promising()
-        if row is None:
+    def ask(self, allowed: Mask) -> Candidate | None:
+        """The next candidate among the `allowed` rows, or `None` if none of them is left."""
+        free = self._free & allowed
+        if not free.any():
             return None
+        row = next(self._turns)(free)
+        if row is None:
+            row = self._promising(free)
+        assert row is not None
         self._free[row] = False
         return self._space.candidates[row]
 
-    def claim(self, candidate: Candidate) -> None:
-        """Never propose this candidate."""
-        if candidate in self._space.row:
-            self._free[self._space.row[candidate]] = False
+    def claim(self, candidate: Candidate) -> bool:
+        """Never propose this candidate. Says whether it could have been proposed until now."""
+        row = self._space.row.get(candidate)
+        if row is None or not self._free[row]:
+            return False
+        self._free[row] = False
+        return True
+
+    def drop(self, rows: list[int]) -> None:
+        self._free[rows] = False
 
     def tell(self, candidate: Candidate, time_us: float | None) -> None:
         """Report a time, or `None` for a failure, whether or not the candidate was asked for."""
@@ -60,31 +61,24 @@ class Study:
             self._times_us[row] = time_us
         self._sampler(row).tell(row, math.inf if time_us is None else time_us)
 
-    def _seed(self) -> int | None:
-        for seeds in (self._seeds, self._model_seeds):
-            while seeds:
-                if self._free[row := seeds.popleft()]:
-                    return row
-        return None
-
-    def _leaders(self) -> list[int]:
+    def _leaders(self, free: Mask) -> list[int]:
         """The fastest so far, among kernels that have something left to try."""
         kernels = self._space.points[:, 0]
-        unfinished = set(kernels[self._free].tolist())
+        unfinished = set(kernels[free].tolist())
         rows = (row for row in self._times_us if kernels[row] in unfinished)
         return sorted(rows, key=self._times_us.__getitem__)[:LEADERS]
 
-    def _near(self) -> int | None:
-        rows = (self._space.neighbour(leader, self._free) for leader in self._leaders())
+    def _near(self, free: Mask) -> int | None:
+        rows = (self._space.neighbour(leader, free) for leader in self._leaders(free))
         return next((row for row in rows if row is not None), None)
 
-    def _suggested(self) -> int | None:
-        if not (leaders := self._leaders()):
+    def _suggested(self, free: Mask) -> int | None:
+        if not (leaders := self._leaders(free)):
             return None
-        return self._sampler(leaders[next(self._leader_turns) % len(leaders)]).ask(self._free)
+        return self._sampler(leaders[next(self._leader_turns) % len(leaders)]).ask(free)
 
-    def _promising(self) -> int | None:
-        return self._space.promising(self._free)
+    def _promising(self, free: Mask) -> int | None:
+        return self._space.promising(free, ~self._free)
 
     def _sampler(self, row: int) -> "_Sampler":
         kernel = int(self._space.points[row, 0])

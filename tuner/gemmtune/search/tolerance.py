@@ -54,6 +54,11 @@ def _summation_error(site: Site, load: Load) -> float:
     return ERROR_PER_TERM * (site.k or max(load.sizes, default=load.rows))
 
 
+def product_error(site: Site, load: Load, acc: Tensor, noise: Tensor) -> Tensor:
+    """`delta`: how far a right accumulator may be from `acc`, even if it was rounded once."""
+    return torch.add(noise, acc.abs(), alpha=EPSILON[site.dtype] / 2 + _summation_error(site, load))
+
+
 def output_ranges(
     site: Site,
     load: Load,
@@ -68,7 +73,7 @@ def output_ranges(
     """
     graph = site.graph
     ops = {node.op for node in graph.nodes}
-    delta = acc.abs() * (EPSILON[site.dtype] / 2 + _summation_error(site, load)) + noise
+    delta = product_error(site, load, acc, noise)
     points = [acc - delta, acc + delta, acc]
     if ops & JUMP_OPS:
         # Two jumps can lie between those points, so look closely where kernels really land: next

@@ -1,6 +1,7 @@
 """Verifying and timing one candidate, and recording how that ends."""
 
 import math
+import time
 from collections.abc import Sequence
 
 from gemmtune.core.problem import Load
@@ -36,12 +37,13 @@ def passes(
 
 def measure(measurer: Measurer, ledger: Ledger, candidate: Candidate, compile_s: float) -> None:
     """Verify a candidate, then time it: briefly, if it clearly loses."""
+    start = time.monotonic()
     if not passes(measurer, ledger, candidate, "search", ledger.task.loads, compile_s):
         return
     effort = Effort.on(ledger.target.device)
     best_us = min(ledger.times_us.values(), default=math.inf)
     try:
-        timings = measurer.time([candidate], effort.glance)
+        timings = measurer.time([candidate], effort.glance, time.monotonic() - start)
         (samples_us,) = timings.samples_us
         if ledger.objective_us(samples_us) <= CLEAR_LOSS * best_us:
             round_s = sum(map(max, samples_us)) / 1e6

@@ -5,13 +5,14 @@ import math
 import re
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self
 
 from gemmtune.core.errors import InputError
-from gemmtune.core.problem import Problem, Task
+from gemmtune.core.problem import Problem, Site, Task
 from gemmtune.core.results import Candidate, Outcome, Trial, Winner
 from gemmtune.db.store import Store
 from gemmtune.kernels.contract import Kernel
@@ -21,12 +22,11 @@ from gemmtune.search.final import Final
 from gemmtune.search.ledger import Ledger
 from gemmtune.search.limits import Effort, Limits, require_seconds
 from gemmtune.search.loop import Search
-from gemmtune.search.measuring import LIBRARY, Measurer
+from gemmtune.search.measuring import Measurer
 from gemmtune.search.process import SetupError
-from gemmtune.search.space import Space
-from gemmtune.search.study import Study
+from gemmtune.search.space import LIBRARY, Space
 
-WARM_SEEDS = 4  # from other buckets, and as many from other loads
+WARM_SEEDS = 4  # from other buckets, and as many from other loads and from other sites
 REMEMBERED_SPACES = 64
 
 
@@ -76,7 +76,9 @@ class Tuner:
         self.target = target_for(self._device, kernels)
         self._compilers = CompilePool(self._kernels, self._device, self._limits)
         self._prefetcher = ThreadPoolExecutor(1, "prefetch")
-        self._space = functools.lru_cache(REMEMBERED_SPACES)(
+        self._recent_winners: deque[Winner] = deque(maxlen=REMEMBERED_SPACES)
+        self._making_space = threading.Lock()
+        self._make_space = functools.lru_cache(REMEMBERED_SPACES)(
             lambda task: Space(task, self._kernels.values(), self._device)
         )
 
@@ -101,10 +103,11 @@ class Tuner:
             winner = self._find_winner(ledger, current, budget_s, stop or threading.Event())
         except SetupError as failure:
             error = str(failure)
-        promoted = False
-        if winner is not None and winner is not current:
-            self._store.promote(winner)
-            promoted = True
+        promoted = winner is not None and winner is not current
+        if winner is not None:
+            self._recent_winners.appendleft(winner)
+            if promoted:
+                self._store.promote(winner)
         return Result(
             task, winner, error, promoted, dict(ledger.outcomes), time.monotonic() - start
         )
@@ -124,11 +127,15 @@ class Tuner:
         self._compilers.close()
         self._measurer.release()
 
+    def _space(self, task: Task) -> Space:
+        with self._making_space:  # `prefetch` and `tune` often want the same one at once
+            return self._make_space(task)
+
     def _compile_seeds(self, task: Task) -> None:
         space = self._space(task)
         seeds = space.most_promising(Effort.on(self._device).seeds)
         for candidate in (*self._baselines(task, space), *seeds):
-            self._compilers.submit(task.problem.site, candidate, urgent=False)
+            self._compilers.submit(task, candidate, due=None)
 
     def _find_winner(
         self, ledger: Ledger, current: Winner | None, budget_s: float, stop: threading.Event
@@ -142,11 +149,11 @@ class Tuner:
         if current and current.candidate in space.row:
             holders = list(dict.fromkeys([current.candidate, *holders]))
         seeds = self._nearby_winners(task.problem) + ledger.best_of_other_loads()[:WARM_SEEDS]
-        study = Study(space, seeds, Effort.on(self._device).seeds)
+        seeds += self._winners_of_like_sites(task.problem.site)
+        seeds += space.most_promising(Effort.on(self._device).seeds)
 
-        self._measurer.start()  # not charged to the budget
-        search = Search(ledger, study, holders, self._compilers, self._measurer, self._limits)
-        search.run(time.monotonic() + budget_s, stop)
+        search = Search(ledger, space, holders, self._compilers, self._measurer, self._limits)
+        search.run(seeds, budget_s, stop)
         if stop.is_set():
             raise SetupError("stopped before the final test")
         winner = Final(ledger, self._measurer, space.row, holders, current).decide()
@@ -155,15 +162,19 @@ class Tuner:
         return winner
 
     def _baselines(self, task: Task, space: Space) -> list[Candidate]:
-        """The library, then what runs untuned."""
+        """The library, what runs untuned and, if those are one, the first kernel's default."""
         site, rows = task.problem.site, task.loads[0].rows
         baselines = [candidate for candidate in space.candidates if candidate.family == LIBRARY]
         own = next((c.kernel for c in space.candidates if c.family != LIBRARY), None)
         if own and self._built_in:
             baselines.append(default_candidate(site, rows, self._device))
-        elif own:
+        if own and all(baseline.family == LIBRARY for baseline in baselines):
             baselines.append(Candidate(own, self._kernels[own].default(site, rows, self._device)))
         return list(dict.fromkeys(baselines))
+
+    def _winners_of_like_sites(self, site: Site) -> list[Candidate]:
+        alike = (w.candidate for w in self._recent_winners if w.problem.site.form == site.form)
+        return list(dict.fromkeys(alike))[:WARM_SEEDS]
 
     def _nearby_winners(self, problem: Problem) -> list[Candidate]:
         winners = sorted(

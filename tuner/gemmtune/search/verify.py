@@ -1,8 +1,10 @@
 """Checking a kernel's results against the fp32 reference."""
 
 import bisect
+import contextlib
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.layout import DTYPES, output_layout
 from gemmtune.kernels.reference import product
 from gemmtune.search.guards import GuardedAllocator, checksum, dirty_free_memory, span_bytes
-from gemmtune.search.tolerance import accumulator_noise, output_ranges
+from gemmtune.search.tolerance import accumulator_noise, output_ranges, product_error
 
 CHUNK_ELEMENTS = 1 << 25
 
@@ -33,7 +35,7 @@ class Expected:
             "ragged_n": (slice(None), slice(load.live_rows)),
         }.get(site.form, (slice(None),))
         self._bounds = self._compute_bounds()
-        self._has_nan = [bool(low.isnan().any()) for low, _ in self._bounds]
+        self._has_nan = [bool(site.epilogue and low.isnan().any()) for low, _ in self._bounds]
         self._watched = self._watch_list()
         self._checksums = [checksum(tensor) for _, tensor in self._watched]
 
@@ -45,8 +47,7 @@ class Expected:
         misshapen = self._layout_fault(outputs)
 
         damage = [("wrote outside an output or workspace", hit) for hit in allocator.breaches()]
-        for (name, tensor), before in zip(self._watched, self._checksums, strict=True):
-            damage.append((f"modified {name}", checksum(tensor) != before))
+        damage += self._modifications()
         places = [] if misshapen else list(self._places())
         misses = [~self._in_range(outputs, number, index).all() for number, index in places]
         flags = torch.stack([hit for _, hit in damage] + misses).tolist()  # the one host sync
@@ -58,6 +59,17 @@ class Expected:
             self.damaged = True
             return damage[first][0]
         return self._describe_miss(outputs, *places[first - len(damage)])
+
+    def check_inputs(self) -> str | None:
+        """Say which operand has changed since it was made, if any has."""
+        faults, hits = zip(*self._modifications(), strict=True)
+        flags = torch.stack(hits).tolist()
+        self.damaged |= any(flags)
+        return faults[flags.index(True)] if any(flags) else None
+
+    def _modifications(self) -> list[tuple[str, Tensor]]:
+        watched = zip(self._watched, self._checksums, strict=True)
+        return [(f"modified {name}", checksum(t) != before) for (name, t), before in watched]
 
     def allocate_outputs(self, operands: Operands, allocate: Allocate) -> list[Tensor]:
         """A launch that only allocates."""
@@ -79,7 +91,8 @@ class Expected:
 
     def _compute_bounds(self) -> list[tuple[Tensor, Tensor]]:
         site, load, operands = self.site, self.load, self.operands
-        whole = product(site, operands.a, operands.b, load.offsets if site.ragged else None)
+        with _exact_products(site, operands.a.device):
+            whole = product(site, operands.a, operands.b, load.offsets if site.ragged else None)
         acc = whole[self._live]
         captures = [capture.expand(whole.shape)[self._live] for capture in operands.captures]
         noise = accumulator_noise(site, load, acc).expand(acc.shape)
@@ -90,6 +103,12 @@ class Expected:
             for dtype in dtypes
         ]
         for index in _chunks(acc.shape):
+            if site.epilogue is None:
+                # A tenth of the general case's memory traffic, for the largest outputs.
+                error = product_error(site, load, acc[index], noise[index])
+                torch.sub(acc[index], error, out=bounds[0][0][index])
+                torch.add(acc[index], error, out=bounds[0][1][index])
+                continue
             parts = [capture[index] for capture in captures]
             ranges = output_ranges(site, load, acc[index], noise[index], parts, operands.scalars)
             for (low, high), (least, greatest) in zip(bounds, ranges, strict=True):
@@ -132,7 +151,8 @@ class Expected:
 
     def _describe_miss(self, outputs: Sequence[Tensor], number: int, index: Index) -> str:
         wrong = ~self._in_range(outputs, number, index)
-        first = torch.unravel_index(wrong.flatten().byte().argmax().cpu(), wrong.shape)
+        # Torch's `unravel_index` imports SymPy, which takes a second.
+        first = np.unravel_index(int(wrong.flatten().byte().argmax()), tuple(wrong.shape))
         at = tuple(part.start + int(offset) for part, offset in zip(index, first, strict=True))
         low, high = (float(bound[at]) for bound in self._bounds[number])
         value = float(outputs[number].view(self._bounds[number][0].dtype)[at])
@@ -145,6 +165,19 @@ class Expected:
         if len(at) == 3:
             return at[0]
         return bisect.bisect_right(self.load.offsets, at[1 if self.site.form == "ragged_n" else 0])
+
+
+@contextlib.contextmanager
+def _exact_products(site: Site, device: torch.device) -> Iterator[None]:
+    """TF32 holds 16-bit inputs exactly, and is several times faster. It would round fp32 ones."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "ieee" if site.dtype == "float32" else "tf32"
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        matmul.fp32_precision = before
 
 
 def _chunks(shape: Sequence[int]) -> Iterator[Index]:
