@@ -1,4 +1,4 @@
-"""The private torch names that validation uses. Importing them takes seconds, so they stand apart."""
+"""The private torch names that validation uses. They are apart because they load slowly."""
 
 import contextlib
 import functools

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -36,6 +37,59 @@ BackendOption = Annotated[
 TimeoutOption = Annotated[
     float, typer.Option("--timeout", metavar="SECONDS", help="Fail if the ranks take longer.")
 ]
+
+
+@app.command()
+def moe(
+    source: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[SOURCE]",
+            help="A built-in model, a config.json or a problem file. Default: dsv2-lite on a GPU, "
+            "a small layer on a CPU.",
+        ),
+    ] = None,
+    world: WorldOption = 2,
+    tokens: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Tokens on each rank. Default: 4096 on a GPU, 32 on a CPU."),
+    ] = None,
+    steps: Annotated[int, typer.Option(metavar="N", help="Optimizer steps.")] = 5,
+    local_map: Annotated[
+        str,
+        typer.Option(metavar="HOW", help="traced through, as a higher-order op, or both."),
+    ] = "both",
+    device: DeviceOption = "auto",
+    backend: BackendOption = None,
+    timeout: TimeoutOption = 900,
+    as_json: JsonOption = False,
+) -> int:
+    """Train a compiled mixture-of-experts layer under expert parallelism, and check each step."""
+    from gemmtune import validate
+    from gemmtune.validate.moe.shapes import layer_of
+    from gemmtune.workloads.sources import read_source
+
+    spec = validate.MoeSpec(
+        world=world,
+        tokens=tokens,
+        steps=steps,
+        local_map=local_map,
+        device=device,
+        backend=backend,
+        timeout_s=timeout,
+    )
+    if source is not None:
+        model, its_tokens = layer_of(read_source(source), spec.world)
+        spec = dataclasses.replace(spec, model=model, tokens=spec.tokens or its_tokens)
+    report = validate.validate_moe(spec)
+    if not as_json:
+        model = report.model
+        _print_heading(
+            report,
+            f"Expert parallelism, {model.name}: hidden {model.hidden}, {model.experts} experts, "
+            f"top-{model.top_k}, {report.tokens} tokens a rank, {model.dtype}",
+        )
+    return _finish(report, as_json)
 
 
 @app.command()

@@ -6,16 +6,20 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gemmtune.validate.cp.balancer import PerDocumentBalancer
     from gemmtune.validate.cp.checks import CpReport, validate_cp
+    from gemmtune.validate.moe.checks import MoeReport, validate_moe
     from gemmtune.validate.report import Check, Report
-    from gemmtune.validate.specs import CpSpec
+    from gemmtune.validate.specs import CpSpec, MoeSpec
 
 __all__ = [
     "Check",
     "CpReport",
     "CpSpec",
+    "MoeReport",
+    "MoeSpec",
     "PerDocumentBalancer",
     "Report",
     "validate_cp",
+    "validate_moe",
 ]
 
 _MODULES = {

@@ -66,7 +66,7 @@ class CpSpec(Spec):
 class MoeSpec(Spec):
     """One layer of a model, with `tokens` on each rank. What is left out suits the device.
 
-    `local_map` says how Dynamo takes the region: `traced` through, as a higher-order `op`, or `both`.
+    Dynamo takes the `local_map` region `traced` through, as a higher-order `op`, or `both` ways.
     """
 
     model: Model | None = None
@@ -81,10 +81,10 @@ class MoeSpec(Spec):
         if self.tokens is not None:
             self._set("tokens", whole(self.tokens, "tokens", most=MAX_TOKENS))
         if self.model is not None:
-            _check_model(self.model, self.world)
+            check_model(self.model, self.world)
 
 
-def _check_model(model: Model, world: int) -> None:
+def check_model(model: Model, world: int) -> None:
     if not model.experts:
         raise InputError(f"{model.name} has no experts: give a mixture-of-experts model")
     for name in ("hidden", "intermediate", "experts"):

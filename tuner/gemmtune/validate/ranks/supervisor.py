@@ -29,7 +29,7 @@ def main(folder: Path, world: int, transport: str) -> None:
     _prctl(PR_SET_CHILD_SUBREAPER, 1)
     try:
         if transport == "gloo-cpu":
-            # Importing once saves seconds a rank. It may start CUDA, which a fork would not survive.
+            # Importing once saves seconds a rank. It may start CUDA, which no fork survives.
             importlib.import_module(RANK_MODULE)
         exits = _watch(folder, {_fork(folder, rank): rank for rank in range(world)})
         if exits is not None:

@@ -1,0 +1,112 @@
+"""Watches every kernel launch of this process, so that a wrong result can be laid to a winner."""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gemmtune.core.buckets import bucket_of
+from gemmtune.core.problem import Problem, Site
+from gemmtune.core.results import Candidate
+from gemmtune.core.wire import Query
+from gemmtune.kernels import reference, registry
+from gemmtune.kernels.contract import Allocate, Launch, Operands
+from gemmtune.runtime import table
+from gemmtune.runtime.client import Client
+from gemmtune.runtime.devices import model_of
+from gemmtune.validate.compare import off_by, row_errors
+
+# Of a row's norm. One GEMM rounds once, so this is far tighter than the layer's tolerance.
+TOLERANCE = {"bfloat16": 2.0**-7, "float16": 2.0**-9, "float32": 2.0**-9}
+
+
+@dataclass(frozen=True)
+class KernelUse:
+    """A candidate that ran on a problem. `fault` says how its first wrong result was wrong.
+
+    `passed_over` is the problem's winner, if it has one and something else ran.
+    """
+
+    problem: Problem
+    candidate: Candidate
+    winner: bool
+    calls: int
+    fault: str | None = None
+    passed_over: Candidate | None = None
+
+
+class Audit:
+    """Checks each launch's result against the fp32 product of its own operands."""
+
+    def __init__(self) -> None:
+        self._calls: Counter[tuple[Problem, Candidate, bool]] = Counter()
+        self._faults: dict[tuple[Problem, Candidate], str] = {}
+        self._stored: dict[Site, dict[int, Candidate]] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        launch_for = table.launch_for
+
+        def watched(site: Site, rows: int, device: torch.device, family: str | None) -> Launch:
+            self._look_up(site, rows, device)
+            launch = launch_for(site, rows, device, family)
+            candidate, winner = table.choice_for(site, rows, device, family)
+            return self._checked(launch, Problem(site, bucket_of(rows)), candidate, winner)
+
+        table.clear()
+        table.launch_for = watched
+        try:
+            yield
+        finally:
+            table.launch_for = launch_for
+            table.clear()
+
+    def uses(self) -> tuple[KernelUse, ...]:
+        uses = []
+        for (problem, candidate, winner), calls in self._calls.items():
+            stored = self._stored[problem.site].get(problem.bucket)
+            fault = self._faults.get((problem, candidate))
+            passed_over = None if winner else stored
+            uses.append(KernelUse(problem, candidate, winner, calls, fault, passed_over))
+        return tuple(uses)
+
+    def _look_up(self, site: Site, rows: int, device: torch.device) -> None:
+        """Before the runtime does, so that a winner promoted in between is not held against it."""
+        if site not in self._stored:
+            answers = Client().lookup(registry.target_for(model_of(device)), [Query(site, rows)])
+            entries = answers[0].winners if answers else ()
+            self._stored[site] = {entry.bucket: entry.candidate for entry in entries}
+
+    def _checked(self, launch: Launch, problem: Problem, ran: Candidate, winner: bool) -> Launch:
+        def checked(operands: Operands, allocate: Allocate) -> list[Tensor]:
+            outs = launch(operands, allocate)
+            self._calls[problem, ran, winner] += 1
+            if fault := _fault(problem.site, operands, outs[0]):
+                self._faults.setdefault((problem, ran), fault)
+            return outs
+
+        return checked
+
+
+@torch.no_grad()
+def _fault(site: Site, operands: Operands, out: Tensor) -> str | None:
+    offsets = None if operands.offs is None else operands.offs.tolist()
+    expected = reference.product(site, operands.a, operands.b, offsets)
+    if site.form == "ragged_m":
+        assert offsets is not None
+        spans = [slice(*ends) for ends in itertools.pairwise([0, *offsets])]
+        groups = [(out[span], expected[span]) for span in spans]
+    else:
+        groups = list(zip(out, expected, strict=True)) if out.dim() == 3 else [(out, expected)]
+    worst = torch.stack(
+        [row_errors(*pair).max() if len(pair[0]) else expected.new_zeros(()) for pair in groups]
+    )
+    error = float(worst.max())
+    if error <= TOLERANCE[site.dtype]:
+        return None
+    where = f"a row of group {int(worst.argmax())}" if site.ragged else "a row"
+    return f"{where} {off_by(error)}"

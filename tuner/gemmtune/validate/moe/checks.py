@@ -1,0 +1,219 @@
+"""`validate moe`: runs the ranks, and judges what they found."""
+
+import dataclasses
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from gemmtune.core.dtypes import ITEM_BYTES
+from gemmtune.core.errors import InputError
+from gemmtune.validate.backend import default_backend
+from gemmtune.validate.compare import Outcome, compared
+from gemmtune.validate.moe import shapes
+from gemmtune.validate.moe.audit import KernelUse
+from gemmtune.validate.moe.routing import ROUTINGS, routing_of
+from gemmtune.validate.moe.run import Job, Result, Step, run
+from gemmtune.validate.ranks.launch import RankError, run_ranks
+from gemmtune.validate.ranks.placement import Placement, place
+from gemmtune.validate.report import Check, Report, finished, judged, unfinished
+from gemmtune.validate.specs import MoeSpec, check_model
+from gemmtune.workloads.models import Model
+
+REGIONS = ("traced", "op")
+CHECKS = (
+    *("kernels", "winners", "routing", "outputs", "gradients", "empty experts", "idle rank"),
+    *("one graph", "unbacked sizes", "size check", "local_map traced", "local_map op"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoeReport(Report):
+    """`rows_per_rank` has an entry for each step. `kernels` lists all that ran, on any rank."""
+
+    model: Model
+    tokens: int
+    rows_per_rank: tuple[tuple[int, ...], ...]
+    kernels: tuple[KernelUse, ...]
+
+
+def validate_moe(spec: MoeSpec) -> MoeReport:
+    """Raises `InputError`, before any rank starts, if the spec cannot run. All else is reported."""
+    started = time.monotonic()
+    placement = place(spec.world, spec.device)
+    job = job_of(spec, placement)
+    try:
+        results = run_ranks(run, job, placement, spec.timeout_s)
+    except RankError as error:
+        results, checks = [], unfinished(str(error), CHECKS)
+    else:
+        checks = (finished(spec.world), *judge(job, results))
+    first = [next(iter(result.trainings.values())).steps for result in results if result.trainings]
+    return MoeReport(
+        workload="moe",
+        world=spec.world,
+        transport=placement.transport,
+        device=placement.device_name,
+        backend=job.backend,
+        torch=str(torch.__version__),
+        seconds=round(time.monotonic() - started, 1),
+        checks=checks,
+        model=job.model,
+        tokens=job.tokens,
+        rows_per_rank=tuple(tuple(sum(s.rows) for s in step) for step in zip(*first, strict=True)),
+        kernels=_kernels(results),
+    )
+
+
+def job_of(spec: MoeSpec, placement: Placement) -> Job:
+    """The spec with its defaults filled in, and checked again."""
+    model = spec.model or shapes.default_model(spec.world, placement.on_gpu)
+    model = dataclasses.replace(model, hidden=model.expert_hidden or model.hidden, expert_hidden=0)
+    check_model(model, spec.world)
+    tokens = spec.tokens or (shapes.GPU_TOKENS if placement.on_gpu else shapes.CPU_TOKENS)
+    _check_memory(model, tokens, placement)
+    regions = REGIONS if spec.local_map == "both" else (spec.local_map,)
+    return Job(
+        model, tokens, spec.steps, spec.backend or default_backend(placement.on_gpu), regions
+    )
+
+
+def _check_memory(model: Model, tokens: int, placement: Placement) -> None:
+    """A lower bound: the reference's weights and tokens, and a shard with its gradient."""
+    world = placement.world
+    weights = sum(map(math.prod, shapes.weight_shapes(model).values())) * ITEM_BYTES[model.dtype]
+    activations = 4 * model.hidden * tokens * (5 * world + 2 * model.top_k)
+    needed = (weights * (1 + 2 / world) + activations) * placement.devices.count(
+        placement.devices[0]
+    )
+    if placement.on_gpu:
+        memory = torch.cuda.get_device_properties(placement.devices[0]).total_memory
+    else:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > memory:
+        raise InputError(
+            f"{model.name} needs at least {needed / 2**30:.0f} GiB on {placement.devices[0]}, which "
+            f"has {memory / 2**30:.0f} GiB: use fewer tokens or ranks, or a smaller model"
+        )
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """One step on one rank."""
+
+    where: str
+    step: Step
+
+    def locate(self, fault: str | None) -> str | None:
+        return fault and f"{self.where}: {fault}"
+
+    def outcome(self, outcome: Outcome) -> Outcome:
+        return Outcome(outcome.error, self.locate(outcome.fault))
+
+
+def judge(job: Job, results: Sequence[Result]) -> Iterator[Check]:
+    regions = list(results[0].trainings)
+    if not regions:
+        yield from (Check(name, "skipped", "this torch has no local_map op") for name in CHECKS)
+        return
+    # In order of time, since one wrong step spoils the weights of all later ones.
+    seen = [
+        _Seen(
+            f"rank {rank}, step {index + 1} ({routing_of(index)}, local_map {region})",
+            result.trainings[region].steps[index],
+        )
+        for region in regions
+        for index in range(job.steps)
+        for rank, result in enumerate(results)
+    ]
+    yield from _kernel_checks(_kernels(results))
+    yield judged(
+        "routing",
+        (it.locate(it.step.routing) for it in seen),
+        "each token went to its best experts",
+    )
+    yield compared("outputs", [it.outcome(it.step.outputs) for it in seen])
+    yield compared("gradients", [it.outcome(it.step.gradients) for it in seen])
+    yield _edge("empty experts", job, seen, lambda rows: any(rows) and not all(rows))
+    yield _edge("idle rank", job, seen, lambda rows: not any(rows))
+    yield from _compiler_checks(job, results, seen)
+
+
+def _kernels(results: Sequence[Result]) -> tuple[KernelUse, ...]:
+    merged: dict[object, KernelUse] = {}
+    for use in (use for result in results for use in result.kernels):
+        key = (use.problem, use.candidate, use.winner, use.passed_over)
+        if old := merged.get(key):
+            use = dataclasses.replace(
+                use, calls=old.calls + use.calls, fault=old.fault or use.fault
+            )
+        merged[key] = use
+    return tuple(merged.values())
+
+
+def _kernel_checks(uses: Sequence[KernelUse]) -> Iterator[Check]:
+    def problem(use: KernelUse) -> str:
+        return use.problem.site.describe(use.problem.bucket)
+
+    calls, tuned = sum(use.calls for use in uses), sum(use.calls for use in uses if use.winner)
+    faults = [
+        f"the {'winner' if use.winner else 'default'} {use.candidate.describe()} is wrong on "
+        f"{problem(use)}: {use.fault}"
+        for use in uses
+        if use.fault
+    ]
+    for form, name in (("ragged_m", "grouped GEMM"), ("ragged_k", "experts' weight gradient")):
+        if not any(use.problem.site.form == form for use in uses):
+            faults.append(f"no {name} ran on gemmtune's kernels: is GEMMTUNE_DISABLE set?")
+    yield judged("kernels", faults, f"each of {calls} launches matches its fp32 product")
+    unused = [
+        f"{problem(use)} has the winner {use.passed_over.describe()}, but the default ran"
+        for use in uses
+        if use.passed_over
+    ]
+    if tuned or unused:
+        yield judged("winners", unused, f"{tuned} of {calls} launches ran a tuned kernel")
+    else:
+        yield Check("winners", "skipped", "none was found for this layer, so default kernels ran")
+
+
+def _edge(
+    name: str, job: Job, seen: Sequence[_Seen], is_edge: Callable[[tuple[int, ...]], bool]
+) -> Check:
+    cases = [it for it in seen if is_edge(it.step.rows)]
+    if cases:
+        faults = (it.locate(it.step.outputs.fault or it.step.gradients.fault) for it in cases)
+        return judged(name, faults, f"right in all {len(cases)} cases")
+    if job.steps < len(ROUTINGS):
+        return Check(name, "skipped", f"did not occur: run at least {len(ROUTINGS)} steps")
+    return Check(name, "skipped", "cannot occur with these numbers of experts and ranks")
+
+
+def _compiler_checks(job: Job, results: Sequence[Result], seen: Sequence[_Seen]) -> Iterator[Check]:
+    trainings = [item for result in results for item in result.trainings.items()]
+    recompiles = (it.locate("the layer was compiled again") for it in seen if it.step.graphs > 1)
+    yield judged("one graph", recompiles, f"no graph break, and no recompile in {job.steps} steps")
+
+    graphs = [training.graph for _, training in trainings]
+    faults = [f"{', '.join(graph.leaked)} left the region" for graph in graphs if graph.leaked]
+    faults += ["the graph has no unbacked size" for graph in graphs if not graph.symbols]
+    yield judged("unbacked sizes", faults, f"all {graphs[0].symbols} stay inside the region")
+
+    silent = [
+        f"a violated torch._check raised nothing (local_map {region})"
+        for region, training in trainings
+        if training.violation is None
+    ]
+    yield judged("size check", silent, f"a violation raises: {trainings[0][1].violation}")
+
+    for region in REGIONS:
+        name, training = f"local_map {region}", results[0].trainings.get(region)
+        if training is None:
+            reason = "this torch has no such op" if region in job.regions else "not asked for"
+            yield Check(name, "skipped", reason)
+        else:
+            found = f"the graph has {'a' if training.graph.has_op else 'no'} local_map op"
+            yield judged(name, [found] if training.graph.has_op != (region == "op") else [], found)

@@ -1,0 +1,34 @@
+"""What Dynamo's graph of the layer says about its `local_map` region."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from gemmtune.torch_compat_distributed import is_local_map_op, traced_values, unbacked_symbols
+
+
+@dataclass(frozen=True)
+class GraphFacts:
+    """How many unbacked symbols the graph has, and those that are seen outside the region."""
+
+    symbols: int
+    leaked: tuple[str, ...]
+    has_op: bool
+
+
+def read_graph(graph: torch.fx.GraphModule) -> GraphFacts:
+    """Outside the region are all DTensors, the graph's results and those of the op."""
+    modules = [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
+    nodes = [node for module in modules for node in module.graph.nodes]
+    results = graph.graph.output_node().all_input_nodes
+    symbols: set[str] = set()
+    leaked: set[str] = set()
+    for node in nodes:
+        for value in traced_values(node):
+            is_dtensor = isinstance(value, DTensor)
+            found = unbacked_symbols(value)
+            symbols |= found
+            if is_dtensor or node in results or is_local_map_op(node):
+                leaked |= found
+    return GraphFacts(len(symbols), tuple(sorted(leaked)), any(map(is_local_map_op, nodes)))

@@ -1,0 +1,90 @@
+"""The whole layer in one process, in fp32, one expert at a time. It shares no code with the layer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gemmtune.kernels.layout import DTYPES
+from gemmtune.validate.moe.shapes import ROUTED_SCALE, weight_shapes
+from gemmtune.workloads.models import Model
+
+# Called with a weight's name, its expert if it is routed, and the gradient. All of them at once
+# would need twice the model's memory.
+OnGradient = Callable[[str, int | None, Tensor], None]
+
+
+@dataclass(frozen=True)
+class Expected:
+    """For the tokens that were asked for. `parts` is what each chosen expert adds to `y`."""
+
+    y: Tensor
+    dx: Tensor
+    parts: Tensor
+    scores: Tensor
+
+
+class Reference:
+    """It trains its own copy of every weight, stored in the model's dtype as the layer's are."""
+
+    def __init__(self, model: Model, device: torch.device, learning_rate: float) -> None:
+        generator = torch.Generator(device).manual_seed(0)
+        self.weights = {
+            name: torch.empty(shape, dtype=DTYPES[model.dtype], device=device).normal_(
+                std=shape[-1] ** -0.5, generator=generator
+            )
+            for name, shape in weight_shapes(model).items()
+        }
+        self._model, self._learning_rate = model, learning_rate
+
+    def step(self, x: Tensor, dy: Tensor, ids: Tensor, mine: slice, report: OnGradient) -> Expected:
+        """One optimizer step on all ranks' tokens, which go to the experts in `ids`."""
+        x, dy = x.detach().float().requires_grad_(), dy.float()
+        router = self._leaf("router", None)
+        scores = 1 / (1 + torch.exp(-x @ router.T))
+        chosen = scores.take_along_dim(ids, dim=1)
+        gates = chosen * (ROUTED_SCALE / chosen.sum(1))[:, None]
+
+        y, dx, dgates = torch.zeros_like(dy), torch.zeros_like(dy), torch.zeros_like(gates)
+        parts = dy.new_zeros(mine.stop - mine.start, self._model.top_k, x.shape[1])
+        for expert in range(self._model.experts):
+            tokens, slots = (ids == expert).nonzero(as_tuple=True)
+            gate = gates.detach()[tokens, slots, None]
+            out, dx_part = self._mlp("", expert, x.detach()[tokens], gate * dy[tokens], report)
+            y.index_add_(0, tokens, gate * out)
+            dx.index_add_(0, tokens, dx_part)
+            dgates[tokens, slots] = (out * dy[tokens]).sum(1)
+            kept = (tokens >= mine.start) & (tokens < mine.stop)
+            parts[tokens[kept] - mine.start, slots[kept]] = (gate * out)[kept]
+        if self._model.shared_intermediate:
+            out, dx_part = self._mlp("shared ", None, x.detach(), dy, report)
+            y, dx = y + out, dx + dx_part
+        dx_part, drouter = torch.autograd.grad(gates, (x, router), dgates)
+        self._update("router", None, drouter, report)
+        return Expected(y[mine], (dx + dx_part)[mine], parts, scores.detach()[mine])
+
+    def _mlp(
+        self, prefix: str, expert: int | None, x: Tensor, dy: Tensor, report: OnGradient
+    ) -> tuple[Tensor, Tensor]:
+        x = x.detach().requires_grad_()
+        first, second = self._leaf(prefix + "gate_up", expert), self._leaf(prefix + "down", expert)
+        width = second.shape[1]
+        inner = x @ first.T
+        active = inner[:, :width] * inner[:, :width].sigmoid()
+        out = (active * inner[:, width:] if self._model.gated else active) @ second.T
+        dx, dfirst, dsecond = torch.autograd.grad(out, (x, first, second), dy)
+        self._update(prefix + "gate_up", expert, dfirst, report)
+        self._update(prefix + "down", expert, dsecond, report)
+        return out.detach(), dx
+
+    def _stored(self, name: str, expert: int | None) -> Tensor:
+        return self.weights[name] if expert is None else self.weights[name][expert]
+
+    def _leaf(self, name: str, expert: int | None) -> Tensor:
+        return self._stored(name, expert).to(torch.float32, copy=True).requires_grad_()
+
+    def _update(self, name: str, expert: int | None, gradient: Tensor, report: OnGradient) -> None:
+        report(name, expert, gradient)
+        stored = self._stored(name, expert)
+        stored.copy_(stored - self._learning_rate * gradient)

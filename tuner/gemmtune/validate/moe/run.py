@@ -1,0 +1,209 @@
+"""What each rank of `validate moe` does: it trains the layer beside the reference."""
+
+import contextlib
+import re
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Placement
+
+from gemmtune.core.errors import first_line
+from gemmtune.kernels.layout import DTYPES
+from gemmtune.torch_compat_distributed import local_map_as_op
+from gemmtune.validate.compare import TOLERANCE, Outcome, off_by, row_errors
+from gemmtune.validate.compiled import Compiled
+from gemmtune.validate.moe.audit import Audit, KernelUse
+from gemmtune.validate.moe.graph import GraphFacts, read_graph
+from gemmtune.validate.moe.layer import REPLICATED, SHARDED, make_layer, placement_of
+from gemmtune.validate.moe.reference import Expected, Reference
+from gemmtune.validate.moe.routing import bias_for, routing_of
+from gemmtune.validate.ranks.rank import Rank
+from gemmtune.workloads.models import Model
+
+STEP_SIZE = 0.2  # about how far a step moves a weight that all tokens use, over that weight's size
+NEAR_TIE = 0.02  # rounding may swap experts whose scores are this close
+
+
+@dataclass(frozen=True)
+class Job:
+    """`regions` holds `traced`, `op` or both."""
+
+    model: Model
+    tokens: int
+    steps: int
+    backend: str
+    regions: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    """`rows` is how many each of this rank's experts got. `graphs` counts compiles so far."""
+
+    rows: tuple[int, ...]
+    graphs: int
+    routing: str | None
+    outputs: Outcome
+    gradients: Outcome
+
+
+@dataclass(frozen=True)
+class Training:
+    """`violation` is what a broken size check raised, if it raised."""
+
+    steps: tuple[Step, ...]
+    graph: GraphFacts
+    violation: str | None
+
+
+@dataclass(frozen=True)
+class Result:
+    trainings: dict[str, Training]  # by region
+    kernels: tuple[KernelUse, ...]
+
+
+def run(rank: Rank, job: Job) -> Result:
+    audit, trainings = Audit(), {}
+    with audit.watching():
+        for region in job.regions:
+            context = local_map_as_op() if region == "op" else contextlib.nullcontext()
+            if context is not None:
+                torch.compiler.reset()
+                with context:
+                    trainings[region] = _Trainer(rank, job, region).train()
+    return Result(trainings, audit.uses())
+
+
+class _Trainer:
+    def __init__(self, rank: Rank, job: Job, region: str) -> None:
+        rank.stage("making the weights")
+        self._rank, self._job, self._region = rank, job, region
+        self._tolerance = TOLERANCE[DTYPES[job.model.dtype]]
+        self._mine = slice(rank.index * job.tokens, (rank.index + 1) * job.tokens)
+        local = job.model.experts // rank.world
+        self._experts = range(rank.index * local, (rank.index + 1) * local)
+        learning_rate = STEP_SIZE / (job.model.hidden * job.tokens * rank.world) ** 0.5
+        self._reference = Reference(job.model, rank.device, learning_rate)
+        self._weights = {
+            name: self._placed(weight, placement_of(name)).requires_grad_()
+            for name, weight in self._reference.weights.items()
+        }
+        self._optimizer = torch.optim.SGD(self._weights.values(), learning_rate, foreach=False)
+        layer = make_layer(job.model, rank.mesh, list(self._weights), as_op=region == "op")
+        self._layer = Compiled(layer, job.backend)
+
+    def train(self) -> Training:
+        steps = tuple(self._step(index) for index in range(self._job.steps))
+        return Training(steps, read_graph(self._layer.graphs[0]), self._violate())
+
+    def _placed(self, whole: Tensor, placement: tuple[Placement, ...]) -> DTensor:
+        rank = self._rank
+        local = whole.chunk(rank.world)[rank.index] if placement == SHARDED else whole
+        return DTensor.from_local(local.clone(), rank.mesh, placement)
+
+    def _batch(self, step: int) -> tuple[Tensor, Tensor, Tensor]:
+        """All ranks' tokens, their output gradients and the routing bias."""
+        model, rank = self._job.model, self._rank
+        generator = torch.Generator(rank.device).manual_seed(1 + step)
+        shape = (2, rank.world * self._job.tokens, model.hidden)
+        x, dy = torch.randn(
+            shape, generator=generator, dtype=DTYPES[model.dtype], device=rank.device
+        )
+        return x, dy, bias_for(step, model, rank.world).to(rank.device)
+
+    def _forward(self, x: Tensor, bias: Tensor, capacity: int) -> tuple[DTensor, DTensor, DTensor]:
+        leaf = self._placed(x, SHARDED).requires_grad_()
+        limits = self._placed(torch.full((self._rank.world,), capacity, device=x.device), SHARDED)
+        y, ids = self._layer(leaf, self._placed(bias, REPLICATED), limits, *self._weights.values())
+        return leaf, y, ids
+
+    def _step(self, index: int) -> Step:
+        rank, model = self._rank, self._job.model
+        name = f"step {index + 1} ({routing_of(index)}, local_map {self._region})"
+        x, dy, bias = self._batch(index)
+        rank.stage(f"running the forward pass of {name}")
+        leaf, y, my_ids = self._forward(x, bias, len(x) * model.top_k)
+        rank.stage(f"running the backward pass of {name}")
+        y.backward(self._placed(dy, SHARDED))
+        gradients = {"x": _local_gradient(leaf)}
+        gradients |= {key: _local_gradient(weight) for key, weight in self._weights.items()}
+
+        rank.stage(f"checking {name}")
+        ids = torch.cat(rank.gather(my_ids.to_local().cpu())).to(rank.device)
+        outcomes = []
+
+        def compare(weight: str, expert: int | None, expected: Tensor) -> None:
+            if expert is None:
+                outcomes.append(self._compare(f"{weight}'s gradient", gradients[weight], expected))
+            elif expert in self._experts:
+                got = gradients[weight][expert - self._experts.start]
+                outcomes.append(
+                    self._compare(f"expert {expert}'s {weight} gradient", got, expected)
+                )
+
+        expected = self._reference.step(x, dy, ids, self._mine, compare)
+        worst = self._compare("x's gradient", gradients["x"], expected.dx)
+        for outcome in reversed(outcomes):
+            worst = outcome.then(worst)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        rows = torch.bincount(ids.flatten(), minlength=model.experts).tolist()
+        return Step(
+            tuple(rows[self._experts.start : self._experts.stop]),
+            len(self._layer.graphs),
+            _misrouted(ids[self._mine], expected.scores + bias),
+            self._compare_outputs(y.detach().to_local(), expected, ids[self._mine]),
+            worst,
+        )
+
+    def _compare(self, what: str, got: Tensor, expected: Tensor) -> Outcome:
+        errors = row_errors(got, expected)
+        error = float(errors.max())
+        if error <= self._tolerance:
+            return Outcome(error)
+        return Outcome(error, f"{what} {off_by(error)} in row {int(errors.argmax())}")
+
+    def _compare_outputs(self, y: Tensor, expected: Expected, ids: Tensor) -> Outcome:
+        outcome = self._compare("the output", y, expected.y)
+        if outcome.fault is None:
+            return outcome
+        token = int(row_errors(y, expected.y).argmax())
+        parts = expected.parts[token]
+        without = expected.y[token] - torch.cat([parts, parts.sum(0, keepdim=True)])
+        errors = row_errors(y[token].expand_as(without), without)
+        if errors.min() > self._tolerance:
+            return outcome
+        lost = [*(f"expert {expert}" for expert in ids[token].tolist()), "any routed expert"]
+        fault = f"token {token} was dropped: it has nothing from {lost[int(errors.argmin())]}"
+        return Outcome(outcome.error, fault)
+
+    def _violate(self) -> str | None:
+        """Every rank breaks its capacity, so that none is left waiting in a collective."""
+        self._rank.stage(f"breaking a size check (local_map {self._region})")
+        x, _, bias = self._batch(0)
+        try:
+            self._forward(x, bias, -1)
+        except RuntimeError as error:
+            if not re.search(r"\bu\d+\b", str(error)):
+                raise
+            return first_line(error)
+        return None
+
+
+def _local_gradient(leaf: DTensor) -> Tensor:
+    """This rank's part, after summing over ranks where the leaf is replicated."""
+    assert isinstance(leaf.grad, DTensor)
+    leaf.grad = gradient = leaf.grad.redistribute(placements=leaf.placements)
+    return gradient.to_local()
+
+
+def _misrouted(ids: Tensor, scores: Tensor) -> str | None:
+    """The reference follows the layer's choice of experts, so that choice is checked by itself."""
+    chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, ids, True)
+    passed_over = scores.masked_fill(chosen, -torch.inf).amax(1)
+    wrong = scores.gather(1, ids).amin(1) < passed_over - NEAR_TIE
+    wrong |= chosen.sum(1) != ids.shape[1]
+    if not wrong.any():
+        return None
+    token = int(wrong.int().argmax())
+    return f"token {token} went to experts {ids[token].tolist()}, which are not its best"

@@ -1,0 +1,58 @@
+"""The layer that a source stands for."""
+
+import dataclasses
+from typing import Any
+
+from gemmtune.core.errors import InputError
+from gemmtune.workloads.configs import is_config, read_config
+from gemmtune.workloads.models import BUILT_IN, Model
+from gemmtune.workloads.sources import plan
+
+GPU_TOKENS, CPU_TOKENS = 4 * 1024, 32
+SHARED_EXPERTS = 2
+ROUTED_SCALE = 2.5  # what a token's gates sum to, as in DeepSeek-V3
+
+
+def layer_of(document: Any, world: int) -> tuple[Model, int | None]:
+    """The model in what `read_source` returns and, if it says so, the tokens on each rank.
+
+    A problem file gives its first forward grouped GEMM, which becomes each rank's first.
+    """
+    if isinstance(document, str) and document in BUILT_IN:
+        return _with_shared_experts(BUILT_IN[document]), None
+    if isinstance(document, dict) and is_config(document):
+        return read_config(document), None
+    for task in plan(document):
+        site, rows = task.problem.site, task.loads[0].rows
+        if site.form == "ragged_m" and site.a_major + site.b_major == "kk":
+            _, n, k = site.sizes(rows)
+            gated, experts = n % 2 == 0, site.groups * world
+            width, top_k = n // 2 if gated else n, min(2, site.groups)
+            model = Model("the problem", k, width, experts, top_k, gated, dtype=site.dtype)
+            return model, -(-rows // top_k)
+    raise InputError(
+        "the source has no forward grouped_mm with weights stored [N, K]: add one, or give a model"
+    )
+
+
+def default_model(world: int, on_gpu: bool) -> Model:
+    """DeepSeek's 16B model on a GPU. On a CPU, a small one that any world size divides."""
+    small = Model("small", hidden=64, intermediate=48, experts=4 * world, top_k=2)
+    return _with_shared_experts(BUILT_IN["dsv2-lite"] if on_gpu else small)
+
+
+def _with_shared_experts(model: Model) -> Model:
+    return dataclasses.replace(model, shared_intermediate=SHARED_EXPERTS * model.intermediate)
+
+
+def weight_shapes(model: Model) -> dict[str, tuple[int, ...]]:
+    """Weights are stored [N, K], with the gate's rows first. Routed ones have an expert axis."""
+    hidden, parts = model.hidden, 2 if model.gated else 1
+    shapes = {
+        "router": (model.experts, hidden),
+        "gate_up": (model.experts, parts * model.intermediate, hidden),
+        "down": (model.experts, hidden, model.intermediate),
+    }
+    if shared := model.shared_intermediate:
+        shapes |= {"shared gate_up": (parts * shared, hidden), "shared down": (hidden, shared)}
+    return shapes
