@@ -1,6 +1,13 @@
 """Every private torch name that gemmtune uses."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
 import torch
+from torch.autograd import forward_ad
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def current_raw_stream(device_index: int) -> int:
@@ -24,3 +31,69 @@ def surely(condition: bool | torch.SymBool) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)
+
+
+def is_static(number: Any) -> bool:
+    """Whether a number, which Dynamo may have made symbolic, has one known value."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(number)
+
+
+def specialized(number: Any) -> Any:
+    """A number's value. If it is symbolic, the compiled graph is guarded on it."""
+    if not torch.compiler.is_dynamo_compiling() and isinstance(number, int | float):
+        return number
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(number)
+
+
+def constant_under_dynamo(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def hidden_from_dynamo(function: F) -> F:
+    """`torch.compiler.disable`, importing Dynamo only when the function is first called."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often the tensor has been changed in place. Inference tensors do not count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def below_autograd() -> AbstractContextManager[None]:
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def dispatch_modes() -> list[Any]:
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+    return _get_current_dispatch_mode_stack()
+
+
+def forward_ad_is_on() -> bool:
+    return forward_ad._current_level >= 0
+
+
+any_autocast = torch._C._is_any_autocast_enabled
+
+_dynamo_is_tracing = torch.compiler.is_dynamo_compiling
+_dispatch_mode_count = torch._C._len_torch_dispatch_stack
+_function_mode_is_on = torch._C._is_torch_function_mode_enabled
+_functorch_is_on = torch._C._are_functorch_transforms_active
+_jit_is_tracing = torch._C._is_tracing
+
+
+def ops_are_watched() -> bool:
+    """Whether a compiler, mode or transform must see each op, so none may skip the dispatcher."""
+    return bool(
+        _dynamo_is_tracing()
+        or _dispatch_mode_count()
+        or _function_mode_is_on()
+        or _functorch_is_on()
+        or _jit_is_tracing()
+    )

@@ -5,6 +5,7 @@ for it, and a later call costs one key and one dictionary lookup.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,17 +40,17 @@ def run(
     zero_tail: bool = False,
 ) -> list[Tensor]:
     """Every output of the epilogue, which is JSON, or "" for none. Autograd sees nothing."""
-    key = (
-        (a.shape, a.stride(), a.dtype, a.device, a.data_ptr() & 15),
-        (b.shape, b.stride(), b.dtype, b.device, b.data_ptr() & 15),
-        None if offs is None else (offs.shape, offs.stride(), offs.dtype, offs.device),
-        tuple([(c.shape, c.stride(), c.dtype, c.device, c.data_ptr() & 15) for c in captures])
-        if captures
-        else None,
-        epilogue,
-        family,
-        zero_tail,
+    # fmt: off
+    key: tuple[Any, ...] = (
+        a.shape, a.stride(), a.dtype, a.device, a.data_ptr() & 15,
+        b.shape, b.stride(), b.dtype, b.device, b.data_ptr() & 15,
+        epilogue, family, zero_tail,
     )
+    # fmt: on
+    if offs is not None:
+        key += (offs.shape, offs.stride(), offs.dtype, offs.device)
+    for c in captures:
+        key += (c.shape, c.stride(), c.dtype, c.device, c.data_ptr() & 15)
     plans = table.plans  # a refresh replaces it, so a plan made meanwhile is dropped with it
     plan = plans.get(key)
     if plan is None:

@@ -10,15 +10,21 @@ from gemmtune.core.problem import Form
 from gemmtune.torch_compat import surely
 
 INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+FAMILIES = ("triton", "cute", "library")
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
-_PLAIN: dict[tuple[int, int], Form] = {(2, 2): "dense", (3, 3): "batched"}
-_RAGGED: dict[tuple[int, int], Form] = {(2, 3): "ragged_m", (3, 2): "ragged_n", (2, 2): "ragged_k"}
+_PLAIN_FORMS: dict[tuple[int, int], Form] = {(2, 2): "dense", (3, 3): "batched"}
+RAGGED_FORMS: dict[tuple[int, int], Form] = {
+    (2, 3): "ragged_m",
+    (3, 2): "ragged_n",
+    (2, 2): "ragged_k",
+}
 
 
 def checked_form(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[Form, int]:
     """The form of a valid call, and its number of groups."""
     a_shape, b_shape = a.shape, b.shape
-    form = (_PLAIN if offs is None else _RAGGED).get((len(a_shape), len(b_shape)))
+    form = (_PLAIN_FORMS if offs is None else RAGGED_FORMS).get((len(a_shape), len(b_shape)))
     if form is None:
         fix = "pass two 2-D or two 3-D tensors"
         if offs is not None:
@@ -94,3 +100,30 @@ def check_captures(captures: Sequence[Tensor], shape: Sequence[int], device: tor
                 f"the epilogue captures a tensor of shape {list(capture.shape)}, which does not "
                 f"broadcast to the product's {list(shape)}: make it [N], [M, 1] or [M, N]"
             )
+
+
+def check_not_sharded(tensors: Sequence[Tensor | None]) -> None:
+    for tensor in tensors:
+        if hasattr(tensor, "placements"):  # importing DTensor to ask would take a second
+            raise UnsupportedError(
+                "gemmtune's ops do not take a DTensor: "
+                "call them on its to_local(), or inside local_map"
+            )
+
+
+def check_arguments(a: object, b: object, offs: object, epilogue: object, kernel: object) -> None:
+    """That each argument is of the right kind."""
+    if not isinstance(a, Tensor) or not isinstance(b, Tensor):
+        kinds = f"{type(a).__name__} and {type(b).__name__}"
+        raise InputError(f"a and b are {kinds}: pass two tensors")
+    if offs is not None and not isinstance(offs, Tensor):
+        raise InputError(
+            f"offs is a {type(offs).__name__}: pass an int32 tensor, then the epilogue, if any"
+        )
+    if epilogue is not None and not callable(epilogue):
+        raise InputError(
+            f"the epilogue is a {type(epilogue).__name__}: "
+            "pass a function of the product, such as lambda acc: acc + bias"
+        )
+    if kernel is not None and kernel not in FAMILIES:
+        raise InputError(f"kernel is {kernel!r}: use {', '.join(FAMILIES)}, or None")

@@ -1,24 +1,221 @@
-"""`mm` and `grouped_mm`."""
+"""`mm` and `grouped_mm`: what stands between the user's arguments and the ops in `library.py`.
 
+Dynamo traces this file, so it keeps to plain Python and adds no guard on a size.
+"""
+
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from gemmtune.runtime.call import run
+from gemmtune.core import settings
+from gemmtune.core.errors import InputError, UnsupportedError
+from gemmtune.kernels.epilogue.trace import trace
+from gemmtune.kernels.layout import output_layout
+from gemmtune.runtime.backward import live_mask, padded
+from gemmtune.runtime.checks import (
+    INPUT_DTYPES,
+    PLAIN_TYPES,
+    check_arguments,
+    check_captures,
+    check_not_sharded,
+    checked_form,
+)
+from gemmtune.runtime.library import product
+from gemmtune.torch_compat import any_autocast, aten_grouped_mm, surely
+
+Function = Callable[..., Any]
+
+DISABLED = settings.disabled()  # read once: the environment is too slow to ask on every call
 
 
-def mm(a: Tensor, b: Tensor, epilogue: Any = None, *, kernel: str | None = None) -> Tensor:
-    assert epilogue is None
-    return run(a, b, None, "", (), (), kernel)[0]
+def mm(a: Tensor, b: Tensor, epilogue: Function | None = None, *, kernel: str | None = None) -> Any:
+    """`epilogue(a @ b)`, computed from the fp32 accumulator by the best known kernel.
+
+    `a` and `b` are 2-D or batched. `epilogue` is a plain function in torch ops, which may close
+    over tensors and return one tensor or a tuple. `kernel` forces a family of kernels.
+    """
+    check_arguments(a, b, None, epilogue, kernel)
+    if DISABLED:
+        return a @ b if epilogue is None else epilogue(a @ b)
+    if any_autocast():
+        a, b = _autocast(a), _autocast(b)
+    a_dims, b_dims = a.dim(), b.dim()
+    if a_dims != 2 or b_dims != 2:
+        if a_dims > 2 and b_dims == 2:
+            return _folded(a, b, epilogue, kernel)
+        a, b = _broadcast(a, b)
+    if epilogue is None:
+        return product(a, b, None, "", (), (), kernel)[0]
+    return _fused(a, b, None, epilogue, kernel)
 
 
 def grouped_mm(
     a: Tensor,
     b: Tensor,
     offs: Tensor | None = None,
-    epilogue: Any = None,
+    epilogue: Function | None = None,
     *,
     kernel: str | None = None,
-) -> Tensor:
-    assert epilogue is None
-    return run(a, b, offs, "", (), (), kernel)[0]
+) -> Any:
+    """One product for each group, as `torch._grouped_mm`, then `epilogue` as in `mm`.
+
+    `offs` holds each group's end as int32. It splits M of [M, K] x [G, K, N], N of
+    [G, M, K] x [K, N], or K of [M, K] x [K, N]; two 3-D tensors take none. Output past the last
+    offset is unspecified.
+    """
+    check_arguments(a, b, offs, epilogue, kernel)
+    if any_autocast():
+        a, b = _autocast(a), _autocast(b)
+    if DISABLED:
+        out = aten_grouped_mm(a, b, offs)
+        return out if epilogue is None else epilogue(out)
+    if offs is None:
+        return _stacked(a, b, epilogue, kernel)
+    if epilogue is None:
+        return product(a, b, offs, "", (), (), kernel)[0]
+    return _fused(a, b, offs, epilogue, kernel)
+
+
+def _autocast(operand: Tensor) -> Tensor:
+    kind = operand.device.type
+    if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
+        dtype = torch.get_autocast_dtype(kind)
+        if operand.dtype != dtype and operand.dtype in INPUT_DTYPES:
+            return operand.to(dtype)
+    return operand
+
+
+def _broadcast(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    if b.dim() == 3 and (a.dim() == 2 or (a.dim() == 3 and surely(a.shape[0] == 1))):
+        return a.expand(b.shape[0], -1, -1), b
+    if a.dim() == 3 and b.dim() == 3 and surely(b.shape[0] == 1):
+        return a, b.expand(a.shape[0], -1, -1)
+    return a, b
+
+
+def _trace(function: Function, shape: tuple[int, ...], a: Tensor, kernel: str | None) -> Any:
+    # Outside Dynamo, symbolic sizes come with a subclass: a fake tensor.
+    compiling = torch.compiler.is_dynamo_compiling() or type(a) not in PLAIN_TYPES
+    traced = trace(function, shape, a.dtype, a.device, compiling)
+    if traced[-1] and kernel is not None:
+        raise UnsupportedError(
+            f"kernel={kernel!r} cannot fuse this epilogue, because {traced[-1]}: "
+            "leave kernel out to run it unfused"
+        )
+    return traced
+
+
+def _packed(outs: list[Tensor], container: type | None) -> Any:
+    return outs[0] if container is None else container(outs)
+
+
+def _fused(
+    a: Tensor, b: Tensor, offs: Tensor | None, function: Function, kernel: str | None
+) -> Any:
+    a_shape, b_shape = a.shape, b.shape
+    if len(a_shape) < 2 or len(b_shape) < 2 or a.dtype not in INPUT_DTYPES:
+        checked_form(a, b, offs)  # raises; the other checks wait for the call path's cache
+    shape: tuple[int, ...] = (a_shape[-2], b_shape[-1])
+    if offs is None:
+        shape = (a_shape[0], *shape) if len(a_shape) == 3 else shape
+    elif len(a_shape) == len(b_shape):
+        shape = (offs.numel(), *shape)
+    text, captures, scalars, container, refusal = _trace(function, shape, a, kernel)
+    if refusal:
+        return _unfused(a, b, offs, function)
+    return _packed(product(a, b, offs, text, captures, scalars, kernel), container)
+
+
+def _unfused(a: Tensor, b: Tensor, offs: Tensor | None, function: Function) -> Any:
+    has_tail = offs is not None and a.dim() != b.dim()
+    out = product(a, b, offs, "", (), (), None, has_tail)[0]
+    result = function(out)
+    if offs is None or not has_tail:
+        return result
+    axis = 0 if b.dim() == 3 else 1
+
+    def masked(value: Any) -> Any:
+        """So that what comes back past the last offset reaches no captured tensor's gradient."""
+        if not (isinstance(value, Tensor) and value.requires_grad and value.dim() == 2):
+            return value
+        if not surely(value.shape[axis] == out.shape[axis]):
+            return value
+        return value.where(live_mask(out.shape, offs, "ragged_n" if axis else "ragged_m"), 0)
+
+    if type(result) is tuple or type(result) is list:
+        return type(result)([masked(value) for value in result])
+    return masked(result)
+
+
+def _stacked(a: Tensor, b: Tensor, function: Function | None, kernel: str | None) -> Any:
+    """3-D x 3-D is a batched product, except that torch pads its rows."""
+    if a.dim() != 3 or b.dim() != 3:
+        raise InputError(
+            f"a is {a.dim()}-D and b is {b.dim()}-D, and only two 3-D tensors need no offs: "
+            "pass each group's end, or use gemmtune.mm"
+        )
+    if function is not None:
+        return _fused(a, b, None, function, kernel)
+    out = product(a, b, None, "", (), (), kernel)[0]
+    n = out.shape[-1]
+    extra = output_layout("ragged_m", 1, 1, n, out.element_size())[1][0] - n
+    return out if extra == 0 else padded(out, extra)
+
+
+def _folded(a: Tensor, b: Tensor, function: Function | None, kernel: str | None) -> Any:
+    """[..., M, K] x [K, N]: as one matrix if that takes no copy, and otherwise as a batch."""
+    leading = a.shape[:-1]
+    shape = (*leading, b.shape[1])
+    text, captures, scalars, container, refusal = "", [], [], None, ""
+    if function is not None:
+        if a.dtype not in INPUT_DTYPES:
+            checked_form(a.flatten(0, -2), b, None)
+        text, captures, scalars, container, refusal = _trace(function, shape, a, kernel)
+        if refusal:
+            return function(_folded(a, b, None, None))
+        check_not_sharded(captures)
+        check_captures(captures, shape, a.device)
+    matrix = _as_matrix(a, leading)
+    flat = [_as_broadcast_matrix(capture, leading) for capture in captures]
+    kept = [capture for capture in flat if capture is not None]
+    if matrix is not None and len(kept) == len(flat):
+        outs = product(matrix, b, None, text, kept, scalars, kernel)
+        return _packed([out.view(shape) for out in outs], container)
+    if a.dim() == 3:
+        stack = b.expand(a.shape[0], -1, -1)
+        return _packed(product(a, stack, None, text, captures, scalars, kernel), container)
+    if matrix is not None and function is not None and kernel is None:
+        return function(_folded(a, b, None, None))
+    raise UnsupportedError(
+        f"a is {a.dim()}-D, and its leading axes, or a captured tensor's, do not flatten without a "
+        "copy: reshape them to 2-D or 3-D first"
+    )
+
+
+def _as_matrix(tensor: Tensor, leading: Sequence[int]) -> Tensor | None:
+    """A view with the leading axes as one, if there is such a view."""
+    expected = None
+    for axis in range(len(leading) - 1, -1, -1):
+        size, stride = tensor.shape[axis], tensor.stride(axis)
+        if surely(size == 0):
+            break
+        if not surely(size == 1):
+            if expected is not None and not surely(stride == expected):
+                return tensor.flatten(0, -2) if tensor.is_contiguous() else None
+            expected = size * stride
+    return tensor.view(math.prod(leading), tensor.shape[-1])
+
+
+def _as_broadcast_matrix(capture: Tensor, leading: Sequence[int]) -> Tensor | None:
+    if capture.dim() < 2:
+        return capture
+    sizes = capture.shape[:-1]
+    if all(surely(size == 1) for size in sizes):
+        return capture.view(capture.shape[-1])
+    own = (1,) * (len(leading) - len(sizes)) + tuple(sizes)
+    if all(surely(size == wanted) for size, wanted in zip(own, leading, strict=True)):
+        return _as_matrix(capture, sizes)
+    return None

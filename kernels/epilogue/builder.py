@@ -1,0 +1,106 @@
+"""Writing an epilogue graph as arithmetic."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gemmtune.core.dtypes import Dtype
+from gemmtune.core.epilogue import Capture, Epilogue, Node, Output
+
+
+class Builder:
+    """A growing list of nodes, in which equal ones are shared."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._places: dict[str, int] = {}
+
+    def add(self, node: Node) -> "Value":
+        place = self._places.setdefault(repr(node), len(self.nodes))  # 0.0 == -0.0, but not in text
+        if place == len(self.nodes):
+            self.nodes.append(node)
+        return Value(self, place)
+
+    def value(self, operand: "Operand") -> "Value":
+        if isinstance(operand, Value):
+            return operand
+        return self.add(Node("constant", value=float(operand)))
+
+    def apply(self, op: str, *operands: "Operand") -> "Value":
+        return self.add(Node(op, tuple(self.value(operand).place for operand in operands)))
+
+    def needed(self, values: Sequence["Value"]) -> list[int]:
+        """The places of the nodes that these values depend on, in order."""
+        live = {value.place for value in values}
+        for place in reversed(range(len(self.nodes))):
+            if place in live:
+                live.update(self.nodes[place].args)
+        return sorted(live)
+
+    def finish(
+        self, outputs: Sequence[tuple["Value", Dtype]], captures: Sequence[Capture], scalars: int
+    ) -> Epilogue:
+        """The graph of these outputs, with no node that they do not need."""
+        places = self.needed([value for value, _ in outputs])
+        moved = {old: new for new, old in enumerate(places)}
+        nodes = [self.nodes[place] for place in places]
+        return Epilogue(
+            tuple(dataclasses.replace(n, args=tuple(moved[arg] for arg in n.args)) for n in nodes),
+            tuple(Output(moved[value.place], dtype) for value, dtype in outputs),
+            tuple(captures),
+            scalars,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A node. Operators add nodes, and `x("exp")` applies any other op to it."""
+
+    builder: Builder
+    place: int
+
+    @property
+    def node(self) -> Node:
+        return self.builder.nodes[self.place]
+
+    def __call__(self, op: str, *others: "Operand") -> "Value":
+        return self.builder.apply(op, self, *others)
+
+    def where(self, if_true: "Operand", if_false: "Operand") -> "Value":
+        return self("where", if_true, if_false)
+
+    def __add__(self, other: "Operand") -> "Value":
+        return self("add", other)
+
+    def __sub__(self, other: "Operand") -> "Value":
+        return self("sub", other)
+
+    def __rsub__(self, other: float) -> "Value":
+        return self.builder.apply("sub", other, self)
+
+    def __mul__(self, other: "Operand") -> "Value":
+        return self if other == 1 else self("mul", other)
+
+    def __truediv__(self, other: "Operand") -> "Value":
+        return self if other == 1 else self("div", other)
+
+    def __rtruediv__(self, other: float) -> "Value":
+        return self.builder.apply("div", other, self)
+
+    def __neg__(self) -> "Value":
+        return self("neg")
+
+    def __lt__(self, other: "Operand") -> "Value":
+        return self("lt", other)
+
+    def __le__(self, other: "Operand") -> "Value":
+        return self("le", other)
+
+    def __gt__(self, other: "Operand") -> "Value":
+        return self.builder.apply("lt", other, self)
+
+    def __ge__(self, other: "Operand") -> "Value":
+        return self.builder.apply("le", other, self)
+
+
+Operand = Value | float

@@ -1,0 +1,177 @@
+"""The parts of the backward pass that are not products. They take symbolic sizes too."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmtune.core.keys import canonical_json
+from gemmtune.core.problem import Form, Site
+from gemmtune.kernels.contract import Operands
+from gemmtune.kernels.epilogue.derivative import Derivative, derive, with_product
+from gemmtune.kernels.epilogue.evaluate import evaluate
+from gemmtune.kernels.layout import DTYPE_NAMES, output_layout
+from gemmtune.kernels.tl.launch import Finish
+from gemmtune.runtime.checks import PLAIN_TYPES
+from gemmtune.runtime.devices import loading_on, model_of
+from gemmtune.runtime.sites import captured_layout, graph_of, interned_site
+from gemmtune.torch_compat import ops_are_watched, surely
+
+
+@dataclass(frozen=True)
+class Saving:
+    """What a forward call runs and keeps, for the gradients `wanted` of product and captures."""
+
+    epilogue: str  # with the product as one more output, if it is needed
+    user_outputs: int
+    wanted: tuple[bool, ...]
+    product_output: int | None = None
+    reads: tuple[int, ...] = ()
+
+    def kept(self, outs: Sequence[Tensor], captures: Sequence[Tensor]) -> list[Tensor | None]:
+        """The product and the captured tensors, with `None` for those that are not read."""
+        product = None if self.product_output is None else outs[self.product_output]
+        return [product, *[c if 1 + i in self.reads else None for i, c in enumerate(captures)]]
+
+
+@functools.lru_cache(maxsize=1024)
+def saving_for(epilogue: str, dtype: torch.dtype, wanted: tuple[bool, ...]) -> Saving:
+    if not epilogue:
+        return Saving("", 1, wanted)
+    graph = graph_of(epilogue)
+    given = tuple(output.dtype != "bool" for output in graph.outputs)
+    reads = _derivative(epilogue, dtype, given, wanted, False)[0].reads
+    if 0 not in reads:  # such as a bias or a residual
+        return Saving(epilogue, len(given), wanted, None, reads)
+    extended, output = with_product(graph, DTYPE_NAMES[dtype])
+    return Saving(canonical_json(extended), len(given), wanted, output, reads)
+
+
+@functools.lru_cache(maxsize=1024)
+def _derivative(
+    epilogue: str,
+    dtype: torch.dtype,
+    given: tuple[bool, ...],
+    wanted: tuple[bool, ...],
+    masked: bool,
+) -> tuple[Derivative, str]:
+    derivative = derive(graph_of(epilogue), DTYPE_NAMES[dtype], given, wanted, masked)
+    return derivative, canonical_json(derivative.graph)
+
+
+def through_epilogue(
+    saving: Saving,
+    dtype: torch.dtype,
+    kept: Sequence[Tensor | None],
+    grads: Sequence[Tensor | None],
+    scalars: Sequence[float],
+    capture_shapes: Sequence[Sequence[int]],
+    ragged_form: Form | None,
+    offs: Tensor | None,
+    family: str | None,
+) -> list[Tensor | None]:
+    """The gradients of the product and of each captured tensor."""
+    given = tuple(grad is not None for grad in grads)
+    masked = ragged_form in ("ragged_m", "ragged_n")
+    derivative, text = _derivative(saving.epilogue, dtype, given, saving.wanted, masked)
+    values: list[Any] = [*kept, *grads, None]
+    if derivative.graph is not None:
+        if len(values) - 1 in derivative.reads:
+            assert offs is not None
+            values[-1] = live_mask(values[derivative.reads[0]].shape, offs, ragged_form)
+        source, *captures = (values[number] for number in derivative.reads)
+        if _can_fuse(source, captures, family):
+            values += _fused(text, source, captures, scalars, ragged_form)
+        else:
+            values += evaluate(derivative.graph, source.float(), captures, scalars)
+    grad, *terms = (None if number is None else values[number] for number in derivative.results)
+    pairs = zip(terms, capture_shapes, strict=True)
+    return [grad, *[None if term is None else _sum_to(term, shape) for term, shape in pairs]]
+
+
+def live_mask(shape: Sequence[int], offs: Tensor, form: Form | None) -> Tensor:
+    """True before the last offset: a column for ragged M, and a row for ragged N."""
+    end = offs[-1] if offs.shape[0] else 0
+    live = torch.arange(shape[0 if form == "ragged_m" else 1], device=offs.device) < end
+    return live[:, None] if form == "ragged_m" else live
+
+
+def _sum_to(term: Tensor, shape: Sequence[int]) -> Tensor:
+    extra = term.dim() - len(shape)
+    axes = [*range(extra), *[extra + i for i, size in enumerate(shape) if surely(size == 1)]]
+    if not axes:
+        return term
+    total = term.sum(axes, keepdim=True)
+    return total.squeeze(tuple(range(extra))) if extra else total
+
+
+def _can_fuse(source: Tensor, captures: Sequence[Tensor], family: str | None) -> bool:
+    """Otherwise torch ops do it, which a compiler can fuse and autograd can differentiate."""
+    if ops_are_watched() or torch.is_grad_enabled():
+        return False
+    if any(type(tensor) not in PLAIN_TYPES for tensor in (source, *captures)):
+        return False
+    if not (source.is_cuda or (source.is_cpu and family == "triton")) or source.numel() == 0:
+        return False
+    m, n = source.shape[-2:]
+    *groups, row, column = source.stride()
+    aligned = source.data_ptr() % 16 == 0 and row * source.itemsize % 16 == 0
+    return column == 1 and groups in ([], [m * row]) and (aligned or n % 8 != 0)
+
+
+def _fused(
+    text: str,
+    source: Tensor,
+    captures: Sequence[Tensor],
+    scalars: Sequence[float],
+    ragged_form: Form | None,
+) -> list[Tensor]:
+    m, n = source.shape[-2:]
+    groups = source.shape[0] if source.dim() == 3 else 1
+    extents, aligned = captured_layout(captures, m, n)
+    # Of this site only the layout of the outputs matters, so it leaves out what varies.
+    fields: tuple[Any, ...] = ("batched" if source.dim() == 3 else "dense", None, n, 1)
+    if ragged_form is not None:
+        fields = ("ragged_k", 1, n, None) if source.dim() == 3 else ("ragged_m", None, n, 1)
+    fields = (fields[0], DTYPE_NAMES[source.dtype], *fields[1:], groups, "k", "k", aligned)
+    finish = _finish(interned_site(fields, text, extents), source.device)
+    # Autograd has made the gradients' device current.
+    return finish(source, 1, Operands(source, source, None, captures, scalars), torch.empty_strided)
+
+
+@functools.lru_cache(maxsize=1024)
+def _finish(site: Site, device: torch.device) -> Finish:
+    with loading_on(device):
+        return Finish(site, model_of(device), site.dtype)
+
+
+def is_transposed(operand: Tensor) -> bool:
+    """Whether a matrix is stored column by column."""
+    if surely(operand.shape[-2] == 1):
+        return not surely(operand.stride(-1) == 1) and not surely(operand.shape[-1] == 1)
+    unit_rows = surely(operand.stride(-2) == 1)
+    return unit_rows and (surely(operand.shape[-1] == 1) or not surely(operand.stride(-1) == 1))
+
+
+def as_operand(grad: Tensor, ragged: bool) -> Tensor:
+    """An incoming gradient in a layout that the fast kernels take. That of a sum has no strides."""
+    strides = grad.stride()
+    usable = surely(strides[-1] == 1) or (not ragged and surely(strides[-2] == 1))
+    usable = usable and not any(surely(stride == 0) for stride in strides)
+    if usable and not (ragged and surely(strides[-2] * grad.itemsize % 16 != 0)):
+        return grad
+    if not ragged:
+        return grad.clone(memory_format=torch.contiguous_format)
+    n = grad.shape[-1]
+    row = output_layout("ragged_m", 1, 1, n, grad.itemsize)[1][0]
+    return padded(grad, row - n)
+
+
+def padded(matrix: Tensor, extra: int) -> Tensor:
+    """A row-major copy with `extra` unused elements after each row."""
+    if surely(extra == 0):
+        return matrix.clone(memory_format=torch.contiguous_format)
+    return torch.nn.functional.pad(matrix, (0, extra)).contiguous().narrow(-1, 0, matrix.shape[-1])

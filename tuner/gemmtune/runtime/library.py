@@ -1,0 +1,177 @@
+"""The ops as torch sees them, `gemmtune::mm` and `gemmtune::grouped_mm`, and their autograd.
+
+An op is opaque, and picks its kernel when it is called. It carries its epilogue as JSON, and
+returns a list with one tensor for each of the epilogue's outputs.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import flop_counter
+
+from gemmtune.runtime import backward
+from gemmtune.runtime.call import checked_call, empty_outputs, graph_for, run
+from gemmtune.runtime.checks import PLAIN_TYPES, RAGGED_FORMS, check_not_sharded
+from gemmtune.torch_compat import (
+    below_autograd,
+    dispatch_modes,
+    forward_ad_is_on,
+    hidden_from_dynamo,
+    ops_are_watched,
+)
+
+_library = torch.library.Library("gemmtune", "DEF")
+_COMMON = "str epilogue, Tensor[] captures, float[] scalars, str? kernel"
+_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+_library.define(f"mm(Tensor a, Tensor b, {_COMMON}) -> Tensor[]", tags=_TAGS)
+_library.define(
+    f"grouped_mm(Tensor a, Tensor b, Tensor offs, {_COMMON}, bool zero_tail) -> Tensor[]",
+    tags=_TAGS,
+)
+_mm, _grouped_mm = torch.ops.gemmtune.mm.default, torch.ops.gemmtune.grouped_mm.default
+
+
+def product(
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None,
+    epilogue: str,
+    captures: Sequence[Tensor],
+    scalars: Sequence[float],
+    kernel: str | None,
+    zero_tail: bool = False,
+) -> list[Tensor]:
+    """One of the ops, by the shortest way that nothing in torch can tell from the dispatcher."""
+    if _needs_dispatcher(a, b, offs, captures):
+        check_not_sharded([a, b, offs, *captures])
+        return _dispatch(a, b, offs, epilogue, captures, scalars, kernel, zero_tail)
+    if _needs_autograd(a, b, captures):
+        return _with_autograd(a, b, offs, epilogue, captures, scalars, kernel, zero_tail)
+    return run(a, b, offs, epilogue, captures, scalars, kernel, zero_tail)
+
+
+def _needs_dispatcher(
+    a: Tensor, b: Tensor, offs: Tensor | None, captures: Sequence[Tensor]
+) -> bool:
+    if ops_are_watched() or type(a) not in PLAIN_TYPES or type(b) not in PLAIN_TYPES:
+        return True
+    for capture in captures:
+        if type(capture) not in PLAIN_TYPES:
+            return True
+    return offs is not None and type(offs) not in PLAIN_TYPES
+
+
+def _needs_autograd(a: Tensor, b: Tensor, captures: Sequence[Tensor]) -> bool:
+    if torch.is_grad_enabled():
+        if a.requires_grad or b.requires_grad:
+            return True
+        for capture in captures:
+            if capture.requires_grad:
+                return True
+    return forward_ad_is_on()  # autograd refuses a tangent, where we would silently drop it
+
+
+def _dispatch(a: Tensor, b: Tensor, offs: Tensor | None, *options: Any) -> list[Tensor]:
+    epilogue, captures, scalars, kernel, zero_tail = options
+    if offs is None:
+        return _mm(a, b, epilogue, list(captures), list(scalars), kernel)
+    return _grouped_mm(a, b, offs, epilogue, list(captures), list(scalars), kernel, zero_tail)
+
+
+def _without_autograd(a: Tensor, b: Tensor, offs: Tensor | None, *options: Any) -> list[Tensor]:
+    if not _needs_dispatcher(a, b, offs, options[1]):
+        return run(a, b, offs, *options)
+    with below_autograd():
+        return _dispatch(a, b, offs, *options)
+
+
+def _with_autograd(a: Tensor, b: Tensor, offs: Tensor | None, *options: Any) -> list[Tensor]:
+    epilogue, captures, *rest = options
+    wanted = (a.requires_grad or b.requires_grad, *[c.requires_grad for c in captures])
+    saving = backward.saving_for(epilogue, a.dtype, wanted)
+    outs = _Product.apply(a, b, offs, (saving, *rest), *captures)
+    return list(outs[: saving.user_outputs])
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, offs: Tensor | None, options: Any, *captures: Tensor
+    ) -> tuple[Tensor, ...]:
+        saving, scalars, kernel, zero_tail = ctx.options = options
+        outs = _without_autograd(a, b, offs, saving.epilogue, captures, scalars, kernel, zero_tail)
+        ctx.set_materialize_grads(False)
+        ctx.form = None if offs is None else RAGGED_FORMS[a.dim(), b.dim()]
+        ctx.transposed = backward.is_transposed(a), backward.is_transposed(b)
+        ctx.shapes = [capture.shape for capture in captures]
+        ctx.dtype = a.dtype
+        needs_a, needs_b = ctx.needs_input_grad[:2]
+        kept = saving.kept(outs, captures)
+        ctx.save_for_backward(a if needs_b else None, b if needs_a else None, offs, *kept)
+        return tuple(outs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        saving, scalars, kernel, _ = ctx.options
+        a, b, offs, *kept = ctx.saved_tensors
+        grad, capture_grads = grads[0], []
+        if saving.epilogue:
+            grad, *capture_grads = backward.through_epilogue(
+                saving, ctx.dtype, kept, grads, scalars, ctx.shapes, ctx.form, offs, kernel
+            )
+
+        def multiply(x: Tensor, y: Tensor, transposed: bool) -> Tensor:
+            """`x @ y`, laid out like its operand, so that `.grad` takes it with no copy."""
+            if transposed:
+                return product(y.mT, x.mT, offs, "", (), (), kernel, True)[0].mT
+            return product(x, y, offs, "", (), (), kernel, True)[0]
+
+        grad_a = grad_b = None
+        if grad is not None and (a is not None or b is not None):
+            grad = backward.as_operand(grad, ragged=offs is not None)
+            grad_a = None if b is None else multiply(grad, b.mT, ctx.transposed[0])
+            grad_b = None if a is None else multiply(a.mT, grad, ctx.transposed[1])
+        return grad_a, grad_b, None, None, *capture_grads
+
+
+def _autograd_kernel(a: Tensor, b: Tensor, offs: Tensor | None, *options: Any) -> list[Tensor]:
+    if _needs_autograd(a, b, options[1]):
+        return _with_autograd(a, b, offs, *options)
+    return _without_autograd(a, b, offs, *options)
+
+
+def _fake_kernel(a: Tensor, b: Tensor, offs: Tensor | None, *options: Any) -> list[Tensor]:
+    epilogue, captures = options[:2]
+    form, groups = checked_call(a, b, offs, epilogue, captures)
+    return empty_outputs(form, groups, a, b, graph_for(epilogue, a.dtype))
+
+
+def _flops(a_shape: Sequence[int], b_shape: Sequence[int], *args: Any, **kwargs: Any) -> int:
+    """The host cannot see the offsets, so rows past the last one count too."""
+    batch = a_shape[0] if len(a_shape) == len(b_shape) == 3 else 1
+    return 2 * batch * a_shape[-2] * a_shape[-1] * b_shape[-1]
+
+
+def _for_mm(kernel: Any) -> Any:
+    return lambda a, b, *options: kernel(a, b, None, *options, False)
+
+
+def _register() -> None:
+    for name, adapt in (("mm", _for_mm), ("grouped_mm", lambda kernel: kernel)):
+        # After a graph break, Dynamo would go on to trace the frames that an op's call makes.
+        _library.impl(name, hidden_from_dynamo(adapt(run)), "CompositeExplicitAutograd")
+        _library.impl(name, hidden_from_dynamo(adapt(_autograd_kernel)), "Autograd")
+        torch.library.register_fake(f"gemmtune::{name}", adapt(_fake_kernel), lib=_library)
+    packets = [torch.ops.gemmtune.mm, torch.ops.gemmtune.grouped_mm]
+    flop_counter.register_flop_formula(packets)(_flops)
+    # The first call imports this module, and a counter that is running has copied the formulas.
+    for mode in dispatch_modes():
+        counter = getattr(mode, "counter", None)
+        if isinstance(counter, flop_counter.FlopCounterMode):
+            for packet in packets:
+                counter.flop_registry.setdefault(packet, flop_counter.flop_registry[packet])
+
+
+_register()
