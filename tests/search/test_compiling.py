@@ -1,4 +1,5 @@
 import math
+import threading
 import time
 
 import pytest
@@ -49,13 +50,19 @@ def test_a_shared_binary_is_compiled_once(store, task, planted):
 def test_slow_compiles_do_not_hold_up_another_family(store, task, planted):
     quick = planted(*(config(copy=copy) for copy in range(10)))
     slow = planted(*(config(copy=copy) for copy in range(10)), name="slow.kernel", compile_s=600)
-    with Tuner(store, "cpu", kernels=[quick, slow]) as tuner:
+    seen, stop = [], threading.Event()
+
+    def stop_after_ten(trial):
+        seen.append(trial)
+        if len(seen) == 10:
+            stop.set()
+
+    with Tuner(store, "cpu", kernels=[quick, slow], on_trial=stop_after_ten) as tuner:
         tuner.prefetch([task, synthetic_task(task.problem.site, 60)])
-        result = tuner.tune(task, 6)
-    trials = store.trials(task.problem, tuner.target)
-    assert len({trial.candidate for trial in trials}) == 10
-    assert result.promoted
-    assert result.elapsed_s < Limits().compile_s
+        assert tuner.tune(task, 100, stop).outcomes == {"ok": 10}
+        # The slow compile is still running, and neither the budget nor the final test waits for it.
+        result = tuner.tune(task, 0.5)
+    assert (result.promoted, set(result.outcomes)) == (True, {"ok"})
     assert len(slow.logged("compile")) == 1
 
 

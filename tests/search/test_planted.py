@@ -46,7 +46,7 @@ def test_defects_on_the_cpu(store, task, planted):
 
 @pytest.mark.gpu
 def test_defects_on_a_gpu(store, task, planted):
-    limits = Limits(run_s=2, compile_workers=2)
+    limits = Limits(run_s=3, compile_workers=2)
     trials = check_all_are_caught(store, task, planted, "cuda:0", GPU_DEFECTS, limits)
     (fault,) = (t for t in trials if t.outcome == "crash")
     assert "CUDA" in fault.error

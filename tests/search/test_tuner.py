@@ -27,7 +27,7 @@ def test_the_built_in_kernels_tune_on_the_cpu(store, task):
             assert result.promoted, result.error
             assert store.winner(small.problem, tuner.target) == result.winner
             assert store.trials(small.problem, tuner.target) == seen
-            assert result.outcomes == {"ok": len(seen)}
+            assert result.outcomes == {"ok": len(seen)}, [trial.error for trial in seen]
             assert {trial.candidate.family for trial in seen} == {"library", "triton"}
     assert not tuner.target.device.is_gpu
 

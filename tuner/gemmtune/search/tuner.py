@@ -91,6 +91,9 @@ class Tuner:
     def tune(self, task: Task, budget_s: float, stop: threading.Event | None = None) -> Result:
         """Search for `budget_s` seconds, then run the final test and promote its winner.
 
+        The budget starts once the inputs are on the device. The library and the default are
+        measured even if they overrun it.
+
         Setting `stop` abandons the task after the trial in hand, with no final test and no winner.
         Its trials are kept, so tuning it again resumes.
         """
