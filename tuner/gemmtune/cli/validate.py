@@ -175,8 +175,9 @@ def _finish(report: Report, as_json: bool) -> int:
     if as_json:
         print_json(to_data(report))
     else:
-        rows = [(check.name, check.status, check.detail) for check in report.checks]
-        print_table(("check", "result", "detail"), rows)
+        width = max(len(check.name) for check in report.checks)
+        for check in report.checks:
+            print_line(f"{check.status:7}  {check.name:{width}}  {check.detail}")
         print_line()
         for warning in report.warnings:
             print_line(f"Warning: {warning}")

@@ -95,8 +95,8 @@ def _check_memory(model: Model, tokens: int, placement: Placement) -> None:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if needed > memory:
         raise InputError(
-            f"{model.name} needs at least {needed / 2**30:.0f} GiB on {placement.devices[0]}, which "
-            f"has {memory / 2**30:.0f} GiB: use fewer tokens or ranks, or a smaller model"
+            f"{model.name} needs at least {needed / 2**30:.0f} GiB on {placement.devices[0]}, "
+            f"which has {memory / 2**30:.0f} GiB: use fewer tokens or ranks, or a smaller model"
         )
 
 

@@ -30,12 +30,12 @@ def placement_of(weight: str) -> tuple[Placement, ...]:
 def make_layer(
     model: Model, mesh: DeviceMesh, weights: list[str], as_op: bool
 ) -> Callable[..., Any]:
-    """`layer(x, bias, capacity, *weights) -> (y, expert ids)`, all of them DTensors.
+    """`layer(x, router, bias, capacity, *other weights) -> (y, expert ids)`, all DTensors.
 
     `bias` steers the choice of experts, and `capacity` is the most rows that each rank accepts.
     """
     region = functools.partial(_region, model.top_k, model.gated, mesh)
-    inputs = (SHARDED, REPLICATED, SHARDED, *map(placement_of, weights))
+    inputs = (SHARDED, REPLICATED, REPLICATED, SHARDED, *map(placement_of, weights[1:]))
     gradients = tuple(PARTIAL if placement == REPLICATED else placement for placement in inputs)
     if not as_op:
         return local_map(region, (SHARDED, SHARDED), inputs, gradients, mesh)
@@ -56,13 +56,14 @@ def _region(
     gated: bool,
     mesh: DeviceMesh,
     x_TH: Tensor,
+    router: Tensor,
     bias_E: Tensor,
     capacity: Tensor,
-    router: Tensor,
     gate_up: Tensor,
     down: Tensor,
     *shared: Tensor,
 ) -> tuple[Tensor, Tensor]:
+    # As a higher-order op, the region must first use its tensors in the order of its arguments.
     group, world = mesh.get_group(), mesh.size()
     scores_TE = torch.sigmoid(x_TH.float() @ router.float().mT)
     ids_TK = (scores_TE.detach() + bias_E).topk(top_k).indices
@@ -83,15 +84,20 @@ def _region(
     rows_SH = x_TH.repeat_interleave(top_k, dim=0)[order_S]
     rows_RH = _transpose_runs(all_to_all(rows_SH, received, sent, group), received_WL)
     offs_L = received_WL.sum(0).cumsum(0).int()
-    inner = _activation(grouped_mm(rows_RH, gate_up.mT, offs_L), gated)
-    rows_RH = _transpose_runs(grouped_mm(inner, down.mT, offs_L), received_WL.mT)
+    inner = _activation(grouped_mm(rows_RH, _right(gate_up), offs_L), gated)
+    rows_RH = _transpose_runs(grouped_mm(inner, _right(down), offs_L), received_WL.mT)
     rows_SH = all_to_all(rows_RH, sent, received, group)
     runtime_check(rows_SH.shape[0] == order_S.shape[0])
 
     y_TH = combine(rows_SH[order_S.argsort()], gates_TK)
     if shared:
-        y_TH = y_TH + mm(_activation(mm(x_TH, shared[0].mT), gated), shared[1].mT)
+        y_TH = y_TH + mm(_activation(mm(x_TH, _right(shared[0])), gated), _right(shared[1]))
     return y_TH.to(x_TH.dtype), ids_TK
+
+
+def _right(weight: Tensor) -> Tensor:
+    """Dynamo would take `weight.mT` outside a higher-order op, and pass it in as a new input."""
+    return weight.transpose(-2, -1)
 
 
 def combine(rows_SH: Tensor, gates_TK: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The whole layer in one process, in fp32, one expert at a time. It shares no code with the layer."""
+"""The whole layer in one process, in fp32, expert by expert. It shares no code with the layer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

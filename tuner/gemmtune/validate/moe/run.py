@@ -114,7 +114,8 @@ class _Trainer:
     def _forward(self, x: Tensor, bias: Tensor, capacity: int) -> tuple[DTensor, DTensor, DTensor]:
         leaf = self._placed(x, SHARDED).requires_grad_()
         limits = self._placed(torch.full((self._rank.world,), capacity, device=x.device), SHARDED)
-        y, ids = self._layer(leaf, self._placed(bias, REPLICATED), limits, *self._weights.values())
+        router, *others = self._weights.values()
+        y, ids = self._layer(leaf, router, self._placed(bias, REPLICATED), limits, *others)
         return leaf, y, ids
 
     def _step(self, index: int) -> Step:
@@ -129,7 +130,7 @@ class _Trainer:
         gradients |= {key: _local_gradient(weight) for key, weight in self._weights.items()}
 
         rank.stage(f"checking {name}")
-        ids = torch.cat(rank.gather(my_ids.to_local().cpu())).to(rank.device)
+        ids = self._gathered(my_ids)
         outcomes = []
 
         def compare(weight: str, expert: int | None, expected: Tensor) -> None:
@@ -147,14 +148,20 @@ class _Trainer:
             worst = outcome.then(worst)
         self._optimizer.step()
         self._optimizer.zero_grad()
-        rows = torch.bincount(ids.flatten(), minlength=model.experts).tolist()
         return Step(
-            tuple(rows[self._experts.start : self._experts.stop]),
+            self._rows(ids),
             len(self._layer.graphs),
             _misrouted(ids[self._mine], expected.scores + bias),
             self._compare_outputs(y.detach().to_local(), expected, ids[self._mine]),
             worst,
         )
+
+    def _gathered(self, ids: DTensor) -> Tensor:
+        return torch.cat(self._rank.gather(ids.to_local().cpu())).to(self._rank.device)
+
+    def _rows(self, ids: Tensor) -> tuple[int, ...]:
+        counts = torch.bincount(ids.flatten(), minlength=self._experts.stop)
+        return tuple(counts[self._experts.start : self._experts.stop].tolist())
 
     def _compare(self, what: str, got: Tensor, expected: Tensor) -> Outcome:
         errors = row_errors(got, expected)
@@ -178,11 +185,13 @@ class _Trainer:
         return Outcome(outcome.error, fault)
 
     def _violate(self) -> str | None:
-        """Every rank breaks its capacity, so that none is left waiting in a collective."""
+        """Every rank gets one row too many, so that none is left waiting in a collective."""
         self._rank.stage(f"breaking a size check (local_map {self._region})")
         x, _, bias = self._batch(0)
+        ids = self._forward(x, bias, len(x) * self._job.model.top_k)[2]
+        rows = sum(self._rows(self._gathered(ids)))
         try:
-            self._forward(x, bias, -1)
+            self._forward(x, bias, rows - 1)
         except RuntimeError as error:
             if not re.search(r"\bu\d+\b", str(error)):
                 raise
