@@ -40,8 +40,9 @@ def test_a_job_is_tuned_and_shows_everywhere(daemon, tuner):
     assert (metrics["jobs", "done"], metrics["queue_depth",]) == (1, 0)
 
 
-def test_a_bare_problem_is_a_job_and_may_carry_a_budget(daemon):
-    job = daemon.ended(daemon.submit({**PROBLEM, "budget": 3}))
+@pytest.mark.parametrize("budget", [3, "3.0"])
+def test_a_bare_problem_is_a_job_and_may_carry_a_budget(daemon, budget):
+    job = daemon.ended(daemon.submit({**PROBLEM, "budget": budget}))
     site = job["results"][0]["task"]["problem"]["site"]
     assert (job["budget_s"], site["groups"], site["n"], site["k"]) == (3, 64, 2816, 2048)
 

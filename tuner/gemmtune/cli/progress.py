@@ -81,7 +81,7 @@ def _cpu_notice(job: JobDetail) -> str:
     shrunk = f" Sizes were shrunk to at most {LIMITS}." if job.shrunk else ""
     return (
         f"No GPU: this ran on the CPU, with Triton interpreted.{shrunk} "
-        "These results are never served to a GPU."
+        "The times say nothing about a GPU, and the winners are never served to one."
     )
 
 

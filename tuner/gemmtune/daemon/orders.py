@@ -1,5 +1,6 @@
 """A job as it is asked for: the body of `POST /v1/jobs`, checked and planned."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 from typing import Any
@@ -63,6 +64,9 @@ def checked_budget(value: object) -> float | None:
     """A job's seconds, or `None` for the default."""
     if value is None:
         return None
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            value = float(value)
     if (
         isinstance(value, bool)
         or not isinstance(value, int | float)
