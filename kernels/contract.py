@@ -1,7 +1,7 @@
 """The contract that every kernel meets. `registry.py` lists the kernels that do."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -90,6 +90,10 @@ class Kernel(abc.ABC):
     @abc.abstractmethod
     def default(self, site: Site, rows: int, device: Device) -> Config:
         """The config to run untuned. Over all row counts, a site has only a few."""
+
+    def binary_key(self, site: Site, config: Config, device: Device) -> Hashable:
+        """Equal for the sites and configs that `compile` serves with one binary."""
+        return site, tuple(sorted(config.items()))
 
     @abc.abstractmethod
     def compile(self, site: Site, config: Config, device: Device) -> Resources:

@@ -26,3 +26,9 @@ def output_layout(
     if form == "batched" or form == "ragged_k":
         return (groups, m, n), (m * row, row, 1)
     return (m, n), (row, 1)
+
+
+def capture_strides(capture: torch.Tensor) -> list[int]:
+    """Between groups, rows and columns; 0 along an axis that is broadcast."""
+    steps = zip(capture.shape, capture.stride(), strict=True)
+    return [0, 0, 0, *[stride if size > 1 else 0 for size, stride in steps]][-3:]

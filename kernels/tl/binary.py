@@ -1,22 +1,15 @@
-"""Compiles an entry with no GPU, into a cache that any number of processes may share."""
+"""Compiles an entry with no GPU."""
 
-import contextlib
-import dataclasses
-import hashlib
 import importlib
-import json
-import os
 import re
-import subprocess
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from gemmtune.core.errors import CompileError
 from gemmtune.core.keys import content_key
-from gemmtune.core.settings import cache_directory
+from gemmtune.kernels.cache import Compiled, cached
 from gemmtune.kernels.contract import Resources
+from gemmtune.kernels.cubin import register_use
 from gemmtune.kernels.source import source_digest, triton_version
 from gemmtune.kernels.tl.codegen import epilogue_function
 from gemmtune.kernels.tl.signature import Argument, Entry, leaves
@@ -77,13 +70,8 @@ def device_function(entry: Entry) -> Any:
 def binary_for(entry: Entry, arch: int) -> Binary:
     """From the cache, or compiled into it."""
     key = content_key((entry, arch, triton_version(), source_digest(*GEMM_SOURCES)))
-    path = cache_directory() / "triton" / f"{key}.bin"
-    binary = _read(path)
-    if binary is None:
-        binary = _extract(compile_entry(entry, arch))
-        with contextlib.suppress(OSError):  # a full or read-only cache only costs time
-            _write(path, binary)
-    return binary
+    facts, cubin = cached("triton", key, lambda: _extract(compile_entry(entry, arch)))
+    return Binary(**facts, cubin=cubin)
 
 
 def compile_entry(entry: Entry, arch: int) -> Any:
@@ -120,7 +108,7 @@ def _types(tree: Any) -> Any:
     return tree.type if isinstance(tree, Argument) else tuple(_types(branch) for branch in tree)
 
 
-def _extract(compiled: Any) -> Binary:
+def _extract(compiled: Any) -> Compiled:
     meta = compiled.metadata
     if meta.global_scratch_size or meta.profile_scratch_size or meta.num_ctas != 1:
         raise CompileError("the kernel wants scratch memory or a cluster, which is not provided")
@@ -128,55 +116,16 @@ def _extract(compiled: Any) -> Binary:
     assert header is not None
     parameters = re.findall(r"\.[bfsu](\d+) [^,\[]*(?:\[(\d+)\])?", header.group(1))
     cubin = compiled.asm["cubin"]
-    registers, spill_bytes = _register_use(cubin)
-    return Binary(
-        meta.name,
-        32 * meta.num_warps,
-        meta.shared,
-        registers,
-        spill_bytes,
-        [int(bits) // 8 * int(count or 1) for bits, count in parameters],
-        [
+    registers, spill_bytes = register_use(cubin)
+    return {
+        "name": meta.name,
+        "threads": 32 * meta.num_warps,
+        "shared_bytes": meta.shared,
+        "registers": registers,
+        "spill_bytes": spill_bytes,
+        "parameter_bytes": [int(bits) // 8 * int(count or 1) for bits, count in parameters],
+        "tensor_maps": [
             {name: described[name] for name in ("swizzle", "elem_size", "block_size")}
             for described in meta.tensordesc_meta or ()
         ],
-        cubin,
-    )
-
-
-def _register_use(cubin: bytes) -> tuple[int, int]:
-    import triton
-
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        report = subprocess.run(command, capture_output=True, text=True, check=False)
-    found = re.search(r"REG:(\d+) STACK:(\d+)", report.stdout)
-    if found is None:
-        raise CompileError(f"cuobjdump cannot read the kernel: {report.stderr.strip()[:200]}")
-    return int(found.group(1)), int(found.group(2))
-
-
-# A cache file is a SHA-256 digest of the rest, one line of JSON, and the cubin.
-
-
-def _read(path: Path) -> Binary | None:
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    if hashlib.sha256(content[32:]).digest() != content[:32]:
-        return None
-    header, _, cubin = content[32:].partition(b"\n")
-    return Binary(**json.loads(header), cubin=cubin)
-
-
-def _write(path: Path, binary: Binary) -> None:
-    header = dataclasses.asdict(binary)
-    del header["cubin"]
-    content = json.dumps(header).encode() + b"\n" + binary.cubin
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".tmp", delete=False) as file:
-        file.write(hashlib.sha256(content).digest() + content)
-    os.replace(file.name, path)
+    }, cubin

@@ -1,5 +1,7 @@
 """The Triton kernels under the kernel contract."""
 
+from collections.abc import Hashable
+
 from gemmtune.core.problem import Load, Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
@@ -46,6 +48,9 @@ class TritonKernel(Kernel):
 
     def default(self, site: Site, rows: int, device: Device) -> Config:
         return space.default(site, rows, device, self.tma)
+
+    def binary_key(self, site: Site, config: Config, device: Device) -> Hashable:
+        return gemm_entry_for(site, config, device, self.tma), site.graph
 
     def compile(self, site: Site, config: Config, device: Device) -> Resources:
         if not device.is_gpu:

@@ -15,7 +15,7 @@ from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Allocate, Operands
-from gemmtune.kernels.layout import DTYPE_NAMES, DTYPES, output_layout
+from gemmtune.kernels.layout import DTYPE_NAMES, DTYPES, capture_strides, output_layout
 from gemmtune.kernels.tl.program import Program, load_program
 from gemmtune.kernels.tl.signature import Entry, clear_tail_entry, finish_entry, gemm_entry
 from gemmtune.kernels.tl.variant import PARTIAL_SUMS, Variant, finish_variant, gemm_variant
@@ -48,9 +48,7 @@ def _describe(
 def _epilogue_arguments(program: Program, operands: Operands) -> list[Any]:
     arguments: list[Any] = []
     for capture in operands.captures:
-        steps = zip(capture.shape, capture.stride(), strict=True)
-        strides = [0, 0, 0, *[stride if size > 1 else 0 for size, stride in steps]]
-        arguments += (program.pointer(capture), *strides[-3:])
+        arguments += (program.pointer(capture), *capture_strides(capture))
     arguments += operands.scalars
     return arguments
 

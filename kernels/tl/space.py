@@ -109,6 +109,7 @@ def space(site: Site, device: Device, tma: bool) -> list[Config]:
                     **schedule,
                     "order": order,
                     "band": band,
+                    "stream_b": False,
                 }
                 if shared_bytes(site, config) <= device.shared_bytes:
                     configs.append(config)

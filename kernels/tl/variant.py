@@ -34,6 +34,7 @@ class Variant:
     swap_ab: bool = False
     flatten: bool = False
     partials: bool = False
+    stream_b: bool = False  # L2 evicts it first
     order: int = AS_GIVEN
 
     @property
@@ -104,6 +105,7 @@ def gemm_variant(site: Site, config: Config, device: Device, tma: bool) -> Varia
         swap_ab=bool(config["swap_ab"]),
         flatten=bool(config["flatten"]),
         partials=config["split_k"] != 1,
+        stream_b=bool(config["stream_b"]),
         order=int(config["order"]),
     )
 

@@ -25,6 +25,7 @@ def _load_block(
     OUTER: tl.constexpr,
     INNER: tl.constexpr,
     RAGGED: tl.constexpr,
+    EVICTION: tl.constexpr,
     V: tl.constexpr,
 ):
     """A block in memory order. `outer` and `inner` are each (first index, end)."""
@@ -38,7 +39,8 @@ def _load_block(
         i = outer[0] + tl.arange(0, OUTER)[:, None]
         j = inner[0] + tl.arange(0, INNER)[None, :]
         address = source + group.to(tl.int64) * group_stride + i.to(tl.int64) * outer_stride + j
-        block = tl.load(address, (i < outer[1]) & (j < inner[1]), other=0.0)
+        inside = (i < outer[1]) & (j < inner[1])
+        block = tl.load(address, inside, other=0.0, eviction_policy=EVICTION)
     if V.interpreted:
         block = block.to(tl.float32)  # the interpreter has no bf16 arithmetic
     return block
@@ -53,14 +55,15 @@ def _multiply(acc, a, b, group, m0, n0, k0, end, sizes, V: tl.constexpr):
     along_k = (k0, end if V.ragged_k else k)
     group_a = group if V.a_grouped else group * 0
     group_b = group if V.b_grouped else group * 0
+    policy: tl.constexpr = "evict_first" if V.stream_b else ""
     if V.a_k_major:
-        x = _load_block(a, group_a, along_m, along_k, V.block_m, V.block_k, V.ragged_m, V)
+        x = _load_block(a, group_a, along_m, along_k, V.block_m, V.block_k, V.ragged_m, "", V)
     else:
-        x = _load_block(a, group_a, along_k, along_m, V.block_k, V.block_m, V.ragged_k, V).T
+        x = _load_block(a, group_a, along_k, along_m, V.block_k, V.block_m, V.ragged_k, "", V).T
     if V.b_k_major:
-        y = _load_block(b, group_b, along_n, along_k, V.block_n, V.block_k, V.ragged_n, V).T
+        y = _load_block(b, group_b, along_n, along_k, V.block_n, V.block_k, V.ragged_n, policy, V).T
     else:
-        y = _load_block(b, group_b, along_k, along_n, V.block_k, V.block_n, V.ragged_k, V)
+        y = _load_block(b, group_b, along_k, along_n, V.block_k, V.block_n, V.ragged_k, policy, V)
     # WGMMA's M is fixed at 64 while its N can be small, so few rows go on N.
     if V.swap_ab:
         acc = tl.dot(y.T, x.T, acc, input_precision="ieee")
@@ -98,6 +101,7 @@ def _run_flat(a, b, sink, plan, tiles, sizes, band, V: tl.constexpr, EPILOGUE: t
     group, m0, n0, k0, end, last, step = 0, 0, 0, 0, 0, 0, 0
     acc = _zeros(V)
     for _ in tl.range(steps_of_block(plan, tiles, sizes[3], V)):
+        # Triton silently stops pipelining if this comes after the dot.
         step = tl.where(step == last, 0, step + 1)
         if step == 0:
             tile += tl.num_programs(0)

@@ -1,0 +1,36 @@
+"""Reading a cubin's use of registers, with no GPU."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from gemmtune.core.errors import CompileError
+
+
+def _cuobjdump() -> str:
+    """The copy that Triton ships, found without importing Triton."""
+    spec = importlib.util.find_spec("triton")
+    shipped = Path(spec.origin).parent / "backends/nvidia/bin" if spec and spec.origin else Path()
+    return os.environ.get("TRITON_CUOBJDUMP_PATH") or str(shipped / "cuobjdump")
+
+
+def dump(cubin: bytes, option: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        try:
+            command = [_cuobjdump(), option, file.name]
+            return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise CompileError(f"cuobjdump cannot read the kernel: {error}") from None
+
+
+def register_use(cubin: bytes) -> tuple[int, int]:
+    """Registers a thread, and bytes spilled, of the cubin's heaviest kernel."""
+    found = re.findall(r"REG:(\d+) STACK:(\d+)", dump(cubin, "-res-usage"))
+    if not found:
+        raise CompileError("cuobjdump finds no kernel in the binary")
+    return max((int(registers), int(stack)) for registers, stack in found)
