@@ -1,0 +1,128 @@
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from gemmtune.core.errors import InputError
+from gemmtune.validate.ranks import launch
+from gemmtune.validate.ranks.launch import RankError, run_ranks
+from gemmtune.validate.ranks.placement import Placement, place
+from validate import planted
+
+PATIENCE_S = 300
+LOOPBACK = {"0100007F", "00000000000000000000000001000000"}
+
+
+def recorded(folder):
+    return {int(pid) for path in folder.glob("*.pids") for pid in path.read_text().split()}
+
+
+def running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def assert_nothing_is_left(folder, world=2):
+    assert len(recorded(folder)) == 2 * world + 1
+    assert not any(map(running, recorded(folder)))
+    assert not Path((folder / "scratch").read_text()).exists()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_ranks_talk_on_loopback_alone(tmp_path, capfd):
+    results = run_ranks(planted.add_up, tmp_path, place(3, "cpu"), PATIENCE_S)
+    assert [result[:2] for result in results] == [(0, 6.0), (1, 6.0), (2, 6.0)]
+    addresses = {address for result in results for address in result[2]}
+    assert addresses
+    assert addresses <= LOOPBACK
+    assert capfd.readouterr().out == ""
+    assert_nothing_is_left(tmp_path, 3)
+
+
+@pytest.mark.parametrize(
+    ("how", "cause"),
+    [
+        ("die", r"^rank 1 died \(Killed\) while misbehaving"),
+        ("exit", r"^rank 1 died \(exit status 0\) while misbehaving; its last output: goodbye$"),
+        ("raise", r"^rank 1 failed while misbehaving: ValueError: planted \(at planted.py"),
+    ],
+)
+def test_the_rank_at_fault_is_named(tmp_path, how, cause):
+    with pytest.raises(RankError, match=cause):
+        run_ranks(planted.misbehave, (how, tmp_path), place(2, "cpu"), PATIENCE_S)
+    assert_nothing_is_left(tmp_path)
+
+
+def test_a_hung_rank_ends_at_the_deadline(tmp_path, monkeypatch):
+    wait = launch._wait
+
+    def once_it_hangs(supervisor, folder, world, _):
+        wait_until(lambda: launch._stage(folder, 1) == "misbehaving")
+        wait(supervisor, folder, world, 0.5)
+
+    monkeypatch.setattr(launch, "_wait", once_it_hangs)
+    with pytest.raises(RankError, match=r"hung.* 0.5 s \(rank 0: waiting; rank 1: misbehaving\)"):
+        run_ranks(planted.misbehave, ("hang", tmp_path), place(2, "cpu"), PATIENCE_S)
+    assert_nothing_is_left(tmp_path)
+
+
+def test_nothing_survives_a_killed_parent(tmp_path):
+    code = (
+        "import sys; from validate import planted; "
+        "from gemmtune.validate.ranks import launch, placement; "
+        "launch.run_ranks(planted.misbehave, ('hang', sys.argv[1]), placement.place(2, 'cpu'), 600)"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path], env=environment) as parent:
+        try:
+            wait_until(lambda: len(recorded(tmp_path)) == 5 or parent.poll() is not None)
+            assert all(map(running, recorded(tmp_path)))
+        finally:
+            parent.kill()
+    wait_until(lambda: not any(map(running, recorded(tmp_path))))
+    assert_nothing_is_left(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "world", "device", "expected"),
+    [
+        (0, 2, "auto", Placement("gloo-cpu", ("cpu", "cpu"))),
+        (8, 2, "cpu", Placement("gloo-cpu", ("cpu", "cpu"))),
+        (2, 2, "auto", Placement("nccl", ("cuda:0", "cuda:1"))),
+        (1, 2, "cuda", Placement("gloo-shared-gpu", ("cuda:0", "cuda:0"))),
+        (8, 2, "cuda:3", Placement("gloo-shared-gpu", ("cuda:3", "cuda:3"))),
+        (8, 1, "cuda:3", Placement("nccl", ("cuda:3",))),
+    ],
+)
+def test_placement(monkeypatch, gpus, world, device, expected):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert place(world, device) == expected
+
+
+@pytest.mark.parametrize(("gpus", "device"), [(0, "cuda"), (2, "cuda:2")])
+def test_a_missing_gpu_is_bad_input(monkeypatch, gpus, device):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    with pytest.raises(InputError, match=f"sees {gpus} GPUs"):
+        place(2, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("world", "transport"), [(1, "nccl"), (2, "gloo-shared-gpu")])
+def test_ranks_on_one_gpu(tmp_path, world, transport):
+    placement = place(world, "cuda:0")
+    assert placement.transport == transport
+    results = run_ranks(planted.add_up, tmp_path, placement, PATIENCE_S)
+    assert {result[1] for result in results} == {world * (world + 1) / 2}
+    assert_nothing_is_left(tmp_path, world)
