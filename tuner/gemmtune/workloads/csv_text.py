@@ -18,11 +18,12 @@ from gemmtune.workloads.tables import (
 )
 
 _SAMPLE_LINES = 50
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 
 
 def csv_records(text: str) -> list[list[float]]:
     """The records, without titles, comments, repeated headers, totals and notes at the end."""
-    rows = _rows(text)
+    rows = _rows(text.translate(_FULL_WIDTH))
     numeric = [row for row in rows if _has_number(row) and not _is_comment(row)]
     if not numeric:
         raise InputError("there are no counts: give the tokens of each expert, like 12,0,7,5")
@@ -31,12 +32,8 @@ def csv_records(text: str) -> list[list[float]]:
     start = next((i for i in range(len(rows)) if _starts_data(rows, i, width)), None)
     if start is None:
         raise InputError("there is only a header: give the tokens of each expert under it")
-    header = next((row.cells for row in reversed(rows[:start]) if len(row.cells) >= width), None)
-    if header and _is_comment(Row("", header)) and not any(map(_is_known, header)):
-        header = None
-    if header and width == 1:
-        header = None  # a lone column holds the counts, whatever it is called
-    body = [row for row in rows[start:] if row.cells != header or not _is_header(row)]
+    header = _header(rows[:start], width)
+    body = [row for row in rows[start:] if row.cells != header]
     body = [row for row in body if not _is_comment(row) and not _is_summary(row)]
     while body and not _has_number(body[-1]) and len(body[-1].cells) == 1:
         body.pop()
@@ -52,6 +49,16 @@ def csv_records(text: str) -> list[list[float]]:
             )
         row.cells.extend([""] * (width - len(row.cells)))
     return table_records(header, body)
+
+
+def _header(above: list[Row], width: int) -> list[str] | None:
+    """The nearest row that names known columns, or else the one with the most numbered names."""
+    wide = [row for row in reversed(above) if len(row.cells) >= width]
+    known = next((row.cells for row in wide if any(map(_is_known, row.cells))), None)
+    if width == 1:
+        return known  # otherwise a lone column holds the counts, whatever it is called
+    plain = [row.cells for row in wide if not _is_comment(row)]
+    return known or max(plain, key=lambda cells: sum(c[-1:].isdigit() for c in cells), default=None)
 
 
 def _rows(text: str) -> list[Row]:
@@ -132,7 +139,9 @@ def _has_number(row: Row) -> bool:
 
 
 def _is_comment(row: Row) -> bool:
-    return row.cells[0].startswith(("#", "//")) and row.cells[0] != "#"
+    """A lone `#` heads a column, and `#DIV/0!` is a spreadsheet's error."""
+    first = row.cells[0]
+    return first.startswith(("#", "//")) and not re.fullmatch(r"#+|#N/A|#[A-Z/0]+[!?]", first)
 
 
 def _is_summary(row: Row) -> bool:

@@ -3,6 +3,7 @@
 import difflib
 import re
 import reprlib
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -40,7 +41,7 @@ def shown(value: object) -> str:
 
 def folded(word: object) -> str:
     """The spelling in which keys and choices are compared."""
-    return re.sub(r"[\s-]+", "_", str(word).strip().lower())
+    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", str(word)).strip().lower())
 
 
 def suggestion(word: str, choices: Collection[str]) -> str:

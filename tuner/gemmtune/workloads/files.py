@@ -54,7 +54,8 @@ def read_text(path: Path, most_bytes: int) -> str:
         raise InputError("the file is empty: check that it was saved")
     if text.startswith("version https://git-lfs"):
         raise InputError("the file is a Git LFS pointer: fetch it with `git lfs pull`")
-    return re.sub(r"\r\r?\n?", "\n", text).replace("\xa0", " ")
+    text = re.sub(r"\r(\r?\n)?", "\n", text).replace("\xa0", " ")
+    return re.sub(r"(?m)^```\w*$", "", text)  # the fence of a Markdown block, copied with it
 
 
 def parse_document(text: str, suffix: str) -> Any:

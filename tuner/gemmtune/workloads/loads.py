@@ -65,6 +65,7 @@ def recorded_mix(
         )
     pieces = np.asarray(records, dtype=np.float64).reshape(-1, experts // ranks)
     pieces = pieces[pieces.any(axis=1)]
+    pieces = pieces[np.lexsort(pieces.T)]  # so that the order of the records breaks no tie
     skews = (pieces / pieces.sum(axis=1, keepdims=True)).std(axis=1)
     weights: dict[tuple[int, ...], float] = {}
     for band in np.array_split(np.argsort(skews, kind="stable"), min(MAX_MIX, len(pieces))):

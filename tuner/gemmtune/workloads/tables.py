@@ -68,7 +68,7 @@ def table_records(
     """The records of rows of equal width. With no `decimal_mark`, the cells decide it."""
     names = [column_name(name) for name in header] if header else _guessed_names(rows)
     expert = next((i for i, name in enumerate(names) if EXPERT.fullmatch(name)), None)
-    columns = _count_columns(names, rows, expert)
+    columns = _in_order(names, _count_columns(names, rows, expert))
     if decimal_mark is None:
         decimal_mark = _decimal_mark(row.cells[i] for row in rows for i in columns)
     counts = [[_count(row, i, decimal_mark) for i in columns] for row in rows]
@@ -127,6 +127,14 @@ def _count_columns(names: Sequence[str], rows: Sequence[Row], expert: int | None
     return counts or columns
 
 
+def _in_order(names: Sequence[str], columns: list[int]) -> list[int]:
+    """Numbered columns by number: a tool that sorts names puts e10 before e2."""
+    numbers = {i: re.findall("[0-9]+", names[i]) for i in columns}
+    if any(len(found) != 1 for found in numbers.values()):
+        return columns
+    return sorted(columns, key=lambda i: int(numbers[i][0]))
+
+
 def _by_record(names: Sequence[str], columns: Sequence[int]) -> bool:
     """Whether the columns are named like `layer 0`, so that the rows are the experts."""
     return all(re.fullmatch(rf"({_RECORD})_?\d+", names[i]) for i in columns)
@@ -152,7 +160,8 @@ def _count(row: Row, column: int, decimal_mark: str) -> float:
 
 
 def _expert_number(row: Row, column: int) -> int:
-    match = re.fullmatch(r"(?:[A-Za-z]+[ _#-]*)?([0-9]{1,9})(?:[.,]0+)?", row.cells[column])
-    if not match:
+    text = re.sub(r"^[A-Za-z]+[ _#-]*", "", row.cells[column])
+    value = number(text, "," if "," in text else ".")
+    if value is None or value < 0 or value % 1 != 0:
         raise InputError(f"{row.place} has the expert {shown(row.cells[column])}: give its number")
-    return int(match[1])
+    return int(value)

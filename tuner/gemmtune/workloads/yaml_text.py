@@ -22,7 +22,8 @@ def parse_yaml(text: str) -> Any:
         documents = [_value(node) for node in yaml.compose_all(text, _Loader)]
     except yaml.MarkedYAMLError as error:
         line = f": line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"{error.problem}{line}") from None
+        tabs = "; indent with spaces, not tabs" if re.search(r"(?m)^ *\t", text) else ""
+        raise ValueError(f"{error.problem}{line}{tabs}") from None
     except yaml.YAMLError as error:
         raise ValueError(str(error)) from None
     documents = [document for document in documents if document is not None]

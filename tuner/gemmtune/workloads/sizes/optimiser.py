@@ -15,6 +15,7 @@ import numpy as np
 from gemmtune.core.errors import UnsupportedError
 from gemmtune.core.problem import MAX_SIZE
 from gemmtune.workloads.sizes.program import Choice, Linear, Program, Rows, holds
+from gemmtune.workloads.sizes.quiet import native_output_dropped
 
 Point = list[int]
 _Range = tuple[float, float]
@@ -23,6 +24,8 @@ _Terms = tuple[tuple[int, int], ...]
 _MAX_BIG_M = 1 << 18  # times milp's integrality tolerance, 1e-6, this stays well under 1
 _MAX_NUMBER = 1 << 40
 _PROPAGATION_ROUNDS = 6
+_PLAIN_NODES = 500
+_SMALL_POINT_GAP = 0.5
 _UNBOUNDED = (-math.inf, math.inf)
 _OPTIMAL, _OUT_OF_TIME, _INFEASIBLE = 0, 1, 2
 
@@ -33,9 +36,13 @@ class TooHardError(UnsupportedError):
 
 def minimise(program: Program, objective: Linear, deadline: float) -> Point | None:
     """A best point, or `None` if there is no point. The objective must be bounded below."""
-    guards = tuple(((row,),) for row in program.rows if row.constant > MAX_SIZE)
-    rows = tuple(row for row in program.rows if row.constant <= MAX_SIZE)
-    stack = [(-math.inf, Program(program.width, rows, program.choices + guards))]
+    # A large bound is only a guard while nothing forces a large value.
+    large = _MAX_NUMBER if any(row.constant < -MAX_SIZE for row in program.rows) else MAX_SIZE
+    guards = tuple(((row,),) for row in program.rows if row.constant > large)
+    rows = tuple(row for row in program.rows if row.constant <= large)
+    required = set(program.rows)
+    choices = tuple(c for c in program.choices if not any(map(required.issuperset, c)))
+    stack = [(-math.inf, Program(program.width, rows, choices + guards))]
     best, best_value = None, math.inf
     while stack:
         bound, node = stack.pop()
@@ -67,8 +74,10 @@ def _relaxed_optimum(program: Program, objective: Linear, deadline: float) -> Po
     if not ranges:
         return [0] * program.width
     point = _milp(encoded.width, ranges, objective, deadline)
-    if point is not None and not holds(program.rows, point):
-        raise _too_large()
+    if point and objective.terms and max(map(abs, point)) > MAX_SIZE:
+        # Later steps compute with this point, so what the objective leaves free is made small.
+        best = encoded.fixing(objective, objective.at(point))
+        point = _relaxed_optimum(best, Linear(), deadline) or point
     return point and point[: program.width]
 
 
@@ -168,21 +177,34 @@ def _milp(
     entries = [(c, row, variable) for row, terms in enumerate(ranges) for variable, c in terms]
     values, rows, columns = zip(*entries, strict=True)
     matrix = coo_matrix((values, (rows, columns)), shape=(len(ranges), width), dtype=float)
+    lows, highs = np.array([ranges.get(((v, 1),), _UNBOUNDED) for v in range(width)]).T
     costs = np.zeros(width)
     for variable, coefficient in objective.terms:
         costs[variable] = coefficient
-    result = milp(
-        costs,
-        integrality=np.ones(width),
-        bounds=Bounds(*np.array([ranges.get(((v, 1),), _UNBOUNDED) for v in range(width)]).T),
-        constraints=LinearConstraint(matrix, *np.array(list(ranges.values())).T),
-        options={"mip_rel_gap": 0, "time_limit": max(deadline - time.monotonic(), 0.01)},
-    )
-    if result.status == _INFEASIBLE:
-        return None
-    if result.status != _OPTIMAL:
-        raise _out_of_time() if result.status == _OUT_OF_TIME else _too_large()
-    return [round(value) for value in result.x]
+    # With no costs, `milp` may give a free variable any value at all, 10^13 included.
+    gap = 0.0 if objective.terms else _SMALL_POINT_GAP
+    costs = costs if objective.terms else (lows >= 0).astype(float)
+    # Presolve gets a few programs in a hundred wrong. It is the last resort, since
+    # branching alone never finds that, say, an unbounded number is not both odd and even.
+    for effort in ({"presolve": False, "node_limit": _PLAIN_NODES}, {"presolve": True}):
+        left_s = max(deadline - time.monotonic(), 0.01)
+        with native_output_dropped():
+            result = milp(
+                costs,
+                integrality=np.ones(width),
+                bounds=Bounds(lows, highs),
+                constraints=LinearConstraint(matrix, *np.array(list(ranges.values())).T),
+                options={"mip_rel_gap": gap, "time_limit": left_s, **effort},
+            )
+        if result.status == _INFEASIBLE:
+            return None
+        if result.status == _OPTIMAL or (result.x is not None and not objective.terms):
+            point = [round(value) for value in result.x]
+            if all(low <= Linear(terms).at(point) <= high for terms, (low, high) in ranges.items()):
+                return point
+        if time.monotonic() > deadline:
+            raise _out_of_time()
+    raise _out_of_time() if result.status == _OUT_OF_TIME else _too_large()
 
 
 def _out_of_time() -> TooHardError:

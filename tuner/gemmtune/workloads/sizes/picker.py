@@ -1,10 +1,13 @@
 """Narrows a satisfiable program, one size at a time, until one point is left."""
 
+import math
 from collections.abc import Sequence
 
 from gemmtune.workloads.sizes.canonical import canonical
 from gemmtune.workloads.sizes.optimiser import Point, TooHardError, minimise
 from gemmtune.workloads.sizes.program import Linear, Program, holds
+
+_MAX_DIRECT = 8
 
 
 class Picker:
@@ -22,11 +25,12 @@ class Picker:
     def allows(self, row: Linear) -> bool:
         return holds((row,), self._point) or self._best(Linear(), row) is not None
 
-    def prefer(self, *rows: Linear) -> None:
-        """Require the rows, unless that is impossible."""
+    def prefer(self, *rows: Linear) -> bool:
+        """Require the rows, unless that is impossible. Says whether it was done."""
         point = self._point if holds(rows, self._point) else self._best(Linear(), *rows)
         if point is not None:
             self._program, self._point = self._program.requiring(*rows), point
+        return point is not None
 
     def fix_nearest(self, size: Linear, target: int) -> int:
         """Fix `size` at its possible value nearest to `target`, the lower of two as near."""
@@ -40,6 +44,9 @@ class Picker:
 
     def raise_least(self, sizes: Sequence[Linear]) -> None:
         """Make the least of these sizes, which must be bounded above, as large as it can be."""
+        if len(sizes) > _MAX_DIRECT:
+            self._search_least(sizes)
+            return
         program, least = self._program.widened()
         point = minimise(program.requiring(*(s - least for s in sizes)), -least, self._deadline)
         if point is not None:
@@ -59,6 +66,23 @@ class Picker:
         if point is None:
             raise TooHardError("the constraints cannot be solved exactly: add hints")
         return [point[number] for number in numbers]
+
+    def _search_least(self, sizes: Sequence[Linear]) -> None:
+        """Tries values, from the mean: as an objective, many like sizes take exponential time."""
+        values = [size.at(self._point) for size in sizes]
+        possible, impossible = min(values), math.inf
+        trial, step = max(sum(values) // len(values), possible + 1), 1
+        while possible + 1 < impossible:
+            point = self._best(Linear(), *(size - trial for size in sizes))
+            if point is None:
+                impossible, trial = trial, trial - step
+            else:
+                self._point, possible = point, min(size.at(point) for size in sizes)
+                trial = possible + step
+            step *= 2
+            if not possible < trial < impossible:
+                trial = (possible + int(impossible)) // 2
+        self._program = self._program.requiring(*(size - possible for size in sizes))
 
     def _best(self, objective: Linear, *rows: Linear) -> Point | None:
         return minimise(self._program.requiring(*rows), objective, self._deadline)

@@ -81,6 +81,9 @@ class Builder:
         self.symbols = {name: Linear.variable(index) for index, name in enumerate(unknown)}
         self._rows = list(self.symbols.values())
         self._choices: list[Choice] = []
+        # For each min, max and != against a constant: the row that holds where the symbols, and
+        # where the constant, decides it. For != these are above and below the constant.
+        self.sides: set[tuple[Linear, Linear]] = set()
         # Equal subexpressions share a variable, so that the solver sees that they are equal.
         self._helpers: dict[tuple[object, ...], Linear] = {}
 
@@ -119,6 +122,9 @@ class Builder:
         if expr.op == "or":
             # The `or` may itself sit in an alternative, so it binds only where `switch >= 0`.
             alternatives = [self._condition(arg) for arg in expr.args]
+            match sorted(alternatives):
+                case [(below,), (above,)] if (below + above) == Linear((), -2) and above.terms:
+                    self.sides.add((above, below))
             switch = self._helper("or", *sorted(alternatives))
             self._rows += [switch + 1, -switch]
             self._choices.append(((-switch - 1,), *alternatives))
@@ -145,6 +151,9 @@ class Builder:
         largest = self._helper("max", *sorted(args))
         self._rows += [largest - arg for arg in args]
         self._choices.append(tuple((arg - largest,) for arg in args))
+        constant, varying = min(args), max(args)
+        if len(args) == 2 and not constant.terms:
+            self.sides.add((varying - largest, constant - largest))
         return largest
 
     def _helper(self, *definition: object) -> Linear:

@@ -14,6 +14,8 @@ from gemmtune.workloads.sizes.system import System, clash, natural_order
 
 DEFAULT_SIZE = 4096
 MAX_USEFUL_BOUND = 1 << 20  # a larger bound guards against overflow, and says nothing of real sizes
+# Each min, max or != doubles the cases to compare. Past this many, all go the same way.
+MAX_FREE_SIDES = 12
 MAX_SYMBOLS = 1024
 MAX_CONSTRAINTS = 4096
 MAX_TOTAL_CHARACTERS = 200_000
@@ -63,11 +65,13 @@ def solve_sizes(
         name: whole(v, f"hint {shown(name)}", 0, MAX_HINT) for name, v in (hints or {}).items()
     }
     wishes = {"observed": observed or {}, "workload": workload or {}}
-    texts = {name: name for wanted in wishes.values() for name in wanted if name not in dimensions}
-    texts = {name: str(size) for name, size in dimensions.items()} | texts
+    others = sorted(set().union(*wishes.values()) - dimensions.keys(), key=natural_order)
+    texts = {name: str(size) for name, size in dimensions.items()} | {text: text for text in others}
     exprs, conditions = _parse(texts, constraints)
-    names = set().union(*(expr.symbols for expr in (*exprs.values(), *conditions.values())))
-    _check_count(len(names), MAX_SYMBOLS, "symbols")
+    used = [*(exprs[name] for name in dimensions), *conditions.values()]
+    names = set().union(*(expr.symbols for expr in used))
+    _check_count(len(names - hints.keys()), MAX_SYMBOLS, "unbacked symbols")
+    _check_wishes(wishes, {text: exprs[text] for text in others}, names | hints.keys())
 
     system = System(conditions, hints, names)
     sizes = {name: system.size(texts[name], expr) for name, expr in exprs.items()}
@@ -78,11 +82,15 @@ def solve_sizes(
     reasons = {
         name: _reason_if_fixed(exprs[name], sizes[name], hints, picker) for name in dimensions
     }
+    if len(system.builder.sides) > MAX_FREE_SIDES:
+        usual, unusual = zip(*sorted(system.builder.sides), strict=True)
+        if not picker.prefer(*usual):
+            picker.prefer(*unusual)
     reasons |= _pick(picker, sizes, [name for name in dimensions if not reasons[name]], wishes)
     values = _checked_values(system, picker, conditions)
     return Solution(
         values,
-        {name: evaluate(exprs[name], values) for name in dimensions},
+        {name: _checked_size(name, exprs[name], values) for name in dimensions},
         {name: _symbol_reason(name, system, exprs) for name in values},
         {name: reasons[name] for name in dimensions},
     )
@@ -102,6 +110,18 @@ def _parse(
 def _check_count(count: int, most: int, what: str) -> None:
     if count > most:
         raise UnsupportedError(f"the system has {count} {what}: the solver takes at most {most}")
+
+
+def _check_wishes(
+    wishes: Mapping[str, Mapping[str, int]], others: Mapping[str, Expr], names: set[str]
+) -> None:
+    for source, wanted in wishes.items():
+        for text in wanted:
+            if text in others and not others[text].symbols <= names:
+                raise InputError(
+                    f"{source} {shown(text)} is no dimension, and no expression of the problem's "
+                    "symbols: correct its name"
+                )
 
 
 def _reason_if_fixed(expr: Expr, size: Linear, hints: Mapping[str, int], picker: Picker) -> str:
@@ -168,6 +188,12 @@ def _checked_values(
         if not evaluate(condition, values):
             raise TooHardError(f"the solver's answer breaks {shown(text)}: add hints")
     return {name: values[name] for name in sorted(values, key=natural_order)}
+
+
+def _checked_size(name: str, expr: Expr, values: Mapping[str, int]) -> int:
+    if (size := evaluate(expr, values)) < 0:
+        raise InputError(f"{name} comes to {size}, but a size is at least 0: correct it")
+    return size
 
 
 def _symbol_reason(name: str, system: System, exprs: Mapping[str, Expr]) -> str:

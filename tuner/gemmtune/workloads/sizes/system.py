@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from gemmtune.core.errors import InputError, UnsupportedError
@@ -11,6 +12,7 @@ from gemmtune.workloads.sizes.optimiser import minimise
 from gemmtune.workloads.sizes.program import Builder, Linear
 
 _MAX_NAMED = 8
+_NARROWING_S = 5.0
 
 
 class System:
@@ -63,9 +65,12 @@ def natural_order(name: str) -> list[tuple[int, str]]:
 
 
 def clash(constraints: Mapping[str, Expr], hints: Mapping[str, int], deadline: float) -> InputError:
-    """The error for unsatisfiable constraints. It names a set from which none can be dropped."""
+    """The error for unsatisfiable constraints. Given time, it names a set with none to spare."""
+    deadline = min(deadline, time.monotonic() + _NARROWING_S)
 
     def contradictory(texts: list[str]) -> bool:
+        if time.monotonic() > deadline:
+            return False
         try:
             return not System({t: constraints[t] for t in texts}, hints).is_satisfiable(deadline)
         except InputError:

@@ -1,0 +1,114 @@
+import json
+import time
+
+import pytest
+
+from gemmtune.core.errors import InputError
+from gemmtune.workloads.loads import recorded_mix, routed_load, synthetic_task
+from gemmtune.workloads.sites import contiguous_site
+from gemmtune.workloads.sources import MAX_LOAD_BYTES, read_load_file
+
+A, B = [1200, 0, 7, 55], [3, 41000, 9, 2]
+LONG = "0,1200\n1,0\n2,7\n3,55\n"
+
+FILES = {
+    "row.csv": ("1200,0,7,55", [A]),
+    "column.csv": ("1200\n0\n7\n55\n", [A]),
+    "named column.csv": ('Layer 3\ntokens\n"1,200"\n0\n7\n55\n', [A]),
+    "spaces.txt": ("# step 5\n1.2e+03  0 7 55\n3 41000 9 2\n", [A, B]),
+    "header.csv": ("e0,e1,e2,e3\n1200,0,7,55\n\n3,41000,9,2\n", [A, B]),
+    "sorted names.csv": ("e10,e11,e8,e9\n7,55,1200,0\n", [A]),
+    "numbered header.csv": ("0,1,2,3\n1200,0,7,55\n", [A]),
+    "pandas.csv": (",0,1,2,3\n0,1200,0,7,55\n1,3,41000,9,2\n", [A, B]),
+    "labels.csv": ("domain,layer,a,b,c,d,Total\nc4,0,1200,0,7,55,1262\n", [A]),
+    "step tokens.csv": ("step,tokens,e0,e1,e2,e3\n9,631,1200,0,7,55\n", [A]),
+    "labelled rows.csv": ("layer 0,1200,0,7,55\nlayer 1,3,41000,9,2\n", [A, B]),
+    "long.csv": ("Expert ID,Token count\n" + LONG, [A]),
+    "long bare.csv": (LONG, [A]),
+    "title.csv": ("Expert loads, 2026\n\nexpert,tokens\n" + LONG + "Total,1262\nThe end\n", [A]),
+    "units.csv": ("expert,tokens\n(id),(n)\n" + LONG, [A]),
+    "numpy.csv": ("# expert,tokens\n" + LONG, [A]),
+    "sparse.csv": ("expert,tokens,share\n3,55,4%\n0,1200,95%\n2,7,1%\n", [A]),
+    "from one.csv": ("expert,tokens\n1,1200\n2,0\n3,7\n4,55\n", [A]),
+    "layers.csv": ("layer,expert,n\n0,0,1\n5,0,3\n5,1,4\n0,1,2\n", [[1, 2], [3, 4]]),
+    "joined.csv": ("expert,n\n0,1\n1,2\nexpert,n\n0,3\n1,4\n", [[1, 2], [3, 4]]),
+    "transposed.csv": ("expert,0,7\n0,1200,3\n1,0,41000\n2,7,9\n3,55,2\n", [A, B]),
+    "layer columns.csv": ("layer 0,layer 1\n1200,3\n0,41000\n7,9\n55,2\n", [A, B]),
+    "excel.csv": ("sep=;\nLast;;;\n1.200;0;7;55\n3;41.000;9;2\n;;;\n", [A, B]),
+    "decimal comma.csv": ("1.200,0;0;7,000;55\n", [A]),
+    "tabs.tsv": ("1 200\t0\t7\t55\n", [A]),
+    "shares.csv": ("0.125,0.875\n", [[0.125, 0.875]]),
+    "flat.json": (json.dumps(A), [A]),
+    "lines.jsonl": (f"{A}\n{B}\n", [A, B]),
+    "nested.json": (json.dumps({"top_k": 2, "by_domain": {"c4": {"0": A, "7": B}}}), [A, B]),
+    "notes.json": (json.dumps({"layers": [0, 7, 9, 11], "counts": [A, B]}), [A, B]),
+    "counter.json": ('{"3": 55, "0": 1200, "2": "7"}', [A]),
+    "rows.json": ('[{"expert": 1, "tokens": 9}, {"expert": 0, "tokens": 4}]', [[4, 9]]),
+    "columns.json": ('{"expert": [1, 0], "tokens": [9, 4]}', [[4, 9]]),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_load_file_reads_the_same_however_it_is_saved(tmp_path, name):
+    text, expected = FILES[name]
+    for encoding, newline in [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]:
+        (tmp_path / name).write_text(text, encoding=encoding, newline=newline)
+        assert read_load_file(tmp_path / name) == expected
+
+
+BAD_FILES = {
+    "typo.csv": ("e0,e1,e2\n1,2,3\n4,x,6\n", "line 3, column 2, is 'x'"),
+    "first typo.csv": ("5,6,x\n4,5,6\n", "line 1, column 3"),
+    "error cell.csv": ("#DIV/0!,5,6\n4,5,6\n", "line 1, column 1"),
+    "negative.csv": ("5,-6,7\n", "column 2, is '-6'"),
+    "short.csv": ("5,6,7\n4,5\n4,5,6\n", "line 2 has 2 values"),
+    "short first.csv": ("4,5\n5,6,7\n4,5,6\n", "line 1 has 2 values"),
+    "no counts.csv": ("expert,tokens\n0,\n1,\n2,\n", "no column holds counts"),
+    "header only.csv": ("expert,tokens\n", "no counts"),
+    "far expert.csv": ("expert,tokens\n999999999,1\n", "expert 999999999"),
+    "many.csv": ("1,2\n" * 1_500_000, "over 524288 counts"),
+    "sparse.json": (json.dumps([{"65535": 1}] * 1000), "over 524288 counts"),
+    "large.csv": ("1" * (MAX_LOAD_BYTES + 1), "limit of 8 MiB"),
+    "zero.json": ("[0, 0]", "all zero"),
+    "ragged.json": ("[[1, 2], [1]]", "load 2 has 1 experts"),
+    "nan.json": ("[1, NaN]", "count is 'nan'"),
+    "true.json": ("[1, true]", "count is True"),
+    "nothing.json": ('{"num_experts": 8}', "no counts"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_a_bad_load_file_is_refused_at_once(tmp_path, name):
+    text, cause = BAD_FILES[name]
+    (tmp_path / name).write_text(text)
+    start = time.process_time()
+    with pytest.raises(InputError, match=f"{name}: .*{cause}"):
+        read_load_file(tmp_path / name)
+    assert time.process_time() - start < 3
+
+
+def test_routing_is_seeded_and_leaves_experts_empty_in_a_small_batch():
+    load = routed_load(16, 128, 8)
+    assert load == routed_load(16, 128, 8) != routed_load(16, 128, 8, seed=1)
+    assert sum(load.sizes) == 128
+    assert max(load.sizes) <= 16
+    assert load.sizes.count(0) > 32
+
+
+def test_a_synthetic_task_uses_every_row():
+    (load,) = synthetic_task(contiguous_site("ragged_m", "bfloat16", 1, 64, 64, 8), 1089).loads
+    assert (load.rows, sum(load.sizes), len(load.sizes)) == (1089, 1089, 8)
+
+
+def test_a_mix_spans_the_recorded_skews_in_any_order():
+    records = [[50 + step, 50 - step] for step in range(0, 45, 5)] + [[0, 0]]
+    mix = recorded_mix(records, 2, 1000)
+    assert [load.sizes for load in mix] == [(550, 450), (700, 300), (850, 150)]
+    assert sum(load.weight for load in mix) == pytest.approx(1)
+    ties = [[1, 3], [3, 1], [3, 1], [1, 3], [1, 3]]
+    assert recorded_mix(ties, 2, 400) == recorded_mix(ties[::-1], 2, 400)
+
+
+def test_a_record_is_cut_into_the_experts_of_each_rank():
+    mix = recorded_mix([[1, 1, 3, 0]], 4, 100, ranks=2)
+    assert [load.sizes for load in mix] == [(50, 50), (100, 0)]
