@@ -67,6 +67,10 @@ def use_plain_collectives(dispatch_key: str) -> torch.library.Library:
     return library
 
 
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
 def compiler_backend(name: str) -> Callable[..., Any]:
     """The function behind `torch.compile(backend=name)`."""
     return torch._dynamo.lookup_backend(name)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gemmtune.validate.report import Check, judged
 
-# Of a row's norm, after a whole layer's roundings. A lost token or expert is off by 0.2 or more.
+# Of a row's norm, after a whole layer's roundings.
 TOLERANCE = {torch.bfloat16: 0.05, torch.float16: 0.01, torch.float32: 0.001}
 
 

@@ -1,7 +1,7 @@
 """What a validation finds."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 Status = Literal["passed", "failed", "skipped"]
@@ -37,7 +37,7 @@ def unfinished(cause: str, names: Iterable[str]) -> tuple[Check, ...]:
 class Report:
     """`ok` means that no check failed. Some may have been skipped."""
 
-    ok: bool = field(init=False)
+    ok: bool = False  # always set from the checks; a field, so that it is in the JSON
     workload: str
     world: int
     transport: Transport

@@ -9,7 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, create_mask
 
-from gemmtune.torch_compat_distributed import balancer_indices, context_parallel_shard
+from gemmtune.torch_compat_distributed import (
+    balancer_indices,
+    context_parallel_shard,
+    keep_gpu_busy,
+)
 from gemmtune.validate.compare import TOLERANCE, Outcome, off_by, row_errors
 from gemmtune.validate.compiled import Compiled
 from gemmtune.validate.cp import attention
@@ -20,6 +24,7 @@ from gemmtune.validate.ranks.rank import Rank
 HEAD_SIZE = 64
 GPU_HEADS, CPU_HEADS = 8, 2
 TIMED_RUNS = 9
+HEAD_START_CYCLES = 10_000_000  # for the host to queue both passes, so that it is not what is timed
 EAGER_MASK_PAIRS = 1 << 28  # a larger mask is built by a compiled kernel, which never holds it
 
 
@@ -169,6 +174,7 @@ def _times_us(rank: Rank, job: Job, whole: list[Tensor]) -> dict[str, float]:
 
 def _time_us(flex: Compiled, leaves: list[Tensor], mask: BlockMask, dout: Tensor) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    keep_gpu_busy(HEAD_START_CYCLES)
     start.record()
     torch.autograd.grad(flex(*leaves, mask), leaves, dout)
     end.record()

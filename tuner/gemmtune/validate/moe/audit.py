@@ -21,7 +21,7 @@ from gemmtune.runtime.devices import model_of
 from gemmtune.validate.compare import off_by, row_errors
 
 # Of a row's norm. One GEMM rounds once, so this is far tighter than the layer's tolerance.
-TOLERANCE = {"bfloat16": 2.0**-7, "float16": 2.0**-9, "float32": 2.0**-9}
+TOLERANCE = {"bfloat16": 2.0**-7, "float16": 2.0**-9, "float32": 2.0**-13}
 
 
 @dataclass(frozen=True)

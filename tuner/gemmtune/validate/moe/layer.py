@@ -17,7 +17,6 @@ from torch.nn import functional
 
 from gemmtune import grouped_mm, mm
 from gemmtune.torch_compat_distributed import all_to_all, runtime_check
-from gemmtune.validate.moe.shapes import ROUTED_SCALE
 from gemmtune.workloads.models import Model
 
 SHARDED, REPLICATED, PARTIAL = (Shard(0),), (Replicate(),), (Partial(),)
@@ -67,8 +66,7 @@ def _region(
     group, world = mesh.get_group(), mesh.size()
     scores_TE = torch.sigmoid(x_TH.float() @ router.float().mT)
     ids_TK = (scores_TE.detach() + bias_E).topk(top_k).indices
-    gates_TK = scores_TE.gather(1, ids_TK)
-    gates_TK = ROUTED_SCALE * gates_TK / gates_TK.sum(1, keepdim=True)
+    gates_TK = scores_TE.gather(1, ids_TK)  # normalized, top-1 would leave the router no gradient
 
     experts_E = torch.arange(len(bias_E), device=x_TH.device)
     sent_E = (ids_TK.reshape(-1, 1) == experts_E).sum(0)

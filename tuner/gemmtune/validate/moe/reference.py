@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gemmtune.kernels.layout import DTYPES
-from gemmtune.validate.moe.shapes import ROUTED_SCALE, weight_shapes
+from gemmtune.validate.moe.shapes import weight_shapes
 from gemmtune.workloads.models import Model
 
 # Called with a weight's name, its expert if it is routed, and the gradient. All of them at once
@@ -43,8 +43,7 @@ class Reference:
         x, dy = x.detach().float().requires_grad_(), dy.float()
         router = self._leaf("router", None)
         scores = 1 / (1 + torch.exp(-x @ router.T))
-        chosen = scores.take_along_dim(ids, dim=1)
-        gates = chosen * (ROUTED_SCALE / chosen.sum(1))[:, None]
+        gates = scores.take_along_dim(ids, dim=1)
 
         y, dx, dgates = torch.zeros_like(dy), torch.zeros_like(dy), torch.zeros_like(gates)
         parts = dy.new_zeros(mine.stop - mine.start, self._model.top_k, x.shape[1])

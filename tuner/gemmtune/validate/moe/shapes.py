@@ -10,7 +10,6 @@ from gemmtune.workloads.sources import plan
 
 GPU_TOKENS, CPU_TOKENS = 4 * 1024, 32
 SHARED_EXPERTS = 2
-ROUTED_SCALE = 2.5  # what a token's gates sum to, as in DeepSeek-V3
 
 
 def layer_of(document: Any, world: int) -> tuple[Model, int | None]:
