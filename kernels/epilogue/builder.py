@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from gemmtune.core.dtypes import Dtype
 from gemmtune.core.epilogue import Capture, Epilogue, Node, Output
 
+_COMMUTATIVE = ("add", "mul", "minimum", "maximum", "eq", "ne", "and", "or", "xor")
+
 
 class Builder:
     """A growing list of nodes, in which equal ones are shared."""
@@ -27,7 +29,9 @@ class Builder:
         return self.add(Node("constant", value=float(operand)))
 
     def apply(self, op: str, *operands: "Operand") -> "Value":
-        return self.add(Node(op, tuple(self.value(operand).place for operand in operands)))
+        args = [self.value(operand).place for operand in operands]
+        # Dynamo turns `row * acc` into `acc * row`, and both must be one graph.
+        return self.add(Node(op, tuple(sorted(args) if op in _COMMUTATIVE else args)))
 
     def needed(self, values: Sequence["Value"]) -> list[int]:
         """The places of the nodes that these values depend on, in order."""

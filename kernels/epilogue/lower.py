@@ -138,6 +138,8 @@ class _Lowering:
             if name == "where" and op is not torch.where and len(args) > 1:
                 args[:2] = args[1], args[0]  # the method has its condition second
             kwargs = {key: self._operand(operand) for key, operand in keywords}
+            if name == "rdiv" and getattr(args[-1], "rank", _NUMBER_RANK) != _NUMBER_RANK:
+                name = "div"  # only a number's division goes through `reciprocal`
             in_place = kwargs.pop("inplace", False) or in_place
             if kwargs.get("out") is None:
                 kwargs.pop("out", None)

@@ -18,7 +18,7 @@ from torch import Tensor
 from gemmtune.core.errors import InputError
 from gemmtune.kernels.epilogue import lower
 from gemmtune.kernels.epilogue.lower import LITERAL, NUMBER, OTHER, SYMBOL, TENSOR, Step
-from gemmtune.torch_compat import is_static, specialized, version_of
+from gemmtune.torch_compat import dynamo_function_depth, is_static, specialized, version_of
 
 
 class StopRecordingError(Exception):
@@ -32,6 +32,7 @@ class Tape:
         "captures",
         "compiling",
         "context",
+        "depth",
         "device",
         "open",
         "scalars",
@@ -50,13 +51,16 @@ class Tape:
         self.versions: list[int] = []
         self.scalars: list[float] = []
         self.training = torch.is_grad_enabled()
+        self.depth = dynamo_function_depth() if compiling else 0
         self.open = True
 
     def record(self, op: Any, args: Any, kwargs: dict[str, Any] | None = None) -> "Proxy":
         if not self.open:
             raise InputError("an epilogue's value is used after it returned: return it instead")
-        if self.training and not torch.is_grad_enabled():
-            self.stop("no_grad or an autograd.Function")
+        if self.training and (
+            not torch.is_grad_enabled() or (self.compiling and dynamo_function_depth() > self.depth)
+        ):
+            self.stop("no_grad or an autograd.Function")  # the gradient is not that of its ops
         operands = []
         for arg in args:
             mine = type(arg) is Proxy and arg.tape is self

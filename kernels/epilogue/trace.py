@@ -21,7 +21,13 @@ from gemmtune.kernels.epilogue.lower import (
 )
 from gemmtune.kernels.epilogue.tape import Proxy, StopRecordingError, Tape
 from gemmtune.kernels.layout import DTYPE_NAMES
-from gemmtune.torch_compat import any_autocast, constant_under_dynamo, version_of
+from gemmtune.torch_compat import (
+    any_autocast,
+    constant_under_dynamo,
+    dynamo_mark,
+    dynamo_ops_since,
+    version_of,
+)
 
 MAX_TAPES = 4096
 
@@ -91,11 +97,17 @@ def _run(function: Callable[..., Any], tape: Tape) -> Any:
     Watching every op is slow, so after a function's first call the version counters take over.
     Tensors made in inference mode have none.
     """
-    if tape.compiling:
-        with _RefuseChanges():
+    if torch.compiler.is_dynamo_compiling():
+        # Dynamo refuses a mode inside a checkpoint, but its own graph shows what was done.
+        mark = dynamo_mark()
+        try:
             return function(Proxy(tape, 0))
+        finally:
+            for name, writes in dynamo_ops_since(mark):
+                if writes or writes_first_argument(name):
+                    raise InputError(CHANGES_A_TENSOR.format(name))
     code = getattr(function, "__code__", None) or type(function)
-    if code not in _SEEN_CLEAN or torch.is_inference_mode_enabled():
+    if code not in _SEEN_CLEAN or tape.compiling or torch.is_inference_mode_enabled():
         with _RefuseChanges():
             result = function(Proxy(tape, 0))
         if len(_SEEN_CLEAN) < MAX_TAPES:

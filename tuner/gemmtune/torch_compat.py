@@ -1,5 +1,7 @@
 """Every private torch name that gemmtune uses."""
 
+import threading
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -53,6 +55,56 @@ def constant_under_dynamo(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+_traced = threading.local()
+
+
+def _note_graph(context: Any) -> None:
+    _traced.graph = context.graph()
+
+
+@constant_under_dynamo
+def _last_noted_node() -> str:
+    return next((node.name for node in reversed(vars(_traced).pop("graph").nodes)), "")
+
+
+@constant_under_dynamo
+def _noted_ops_after(mark: str) -> tuple[tuple[str, bool], ...]:
+    ops = []
+    for node in reversed(vars(_traced).pop("graph").nodes):
+        if node.name == mark:
+            break
+        if node.op in ("call_function", "call_method"):
+            name = getattr(node.target, "__name__", str(node.target))
+            if getattr(node.target, "__module__", None) == "_operator":
+                name = f"__{name.strip('_')}__"
+            writes = node.kwargs.get("out") is not None or bool(node.kwargs.get("inplace"))
+            ops.append((name, writes))
+    return tuple(ops)
+
+
+def dynamo_mark() -> str:
+    """Under Dynamo, the present end of the graph that it is building."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_note_graph)
+    return _last_noted_node()
+
+
+def dynamo_ops_since(mark: str) -> tuple[tuple[str, bool], ...]:
+    """The name of each op traced since `dynamo_mark`, and whether it has `out` or `inplace`."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_note_graph)
+    return _noted_ops_after(mark)
+
+
+@constant_under_dynamo
+def dynamo_function_depth() -> int:
+    """How many `autograd.Function`s Dynamo is inside. It may inline one with grad mode still on."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    return sum(code.co_name == "call_apply" and "_dynamo" in code.co_filename for code in codes)
 
 
 def hidden_from_dynamo(function: F) -> F:

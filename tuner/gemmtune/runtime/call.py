@@ -40,17 +40,20 @@ def run(
     zero_tail: bool = False,
 ) -> list[Tensor]:
     """Every output of the epilogue, which is JSON, or "" for none. Autograd sees nothing."""
-    # fmt: off
-    key: tuple[Any, ...] = (
-        a.shape, a.stride(), a.dtype, a.device, a.data_ptr() & 15,
-        b.shape, b.stride(), b.dtype, b.device, b.data_ptr() & 15,
-        epilogue, family, zero_tail,
-    )
-    # fmt: on
-    if offs is not None:
-        key += (offs.shape, offs.stride(), offs.dtype, offs.device)
-    for c in captures:
-        key += (c.shape, c.stride(), c.dtype, c.device, c.data_ptr() & 15)
+    try:
+        # fmt: off
+        key: tuple[Any, ...] = (
+            a.shape, a.stride(), a.dtype, a.device, a.data_ptr() & 15,
+            b.shape, b.stride(), b.dtype, b.device, b.data_ptr() & 15,
+            epilogue, family, zero_tail,
+        )
+        # fmt: on
+        if offs is not None:
+            key += (offs.shape, offs.stride(), offs.dtype, offs.device)
+        for c in captures:
+            key += (c.shape, c.stride(), c.dtype, c.device, c.data_ptr() & 15)
+    except RuntimeError:
+        raise UnsupportedError("a tensor is sparse or nested: pass strided tensors") from None
     plans = table.plans  # a refresh replaces it, so a plan made meanwhile is dropped with it
     plan = plans.get(key)
     if plan is None:

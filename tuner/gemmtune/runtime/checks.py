@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import Form
+from gemmtune.kernels.epilogue.tape import Proxy
 from gemmtune.torch_compat import surely
 
 INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -114,6 +115,9 @@ def check_not_sharded(tensors: Sequence[Tensor | None]) -> None:
 def check_arguments(a: object, b: object, offs: object, epilogue: object, kernel: object) -> None:
     """That each argument is of the right kind."""
     if not isinstance(a, Tensor) or not isinstance(b, Tensor):
+        for operand in (a, b):
+            if isinstance(operand, Proxy):
+                operand.tape.stop("a second product")
         kinds = f"{type(a).__name__} and {type(b).__name__}"
         raise InputError(f"a and b are {kinds}: pass two tensors")
     if offs is not None and not isinstance(offs, Tensor):

@@ -1,0 +1,99 @@
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gemmtune
+from support.products import assert_near, offsets, operands, randn, reference
+
+pytestmark = pytest.mark.gpu
+
+
+def expert_layer():
+    return operands("ragged_m", m=256, n=128, k=128, ends=[100, 100, 256])
+
+
+def test_the_first_call_of_a_process_may_be_captured():
+    code = """
+import torch, gemmtune
+x, w = (torch.randn(s, device="cuda", dtype=torch.bfloat16) for s in ((256, 128), (3, 128, 128)))
+offs = torch.tensor([100, 100, 256], dtype=torch.int32, device="cuda")
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    grouped = gemmtune.grouped_mm(x, w.mT, offs)
+    dense = gemmtune.mm(x, w[0].T)
+x.normal_()
+offs.copy_(torch.tensor([256, 256, 256]))
+graph.replay()
+for out in (grouped, dense):
+    torch.testing.assert_close(out.float(), x.float() @ w[0].T.float(), rtol=0.02, atol=0.2)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
+
+
+def test_a_graph_replays_with_new_offsets_and_captured_values():
+    a, b, offs = expert_layer()
+    bias, graph = randn(128), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = gemmtune.grouped_mm(a, b, offs, lambda acc: F.silu(acc + bias))
+    bias.normal_()
+    offs.copy_(offsets([0, 7, 256]))
+    gemmtune.refresh()
+    graph.replay()
+    assert_near(out, F.silu(reference(a, b, offs) + bias))
+
+
+def test_no_host_sync_forward_or_backward():
+    a, b, offs = expert_layer()
+    leaves = a.requires_grad_(), b.requires_grad_(), randn(128, grad=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        out = gemmtune.grouped_mm(a, b, offs, lambda acc: F.silu(acc + leaves[2]))
+        got = torch.autograd.grad(out.sum(), leaves)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    expected = torch.autograd.grad(F.silu(reference(a, b, offs) + leaves[2]).sum(), leaves)
+    for ours, theirs in zip(got, expected, strict=True):
+        assert_near(ours, theirs)
+
+
+def test_no_memory_beyond_the_output():
+    wide, b, offs = randn(4096, 256), expert_layer()[1], offsets([1000, 1000, 4096])
+    bias = randn(128)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = gemmtune.grouped_mm(wide[:, 128:], b, offs, lambda y: F.silu(y + bias), kernel="triton")
+    assert torch.cuda.max_memory_allocated() - before == out.nbytes
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("case", ["grouped", "dense", "epilogue"])
+def test_host_time_is_at_most_25_us(case, inference):
+    a, b, offs = expert_layer()
+    bias, w = randn(128), b[0]
+    call = {
+        "grouped": lambda: gemmtune.grouped_mm(a, b, offs),
+        "dense": lambda: gemmtune.mm(a, w),
+        "epilogue": lambda: gemmtune.grouped_mm(a, b, offs, lambda acc: F.silu(acc + bias)),
+    }[case]
+    times_us = []
+    with torch.inference_mode(inference):
+        for _ in range(20):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(100):
+                call()
+            times_us.append((time.perf_counter() - start) * 1e4)
+    print(f"host time, {case}, inference={inference}: {min(times_us):.1f} us")
+    assert min(times_us) <= 25
+
+
+def test_a_call_runs_on_its_tensors_device():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    a, b, offs = (tensor.to("cuda:1") for tensor in expert_layer())
+    assert_near(gemmtune.grouped_mm(a, b, offs), reference(a, b, offs))
+    assert torch.cuda.current_device() == 0

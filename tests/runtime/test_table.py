@@ -1,0 +1,339 @@
+import contextlib
+import http.server
+import json
+import os
+import socket
+import threading
+import time
+
+import pytest
+import torch
+
+import gemmtune
+from gemmtune.core.errors import CompileError
+from gemmtune.core.problem import Problem, Site
+from gemmtune.core.results import Candidate, Winner
+from gemmtune.core.target import H100
+from gemmtune.core.wire import Answer, Entry, LookupRequest, LookupResponse, from_data, to_data
+from gemmtune.db.store import Store
+from gemmtune.kernels import registry
+from gemmtune.kernels.library.kernel import LibraryKernel
+from gemmtune.kernels.tl.kernel import TritonKernel
+from gemmtune.runtime import client, menu, table
+from gemmtune.runtime.devices import model_of
+from support.products import DEVICE, assert_near, randn
+
+SITE = Site("dense", "bfloat16", None, 16, 32, b_major="n")
+
+
+def model():
+    return model_of(torch.device(DEVICE))
+
+
+def tuned(number=0):
+    return Candidate("triton.pointer", TritonKernel(tma=False).space(SITE, model())[number])
+
+
+def call(rows, n=16):
+    a, b = randn(rows, 32), randn(32, n)
+    assert_near(gemmtune.mm(a, b), a.float() @ b.float())
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def warnings_in(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "gemmtune"]
+
+
+class Daemon(http.server.ThreadingHTTPServer):
+    """Answers every query with `winners`, unless `misbehave` takes the request."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.requests, self.winners, self.misbehave = [], {}, None
+        self.closing = threading.Event()
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        assert self.path == "/v1/lookup"
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        request = from_data(LookupRequest, json.loads(body))
+        self.server.requests.append(request)
+        with contextlib.suppress(OSError):
+            if self.server.misbehave:
+                self.server.misbehave(self)
+            else:
+                entries = tuple(Entry(b, c, 1.0) for b, c in self.server.winners.items())
+                answers = (Answer(False, entries),) * len(request.queries)
+                self.reply(json.dumps(to_data(LookupResponse(answers))).encode())
+
+    def reply(self, body, status=200):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def drip(self):
+        self.reply(b"")
+        while not self.server.closing.wait(0.02):
+            self.wfile.write(b" ")
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def daemon(monkeypatch):
+    """With a long wait, so that a loaded machine does not look like a slow daemon."""
+    monkeypatch.setattr(client, "NETWORK_WAIT_S", 30)
+    with Daemon() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("GEMMTUNE_URL", f"http://127.0.0.1:{server.server_port}/")
+        yield server
+        server.closing.set()
+        server.shutdown()
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The config of each Triton launch. Loads are counted in `ran.loads`."""
+
+    class Launches(list):
+        loads = 0
+
+    launches, load = Launches(), TritonKernel.load
+
+    def spy(self, site, config, device):
+        launches.loads += 1
+        launch = load(self, site, config, device)
+        return lambda *args: launches.append(config) or launch(*args)
+
+    monkeypatch.setattr(TritonKernel, "load", spy)
+    return launches
+
+
+def test_winners_come_from_the_database_and_change_only_in_refresh(ran, monkeypatch):
+    monkeypatch.setattr(client, "FILE_WAIT_S", 30)
+
+    def promote(candidate):
+        with Store(os.environ["GEMMTUNE_DB"]) as store:
+            store.promote(Winner(Problem(SITE, 16), registry.target_for(model()), candidate, 1.0))
+
+    promote(tuned(0))
+    call(16)
+    promote(tuned(1))
+    call(16)
+    call(15)
+    gemmtune.refresh()
+    call(16)
+    assert ran == [tuned(number).config for number in (0, 0, 0, 1)]
+
+
+def test_no_database_is_no_warning_and_none_is_made(tmp_path, caplog):
+    call(16)
+    gemmtune.refresh()
+    assert table.choice_for(SITE, 16, model()) == (Candidate("library.aten", {}), False)
+    assert (warnings_in(caplog), list(tmp_path.iterdir())) == ([], [])
+
+
+def test_a_damaged_database_costs_one_warning(tmp_path, caplog):
+    (tmp_path / "gemmtune.db").write_bytes(b"not a database" * 100)
+    call(16)
+    call(16, n=8)
+    assert len(warnings_in(caplog)) == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [(1, None), (6, None), (8, 0), (16, 0), (24, 0), (33, 1), (64, 1), (128, 1), (129, None)],
+)
+def test_an_untuned_row_count_takes_a_near_winner_or_the_default(daemon, rows, expected):
+    daemon.winners = {16: tuned(0), 64: tuned(1)}
+    default = registry.default_candidate(SITE, rows, model()), False
+    wanted = default if expected is None else (tuned(expected), True)
+    assert table.choice_for(SITE, rows, model()) == wanted
+
+
+def test_a_forced_family_passes_over_another_familys_winner(daemon, ran):
+    daemon.winners = {16: tuned()}
+    gemmtune.mm(randn(16, 32), randn(32, 16), kernel="library")
+    assert ran == []
+    gemmtune.mm(randn(16, 32), randn(32, 16), kernel="triton")
+    assert ran == [tuned().config]
+
+
+def test_only_the_first_call_waits_or_loads_and_new_buckets_are_reported_once(daemon, ran):
+    daemon.winners = {16: tuned(0), 64: tuned(1)}
+    call(16)
+    assert (len(daemon.requests), ran.loads) == (1, 2)
+    daemon.misbehave = lambda handler: daemon.closing.wait()
+    for rows in (64, 15, 40, 41):
+        call(rows)
+    eventually(lambda: len(daemon.requests) == 2)
+    assert [(r.queries[0].rows, r.queue) for r in daemon.requests] == [(16, True), (40, True)]
+    assert (len(ran), ran.loads) == (5, 2)
+
+
+def test_refresh_is_one_request(daemon):
+    for n in (8, 16, 24):
+        call(4, n)
+    gemmtune.refresh()
+    assert [len(request.queries) for request in daemon.requests] == [1, 1, 1, 3]
+
+
+@pytest.mark.parametrize(
+    "misbehave",
+    [
+        lambda handler: handler.reply(b"<html>"),
+        lambda handler: handler.reply(b"{}", 500),
+        lambda handler: handler.reply(b'{"answers": []}'),
+        lambda handler: handler.reply(b'{"answers": [{"hit": true, "winners": 7}]}'),
+        lambda handler: handler.reply(b"[" * 100_000),
+        lambda handler: handler.reply(b" " * (1 << 20)),
+        lambda handler: handler.wfile.write(b"\xff\x00 not http"),
+        lambda handler: None,
+    ],
+)
+def test_nonsense_costs_one_request_and_one_warning(daemon, misbehave, caplog):
+    daemon.misbehave = misbehave
+    for rows, n in ((16, 16), (100, 16), (16, 8)):
+        call(rows, n)
+    assert len(daemon.requests) == 1
+    gemmtune.refresh()
+    (warning,) = warnings_in(caplog)
+    assert "\n" not in warning
+    daemon.misbehave, daemon.winners = None, {16: Candidate("library.aten", {})}
+    gemmtune.refresh()
+    assert table.choice_for(SITE, 16, model())[1]
+
+
+@pytest.mark.parametrize("stall", ["silent", "dripping", "resolving"])
+def test_a_slow_daemon_is_waited_for_once(daemon, stall, monkeypatch, caplog):
+    daemon.misbehave = Handler.drip if stall == "dripping" else lambda _: daemon.closing.wait()
+    if stall == "resolving":
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *args: daemon.closing.wait() and [])
+    waits, result = [], client.Future.result
+    monkeypatch.setattr(client, "NETWORK_WAIT_S", 0.19)
+    monkeypatch.setattr(client.Future, "result", lambda f, s=None: waits.append(s) or result(f, s))
+    call(16)
+    call(16, n=8)
+    gemmtune.refresh()
+    gemmtune.refresh()
+    assert [wait for wait in waits if wait is not None] == [0.19]
+    assert ["no answer within" in warning for warning in warnings_in(caplog)] == [True]
+
+    monkeypatch.undo()
+    monkeypatch.setattr(client, "NETWORK_WAIT_S", 30)
+    monkeypatch.setenv("GEMMTUNE_URL", f"http://127.0.0.1:{daemon.server_port}")
+    daemon.misbehave, daemon.winners = None, {16: Candidate("library.aten", {})}
+    daemon.closing.set()
+    eventually(lambda: gemmtune.refresh() or table.choice_for(SITE, 16, model())[1])
+
+
+def test_the_wait_is_at_most_200_ms():
+    assert client.NETWORK_WAIT_S <= 0.2
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1:{}", "ftp://127.0.0.1:{}", "http://[:{}"])
+def test_a_daemon_that_is_down_or_misnamed_costs_one_warning(url, monkeypatch, caplog):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("GEMMTUNE_URL", url.format(reserved.getsockname()[1]))
+        call(16)
+        call(16, n=8)
+        gemmtune.refresh()
+    assert len(warnings_in(caplog)) == 1
+
+
+@pytest.mark.parametrize(
+    "winners",
+    [
+        lambda: {16: Candidate("triton.pointer", tuned().config | {"stages": 64})},
+        lambda: {16: Candidate("triton.pointer", {})},
+        lambda: {16: Candidate("os.system", {})},
+        lambda: {0: tuned(), 17: tuned()},
+    ],
+)
+def test_a_winner_outside_the_space_never_runs(daemon, winners, ran, caplog):
+    daemon.winners = winners()
+    call(16)
+    assert (ran, len(warnings_in(caplog))) == ([], 1)
+
+
+def test_a_winner_that_needs_more_shared_memory_than_the_card_has_never_runs(daemon):
+    kernel = TritonKernel(tma=False)
+    small = type(H100)("small", 89, 64, 101_376)
+    config = next(c for c in kernel.space(SITE, H100) if c not in kernel.space(SITE, small))
+    daemon.winners = {16: Candidate(kernel.name, config)}
+    assert [table.choice_for(SITE, 16, card)[1] for card in (H100, small)] == [True, False]
+
+
+def test_a_winner_that_does_not_load_gives_way_to_the_default(daemon, monkeypatch, caplog):
+    def refuse(*args):
+        raise CompileError("too large")
+
+    monkeypatch.setattr(TritonKernel, "load", refuse)
+    daemon.winners = {16: tuned()}
+    call(16)
+    assert not table.choice_for(SITE, 16, model())[1]
+    assert ["too large" in warning for warning in warnings_in(caplog)] == [True]
+
+
+def test_other_threads_compile_but_only_the_caller_loads(monkeypatch):
+    threads = {"compile": set(), "load": set()}
+    for kind in (TritonKernel, LibraryKernel):
+        for name, seen in threads.items():
+            monkeypatch.setattr(kind, name, lambda *_, s=seen: s.add(threading.get_ident()))
+    monkeypatch.setattr(menu, "model_of", lambda device: H100)
+    menu.load_menu(SITE, torch.device("cpu"), None, {16: tuned(0), 64: tuned(1)}, pytest.fail)
+    assert threads["load"] == {threading.get_ident()}
+    assert threads["compile"] - threads["load"]
+
+
+def test_threads_that_meet_a_site_together_look_it_up_once(daemon):
+    threads = [threading.Thread(target=call, args=(16,)) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(daemon.requests) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_looks_up_and_reports(daemon):
+    def use(rows, n):
+        site = Site("dense", "bfloat16", None, n, 32)
+        table.launch_for(site, rows, torch.device("cpu"), None)
+
+    use(4, 16)
+    use(100, 16)
+    eventually(lambda: len(daemon.requests) == 2)
+    held, release = threading.Event(), threading.Event()
+
+    def hold_the_table():
+        with table._lock:
+            held.set()
+            release.wait()
+
+    threading.Thread(target=hold_the_table).start()
+    held.wait()
+    child = os.fork()
+    if child == 0:
+        try:
+            use(4, 8)
+            use(1000, 16)
+            time.sleep(60)
+        finally:
+            os._exit(0)
+    release.set()
+    try:
+        eventually(lambda: len(daemon.requests) == 4)
+    finally:
+        os.kill(child, 9)
+        os.waitpid(child, 0)
+    assert [request.queries[0].rows for request in daemon.requests] == [4, 100, 4, 1000]
