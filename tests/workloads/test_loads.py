@@ -69,6 +69,8 @@ BAD_FILES = {
     "many.csv": ("1,2\n" * 1_500_000, "over 524288 counts"),
     "sparse.json": (json.dumps([{"65535": 1}] * 1000), "over 524288 counts"),
     "large.csv": ("1" * (MAX_LOAD_BYTES + 1), "limit of 8 MiB"),
+    "many.json": ("[" + "1," * 4_000_000 + "1]", "over 524288 counts"),
+    "empty rows.json": ("[{}]", "no counts"),
     "zero.json": ("[0, 0]", "all zero"),
     "ragged.json": ("[[1, 2], [1]]", "load 2 has 1 experts"),
     "nan.json": ("[1, NaN]", "count is 'nan'"),

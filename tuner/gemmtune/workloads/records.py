@@ -31,6 +31,7 @@ def _walk(data: Any, depth: int) -> Iterator[list[float]]:
     elif not isinstance(data, list) or not data:
         return
     elif not any(map(_is_nested, data)):
+        tables.check_counts(len(data))
         yield [_count(value) for value in data]
     elif all(map(_is_row, data)):
         header = list(dict.fromkeys(key for row in data for key in row))
@@ -83,7 +84,7 @@ def _is_flat(values: Any) -> bool:
 
 def _is_row(item: object) -> bool:
     """Whether `item` is one line of a table, rather than a record by expert number."""
-    if not isinstance(item, dict) or not _is_flat(item.values()):
+    if not isinstance(item, dict) or not item or not _is_flat(item.values()):
         return False
     return not any(_EXPERT_KEY.fullmatch(folded(key)) for key in item)
 

@@ -17,6 +17,7 @@ from gemmtune.workloads.options import PlanOptions, checked_records
 from gemmtune.workloads.problems import problem_tasks, read_statements, solve_statements
 from gemmtune.workloads.records import records_in
 from gemmtune.workloads.sizes import Solution
+from gemmtune.workloads.tables import check_counts
 
 __all__ = ["PlanOptions", "plan", "read_load_file", "read_source", "solve"]
 
@@ -51,6 +52,7 @@ def read_load_file(path: str | os.PathLike[str]) -> list[list[float]]:
     path = Path(os.path.expanduser(path))
     with naming(path):
         text, suffix = read_text(path, MAX_LOAD_BYTES), path.suffix.lower()
+        check_counts(text.count(",") // 4)  # before parsing; a count may have labels beside it
         if suffix in _DOCUMENTS:
             records = records_in(parse_document(text, suffix))
         elif re.match(r"\s*[\[{]", text):

@@ -79,13 +79,16 @@ def solve_sizes(
     if start is None:
         raise clash(conditions, hints, deadline)
     picker = Picker(system.builder.program, start, deadline)
-    reasons = {
-        name: _reason_if_fixed(exprs[name], sizes[name], hints, picker) for name in dimensions
-    }
+    judges = [picker]
     if len(system.builder.sides) > MAX_FREE_SIDES:
         usual, unusual = zip(*sorted(system.builder.sides), strict=True)
         if not picker.prefer(*usual):
             picker.prefer(*unusual)
+        # Only the whole program can show that a size is forced, but it is slow to show one free.
+        judges.append(Picker(system.builder.program, start, deadline))
+    reasons = {
+        name: _reason_if_fixed(exprs[name], sizes[name], hints, judges) for name in dimensions
+    }
     reasons |= _pick(picker, sizes, [name for name in dimensions if not reasons[name]], wishes)
     values = _checked_values(system, picker, conditions)
     return Solution(
@@ -124,12 +127,14 @@ def _check_wishes(
                 )
 
 
-def _reason_if_fixed(expr: Expr, size: Linear, hints: Mapping[str, int], picker: Picker) -> str:
+def _reason_if_fixed(
+    expr: Expr, size: Linear, hints: Mapping[str, int], judges: list[Picker]
+) -> str:
     if not expr.symbols:
         return "given: a constant"
     if expr.symbols <= hints.keys():
         return "hint: all its symbols are backed"
-    if not size.terms or picker.is_forced(size):
+    if not size.terms or all(judge.is_forced(size) for judge in judges):
         return "constraints: they allow no other value"
     return ""
 
