@@ -225,7 +225,7 @@ def satisfiable_system(rng, most_symbols, most_value):
     return names, hints, constraints, " + ".join(rng.sample(names, rng.randint(1, len(names))))
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(60), 104, 253, 1021])
 def test_every_constraint_holds_on_a_random_satisfiable_system(seed):
     rng = random.Random(seed)
     _, hints, constraints, size = satisfiable_system(rng, 6, rng.choice([40, 5000, 200_000]))

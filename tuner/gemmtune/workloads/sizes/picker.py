@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from gemmtune.workloads.sizes.canonical import canonical
-from gemmtune.workloads.sizes.optimiser import Point, TooHardError, minimise
+from gemmtune.workloads.sizes.optimiser import Point, minimise
 from gemmtune.workloads.sizes.program import Linear, Program, holds
 
 _MAX_DIRECT = 8
@@ -63,9 +63,8 @@ class Picker:
         program, numbers = canonical(self._program, len(symbols))
         total = Linear.total(Linear.variable(number) for number in numbers[: len(symbols)])
         point = minimise(program, total, self._deadline)
-        if point is None:
-            raise TooHardError("the constraints cannot be solved exactly: add hints")
-        return [point[number] for number in numbers]
+        # Rounding can make `milp` miss a lone point, but one is always at hand.
+        return self._point if point is None else [point[number] for number in numbers]
 
     def _search_least(self, sizes: Sequence[Linear]) -> None:
         """Tries values, from the mean: as an objective, many like sizes take exponential time."""
