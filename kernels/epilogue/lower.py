@@ -18,7 +18,7 @@ from gemmtune.kernels.layout import DTYPE_NAMES
 from gemmtune.torch_compat import constant_under_dynamo
 
 # The kinds of operand, and what follows each in its tuple.
-TENSOR = "tensor"  # capture index, dtype, number of dimensions
+TENSOR = "tensor"  # capture index
 NUMBER = "number"  # scalar index, whether it is a float
 SYMBOL = "symbol"  # capture index, whether it is a float: a number held in a 0-d tensor
 LITERAL = "literal"  # the value
@@ -28,6 +28,9 @@ Step = tuple[Any, tuple[Any, ...], tuple[tuple[str, Any], ...]]
 
 # The product's dtype and number of dimensions; the default dtype; whether CUDA's autocast is on.
 Context = tuple[torch.dtype, int, torch.dtype, bool]
+
+# A captured tensor's dtype and number of dimensions; whether it is a CPU scalar beside a GPU.
+Captured = tuple[torch.dtype, int, bool]
 
 CHANGES_A_TENSOR = (
     "the epilogue changes a tensor in place ({}), but it must have no side effects: "
@@ -67,33 +70,39 @@ def writes_first_argument(name: str) -> bool:
     return name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
 
 
-def lower(steps: Sequence[Step], outputs: Sequence[int], context: Context) -> Epilogue:
+def lower(
+    steps: Sequence[Step], outputs: Sequence[int], captured: Sequence[Captured], context: Context
+) -> Epilogue:
     """Raises `UnsupportedError`, naming the op, for what only runs unfused.
 
     A captured tensor's extent is left at "full": it depends on sizes, which a tape does not hold.
     """
     _refuse_side_effects(steps)
-    lowering = _Lowering(context)
+    lowering = _Lowering(captured, context)
     for step in steps:
         lowering.run(step)
     return lowering.finish(outputs)
 
 
 @constant_under_dynamo
-def dtype_of(steps: tuple[Step, ...], variable: int, context: Context) -> torch.dtype | None:
-    """A variable's dtype, or `None` if the tape cannot be fused."""
-    return _dtype_of(steps, variable, context)
+def dtype_of(
+    steps: tuple[Step, ...], captured: tuple[Captured, ...], context: Context
+) -> torch.dtype | None:
+    """The last variable's dtype, or `None` if the tape cannot be fused."""
+    return _dtype_of(steps, captured, context)
 
 
 @functools.lru_cache(maxsize=1024)
-def _dtype_of(steps: tuple[Step, ...], variable: int, context: Context) -> torch.dtype | None:
-    lowering = _Lowering(context)
+def _dtype_of(
+    steps: tuple[Step, ...], captured: tuple[Captured, ...], context: Context
+) -> torch.dtype | None:
+    lowering = _Lowering(captured, context)
     try:
-        for step in steps[:variable]:
+        for step in steps:
             lowering.run(step)
     except UnsupportedError:
         return None
-    return lowering.variables[variable].dtype
+    return lowering.variables[-1].dtype
 
 
 def _refuse_side_effects(steps: Sequence[Step]) -> None:
@@ -116,7 +125,8 @@ def _is_torch_op(op: Any) -> bool:
 
 
 class _Lowering:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, captured: Sequence[Captured], context: Context) -> None:
+        self._captured = captured
         dtype, self._dims, self._default_dtype, self._autocast = context
         self._builder = Builder()
         self._captures: dict[int, Capture] = {}
@@ -174,7 +184,10 @@ class _Lowering:
         if kind == OTHER:
             raise NoRuleError(details[0])
         if kind == TENSOR:
-            index, dtype, dims = details
+            index = details[0]
+            dtype, dims, stray = self._captured[index]
+            if stray:
+                raise NoRuleError("a captured tensor on the CPU")
             if dtype not in DTYPE_NAMES:
                 raise NoRuleError(f"a captured tensor of {dtype}")
             if dims > self._dims:

@@ -55,7 +55,7 @@ def _pow(input: Value, exponent: float) -> Value:
 def _clamp(input: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
     if min is None and max is None:
         raise NoRuleError
-    # At a bound torch gives the input all of the gradient, where `maximum` would give it half.
+    # At a bound the input gets all of the gradient, as in torch 2.11 (2.16 gives it none).
     if min is not None:
         input = (input >= min).where(input, input("maximum", min))
     if max is not None:

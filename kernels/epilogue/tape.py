@@ -48,7 +48,7 @@ class Tape:
         self.shape, self.device, self.context, self.compiling = shape, device, context, compiling
         self.steps: list[Step] = []
         self.captures: list[Tensor] = []
-        self.versions: list[int] = []
+        self.versions: list[tuple[Tensor, int]] | None = None  # noted only if this is a list
         self.scalars: list[float] = []
         self.training = torch.is_grad_enabled()
         self.depth = dynamo_function_depth() if compiling else 0
@@ -69,16 +69,22 @@ class Tape:
         self.steps.append((op, tuple(operands), keywords))
         return Proxy(self, len(self.steps))
 
+    def described(self) -> tuple[lower.Captured, ...]:
+        """What lowering needs of each captured tensor, read late, when no mode slows it."""
+        described = []
+        for tensor in self.captures:
+            dims = tensor.dim()
+            stray = dims == 0 and tensor.is_cpu and self.device.type != "cpu"
+            described.append((tensor.dtype, dims, stray))
+        return tuple(described)
+
     def stop(self, op: str) -> NoReturn:
         self.steps.append((op, (), ()))
         raise StopRecordingError(op)
 
     def operand(self, arg: Any) -> Any:
         if isinstance(arg, Tensor):
-            dims = arg.dim()
-            if dims == 0 and arg.device != self.device and arg.is_cpu:
-                return OTHER, "a tensor on the CPU"  # torch mixes these with any device's tensors
-            return TENSOR, self._capture(arg), arg.dtype, dims
+            return TENSOR, self._capture(arg)
         if isinstance(arg, _NUMBERS) and not isinstance(arg, bool):
             is_float = isinstance(arg, _FLOATS)
             if self.compiling and not is_static(arg):
@@ -104,12 +110,12 @@ class Tape:
             if known is tensor:
                 return index
         self.captures.append(tensor)
-        if not self.compiling:
-            self.versions.append(version_of(tensor))
+        if self.versions is not None and not tensor.is_inference():
+            self.versions.append((tensor, version_of(tensor)))
         return len(self.captures) - 1
 
 
-_NUMBERS = (float, int, torch.SymFloat, torch.SymInt)
+_NUMBERS: tuple[Any, ...] = (float, int, torch.SymFloat, torch.SymInt)
 _FLOATS = (float, torch.SymFloat)
 _LITERALS = (bool, str, torch.dtype)
 
@@ -172,7 +178,10 @@ class Proxy:
 
     @property
     def dtype(self) -> torch.dtype:
-        dtype = lower.dtype_of(tuple(self.tape.steps), self.variable, self.tape.context)
+        tape = self.tape
+        if self.variable == 0:
+            return tape.context[0]
+        dtype = lower.dtype_of(tuple(tape.steps[: self.variable]), tape.described(), tape.context)
         if dtype is None:
             raise StopRecordingError("dtype")
         return dtype
@@ -256,8 +265,8 @@ def _define_methods() -> None:
         (_reader, "__bool__ __float__ __int__ item tolist numpy is_nonzero"),
     ):
         makers |= dict.fromkeys(names.split(), maker)
-    for name, maker in makers.items():
-        setattr(Proxy, name, maker(name))
+    for name, make in makers.items():
+        setattr(Proxy, name, make(name))
 
 
 _define_methods()

@@ -14,6 +14,7 @@ from gemmtune.core.keys import canonical_json
 from gemmtune.kernels.epilogue.derivative import derive, with_product
 from gemmtune.kernels.epilogue.lower import (
     CHANGES_A_TENSOR,
+    Captured,
     Context,
     Step,
     lower,
@@ -26,6 +27,8 @@ from gemmtune.torch_compat import (
     constant_under_dynamo,
     dynamo_mark,
     dynamo_ops_since,
+    pop_function_mode,
+    push_function_mode,
     version_of,
 )
 
@@ -51,6 +54,9 @@ class _RefuseChanges(TorchFunctionMode):
         if writes_first_argument(name) or kwargs.get("out") is not None or kwargs.get("inplace"):
             raise InputError(CHANGES_A_TENSOR.format(name))
         return func(*args, **kwargs)
+
+
+_REFUSE_CHANGES = _RefuseChanges()
 
 
 def trace(
@@ -80,6 +86,7 @@ def trace(
     finally:
         tape.open = False
 
+    outputs: tuple[int, ...]
     if type(result) is Proxy and result.tape is tape:
         container, outputs = None, (result.variable,)
     else:
@@ -87,7 +94,7 @@ def trace(
         if not outputs and not refusal:
             refusal = "it returns something that is not computed from the product"
     lowered = _lowered_as_constant if compiling else _lowered
-    text, reason = lowered(tuple(tape.steps), outputs, context, tape.training)
+    text, reason = lowered(tuple(tape.steps), outputs, tape.described(), context, tape.training)
     return text, tape.captures, tape.scalars, container, reason or refusal
 
 
@@ -108,14 +115,20 @@ def _run(function: Callable[..., Any], tape: Tape) -> Any:
                     raise InputError(CHANGES_A_TENSOR.format(name))
     code = getattr(function, "__code__", None) or type(function)
     if code not in _SEEN_CLEAN or tape.compiling or torch.is_inference_mode_enabled():
-        with _RefuseChanges():
+        push_function_mode(_REFUSE_CHANGES)
+        try:
             result = function(Proxy(tape, 0))
+        finally:
+            pop_function_mode()
         if len(_SEEN_CLEAN) < MAX_TAPES:
             _SEEN_CLEAN.add(code)
         return result
+    versions: list[tuple[Tensor, int]] = []
+    tape.versions = versions
     result = function(Proxy(tape, 0))
-    if tape.captures and tape.versions != [version_of(tensor) for tensor in tape.captures]:
-        raise InputError(CHANGES_A_TENSOR.format("one that it has used"))
+    for tensor, version in versions:
+        if version_of(tensor) != version:
+            raise InputError(CHANGES_A_TENSOR.format("one that it has used"))
     return result
 
 
@@ -128,11 +141,15 @@ def _variables(result: Any, tape: Tape) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=MAX_TAPES)
 def _lowered(
-    steps: tuple[Step, ...], outputs: tuple[int, ...], context: Context, training: bool
+    steps: tuple[Step, ...],
+    outputs: tuple[int, ...],
+    captured: tuple[Captured, ...],
+    context: Context,
+    training: bool,
 ) -> tuple[str, str]:
     """The graph as JSON, and why there is none."""
     try:
-        graph = lower(steps, outputs or (0,), context)
+        graph = lower(steps, outputs or (0,), captured, context)
     except UnsupportedError as error:
         return "", str(error)
     dtype = DTYPE_NAMES[context[0]]
@@ -151,6 +168,10 @@ def _lowered(
 
 @constant_under_dynamo
 def _lowered_as_constant(
-    steps: tuple[Step, ...], outputs: tuple[int, ...], context: Context, training: bool
+    steps: tuple[Step, ...],
+    outputs: tuple[int, ...],
+    captured: tuple[Captured, ...],
+    context: Context,
+    training: bool,
 ) -> tuple[str, str]:
-    return _lowered(steps, outputs, context, training)
+    return _lowered(steps, outputs, captured, context, training)

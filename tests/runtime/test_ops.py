@@ -77,7 +77,7 @@ def test_captured_values_are_read_on_each_call():
     a, b, _ = operands("dense")
     bias = randn(24)
     for scale in (1.0, -3):
-        bias += 1
+        bias.add_(1)
         got = gemmtune.mm(a, b, lambda acc, scale=scale: acc * scale + bias)
         assert_near(got, reference(a, b, None) * scale + bias)
 

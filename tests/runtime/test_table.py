@@ -284,6 +284,20 @@ def test_a_winner_that_does_not_load_gives_way_to_the_default(daemon, monkeypatc
     assert ["too large" in warning for warning in warnings_in(caplog)] == [True]
 
 
+def test_a_default_that_does_not_load_gives_way_to_the_library_unless_it_was_forced(monkeypatch):
+    def refuse(*args):
+        raise CompileError("too large")
+
+    monkeypatch.setattr(TritonKernel, "compile", refuse)
+    monkeypatch.setattr(TritonKernel, "load", refuse)
+    monkeypatch.setattr(menu, "model_of", lambda device: H100)
+    site, cpu, complaints = Site("ragged_m", "bfloat16", None, 64, 64, 4), torch.device("cpu"), []
+    loaded = menu.load_menu(site, cpu, None, {}, complaints.append)
+    assert (loaded.choices[4096][0].family, len(complaints)) == ("library", 1)
+    with pytest.raises(CompileError, match="too large"):
+        menu.load_menu(site, cpu, "triton", {}, pytest.fail).launch(4096)
+
+
 def test_other_threads_compile_but_only_the_caller_loads(monkeypatch):
     threads = {"compile": set(), "load": set()}
     for kind in (TritonKernel, LibraryKernel):

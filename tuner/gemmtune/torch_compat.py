@@ -113,8 +113,8 @@ def hidden_from_dynamo(function: F) -> F:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """How often the tensor has been changed in place. Inference tensors do not count."""
-    return 0 if tensor.is_inference() else tensor._version
+    """How often the tensor has been changed in place. An inference tensor has no count."""
+    return tensor._version
 
 
 def below_autograd() -> AbstractContextManager[None]:
@@ -132,6 +132,9 @@ def forward_ad_is_on() -> bool:
 
 
 any_autocast = torch._C._is_any_autocast_enabled
+# A mode's own `with` takes a microsecond more.
+push_function_mode = torch._C._push_on_torch_function_stack
+pop_function_mode = torch._C._pop_torch_function_stack
 
 _dynamo_is_tracing = torch.compiler.is_dynamo_compiling
 _dispatch_mode_count = torch._C._len_torch_dispatch_stack

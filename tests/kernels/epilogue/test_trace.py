@@ -76,7 +76,7 @@ FUNCTIONS = [
     lambda x: [-x, +x, abs(x), x.clone(), x.contiguous()],
     lambda x: (torch.add(x, ROW, alpha=2), x.sub(ROW, alpha=3), torch.rsub(x, ROW)),
     lambda x: torch.addcmul(ROW, x, x, value=0.5),
-    lambda x: (x.clamp(-1, 3), x.clamp(min=0), torch.clip(x, max=ROW), x.clamp_min(1.0)),
+    lambda x: (x.clamp(-2, 4), x.clamp(min=0.1), torch.clip(x, max=ROW + 9), x.clamp_min(1.5)),
     lambda x: (torch.maximum(x, ROW), x.minimum(ROW), torch.max(x, ROW), ROW.min(x)),
     lambda x: (x < 1, x <= 1, x > ROW, x >= 1, x == 0, x != 0, x > ROW, x < 1),
     lambda x: ((x > 0) & MASK, MASK | (x > 0), (x > 0) ^ (x > 1), ~(x > 0)),

@@ -188,7 +188,10 @@ def _source_name() -> str:
 def _post(url: str, request: LookupRequest) -> LookupResponse:
     # httpx takes longer to import and set up than the whole wait.
     parts = urlsplit(url if "://" in url else f"http://{url}")
-    kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+    kinds: dict[str, type[http.client.HTTPConnection]] = {
+        "http": http.client.HTTPConnection,
+        "https": http.client.HTTPSConnection,
+    }
     if parts.scheme not in kinds or not parts.hostname:
         raise DaemonError("write it as http://HOST:PORT")
     deadline = time.monotonic() + BACKGROUND_WAIT_S

@@ -19,7 +19,7 @@ def model_of(device: torch.device) -> Device:
 
 
 @contextlib.contextmanager
-def loading_on(device: torch.device) -> Iterator[None]:
+def loading_on(device: torch.device, needs_cublas: bool = False) -> Iterator[None]:
     """Make the device current, and allow set-up work even while a CUDA graph is being captured."""
     if device.type != "cuda":
         yield
@@ -33,7 +33,8 @@ def loading_on(device: torch.device) -> Iterator[None]:
         mode = ctypes.c_int(_RELAXED)
         exchange(ctypes.byref(mode))
         try:
-            torch.cuda.current_blas_handle()
+            if needs_cublas:
+                torch.cuda.current_blas_handle()
             yield
         finally:
             exchange(ctypes.byref(mode))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from gemmtune.core.buckets import bucket_of
-from gemmtune.core.errors import first_line
+from gemmtune.core.errors import UnsupportedError, first_line
 from gemmtune.core.problem import MAX_SIZE, Site
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import Device
@@ -79,7 +79,7 @@ def load_menu(
     complain: Callable[[str], None],
     earlier: Menu | None = None,
 ) -> Menu:
-    """A winner that does not load is passed over. A default that does not fails when it is used."""
+    """What does not load is passed over. If nothing is left, the call that needs it fails."""
     model = model_of(device)
     launches = dict(earlier.launches) if earlier else {}
     while True:
@@ -87,10 +87,30 @@ def load_menu(
         launches |= _load(site, device, {c for c, _ in choices.values() if c not in launches})
         broken = {c: e for c in winners.values() if isinstance(e := launches.get(c), Exception)}
         if not broken:
-            return Menu(choices, launches)
+            menu = Menu(choices, launches)
+            return menu if family else _with_library_for_failures(menu, site, device, complain)
         cause = first_line(next(iter(broken.values())))
         complain(f"winners for {site.describe()} do not load ({cause})")
         winners = {bucket: c for bucket, c in winners.items() if c not in broken}
+
+
+def _with_library_for_failures(
+    menu: Menu, site: Site, device: torch.device, complain: Callable[[str], None]
+) -> Menu:
+    failed = {
+        c: e for c, _ in menu.choices.values() if isinstance(e := menu.launches[c], Exception)
+    }
+    if not failed:
+        return menu
+    try:
+        library = registry.default_candidate(site, 1, model_of(device), "library")
+    except UnsupportedError:
+        return menu
+    complain(
+        f"kernels for {site.describe()} do not load ({first_line(next(iter(failed.values())))})"
+    )
+    choices = {b: (library, False) if c[0] in failed else c for b, c in menu.choices.items()}
+    return Menu(choices, menu.launches | _load(site, device, [library]))
 
 
 def _load(
@@ -104,7 +124,8 @@ def _load(
             jobs = {c: pool.submit(_kernel(c).compile, site, c.config, model) for c in candidates}
         failures = {candidate: job.exception() for candidate, job in jobs.items()}
     launches: dict[Candidate, Launch | Exception] = {}
-    with loading_on(device):
+    needs_cublas = not site.ragged and any(c.family == "library" for c in candidates)
+    with loading_on(device, needs_cublas):
         for candidate in candidates:
             try:
                 if failure := failures.get(candidate):
