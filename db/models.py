@@ -102,8 +102,16 @@ trials = Table(
     Index("ix_trials_problem", "problem_key", "family_key"),
 )
 
-# Rows are only ever added, and ids only rise. So the table is its own history, and the winners as
-# of any moment are the latest rows at or below one id.
+# One row. `origin` is random, and tells this database's stamps from another's.
+clock = Table(
+    "clock",
+    metadata,
+    Column("origin", Integer, primary_key=True, autoincrement=False),
+    _required("tick", BigInteger),
+)
+
+# No row is ever removed. `id`, `validated` and `retracted` are ticks of the clock, each set once,
+# so the table is its own history.
 winners = Table(
     "winners",
     metadata,
@@ -119,6 +127,9 @@ winners = Table(
     Column("library_us", Double),
     Column("evidence", JSON(none_as_null=True)),
     _required("promoted_at", Double),
+    Column("validated", BigInteger),
+    Column("retracted", BigInteger),
+    Column("retraction", FreeText),
     Index("ix_winners_site", "site_key", "bucket", "family_key"),
     Index("ix_winners_problem", "problem_key", "target_key"),
     sqlite_autoincrement=True,
@@ -170,4 +181,19 @@ task_loads = Table(
     _required("load_key", Key, "loads.key"),
     _required("load_origin", Word),
     _required("load_weight", Double),
+)
+
+# `loads` holds [rows, sizes, calls] for each. Those calls, and `recent_calls`, are as of `seen_at`.
+traffic = Table(
+    "traffic",
+    metadata,
+    Column("problem_key", Key, ForeignKey("problems.key"), primary_key=True),
+    Column("target_key", Key, ForeignKey("targets.key"), primary_key=True),
+    _required("row_count", Integer),
+    _required("recent_calls", Double),
+    _required("total_calls", Double),
+    _required("loads", JSON),
+    Column("solved", JSON(none_as_null=True)),
+    _required("seen_at", Double),
+    Index("ix_traffic_seen", "seen_at"),
 )

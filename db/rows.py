@@ -1,7 +1,7 @@
 """Core types to rows, and back. A damaged row reads as if it were not there."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Row, Select, Table, select
@@ -13,11 +13,18 @@ from gemmtune.core.problem import Load, Problem, Site
 from gemmtune.core.results import Candidate, Conditions, Evidence, Trial, Winner
 from gemmtune.core.target import Target
 from gemmtune.core.wire import from_data, to_data
-from gemmtune.db import models
+from gemmtune.db import clock, models
 
 T = TypeVar("T")
 AnyRow = Row[*tuple[Any, ...]]
 AnySelect = Select[*tuple[Any, ...]]
+
+_BATCH = 4096  # well under the parameters that one statement may have
+
+
+def batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
+    for start in range(0, len(values), _BATCH):
+        yield values[start : start + _BATCH]
 
 
 def family_keys(target: Target) -> list[str]:
@@ -62,6 +69,7 @@ def put_trial(connection: Connection, trial: Trial) -> None:
 def put_winner(connection: Connection, winner: Winner) -> None:
     values = {
         **_put_result(connection, winner),
+        "id": clock.advance(connection),
         "site_key": winner.problem.site.key,
         "bucket": winner.problem.bucket,
         "library_us": winner.library_us,
@@ -83,8 +91,18 @@ def _put_result(connection: Connection, result: Trial | Winner) -> dict[str, Any
 
 
 def _put(connection: Connection, table: Table, **values: Any) -> None:
-    insert = sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert
-    connection.execute(insert(table).on_conflict_do_nothing(), values)
+    connection.execute(_insert(connection, table).on_conflict_do_nothing(), values)
+
+
+def upsert(connection: Connection, table: Table, values: Sequence[dict[str, Any]]) -> None:
+    """Add rows or, where their primary key is taken, set the columns given."""
+    insert, key = _insert(connection, table), table.primary_key.columns.keys()
+    changes = {name: insert.excluded[name] for name in values[0] if name not in key}
+    connection.execute(insert.on_conflict_do_update(index_elements=key, set_=changes), values)
+
+
+def _insert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
+    return (sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert)(table)
 
 
 def select_trials() -> AnySelect:

@@ -6,8 +6,13 @@ from gemmtune.core.errors import StoreError
 from gemmtune.core.problem import Problem, Site
 from gemmtune.core.results import Trial, Winner
 from gemmtune.core.target import Target
-from gemmtune.core.wire import LookupRequest, LookupResponse
-from gemmtune.db import lookup, models, rows, schema
+from gemmtune.core.wire import (
+    LookupRequest,
+    LookupResponse,
+    ObservationRequest,
+    ObservationResponse,
+)
+from gemmtune.db import clock, lookup, models, rows, schema, traffic
 from gemmtune.db.database import Database
 
 
@@ -28,9 +33,12 @@ class Store:
             raise
 
     @classmethod
-    def open_existing(cls, url: str) -> Self | None:
-        """Open read-only, with no long wait for a lock. `None` if there is no database yet."""
-        database = Database(url, read_only=True)
+    def open_existing(cls, url: str, *, writable: bool = False) -> Self | None:
+        """Open without creating or upgrading. `None` if there is no database yet.
+
+        Unless it is `writable`, it never waits long for a lock.
+        """
+        database = Database(url, read_only=not writable)
         revision = None
         try:
             revision = None if database.absent() else schema.revision_of(database)
@@ -89,7 +97,16 @@ class Store:
         with self.database.read() as connection:
             return rows.read_all(connection.execute(statement), rows.winner_of)
 
-    def lookup(self, request: LookupRequest) -> LookupResponse:
-        """Answer every query as of one moment. Nothing is queued."""
+    def lookup(self, request: LookupRequest, *, validated: bool = False) -> LookupResponse:
+        """Answer as of the request's stamp, or of now. Nothing is queued.
+
+        With `validated`, only winners that a validation has passed count.
+        """
         with self.database.read() as connection:
-            return lookup.answer(connection, request)
+            return lookup.answer(connection, request, validated)
+
+    def observe(self, request: ObservationRequest) -> ObservationResponse:
+        """Record a job's traffic. Any daemon on this database then tunes for it."""
+        with self.database.write() as connection:
+            problems = traffic.observe(connection, request)
+            return ObservationResponse(problems, clock.stamp(connection))

@@ -7,7 +7,7 @@ import pytest
 from sqlalchemy import Engine, event
 
 from gemmtune.core.epilogue import Epilogue
-from gemmtune.core.errors import StoreError
+from gemmtune.core.errors import InputError, StoreError
 from gemmtune.core.problem import Load, Problem, Site
 from gemmtune.core.results import Candidate, Conditions, Evidence, Trial, Winner
 from gemmtune.core.target import CPU, H100, Target
@@ -103,7 +103,7 @@ def test_a_card_with_less_shared_memory_gets_no_winner(store):
     assert "101376" in answer.reason
 
 
-def test_a_batch_takes_two_selects_and_keeps_its_order(store):
+def test_a_batch_takes_three_selects_and_keeps_its_order(store):
     sites = [dataclasses.replace(SITE, n=n) for n in range(1, 65)]
     for site in sites[::2]:
         store.promote(Winner(Problem.at(site, 16), GPU, TRITON, 1.0))
@@ -118,7 +118,7 @@ def test_a_batch_takes_two_selects_and_keeps_its_order(store):
     finally:
         event.remove(Engine, "before_cursor_execute", record)
     assert [answer.hit for answer in response.answers] == [True, False] * 32
-    assert sum(statement.startswith("SELECT") for statement in statements) == 2
+    assert sum(statement.startswith("SELECT") for statement in statements) == 3
 
 
 @pytest.mark.parametrize("damage", ["''", "'{}{}'", "'[1]'", "CAST(x'7bff' AS TEXT)"])
@@ -147,3 +147,26 @@ def test_threads_share_a_store(tmp_path, place):
 
     with Store("sqlite://" + place.format(tmp_path)) as store, ThreadPoolExecutor(8) as pool:
         assert max(pool.map(add, range(40))) == 40
+
+
+def test_a_winner_promoted_between_two_ranks_lookups_reaches_neither(store):
+    store.promote(Winner(PROBLEM, GPU, LIBRARY, 9.0))
+    request = LookupRequest(GPU, (Query(SITE, 16), Query(SITE, 64)))
+    first = store.lookup(request)
+    for rows in (16, 64):
+        store.promote(Winner(Problem.at(SITE, rows), GPU, TRITON, 6.0))
+    second = store.lookup(dataclasses.replace(request, stamp=first.stamp))
+    assert [(a.hit, a.winners) for a in second.answers] == [
+        (a.hit, a.winners) for a in first.answers
+    ]
+    assert (second.stamp, "newer than" in second.answers[1].reason) == (first.stamp, True)
+    latest = store.lookup(request)
+    assert latest.stamp > first.stamp
+    assert [entry.candidate for entry in latest.answers[0].winners] == [TRITON, TRITON]
+
+
+def test_a_stamp_that_the_database_never_gave_is_refused(store):
+    stamp = store.lookup(LookupRequest(GPU, ())).stamp
+    for foreign in (stamp + 1, stamp - 1):
+        with pytest.raises(InputError, match="another database"):
+            store.lookup(LookupRequest(GPU, (), stamp=foreign))

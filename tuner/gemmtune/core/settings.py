@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from urllib.parse import unquote
 
 import platformdirs
 
@@ -15,6 +16,24 @@ def database_url() -> str:
 def daemon_url() -> str | None:
     """`GEMMTUNE_URL`, if a daemon is named."""
     return os.environ.get("GEMMTUNE_URL", "").strip().rstrip("/") or None
+
+
+def token() -> str | None:
+    """`GEMMTUNE_TOKEN`, which a client sends as `Authorization: Bearer TOKEN`."""
+    return os.environ.get("GEMMTUNE_TOKEN", "").strip() or None
+
+
+def snapshot() -> str | None:
+    """`GEMMTUNE_SNAPSHOT`, if a file or a name is pinned."""
+    return os.environ.get("GEMMTUNE_SNAPSHOT", "").strip() or None
+
+
+def snapshot_directory(url: str | None = None) -> Path:
+    """Where snapshots are found by name: beside a SQLite file, else in the data directory."""
+    scheme, _, path = (url or database_url()).strip().partition(":///")
+    if scheme.startswith("sqlite") and path not in ("", ":memory:"):
+        return Path(os.path.expanduser(unquote(path)) + "-snapshots").absolute()
+    return platformdirs.user_data_path("gemmtune") / "gemmtune.db-snapshots"
 
 
 def cache_directory() -> Path:

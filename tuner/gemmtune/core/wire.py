@@ -1,17 +1,24 @@
-"""JSON forms of the core types, and the lookup messages that jobs exchange with the daemon."""
+"""JSON forms of the core types, and the messages that jobs exchange with the daemon."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
 
 from gemmtune.core.errors import InputError
-from gemmtune.core.problem import MAX_SIZE, Site
+from gemmtune.core.problem import MAX_GROUPS, MAX_SIZE, Load, Site
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import Target
 
 MAX_QUERIES = 4096
+MAX_SAMPLES = 4096  # of all the sites in one report
+MAX_CALLS = 1 << 40
+MAX_STAMP = (1 << 53) - 1
+MAX_SOLVED_CHARACTERS = 16_384
+
+_BUCKETS_NAMED = 8
 
 T = TypeVar("T")
 
@@ -26,11 +33,15 @@ class Query:
 
 @dataclass(frozen=True)
 class LookupRequest:
-    """The body of `POST /v1/lookup`. With `queue`, each miss is queued for tuning, once."""
+    """The body of `POST /v1/lookup`. With `queue`, each miss is queued for tuning, once.
+
+    With the `stamp` of an earlier response, it is answered as of that response's moment.
+    """
 
     target: Target
     queries: Annotated[tuple[Query, ...], Field(max_length=MAX_QUERIES)]
     queue: bool = True
+    stamp: Annotated[int, Field(ge=0, le=MAX_STAMP)] | None = None
 
 
 @dataclass(frozen=True)
@@ -58,9 +69,91 @@ class Answer:
 
 @dataclass(frozen=True)
 class LookupResponse:
-    """One answer for each query, in order."""
+    """One answer for each query, in order, as of the moment that `stamp` names.
+
+    A database's later stamps are larger, and an unchanged stamp means unchanged winners. A snapshot
+    has none.
+    """
 
     answers: tuple[Answer, ...]
+    stamp: Annotated[int, Field(ge=0, le=MAX_STAMP)] | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A load that stands for `calls` calls since the last report.
+
+    `sizes` are the groups' sizes, not offsets. They are left out where there are no groups, and
+    for calls whose offsets were not read.
+    """
+
+    rows: Annotated[int, Field(ge=0, le=MAX_SIZE)]
+    sizes: Annotated[tuple[int, ...], Field(max_length=MAX_GROUPS)] = ()
+    calls: Annotated[int, Field(ge=1, le=MAX_CALLS)] = 1
+
+    def __post_init__(self) -> None:
+        Load(self.rows, self.sizes, weight=self.calls)
+
+
+@dataclass(frozen=True)
+class Solved:
+    """A row count that no call has shown yet, and the text that it was solved from."""
+
+    rows: Annotated[int, Field(ge=1, le=MAX_SIZE)]
+    expression: str = ""
+    constraints: tuple[str, ...] = ()
+    hints: dict[str, Annotated[int, Field(ge=0, le=1 << 62)]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        length = sum(len(text) + 1 for text in (self.expression, *self.constraints, *self.hints))
+        if length > MAX_SOLVED_CHARACTERS:
+            raise InputError(f"the constraints are over {MAX_SOLVED_CHARACTERS} characters long")
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What a site has run since the last report, or is expected to."""
+
+    site: Site
+    samples: tuple[Sample, ...] = ()
+    solved: Solved | None = None
+
+    def __post_init__(self) -> None:
+        allowed = (0, self.site.groups if self.site.ragged else 0)
+        for sample in self.samples:
+            if len(sample.sizes) not in allowed:
+                count = len(sample.sizes)
+                raise InputError(f"{count} group sizes do not fit {self.site.describe()}")
+
+
+@dataclass(frozen=True)
+class ObservationRequest:
+    """The body of `POST /v1/observations`."""
+
+    target: Target
+    observations: Annotated[tuple[Observation, ...], Field(max_length=MAX_QUERIES)]
+
+    def __post_init__(self) -> None:
+        count = sum(len(observation.samples) for observation in self.observations)
+        if count > MAX_SAMPLES:
+            raise InputError(f"there are {count} samples: report at most {MAX_SAMPLES} at once")
+
+
+@dataclass(frozen=True)
+class ObservationResponse:
+    """How many problems the report spoke of, and the stamp that a lookup would get now."""
+
+    problems: int
+    stamp: int
+
+
+def untuned_reason(bucket: int, held: Sequence[Entry]) -> str:
+    """The reason of a miss at a bucket that has no winner on any target."""
+    if not held:
+        return "never tuned"
+    nearest = sorted(held, key=lambda entry: abs(entry.bucket - bucket))[:_BUCKETS_NAMED]
+    buckets = ", ".join(str(other) for other in sorted(entry.bucket for entry in nearest))
+    return f"tuned for other buckets only ({buckets}), not for {bucket}"
 
 
 @functools.cache

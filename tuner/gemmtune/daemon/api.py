@@ -12,7 +12,13 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from gemmtune.core.errors import DaemonError, GemmtuneError, InputError
 from gemmtune.core.target import Target
-from gemmtune.core.wire import LookupRequest, LookupResponse, describe_invalid
+from gemmtune.core.wire import (
+    LookupRequest,
+    LookupResponse,
+    ObservationRequest,
+    ObservationResponse,
+    describe_invalid,
+)
 from gemmtune.daemon import reports
 from gemmtune.daemon.guard import Guard, refusal
 from gemmtune.daemon.orders import read_order
@@ -115,6 +121,12 @@ def show_job(service: Daemon, job: Annotated[int, Path(ge=0, le=_MAX_ID)]) -> jo
 def lookup(service: Daemon, request: LookupRequest) -> LookupResponse:
     """The winners that hold on the client's target. A miss says why, and is queued once."""
     return service.lookup(request)
+
+
+@router.post("/v1/observations")
+def observe(service: Daemon, request: ObservationRequest) -> ObservationResponse:
+    """Record the loads that a job has run, which the daemon then tunes on."""
+    return service.store.observe(request)
 
 
 @router.get("/v1/winners")

@@ -63,12 +63,11 @@ class Misses:
             fates = self._fates(missed, request.target)
         except StoreError as error:
             fates = dict.fromkeys(missed, (f"not queued: {error}", None))
-        return LookupResponse(
-            tuple(
-                _with_fate(answer, fates[problem]) if problem else answer
-                for problem, answer in zip(problems, response.answers, strict=True)
-            )
+        answers = tuple(
+            _with_fate(answer, fates[problem]) if problem else answer
+            for problem, answer in zip(problems, response.answers, strict=True)
         )
+        return dataclasses.replace(response, answers=answers)
 
     def _fates(self, missed: dict[Problem, int], target: Target) -> dict[Problem, Fate]:
         if self._target and (reason := cannot_tune(self._target, target)):

@@ -1,0 +1,109 @@
+"""What jobs really run: for each problem and target, its calls and a few of its loads.
+
+Counts fade by half every `HALF_LIFE_S`, so a row describes recent traffic and never grows.
+"""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import Connection, func, select, tuple_
+
+from gemmtune.core.errors import InputError
+from gemmtune.core.problem import Load, Problem
+from gemmtune.core.wire import ObservationRequest, Solved, from_data, to_data
+from gemmtune.db import mixes, rows
+from gemmtune.db.models import traffic
+
+HALF_LIFE_S = 600.0
+MAX_ROWS = 20_000
+
+_FADED = 1e-6  # calls
+
+
+@dataclass
+class _News:
+    calls: int = 0
+    rows: int = 0
+    loads: list[Load] = field(default_factory=list)
+    solved: Solved | None = None
+
+
+def observe(connection: Connection, request: ObservationRequest) -> int:
+    """Add a report to what is known, and return how many problems it spoke of."""
+    news = _by_problem(request)
+    if not news:
+        return 0
+    now, target_key = time.time(), rows.put_target(connection, request.target)
+    ours = traffic.c.target_key == target_key
+    keys = [problem.key for problem in news]
+    known = {}
+    for batch in rows.batches(keys):
+        found = connection.execute(select(traffic).where(ours, traffic.c.problem_key.in_(batch)))
+        known |= {row.problem_key: row for row in found}
+    values = []
+    for problem, new in news.items():
+        if problem.key not in known:
+            rows.put_problem(connection, problem)
+        place = {"problem_key": problem.key, "target_key": target_key}
+        values.append(place | _updated(known.get(problem.key), new, now))
+    rows.upsert(connection, traffic, values)
+    if len(known) < len(news):
+        _evict(connection)
+    return len(news)
+
+
+def fading(seen_at: float, now: float) -> float:
+    """What is left now of one call that was counted at `seen_at`."""
+    return float(0.5 ** (max(now - seen_at, 0.0) / HALF_LIFE_S))
+
+
+def loads_of(row: rows.AnyRow, scale: float = 1.0) -> list[Load]:
+    """The row's loads, with their calls as weights. Damaged ones are as good as none."""
+    try:
+        stored = from_data(list[tuple[int, tuple[int, ...], float]], row.loads)
+        return [
+            Load(count, sizes, "observed", calls * scale)
+            for count, sizes, calls in stored
+            if calls * scale > _FADED
+        ]
+    except InputError:
+        return []
+
+
+def _by_problem(request: ObservationRequest) -> dict[Problem, _News]:
+    news: dict[Problem, _News] = defaultdict(_News)
+    for seen in request.observations:
+        if seen.solved:
+            new = news[Problem.at(seen.site, seen.solved.rows)]
+            new.solved, new.rows = seen.solved, new.rows or seen.solved.rows
+        for sample in seen.samples:
+            if sample.rows == 0:
+                continue  # no kernel ran
+            new = news[Problem.at(seen.site, sample.rows)]
+            new.calls, new.rows = new.calls + sample.calls, sample.rows
+            if any(sample.sizes) or not seen.site.ragged:
+                new.loads.append(Load(sample.rows, sample.sizes, "observed", sample.calls))
+    return news
+
+
+def _updated(old: rows.AnyRow | None, new: _News, now: float) -> dict[str, Any]:
+    scale = fading(old.seen_at, now) if old else 0.0
+    loads = mixes.absorb(loads_of(old, scale) if old else (), new.loads)
+    return {
+        "row_count": old.row_count if old and not new.calls else new.rows,
+        "recent_calls": (old.recent_calls * scale if old else 0.0) + new.calls,
+        "total_calls": (old.total_calls if old else 0.0) + new.calls,
+        "loads": [(load.rows, load.sizes, load.weight) for load in loads],
+        "solved": to_data(new.solved) if new.solved else old.solved if old else None,
+        "seen_at": now,
+    }
+
+
+def _evict(connection: Connection) -> None:
+    excess = connection.execute(select(func.count()).select_from(traffic)).scalar_one() - MAX_ROWS
+    if excess > 0:
+        place = traffic.c.problem_key, traffic.c.target_key
+        oldest = select(*place).order_by(traffic.c.seen_at, traffic.c.recent_calls).limit(excess)
+        connection.execute(traffic.delete().where(tuple_(*place).in_(oldest)))

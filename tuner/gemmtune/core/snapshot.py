@@ -1,0 +1,258 @@
+"""Snapshots: an immutable set of winners as one file, which answers lookups by itself."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import secrets
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gemmtune.core import settings
+from gemmtune.core.buckets import bucket_of
+from gemmtune.core.errors import InputError, first_line
+from gemmtune.core.problem import Problem, Site
+from gemmtune.core.results import Candidate, Evidence, Winner
+from gemmtune.core.target import Target
+from gemmtune.core.wire import (
+    Answer,
+    Entry,
+    LookupRequest,
+    LookupResponse,
+    from_data,
+    to_data,
+    untuned_reason,
+)
+
+FORMAT = 1
+MAX_BYTES = 256 << 20
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
+
+T = TypeVar("T")
+
+# The rival's index, the speed-up, its interval, and the pairs.
+_Test = tuple[int, float, float, float, int]
+# The site's index, the bucket, the target's and the candidate's index, and the two times.
+_Row = tuple[int, int, int, int, float, float | None, _Test | None]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """`winners` are in the order of their promotion: the last that holds on a target is served."""
+
+    name: str
+    created_at: float
+    winners: tuple[Winner, ...]
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for two snapshots with the same winners, whatever their names."""
+        return _digest(_tables(self.winners))
+
+    def lookup(self, request: LookupRequest) -> LookupResponse:
+        """Answer as the database did when the snapshot was made. There is no stamp."""
+        answers = []
+        for query in request.queries:
+            bucket, held, reason = bucket_of(query.rows), {}, None
+            for winner in self._by_site.get(query.site.key, ()):
+                mismatch = request.target.mismatch(winner.target, winner.candidate.family)
+                at = winner.problem.bucket
+                if mismatch is None:
+                    held[at] = Entry(at, winner.candidate, winner.time_us)
+                elif at == bucket and (not reason or winner.target.device == request.target.device):
+                    reason = mismatch
+            entries = tuple(held[at] for at in sorted(held))
+            reason = None if bucket in held else reason or untuned_reason(bucket, entries)
+            answers.append(Answer(bucket in held, entries, reason))
+        return LookupResponse(tuple(answers))
+
+    @cached_property
+    def _by_site(self) -> dict[str, list[Winner]]:
+        by_site = defaultdict(list)
+        for winner in self.winners:
+            by_site[winner.problem.site.key].append(winner)
+        return by_site
+
+
+@dataclass(frozen=True)
+class _Tables:
+    sites: tuple[Site, ...]
+    targets: tuple[Target, ...]
+    candidates: tuple[Candidate, ...]
+    winners: tuple[_Row, ...]
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise InputError(
+            f"{name[:120]!r} cannot name a snapshot: use up to 100 letters, digits, dots, dashes "
+            "and underscores, starting with a letter or a digit"
+        )
+
+
+def pinned() -> Snapshot | None:
+    """What `GEMMTUNE_SNAPSHOT` names, if it is set. Raises `InputError` if that is unusable."""
+    pin = settings.snapshot()
+    if pin is None:
+        return None
+    path = Path(os.path.expanduser(pin))
+    if os.path.isfile(path) or not re.fullmatch(NAME_PATTERN, pin):
+        return read(path)
+    if not os.path.isfile(named := path_of(pin)):
+        raise InputError(
+            f"{pin} is neither a file nor a snapshot in {named.parent}: "
+            f"`gemmtune snapshot export {pin}` puts one there"
+        )
+    return read(named)
+
+
+def path_of(name: str, database_url: str | None = None) -> Path:
+    """The file that a job on this machine reads when it pins this name."""
+    check_name(name)
+    return settings.snapshot_directory(database_url) / f"{name}.json"
+
+
+def read(path: Path) -> Snapshot:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(f"cannot read the snapshot {path}: {cause}") from None
+    return decode(content, str(path))
+
+
+def write(snapshot: Snapshot, path: Path) -> None:
+    """Write the file whole or not at all. One that is there already is never replaced."""
+    draft = path.parent / f".{secrets.token_hex(8)}.draft"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(draft, "xb") as file:
+            file.write(encode(snapshot))
+            file.flush()
+            os.fsync(file.fileno())
+        if not _publish(draft, path):
+            check_free(snapshot, path)
+    except OSError as error:
+        raise InputError(f"cannot write the snapshot {path}: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def check_free(snapshot: Snapshot, path: Path) -> None:
+    """Refuse a path that holds anything but these same winners."""
+    if os.path.lexists(path):
+        with contextlib.suppress(InputError):
+            if os.path.isfile(path) and read(path).digest == snapshot.digest:
+                return
+        raise InputError(f"{path} holds something else: move it away, or choose another name")
+
+
+def encode(snapshot: Snapshot) -> bytes:
+    """JSON, with a line for each site, target, candidate and winner."""
+    tables = _tables(snapshot.winners)
+    head = {
+        "gemmtune_snapshot": FORMAT,
+        "name": snapshot.name,
+        "created_at": snapshot.created_at,
+        "digest": _digest(tables),
+    }
+    parts = [f'"{key}": {json.dumps(value)}' for key, value in head.items()]
+    for key, table in tables.items():
+        parts.append(f'"{key}": [\n' + ",\n".join(map(_compact, table)) + "\n]")
+    return ("{\n" + ",\n".join(parts) + "\n}\n").encode()
+
+
+def decode(content: bytes, source: str) -> Snapshot:
+    """The inverse of `encode`. `source` names the content in errors."""
+    fix = "export it again"
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{source} is over the {MAX_BYTES >> 20} MiB that a snapshot may have")
+    try:
+        data = json.loads(content)
+    except (ValueError, RecursionError):
+        raise InputError(f"{source} is cut short, or is not a snapshot: {fix}") from None
+    version = data.get("gemmtune_snapshot") if isinstance(data, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{source} is not a snapshot: `gemmtune snapshot export` writes one")
+    if version != FORMAT:
+        raise InputError(f"{source} has snapshot format {version}, not {FORMAT}: upgrade gemmtune")
+    try:
+        tables = {key: data.get(key) for key in _Tables.__annotations__}
+        if _digest(tables) != data.get("digest"):
+            raise InputError("its digest does not match")
+        name, created_at = from_data(tuple[str, float], (data.get("name"), data.get("created_at")))
+        return Snapshot(name, created_at, _winners(from_data(_Tables, tables)))
+    except (InputError, RecursionError) as error:
+        raise InputError(f"{source} is damaged ({first_line(error)}): {fix}") from None
+
+
+def _publish(draft: Path, path: Path) -> bool:
+    """Give the draft its name, unless that is taken."""
+    try:
+        os.link(draft, path)  # unlike a rename, this fails if another process came first
+    except OSError:
+        if os.path.lexists(path):
+            return False
+        draft.rename(path)  # this file system has no hard links
+    return True
+
+
+def _tables(winners: tuple[Winner, ...]) -> dict[str, list[Any]]:
+    sites: dict[Site, int] = {}
+    targets: dict[Target, int] = {}
+    candidates: dict[Candidate, int] = {}
+
+    def index(table: dict[T, int], value: T) -> int:
+        return table.setdefault(value, len(table))
+
+    rows = []
+    for w in winners:
+        place = index(sites, w.problem.site), w.problem.bucket, index(targets, w.target)
+        e = w.evidence
+        test = e and (index(candidates, e.rival), e.speedup, e.low, e.high, e.pairs)
+        rows.append((*place, index(candidates, w.candidate), w.time_us, w.library_us, test))
+    return {
+        "sites": [to_data(site) for site in sites],
+        "targets": [to_data(target) for target in targets],
+        "candidates": [to_data(candidate) for candidate in candidates],
+        "winners": rows,
+    }
+
+
+def _winners(tables: _Tables) -> tuple[Winner, ...]:
+    def item(table: tuple[T, ...], index: int) -> T:
+        if not 0 <= index < len(table):
+            raise InputError(f"a winner refers to entry {index} of {len(table)}")
+        return table[index]
+
+    return tuple(
+        Winner(
+            Problem(item(tables.sites, site), bucket),
+            item(tables.targets, target),
+            item(tables.candidates, candidate),
+            time_us,
+            library_us,
+            Evidence(item(tables.candidates, test[0]), *test[1:]) if test else None,
+        )
+        for site, bucket, target, candidate, time_us, library_us, test in tables.winners
+    )
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
+def _digest(tables: dict[str, Any]) -> str:
+    # Of the values and not the bytes, so that other indentation or line ends do no harm. A tool
+    # such as jq also writes 2.0 as 2, so every number counts as a float.
+    values = json.loads(json.dumps(tables), parse_int=float)
+    return hashlib.sha256(_compact(values).encode()).hexdigest()[:24]
