@@ -12,6 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from gemmtune.core.errors import InputError
 from gemmtune.workloads.sharding import Operand, check_sharding
+from gemmtune.workloads.sources import PlanOptions, plan
 
 R = "replicate"
 GROUPS = 4
@@ -151,6 +152,13 @@ def test_the_rule_counts_bytes(dtype, fault):
 def test_bad_input(a, mesh, cause):
     with pytest.raises(InputError, match=cause):
         check_sharding(a, Operand((4, 8, 8), (R,)), "bfloat16", mesh)
+
+
+def test_plan_refuses_a_shard_that_cannot_run():
+    assert plan("dsv2-lite", PlanOptions(tp=16, ep=4))
+    assert plan("dsv2-lite", PlanOptions(tp=32, dtype="float32"))
+    with pytest.raises(InputError, match=r"--tp 32 .* width of 44, .* stride of 88 bytes"):
+        plan("dsv2-lite", PlanOptions(tp=32, ep=4))
 
 
 def test_the_check_needs_no_torch():

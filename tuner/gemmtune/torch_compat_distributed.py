@@ -76,6 +76,16 @@ def compiler_backend(name: str) -> Callable[..., Any]:
     return torch._dynamo.lookup_backend(name)
 
 
+def flat_pointwise_grids() -> contextlib.AbstractContextManager[None]:
+    """A context in which Inductor tiles no pointwise kernel in two dimensions.
+
+    torch 2.11 divides by zero as it works out such a kernel's grid for a rank with no rows.
+    """
+    from torch._inductor import config
+
+    return config.patch({"triton.max_tiles": 1})
+
+
 def local_map_as_op() -> contextlib.AbstractContextManager[None] | None:
     """A context in which Dynamo keeps `local_map` as a higher-order op, if this torch has one."""
     from torch._dynamo.variables import higher_order_ops

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gemmtune.core.dtypes import InputDtype
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import MAX_SIZE, Form, Load, Problem, Task
 from gemmtune.workloads.loads import rank_load, recorded_mix
 from gemmtune.workloads.models import Attention, LatentAttention, Model
 from gemmtune.workloads.options import DEFAULT_TOKENS, PlanOptions
+from gemmtune.workloads.sharding import Operand, check_sharding
 from gemmtune.workloads.sites import contiguous_site, gradient_sites
 
 
@@ -26,6 +28,8 @@ def model_tasks(model: Model, options: PlanOptions) -> Iterator[Task]:
     local_experts = _local_experts(model, options)
     linears = list(_linears(model, options.tp))
     dtype = options.dtype or model.dtype
+    if model.experts and options.tp > 1:
+        _check_shards(model, dtype, options)
     for tokens in options.tokens or DEFAULT_TOKENS:
         routed = _routed_loads(model, tokens, options) if model.experts else ()
         for linear in linears:
@@ -46,6 +50,18 @@ def _local_experts(model: Model, options: PlanOptions) -> int:
     if options.ep > 1 or options.loads:
         raise InputError(f"{model.name} has no experts: leave out --ep and --load")
     return 0
+
+
+def _check_shards(model: Model, dtype: InputDtype, options: PlanOptions) -> None:
+    """Of all strides, tp and ep change only the experts' width, which is the down GEMM's K."""
+    width, hidden = model.intermediate, model.expert_hidden or model.hidden
+    rows = Operand((1, width), ("replicate", 1))
+    weights = Operand((model.experts, width, hidden), (0, 1), transposed=True)
+    if fault := check_sharding(rows, weights, dtype, (options.ep, options.tp)).fault:
+        raise InputError(
+            f"--tp {options.tp} cuts {model.name}'s experts to a width of {width // options.tp}, "
+            f"so {fault}: use a smaller --tp and a larger --ep"
+        )
 
 
 def _routed_loads(model: Model, tokens: int, options: PlanOptions) -> tuple[Load, ...]:

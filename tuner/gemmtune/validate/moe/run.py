@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from gemmtune.core.errors import first_line
 from gemmtune.kernels.layout import DTYPES
-from gemmtune.torch_compat_distributed import local_map_as_op
+from gemmtune.torch_compat_distributed import flat_pointwise_grids, local_map_as_op
 from gemmtune.validate.compare import TOLERANCE, Outcome, off_by, row_errors
 from gemmtune.validate.compiled import Compiled
 from gemmtune.validate.moe.audit import Audit, KernelUse
@@ -64,7 +64,7 @@ class Result:
 
 def run(rank: Rank, job: Job) -> Result:
     audit, trainings = Audit(), {}
-    with audit.watching():
+    with audit.watching(), flat_pointwise_grids():
         for region in job.regions:
             context = local_map_as_op() if region == "op" else contextlib.nullcontext()
             if context is not None:
