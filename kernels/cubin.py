@@ -23,7 +23,8 @@ def dump(cubin: bytes, option: str) -> str:
         file.flush()
         try:
             command = [_cuobjdump(), option, file.name]
-            return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+            tools = {"PATH": os.pathsep.join([os.path.dirname(command[0]), os.defpath])}
+            return subprocess.check_output(command, text=True, env=os.environ | tools)
         except (OSError, subprocess.CalledProcessError) as error:
             raise CompileError(f"cuobjdump cannot read the kernel: {error}") from None
 

@@ -6,6 +6,7 @@ from gemmtune.core.problem import Load, Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel, Launch, Resources
+from gemmtune.kernels.cost import predict_us
 from gemmtune.kernels.source import source_digest, triton_version
 from gemmtune.kernels.tl import cost, space
 from gemmtune.kernels.tl.binary import GEMM_SOURCES, binary_for
@@ -44,7 +45,7 @@ class TritonKernel(Kernel):
         return space.space(site, device, self.tma)
 
     def cost_us(self, site: Site, load: Load, config: Config, device: Device) -> float:
-        return cost.cost_us(site, load, config, device, self.tma)
+        return predict_us(site, load, cost.tiling(site, config, device, self.tma), device)
 
     def default(self, site: Site, rows: int, device: Device) -> Config:
         return space.default(site, rows, device, self.tma)

@@ -4,6 +4,7 @@ import random
 
 import torch
 
+from gemmtune.core.epilogue import POINTWISE, Capture, Epilogue, Node, Output
 from gemmtune.core.problem import Load, Site, row_axis
 from gemmtune.kernels.registry import all_kernels, describe_device
 from gemmtune.search.verify import Expected
@@ -44,3 +45,65 @@ def fault_of(kernel, site, config, load, operands=None):
     """What is wrong with the candidate's result, if anything is."""
     operands = operands or make_operands(site, load, TORCH_DEVICE)
     return Expected(site, operands, load).check(kernel.load(site, config, device()))
+
+
+def _graph(steps, outputs, captures=(), scalars=0):
+    """`steps` are (name, op, operand names or attributes)."""
+    index, nodes = {}, []
+    for name, op, rest in steps:
+        attributes = rest if isinstance(rest, dict) else {"args": tuple(index[n] for n in rest)}
+        index[name] = len(nodes)
+        nodes.append(Node(op, **attributes))
+    stored = tuple(Output(index[name], dtype) for name, dtype in outputs)
+    return Epilogue(tuple(nodes), stored, tuple(Capture(*c) for c in captures), scalars)
+
+
+# Every extent of captured tensor, a scalar, a comparison and two outputs.
+BUSY_EPILOGUE = _graph(
+    [
+        ("acc", "acc", {}),
+        ("bias", "capture", {"index": 0}),
+        ("gain", "capture", {"index": 1}),
+        ("residual", "capture", {"index": 2}),
+        ("scale", "capture", {"index": 3}),
+        ("keep", "capture", {"index": 4}),
+        ("alpha", "scalar", {"index": 0}),
+        ("biased", "add", ["acc", "bias"]),
+        ("gained", "mul", ["biased", "gain"]),
+        ("scaled", "mul", ["gained", "scale"]),
+        ("squashed", "tanh", ["scaled"]),
+        ("weighted", "mul", ["squashed", "alpha"]),
+        ("chosen", "where", ["keep", "weighted", "residual"]),
+    ],
+    [("chosen", "bfloat16"), ("biased", "float16")],
+    [
+        ("bfloat16", "row"),
+        ("float32", "column"),
+        ("float16", "full"),
+        ("float32", "scalar"),
+        ("bool", "full"),
+    ],
+    scalars=1,
+)
+
+
+def epilogue_of_ops(ops):
+    """The sum of these ops, each on operands where it is finite."""
+    steps = [
+        ("acc", "acc", {}),
+        ("half", "constant", {"value": 0.5}),
+        ("size", "abs", ["acc"]),
+        ("x", "add", ["size", "half"]),
+        ("p", "lt", ["acc", "half"]),
+        ("q", "le", ["half", "size"]),
+    ]
+    total = "acc"
+    for op in ops:
+        operands, result = POINTWISE[op].split(">")
+        floats, booleans = iter(["x", "size" if op != "div" else "half"]), iter("pq")
+        steps.append((op, op, [next(floats if kind == "f" else booleans) for kind in operands]))
+        if result == "b":
+            steps.append((op, "float", [op]))
+        steps.append((f"with {op}", "add", [total, op]))
+        total = f"with {op}"
+    return _graph(steps, [(total, "float16")])
