@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gemmtune.cli.output import DbOption, DeviceOption, JsonOption, print_line
+from gemmtune.cli.output import DbOption, JsonOption, print_line
 from gemmtune.core import settings
 
 DEFAULT_PORT = 4366
@@ -16,12 +16,25 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = DEFAULT_PORT,
     db: DbOption = None,
-    device: DeviceOption = "auto",
+    device: Annotated[
+        str,
+        typer.Option(metavar="DEVICES", help="Where to tune: auto, cpu, cuda:0 or cuda:0,cuda:1."),
+    ] = "auto",
+    python: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Tune in this interpreter's environment. Repeatable."),
+    ] = None,
+    share_gpu: Annotated[
+        bool,
+        typer.Option(
+            "--share-gpu", envvar="GEMMTUNE_SHARE_GPU", help="Tune even while others use the GPU."
+        ),
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Run the daemon: it tunes jobs and lookups' misses, and serves the winners."""
     from gemmtune.daemon import server
-    from gemmtune.daemon.scheduler import tuner_on
+    from gemmtune.daemon.fleet.fleet import on_this_machine
     from gemmtune.daemon.service import Service
     from gemmtune.db.store import Store
 
@@ -33,6 +46,8 @@ def serve(
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("gemmtune.daemon").setLevel(logging.INFO)
-    open_tuner = tuner_on(device)
-    with server.listen(host, port) as listener, Store(db or settings.database_url()) as store:
-        server.serve(Service(store, open_tuner), host, listener, announce)
+    database = db or settings.database_url()
+    share_gpu = share_gpu or "/gemmtune-demo-" in database  # someone is waiting for the demo
+    layout = on_this_machine(device, database, python or (), share_gpu=share_gpu)
+    with server.listen(host, port) as listener, Store(database) as store:
+        server.serve(Service(store, layout), host, listener, announce)

@@ -19,6 +19,7 @@ from gemmtune.core.target import Target
 from gemmtune.daemon.metrics import Metrics
 from gemmtune.db.queue import LEASE_S, Claim, Queue
 from gemmtune.db.store import Store
+from gemmtune.search.record import UnavailableError
 
 if TYPE_CHECKING:
     from gemmtune.search.tuner import Tuner
@@ -69,11 +70,18 @@ class _Attempt:
 class Scheduler:
     """Tunes the queue's tasks in order. With `reserved`, only those kept for its `worker` name.
 
-    `target` is `None` while the tuner starts. If it cannot, `failure` says why.
+    `target` is `None` while the tuner starts. If it cannot, `failure` says why. No task is taken
+    unless the tuner is `available`.
     """
 
     def __init__(
-        self, store: Store, open_tuner: OpenTuner, metrics: Metrics, *, reserved: bool
+        self,
+        store: Store,
+        open_tuner: OpenTuner,
+        metrics: Metrics,
+        *,
+        reserved: bool,
+        available: Callable[[], bool] = lambda: True,
     ) -> None:
         self.worker = f"{socket.gethostname()[:40]}:{os.getpid()}:{secrets.token_hex(4)}"
         self.target: Target | None = None
@@ -83,6 +91,7 @@ class Scheduler:
         self._open_tuner = open_tuner
         self._metrics = metrics
         self._reserved = reserved
+        self._available = available
         self._attempt: _Attempt | None = None
         self._quiet_until = 0.0
         self._stop, self._wake, self._ended = (threading.Event() for _ in range(3))
@@ -124,7 +133,7 @@ class Scheduler:
         while not self._stop.is_set():
             self._wake.clear()
             try:
-                worked = self._take_one(tuner)
+                worked = self._available() and self._take_one(tuner)
             except StoreError as error:
                 if self._reserved:
                     raise
@@ -147,6 +156,8 @@ class Scheduler:
         try:
             winner, error = self._tune(tuner, claim)
             self._record(attempt.progress(), winner, error)
+        except UnavailableError:
+            self._persist(lambda: self._queue.put_back(attempt.progress()))
         finally:
             self._metrics.tuning_seconds.inc(attempt.elapsed_s())
             self._attempt = None
@@ -163,6 +174,8 @@ class Scheduler:
         except StoreError:
             raise  # the task comes back when its lease runs out
         except GemmtuneError as error:
+            if isinstance(error, UnavailableError) and not self._reserved:
+                raise  # the task goes back, for this worker later or for another now
             return None, first_line(error)
         except Exception as error:
             log.exception("task %d failed", claim.id)

@@ -69,7 +69,8 @@ class CompilePool:
     def __init__(self, kernels: dict[str, Kernel], device: Device, limits: Limits) -> None:
         families = max(len({kernel.family for kernel in kernels.values()} - {LIBRARY}), 1)
         # Nothing is really compiled for the CPU.
-        self.size = limits.compile_workers or max(_spare_cpus() if device.is_gpu else 1, families)
+        cpus = _spare_cpus(limits.tuners) if device.is_gpu else 1
+        self.size = limits.compile_workers or max(cpus, families)
         self._share = max(self.size // families, 1)
         self._kernels, self._device, self._limits = kernels, device, limits
         self._changed = threading.Condition()
@@ -223,10 +224,10 @@ class CompilePool:
         return Compiled("ok", resources=resources, seconds=time.monotonic() - start)
 
 
-def _spare_cpus() -> int:
+def _spare_cpus(tuners: int) -> int:
     cpus = len(os.sched_getaffinity(0))
     # A container may see all of its host's CPUs, and have a quota of a few.
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cpus = min(cpus, math.ceil(int(quota) / int(period)))
-    return min(cpus - SPARE_CPUS, MAX_WORKERS)
+    return min(cpus // tuners - SPARE_CPUS, MAX_WORKERS)

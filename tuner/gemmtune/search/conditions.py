@@ -1,7 +1,8 @@
-"""A GPU's clocks, temperature, power and throttling, read through NVML."""
+"""A GPU's clocks, temperature, power, throttling and users. NVML is only ever read."""
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import pynvml
@@ -20,12 +21,25 @@ THROTTLE_BITS = {
 }
 
 
+@dataclass(frozen=True)
+class Usage:
+    """A GPU's users, ourselves included. What NVML cannot tell reads as nothing."""
+
+    pids: tuple[int, ...] = ()  # of the processes that compute, maybe in another namespace
+    displays: int = 0  # processes that draw
+    used_bytes: int = 0
+    percent: int = 0
+
+
+def uuid_of(device: torch.device) -> str | None:
+    """NVML's name for a GPU. Its indices ignore CUDA_VISIBLE_DEVICES."""
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
+
+
 def read_conditions(device: torch.device) -> Conditions:
     """The device's state now. Whatever NVML cannot tell is left out."""
-    if device.type != "cuda":
-        return Conditions()
-    # NVML's indices ignore CUDA_VISIBLE_DEVICES.
-    return conditions_of(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+    uuid = uuid_of(device)
+    return conditions_of(uuid) if uuid else Conditions()
 
 
 def conditions_of(uuid: str) -> Conditions:
@@ -41,6 +55,30 @@ def conditions_of(uuid: str) -> Conditions:
         temperature_c=_ask(pynvml.nvmlDeviceGetTemperature, gpu, pynvml.NVML_TEMPERATURE_GPU),
         power_w=None if milliwatts is None else milliwatts / 1000,
         throttling=tuple(name for bit, name in THROTTLE_BITS.items() if reasons & bit),
+    )
+
+
+def highest_clock_mhz(uuid: str) -> int | None:
+    gpu = _handle(uuid)
+    return (
+        None if gpu is None else _ask(pynvml.nvmlDeviceGetMaxClockInfo, gpu, pynvml.NVML_CLOCK_SM)
+    )
+
+
+def usage_of(uuid: str) -> Usage:
+    gpu = _handle(uuid)
+    if gpu is None:
+        return Usage()
+    computing = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, gpu) or []
+    drawing = _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, gpu) or []
+    # The first version counts what the driver reserves as used.
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, gpu, pynvml.nvmlMemory_v2)
+    rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, gpu)
+    return Usage(
+        tuple(process.pid for process in computing),
+        len(drawing),
+        memory.used if memory else 0,
+        rates.gpu if rates else 0,
     )
 
 

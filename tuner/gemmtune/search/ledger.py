@@ -8,7 +8,7 @@ from typing import Literal
 from gemmtune.core.problem import Load, Task
 from gemmtune.core.results import Candidate, Conditions, Outcome, Trial
 from gemmtune.core.target import Target
-from gemmtune.db.store import Store
+from gemmtune.search.record import Record
 from gemmtune.search.space import weighted_mean
 
 Phase = Literal["search", "final"]
@@ -21,7 +21,7 @@ class Ledger:
     """
 
     def __init__(
-        self, store: Store, task: Task, target: Target, on_trial: Callable[[Trial], None] | None
+        self, store: Record, task: Task, target: Target, on_trial: Callable[[Trial], None] | None
     ) -> None:
         self.task, self.target = task, target
         self.times_us: dict[Candidate, float] = {}

@@ -23,14 +23,17 @@ class Limits:
     )
     setup_s: float = 180.0  # to start a worker, make a problem's inputs or start the library
     spill_bytes: int = 64  # a candidate that spills more is pruned
-    compile_workers: int | None = None  # by default, all the CPUs but two
+    compile_workers: int | None = None  # by default, this tuner's share of the spare CPUs
+    tuners: int = 1  # how many share this machine's CPUs
+    share_gpu: bool = True  # if not, another process on the GPU makes it unavailable
 
     def __post_init__(self) -> None:
         for name in ("compile_s", "run_s", "setup_s"):
             if (seconds := getattr(self, name)) is not None:
                 require_seconds(name, seconds)
-        if self.compile_workers is not None and self.compile_workers < 1:
-            raise InputError(f"compile_workers is {self.compile_workers}: use at least 1")
+        for name in ("compile_workers", "tuners"):
+            if (count := getattr(self, name)) is not None and count < 1:
+                raise InputError(f"{name} is {count}: use at least 1")
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,47 @@
 """The tuner's handle on the measuring worker, which it replaces whenever that is lost."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar, TypeVarTuple
 
 from gemmtune.core.problem import Load, Site, flops
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import CPU, Device
 from gemmtune.kernels.contract import Kernel
+from gemmtune.search import disturbance
+from gemmtune.search.conditions import conditions_of, highest_clock_mhz
 from gemmtune.search.limits import Effort, Limits
+from gemmtune.search.neighbours import SETTLE_S, Neighbours
 from gemmtune.search.process import CallError, SetupError, Worker
+from gemmtune.search.record import UnavailableError
 from gemmtune.search.rig import Rig, Timings
 from gemmtune.search.space import LIBRARY
+from gemmtune.search.turns import turn_on
 
 PATIENCE = 5  # how many times longer than expected a timing may take
 LEAST_FLOPS_PER_S = 1e12  # gives a huge problem more time
+COOLING_S = (0.25, 0.5, 1.0, 2.0, 4.0)  # the waits after which a throttled timing is taken again
+RETAKES = 2  # of disturbed rounds
+
+R = TypeVar("R")
+Args = TypeVarTuple("Args")
 
 
 class Measurer:
     """Verifies and times candidates.
 
-    A `CallError` is the fault of the candidates in that call, and a `SetupError` is nobody's.
+    A `CallError` is the fault of the candidates in that call, and a `SetupError` is nobody's. After
+    an `UnavailableError` the GPU has been freed.
     """
 
     def __init__(self, device_name: str, kernels: dict[str, Kernel], limits: Limits) -> None:
         self._device_name, self._kernels, self._limits = device_name, kernels, limits
         self._device = CPU
+        self._uuid: str | None = None
+        self._neighbours: Neighbours | None = None  # unless the device is shared
+        self._occupying = False
         self._worker: Worker[Rig] | None = None
         self._wanted: tuple[Site, tuple[Load, ...]] | None = None
         self._prepared = False
@@ -42,17 +59,27 @@ class Measurer:
             limit_s = self._limits.setup_s
             worker = Worker(Rig, dict(os.environ), limit_s)
             try:
-                self._device = worker.call(Rig.open, self._device_name, deadline_s=limit_s)
+                self._device, self._uuid = worker.call(
+                    Rig.open, self._device_name, deadline_s=limit_s
+                )
             except CallError as error:
                 worker.close()
                 raise SetupError(f"cannot use device {self._device_name}: {error}") from None
             self._worker, self._prepared = worker, False
+            if self._uuid and not self._limits.share_gpu:
+                self._neighbours = self._neighbours or Neighbours(self._uuid)
         return self._worker
 
     def release(self) -> None:
         if self._worker is not None:
             self._worker.close()
-            self._worker = None
+        self._worker, self._occupying = None, False
+
+    def require_device(self) -> None:
+        with self._yielding():
+            self._require_no_neighbour()
+            if kind := self._slowdown():
+                raise UnavailableError(f"the GPU is throttled ({kind})")
 
     def use(self, site: Site, loads: Sequence[Load]) -> None:
         """Make these the inputs of the calls that follow."""
@@ -63,27 +90,104 @@ class Measurer:
     def verify(self, candidate: Candidate, load_index: int) -> None:
         assert self._wanted is not None, "`use` comes first"
         site, loads = self._wanted
-        worker = self._ready(candidate)
+        self._ready(candidate)
         deadline_s = self._run_s() + flops(site, loads[load_index]) / LEAST_FLOPS_PER_S
         # The library starts up, and loads its kernels, inside its first call at each shape.
         deadline_s += self._limits.setup_s if candidate.family == LIBRARY else 0
-        worker.call(Rig.verify, candidate, load_index, deadline_s=deadline_s)
+        self._run(Rig.verify, candidate, load_index, deadline_s=deadline_s)
 
     def time(self, candidates: Sequence[Candidate], rounds: int, round_s: float) -> Timings:
-        """Time verified candidates on every load. `round_s` is what a round should take."""
+        """Time verified candidates on every load. `round_s` is what a round should take.
+
+        On a GPU, samples that are throttled or disturbed are dropped, and taken again.
+        """
+        timings = self._time_unthrottled(candidates, rounds, round_s)
+        samples_us = timings.samples_us
+        for _ in range(RETAKES if self._uuid else 0):
+            if (missing := rounds - disturbance.undisturbed(samples_us)) <= 0:
+                break
+            timings = self._time_unthrottled(candidates, missing, round_s)
+            samples_us = disturbance.joined(samples_us, timings.samples_us)
+        return Timings(disturbance.calmest(samples_us, rounds), timings.conditions)
+
+    def _time_unthrottled(
+        self, candidates: Sequence[Candidate], rounds: int, round_s: float
+    ) -> Timings:
         deadline_s = self._run_s() + PATIENCE * rounds * round_s
-        return self._ready(*candidates).call(Rig.time, candidates, rounds, deadline_s=deadline_s)
+        self._ready(*candidates)
+        with self._yielding():
+            for wait_s in (0.0, *COOLING_S):
+                time.sleep(wait_s)
+                timings = self._run(Rig.time, candidates, rounds, deadline_s=deadline_s)
+                kind = self._slowdown()
+                self._require_no_neighbour()
+                if kind is None:
+                    return timings
+            raise UnavailableError(f"the GPU is throttled ({kind})")
+
+    def _slowdown(self) -> str | None:
+        uuid = self._uuid
+        return uuid and disturbance.slowdown(conditions_of(uuid), highest_clock_mhz(uuid))
+
+    def _require_no_neighbour(self) -> None:
+        if self._neighbours is None:
+            return
+        if self._occupying and self._worker and self._worker.alive:
+            self._neighbours.require_alone(self._held_bytes() if self._neighbours.hidden else 0)
+        else:
+            self._neighbours.require_vacant()
+
+    def _held_bytes(self) -> int:
+        return self.start().call(Rig.held_bytes, deadline_s=self._run_s())
+
+    @contextlib.contextmanager
+    def _yielding(self) -> Iterator[None]:
+        """Give the GPU up if it turns out to be unavailable."""
+        try:
+            yield
+        except UnavailableError:
+            if self._occupying:
+                self.release()
+            raise
+
+    def _turn(self) -> contextlib.AbstractContextManager[None]:
+        return turn_on(self._uuid, self._limits.setup_s) if self._uuid else contextlib.nullcontext()
+
+    def _run(self, method: Callable[[Rig, *Args], R], *args: *Args, deadline_s: float) -> R:
+        """A call that puts work on the device."""
+        assert self._worker is not None
+        with self._yielding(), self._turn():
+            try:
+                return self._worker.call(method, *args, deadline_s=deadline_s)
+            except CallError as error:
+                # A stored failure is final, and these two may be a newcomer's doing.
+                if self._neighbours and error.outcome in ("out_of_memory", "hang"):
+                    self.release()
+                    self._neighbours.require_vacant(SETTLE_S)
+                raise
+
+    def _occupy(self, worker: Worker[Rig]) -> None:
+        # In one turn, so that of two tuners that find the GPU vacant only one takes it.
+        with self._turn():
+            if self._neighbours:
+                self._neighbours.require_vacant(SETTLE_S)
+            worker.call(Rig.occupy, deadline_s=self._limits.setup_s)
+            self._occupying = True
+            if self._neighbours:
+                self._neighbours.note_arrival(self._held_bytes())
 
     def _run_s(self) -> float:
         return self._limits.run_s or Effort.on(self._device).run_s
 
-    def _ready(self, *candidates: Candidate) -> Worker[Rig]:
+    def _ready(self, *candidates: Candidate) -> None:
         worker = self.start()
         if not self._prepared:
             assert self._wanted is not None, "`use` comes first"
             site, loads = self._wanted
             try:
-                worker.call(Rig.prepare, site, loads, deadline_s=self._limits.setup_s)
+                if not self._occupying:
+                    self._occupy(worker)
+                self._run(Rig.prepare, site, loads, deadline_s=self._limits.setup_s)
             except CallError as error:
                 rows = max(load.rows for load in loads)
                 raise SetupError(f"cannot set up {site.describe(rows)}: {error}") from None
@@ -93,4 +197,3 @@ class Measurer:
                 kernel = self._kernels[candidate.kernel]
                 worker.call(Rig.load, kernel, candidate, deadline_s=self._limits.compile_s)
                 self._loaded.add(candidate)
-        return worker

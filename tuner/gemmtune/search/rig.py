@@ -12,7 +12,7 @@ from gemmtune.core.results import Candidate, Conditions
 from gemmtune.core.target import CPU, Device
 from gemmtune.kernels.contract import Kernel, Launch
 from gemmtune.kernels.registry import describe_device
-from gemmtune.search.conditions import read_conditions
+from gemmtune.search.conditions import read_conditions, uuid_of
 from gemmtune.search.process import CallError
 from gemmtune.search.timing import time_interleaved
 from gemmtune.search.verify import Expected
@@ -35,20 +35,28 @@ class Rig:
         self._expected: list[Expected] = []
         self._launches: dict[Candidate, Launch] = {}
 
-    def open(self, name: str) -> Device:
-        """Take the device called `auto`, `cpu` or `cuda:N`."""
+    def open(self, name: str) -> tuple[Device, str | None]:
+        """The model and UUID of `auto`, `cpu` or `cuda:N`. This takes none of a GPU's memory."""
         # Idle OpenMP threads spin, on CPUs that the compilers need.
         torch.set_num_threads(1)
         if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
             os.environ["TRITON_INTERPRET"] = "1"
-            return self._model
+            return self._model, None
         os.environ.pop("TRITON_INTERPRET", None)
         self._device = torch.device("cuda", int(name.partition(":")[2] or 0))
         if self._device.index >= (count := torch.cuda.device_count()):
             raise CallError("crash", f"this machine has {count} CUDA GPUs")
-        torch.cuda.set_device(self._device)
         self._model = describe_device(self._device)
-        return self._model
+        return self._model, uuid_of(self._device)
+
+    def occupy(self) -> None:
+        """Create the GPU's context."""
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+            torch.cuda.synchronize(self._device)
+
+    def held_bytes(self) -> int:
+        return torch.cuda.memory_reserved(self._device) if self._device.type == "cuda" else 0
 
     def prepare(self, site: Site, loads: Sequence[Load]) -> None:
         """Replace the problem. The same site keeps its weights and its memory."""

@@ -25,13 +25,8 @@ def weighted_mean(loads: Sequence[Load], values: Iterable[float]) -> float:
 
 
 def binary_of(kernel: Kernel, site: Site, config: Config, device: Device) -> Hashable:
-    """Equal for candidates that one compile serves, at any site.
-
-    A kernel whose configs or sites share binaries says so with a `binary_key` method.
-    """
-    if binary_key := getattr(kernel, "binary_key", None):
-        return kernel.name, binary_key(site, config, device)
-    return kernel.name, site.key, frozenset(config.items())
+    """Equal for candidates that one compile serves, at any site."""
+    return kernel.name, kernel.binary_key(site, config, device)
 
 
 class Space:

@@ -8,13 +8,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Self
 
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Problem, Site, Task
-from gemmtune.core.results import Candidate, Outcome, Trial, Winner
-from gemmtune.db.store import Store
+from gemmtune.core.results import Candidate, Trial, Winner
 from gemmtune.kernels.contract import Kernel
 from gemmtune.kernels.registry import all_kernels, default_candidate, target_for
 from gemmtune.search.compiling import CompilePool
@@ -24,25 +22,11 @@ from gemmtune.search.limits import Effort, Limits, require_seconds
 from gemmtune.search.loop import Search
 from gemmtune.search.measuring import Measurer
 from gemmtune.search.process import SetupError
+from gemmtune.search.record import Record, Result
 from gemmtune.search.space import LIBRARY, Space
 
 WARM_SEEDS = 4  # from other buckets, and as many from other loads and from other sites
 REMEMBERED_SPACES = 64
-
-
-@dataclass(frozen=True)
-class Result:
-    """How a task ended: with a winner, or else an error that gives the reasons.
-
-    `promoted` says that the winner is new. `outcomes` counts the trials that this run stored.
-    """
-
-    task: Task
-    winner: Winner | None
-    error: str | None
-    promoted: bool
-    outcomes: dict[Outcome, int]
-    elapsed_s: float
 
 
 class Tuner:
@@ -54,7 +38,7 @@ class Tuner:
 
     def __init__(
         self,
-        store: Store,
+        store: Record,
         device: str = "auto",
         *,
         kernels: Sequence[Kernel] | None = None,
@@ -95,7 +79,7 @@ class Tuner:
         measured even if they overrun it.
 
         Setting `stop` abandons the task after the trial in hand, with no final test and no winner.
-        Its trials are kept, so tuning it again resumes.
+        Its trials are kept, so tuning it again resumes. The same holds after `UnavailableError`.
         """
         require_seconds("the budget", budget_s)
         start = time.monotonic()
@@ -119,6 +103,10 @@ class Tuner:
         """Compile the first candidates of these tasks, in order, whenever a compiler is idle."""
         for task in tasks:
             self._prefetcher.submit(self._compile_seeds, task)
+
+    def require_device(self) -> None:
+        """Raise `UnavailableError`, and free the GPU, if it is throttled or is another's."""
+        self._measurer.require_device()
 
     def release(self) -> None:
         """End the measuring worker, which frees the GPU. The next task starts another."""

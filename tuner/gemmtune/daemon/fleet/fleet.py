@@ -1,0 +1,135 @@
+"""A scheduler for each device, which together stand in for a single one."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from gemmtune.core.errors import GemmtuneError, first_line
+from gemmtune.core.target import Target
+from gemmtune.daemon.fleet.local import LocalDevice, check_interpreters, device_names
+from gemmtune.daemon.fleet.station import Place, Station, WorkerState
+from gemmtune.daemon.scheduler import OpenTuner, Scheduler
+
+WATCH_S = 0.1
+STRAGGLER_S = 30.0  # how long a cluster's first worker waits for the others
+
+MakeScheduler = Callable[[OpenTuner, Callable[[], bool]], Scheduler]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where to tune. `find` returns the places that have appeared since it was last called.
+
+    `pythons` are the interpreters to tune in, with `None` for the place's own.
+    """
+
+    find: Callable[[], Sequence[Place]]
+    pythons: Sequence[str | None]
+
+
+def on_this_machine(
+    devices: str, database: str | None, pythons: Sequence[str] = (), *, share_gpu: bool = False
+) -> Layout:
+    """Bad names are refused now, before anything is stored."""
+    names = device_names(devices)
+    check_interpreters(pythons)
+    if database and database.strip().removesuffix(":memory:").rstrip("/").endswith(":"):
+        database = None  # SQLite in memory, which no other process can open
+    found = iter([[LocalDevice(name, len(names), share_gpu, database) for name in names]])
+    return Layout(lambda: next(found, []), [*dict.fromkeys(pythons)] or [None])
+
+
+class Fleet:
+    """`target` is `None` while the workers start. If they cannot, `failure` says why."""
+
+    worker = None  # no job is reserved for a fleet
+
+    def __init__(self, layout: Layout, make_scheduler: MakeScheduler) -> None:
+        self.target: Target | None = None
+        self.failure: GemmtuneError | None = None
+        self._layout, self._make_scheduler = layout, make_scheduler
+        self._members: list[tuple[Station, Scheduler]] = []
+        self._stop = threading.Event()
+        self._watcher: threading.Thread
+
+    def states(self) -> tuple[WorkerState, ...]:
+        return tuple(station.state for station, _ in self._members)
+
+    def targets(self) -> list[Target]:
+        """Every target that has had a worker, GPUs first. A lost worker is expected back."""
+        targets = (target for state in self.states() for target in state.targets)
+        return sorted(dict.fromkeys(targets), key=lambda target: not target.device.is_gpu)
+
+    def start(self, on_target: Callable[[Target], None]) -> None:
+        """Start the workers in the background. `on_target` runs before any task is taken."""
+        self._watcher = threading.Thread(
+            target=self._watch, args=(on_target,), name="fleet", daemon=True
+        )
+        self._watcher.start()
+
+    def wake(self) -> None:
+        for _, scheduler in self._members:
+            scheduler.wake()
+
+    def interrupt(self) -> None:
+        """Take no more tasks, and abandon the running ones after their trials."""
+        self._stop.set()
+        for station, scheduler in self._members:
+            scheduler.interrupt()
+            station.interrupt()
+
+    def stop(self) -> None:
+        """Interrupt the running tasks, put them back in the queue, and end the workers."""
+        self._stop.set()
+        self._watcher.join()
+        self.interrupt()
+        self.wake()
+        for _, scheduler in self._members:
+            scheduler.stop()
+
+    def _watch(self, on_target: Callable[[Target], None]) -> None:
+        alone_since = time.monotonic()
+        try:
+            while not self._stop.is_set():
+                for place in self._layout.find():
+                    self._add(place)
+                for _, scheduler in self._members:
+                    if scheduler.failure and not self._stop.is_set():
+                        raise scheduler.failure
+                if not (targets := self.targets()):
+                    alone_since = time.monotonic()
+                elif self.target or self._have_started(time.monotonic() - alone_since):
+                    self._announce(targets[0], on_target)
+                self._stop.wait(10 * WATCH_S if self.target else WATCH_S)
+        except GemmtuneError as error:
+            self.failure = error
+        except Exception as error:
+            log.exception("the fleet failed")
+            self.failure = GemmtuneError(f"the fleet failed: {first_line(error)}")
+
+    def _add(self, place: Place) -> None:
+        station = Station(place, self._layout.pythons)
+        scheduler = self._make_scheduler(
+            cast(OpenTuner, station.open), lambda: self.target is not None and station.available()
+        )
+        scheduler.start(lambda target: None)
+        self._members.append((station, scheduler))
+
+    def _have_started(self, waited_s: float) -> bool:
+        return all(
+            station.state.targets or (waited_s > STRAGGLER_S and not station.place.essential)
+            for station, _ in self._members
+        )
+
+    def _announce(self, target: Target, on_target: Callable[[Target], None]) -> None:
+        if target != self.target:
+            on_target(target)
+            self.target = target
+            self.wake()

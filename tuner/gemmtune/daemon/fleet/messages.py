@@ -1,0 +1,111 @@
+"""What the daemon and a worker say to each other. It is JSON, since their Pythons may differ."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from gemmtune.core.errors import GemmtuneError, InputError, StoreError, first_line
+from gemmtune.core.problem import Task
+from gemmtune.core.results import Trial
+from gemmtune.core.target import Target
+from gemmtune.core.wire import from_data, to_data
+from gemmtune.search.record import Result, UnavailableError
+
+PROTOCOL = 1  # rises with any change to these messages, or to the types in them
+
+_ERRORS = {kind.__name__: kind for kind in (UnavailableError, StoreError, InputError)}
+
+
+@dataclass(frozen=True)
+class Open:
+    """Start a tuner, one of `tuners` on its machine. With no `database`, it sends `Ask`s."""
+
+    device: str
+    share_gpu: bool
+    tuners: int
+    database: str | None = None
+
+
+@dataclass(frozen=True)
+class Tune:
+    task: Task
+    budget_s: float
+
+
+@dataclass(frozen=True)
+class Check:
+    """May the device be measured on? If not, the answer is `Failed`."""
+
+
+@dataclass(frozen=True)
+class Release:
+    """Free the device."""
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """Not answered."""
+
+    tasks: tuple[Task, ...]
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Abandon the task in hand. Not answered."""
+
+
+@dataclass(frozen=True)
+class Beat:
+    """The worker is alive, and still busy with the request."""
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A worker's call to the daemon's store."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Done:
+    """The answer to `Check`, `Release` or `Ask`."""
+
+    value: Any = None
+
+
+@dataclass(frozen=True)
+class Failed:
+    kind: str
+    reason: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failed":
+        if not isinstance(error, GemmtuneError):
+            return cls("", f"{type(error).__name__}: {first_line(error)}")
+        kinds = (name for name, kind in _ERRORS.items() if isinstance(error, kind))
+        return cls(next(kinds, ""), str(error))
+
+    def error(self) -> GemmtuneError:
+        return _ERRORS.get(self.kind, GemmtuneError)(self.reason)
+
+
+# A worker answers `Open` with a `Target`, and `Tune` with each `Trial` and then a `Result`.
+Request = Open | Tune | Check | Release | Prefetch | Stop
+Message = Request | Beat | Ask | Done | Failed | Target | Trial | Result
+
+_KINDS = {kind.__name__: kind for kind in get_args(Message)}
+
+
+def encode(message: Message) -> bytes:
+    return json.dumps([PROTOCOL, type(message).__name__, to_data(message)]).encode()
+
+
+def decode(frame: bytes) -> Message:
+    protocol, kind, data = json.loads(frame)
+    if protocol != PROTOCOL:
+        raise InputError(
+            "the daemon and its worker have different releases of gemmtune: match them"
+        )
+    message: Message = from_data(_KINDS[kind], data)
+    return message

@@ -1,0 +1,73 @@
+"""The daemon's side of a conversation with one worker."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from gemmtune.core.results import Trial
+from gemmtune.daemon.fleet import messages, relay
+from gemmtune.daemon.fleet.link import Link, LostError
+from gemmtune.daemon.fleet.messages import Message
+from gemmtune.search.record import Record
+
+POLL_S = 0.1
+SILENCE_S = 120.0  # a worker beats every second, except while it loads a large library
+
+T = TypeVar("T")
+
+
+class Remote:
+    """Requests to a worker, one at a time. After a `LostError` it is closed, and `lost`."""
+
+    def __init__(self, link: Link, store: Record, on_trial: Callable[[Trial], None]) -> None:
+        self.lost = False
+        self._link, self._store, self._on_trial = link, store, on_trial
+
+    def tell(self, message: Message) -> None:
+        try:
+            self._link.send(messages.encode(message))
+        except LostError:
+            self.close()
+            raise
+
+    def request(self, message: Message, kind: type[T], stop: threading.Event | None = None) -> T:
+        """The worker's answer, or its error. A task heeds `stop`, and the rest are cut off."""
+        self.tell(message)
+        try:
+            answer = self._answer(message, stop)
+        except BaseException:
+            self.close()  # a late answer would be taken for the next request's
+            raise
+        if isinstance(answer, messages.Failed):
+            raise answer.error()
+        assert isinstance(answer, kind), f"{answer} does not answer {message}"
+        return answer
+
+    def close(self) -> None:
+        if not self.lost:
+            self.lost = True
+            self._link.close()
+
+    def _answer(self, request: Message, stop: threading.Event | None) -> Message:
+        heard = time.monotonic()
+        while True:
+            if stop and stop.is_set():
+                if not isinstance(request, messages.Tune):
+                    raise LostError("the daemon is stopping")
+                self.tell(messages.Stop())
+                stop = None
+            if (frame := self._link.receive(POLL_S)) is None:
+                if time.monotonic() - heard > SILENCE_S:
+                    raise LostError(f"the worker said nothing for {SILENCE_S:g} s")
+                continue
+            match message := messages.decode(frame):
+                case Trial():
+                    self._on_trial(message)
+                case messages.Ask():
+                    self.tell(relay.answer(self._store, message))
+                case messages.Beat():
+                    pass
+                case _:
+                    return message
+            heard = time.monotonic()

@@ -1,0 +1,205 @@
+"""One device's workers, one for each Python environment, which a scheduler sees as one tuner."""
+
+import contextlib
+import dataclasses
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal, Protocol
+
+from gemmtune.core.errors import GemmtuneError, InputError
+from gemmtune.core.problem import Task
+from gemmtune.core.results import Outcome, Trial
+from gemmtune.core.target import Target
+from gemmtune.daemon.fleet import messages
+from gemmtune.daemon.fleet.link import Link, LostError
+from gemmtune.daemon.fleet.remote import Remote
+from gemmtune.search.record import Record, Result, UnavailableError
+
+MAX_LOSSES = 3  # in a row on one problem, which is then taken to be their cause
+FIRST_RETRY_S, LAST_RETRY_S = 1.0, 30.0
+
+Activity = Literal["starting", "idle", "tuning", "paused", "lost"]
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkerState:
+    """What a device's worker is doing. `reason` says why it is `paused` or `lost`."""
+
+    name: str
+    state: Activity
+    reason: str | None
+    targets: tuple[Target, ...]
+
+
+class Place(Protocol):
+    """Where a station's workers run. If it is `essential`, a first start that fails is final."""
+
+    name: str
+    essential: bool
+
+    def start(self, python: str | None, stop: threading.Event) -> tuple[Link, messages.Open]:
+        """A new worker, and the request that opens its tuner."""
+        ...
+
+
+class Station:
+    """Tunes each task in every environment, in turn, and replaces workers that are lost.
+
+    Only `state` and `interrupt` are for threads other than the scheduler's.
+    """
+
+    def __init__(self, place: Place, pythons: Sequence[str | None]) -> None:
+        self.state = WorkerState(place.name, "starting", None, ())
+        self.place, self._pythons = place, pythons
+        self._remotes: dict[str | None, Remote] = {}
+        self._targets: dict[str | None, Target] = {}
+        self._holder = pythons[0]  # the only environment that may have the device open
+        self._losses: Counter[str] = Counter()
+        self._retry_s = self._retry_at = 0.0
+        self._stop = threading.Event()
+
+    @property
+    def target(self) -> Target:
+        return self.state.targets[0]
+
+    @contextlib.contextmanager
+    def open(self, store: Record, on_trial: Callable[[Trial], None]) -> Iterator["Station"]:
+        self._store, self._on_trial = store, on_trial
+        try:
+            if self.place.essential:
+                self._start_workers()
+            while not self.state.targets:
+                if not self.available() and self._stop.wait(FIRST_RETRY_S):
+                    raise LostError("the daemon is stopping")
+            yield self
+        finally:
+            for remote in self._remotes.values():
+                remote.close()
+
+    def interrupt(self) -> None:
+        """Give up waiting for workers to start."""
+        self._stop.set()
+
+    def available(self) -> bool:
+        """Whether a task could be tuned now."""
+        if time.monotonic() < self._retry_at:
+            return False
+        try:
+            self._start_workers()
+            self._remotes[self._holder].request(messages.Check(), messages.Done, self._stop)
+        except GemmtuneError as error:
+            self._note_trouble(error)
+            return False
+        self._retry_s = 0.0
+        self._show("idle")
+        return True
+
+    def tune(self, task: Task, budget_s: float, stop: threading.Event) -> Result:
+        """The first environment's winner, and every environment's errors. They share the budget."""
+        self._show("tuning")
+        try:
+            results = self._tune_in_each(task, budget_s, stop)
+        except UnavailableError as error:
+            self._note_trouble(error)
+            if isinstance(error, LostError):
+                self._count_loss(task, error)
+            raise
+        self._losses.clear()
+        self._show("idle")
+        return _combined(results, name_them=len(self._pythons) > 1)
+
+    def prefetch(self, tasks: Iterable[Task]) -> None:
+        # The other environments will mostly need only the first one's finalists.
+        with contextlib.suppress(LostError):  # the next request finds out too
+            self._remotes[self._pythons[0]].tell(messages.Prefetch(tuple(tasks)))
+
+    def release(self) -> None:
+        with contextlib.suppress(LostError):
+            self._remotes[self._holder].request(messages.Release(), messages.Done)
+
+    def _tune_in_each(
+        self, task: Task, budget_s: float, stop: threading.Event
+    ) -> dict[str | None, Result]:
+        request, results = messages.Tune(task, budget_s / len(self._pythons)), {}
+        for python in self._pythons:
+            if results and stop.is_set():
+                raise UnavailableError("stopped before every environment had its turn")
+            if python != self._holder:
+                self.release()
+                self._holder = python
+            results[python] = self._remotes[python].request(request, Result, stop)
+        return results
+
+    def _count_loss(self, task: Task, error: LostError) -> None:
+        self._losses[task.problem.key] += 1
+        if self._losses[task.problem.key] >= MAX_LOSSES:
+            del self._losses[task.problem.key]
+            raise GemmtuneError(f"{MAX_LOSSES} workers were lost on it; the last time, {error}")
+
+    def _start_workers(self) -> None:
+        for python in self._pythons:
+            if python not in self._remotes or self._remotes[python].lost:
+                self._start_worker(python)
+        targets = tuple(dict.fromkeys(self._targets[python] for python in self._pythons))
+        if len(names := {target.device.name for target in targets}) > 1:
+            raise InputError(
+                f"the environments find different devices at {self.place.name} "
+                f"({' and '.join(sorted(names))}): give each a torch that can use the GPU"
+            )
+        self.state = dataclasses.replace(self.state, targets=targets)
+
+    def _start_worker(self, python: str | None) -> None:
+        try:
+            link, order = self.place.start(python, self._stop)
+            remote = self._remotes[python] = Remote(link, self._store, self._on_trial)
+            self._targets[python] = remote.request(order, Target, self._stop)
+        except GemmtuneError as error:
+            if python in self._remotes:
+                self._remotes[python].close()
+            if python is None:
+                raise
+            raise InputError(f"cannot tune in {python}, which needs gemmtune: {error}") from None
+
+    def _note_trouble(self, error: GemmtuneError) -> None:
+        paused = isinstance(error, UnavailableError) and not isinstance(error, LostError)
+        if not paused:
+            self._retry_at = time.monotonic() + self._retry_s
+            self._retry_s = min(max(2 * self._retry_s, FIRST_RETRY_S), LAST_RETRY_S)
+        self._show("paused" if paused else "lost", str(error))
+
+    def _show(self, activity: Activity, reason: str | None = None) -> None:
+        before, self.state = (
+            self.state,
+            dataclasses.replace(self.state, state=activity, reason=reason),
+        )
+        if activity == before.state or self._stop.is_set():
+            return
+        if reason:
+            log.warning("%s is %s: %s", before.name, activity, reason)
+        elif before.reason:
+            log.info("%s is back", before.name)
+
+
+def _combined(results: dict[str | None, Result], name_them: bool) -> Result:
+    each = list(results.values())
+    errors = [
+        f"in {python}: {result.error}" if name_them else result.error
+        for python, result in results.items()
+        if result.error
+    ]
+    outcomes: Counter[Outcome] = Counter()
+    for result in each:
+        outcomes.update(result.outcomes)
+    return Result(
+        each[0].task,
+        None if errors else each[0].winner,
+        "; ".join(errors) or None,
+        any(result.promoted for result in each),
+        dict(outcomes),
+        sum(result.elapsed_s for result in each),
+    )

@@ -1,0 +1,65 @@
+"""Whether another process is using a GPU, even where NVML's pids are the host's, or are hidden."""
+
+import time
+
+from gemmtune.search.conditions import Usage, usage_of
+from gemmtune.search.record import UnavailableError
+
+SETTLE_S = 2.0  # a process that has just ended lingers in NVML's figures
+POLL_S = 0.1
+# What gives an unlisted process away.
+HIDDEN_BYTES = 1 << 30
+HIDDEN_PERCENT = 30
+
+
+class Neighbours:
+    """Tells our one worker from the rest by counting, since a pid may mean nothing here.
+
+    The worker takes the GPU only when it is vacant, and is ended at any doubt. So a pause is only
+    ever kept up by what NVML shows while we have nothing on the GPU.
+    """
+
+    def __init__(self, uuid: str) -> None:
+        self._uuid = uuid
+        self._own_entries = 1
+        self._entries_seen = 0
+        self._overhead_bytes = 0
+
+    @property
+    def hidden(self) -> bool:
+        """Whether NVML leaves our own worker out of its list."""
+        return self._own_entries == 0
+
+    def require_vacant(self, settle_s: float = 0.0) -> None:
+        """For when we have nothing on the GPU."""
+        deadline = time.monotonic() + settle_s
+        while reason := _occupant(usage_of(self._uuid)):
+            if time.monotonic() >= deadline:
+                raise UnavailableError(reason)
+            time.sleep(POLL_S)
+
+    def note_arrival(self, held_bytes: int) -> None:
+        """Learn how our worker looks, now that it has taken a vacant GPU."""
+        usage = usage_of(self._uuid)
+        entries = len(usage.pids)
+        # Extra entries are ours if they come with our worker twice running.
+        self._own_entries = entries if entries == self._entries_seen else min(entries, 1)
+        self._entries_seen = entries
+        self._overhead_bytes = usage.used_bytes - held_bytes
+
+    def require_alone(self, held_bytes: int) -> None:
+        """For when our worker has the GPU. `held_bytes`, its allocator's, matters if `hidden`."""
+        usage = usage_of(self._uuid)
+        grown_bytes = usage.used_bytes - held_bytes - self._overhead_bytes
+        if len(usage.pids) > self._own_entries or (self.hidden and grown_bytes > HIDDEN_BYTES):
+            raise UnavailableError("another process has started to use the GPU")
+
+
+def _occupant(usage: Usage) -> str | None:
+    if usage.pids:
+        return f"another process is using the GPU (pid {', '.join(map(str, usage.pids))})"
+    # A desktop has memory and some load for as long as it runs.
+    if usage.displays or (usage.used_bytes <= HIDDEN_BYTES and usage.percent < HIDDEN_PERCENT):
+        return None
+    figures = f"{usage.used_bytes >> 20} MiB in use, {usage.percent}% busy"
+    return f"another process, which NVML does not list, is using the GPU ({figures})"

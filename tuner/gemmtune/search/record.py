@@ -1,0 +1,42 @@
+"""What a tuner reads, writes and returns. The daemon imports this, so it needs no torch."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from gemmtune.core.errors import GemmtuneError
+from gemmtune.core.problem import Problem, Site, Task
+from gemmtune.core.results import Outcome, Trial, Winner
+from gemmtune.core.target import Target
+
+
+class UnavailableError(GemmtuneError):
+    """The device cannot be measured on just now. The task is sound, and its trials are kept."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a task ended: with a winner, or else an error that gives the reasons.
+
+    `promoted` says that the winner is new. `outcomes` counts the trials that this run stored.
+    """
+
+    task: Task
+    winner: Winner | None
+    error: str | None
+    promoted: bool
+    outcomes: dict[Outcome, int]
+    elapsed_s: float
+
+
+class Record(Protocol):
+    """The part of `Store` that a search uses."""
+
+    def add_trial(self, trial: Trial) -> None: ...
+
+    def trials(self, problem: Problem, target: Target) -> list[Trial]: ...
+
+    def promote(self, winner: Winner) -> None: ...
+
+    def winner(self, problem: Problem, target: Target) -> Winner | None: ...
+
+    def site_winners(self, site: Site, target: Target) -> list[Winner]: ...

@@ -1,0 +1,61 @@
+"""One measurement at a time on a GPU, among all of a machine's gemmtune processes."""
+
+import contextlib
+import fcntl
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from gemmtune.search.record import UnavailableError
+
+POLL_S = 0.002
+# Unlike /tmp, this is one folder for every user and every systemd service.
+SHARED_FOLDER = Path("/dev/shm")
+
+
+@contextlib.contextmanager
+def turn_on(uuid: str, patience_s: float) -> Iterator[None]:
+    """Hold the GPU's lock, which the system frees if this process dies."""
+    folder = SHARED_FOLDER if os.access(SHARED_FOLDER, os.W_OK) else Path(tempfile.gettempdir())
+    deadline = time.monotonic() + patience_s
+    with contextlib.ExitStack() as turn:
+        # Whoever waits holds the gate, so a process that has just had a turn cannot take the next.
+        with _locked(folder / f"gemmtune-{uuid}.gate", deadline):
+            turn.enter_context(_locked(folder / f"gemmtune-{uuid}.lock", deadline))
+        yield
+
+
+@contextlib.contextmanager
+def _locked(path: Path, deadline: float) -> Iterator[None]:
+    descriptor = _open(path)
+    try:
+        while not _try_lock(descriptor):
+            if time.monotonic() > deadline:
+                raise UnavailableError(f"another gemmtune process is measuring, and holds {path}")
+            time.sleep(POLL_S)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _open(path: Path) -> int:
+    # Linux refuses a plain O_CREAT on another user's file in a shared folder.
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    try:
+        with contextlib.suppress(FileExistsError):
+            descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL)
+            os.fchmod(descriptor, 0o444)
+            return descriptor
+        return os.open(path, flags)
+    except OSError as error:
+        raise UnavailableError(f"cannot lock {path}: {error.strerror}; remove it") from None
