@@ -1,5 +1,6 @@
 """`gemmtune serve`."""
 
+import contextlib
 import json
 import logging
 from typing import Annotated
@@ -8,6 +9,7 @@ import typer
 
 from gemmtune.cli.output import DbOption, JsonOption, print_line
 from gemmtune.core import settings
+from gemmtune.core.errors import InputError
 
 DEFAULT_PORT = 4366
 
@@ -24,6 +26,10 @@ def serve(
         list[str] | None,
         typer.Option(metavar="PATH", help="Tune in this interpreter's environment. Repeatable."),
     ] = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Tune on every GPU of this Ray cluster, or of auto."),
+    ] = None,
     share_gpu: Annotated[
         bool,
         typer.Option(
@@ -34,6 +40,7 @@ def serve(
 ) -> None:
     """Run the daemon: it tunes jobs and lookups' misses, and serves the winners."""
     from gemmtune.daemon import server
+    from gemmtune.daemon.fleet.cluster import on_ray
     from gemmtune.daemon.fleet.fleet import on_this_machine
     from gemmtune.daemon.service import Service
     from gemmtune.db.store import Store
@@ -48,6 +55,12 @@ def serve(
     logging.getLogger("gemmtune.daemon").setLevel(logging.INFO)
     database = db or settings.database_url()
     share_gpu = share_gpu or "/gemmtune-demo-" in database  # someone is waiting for the demo
-    layout = on_this_machine(device, database, python or (), share_gpu=share_gpu)
-    with server.listen(host, port) as listener, Store(database) as store:
+    if ray is not None and device != "auto":
+        raise InputError("Ray chooses the GPUs: leave out --ray or --device")
+    where = (
+        contextlib.nullcontext(on_this_machine(device, database, python or (), share_gpu=share_gpu))
+        if ray is None
+        else on_ray(ray, python or (), share_gpu=share_gpu)
+    )
+    with server.listen(host, port) as listener, where as layout, Store(database) as store:
         server.serve(Service(store, layout), host, listener, announce)

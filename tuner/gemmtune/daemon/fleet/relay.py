@@ -34,6 +34,9 @@ class RelayedStore:
     def winner(self, problem: Problem, target: Target) -> Winner | None:
         return self._call("winner", problem, target)
 
+    def earlier_winner(self, problem: Problem, target: Target) -> Winner | None:
+        return self._call("earlier_winner", problem, target)
+
     def site_winners(self, site: Site, target: Target) -> list[Winner]:
         return self._call("site_winners", site, target)
 

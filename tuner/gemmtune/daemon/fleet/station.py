@@ -151,7 +151,7 @@ class Station:
                 f"the environments find different devices at {self.place.name} "
                 f"({' and '.join(sorted(names))}): give each a torch that can use the GPU"
             )
-        self.state = dataclasses.replace(self.state, targets=targets)
+        self.state = dataclasses.replace(self.state, name=self.place.name, targets=targets)
 
     def _start_worker(self, python: str | None) -> None:
         try:
@@ -163,7 +163,9 @@ class Station:
                 self._remotes[python].close()
             if python is None:
                 raise
-            raise InputError(f"cannot tune in {python}, which needs gemmtune: {error}") from None
+            raise InputError(
+                f"cannot tune in {python}, which needs gemmtune installed: {error}"
+            ) from None
 
     def _note_trouble(self, error: GemmtuneError) -> None:
         paused = isinstance(error, UnavailableError) and not isinstance(error, LostError)

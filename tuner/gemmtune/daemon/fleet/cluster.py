@@ -1,0 +1,172 @@
+"""Workers on a Ray cluster: an actor for each GPU, which Ray places and restarts."""
+
+import contextlib
+import logging
+import os
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gemmtune.core.errors import InputError, first_line
+from gemmtune.daemon.fleet.fleet import Layout
+from gemmtune.daemon.fleet.link import STALL_S, Link, LostError, ProcessLink
+from gemmtune.daemon.fleet.messages import Open
+
+CONNECT_S = 5.0
+POLL_S = 0.2
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def on_ray(
+    address: str, pythons: Sequence[str] = (), *, share_gpu: bool = False
+) -> Iterator[Layout]:
+    """Join a running cluster, from one of its nodes. Enter this before setting signal handlers."""
+    ray = _join(address)
+    seats: list[Seat] = []
+
+    def find() -> list[Seat]:
+        # Never fewer: the actor of a lost GPU waits in Ray's queue for the next one.
+        gpus = int(ray.cluster_resources().get("GPU", 0))
+        new = [Seat(index, share_gpu) for index in range(len(seats), gpus)]
+        seats.extend(new)
+        return new
+
+    try:
+        if not ray.cluster_resources().get("GPU"):
+            log.warning("the Ray cluster has no GPU: tuning starts when one joins")
+        yield Layout(find, [*dict.fromkeys(pythons)] or [None])
+    finally:
+        ray.shutdown()
+
+
+class Host:
+    """The actor. Its workers are child processes, so their environments need no Ray."""
+
+    def __init__(self) -> None:
+        self._links: dict[str | None, ProcessLink] = {}
+
+    def start(self, python: str | None) -> tuple[str, int]:
+        """Start a worker. Returns this node's name and its number of GPUs."""
+        import ray
+
+        self.close(python)
+        self._links[python] = ProcessLink(python)
+        here = ray.get_runtime_context().get_node_id()
+        gpus = next(node["Resources"]["GPU"] for node in ray.nodes() if node["NodeID"] == here)
+        return socket.gethostname(), int(gpus)
+
+    def send(self, python: str | None, frame: bytes) -> None:
+        self._link(python).send(frame)
+
+    def receive(self, python: str | None, wait_s: float) -> bytes | None:
+        return self._link(python).receive(wait_s)
+
+    def close(self, python: str | None) -> None:
+        if link := self._links.pop(python, None):
+            link.close()
+
+    def _link(self, python: str | None) -> ProcessLink:
+        if python not in self._links:
+            raise LostError("Ray has restarted the worker's actor")
+        return self._links[python]
+
+
+class Seat:
+    """One of the cluster's GPUs, whichever Ray chooses. Its tuner finds out the model."""
+
+    essential = False
+
+    def __init__(self, index: int, share_gpu: bool) -> None:
+        self.name = self._label = f"ray:{index}"
+        self._share_gpu = share_gpu
+        self._actor: Any = None
+
+    def start(self, python: str | None, stop: threading.Event) -> tuple[Link, Open]:
+        import ray
+
+        if self._actor is None:
+            actor: Any = ray.remote(num_gpus=1, num_cpus=0, max_restarts=-1)(Host)
+            self._actor = actor.remote()
+        started = self._actor.start.remote(python)
+        while not ray.wait([started], timeout=POLL_S)[0]:  # for as long as no GPU is free
+            if stop.is_set():
+                raise LostError("the daemon is stopping")
+        try:
+            node, gpus = _result(started)
+        except LostError as error:
+            if isinstance(error.__cause__, ray.exceptions.ActorDiedError):
+                self._actor = None  # Ray does not restart an actor that could not be created
+            raise
+        self.name = f"{self._label} on {node}"
+        # Ray shows the actor only its own GPU. The node may have no way to the database.
+        return _ActorLink(self._actor, python), Open("auto", self._share_gpu, gpus)
+
+
+class _ActorLink:
+    def __init__(self, actor: Any, python: str | None) -> None:
+        self._actor, self._python = actor, python
+        self._reachable = True
+
+    def send(self, frame: bytes) -> None:
+        self._call(self._actor.send, frame)
+
+    def receive(self, wait_s: float) -> bytes | None:
+        return self._call(self._actor.receive, wait_s)
+
+    def close(self) -> None:
+        if self._reachable:
+            self._actor.close.remote(self._python)
+
+    def _call(self, method: Any, argument: object) -> Any:
+        try:
+            return _result(method.remote(self._python, argument))
+        except LostError:
+            self._reachable = False
+            raise
+
+
+def _result(reference: Any) -> Any:
+    import ray
+
+    try:
+        return ray.get(reference, timeout=STALL_S)
+    except ray.exceptions.RayTaskError as error:
+        raise LostError(first_line(error.cause)) from None
+    except ray.exceptions.RayError as error:
+        raise LostError(f"Ray cannot reach the worker: {first_line(error)}") from error
+
+
+def _join(address: str) -> Any:
+    _check_address(address)
+    # Otherwise Ray finds this machine's address by aiming a socket at a public DNS server. A driver
+    # takes its address from its node anyway.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    try:
+        import ray
+    except ImportError:
+        raise InputError("--ray needs Ray: pip install 'gemmtune[ray]'") from None
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        raise InputError(
+            f"cannot join the Ray cluster at {address} ({first_line(error)}): "
+            "run the daemon on one of its nodes"
+        ) from None
+    return ray
+
+
+def _check_address(address: str) -> None:
+    """Ray would start a cluster for some words, and try a dead address for minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if not (host and "/" not in host and port.isdecimal() and 0 < int(port[:6]) < 65536):
+        raise InputError(f"the Ray address is {address!r}: give auto, or the head's HOST:PORT")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_S).close()
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(f"no Ray cluster answers at {address} ({cause}): start one") from None
