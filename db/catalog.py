@@ -2,25 +2,30 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement, exists, func, select
+from sqlalchemy import ColumnElement, Connection, exists, func, select
 
 from gemmtune.core.problem import Problem
 from gemmtune.core.results import Winner
 from gemmtune.core.target import Target
-from gemmtune.db import rows
+from gemmtune.db import clock, rows
 from gemmtune.db.database import Database
 from gemmtune.db.models import problems, sites, targets, tasks, winners
 
 
 @dataclass(frozen=True)
 class Promotion:
-    """A winner as it was stored. `key` is its problem's, and `label` that of its newest task."""
+    """A winner as it was stored. `key` is its problem's, and `label` that of its newest task.
+
+    `retraction` says why it was withdrawn, if it was.
+    """
 
     id: int
     key: str
     label: str
     promoted_at: float
     winner: Winner
+    validated: bool
+    retraction: str | None
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,9 @@ def current_winners(database: Database, limit: int, before: int | None = None) -
         later.c.problem_key == winners.c.problem_key,
         later.c.target_key == winners.c.target_key,
         later.c.id > winners.c.id,
+        later.c.retracted.is_(None),
     )
-    statement = _promotions().where(~replaced).limit(limit)
+    statement = _promotions().where(clock.served(), ~replaced).limit(limit)
     if before is not None:
         statement = statement.where(winners.c.id < before)
     return _read_promotions(database, statement)
@@ -53,7 +59,7 @@ def history(database: Database, problem: Problem) -> list[Promotion]:
 
 def winner_times(database: Database, target: Target) -> list[tuple[str, float, float | None]]:
     """The kernel, its time and the library's, for every winner that is served to the target."""
-    held = winners.c.family_key.in_(rows.family_keys(target))
+    held = winners.c.family_key.in_(rows.family_keys(target)) & clock.served()
     current = select(func.max(winners.c.id)).where(held).group_by(winners.c.problem_key)
     times = select(winners.c.kernel, winners.c.time_us, winners.c.library_us)
     with database.read() as connection:
@@ -65,7 +71,7 @@ def known_targets(database: Database) -> list[KnownTarget]:
     """The targets that have winners, the most recently tuned first."""
     count = func.count(winners.c.problem_key.distinct()).label("winners")
     tuned = select(winners.c.target_key, count, func.max(winners.c.id).label("newest"))
-    counts = tuned.group_by(winners.c.target_key).subquery()
+    counts = tuned.where(clock.served()).group_by(winners.c.target_key).subquery()
     statement = select(targets, counts.c.winners).join(counts, counts.c.target_key == targets.c.key)
     with database.read() as connection:
         found = connection.execute(statement.order_by(counts.c.newest.desc()))
@@ -88,7 +94,11 @@ def problems_by_key(database: Database, prefix: str, limit: int) -> list[tuple[P
         return rows.read_all(found, lambda row: (rows.problem_of(row), row.label))
 
 
-def _label(problem_key: ColumnElement[str]) -> ColumnElement[str]:
+def label_of(connection: Connection, problem: Problem) -> str:
+    return connection.execute(select(_label(problem.key))).scalar_one()
+
+
+def _label(problem_key: ColumnElement[str] | str) -> ColumnElement[str]:
     named = select(tasks.c.label).where(tasks.c.problem_key == problem_key, tasks.c.label != "")
     newest = named.order_by(tasks.c.id.desc()).limit(1).scalar_subquery()
     return func.coalesce(newest, "").label("label")
@@ -101,7 +111,8 @@ def _promotions() -> rows.AnySelect:
 
 def _read_promotions(database: Database, statement: rows.AnySelect) -> list[Promotion]:
     def read(row: rows.AnyRow) -> Promotion:
-        return Promotion(row.id, row.problem_key, row.label, row.promoted_at, rows.winner_of(row))
+        head = row.id, row.problem_key, row.label, row.promoted_at, rows.winner_of(row)
+        return Promotion(*head, row.validated is not None, row.retraction)
 
     with database.read() as connection:
         return rows.read_all(connection.execute(statement), read)

@@ -19,6 +19,18 @@ READER_WAIT_S = 0.2  # a user's job would rather run its default than wait
 
 _SMALLEST_SQLITE_BYTES = 512
 _POSTGRES_WRITE_LOCK = 0x67656D6D
+# Without these, a server or a peer that has vanished is waited for as long as TCP likes.
+_POSTGRES_PATIENCE = {
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "tcp_user_timeout": "30000",
+}
+_POSTGRES_BEGIN = (
+    f"SET LOCAL lock_timeout = '{WRITER_WAIT_S:g}s';"
+    "SET LOCAL idle_in_transaction_session_timeout = '120s';"
+    f"SELECT pg_advisory_xact_lock({_POSTGRES_WRITE_LOCK})"
+)
 
 
 class Database:
@@ -81,11 +93,7 @@ class Database:
         if self._read_only:
             raise StoreError(f"the database {self.name} was opened read-only")
         with self._reporting("write"), self._writing, self._engine.begin() as connection:
-            connection.exec_driver_sql(
-                "BEGIN IMMEDIATE"
-                if self._sqlite
-                else f"SELECT pg_advisory_xact_lock({_POSTGRES_WRITE_LOCK})"
-            )
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if self._sqlite else _POSTGRES_BEGIN)
             yield connection
 
     def close(self) -> None:
@@ -118,9 +126,15 @@ class Database:
 
     def _server_engine(self) -> Engine:
         try:
-            return create_engine(self._url, pool_pre_ping=True, json_deserializer=_json_or_none)
-        except ImportError as error:
-            raise StoreError(f"{self.name} needs the {error.name} package: install it") from None
+            return create_engine(
+                self._url.set(query={**_POSTGRES_PATIENCE, **self._url.query}),
+                pool_pre_ping=True,
+                json_deserializer=_json_or_none,
+                # Prepared statements break behind a pooler, and cannot be several in one string.
+                connect_args={"prepare_threshold": None},
+            )
+        except ImportError:
+            raise StoreError(f"{self.name} needs psycopg: install gemmtune[postgres]") from None
 
     @contextmanager
     def _reporting(self, verb: str) -> Iterator[None]:
@@ -142,6 +156,8 @@ def _parse(text: str) -> URL:
         url = make_url(text.strip())
     except (ArgumentError, ValueError):
         raise StoreError(f"the database URL is not a URL: {fix}") from None
+    if url.drivername in ("postgres", "postgresql", "postgresql+psycopg2"):
+        url = url.set(drivername="postgresql+psycopg")
     backend = url.get_backend_name()
     if backend not in ("sqlite", "postgresql"):
         raise StoreError(f"the database URL names {backend!r}, which is not supported: {fix}")

@@ -1,6 +1,7 @@
 """Reading jobs and their tasks. A job's state is never stored: it follows from its tasks'."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -29,6 +30,7 @@ class Job:
     id: int
     name: str
     origin: str
+    priority: int
     state: State
     device: str
     gpu: bool
@@ -85,6 +87,24 @@ def latest_result(database: Database, problem: Problem, device: Device) -> TaskR
     )
     with database.read() as connection:
         return next(iter(_results(connection, tasks.c.id == connection.scalar(newest))), None)
+
+
+def latest_tasks(database: Database, wanted: Sequence[Problem]) -> dict[Problem, Task]:
+    """The newest task that was done for each problem that has one: its loads are the winner's."""
+    newest = select(func.max(tasks.c.id)).where(
+        tasks.c.problem_key.in_([problem.key for problem in wanted]), tasks.c.state == "done"
+    )
+    with database.read() as connection:
+        found = read_tasks(connection, tasks.c.id.in_(newest.group_by(tasks.c.problem_key)))
+    return {task.problem: task for task in found.values()}
+
+
+def oldest_waiting(database: Database) -> float | None:
+    """When the oldest job that has a queued task was created."""
+    oldest = select(func.min(jobs.c.created_at)).select_from(tasks.join(jobs))
+    with database.read() as connection:
+        created_at: float | None = connection.scalar(oldest.where(tasks.c.state == "queued"))
+    return created_at
 
 
 def job_counts(database: Database) -> dict[State, int]:

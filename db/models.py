@@ -12,6 +12,7 @@ from sqlalchemy import (
     ForeignKey,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     String,
     Table,
@@ -45,6 +46,10 @@ class FreeText(TypeDecorator[str]):
 
 def _required(name: str, kind: Any, references: str | None = None) -> Column[Any]:
     return Column(name, kind, *([ForeignKey(references)] if references else []), nullable=False)
+
+
+def _zero(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False, server_default="0")
 
 
 sites = Table(
@@ -100,6 +105,7 @@ trials = Table(
     _required("compile_s", Double),
     _required("created_at", Double),
     Index("ix_trials_problem", "problem_key", "family_key"),
+    Index("ix_trials_load", "load_key"),
 )
 
 # One row. `origin` is random, and tells this database's stamps from another's.
@@ -135,6 +141,7 @@ winners = Table(
     sqlite_autoincrement=True,
 )
 
+# Equal requests have the same `order_key`.
 jobs = Table(
     "jobs",
     metadata,
@@ -145,11 +152,13 @@ jobs = Table(
     _required("budget_s", Double),
     _required("shrunk", Boolean),
     _required("created_at", Double),
+    _zero("priority", Integer),
+    Column("order_key", Key),
     sqlite_autoincrement=True,
 )
 
-# A task belongs to `worker` until `lease_until`. Only a lookup's miss has a `miss_key`, whose
-# uniqueness is what queues it once.
+# A task belongs to `worker` until `lease_until`. Only a miss has a `miss_key`, whose uniqueness is
+# what queues it once. `worth` is the microseconds of GPU time that it should save in each second.
 tasks = Table(
     "tasks",
     metadata,
@@ -167,6 +176,7 @@ tasks = Table(
     Column("winner_id", Id, ForeignKey("winners.id")),
     Column("error", FreeText),
     Column("finished_at", Double),
+    _zero("worth", Double),
     Index("ix_tasks_job", "job_id"),
     Index("ix_tasks_problem", "problem_key"),
     Index("ix_tasks_state", "state", "id"),
@@ -181,9 +191,12 @@ task_loads = Table(
     _required("load_key", Key, "loads.key"),
     _required("load_origin", Word),
     _required("load_weight", Double),
+    Index("ix_task_loads_load", "load_key"),
 )
 
 # `loads` holds [rows, sizes, calls] for each. Those calls, and `recent_calls`, are as of `seen_at`.
+# `reviewed_at` is the last `seen_at` that a daemon acted on, and `planned` the profile of the loads
+# that it last queued.
 traffic = Table(
     "traffic",
     metadata,
@@ -195,5 +208,53 @@ traffic = Table(
     _required("loads", JSON),
     Column("solved", JSON(none_as_null=True)),
     _required("seen_at", Double),
+    _zero("reviewed_at", Double),
+    _zero("reviewed_calls", Double),
+    _zero("saved_us", Double),
+    Column("planned", JSON(none_as_null=True)),
+    _zero("planned_at", Double),
     Index("ix_traffic_seen", "seen_at"),
+)
+
+# A winner's first and latest time in a final test on one mix of loads.
+rechecks = Table(
+    "rechecks",
+    metadata,
+    Column("winner_id", Id, ForeignKey("winners.id"), primary_key=True),
+    _required("mix_key", Key),
+    _required("first_us", Double),
+    _required("latest_us", Double),
+    _required("checked_at", Double),
+)
+
+# `content` is the snapshot's file, compressed.
+snapshots = Table(
+    "snapshots",
+    metadata,
+    Column("name", String(100), primary_key=True),
+    _required("digest", Key),
+    _required("winners", Integer),
+    _required("created_at", Double),
+    _required("content", LargeBinary),
+)
+
+# With no `snapshot`, a validation is of the winners as they were at `tick`.
+validations = Table(
+    "validations",
+    metadata,
+    Column("id", Id, primary_key=True),
+    _required("origin", Word),
+    _required("device_key", Key),
+    Column("snapshot", String(100), ForeignKey("snapshots.name")),
+    _required("workloads", JSON),
+    _required("state", Word),
+    Column("worker", String(64)),
+    Column("lease_until", Double),
+    _required("attempts", Integer),
+    Column("tick", BigInteger),
+    Column("verdict", JSON(none_as_null=True)),
+    _required("created_at", Double),
+    Column("finished_at", Double),
+    Index("ix_validations_state", "state"),
+    sqlite_autoincrement=True,
 )

@@ -7,26 +7,30 @@ from typing import Any, Literal
 
 from sqlalchemy import ColumnElement, Connection, func, or_, select
 
-from gemmtune.core.errors import InputError
+from gemmtune.core.errors import QueueFullError
 from gemmtune.core.keys import content_key
-from gemmtune.core.problem import Problem, Task
+from gemmtune.core.problem import Load, Problem, Task
 from gemmtune.core.results import Winner
 from gemmtune.core.target import Device, Target
-from gemmtune.db import lookup, rows
+from gemmtune.db import lookup, rows, upgrades
 from gemmtune.db.database import Database
 from gemmtune.db.jobs import UNFINISHED, State, read_tasks
 from gemmtune.db.models import jobs, targets, task_loads, tasks, winners
 
 MAX_QUEUED = 10_000
-MAX_ATTEMPTS = 3
+SUSPECT_ATTEMPTS = 3  # after which a task waits for all the others
+MAX_ATTEMPTS = 10
 LEASE_S = 10.0
+
+# Priorities. A request's is 0 unless it says otherwise.
+MAX_PRIORITY = 100
+AUTOMATIC = -10
+IDLE = -MAX_PRIORITY - 1
+
+Origin = Literal["request", "local", "lookup", "traffic", "upgrade", "recheck"]
 
 _unfinished = tasks.c.state.in_(UNFINISHED)
 _NOT_HELD = {"worker": None, "lease_until": None}
-
-
-class QueueFullError(InputError):
-    """There is no room for a job's tasks."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,12 @@ class NewJob:
     """Tasks that share a budget. Any worker with the target's device may tune them."""
 
     name: str
-    origin: Literal["request", "lookup", "local"]
+    origin: Origin
     target: Target
     tasks: tuple[Task, ...]
     budget_s: float
     shrunk: bool = False
+    priority: int = 0
 
 
 @dataclass(frozen=True)
@@ -72,32 +77,39 @@ class Queue:
             return _depth(connection)
 
     def submit(self, job: NewJob, reserve_for: str | None = None) -> int:
-        """Store a whole job, or none of it. A reserved job is its worker's while that one lives."""
+        """Store a whole job, or none of it. A reserved job is its worker's while that one lives.
+
+        A request that equals an unfinished job is that job, at the higher of their priorities.
+        """
         with self._database.write() as connection:
+            if job.origin == "request" and (twin := _twin(connection, job)):
+                return twin
             room = MAX_QUEUED - _depth(connection)
             if len(job.tasks) > room:
                 raise QueueFullError(
                     f"the job has {len(job.tasks)} problems, but the queue has room for {room} "
                     f"of {MAX_QUEUED}: send fewer, or wait"
                 )
-            return _insert(connection, job, _lease(reserve_for) if reserve_for else _NOT_HELD)
+            return insert(connection, job, reserve_for)
 
     def covers(self, problems: Collection[Problem], target: Target) -> dict[str, Cover]:
         """By problem key, the task that makes it needless to queue a miss again."""
         with self._database.read() as connection:
-            return _covers(connection, problems, target)
+            return covers(connection, problems, target)
 
     def submit_misses(self, missed: Sequence[Task], target: Target, each_s: float) -> int | None:
         """Queue as one job the tasks that have no cover, as far as there is room."""
         with self._database.write() as connection:
-            covered = _covers(connection, [task.problem for task in missed], target)
+            covered = covers(connection, [task.problem for task in missed], target)
             room = max(MAX_QUEUED - _depth(connection), 0)
             new = {t.problem.key: t for t in missed if t.problem.key not in covered}
             taken = tuple(new.values())[:room]
             if not taken:
                 return None
-            job = NewJob("lookup misses", "lookup", target, taken, each_s * len(taken))
-            return _insert(connection, job, _NOT_HELD)
+            job = NewJob(
+                "lookup misses", "lookup", target, taken, each_s * len(taken), priority=AUTOMATIC
+            )
+            return insert(connection, job)
 
     def upcoming(self, worker: str, device: Device, count: int, *, reserved: bool) -> list[Task]:
         """The tasks that `claim` would return next."""
@@ -106,7 +118,7 @@ class Queue:
             return list(read_tasks(connection, tasks.c.id.in_([row.id for row in found])).values())
 
     def claim(self, worker: str, device: Device, *, reserved: bool) -> Claim | None:
-        """Take the oldest task that nobody holds or, with `reserved`, that is kept for `worker`."""
+        """Take the first task that nobody holds or, with `reserved`, that is kept for `worker`."""
         available = _available(worker, device, reserved).limit(1)
         with self._database.read() as connection:
             if connection.execute(available).first() is None:
@@ -117,23 +129,28 @@ class Queue:
                     return claim
         return None
 
-    def renew(self, worker: str, claim: Claim | None) -> None:
-        """Extend every lease of the worker, and record how far its running task has got."""
+    def renew(self, worker: str, claim: Claim | None) -> bool:
+        """Extend the worker's leases, and record how far its running task has got.
+
+        Returns false if that task was cancelled, or has gone to another worker.
+        """
+        reserved = (tasks.c.worker == worker) & (tasks.c.state == "queued")
         with self._database.write() as connection:
-            _update(connection, _unfinished & (tasks.c.worker == worker), **_lease(worker))
-            if claim:
-                _update(connection, _held(claim), **_progress(claim))
+            _update(connection, reserved, **lease(worker))
+            return not claim or _update(
+                connection, _held(claim), **_progress(claim), **lease(worker)
+            )
 
     def finish(self, claim: Claim, winner: Winner | None, error: str | None) -> None:
         """End a task: failed if there is an error, and done if not."""
         with self._database.write() as connection:
-            _update(
-                connection,
-                _held(claim),
-                **_progress(claim),
-                **_ending("failed" if error else "done", error),
-                winner_id=winner and _winner_id(connection, winner),
+            winner_id = winner and _winner_id(connection, winner)
+            ending = _ending("failed" if error else "done", error)
+            ours = _update(
+                connection, _held(claim), **_progress(claim), **ending, winner_id=winner_id
             )
+            if ours and winner and winner_id:
+                upgrades.note_check(connection, winner_id, winner, claim.task)
 
     def put_back(self, claim: Claim) -> None:
         """Return an interrupted task. A clean stop is not counted among its attempts."""
@@ -148,11 +165,52 @@ class Queue:
             _update(connection, which, **_ending("cancelled", reason), miss_key=None)
 
 
+def automatic_room(connection: Connection) -> int:
+    """How many tasks the daemon may add of its own accord. Half the queue is left to others."""
+    return max(MAX_QUEUED // 2 - _depth(connection), 0)
+
+
+def waiting(connection: Connection, problem: Problem, target: Target) -> int | None:
+    """A task for the problem that the daemon queued by itself, and has not started."""
+    found: int | None = connection.scalar(
+        select(tasks.c.id)
+        .select_from(tasks.join(jobs))
+        .where(tasks.c.problem_key == problem.key, tasks.c.state == "queued", tasks.c.spent_s == 0)
+        .where(jobs.c.origin.in_(("lookup", "traffic", "upgrade")), jobs.c.target_key == target.key)
+        .limit(1)
+    )
+    return found
+
+
+def amend(connection: Connection, task_id: int, worth: float, loads: Sequence[Load] = ()) -> None:
+    """Give a waiting task a new place in the queue and, if there are any, new loads."""
+    _update(connection, tasks.c.id == task_id, worth=worth)
+    if loads:
+        connection.execute(task_loads.delete().where(task_loads.c.task_id == task_id))
+        _insert_loads(connection, task_id, loads)
+
+
+def _twin(connection: Connection, job: NewJob) -> int | None:
+    same = (jobs.c.order_key == _order_key(job)) & jobs.c.id.in_(
+        select(tasks.c.job_id).where(_unfinished)
+    )
+    twin: int | None = connection.scalar(select(jobs.c.id).where(same))
+    if twin:
+        lower = (jobs.c.id == twin) & (jobs.c.priority < job.priority)
+        connection.execute(jobs.update().where(lower).values(priority=job.priority))
+    return twin
+
+
+def _order_key(job: NewJob) -> str:
+    mixes = [(t.problem.key, [(load.key, load.weight) for load in t.loads]) for t in job.tasks]
+    return content_key((job.target.key, job.budget_s, mixes))
+
+
 def _depth(connection: Connection) -> int:
     return connection.execute(select(func.count()).where(_unfinished)).scalar_one()
 
 
-def _lease(worker: str) -> dict[str, Any]:
+def lease(worker: str) -> dict[str, Any]:
     return {"worker": worker, "lease_until": time.time() + LEASE_S}
 
 
@@ -170,27 +228,36 @@ def _held(claim: Claim) -> ColumnElement[bool]:
     )
 
 
-def _update(connection: Connection, which: ColumnElement[bool], **values: Any) -> None:
-    connection.execute(tasks.update().where(which).values(values))
+def _update(connection: Connection, which: ColumnElement[bool], **values: Any) -> bool:
+    return connection.execute(tasks.update().where(which).values(values)).rowcount > 0
 
 
 def _miss_key(problem: Problem, target: Target) -> str:
     return content_key((problem.key, target.key))
 
 
-def _insert(connection: Connection, job: NewJob, lease: dict[str, Any]) -> int:
+def insert(
+    connection: Connection,
+    job: NewJob,
+    reserve_for: str | None = None,
+    worths: Sequence[float] = (),
+) -> int:
     values = {
         "name": job.name,
         "origin": job.origin,
         "target_key": rows.put_target(connection, job.target),
         "budget_s": job.budget_s,
         "shrunk": job.shrunk,
+        "priority": job.priority,
+        "order_key": _order_key(job) if job.origin == "request" else None,
         "created_at": time.time(),
     }
     job_id: int = connection.execute(jobs.insert().returning(jobs.c.id), values).scalar_one()
-    for task in job.tasks:
-        miss_key = _miss_key(task.problem, job.target) if job.origin == "lookup" else None
-        _insert_task(connection, task, job_id=job_id, miss_key=miss_key, **lease)
+    held = lease(reserve_for) if reserve_for else _NOT_HELD
+    for task, worth in zip(job.tasks, worths or [0.0] * len(job.tasks), strict=True):
+        blind = job.origin == "traffic" and task.loads[0].origin != "observed"
+        miss_key = _miss_key(task.problem, job.target) if blind or job.origin == "lookup" else None
+        _insert_task(connection, task, job_id=job_id, miss_key=miss_key, worth=worth, **held)
     return job_id
 
 
@@ -198,14 +265,18 @@ def _insert_task(connection: Connection, task: Task, **values: Any) -> None:
     values |= {"problem_key": rows.put_problem(connection, task.problem), "label": task.label}
     values |= {"state": "queued", "attempts": 0, "spent_s": 0.0, "trial_count": 0}
     task_id = connection.execute(tasks.insert().returning(tasks.c.id), values).scalar_one()
+    _insert_loads(connection, task_id, task.loads)
+
+
+def _insert_loads(connection: Connection, task_id: int, loads: Sequence[Load]) -> None:
     mix = [
         {"task_id": task_id, "position": position, **rows.put_load(connection, load)}
-        for position, load in enumerate(task.loads)
+        for position, load in enumerate(loads)
     ]
     connection.execute(task_loads.insert(), mix)
 
 
-def _covers(
+def covers(
     connection: Connection, problems: Collection[Problem], target: Target
 ) -> dict[str, Cover]:
     pending = _unfinished & (targets.c.device_key == content_key(target.device))
@@ -229,7 +300,8 @@ def _available(worker: str, device: Device, reserved: bool) -> rows.AnySelect:
         select(tasks, jobs.c.budget_s)
         .select_from(tasks.join(jobs).join(targets))
         .where(free, targets.c.device_key == content_key(device))
-        .order_by(tasks.c.id)
+        .order_by(tasks.c.attempts >= SUSPECT_ATTEMPTS, jobs.c.priority.desc())
+        .order_by(tasks.c.state == "queued", tasks.c.worth.desc(), tasks.c.id)
     )
 
 
@@ -238,11 +310,11 @@ def _take(connection: Connection, row: rows.AnyRow, worker: str) -> Claim | None
     task = read_tasks(connection, this).get(row.id)
     if task is None or row.attempts >= MAX_ATTEMPTS:
         # Otherwise a task that brings the daemon down would do so after every restart.
-        lost = f"the tuner or its database failed {row.attempts} times on it"
+        lost = f"the daemon died {row.attempts} times while tuning it"
         error = lost if task else "its rows are damaged"
         _update(connection, this, **_ending("failed", error))
         return None
-    _update(connection, this, state="running", attempts=row.attempts + 1, **_lease(worker))
+    _update(connection, this, state="running", attempts=row.attempts + 1, **lease(worker))
     spent_s, left = connection.execute(
         select(func.sum(tasks.c.spent_s), func.count().filter(_unfinished)).where(
             tasks.c.job_id == row.job_id

@@ -1,7 +1,7 @@
 """Core types to rows, and back. A damaged row reads as if it were not there."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Row, Select, Table, select
@@ -33,9 +33,7 @@ def family_keys(target: Target) -> list[str]:
 
 
 def put_problem(connection: Connection, problem: Problem) -> str:
-    site = problem.site
-    _put(connection, models.sites, key=site.key, site=to_data(site))
-    _put(connection, models.problems, key=problem.key, site_key=site.key, bucket=problem.bucket)
+    _put_problems(connection, [problem])
     return problem.key
 
 
@@ -52,8 +50,10 @@ def put_load(connection: Connection, load: Load) -> dict[str, Any]:
 
 
 def put_trial(connection: Connection, trial: Trial) -> None:
+    put_problem(connection, trial.problem)
+    put_target(connection, trial.target)
     values = {
-        **_put_result(connection, trial),
+        **_result(trial),
         **put_load(connection, trial.load),
         "phase": trial.phase,
         "outcome": trial.outcome,
@@ -66,23 +66,47 @@ def put_trial(connection: Connection, trial: Trial) -> None:
     connection.execute(models.trials.insert(), values)
 
 
-def put_winner(connection: Connection, winner: Winner) -> None:
-    values = {
-        **_put_result(connection, winner),
-        "id": clock.advance(connection),
-        "site_key": winner.problem.site.key,
-        "bucket": winner.problem.bucket,
-        "library_us": winner.library_us,
-        "evidence": winner.evidence and to_data(winner.evidence),
-        "promoted_at": time.time(),
-    }
+def put_winners(connection: Connection, winners: Sequence[Winner]) -> range:
+    """Promote them in order, and return their ids."""
+    if not winners:
+        return range(0)
+    _put_problems(connection, {winner.problem.key: winner.problem for winner in winners}.values())
+    for target in {winner.target for winner in winners}:
+        put_target(connection, target)
+    last = clock.advance(connection, len(winners))
+    ids, now = range(last + 1 - len(winners), last + 1), time.time()
+    values = [
+        {
+            **_result(winner),
+            "id": winner_id,
+            "site_key": winner.problem.site.key,
+            "bucket": winner.problem.bucket,
+            "library_us": winner.library_us,
+            "evidence": winner.evidence and to_data(winner.evidence),
+            "promoted_at": now,
+        }
+        for winner_id, winner in zip(ids, winners, strict=True)
+    ]
     connection.execute(models.winners.insert(), values)
+    return ids
 
 
-def _put_result(connection: Connection, result: Trial | Winner) -> dict[str, Any]:
+def _put_problems(connection: Connection, problems: Collection[Problem]) -> None:
+    sites = {problem.site.key: problem.site for problem in problems}
+    for table, values in (
+        (models.sites, [{"key": key, "site": to_data(site)} for key, site in sites.items()]),
+        (
+            models.problems,
+            [{"key": p.key, "site_key": p.site.key, "bucket": p.bucket} for p in problems],
+        ),
+    ):
+        connection.execute(_insert(connection, table).on_conflict_do_nothing(), values)
+
+
+def _result(result: Trial | Winner) -> dict[str, Any]:
     return {
-        "problem_key": put_problem(connection, result.problem),
-        "target_key": put_target(connection, result.target),
+        "problem_key": result.problem.key,
+        "target_key": result.target.key,
         "family_key": result.target.family_key(result.candidate.family),
         "kernel": result.candidate.kernel,
         "config": result.candidate.config,
@@ -117,6 +141,29 @@ def select_winners() -> AnySelect:
     winners, sites, targets = models.winners, models.sites, models.targets
     columns = select(winners, sites.c.site, targets.c.target)
     return columns.select_from(winners.join(sites).join(targets))
+
+
+def winners_by_id(connection: Connection, ids: AnySelect) -> dict[int, Winner]:
+    """Many winners, by rising id. Each site and target is read once, and shared."""
+    winners = models.winners
+    sites = dict(
+        read_all(
+            connection.execute(select(models.sites)), lambda r: (r.key, from_data(Site, r.site))
+        )
+    )
+    targets = dict(
+        read_all(connection.execute(select(models.targets)), lambda r: (r.key, target_of(r)))
+    )
+
+    def read(row: AnyRow) -> tuple[int, Winner]:
+        if row.site_key not in sites or row.target_key not in targets:
+            raise InputError("its site or its target is damaged")
+        return row.id, _winner(
+            row, Problem(sites[row.site_key], row.bucket), targets[row.target_key]
+        )
+
+    found = connection.execute(select(winners).where(winners.c.id.in_(ids)).order_by(winners.c.id))
+    return dict(read_all(found, read))
 
 
 def read_all(rows: Iterable[AnyRow], read: Callable[[AnyRow], T]) -> list[T]:
@@ -163,7 +210,9 @@ def trial_of(row: AnyRow, problem: Problem) -> Trial:
 
 
 def winner_of(row: AnyRow) -> Winner:
+    return _winner(row, problem_of(row), target_of(row))
+
+
+def _winner(row: AnyRow, problem: Problem, target: Target) -> Winner:
     evidence = None if row.evidence is None else from_data(Evidence, row.evidence)
-    return Winner(
-        problem_of(row), target_of(row), candidate_of(row), row.time_us, row.library_us, evidence
-    )
+    return Winner(problem, target, candidate_of(row), row.time_us, row.library_us, evidence)

@@ -2,10 +2,10 @@
 
 from typing import Self
 
-from gemmtune.core.errors import StoreError
+from gemmtune.core.errors import InputError, StoreError
 from gemmtune.core.keys import content_key
-from gemmtune.core.problem import Problem, Site
-from gemmtune.core.results import Trial, Winner
+from gemmtune.core.problem import Load, Problem, Site
+from gemmtune.core.results import Candidate, Trial, Winner
 from gemmtune.core.target import Target
 from gemmtune.core.wire import (
     LookupRequest,
@@ -13,7 +13,7 @@ from gemmtune.core.wire import (
     ObservationRequest,
     ObservationResponse,
 )
-from gemmtune.db import clock, lookup, models, rows, schema, traffic
+from gemmtune.db import blocks, clock, lookup, models, rows, schema, traffic, upgrades
 from gemmtune.db.database import Database
 
 
@@ -67,8 +67,18 @@ class Store:
         self.database.close()
 
     def add_trial(self, trial: Trial) -> None:
+        """Store a trial. If it is a winner's, and was wrong, crashed or hung, withdraw that."""
         with self.database.write() as connection:
             rows.put_trial(connection, trial)
+            if trial.outcome in blocks.DANGEROUS:
+                ban = blocks.ban_of(trial.problem, trial.target, trial.candidate)
+                blocks.withdraw(connection, ban, trial.error or trial.outcome)
+
+    def block(self, winner: Winner, reason: str) -> None:
+        """Withdraw a winner for good. It is stored as a wrong trial, which no search repeats."""
+        problem = winner.problem
+        head = problem, Load(problem.bucket), winner.target, winner.candidate
+        self.add_trial(Trial(*head, "wrong", "final", reason))
 
     def trials(self, problem: Problem, target: Target) -> list[Trial]:
         """The problem's trials that still hold on the target, oldest first."""
@@ -83,7 +93,10 @@ class Store:
     def promote(self, winner: Winner) -> None:
         """Make this the problem's winner. Earlier ones stay, as its history."""
         with self.database.write() as connection:
-            rows.put_winner(connection, winner)
+            ban = blocks.ban_of(winner.problem, winner.target, winner.candidate)
+            if reason := blocks.bans(connection, winner.problem).get(ban):
+                raise InputError(f"{winner.candidate.describe()} is blocked here: {reason}")
+            rows.put_winners(connection, [winner])
 
     def winner(self, problem: Problem, target: Target) -> Winner | None:
         """The latest winner promoted that holds on the target."""
@@ -109,6 +122,14 @@ class Store:
         statement = rows.select_winners().where(current).order_by(winners.c.bucket)
         with self.database.read() as connection:
             return rows.read_all(connection.execute(statement), rows.winner_of)
+
+    def finalists(self, problem: Problem, target: Target) -> list[Candidate]:
+        """The problem's winners, then its other finalists, whose results do not hold on `target`.
+
+        A search there tries these first. The same device's come before another GPU's.
+        """
+        with self.database.read() as connection:
+            return upgrades.finalists(connection, problem, target)
 
     def lookup(self, request: LookupRequest, *, validated: bool = False) -> LookupResponse:
         """Answer as of the request's stamp, or of now. Nothing is queued.

@@ -5,11 +5,12 @@ from contextlib import closing
 
 import pytest
 
+from gemmtune.core.errors import QueueFullError
 from gemmtune.core.problem import Load, Problem, Site, Task
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.core.target import CPU, H100, Target
 from gemmtune.db import catalog, jobs, queue
-from gemmtune.db.queue import NewJob, Queue, QueueFullError
+from gemmtune.db.queue import NewJob, Queue
 from gemmtune.db.store import Store
 
 FAMILIES = {"library": {"torch": "2.11"}}
@@ -110,9 +111,14 @@ def test_a_dead_workers_task_is_taken_over_with_its_progress(store, tasks, monke
 def test_a_task_that_keeps_killing_its_worker_fails(store, tasks, monkeypatch):
     monkeypatch.setattr(queue, "LEASE_S", -1.0)
     job_id = tasks.submit(job(8, 16))
-    assert [claim(tasks).task.label for _ in range(4)] == ["n=8"] * 3 + ["n=16"]
+    assert [claim(tasks).task.label for _ in range(3)] == ["n=8"] * 3
+    other = claim(tasks)
+    assert other.task.label == "n=16"
+    tasks.finish(other, None, None)
+    assert [claim(tasks).task.label for _ in range(7)] == ["n=8"] * 7
+    assert claim(tasks) is None
     result = jobs.job_detail(store.database, job_id).results[0]
-    assert (result.state, "failed 3 times" in result.error) == ("failed", True)
+    assert (result.state, "died 10 times" in result.error) == ("failed", True)
 
 
 def test_clean_stops_are_not_held_against_a_task(tasks):

@@ -13,6 +13,18 @@ class UnsupportedError(InputError):
     """The input is valid, but the kernels asked for cannot take it."""
 
 
+class NotFoundError(InputError):
+    """Nothing has this name or id."""
+
+
+class ConflictError(InputError):
+    """A name is taken, by something that never changes."""
+
+
+class QueueFullError(InputError):
+    """There is no room for more work."""
+
+
 class CompileError(GemmtuneError, RuntimeError):
     """A candidate does not compile, or does not fit the device."""
 

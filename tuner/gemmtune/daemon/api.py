@@ -10,7 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from gemmtune.core.errors import DaemonError, GemmtuneError, InputError
+from gemmtune.core.errors import DaemonError, GemmtuneError, InputError, QueueFullError
 from gemmtune.core.target import Target
 from gemmtune.core.wire import (
     LookupRequest,
@@ -24,7 +24,7 @@ from gemmtune.daemon.guard import Guard, refusal
 from gemmtune.daemon.orders import read_order
 from gemmtune.daemon.service import Service, UnknownJobError
 from gemmtune.db import catalog, jobs
-from gemmtune.db.queue import Queue, QueueFullError
+from gemmtune.db.queue import Queue
 
 START_WAIT_S = 120.0
 

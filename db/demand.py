@@ -1,0 +1,212 @@
+"""Turning observed traffic into tasks: on which loads, how urgently, and when again."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, select
+
+from gemmtune.core.errors import InputError
+from gemmtune.core.problem import Load, Problem, Site, Task, flops, least_bytes
+from gemmtune.core.target import Target
+from gemmtune.core.wire import Solved, from_data
+from gemmtune.db import catalog, lookup, mixes, queue, rows
+from gemmtune.db.database import Database
+from gemmtune.db.models import problems, sites, targets, traffic, winners
+from gemmtune.db.traffic import HALF_LIFE_S, fading, loads_of
+
+MIX = 3  # every load in a mix multiplies the tuning time
+DRIFT = 0.3  # between profiles: a quarter more live rows, groups in use, or skew
+CALM_S = 600.0  # between two tunings of one problem
+BATCH = 64
+
+# Only the order of the queue rests on these: the share of its time that tuning is expected to save
+# a default kernel and a winner of other loads, and roughly an H100's rates for each SM.
+_UNTUNED_GAIN, _RETUNED_GAIN = 0.15, 0.05
+_FLOPS_PER_US, _BYTES_PER_US, _LAUNCH_US = 5e6, 2e4, 3.0
+
+
+@dataclass(frozen=True)
+class Demand:
+    """A problem's traffic on one target.
+
+    `calls_per_s` is over all the ranks that report. `saved_us` is the time that winners have saved
+    those calls, against the library, going by the times measured when they were tuned.
+    """
+
+    problem: Problem
+    target_key: str
+    rows: int
+    calls_per_s: float
+    total_calls: float
+    saved_us: float
+    loads: tuple[Load, ...]
+    solved: Solved | None
+    seen_at: float
+
+
+@dataclass(frozen=True)
+class Planner:
+    """What planning needs from a daemon. `synthetic` makes a task from a row count alone."""
+
+    fits: Callable[[Problem, Target], bool]
+    synthetic: Callable[[Site, int, str], Task]
+    budget_s: float
+
+
+def observed(database: Database, problem: Problem | None = None) -> list[Demand]:
+    """The traffic of one problem or of all, the most called first."""
+    statement = _select().where(traffic.c.problem_key == problem.key) if problem else _select()
+    with database.read() as connection:
+        found = rows.read_all(connection.execute(statement), _demand_of)
+    return sorted(found, key=lambda demand: -demand.calls_per_s)
+
+
+def targets_with_news(database: Database) -> list[Target]:
+    """The targets that have reported since their traffic was last reviewed."""
+    keys = select(traffic.c.target_key).where(traffic.c.reviewed_at != traffic.c.seen_at)
+    with database.read() as connection:
+        found = connection.execute(select(targets).where(targets.c.key.in_(keys)))
+        return rows.read_all(found, rows.target_of)
+
+
+def review(database: Database, target: Target, planner: Planner) -> int:
+    """Queue what a batch of the target's new traffic calls for, and return the batch's size."""
+    ours = traffic.c.target_key == target.key
+    news = _select().where(ours, traffic.c.reviewed_at != traffic.c.seen_at)
+    with database.write() as connection:
+        found = connection.execute(news.order_by(traffic.c.reviewed_at).limit(BATCH)).all()
+        batch = _Batch(connection, target, planner, found)
+        for row in found:
+            changes = {"reviewed_at": row.seen_at, "reviewed_calls": row.total_calls}
+            for demand in rows.read_all([row], _demand_of):
+                changes |= batch.consider(row, demand)
+            this = ours & (traffic.c.problem_key == row.problem_key)
+            connection.execute(traffic.update().where(this).values(changes))
+        batch.submit()
+    return len(found)
+
+
+class _Batch:
+    def __init__(
+        self, connection: Connection, target: Target, planner: Planner, found: Sequence[rows.AnyRow]
+    ) -> None:
+        self._connection, self._target, self._planner = connection, target, planner
+        current = lookup.current_ids({row.site_key for row in found}, target)
+        times = select(*winners.c["problem_key", "time_us", "library_us"])
+        self._times = {
+            r.problem_key: r for r in connection.execute(times.where(winners.c.id.in_(current)))
+        }
+        self._room = queue.automatic_room(connection)
+        self._new: dict[Task, float] = {}
+
+    def consider(self, row: rows.AnyRow, demand: Demand) -> dict[str, Any]:
+        """Queue the problem if it needs that, and return the changes to its row."""
+        changes: dict[str, Any] = {}
+        won = self._times.get(row.problem_key)
+        if won and won.library_us:
+            calls = row.total_calls - row.reviewed_calls
+            changes["saved_us"] = row.saved_us + calls * (won.library_us - won.time_us)
+        if not self._planner.fits(demand.problem, self._target):
+            return changes
+        if not demand.loads:
+            if not won:
+                self._queue_blind(demand)
+            return changes
+        profile = mixes.mean_profile(demand.loads)
+        planned = _profile_of(row)
+        if planned is None and won and not demand.problem.site.ragged:
+            return changes | {"planned": profile}  # it has no groups, so it was tuned on its like
+        drifted = planned and math.dist(planned, profile) > DRIFT
+        wanted = planned is None or bool(drifted and time.time() - row.planned_at > CALM_S)
+        if self._queue_observed(demand, won.time_us if won else None, wanted):
+            changes |= {"planned": profile, "planned_at": time.time()}
+        return changes
+
+    def submit(self) -> None:
+        if tasks := tuple(self._new):
+            budget_s = self._planner.budget_s * len(tasks)
+            job = queue.NewJob(
+                "observed traffic",
+                "traffic",
+                self._target,
+                tasks,
+                budget_s,
+                priority=queue.AUTOMATIC,
+            )
+            queue.insert(self._connection, job, worths=list(self._new.values()))
+
+    def _queue_blind(self, demand: Demand) -> None:
+        """Only the row count is known, so this is a miss like a lookup's."""
+        problem = demand.problem
+        task = self._planner.synthetic(problem.site, demand.rows, self._label(demand))
+        worth = self._worth(demand, task, None)
+        if waiting := queue.waiting(self._connection, problem, self._target):
+            queue.amend(self._connection, waiting, worth)
+        elif not queue.covers(self._connection, [problem], self._target):
+            self._add(task, worth)
+
+    def _queue_observed(self, demand: Demand, time_us: float | None, wanted: bool) -> bool:
+        """Whether a task now holds the demand's loads."""
+        waiting = queue.waiting(self._connection, demand.problem, self._target)
+        if not waiting and not wanted:
+            return False
+        task = Task(demand.problem, mixes.mix(demand.loads, MIX), self._label(demand))
+        worth = self._worth(demand, task, time_us)
+        if waiting:
+            queue.amend(self._connection, waiting, worth, task.loads)
+            return True
+        return self._add(task, worth)
+
+    def _add(self, task: Task, worth: float) -> bool:
+        if len(self._new) >= self._room:
+            return False
+        self._new[task] = worth
+        return True
+
+    def _worth(self, demand: Demand, task: Task, time_us: float | None) -> float:
+        """The microseconds of GPU time that tuning is expected to save in each second."""
+        if time_us is not None:
+            return demand.calls_per_s * time_us * _RETUNED_GAIN
+        site, sms = task.problem.site, max(self._target.device.sms, 1)
+        work_us = sum(
+            load.weight
+            * max(flops(site, load) / _FLOPS_PER_US, least_bytes(site, load) / _BYTES_PER_US)
+            for load in task.loads
+        )
+        return demand.calls_per_s * (_LAUNCH_US + work_us / sms) * _UNTUNED_GAIN
+
+    def _label(self, demand: Demand) -> str:
+        return catalog.label_of(self._connection, demand.problem)
+
+
+def _select() -> rows.AnySelect:
+    columns = select(traffic, problems.c.bucket, problems.c.site_key, sites.c.site)
+    return columns.select_from(traffic.join(problems).join(sites))
+
+
+def _demand_of(row: rows.AnyRow) -> Demand:
+    rate = fading(row.seen_at, time.time()) * math.log(2) / HALF_LIFE_S
+    problem, loads = rows.problem_of(row), tuple(loads_of(row))
+    for load in loads:
+        Task(problem, (load,))  # raises if the row is damaged
+    return Demand(
+        problem,
+        row.target_key,
+        row.row_count,
+        row.recent_calls * rate,
+        row.total_calls,
+        row.saved_us,
+        loads,
+        from_data(Solved, row.solved) if row.solved else None,
+        row.seen_at,
+    )
+
+
+def _profile_of(row: rows.AnyRow) -> mixes.Profile | None:
+    try:
+        return from_data(mixes.Profile, row.planned) if row.planned else None
+    except InputError:
+        return None

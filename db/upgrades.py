@@ -1,0 +1,172 @@
+"""What a new target can learn from earlier ones, and which winners are due to be checked again."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, exists, func, select
+
+from gemmtune.core.keys import content_key
+from gemmtune.core.problem import Load, Problem, Task
+from gemmtune.core.results import Candidate, Winner
+from gemmtune.core.target import Target
+from gemmtune.db import clock, rows
+from gemmtune.db.database import Database
+from gemmtune.db.models import jobs, rechecks, sites, targets, tasks, trials, winners
+
+MAX_FINALISTS = 8
+REGRESSION = 1.1  # times a winner's first time on the same loads
+
+_RECENT_TRIALS = 64
+
+
+@dataclass(frozen=True)
+class Regression:
+    """A winner that has become slower on the loads that it was first timed on."""
+
+    winner: Winner
+    first_us: float
+    latest_us: float
+    checked_at: float
+
+
+def finalists(connection: Connection, problem: Problem, target: Target) -> list[Candidate]:
+    ranked = []
+    for table in (winners, trials):
+        sound = clock.served() if table is winners else trials.c.phase == "final"
+        found = connection.execute(
+            select(table.c.kernel, table.c.config, targets.c.target)
+            .select_from(table.join(targets))
+            .where(table.c.problem_key == problem.key, sound, table.c.time_us.is_not(None))
+            .where(table.c.family_key.not_in(rows.family_keys(target)))
+            .order_by(table.c.id.desc())
+            .limit(_RECENT_TRIALS)
+        )
+        ranked += rows.read_all(found, lambda r: (rows.candidate_of(r), rows.target_of(r).device))
+    ranked.sort(key=lambda entry: entry[1] != target.device)
+    usable = (
+        candidate
+        for candidate, device in ranked
+        if candidate.family in target.families and device.is_gpu == target.device.is_gpu
+    )
+    return list(dict.fromkeys(usable))[:MAX_FINALISTS]
+
+
+def stale(database: Database, target: Target, limit: int) -> list[Problem]:
+    """Problems that the target has never tried, and whose latest winner on its device is void."""
+    tried = exists().where(
+        tasks.c.problem_key == winners.c.problem_key,
+        jobs.c.id == tasks.c.job_id,
+        jobs.c.target_key == target.key,
+    )
+    with database.read() as connection:
+        return _problems(connection, _outdated(target).where(~tried), limit)
+
+
+def count_stale(database: Database, target: Target) -> int:
+    """How many problems' latest winner on the target's device does not hold on the target."""
+    with database.read() as connection:
+        counted = select(func.count()).select_from(_outdated(target).subquery())
+        return connection.execute(counted).scalar_one()
+
+
+def unchecked(database: Database, target: Target, age_s: float, limit: int) -> list[Problem]:
+    """Problems whose winner on the target nothing has tested for `age_s`."""
+    before, later = time.time() - age_s, winners.alias()
+    held = rows.family_keys(target)
+    replaced = exists().where(
+        later.c.problem_key == winners.c.problem_key,
+        later.c.id > winners.c.id,
+        later.c.family_key.in_(held),
+        later.c.retracted.is_(None),
+    )
+    tested = exists().where(
+        tasks.c.problem_key == winners.c.problem_key,
+        func.coalesce(tasks.c.finished_at, time.time()) >= before,
+        jobs.c.id == tasks.c.job_id,
+        jobs.c.target_key == target.key,
+    )
+    due = select(winners.c.id).where(
+        winners.c.promoted_at < before, winners.c.family_key.in_(held), clock.served()
+    )
+    with database.read() as connection:
+        return _problems(connection, due.where(~replaced, ~tested), limit)
+
+
+def note_check(connection: Connection, winner_id: int, winner: Winner, task: Task) -> None:
+    """Keep the winner's time in the final test that has just ended, beside its first one."""
+    time_us = _final_us(connection, winner, task.loads)
+    if time_us is None:
+        return
+    mix_key = content_key([(load.key, round(load.weight, 6)) for load in task.loads])
+    same = (rechecks.c.winner_id == winner_id) & (rechecks.c.mix_key == mix_key)
+    first_us = connection.scalar(select(rechecks.c.first_us).where(same)) or time_us
+    values = {"mix_key": mix_key, "first_us": first_us, "latest_us": time_us}
+    rows.upsert(
+        connection, rechecks, [{"winner_id": winner_id, "checked_at": time.time(), **values}]
+    )
+
+
+def regressions(database: Database, since: float = 0.0) -> list[Regression]:
+    """The standing winners whose latest check, after `since`, found them slower. Worst first."""
+    later = winners.alias()
+    replaced = exists().where(
+        later.c.problem_key == winners.c.problem_key,
+        later.c.target_key == winners.c.target_key,
+        later.c.id > winners.c.id,
+        later.c.retracted.is_(None),
+    )
+    c = rechecks.c
+    statement = (
+        rows.select_winners()
+        .join(rechecks, c.winner_id == winners.c.id)
+        .add_columns(c.first_us, c.latest_us, c.checked_at)
+        .where(c.latest_us > REGRESSION * c.first_us, c.checked_at > since)
+        .where(clock.served(), ~replaced)
+        .order_by(c.first_us / c.latest_us)
+    )
+    with database.read() as connection:
+        return rows.read_all(
+            connection.execute(statement),
+            lambda row: Regression(
+                rows.winner_of(row), row.first_us, row.latest_us, row.checked_at
+            ),
+        )
+
+
+def _outdated(target: Target) -> rows.AnySelect:
+    alike = select(targets.c.key).where(targets.c.device_key == content_key(target.device))
+    later = winners.alias()
+    settled = exists().where(
+        later.c.problem_key == winners.c.problem_key,
+        later.c.retracted.is_(None),
+        (later.c.target_key == target.key)
+        | ((later.c.id > winners.c.id) & later.c.target_key.in_(alike)),
+    )
+    return select(winners.c.id).where(
+        winners.c.family_key.not_in(rows.family_keys(target)),
+        winners.c.target_key.in_(alike),
+        clock.served(),
+        ~settled,
+    )
+
+
+def _problems(connection: Connection, ids: rows.AnySelect, limit: int) -> list[Problem]:
+    statement = ids.join(sites).add_columns(winners.c.bucket, sites.c.site)
+    found = connection.execute(statement.order_by(winners.c.id.desc()).limit(limit))
+    return rows.read_all(found, rows.problem_of)
+
+
+def _final_us(connection: Connection, winner: Winner, mix: Sequence[Load]) -> float | None:
+    found = connection.execute(
+        select(*trials.c["load_key", "config", "time_us"])
+        .where(trials.c.problem_key == winner.problem.key, trials.c.phase == "final")
+        .where(trials.c.family_key == winner.target.family_key(winner.candidate.family))
+        .where(trials.c.kernel == winner.candidate.kernel, trials.c.time_us.is_not(None))
+        .order_by(trials.c.id)
+    )
+    latest = {row.load_key: row.time_us for row in found if row.config == winner.candidate.config}
+    if any(load.key not in latest for load in mix):
+        return None
+    return statistics.fmean([latest[load.key] for load in mix], [load.weight for load in mix])
