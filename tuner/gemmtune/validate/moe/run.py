@@ -112,7 +112,8 @@ class _Trainer:
         return x, dy, bias_for(step, model, rank.world).to(rank.device)
 
     def _forward(self, x: Tensor, bias: Tensor, capacity: int) -> tuple[DTensor, DTensor, DTensor]:
-        leaf = self._placed(x, SHARDED).requires_grad_()
+        leaf = self._placed(x, SHARDED)
+        leaf.requires_grad_()
         limits = self._placed(torch.full((self._rank.world,), capacity, device=x.device), SHARDED)
         router, *others = self._weights.values()
         y, ids = self._layer(leaf, router, self._placed(bias, REPLICATED), limits, *others)
@@ -152,7 +153,7 @@ class _Trainer:
             self._rows(ids),
             len(self._layer.graphs),
             _misrouted(ids[self._mine], expected.scores + bias),
-            self._compare_outputs(y.detach().to_local(), expected, ids[self._mine]),
+            self._compare_outputs(y.to_local().detach(), expected, ids[self._mine]),
             worst,
         )
 
@@ -199,8 +200,9 @@ class _Trainer:
         return None
 
 
-def _local_gradient(leaf: DTensor) -> Tensor:
+def _local_gradient(leaf: Tensor) -> Tensor:
     """This rank's part, after summing over ranks where the leaf is replicated."""
+    assert isinstance(leaf, DTensor)
     assert isinstance(leaf.grad, DTensor)
     leaf.grad = gradient = leaf.grad.redistribute(placements=leaf.placements)
     return gradient.to_local()
