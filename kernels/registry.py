@@ -15,10 +15,13 @@ from gemmtune.kernels.contract import Kernel
 @functools.cache
 def all_kernels() -> tuple[Kernel, ...]:
     """The built-in kernels. Listing them imports no compiler."""
+    from gemmtune.kernels.cute.binary import why_absent
+    from gemmtune.kernels.cute.kernel import CuteKernel
     from gemmtune.kernels.library.kernel import LibraryKernel
     from gemmtune.kernels.tl.kernel import TritonKernel
 
-    return TritonKernel(tma=True), TritonKernel(tma=False), LibraryKernel()
+    optional = () if why_absent() else (CuteKernel(),)
+    return TritonKernel(tma=True), TritonKernel(tma=False), *optional, LibraryKernel()
 
 
 def kernel_named(name: str) -> Kernel | None:

@@ -131,8 +131,9 @@ def _size_class(site: Site, rows: int) -> int:
 @functools.lru_cache(maxsize=1024)
 def _default(site: Site, size_class: int, device: Device, tma: bool) -> Config:
     large = size_class == 2
-    # A heavy epilogue would spill beside the largest accumulator.
-    widest = large and tma and len(site.graph.captures) + len(site.graph.outputs) <= 2
+    # A heavy epilogue or masked stores would spill beside the largest accumulator.
+    light = len(site.graph.captures) + len(site.graph.outputs) <= 2 and can_store_by_tma(site)
+    widest = large and tma and light
     wanted = {  # most important first
         "split_k": 1,
         "block_m": (32, 64, 128)[size_class],

@@ -9,10 +9,13 @@ from gemmtune.core.problem import Load, Site, row_axis
 from gemmtune.kernels.registry import all_kernels, describe_device
 from gemmtune.search.verify import Expected
 from gemmtune.workloads.inputs import make_operands
+from support.hopper.kernel import ModelledCuteKernel
 
 ON_GPU = torch.cuda.is_available()
 TORCH_DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 KERNELS = {kernel.name: kernel for kernel in all_kernels()}
+if not ON_GPU and ModelledCuteKernel.name in KERNELS:
+    KERNELS[ModelledCuteKernel.name] = ModelledCuteKernel()
 
 
 def device():

@@ -1,0 +1,1 @@
+"""The CuTe DSL kernels for Hopper."""

@@ -1,0 +1,97 @@
+"""Compiles a variant with no GPU, and loads it as a TVM-FFI function."""
+
+import functools
+import importlib.metadata
+import tempfile
+import threading
+from collections.abc import Callable
+from ctypes import c_void_p
+from pathlib import Path
+
+from gemmtune.core.errors import CompileError, LaunchError, first_line
+from gemmtune.core.keys import content_key
+from gemmtune.kernels.cache import Compiled, cached
+from gemmtune.kernels.contract import Resources
+from gemmtune.kernels.cubin import register_use
+from gemmtune.kernels.cute.variant import Variant
+from gemmtune.kernels.source import source_digest
+
+_DEVICE = ("gemm", "host", "load", "multiply", "pointwise", "ptx", "schedule", "shared", "store")
+SOURCES = ("cute/variant.py", *(f"cute/device/{name}.py" for name in _DEVICE))
+SIZE_ARGUMENTS = 18  # the integers that `device.host.Call` begins with
+_LEAST_VERSION = (4, 7)
+
+_DSL_LOCK = threading.Lock()  # the DSL is not thread-safe
+# A failed load leaves a lock held in the DSL's runtime, and the next one would wait for ever.
+_load_failures: list[str] = []
+
+
+@functools.cache
+def tool_versions() -> dict[str, str]:
+    """Of those tools that are installed. Reading them imports none."""
+    versions = {}
+    for name in ("nvidia-cutlass-dsl", "apache-tvm-ffi"):
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def why_absent() -> str | None:
+    versions = tool_versions()
+    if len(versions) < 2:
+        return "CuTe DSL or TVM-FFI is not installed: install the `cute` extra"
+    release = versions["nvidia-cutlass-dsl"]
+    if tuple(int(part) for part in release.split(".")[:2]) < _LEAST_VERSION:
+        return f"CuTe DSL {release} is older than 4.7: install the `cute` extra"
+    return None
+
+
+def compile_to_files(v: Variant, folder: Path, symbol: str) -> tuple[bytes, bytes]:
+    """The host object, and the cubin inside it."""
+    with _DSL_LOCK:
+        try:
+            from gemmtune.kernels.cute.device.host import compile_variant
+
+            compiled = compile_variant(v, f"--keep-cubin --keep-ptx --dump-dir {folder}")
+            compiled.export_to_c(str(folder / "host.o"), function_name=symbol)
+        except Exception as error:
+            raise CompileError(f"CuTe DSL failed: {first_line(error)}") from error
+    return (folder / "host.o").read_bytes(), next(folder.glob("*.cubin")).read_bytes()
+
+
+def _binary(v: Variant) -> Compiled:
+    key = content_key((v, tool_versions(), source_digest(*SOURCES)))
+
+    def compile_() -> Compiled:
+        symbol = f"gemmtune_{key}"
+        with tempfile.TemporaryDirectory() as folder:
+            host, cubin = compile_to_files(v, Path(folder), symbol)
+        return {"symbol": symbol, "registers": register_use(cubin)}, host
+
+    return cached("cute", key, compile_)
+
+
+def resources_of(v: Variant) -> Resources:
+    return Resources(v.shared_bytes, *_binary(v)[0]["registers"])
+
+
+@functools.cache  # never unloaded: a CUDA graph may still hold the kernel
+def host_function(v: Variant) -> Callable[..., None]:
+    facts, host = _binary(v)
+    with _DSL_LOCK, tempfile.NamedTemporaryFile(suffix=".o") as file:
+        if _load_failures:
+            raise LaunchError(_load_failures[0])
+        file.write(host)
+        file.flush()
+        try:
+            from cutlass import cute
+
+            function = cute.runtime.load_module(file.name, enable_tvm_ffi=True)[facts["symbol"]]
+            captures, scalars = [0] * 4 * len(v.graph.captures), [0.0] * v.graph.scalars
+            function((*[0] * SIZE_ARGUMENTS, captures or None, scalars or None), c_void_p())
+        except Exception as error:
+            _load_failures.append(f"CuTe DSL cannot load a kernel: {first_line(error)}")
+            raise LaunchError(_load_failures[0]) from error
+    return function

@@ -1,0 +1,1 @@
+"""Code that the DSL traces. Importing it imports the DSL."""

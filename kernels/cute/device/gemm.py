@@ -1,0 +1,125 @@
+"""One persistent, warp-specialised GEMM: dense, batched, ragged M and ragged K.
+
+| Warps | Role      | Does                                                               |
+|-------|-----------|--------------------------------------------------------------------|
+| 0     | loader    | TMA into a ring of stages, multicast within a cluster              |
+| 1     | scheduler | finds tiles and posts them; only in a cluster's first block        |
+| 4-11  | consumers | two warpgroups: WGMMA, the epilogue, TMA stores                    |
+
+The warpgroups share each tile or, under ping-pong, take alternate ones, so that one stores while
+the other multiplies.
+
+| Barrier      | Arrivals                                     | Releases  |
+|--------------|----------------------------------------------|-----------|
+| posted[slot] | the scheduler                                | all       |
+| wanted       | the loader, near the end of a tile           | scheduler |
+| full[stage]  | the loader, and the bytes                    | consumers |
+| empty[stage] | each warp in the cluster that read the stage | loader    |
+| turn[group]  | the other warpgroup's warps, under ping-pong | consumers |
+"""
+
+from typing import Any
+
+import cutlass
+from cutlass import Constexpr, Float32, GridConstant, Int32, Int64, const_expr, cute
+from cutlass.experimental.cuda import TensorMap
+
+from gemmtune.kernels.cute.device import ptx
+from gemmtune.kernels.cute.device.load import Source, run_loader
+from gemmtune.kernels.cute.device.multiply import make_consumer, multiply
+from gemmtune.kernels.cute.device.schedule import run_scheduler
+from gemmtune.kernels.cute.device.shared import Places, Problem, places_from, receive, steps_of
+from gemmtune.kernels.cute.device.store import Sink, store_tile
+from gemmtune.kernels.cute.variant import RING_SLOTS, STREAM_A, STREAM_B, STREAM_OUT, Variant
+
+THREADS = 384
+
+
+def _init_barriers(places: Places, v: Variant) -> None:
+    for stage in range(v.stages):
+        ptx.init_barrier(places.full + 8 * stage, 1)
+        ptx.init_barrier(places.empty + 8 * stage, (4 if v.pingpong else 8) * v.cluster)
+    for slot in range(RING_SLOTS):
+        ptx.init_barrier(places.posted + 8 * slot, 1)
+    ptx.init_barrier(places.wanted, 1)
+    ptx.init_barrier(places.turn, 4)
+    ptx.init_barrier(places.turn + 8, 4)
+    cute.arch.mbarrier_init_fence()
+
+
+def _sync_all(v: Variant) -> None:
+    if v.cluster > 1:
+        ptx.sync_cluster()
+    else:
+        cute.arch.sync_threads()
+
+
+@cute.jit
+def _run_consumer(places: Places, sink: Sink, warpgroup: Int32, v: Constexpr) -> None:
+    me = make_consumer(places, warpgroup, v)
+    acc = cute.make_rmem_tensor(v.slabs * v.slab_registers, Float32)
+    number, done, slot = Int32(0), Int32(0), Int32(0)
+    tile = receive(places, number)
+    while tile.group >= 0:
+        if number & 1 == warpgroup if const_expr(v.pingpong) else True:
+            if const_expr(v.pingpong):
+                ptx.wait(places.turn + 8 * warpgroup, (number - 1) >> 1 & 1)
+            multiply(acc, places, me, tile, done, v.widths, v)
+            slot = store_tile(acc, places, sink, tile, warpgroup, slot, v)
+        done += steps_of(tile, v)
+        number += 1
+        tile = receive(places, number)
+    ptx.wait_for_store_reads(0)
+
+
+@cute.kernel
+def gemm(
+    a_map: GridConstant[TensorMap],
+    b_map: GridConstant[TensorMap],
+    first_out_map: GridConstant[TensorMap],
+    last_out_map: GridConstant[TensorMap],
+    problem: Problem,
+    band: Int32,
+    streaming: Int32,
+    counter: Int64,
+    captures: Any,
+    scalars: Any,
+    v: Constexpr,
+) -> None:
+    warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
+    rank = cute.arch.block_idx()[0] & (v.cluster - 1)
+    # The shuffle keeps the base in a register. Otherwise every step reads a special register.
+    base = cute.arch.shuffle_sync(Int32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint()), 0)
+    places = places_from(base, v)
+    a = Source(ptx.address_of(a_map), ptx.cache_policy(streaming & STREAM_A != 0))
+    b = Source(ptx.address_of(b_map), ptx.cache_policy(streaming & STREAM_B != 0))
+    outs = (ptx.address_of(first_out_map), ptx.address_of(last_out_map))[: len(v.graph.outputs)]
+    sink = Sink(outs, ptx.cache_policy(streaming & STREAM_OUT != 0), captures, scalars, problem.n)
+
+    if warp == 0:
+        with cute.arch.elect_one():
+            ptx.prefetch_tensor_map(a.tensor_map)
+            ptx.prefetch_tensor_map(b.tensor_map)
+            ptx.prefetch_tensor_map(outs[0])
+            _init_barriers(places, v)
+    if const_expr(v.form.startswith("ragged")):
+        group = 8 * cute.arch.thread_idx()[0]  # one 32-byte sector each
+        ptx.prefetch(problem.offs + 4 * Int64(group), group < problem.groups)
+    _sync_all(v)
+
+    if warp < 4:
+        cute.arch.setmaxregister_decrease(40)
+        if warp == 0:
+            run_loader(places, a, b, rank, v)
+        elif (warp == 1) & (rank == 0):
+            run_scheduler(places, problem, band, counter, v)
+    else:
+        cute.arch.setmaxregister_increase(232)
+        _run_consumer(places, sink, (warp >> 2) - 1, v)
+    if const_expr(v.cluster > 1):
+        ptx.sync_cluster()  # a block's shared memory must outlive its peer's last arrival
+
+
+@cute.kernel
+def reset_counter(counter: Int64) -> None:
+    ptx.asm("st.global.u32 [$0], 0;", counter)

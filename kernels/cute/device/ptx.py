@@ -1,0 +1,220 @@
+"""The Hopper instructions that the kernel is made of.
+
+The DSL's own MMA and copy atoms fix their shapes at compile time, while this kernel picks a WGMMA
+width and a number of TMA boxes for each tile. Shared addresses are 32-bit integers.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Boolean, Float32, Int32, Int64
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import llvm
+
+_CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f", Boolean: "b"}
+PTX_TYPES = {"bfloat16": "bf16", "float16": "f16"}
+
+
+def asm(
+    text: str, *inputs: Any, results: Sequence[Any] = (), tied: int = 0, pure: bool = False
+) -> Any:
+    """Inline PTX. `$n` counts the results, then the inputs; the last `tied` inputs are in place."""
+    values = [Int32(value) if isinstance(value, int) else value for value in inputs]
+    constraints = [f"={_CONSTRAINTS[kind]}" for kind in results]
+    constraints += [_CONSTRAINTS[type(value)] for value in values[: len(values) - tied]]
+    constraints += map(str, range(tied))
+    types = [kind.mlir_type for kind in results]
+    packed = llvm.StructType.get_literal(types) if len(types) > 1 else next(iter(types), None)
+    output = llvm.inline_asm(
+        packed,
+        [value.ir_value() for value in values],
+        text,
+        ",".join(constraints),
+        has_side_effects=not pure,
+    )
+    if len(results) <= 1:
+        return results[0](output) if results else None
+    return [kind(llvm.extractvalue(types[i], output, [i])) for i, kind in enumerate(results)]
+
+
+def _operands(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def address_of(tensor_map: Any) -> Int64:
+    wide = ir.IntegerType.get_signless(64)
+    return Int64(llvm.ptrtoint(wide, tensor_map.get_ptr().ir_value()))
+
+
+# Barriers
+
+
+def init_barrier(barrier: Int32, arrivals: int) -> None:
+    asm(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", barrier)
+
+
+def wait(barrier: Int32, parity: Int32) -> None:
+    """Until the phase of this parity is over. On a fresh barrier, parity 1 passes at once."""
+    asm(
+        "{ .reg .pred over; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 over, [$0], $1;"
+        " @!over bra AGAIN; }",
+        barrier,
+        parity,
+    )
+
+
+def arrive(barrier: Int32, when: Boolean) -> None:
+    asm("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];", barrier, when)
+
+
+def arrive_in_cluster(barrier: Int32, when: Boolean) -> None:
+    asm("@$1 mbarrier.arrive.shared::cluster.b64 _, [$0];", barrier, when)
+
+
+def arrive_expecting(barrier: Int32, size_bytes: Int32 | int) -> None:
+    asm("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, size_bytes)
+
+
+def in_block(address: Int32, rank: Int32) -> Int32:
+    """The same place in the shared memory of the cluster's block `rank`."""
+    return asm("mapa.shared::cluster.u32 $0, $1, $2;", address, rank, results=[Int32], pure=True)
+
+
+def sync_warpgroup(warpgroup: Int32) -> None:
+    asm("bar.sync $0, 128;", warpgroup + 1)
+
+
+def sync_cluster() -> None:
+    asm("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+
+
+# Shared and global memory
+
+
+def load_words(address: Int32) -> list[Int32]:
+    return asm(f"ld.volatile.shared.v4.b32 {_operands(0, 4)}, [$4];", address, results=[Int32] * 4)
+
+
+def post_words(address: Int32, words: Sequence[Int32], barrier: Int32) -> None:
+    """Store in this block's shared memory, then arrive."""
+    for i in range(0, len(words), 4):
+        asm(f"st.shared.v4.b32 [$0], {_operands(1, 4)};", address + 4 * i, *words[i : i + 4])
+    asm("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier)
+
+
+def post_words_in_cluster(address: Int32, words: Sequence[Int32], barrier: Int32) -> None:
+    asm("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [$0], $1;", barrier, 4 * len(words))
+    store = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+    for i in range(0, len(words), 4):
+        asm(f"{store} [$0], {_operands(2, 4)}, [$1];", address + 4 * i, barrier, *words[i : i + 4])
+
+
+def load_global(address: Int64, when: Boolean, bits: int = 32) -> Int32:
+    """From memory that the kernel never writes. Zero where `when` is false."""
+    text = f"mov.b32 $0, 0; @$2 ld.global.nc.u{bits} $0, [$1];"
+    return asm(text, address, when, results=[Int32], pure=True)
+
+
+def prefetch(address: Int64, when: Boolean) -> None:
+    asm("@$1 prefetch.global.L2 [$0];", address, when)
+
+
+def fetch_and_increment(address: Int64, when: Boolean) -> Int32:
+    text = "mov.b32 $0, 0; @$2 atom.relaxed.gpu.global.add.u32 $0, [$1], 1;"
+    return asm(text, address, when, results=[Int32])
+
+
+def cache_policy(streaming: Boolean) -> Int64:
+    """An L2 policy. Streaming data is evicted first, so it displaces little else."""
+    make = "createpolicy.fractional.L2::evict_{}.b64 $0, 1.0;"
+    text = f"{make.format('normal')} @$1 {make.format('first')}"
+    return asm(text, streaming, results=[Int64], pure=True)
+
+
+def store_matrices(address: Int32, pairs: Sequence[Int32], transposed: bool) -> None:
+    """Four 8 x 8 matrices. Each lane gives the address of one row."""
+    shape = "m8n8.x4.trans" if transposed else "m8n8.x4"
+    asm(f"stmatrix.sync.aligned.{shape}.shared.b16 [$0], {_operands(1, 4)};", address, *pairs)
+
+
+def pack(low: Float32, high: Float32, dtype: str) -> Int32:
+    text = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $0, $2, $1;"
+    return asm(text, low, high, results=[Int32], pure=True)
+
+
+# TMA. Coordinates are innermost first.
+
+
+def prefetch_tensor_map(tensor_map: Int64) -> None:
+    asm("prefetch.tensormap [$0];", tensor_map)
+
+
+def load_box(
+    address: Int32, tensor_map: Int64, at: Sequence[Any], barrier: Int32, policy: Int64, blocks: int
+) -> None:
+    """Into the same place in the cluster's first `blocks` blocks, or into this one if that is 1."""
+    copy = f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands = f"[$0], [$1, {_operands(4, len(at))}], [$2]"
+    if blocks == 1:
+        text = f"{copy}.L2::cache_hint {operands}, $3;"
+    else:
+        text = f"{{ .reg .b16 to; mov.b16 to, {(1 << blocks) - 1}; "
+        text += f"{copy}.multicast::cluster.L2::cache_hint {operands}, to, $3; }}"
+    asm(text, address, tensor_map, barrier, policy, *at)
+
+
+def store_box(address: Int32, tensor_map: Int64, at: Sequence[Any], policy: Int64) -> None:
+    copy = f"cp.async.bulk.tensor.{len(at)}d.global.shared::cta.bulk_group.L2::cache_hint"
+    asm(f"{copy} [$1, {_operands(3, len(at))}], [$0], $2;", address, tensor_map, policy, *at)
+
+
+def fence_before_store() -> None:
+    asm("fence.proxy.async.shared::cta;")
+
+
+def commit_stores() -> None:
+    asm("cp.async.bulk.commit_group;")
+
+
+def wait_for_store_reads(pending: int) -> None:
+    asm(f"cp.async.bulk.wait_group.read {pending};")
+
+
+# WGMMA
+
+
+def wgmma(
+    acc: Sequence[Float32],
+    descriptors: tuple[Int32, Int32],
+    k_major: tuple[bool, bool],
+    accumulate: Boolean,
+    dtype: str,
+) -> list[Float32]:
+    """One 64 x (2 * len(acc)) x 16 product. `descriptors` are the low words."""
+    count, kind = len(acc), PTX_TYPES[dtype]
+    high = 1 << 30 | 1024 >> 4  # the 128-byte swizzle, with 1024 bytes to every 8 lines
+    transposed = ", ".join(str(int(not major)) for major in k_major)
+    text = (
+        f"{{ .reg .b64 tall, wide; mov.b64 tall, {{${count}, {high}}};"
+        f" mov.b64 wide, {{${count + 1}, {high}}};"
+        f" wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind}"
+        f" {_operands(0, count)}, tall, wide, ${count + 2}, 1, 1, {transposed}; }}"
+    )
+    return asm(text, *descriptors, accumulate, *acc, results=[Float32] * count, tied=count)
+
+
+def wgmma_fence() -> None:
+    asm("wgmma.fence.sync.aligned;")
+
+
+def wgmma_commit() -> None:
+    asm("wgmma.commit_group.sync.aligned;")
+
+
+def wgmma_wait(pending: int) -> None:
+    asm(f"wgmma.wait_group.sync.aligned {pending};")
+
+
+def pin(values: Sequence[Float32]) -> list[Float32]:
+    """The same values, which the compiler may not use before this point."""
+    return asm("", *values, results=[Float32] * len(values), tied=len(values))

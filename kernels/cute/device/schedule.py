@@ -1,0 +1,141 @@
+"""The scheduler warp. Group offsets are read here and nowhere else.
+
+Tiles are numbered group by group. Within a group they run down bands of `band` row tiles, so that
+the blocks in flight share operands in L2. A cluster takes every `clusters`-th tile or, given a
+counter, the next one that no other has taken. Either way a tile's result is the same.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Constexpr, Int32, Int64, const_expr, cute
+
+from gemmtune.kernels.cute.device import ptx
+from gemmtune.kernels.cute.device.shared import Places, Problem, Tile, ceil_div, floor_div
+from gemmtune.kernels.cute.variant import RECORD_BYTES, RING_SLOTS, Variant
+
+
+class _Window(NamedTuple):
+    """32 groups from `first`, one to a lane. `through` counts all tiles up to the lane's last."""
+
+    first: Int32
+    start: Int32
+    end: Int32
+    count: Int32
+    through: Int32
+
+
+def _bounds(problem: Problem, group: Int32, length: Int32) -> tuple[Int32, Int32]:
+    # Clamped, so that offsets that decrease or overshoot never lead out of bounds.
+    live = group < problem.groups
+    address = problem.offs + 4 * Int64(group)
+    start = ptx.load_global(address - 4, live & (group > 0))
+    start = cutlass.min(cutlass.max(start, 0), length)
+    return start, cutlass.min(cutlass.max(ptx.load_global(address, live), start), length)
+
+
+def _tile_counts(rows: Int32, problem: Problem, v: Variant) -> tuple[Int32, Int32]:
+    return ceil_div(rows, v.block_m * v.cluster_m), ceil_div(problem.n, v.block_n * v.cluster_n)
+
+
+def _window(problem: Problem, first: Int32, before: Int32, v: Variant) -> _Window:
+    lane = cute.arch.lane_idx()
+    start, end = _bounds(problem, first + lane, problem.m)
+    tiles_m, tiles_n = _tile_counts(end - start, problem, v)
+    through = count = tiles_m * tiles_n
+    for distance in (1, 2, 4, 8, 16):
+        through += cute.arch.shuffle_sync(through, lane - distance) * Int32(lane >= distance)
+    return _Window(first, start, end, count, before + through)
+
+
+def _place(
+    problem: Problem, index: Int32, start: Int32, end: Int32, band: Int32, v: Variant
+) -> tuple[Int32, Int32, Int32]:
+    """m0, m1 and n0 of a group's `index`-th tile, for the block whose rank is this lane."""
+    tiles_m, tiles_n = _tile_counts(end - start, problem, v)
+    band = cutlass.max(cutlass.min(band, tiles_m), 1)
+    bands = floor_div(index, band * tiles_n)
+    index -= bands * band * tiles_n
+    height = cutlass.max(cutlass.min(tiles_m - bands * band, band), 1)
+    column = floor_div(index, height)
+    row = bands * band + index - column * height
+    # Odd bands run backwards, and so begin on the columns that are still in L2.
+    column += (bands & 1) * (tiles_n - 1 - 2 * column)
+    rank = cute.arch.lane_idx()
+    row = row * v.cluster_m + (rank if v.cluster_m > 1 else 0)
+    column = column * v.cluster_n + (rank if v.cluster_n > 1 else 0)
+    rows = Int32(v.block_m)
+    if v.trim:  # equal tiles, rather than full ones and a sliver
+        rows = ceil_div(ceil_div(end - start, cutlass.max(tiles_m, 1)), v.trim) * v.trim
+        rows = cutlass.min(rows, v.block_m)
+    m0 = start + row * rows
+    return m0, cutlass.min(m0 + rows, end), column * v.block_n
+
+
+def _group_or_end(group: Int32, exists: cutlass.Boolean) -> Int32:
+    return Int32(cutlass.select_(exists, group, Int32(-1)))
+
+
+def _uniform_tile(problem: Problem, index: Int32, band: Int32, v: Variant) -> Tile:
+    tiles_m, tiles_n = _tile_counts(problem.m, problem, v)
+    group = floor_div(index, tiles_m * tiles_n)
+    place = _place(problem, index - group * tiles_m * tiles_n, Int32(0), problem.m, band, v)
+    span = _bounds(problem, group, problem.k) if v.form == "ragged_k" else (Int32(0), problem.k)
+    return Tile(_group_or_end(group, group < problem.groups), *place, *span)
+
+
+def _tile_in_window(
+    problem: Problem, window: _Window, index: Int32, band: Int32, v: Variant
+) -> Tile:
+    lane = cute.arch.popc(cute.arch.vote_ballot_sync(window.through <= index))
+    start, end, count, through = (cute.arch.shuffle_sync(value, lane) for value in window[1:])
+    # Offsets that swing back and forth could overflow the counts.
+    index = cutlass.max(cutlass.min(index - through + count, count - 1), 0)
+    place = _place(problem, index, start, end, band, v)
+    return Tile(_group_or_end(window.first + lane, lane < 32), *place, Int32(0), problem.k)
+
+
+@cute.jit
+def _post(places: Places, number: Int32, tile: Tile, v: Constexpr) -> None:
+    slot, rank = number & (RING_SLOTS - 1), cute.arch.lane_idx()
+    record, barrier = places.ring + RECORD_BYTES * slot, places.posted + 8 * slot
+    words = (*tile, 0, 0)
+    if rank < v.cluster:
+        if const_expr(v.cluster == 1):
+            ptx.post_words(record, words, barrier)
+        else:
+            ptx.post_words_in_cluster(
+                ptx.in_block(record, rank), words, ptx.in_block(barrier, rank)
+            )
+
+
+@cute.jit
+def run_scheduler(
+    places: Places, problem: Problem, band: Int32, counter: Int64, v: Constexpr
+) -> None:
+    """Post tiles to every block of the cluster, each when the loader asks for it."""
+    lane = cute.arch.lane_idx()
+    clusters = floor_div(cute.arch.grid_dim()[0], v.cluster)
+    index = floor_div(cute.arch.block_idx()[0], v.cluster)
+    window = _Window(Int32(0), Int32(0), Int32(0), Int32(0), Int32(0))
+    if const_expr(v.form == "ragged_m"):
+        window = _window(problem, Int32(0), Int32(0), v)
+    number, group = Int32(0), Int32(0)
+    while group >= 0:
+        if const_expr(v.form == "ragged_m"):
+            total = cute.arch.shuffle_sync(window.through, 31)
+            while (total <= index) & (window.first + 32 < problem.groups):
+                window = _window(problem, window.first + 32, total, v)
+                total = cute.arch.shuffle_sync(window.through, 31)
+            tile = _tile_in_window(problem, window, index, band, v)
+        else:
+            tile = _uniform_tile(problem, index, band, v)
+        _post(places, number, tile, v)
+        group = tile.group
+        if group >= 0:
+            ptx.wait(places.wanted, number & 1)
+            index += clusters
+            if counter != 0:
+                taken = ptx.fetch_and_increment(counter, lane == 0)
+                index = clusters + cute.arch.shuffle_sync(taken, 0)
+        number += 1

@@ -1,0 +1,90 @@
+"""What the warps of a block share: the places in shared memory, and the tiles posted there."""
+
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Int32, Int64
+
+from gemmtune.kernels.cute.device import ptx
+from gemmtune.kernels.cute.variant import MAX_STAGES, RECORD_BYTES, RING_SLOTS, Variant
+
+RAGGED_LINES = 1 << 30
+
+
+class Problem(NamedTuple):
+    groups: Int32
+    m: Int32
+    n: Int32
+    k: Int32
+    offs: Int64
+
+
+class Tile(NamedTuple):
+    """Rows [m0, m1), the columns from n0, and [k0, k1) of the sum. A group of -1 ends the work."""
+
+    group: Int32
+    m0: Int32
+    m1: Int32
+    n0: Int32
+    k0: Int32
+    k1: Int32
+
+
+class Places(NamedTuple):
+    """Addresses. Barriers of one kind are 8 bytes apart."""
+
+    stages: Int32
+    buffers: Int32
+    ring: Int32
+    posted: Int32
+    full: Int32
+    empty: Int32
+    turn: Int32
+    wanted: Int32
+
+
+def places_from(base: Int32, v: Variant) -> Places:
+    ring = base + v.control_offset
+    posted = ring + RING_SLOTS * RECORD_BYTES
+    full = posted + 8 * RING_SLOTS
+    empty = full + 8 * MAX_STAGES
+    turn = empty + 8 * MAX_STAGES
+    return Places(base, base + v.stages * v.stage_bytes, ring, posted, full, empty, turn, turn + 16)
+
+
+def receive(places: Places, number: Int32) -> Tile:
+    """This block's `number`-th tile, once the scheduler has posted it."""
+    slot = number & (RING_SLOTS - 1)
+    ptx.wait(places.posted + 8 * slot, (number >> RING_SLOTS.bit_length() - 1) & 1)
+    record = places.ring + RECORD_BYTES * slot
+    return Tile(*ptx.load_words(record), *ptx.load_words(record + 16)[:2])
+
+
+def ceil_div(value: Int32, divisor: Int32 | int) -> Int32:
+    """For values of at least 0, where unsigned division is shorter."""
+    return floor_div(value + divisor - 1, divisor)
+
+
+def floor_div(value: Int32, divisor: Int32 | int) -> Int32:
+    return Int32(cutlass.Uint32(value) // cutlass.Uint32(divisor))
+
+
+def steps_of(tile: Tile, v: Variant) -> Int32:
+    """An empty group takes one step, over zeros, so that its tile is still stored."""
+    return cutlass.max(ceil_div(tile.k1 - tile.k0, v.block_k), 1)
+
+
+def next_stage(stage: Int32, parity: Int32, v: Variant) -> tuple[Int32, Int32]:
+    wraps = stage == v.stages - 1
+    return Int32(cutlass.select_(wraps, Int32(0), stage + 1)), parity ^ Int32(wraps)
+
+
+def box_at(column: Int32, line: Int32, end: Int32, group: Any, ragged: bool) -> tuple[Any, ...]:
+    """A box's coordinates. In a ragged tensor map, the lines from `end` on are out of bounds.
+
+    Such a map declares 2^30 lines, behind two more axes whose strides undo any shift modulo 2^64.
+    Shifting `end` onto the declared end makes the hardware zero-fill loads and clip stores there.
+    """
+    if ragged:
+        return column, RAGGED_LINES - end + line, end, RAGGED_LINES
+    return column, line, group

@@ -1,0 +1,56 @@
+"""The kernels compile for sm_90 with no GPU, into the code that they are meant to be."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gemmtune.kernels.cute.binary import why_absent
+
+pytestmark = pytest.mark.xdist_group("compiling")
+
+
+def compile_in_child(family, cache):
+    """Triton cannot compile in a process where it interprets."""
+    environment = os.environ | {"GEMMTUNE_CACHE": str(cache), "CUDA_VISIBLE_DEVICES": ""}
+    environment.pop("TRITON_INTERPRET", None)
+    paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    command = [sys.executable, "-m", "support.compiling", family]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.fixture(scope="module", params=["triton", "cute"])
+def reports(request, tmp_path_factory):
+    if request.param == "cute" and why_absent():
+        pytest.skip(why_absent())
+    return compile_in_child(request.param, tmp_path_factory.mktemp("cache"))
+
+
+def test_every_default_fits_the_card_and_spills_nothing(reports):
+    defaults = [report for report in reports if report["default"]]
+    assert len(defaults) >= 6
+    for report in defaults:
+        assert report["shared_bytes"] <= 232_448, report
+        assert report["spill_bytes"] == 0, report
+
+
+def test_large_tiles_keep_several_wgmmas_in_flight(reports):
+    large = [r for r in reports if r["default"] and r["tma"] and r["config"]["block_m"] >= 128]
+    assert large
+    for report in large:
+        assert report["waits_with_one_pending"] > 0, report
+        assert report["tma_loads"] > 0, report
+
+
+def test_the_flat_triton_loop_is_pipelined(reports):
+    flat = [report for report in reports if report["config"].get("flatten")]
+    assert flat or reports[0]["kernel"].startswith("cute")
+    for report in flat:
+        # The prologue loads both operands for every stage but one; the loop loads them once more.
+        assert report["tma_loads"] >= 2 * (report["config"]["stages"] - 1), report

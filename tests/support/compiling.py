@@ -1,0 +1,73 @@
+"""Compiles a family's defaults and a sample of its space for an H100, and reports on each."""
+
+import dataclasses
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from gemmtune.core.target import H100
+from gemmtune.kernels import cubin
+from gemmtune.kernels.cute.binary import compile_to_files
+from gemmtune.kernels.cute.variant import variant_for
+from gemmtune.kernels.tl.binary import binary_for
+from gemmtune.kernels.tl.driver import parameter_formats
+from gemmtune.kernels.tl.launch import gemm_entry_for
+from support.kernels import BUSY_EPILOGUE, KERNELS, covering, site_of
+
+TRAINING = [site_of("ragged_m", "kk"), site_of("ragged_m", "kn"), site_of("ragged_k", "mn")]
+OTHERS = [
+    site_of("ragged_m", "kk", epilogue=BUSY_EPILOGUE),
+    site_of("dense", "kn", dtype="float16"),
+    site_of("batched", "mk"),
+    site_of("ragged_n", "kk"),
+    site_of("dense", "kk", dtype="float32", n=67, aligned=False),
+]
+
+
+def build(kernel, site, config):
+    """Shared bytes, and the cubin."""
+    if kernel.family == "cute":
+        variant = variant_for(site, config)
+        with tempfile.TemporaryDirectory() as folder:
+            return variant.shared_bytes, compile_to_files(variant, Path(folder), "gemm")[1]
+    kernel.compile(site, config, H100)
+    entry = gemm_entry_for(site, config, H100, kernel.tma)
+    binary = binary_for(entry, H100.arch)
+    parameter_formats(entry, binary)  # raises if the launcher would misplace an argument
+    return binary.shared_bytes, binary.cubin
+
+
+def report(kernel, site, config, default):
+    shared_bytes, binary = build(kernel, site, config)
+    sass = cubin.dump(binary, "-sass")
+    return {
+        "kernel": kernel.name,
+        "site": site.describe(),
+        "config": config,
+        "default": default,
+        "tma": kernel.name != "triton.pointer",
+        "shared_bytes": shared_bytes,
+        "spill_bytes": cubin.register_use(binary)[1],
+        "tma_loads": sass.count("UTMALDG"),
+        "waits_with_one_pending": sass.count("WARPGROUP.DEPBAR.LE gsb0, 0x1"),
+    }
+
+
+def reports(kernel):
+    for seed, site in enumerate(TRAINING + OTHERS):
+        if kernel.declines(site, H100):
+            continue
+        row_counts = (4, 200, 40_000) if site in TRAINING else (40_000,)
+        configs = [kernel.default(site, rows, H100) for rows in row_counts]
+        for config in {json.dumps(config): config for config in configs}.values():
+            yield report(kernel, site, config, default=True)
+        if site in TRAINING:
+            site = dataclasses.replace(site, groups=200)
+            for config in covering(kernel.space(site, H100), most=2, seed=seed):
+                yield report(kernel, site, config, default=False)
+
+
+if __name__ == "__main__":
+    kernels = [kernel for kernel in KERNELS.values() if kernel.family == sys.argv[1]]
+    print(json.dumps([found for kernel in kernels for found in reports(kernel)]))

@@ -1,0 +1,87 @@
+"""The CuTe kernel, with the model in place of the GPU."""
+
+import dataclasses
+import functools
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from gemmtune.core.keys import content_key
+from gemmtune.core.target import H100
+from gemmtune.kernels.cache import cached
+from gemmtune.kernels.contract import Resources
+from gemmtune.kernels.cute import binary, launch
+from gemmtune.kernels.cute.kernel import CuteKernel
+from gemmtune.kernels.cute.variant import variant_for
+from gemmtune.kernels.source import source_digest
+from support.hopper.grid import Grid
+from support.hopper.memory import GlobalMemory, TensorMap
+from support.hopper.parse import parse
+
+SMALL_HOPPER = dataclasses.replace(H100, sms=2)
+
+
+@functools.cache
+def program_of(variant):
+    def compile_():
+        with tempfile.TemporaryDirectory() as folder:
+            binary.compile_to_files(variant, Path(folder), "gemm")
+            return {}, next(Path(folder).glob("*.ptx")).read_bytes()
+
+    key = content_key((variant, binary.tool_versions(), source_digest(*binary.SOURCES)))
+    return parse(cached("cute-ptx", key, compile_)[1].decode().rstrip("\0"))
+
+
+def _number(value):
+    return int(getattr(value, "value", value))
+
+
+def _tensor_map(base, dtype, sizes, strides, box, *, swizzle, l2_promotion):
+    sizes, strides = list(map(_number, sizes)), [16 * _number(stride) for stride in strides]
+    return TensorMap(base, dtype.width // 8, sizes, strides, box, (0, 32, 64, 128)[swizzle])
+
+
+def _flat(tree):
+    if isinstance(tree, tuple | list):
+        return [leaf for branch in tree for leaf in _flat(branch)]
+    return [] if tree is None else [tree]
+
+
+def _run(variant, tensors, arguments, stream):
+    from gemmtune.kernels.cute.device import host
+
+    call = host.Call(*arguments)
+    with mock.patch.object(host, "create_tensor_map_tiled", _tensor_map):
+        flat = _flat(host.kernel_arguments(call, variant))
+    for tensor in tensors:
+        if tensor.data_ptr() == call.counter:
+            tensor.zero_()
+    grid = Grid(program_of(variant), flat, GlobalMemory(tensors), variant.cluster, seed=call.m)
+    grid.run(call.blocks, host.THREADS, variant.shared_bytes)
+
+
+class ModelledCuteKernel(CuteKernel):
+    def declines(self, site, device):
+        return super().declines(site, SMALL_HOPPER)
+
+    def compile(self, site, config, device):
+        return Resources(variant_for(site, config).shared_bytes)
+
+    def load(self, site, config, device):
+        def run(operands, allocate):
+            tensors = _flat([operands.a, operands.b, operands.offs, list(operands.captures)])
+
+            def recording(*arguments, **options):
+                tensors.append(allocate(*arguments, **options))
+                return tensors[-1]
+
+            with (
+                mock.patch.object(
+                    launch, "host_function", lambda v: functools.partial(_run, v, tensors)
+                ),
+                mock.patch.object(launch, "current_raw_stream", lambda _: 0),
+                mock.patch("torch.cuda.current_device", lambda: 0),
+            ):
+                return launch.Gemm(site, config, SMALL_HOPPER)(operands, recording)
+
+        return run
