@@ -79,8 +79,8 @@ class ModelledCuteKernel(CuteKernel):
                 mock.patch.object(
                     launch, "host_function", lambda v: functools.partial(_run, v, tensors)
                 ),
-                mock.patch.object(launch, "current_raw_stream", lambda _: 0),
-                mock.patch("torch.cuda.current_device", lambda: 0),
+                mock.patch.object(launch, "current_raw_stream", return_value=0),
+                mock.patch("torch.cuda.current_device", return_value=0),
             ):
                 return launch.Gemm(site, config, SMALL_HOPPER)(operands, recording)
 

@@ -31,8 +31,8 @@ def _operand(text):
 
 
 def parse(ptx):
-    """The last kernel of the module."""
-    header, _, body = ptx.rpartition(".entry")[2].partition("{")
+    """The longest kernel of the module."""
+    header, _, body = max(ptx.split(".entry"), key=len).partition("{")
     parameters = re.findall(r"\w+_param_\d+", header)
     body = re.sub(r"//.*", "", body.rpartition("}")[0])
     body = _SCOPE.sub(r"\1", _WAIT_LOOP.sub(r"mbarrier.wait \1;", body))

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+
+.PHONY: demo test test-newest lint
+
+# The main job: a daemon tunes a model, and a second process runs the winners.
+demo: .venv/.ready
+	.venv/bin/gemmtune demo
+
+test: .venv-test/.ready
+	.venv-test/bin/pytest -n 2 --dist loadgroup $(ARGS)
+
+# What touches torch's internals, again on the newest torch that is supported.
+test-newest: .venv-newest/.ready
+	.venv-newest/bin/pytest -n 2 --dist loadgroup $(NEWEST_TESTS) $(ARGS)
+
+lint: .venv-test/.ready
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/mypy
+
+NEWEST_TESTS = tests/compile tests/runtime tests/kernels/test_compiling.py
+
+# $(call environment,FOLDER,REQUIREMENTS). uv installs torch several times faster than pip.
+define environment
+	$(PYTHON) -m venv $(1)
+	$(1)/bin/python -m pip install --quiet --disable-pip-version-check uv
+	$(1)/bin/uv pip install --quiet --python $(1)/bin/python $(2)
+	touch $(1)/.ready
+endef
+
+.venv/.ready: pyproject.toml
+	$(call environment,.venv,-e '.[cute]')
+
+.venv-test/.ready: pyproject.toml
+	$(call environment,.venv-test,-e '.[cute,dev]' 'torch==2.11.*')
+
+.venv-newest/.ready: pyproject.toml
+	$(call environment,.venv-newest,-e '.[cute,dev]' 'torch==2.16.*')

@@ -1,0 +1,46 @@
+"""The model of Hopper must notice the faults that it stands guard against."""
+
+from unittest import mock
+
+import pytest
+
+from gemmtune.kernels.cute.binary import why_absent
+from support.hopper import kernel as modelled
+from support.hopper.memory import ModelFaultError
+from support.kernels import fault_of, load_of, site_of
+
+pytestmark = [pytest.mark.interpreter, pytest.mark.skipif(bool(why_absent()), reason="no CuTe DSL")]
+
+
+def relax(instruction):
+    return instruction._replace(operands=("7",))
+
+
+def drop(instruction):
+    return instruction._replace(parts=("fence",))
+
+
+@pytest.mark.parametrize(
+    ("text", "change"),
+    [
+        ("wgmma.wait_group.sync.aligned 1", relax),
+        ("cp.async.bulk.wait_group.read", relax),
+        ("mbarrier.arrive.shared::cluster", drop),
+        ("barrier.cluster.wait", drop),
+        ("bar.sync", drop),
+    ],
+)
+def test_a_missing_synchronisation_is_caught(text, change):
+    kernel, site = modelled.ModelledCuteKernel(), site_of("ragged_m", k=520, groups=2)
+    config = kernel.default(site, 4096, modelled.SMALL_HOPPER)
+    program = modelled.program_of(modelled.variant_for(site, config))
+    broken = [change(i) if text in i.text else i for i in program.instructions]
+    assert broken != program.instructions
+    with mock.patch.object(
+        modelled, "program_of", return_value=program._replace(instructions=broken)
+    ):
+        try:
+            fault = fault_of(kernel, site, config, load_of(site, [250, 3]))
+        except ModelFaultError as error:
+            fault = error
+    assert fault
