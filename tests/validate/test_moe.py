@@ -6,13 +6,16 @@ import re
 import pytest
 import torch
 
+import gemmtune
 from gemmtune.core.errors import InputError
 from gemmtune.core.wire import from_data, to_data
 from gemmtune.validate import MoeReport, MoeSpec, validate_moe
 from gemmtune.validate.compare import row_errors
 from gemmtune.validate.compiled import Compiled
 from gemmtune.validate.moe import checks, shapes
+from gemmtune.validate.moe.audit import Audit
 from gemmtune.validate.moe.graph import read_graph
+from gemmtune.validate.moe.run import Result
 from gemmtune.validate.ranks.launch import run_ranks
 from gemmtune.validate.ranks.placement import place
 from gemmtune.workloads.layers import model_tasks
@@ -87,6 +90,19 @@ def test_an_unbacked_size_that_leaves_is_seen(leak):
     facts = read_graph(compiled.graphs[0])
     assert facts.symbols == 1
     assert bool(facts.leaked) == leak
+
+
+@pytest.mark.parametrize(("damaged", "status"), [(False, "skipped"), (True, "failed")])
+def test_winners_that_cannot_be_read_are_not_taken_for_none(tmp_path, damaged, status):
+    if damaged:
+        (tmp_path / "gemmtune.db").write_text("not a database" * 100)
+    audit = Audit()
+    with audit.watching():
+        gemmtune.mm(torch.randn(8, 8), torch.randn(8, 8))
+    kernels, winners = checks._kernel_checks([Result({}, audit.uses(), audit.lookup_fault)])
+    assert winners.status == status
+    assert ("cannot get winners from the database" in winners.detail) == damaged
+    assert kernels.detail.startswith("no grouped GEMM ran")
 
 
 def test_zeros_and_nans_cannot_pass():

@@ -39,6 +39,15 @@ class KernelUse:
     passed_over: Candidate | None = None
 
 
+class _Witness(Client):
+    """Keeps why winners could not be read, which a job only logs."""
+
+    fault: str | None = None
+
+    def warn(self, problem: str) -> None:
+        self.fault = self.fault or problem
+
+
 class Audit:
     """Checks each launch's result against the fp32 product of its own operands."""
 
@@ -46,6 +55,11 @@ class Audit:
         self._calls: Counter[tuple[Problem, Candidate, bool]] = Counter()
         self._faults: dict[tuple[Problem, Candidate], str] = {}
         self._stored: dict[Site, dict[int, Candidate]] = {}
+        self._client = _Witness()
+
+    @property
+    def lookup_fault(self) -> str | None:
+        return self._client.fault
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -77,7 +91,9 @@ class Audit:
     def _look_up(self, site: Site, rows: int, device: torch.device) -> None:
         """Before the runtime does, so that a winner promoted in between is not held against it."""
         if site not in self._stored:
-            answers = Client().lookup(registry.target_for(model_of(device)), [Query(site, rows)])
+            answers = self._client.lookup(
+                registry.target_for(model_of(device)), [Query(site, rows)]
+            )
             entries = answers[0].winners if answers else ()
             self._stored[site] = {entry.bucket: entry.candidate for entry in entries}
 

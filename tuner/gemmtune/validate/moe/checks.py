@@ -129,7 +129,7 @@ def judge(job: Job, results: Sequence[Result]) -> Iterator[Check]:
         for index in range(job.steps)
         for rank, result in enumerate(results)
     ]
-    yield from _kernel_checks(_kernels(results))
+    yield from _kernel_checks(results)
     yield judged(
         "routing",
         (it.locate(it.step.routing) for it in seen),
@@ -154,10 +154,11 @@ def _kernels(results: Sequence[Result]) -> tuple[KernelUse, ...]:
     return tuple(merged.values())
 
 
-def _kernel_checks(uses: Sequence[KernelUse]) -> Iterator[Check]:
+def _kernel_checks(results: Sequence[Result]) -> Iterator[Check]:
     def problem(use: KernelUse) -> str:
         return use.problem.site.describe(use.problem.bucket)
 
+    uses = _kernels(results)
     calls, tuned = sum(use.calls for use in uses), sum(use.calls for use in uses if use.winner)
     faults = [
         f"the {'winner' if use.winner else 'default'} {use.candidate.describe()} is wrong on "
@@ -169,7 +170,8 @@ def _kernel_checks(uses: Sequence[KernelUse]) -> Iterator[Check]:
         if not any(use.problem.site.form == form for use in uses):
             faults.append(f"no {name} ran on gemmtune's kernels: is GEMMTUNE_DISABLE set?")
     yield judged("kernels", faults, f"each of {calls} launches matches its fp32 product")
-    unused = [
+    unused = [result.lookup_fault for result in results if result.lookup_fault]
+    unused += [
         f"{problem(use)} has the winner {use.passed_over.describe()}, but the default ran"
         for use in uses
         if use.passed_over

@@ -60,6 +60,7 @@ class Training:
 class Result:
     trainings: dict[str, Training]  # by region
     kernels: tuple[KernelUse, ...]
+    lookup_fault: str | None
 
 
 def run(rank: Rank, job: Job) -> Result:
@@ -71,7 +72,7 @@ def run(rank: Rank, job: Job) -> Result:
                 torch.compiler.reset()
                 with context:
                     trainings[region] = _Trainer(rank, job, region).train()
-    return Result(trainings, audit.uses())
+    return Result(trainings, audit.uses(), audit.lookup_fault)
 
 
 class _Trainer:
