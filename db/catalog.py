@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, Connection, exists, func, select
 
+from gemmtune.core.errors import NotFoundError
 from gemmtune.core.problem import Problem
 from gemmtune.core.results import Winner
 from gemmtune.core.target import Target
@@ -55,6 +56,12 @@ def current_winners(database: Database, limit: int, before: int | None = None) -
 def history(database: Database, problem: Problem) -> list[Promotion]:
     """Every winner that the problem has had, on any target, newest first."""
     return _read_promotions(database, _promotions().where(winners.c.problem_key == problem.key))
+
+
+def promotion(database: Database, winner_id: int) -> Promotion:
+    for found in _read_promotions(database, _promotions().where(winners.c.id == winner_id)):
+        return found
+    raise NotFoundError(f"there is no winner {winner_id}: `gemmtune explain` gives a problem's")
 
 
 def winner_times(database: Database, target: Target) -> list[tuple[str, float, float | None]]:

@@ -51,6 +51,7 @@ class Claim:
     """A task that `worker` holds, with its share of the job's budget and its earlier progress."""
 
     id: int
+    job: int
     worker: str
     task: Task
     budget_s: float
@@ -297,7 +298,7 @@ def _available(worker: str, device: Device, reserved: bool) -> rows.AnySelect:
     else:
         free = _unfinished & or_(tasks.c.lease_until.is_(None), tasks.c.lease_until < time.time())
     return (
-        select(tasks, jobs.c.budget_s)
+        select(tasks, jobs.c.budget_s, jobs.c.origin)
         .select_from(tasks.join(jobs).join(targets))
         .where(free, targets.c.device_key == content_key(device))
         .order_by(tasks.c.attempts >= SUSPECT_ATTEMPTS, jobs.c.priority.desc())
@@ -310,18 +311,20 @@ def _take(connection: Connection, row: rows.AnyRow, worker: str) -> Claim | None
     task = read_tasks(connection, this).get(row.id)
     if task is None or row.attempts >= MAX_ATTEMPTS:
         # Otherwise a task that brings the daemon down would do so after every restart.
-        lost = f"the daemon died {row.attempts} times while tuning it"
+        lost = f"a crash or a database error cut it short {row.attempts} times"
         error = lost if task else "its rows are damaged"
         _update(connection, this, **_ending("failed", error))
         return None
     _update(connection, this, state="running", attempts=row.attempts + 1, **lease(worker))
-    spent_s, left = connection.execute(
-        select(func.sum(tasks.c.spent_s), func.count().filter(_unfinished)).where(
+    spent_s, left, total = connection.execute(
+        select(func.sum(tasks.c.spent_s), func.count().filter(_unfinished), func.count()).where(
             tasks.c.job_id == row.job_id
         )
     ).one()
     share_s = max(row.budget_s - spent_s, 0.0) / left
-    return Claim(row.id, worker, task, share_s, row.spent_s, row.trial_count)
+    if row.origin not in ("request", "local"):  # nobody asked for the whole budget to be spent
+        share_s = min(share_s, row.budget_s / total)
+    return Claim(row.id, row.job_id, worker, task, share_s, row.spent_s, row.trial_count)
 
 
 def _winner_id(connection: Connection, winner: Winner) -> int | None:

@@ -5,7 +5,7 @@ from typing import Self
 from gemmtune.core.errors import InputError, StoreError
 from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Load, Problem, Site
-from gemmtune.core.results import Candidate, Trial, Winner
+from gemmtune.core.results import Trial, Winner
 from gemmtune.core.target import Target
 from gemmtune.core.wire import (
     LookupRequest,
@@ -13,7 +13,7 @@ from gemmtune.core.wire import (
     ObservationRequest,
     ObservationResponse,
 )
-from gemmtune.db import blocks, clock, lookup, models, rows, schema, traffic, upgrades
+from gemmtune.db import blocks, clock, lookup, models, rows, schema, traffic
 from gemmtune.db.database import Database
 
 
@@ -109,6 +109,7 @@ class Store:
         statement = rows.select_winners().where(
             winners.c.problem_key == problem.key,
             winners.c.target_key != target.key,
+            clock.served(),
             targets.c.device_key == content_key(target.device),
         )
         with self.database.read() as connection:
@@ -122,14 +123,6 @@ class Store:
         statement = rows.select_winners().where(current).order_by(winners.c.bucket)
         with self.database.read() as connection:
             return rows.read_all(connection.execute(statement), rows.winner_of)
-
-    def finalists(self, problem: Problem, target: Target) -> list[Candidate]:
-        """The problem's winners, then its other finalists, whose results do not hold on `target`.
-
-        A search there tries these first. The same device's come before another GPU's.
-        """
-        with self.database.read() as connection:
-            return upgrades.finalists(connection, problem, target)
 
     def lookup(self, request: LookupRequest, *, validated: bool = False) -> LookupResponse:
         """Answer as of the request's stamp, or of now. Nothing is queued.

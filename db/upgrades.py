@@ -1,4 +1,4 @@
-"""What a new target can learn from earlier ones, and which winners are due to be checked again."""
+"""Winners that an upgrade has voided, that are due for a recheck, or that have become slower."""
 
 import statistics
 import time
@@ -9,16 +9,13 @@ from sqlalchemy import Connection, exists, func, select
 
 from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Load, Problem, Task
-from gemmtune.core.results import Candidate, Winner
+from gemmtune.core.results import Winner
 from gemmtune.core.target import Target
 from gemmtune.db import clock, rows
 from gemmtune.db.database import Database
 from gemmtune.db.models import jobs, rechecks, sites, targets, tasks, trials, winners
 
-MAX_FINALISTS = 8
 REGRESSION = 1.1  # times a winner's first time on the same loads
-
-_RECENT_TRIALS = 64
 
 
 @dataclass(frozen=True)
@@ -29,28 +26,6 @@ class Regression:
     first_us: float
     latest_us: float
     checked_at: float
-
-
-def finalists(connection: Connection, problem: Problem, target: Target) -> list[Candidate]:
-    ranked = []
-    for table in (winners, trials):
-        sound = clock.served() if table is winners else trials.c.phase == "final"
-        found = connection.execute(
-            select(table.c.kernel, table.c.config, targets.c.target)
-            .select_from(table.join(targets))
-            .where(table.c.problem_key == problem.key, sound, table.c.time_us.is_not(None))
-            .where(table.c.family_key.not_in(rows.family_keys(target)))
-            .order_by(table.c.id.desc())
-            .limit(_RECENT_TRIALS)
-        )
-        ranked += rows.read_all(found, lambda r: (rows.candidate_of(r), rows.target_of(r).device))
-    ranked.sort(key=lambda entry: entry[1] != target.device)
-    usable = (
-        candidate
-        for candidate, device in ranked
-        if candidate.family in target.families and device.is_gpu == target.device.is_gpu
-    )
-    return list(dict.fromkeys(usable))[:MAX_FINALISTS]
 
 
 def stale(database: Database, target: Target, limit: int) -> list[Problem]:

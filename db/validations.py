@@ -1,10 +1,11 @@
 """Validations as jobs: queued, held under a lease like tasks, and kept with their verdicts."""
 
+import statistics
 import time
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from sqlalchemy import ColumnElement, Connection, exists, or_, select
+from sqlalchemy import ColumnElement, Connection, exists, func, or_, select
 
 from gemmtune.core.errors import NotFoundError, QueueFullError
 from gemmtune.core.keys import content_key
@@ -38,6 +39,13 @@ class Verdict:
     ran: int = 0
     blocked: tuple[Winner, ...] = ()
     reports: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def step_speedup(self) -> float | None:
+        """How many times as fast as on torch's own kernels the workloads' steps were."""
+        times_us = [report["step_us"] for report in self.reports if "step_us" in report]
+        ratios = [us["stock"] / us["gemmtune"] for us in times_us]
+        return statistics.geometric_mean(ratios) if ratios else None
 
 
 @dataclass(frozen=True)
@@ -167,6 +175,19 @@ def latest(database: Database, device: Device) -> Validation | None:
     """The newest validation of the winners in service on this device."""
     statement = select(validations).where(_of_service(device)).order_by(validations.c.id.desc())
     return next(iter(_read(database, statement.limit(1))), None)
+
+
+def counts(database: Database) -> dict[State, int]:
+    """How many validations are in each state."""
+    statement = select(validations.c.state, func.count()).group_by(validations.c.state)
+    with database.read() as connection:
+        found = {row[0]: row[1] for row in connection.execute(statement)}
+    return {state: found.get(state, 0) for state in get_args(State)}
+
+
+def last_finished(database: Database) -> Validation | None:
+    ended = select(validations).where(~_unfinished).order_by(validations.c.finished_at.desc())
+    return next(iter(_read(database, ended.limit(1))), None)
 
 
 def untried_since(database: Database, target: Target) -> float | None:

@@ -12,6 +12,7 @@ from gemmtune.core.results import Candidate, Evidence, Trial, Winner
 from gemmtune.core.target import H100, Target
 from gemmtune.core.wire import LookupRequest, Query, to_data
 from gemmtune.daemon import server
+from gemmtune.daemon.policy import Policy
 from gemmtune.daemon.service import Service
 from gemmtune.db.store import Store
 
@@ -110,9 +111,12 @@ def running(store, tuner):
     """Runs a daemon for the length of a `with` block. Each one opens the same database."""
 
     @contextlib.contextmanager
-    def run(names=frozenset()):
-        with server.listen("127.0.0.1", 0) as listener, Service(store, tuner.open) as service:
-            url, http = server.url_of(listener), server.Server(service, names)
+    def run(names=frozenset(), access=None, **policy):
+        with (
+            server.listen("127.0.0.1", 0) as listener,
+            Service(store, tuner.open, Policy(**policy)) as service,
+        ):
+            url, http = server.url_of(listener), server.Server(service, names, access)
             thread = threading.Thread(target=http.run, args=([listener],))
             thread.start()
             try:

@@ -35,14 +35,6 @@ def test_a_page_of_another_origin_cannot_drive_it(daemon, headers, status):
     assert len(daemon.get("/v1/jobs").json()["jobs"]) == (status == 202)
 
 
-def test_off_loopback_any_host_is_taken_with_a_warning(running, caplog):
-    names = server.allowed_names("0.0.0.0", "0.0.0.0")
-    assert "no authentication" in caplog.text
-    with running(names) as daemon:
-        assert daemon.get("/healthz", headers={"host": "tuner.example"}).status_code == 200
-        assert daemon.get("/healthz", headers={"origin": "http://page.example"}).status_code == 403
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_saved_file_sent_by_curl_is_read(daemon, encoding):
     form = {"content-type": "application/x-www-form-urlencoded"}

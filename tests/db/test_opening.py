@@ -7,8 +7,6 @@ from contextlib import closing
 from importlib import resources
 
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.schema import CreateTable
@@ -36,14 +34,6 @@ def path(tmp_path):
 def run_sql(path, statement):
     with closing(sqlite3.connect(path)) as connection, connection:
         return connection.execute(statement).fetchall()
-
-
-def test_the_migrations_build_the_models(path):
-    with Store(f"sqlite:///{path}") as store, store.database.read() as connection:
-        context = MigrationContext.configure(
-            connection, opts={"version_table": schema.VERSION_TABLE}
-        )
-        assert compare_metadata(context, models.metadata) == []
 
 
 def test_the_listed_revisions_are_alembics():

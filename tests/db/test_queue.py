@@ -1,7 +1,5 @@
 import dataclasses
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
 
@@ -26,12 +24,6 @@ def task(n, label=""):
 
 def job(*widths, budget_s=30.0):
     return NewJob("job", "request", GPU, tuple(task(n, f"n={n}") for n in widths), budget_s)
-
-
-@pytest.fixture
-def store(tmp_path):
-    with Store(f"sqlite:///{tmp_path}/queue.db") as opened:
-        yield opened
 
 
 @pytest.fixture
@@ -80,12 +72,12 @@ def test_a_jobs_state_follows_its_tasks(store, tasks):
     assert [(r.winner, r.error) for r in results] == [(winner, None), (None, "no candidate works")]
 
 
-def test_racing_workers_take_each_task_once(store, tasks):
+def test_racing_workers_take_each_task_once(url, tasks):
     tasks.submit(job(*range(1, 41)))
 
     def drain(worker):
         taken = []
-        with Store(f"sqlite:///{store.database.path}") as own:
+        with Store(url) as own:
             while held := claim(Queue(own.database), str(worker)):
                 Queue(own.database).finish(held, None, None)
                 taken.append(held.task.problem.site.n)
@@ -118,7 +110,7 @@ def test_a_task_that_keeps_killing_its_worker_fails(store, tasks, monkeypatch):
     assert [claim(tasks).task.label for _ in range(7)] == ["n=8"] * 7
     assert claim(tasks) is None
     result = jobs.job_detail(store.database, job_id).results[0]
-    assert (result.state, "died 10 times" in result.error) == ("failed", True)
+    assert (result.state, "short 10 times" in result.error) == ("failed", True)
 
 
 def test_clean_stops_are_not_held_against_a_task(tasks):
@@ -153,10 +145,9 @@ def test_a_miss_is_queued_once_unless_it_was_cancelled(tasks):
     assert tasks.submit_misses([task(16)], GPU, 1.0) == missed + 1
 
 
-def test_a_damaged_task_fails_and_the_queue_goes_on(store, tasks):
+def test_a_damaged_task_fails_and_the_queue_goes_on(store, tasks, sql):
     job_id = tasks.submit(job(8, 16))
-    with closing(sqlite3.connect(store.database.path)) as raw, raw:
-        raw.execute("UPDATE sites SET site = '{' WHERE key = ?", [task(8).problem.site.key])
+    sql(f"UPDATE sites SET site = '[]' WHERE key = '{task(8).problem.site.key}'")
     assert claim(tasks).task == task(16)
     assert jobs.job_detail(store.database, job_id).failed == 1
 
@@ -172,3 +163,27 @@ def test_the_catalog_has_current_winners_and_their_history(store, tasks):
     assert catalog.winner_times(store.database, GPU) == [("library.aten", 6.0, None)]
     assert catalog.problems_by_key(store.database, problem.key[:6], 10) == [(problem, "n=8")]
     assert catalog.problems_by_key(store.database, "%", 10) == []
+
+
+def test_higher_priorities_go_first_and_misses_after_requests(tasks):
+    tasks.submit_misses([task(8, "miss")], GPU, 1.0)
+    for n, priority in ((16, 0), (24, -50), (32, 5), (40, 0)):
+        tasks.submit(dataclasses.replace(job(n), priority=priority))
+    assert [claim(tasks).task.label for _ in range(5)] == ["n=32", "n=16", "n=40", "miss", "n=24"]
+
+
+def test_a_request_sent_again_is_the_same_job_until_that_ends(store, tasks):
+    first = tasks.submit(job(8))
+    assert tasks.submit(dataclasses.replace(job(8), priority=3)) == first
+    assert jobs.job_detail(store.database, first).priority == 3
+    assert tasks.submit(job(8, budget_s=1.0)) == first + 1
+    tasks.finish(claim(tasks), None, None)
+    assert tasks.submit(job(8)) == first + 2
+
+
+def test_a_worker_learns_that_its_task_was_cancelled(tasks):
+    job_id = tasks.submit(job(8))
+    held = claim(tasks)
+    assert tasks.renew("a", held)
+    tasks.cancel(job_id, "on request")
+    assert not tasks.renew("a", held)

@@ -24,12 +24,6 @@ TRITON = Candidate("triton.tma", {"block_m": 1, "swap": True, "order": "64"})
 LIBRARY = Candidate("library.aten", {})
 
 
-@pytest.fixture
-def store(tmp_path):
-    with Store(f"sqlite:///{tmp_path}/store.db") as opened:
-        yield opened
-
-
 def ask(store, target, rows=16, site=SITE):
     return store.lookup(LookupRequest(target, (Query(site, rows),))).answers[0]
 
@@ -121,6 +115,7 @@ def test_a_batch_takes_three_selects_and_keeps_its_order(store):
     assert sum(statement.startswith("SELECT") for statement in statements) == 3
 
 
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 @pytest.mark.parametrize("damage", ["''", "'{}{}'", "'[1]'", "CAST(x'7bff' AS TEXT)"])
 def test_a_damaged_winner_is_a_miss_and_spares_the_others(store, damage):
     for rows in (16, 32):
@@ -132,11 +127,10 @@ def test_a_damaged_winner_is_a_miss_and_spares_the_others(store, damage):
     assert store.winner(PROBLEM, GPU) is None
 
 
-def test_a_result_that_fails_to_store_leaves_nothing(store):
+def test_a_result_that_fails_to_store_leaves_nothing(store, sql):
     with pytest.raises(StoreError):
         store.promote(Winner(PROBLEM, GPU, TRITON, None))
-    with closing(sqlite3.connect(store.database.path)) as raw:
-        assert raw.execute("SELECT count(*) FROM sites").fetchone() == (0,)
+    assert sql("SELECT count(*) FROM sites") == [(0,)]
 
 
 @pytest.mark.parametrize("place", ["/{}/threads.db", ""])

@@ -9,17 +9,10 @@ from gemmtune.core.problem import Load, Site
 from gemmtune.core.target import H100, Target
 from gemmtune.core.wire import Observation, ObservationRequest, Sample, Solved
 from gemmtune.db import mixes, models, traffic
-from gemmtune.db.store import Store
 
 SITE = Site("ragged_m", "bfloat16", None, 64, 32, groups=4)
 GPU = Target(H100, {"library": {"torch": "2.11"}})
 EVEN, SKEWED = (16, 16, 16, 16), (61, 1, 2, 0)
-
-
-@pytest.fixture
-def store(tmp_path):
-    with Store(f"sqlite:///{tmp_path}/store.db") as opened:
-        yield opened
 
 
 def report(store, *samples, site=SITE, solved=None):

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from gemmtune.cli import bench, demo, explain, plan, serve, status, tune, validate
+from gemmtune.cli import bench, demo, explain, manage, plan, serve, snapshot, status, tune, validate
 from gemmtune.cli.output import print_note
 from gemmtune.core.errors import GemmtuneError
 
@@ -32,6 +32,10 @@ app.command()(tune.tune)
 app.command()(serve.serve)
 app.command()(status.status)
 app.command()(explain.explain)
+app.command()(manage.cancel)
+app.command()(manage.block)
+app.command()(manage.copy_db)
+app.add_typer(snapshot.app, name="snapshot")
 app.add_typer(validate.app, name="validate")
 
 

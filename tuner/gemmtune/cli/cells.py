@@ -1,10 +1,16 @@
 """How problems, kernels and times are written in tables."""
 
+from __future__ import annotations
+
 import datetime
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from gemmtune.core.problem import Problem
 from gemmtune.core.results import Winner
+
+if TYPE_CHECKING:
+    from gemmtune.db.validations import Validation
 
 KEY_DIGITS = 8
 WINNER_COLUMNS = ("winner", "time us", "library us", "speed-up")
@@ -34,3 +40,14 @@ def winner_cells(winner: Winner) -> Sequence[str | None]:
         microseconds(winner.library_us),
         speedup(winner.time_us, winner.library_us),
     )
+
+
+def validation(it: Validation) -> str:
+    line = f"Validation {it.id} of {it.snapshot or 'the winners'}: {it.state}"
+    if it.verdict is None:
+        return line
+    if it.verdict.cause:
+        return f"{line}: {it.verdict.cause}"
+    line += f"; {it.verdict.ran} of its {it.verdict.winners} winners ran"
+    ratio = it.verdict.step_speedup
+    return f"{line}, and a step is {ratio:.2f}x as fast as torch's" if ratio else line

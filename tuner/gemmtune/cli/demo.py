@@ -171,9 +171,12 @@ def _daemon(folder: Path) -> Iterator[str]:
 
 
 def _environment(folder: Path) -> dict[str, str]:
-    """Ours, without the user's own daemon, database or snapshot, which could supply winners."""
-    theirs = ("GEMMTUNE_URL", "GEMMTUNE_SNAPSHOT", "GEMMTUNE_DISABLE")
-    kept = {name: value for name, value in os.environ.items() if name not in theirs}
+    """Ours, without the user's own daemon, database, snapshot, settings or tokens."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if name == "GEMMTUNE_CACHE" or not name.startswith("GEMMTUNE_")
+    }
     return kept | {"GEMMTUNE_DB": f"sqlite:///{folder / 'unused.db'}"}
 
 

@@ -94,6 +94,9 @@ def _print_verdict(it: Explanation) -> None:
     if winner := it.winner:
         where = f" on {winner.target.device.name}, not served here" if it.miss else ""
         print_line(f"Winner{where}: {winner.candidate.describe()}")
+        for p in [p for p in it.history if p.winner == winner and p.retraction is None][:1]:
+            validated = ", validated" if p.validated else ""
+            print_line(f"Promoted: {cells.moment(p.promoted_at)}, with the id {p.id}{validated}")
         print_line(f"Time: {_time(winner)}")
         print_line(f"Why: {_why(winner)}")
     for load in it.loads:
@@ -101,6 +104,15 @@ def _print_verdict(it: Explanation) -> None:
         if load.sizes:
             spread = f", {load.sizes.count(0)} empty groups, {max(load.sizes)} in the largest"
         print_line(f"Load: {load.origin}, {load.live_rows} rows{spread}")
+    for seen in it.traffic:
+        if seen.total_calls:
+            print_line(
+                f"Traffic: {seen.total_calls:,.0f} calls, lately {seen.calls_per_s:,.1f} a second"
+            )
+        if solved := seen.solved:
+            given = [*solved.constraints, *(f"{k} = {v}" for k, v in solved.hints.items())]
+            basis = "; ".join(given) or "nothing"
+            print_line(f"Solved: {solved.expression or 'rows'} = {solved.rows}, from {basis}")
     if it.trials:
         print_line(f"Trials: {it.trials}")
 
@@ -142,7 +154,8 @@ def _print_tables(it: Explanation) -> None:
                 cells.moment(p.promoted_at),
                 p.winner.target.device.name,
                 *cells.winner_cells(p.winner),
+                p.retraction,
             )
             for p in it.history
         ]
-        print_table(("promoted", "device", *cells.WINNER_COLUMNS), history)
+        print_table(("promoted", "device", *cells.WINNER_COLUMNS, "withdrawn"), history)

@@ -52,3 +52,14 @@ def stored(db: str | None) -> Iterator[tuple[Store, str]]:
     name = existing.database.name if existing else f"{Database(url).name} (not created yet)"
     with existing or Store("sqlite://") as store:
         yield store, name
+
+
+def existing(db: str | None, *, writable: bool = True) -> Store:
+    """The database, which a mistyped name must not create."""
+    from gemmtune.db.database import Database
+    from gemmtune.db.store import Store
+
+    url = db or settings.database_url()
+    if store := Store.open_existing(url, writable=writable):
+        return store
+    raise InputError(f"there is no database at {Database(url).name}: correct its URL")

@@ -1,20 +1,52 @@
 """`gemmtune serve`."""
 
 import contextlib
+import enum
 import json
-import logging
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
+from gemmtune.cli import config
 from gemmtune.cli.output import DbOption, JsonOption, print_line
+from gemmtune.cli.snapshot import WorkloadOption, workloads_of
 from gemmtune.core import settings
 from gemmtune.core.errors import InputError
 
 DEFAULT_PORT = 4366
 
 
+class Served(enum.StrEnum):
+    all = "all"
+    validated = "validated"
+
+
+class LogFormat(enum.StrEnum):
+    text = "text"
+    json = "json"
+
+
+def _file(meaning: str) -> Any:
+    return typer.Option(metavar="FILE", help=meaning)
+
+
+def _period(meaning: str) -> Any:
+    return typer.Option(min=0, max=100_000, metavar="N", help=f"{meaning} 0 is never.")
+
+
 def serve(
+    settings_file: Annotated[
+        Path | None,
+        typer.Option(
+            "--config",
+            metavar="FILE",
+            envvar="GEMMTUNE_CONFIG",
+            is_eager=True,
+            callback=config.apply,
+            help="TOML, with a key for any of these flags.",
+        ),
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = DEFAULT_PORT,
     db: DbOption = None,
@@ -36,12 +68,29 @@ def serve(
             "--share-gpu", envvar="GEMMTUNE_SHARE_GPU", help="Tune even while others use the GPU."
         ),
     ] = False,
+    read_token_file: Annotated[Path | None, _file("Default: GEMMTUNE_READ_TOKEN.")] = None,
+    write_token_file: Annotated[Path | None, _file("Default: GEMMTUNE_WRITE_TOKEN.")] = None,
+    tls_cert: Annotated[Path | None, _file("A PEM certificate, to serve HTTPS.")] = None,
+    tls_key: Annotated[Path | None, _file("Its key, unless that is in the same file.")] = None,
+    served: Annotated[
+        Served, typer.Option("--serve", help="Which winners lookups get.")
+    ] = Served.all,
+    validate_winners: Annotated[
+        bool, typer.Option("--validate-winners", help="Validate after new winners.")
+    ] = False,
+    validate_hours: Annotated[float, _period("Hours between validations.")] = 0,
+    workload: WorkloadOption = None,
+    recheck_days: Annotated[float, _period("Days until a winner is checked again, when idle.")] = 7,
+    keep_days: Annotated[float, _period("Days until old trials and jobs are pruned.")] = 30,
+    log_format: Annotated[LogFormat, typer.Option(help="Of standard error.")] = LogFormat.text,
     as_json: JsonOption = False,
 ) -> None:
     """Run the daemon: it tunes jobs and lookups' misses, and serves the winners."""
-    from gemmtune.daemon import server
+    from gemmtune.daemon import logs, server
+    from gemmtune.daemon.access import Access, token_of
     from gemmtune.daemon.fleet.cluster import on_ray
     from gemmtune.daemon.fleet.fleet import on_this_machine
+    from gemmtune.daemon.policy import DAY_S, HOUR_S, Policy
     from gemmtune.daemon.service import Service
     from gemmtune.db.store import Store
 
@@ -51,8 +100,24 @@ def serve(
         else:
             print_line(f"gemmtune is serving at {url}")
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("gemmtune.daemon").setLevel(logging.INFO)
+    if tls_key and not tls_cert:
+        raise InputError("--tls-key needs a certificate: give --tls-cert too")
+    tls = (tls_cert, tls_key or tls_cert) if tls_cert else None
+    access = Access(token_of("read", read_token_file), token_of("write", write_token_file), tls)
+    validated_only = served is Served.validated
+    if ray is not None and (validated_only or validate_winners or validate_hours):
+        raise InputError("validations run on the daemon's own GPUs: leave them or --ray out")
+    if validated_only and len(python or ()) > 1:
+        raise InputError("only the first --python is validated: give one, or use --serve all")
+    policy = Policy(
+        validated_only,
+        validate_winners,
+        validate_hours * HOUR_S,
+        workloads_of(workload or ["moe", "cp"]) if ray is None else (),
+        recheck_days * DAY_S,
+        keep_days * DAY_S,
+    )
+    logs.configure(log_format is LogFormat.json)
     database = db or settings.database_url()
     share_gpu = share_gpu or "/gemmtune-demo-" in database  # someone is waiting for the demo
     if ray is not None and device != "auto":
@@ -62,5 +127,5 @@ def serve(
         if ray is None
         else on_ray(ray, python or (), share_gpu=share_gpu)
     )
-    with server.listen(host, port) as listener, where as layout, Store(database) as store:
-        server.serve(Service(store, layout), host, listener, announce)
+    with server.listen(host, port, access) as listener, where as layout, Store(database) as store:
+        server.serve(Service(store, layout, policy), host, listener, access, announce)

@@ -31,6 +31,11 @@ def status(url: UrlOption = None, db: DbOption = None, as_json: JsonOption = Fal
         return
     print_line(heading)
     print_line("Queue: " + ", ".join(f"{count} {state}" for state, count in report.queue.items()))
+    if report.validation:
+        print_line(cells.validation(report.validation))
+    for slower in report.regressions:
+        times = " to ".join(f"{us:,.1f} us" for us in (slower.first_us, slower.latest_us))
+        print_line(f"Regression: {cells.shape(slower.winner.problem)} has slowed from {times}")
     if report.jobs:
         _print_jobs(report)
     if report.winners:

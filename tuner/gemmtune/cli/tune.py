@@ -28,6 +28,9 @@ BudgetOption = Annotated[
 def tune(
     source: plan.SourceArgument,
     budget: BudgetOption = None,
+    priority: Annotated[
+        int, typer.Option(metavar="N", help="From -100 to 100. A daemon takes higher ones first.")
+    ] = 0,
     tokens: plan.TokensOption = None,
     tp: plan.TpOption = 1,
     ep: plan.EpOption = 1,
@@ -47,7 +50,7 @@ def tune(
 
     address = daemon_url(url, db, device)
     options = plan.plan_options(tokens, tp, ep, backward, dtype, load)
-    body = order_body(source, read_source(source), options, budget)
+    body = order_body(source, read_source(source), options, budget, priority)
     order = read_order(body)  # bad input is refused before anything is opened or sent
     job = _tune_on(address, body) if address else _tune_here(order, db, device)
     if as_json:

@@ -10,7 +10,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field, FiniteFloat
 
 from gemmtune.core import settings
 from gemmtune.core.buckets import bucket_of
@@ -35,9 +37,9 @@ NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
 T = TypeVar("T")
 
 # The rival's index, the speed-up, its interval, and the pairs.
-_Test = tuple[int, float, float, float, int]
+_Test = tuple[int, FiniteFloat, FiniteFloat, FiniteFloat, int]
 # The site's index, the bucket, the target's and the candidate's index, and the two times.
-_Row = tuple[int, int, int, int, float, float | None, _Test | None]
+_Row = tuple[int, int, int, int, FiniteFloat, FiniteFloat | None, _Test | None]
 
 
 @dataclass(frozen=True)
@@ -189,7 +191,10 @@ def decode(content: bytes, source: str) -> Snapshot:
         tables = {key: data.get(key) for key in _Tables.__annotations__}
         if _digest(tables) != data.get("digest"):
             raise InputError("its digest does not match")
-        name, created_at = from_data(tuple[str, float], (data.get("name"), data.get("created_at")))
+        name, created_at = from_data(
+            tuple[str, Annotated[float, Field(ge=0, lt=1e11)]],
+            (data.get("name"), data.get("created_at")),
+        )
         return Snapshot(name, created_at, _winners(from_data(_Tables, tables)))
     except (InputError, RecursionError) as error:
         raise InputError(f"{source} is damaged ({first_line(error)}): {fix}") from None

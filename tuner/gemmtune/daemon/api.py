@@ -1,17 +1,21 @@
 """The HTTP routes."""
 
-import asyncio
-import time
+import dataclasses
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Body, Depends, FastAPI, Path, Query, Request, Response
+from fastapi import Body, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from gemmtune.core.errors import DaemonError, GemmtuneError, InputError, QueueFullError
-from gemmtune.core.target import Target
+from gemmtune.core.errors import (
+    ConflictError,
+    GemmtuneError,
+    InputError,
+    NotFoundError,
+    QueueFullError,
+)
 from gemmtune.core.wire import (
     LookupRequest,
     LookupResponse,
@@ -19,28 +23,26 @@ from gemmtune.core.wire import (
     ObservationResponse,
     describe_invalid,
 )
-from gemmtune.daemon import reports
+from gemmtune.daemon import release_api, reports
+from gemmtune.daemon.access import Access
 from gemmtune.daemon.guard import Guard, refusal
 from gemmtune.daemon.orders import read_order
-from gemmtune.daemon.service import Service, UnknownJobError
+from gemmtune.daemon.routes import Before, Daemon, Id, Limit, new_router, started
+from gemmtune.daemon.service import Service, cancel_job
 from gemmtune.db import catalog, jobs
 from gemmtune.db.queue import Queue
 
-START_WAIT_S = 120.0
-
-_MAX_ID = (1 << 63) - 1
-_STATUSES = ((QueueFullError, 429), (InputError, 422), (UnknownJobError, 404), (GemmtuneError, 503))
+_STATUSES = (
+    (QueueFullError, 429),
+    (NotFoundError, 404),
+    (ConflictError, 409),
+    (InputError, 422),
+    (GemmtuneError, 503),
+)
 _JOB_EXAMPLES = [
     {"source": "qwen3-30b", "tokens": [16, 4096], "budget": 120},
     {"op": "grouped_mm", "dtype": "bfloat16", "groups": 64, "m": 24576, "n": 2816, "k": 2048},
 ]
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """One line that names the cause."""
-
-    detail: str
 
 
 @dataclass(frozen=True)
@@ -68,24 +70,18 @@ class WinnerPage:
     next: int | None
 
 
-async def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
+router = new_router()
 
 
-Daemon = Annotated[Service, Depends(_service)]
-Limit = Annotated[int, Query(ge=1, le=1000)]
-Before = Annotated[int | None, Query(ge=1, le=_MAX_ID)]
-
-router = APIRouter(responses={"4XX": {"model": Refusal}, 503: {"model": Refusal}})
-
-
-def create_app(service: Service, names: frozenset[str] | None = frozenset()) -> FastAPI:
+def create_app(
+    service: Service, names: frozenset[str] | None = frozenset(), access: Access | None = None
+) -> FastAPI:
     """The daemon's routes. `names` are the Host names allowed beside loopback's; `None` is all."""
     app = FastAPI(title="gemmtune", version="1", redoc_url=None)
     app.state.service = service
     app.include_router(router)
-    app.add_middleware(Guard, names=names)
+    app.include_router(release_api.router)
+    app.add_middleware(Guard, names=names, access=access or Access())
     app.add_exception_handler(GemmtuneError, _refuse_error)
     app.add_exception_handler(RequestValidationError, _refuse_invalid)
     app.add_exception_handler(400, _refuse_unreadable)
@@ -99,10 +95,10 @@ async def submit_job(
     """Queue a problem, a list of them under `problems`, or a model's `config.json`.
 
     Put it, or a built-in model's name, under `source` to give `tokens`, `tp`, `ep`, `backward`,
-    `dtype`, `load`, `budget` or `name` beside it.
+    `dtype`, `load`, `budget`, `priority` or `name` beside it.
     """
     order = await run_in_threadpool(read_order, body)
-    return await run_in_threadpool(service.submit, order, await _started(service))
+    return await run_in_threadpool(service.submit, order, await started(service))
 
 
 @router.get("/v1/jobs")
@@ -112,14 +108,22 @@ def list_jobs(service: Daemon, limit: Limit = 100, before: Before = None) -> Job
 
 
 @router.get("/v1/jobs/{job}")
-def show_job(service: Daemon, job: Annotated[int, Path(ge=0, le=_MAX_ID)]) -> jobs.JobDetail:
+def show_job(service: Daemon, job: Id) -> jobs.JobDetail:
     """A job's progress, and each task's result so far."""
     return service.job(job)
 
 
+@router.post("/v1/jobs/{job}/cancel")
+def cancel(service: Daemon, job: Id) -> jobs.JobDetail:
+    """Drop what is left of a job. Its trials and winners are kept."""
+    return cancel_job(service.store, job)
+
+
 @router.post("/v1/lookup")
-def lookup(service: Daemon, request: LookupRequest) -> LookupResponse:
+def lookup(service: Daemon, request: LookupRequest, http: Request) -> LookupResponse:
     """The winners that hold on the client's target. A miss says why, and is queued once."""
+    if http.state.right != "write":
+        request = dataclasses.replace(request, queue=False)
     return service.lookup(request)
 
 
@@ -144,7 +148,7 @@ def status(service: Daemon) -> reports.Status:
 @router.post("/v1/explain")
 async def explain(service: Daemon, question: reports.Question) -> list[reports.Explanation]:
     """Why each problem has its winner on the daemon's target, or why it has none."""
-    target = await _started(service)
+    target = await started(service)
     return await run_in_threadpool(reports.explain, service.store, question, target)
 
 
@@ -157,16 +161,6 @@ def health(service: Daemon) -> Health:
 @router.get("/metrics", response_class=Response)
 def metrics(service: Daemon) -> Response:
     return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
-
-
-async def _started(service: Service) -> Target:
-    """Wait for the tuner without holding one of the threads that lookups need."""
-    deadline = time.monotonic() + START_WAIT_S
-    while (target := service.target()) is None:
-        if time.monotonic() > deadline:
-            raise DaemonError("the tuner is still starting: try again later")
-        await asyncio.sleep(0.05)
-    return target
 
 
 async def _refuse_error(request: Request, error: Exception) -> Response:

@@ -1,22 +1,28 @@
 """The command line's client of a daemon."""
 
 import json
+import ssl
 import time
 from typing import Any, Self, TypeVar
 
 import httpx
 
+from gemmtune.core import settings
+from gemmtune.core import snapshot as files
 from gemmtune.core.errors import DaemonError, InputError, first_line
 from gemmtune.core.target import Target
 from gemmtune.core.wire import from_data, to_data
 from gemmtune.daemon.reports import Explanation, Question, Status
+from gemmtune.db.catalog import Promotion
 from gemmtune.db.jobs import JobDetail
+from gemmtune.db.snapshots import Listing, Rollback
+from gemmtune.db.validations import Validation, Workloads
 
 T = TypeVar("T")
 
 _START_S = 150.0
 _PROMPT = httpx.Timeout(15.0, connect=3.0)
-_AFTER_START = httpx.Timeout(_START_S, connect=3.0)  # these routes wait for the tuner to start
+_PATIENT = httpx.Timeout(_START_S, connect=3.0)  # for routes that wait for the tuner, or are large
 
 
 class Client:
@@ -25,7 +31,15 @@ class Client:
     def __init__(self, url: str) -> None:
         base = _parse(url)
         self.name = str(base.copy_with(userinfo=b"")).rstrip("/")
-        self._http = httpx.Client(base_url=base, trust_env=False)
+        token = settings.token()
+        if token and not (token.isascii() and token.isprintable()):
+            raise InputError("GEMMTUNE_TOKEN is not a token: it has characters other than ASCII")
+        self._http = httpx.Client(
+            base_url=base,
+            headers={"authorization": f"Bearer {token}"} if token else None,
+            verify=ssl.create_default_context(),  # the system's authorities, or SSL_CERT_FILE's
+            trust_env=False,
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -57,13 +71,55 @@ class Client:
     def metrics(self) -> str:
         return self._send("/metrics").text
 
+    def cancel(self, job_id: int) -> JobDetail:
+        return self._read(JobDetail, self._send(f"/v1/jobs/{job_id}/cancel", {}))
+
+    def block(self, winner_id: int, reason: str) -> Promotion:
+        return self._read(
+            Promotion, self._send(f"/v1/winners/{winner_id}/block", {"reason": reason})
+        )
+
+    def validate(self, snapshot: str | None, workloads: Workloads | None) -> Validation:
+        body = {"snapshot": snapshot, "workloads": workloads}
+        return self._read(Validation, self._send("/v1/validations", body))
+
+    def validation(self, number: int) -> Validation:
+        return self._read(Validation, self._send(f"/v1/validations/{number}"))
+
+    def snapshots(self) -> list[Listing]:
+        return self._read(list[Listing], self._send("/v1/snapshots"))
+
+    def create_snapshot(self, name: str) -> Listing:
+        return self._read(Listing, self._send("/v1/snapshots", {"name": name}))
+
+    def add_snapshot(self, snapshot: files.Snapshot) -> Listing:
+        return self._read(
+            Listing, self._request("PUT", _path_of(snapshot.name), files.encode(snapshot))
+        )
+
+    def snapshot(self, name: str | None) -> files.Snapshot:
+        response = self._request("GET", "/v1/snapshot" if name is None else _path_of(name))
+        return files.decode(response.content, f"the answer of {self.name}")
+
+    def roll_back(self, name: str) -> Rollback:
+        return self._read(Rollback, self._send(f"{_path_of(name)}/rollback", {}))
+
     def _send(self, path: str, body: Any = None) -> httpx.Response:
+        if body is None:
+            return self._request("GET", path, timeout=_PROMPT)
+        return self._request(
+            "POST", path, json.dumps(body, default=str)
+        )  # YAML and TOML have dates
+
+    def _request(
+        self,
+        method: str,
+        path: str,
+        content: str | bytes | None = None,
+        timeout: httpx.Timeout = _PATIENT,
+    ) -> httpx.Response:
         try:
-            if body is None:
-                response = self._http.get(path, timeout=_PROMPT)
-            else:
-                content = json.dumps(body, default=str)  # YAML and TOML have dates
-                response = self._http.post(path, content=content, timeout=_AFTER_START)
+            response = self._http.request(method, path, content=content, timeout=timeout)
         except httpx.HTTPError as error:
             raise DaemonError(
                 f"no daemon answers at {self.name} ({first_line(error)}): start `gemmtune serve`, "
@@ -82,6 +138,11 @@ class Client:
             raise DaemonError(
                 f"{self.name} is not a gemmtune daemon of this version: {first_line(error)}"
             ) from None
+
+
+def _path_of(snapshot: str) -> str:
+    files.check_name(snapshot)
+    return f"/v1/snapshots/{snapshot}"
 
 
 def _parse(text: str) -> httpx.URL:

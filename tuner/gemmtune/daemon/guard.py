@@ -1,5 +1,6 @@
 """What a request must pass before any route sees it."""
 
+import asyncio
 import ipaddress
 import json
 from urllib.parse import urlsplit
@@ -8,7 +9,14 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gemmtune.daemon.access import Access
+
 MAX_BODY_BYTES = 8 << 20
+MAX_SNAPSHOT_BYTES = 64 << 20
+BODY_WAIT_S = 30.0
+
+_OPEN = "/healthz"  # a load balancer's probe has no token
+_READING_POSTS = ("/v1/lookup", "/v1/explain")
 
 
 def is_loopback(host: str) -> bool:
@@ -25,31 +33,48 @@ def refusal(status: int, cause: str) -> Response:
 
 
 class Guard:
-    """Refuses web pages of other origins, and oversized bodies.
+    """Refuses web pages of other origins, requests with no right, and oversized or slow bodies.
 
     A page can also point its own host name at 127.0.0.1, and so count as the same origin. That is
     why a daemon on loopback answers only to loopback names. Others, such as the name that it was
     started with, are given as `names`; `None` allows all.
     """
 
-    def __init__(self, app: ASGIApp, names: frozenset[str] | None) -> None:
+    def __init__(self, app: ASGIApp, names: frozenset[str] | None, access: Access) -> None:
         self._app = app
+        self._access = access
         self._names = names
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        if cause := self._foreign(headers):
-            return await refusal(403, cause)(scope, receive, send)
-        fits = int(headers.get("content-length", 0)) <= MAX_BODY_BYTES
-        body = await _read_body(receive) if fits else None
-        if body is None:
-            cause = f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB: send less at once"
-            return await refusal(413, cause)(scope, receive, send)
+        if refused := self._refusal(scope, headers):
+            return await refused(scope, receive, send)
+        body = await _body(scope, headers, receive)
+        if isinstance(body, Response):
+            return await body(scope, receive, send)
         # Every body here is JSON, and `curl -d` calls it a form.
         MutableHeaders(scope=scope)["content-type"] = "application/json"
         return await self._app(scope, _replay(body, receive), send)
+
+    def _refusal(self, scope: Scope, headers: Headers) -> Response | None:
+        if cause := self._foreign(headers):
+            return refusal(403, cause)
+        right = self._access.right_of(headers.get("authorization"))
+        scope.setdefault("state", {})["right"] = right
+        if right is None and scope["path"] != _OPEN:
+            how = "wrong" if "authorization" in headers else "missing"
+            response = refusal(
+                401, f"the token is {how}: set GEMMTUNE_TOKEN, or send it as a Bearer token"
+            )
+            for challenge in ("Bearer", 'Basic realm="gemmtune"'):
+                response.headers.append("www-authenticate", challenge)
+            return response
+        reads = scope["method"] in ("GET", "HEAD") or scope["path"] in _READING_POSTS
+        if right != "write" and not reads:
+            return refusal(403, "this request changes something: send the write token")
+        return None
 
     def _foreign(self, headers: Headers) -> str | None:
         host, origin = headers.get("host", ""), headers.get("origin")
@@ -68,13 +93,28 @@ def _host_name(header: str) -> str:
         return ""
 
 
-async def _read_body(receive: Receive) -> bytes | None:
+async def _body(scope: Scope, headers: Headers, receive: Receive) -> bytes | Response:
+    """The body, or the answer that refuses it."""
+    limit = MAX_SNAPSHOT_BYTES if scope["method"] == "PUT" else MAX_BODY_BYTES
+    body = None
+    if int(headers.get("content-length", 0)) <= limit:
+        try:
+            async with asyncio.timeout(BODY_WAIT_S):
+                body = await _read_body(receive, limit)
+        except TimeoutError:
+            return refusal(408, f"the body took over {BODY_WAIT_S:g} s to arrive: send it again")
+    if body is None:
+        return refusal(413, f"the body is over the limit of {limit >> 20} MiB: send less at once")
+    return body
+
+
+async def _read_body(receive: Receive, limit: int) -> bytes | None:
     """The whole body, or `None` as soon as it is over the limit or its sender has gone."""
     body = bytearray()
     while True:
         message = await receive()
         body += message.get("body", b"")
-        if len(body) > MAX_BODY_BYTES or message["type"] == "http.disconnect":
+        if len(body) > limit or message["type"] == "http.disconnect":
             return None
         if not message.get("more_body"):
             return bytes(body)

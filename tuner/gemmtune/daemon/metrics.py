@@ -1,6 +1,7 @@
 """Prometheus metrics. Every label value comes from a fixed set, and none from a request."""
 
 import statistics
+import time
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from gemmtune.core.errors import StoreError
 from gemmtune.core.results import Trial
 from gemmtune.core.target import Target
 from gemmtune.core.wire import LookupResponse
-from gemmtune.db import catalog, jobs
+from gemmtune.db import catalog, clock, jobs, upgrades, validations
 from gemmtune.db.database import Database
 
 _LATENCY_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.5, 1, 5)
@@ -57,13 +58,14 @@ class _Gauges(Collector):
     def __init__(self, database: Database, target: Callable[[], Target | None]) -> None:
         self._database = database
         self._target = target
+        self._described: tuple[object, list[Metric]] = None, []
 
     def collect(self) -> Iterator[Metric]:
         target = self._target()
         if target:
             yield _target_info(target)
         try:
-            stored = [*self._queue(), *(self._winners(target) if target else ())]
+            stored = [*self._queue(), *self._checks(), *(self._winners(target) if target else ())]
         except StoreError:
             stored = []  # the counters are still worth a scrape
         yield _gauge("database_up", "Whether the database can be read.", bool(stored))
@@ -73,9 +75,34 @@ class _Gauges(Collector):
         counts = jobs.task_counts(self._database)
         depth = sum(counts[state] for state in jobs.UNFINISHED)
         yield _gauge("queue_depth", "Tasks that are queued or running.", depth)
+        oldest = jobs.oldest_waiting(self._database)
+        age_s = max(time.time() - oldest, 0.0) if oldest else 0.0
+        yield _gauge("queue_age_seconds", "How long the oldest queued task has waited.", age_s)
         yield _labelled("jobs", "Jobs in the database.", "state", jobs.job_counts(self._database))
 
-    def _winners(self, target: Target) -> Iterator[Metric]:
+    def _checks(self) -> Iterator[Metric]:
+        slower = len(upgrades.regressions(self._database))
+        yield _gauge("regressions", "Winners that a recheck found slower than at first.", slower)
+        counts = validations.counts(self._database)
+        yield _labelled("validations", "Validations in the database.", "state", counts)
+        if (last := validations.last_finished(self._database)) and last.finished_at:
+            passed = last.state == "passed"
+            yield _gauge("validation_passed", "Whether the latest validation passed.", passed)
+            yield _gauge("validation_timestamp_seconds", "When it ended.", last.finished_at)
+            if last.verdict and (speedup := last.verdict.step_speedup):
+                yield _gauge("validation_step_speedup", "Its steps' speed-up over torch.", speedup)
+
+    def _winners(self, target: Target) -> list[Metric]:
+        """These take a pass over all the winners, so they are kept until one changes."""
+        with self._database.read() as connection:
+            moment = clock.stamp(connection), target
+        if self._described[0] != moment:
+            self._described = moment, list(self._describe_winners(target))
+        return self._described[1]
+
+    def _describe_winners(self, target: Target) -> Iterator[Metric]:
+        stale = upgrades.count_stale(self._database, target)
+        yield _gauge("stale_winners", "Winners that an upgrade has voided.", stale)
         times = catalog.winner_times(self._database, target)
         families = Tally(kernel.partition(".")[0] for kernel, _, _ in times)
         counts = {family: families[family] for family in target.families}

@@ -7,6 +7,7 @@ from typing import Any
 
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Task
+from gemmtune.db.queue import MAX_PRIORITY
 from gemmtune.workloads.fields import shown, suggestion, with_folded_keys
 from gemmtune.workloads.sources import PlanOptions, plan
 
@@ -14,7 +15,7 @@ PROBLEM_BUDGET_S = 10.0
 MAX_BUDGET_S = 7 * 24 * 3600
 MAX_NAME = 200
 
-_KEYS = ("source", "name", "budget", "tokens", "tp", "ep", "backward", "dtype", "load")
+_KEYS = ("source", "name", "budget", "priority", "tokens", "tp", "ep", "backward", "dtype", "load")
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,17 @@ class Order:
     name: str
     tasks: tuple[Task, ...]
     budget_s: float | None
+    priority: int = 0
 
 
-def order_body(name: str, document: Any, options: PlanOptions, budget_s: float | None) -> Any:
+def order_body(
+    name: str, document: Any, options: PlanOptions, budget_s: float | None, priority: int = 0
+) -> Any:
     """The request that `read_order` turns back into these."""
     fields = dataclasses.asdict(options)
     fields["load"] = fields.pop("loads") or None
-    return {"source": document, "name": name, "budget": checked_budget(budget_s), **fields}
+    fields |= {"budget": checked_budget(budget_s), "priority": priority}
+    return {"source": document, "name": name, **fields}
 
 
 def read_order(body: Any) -> Order:
@@ -43,16 +48,16 @@ def read_order(body: Any) -> Order:
     name = fields.get("name", source if isinstance(source, str) else "request")
     if not isinstance(name, str):
         raise InputError(f"name is {shown(name)}: give a string")
-    return Order(name[:MAX_NAME], tasks, budget_s)
+    return Order(name[:MAX_NAME], tasks, budget_s, _priority(fields.get("priority")))
 
 
 def _fields(body: Any) -> dict[str, Any]:
     if not isinstance(body, dict):
         return {"source": body}
     if body.get("source") is None:
-        # No document has a budget of its own, so this one key needs no `source` around the rest.
-        document = {key: value for key, value in body.items() if key != "budget"}
-        return {"source": document, "budget": body.get("budget")}
+        # No document has these keys of its own, so they need no `source` around the rest.
+        own = {key: body.get(key) for key in ("budget", "priority")}
+        return {"source": {key: value for key, value in body.items() if key not in own}, **own}
     fields = with_folded_keys(body)
     for key in fields:
         if key not in _KEYS:
@@ -76,6 +81,19 @@ def checked_budget(value: object) -> float | None:
             f"budget is {shown(value)}: give seconds, above 0 and up to {MAX_BUDGET_S}"
         )
     return float(value)
+
+
+def _priority(value: object) -> int:
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            value = int(value)
+    if value is None:
+        return 0
+    if isinstance(value, bool) or not isinstance(value, int) or abs(value) > MAX_PRIORITY:
+        raise InputError(
+            f"priority is {shown(value)}: give an integer from -{MAX_PRIORITY} to {MAX_PRIORITY}"
+        )
+    return value
 
 
 def _options(fields: dict[str, Any]) -> PlanOptions:

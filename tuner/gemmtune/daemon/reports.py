@@ -13,7 +13,7 @@ from gemmtune.core.results import Candidate, Trial, Winner
 from gemmtune.core.target import Target
 from gemmtune.core.wire import LookupRequest, Query
 from gemmtune.daemon.shrink import shrink
-from gemmtune.db import catalog, jobs
+from gemmtune.db import catalog, demand, jobs, upgrades, validations
 from gemmtune.db.jobs import Job, State
 from gemmtune.db.store import Store
 
@@ -33,6 +33,8 @@ class Status:
     jobs: tuple[Job, ...]
     targets: tuple[catalog.KnownTarget, ...]
     winners: tuple[catalog.Promotion, ...]
+    regressions: tuple[upgrades.Regression, ...]
+    validation: validations.Validation | None
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Explanation:
     history: tuple[catalog.Promotion, ...]
     loads: tuple[Load, ...]
     trials: int
+    traffic: tuple[demand.Demand, ...]
 
 
 def status(store: Store, target: Target | None = None) -> Status:
@@ -89,6 +92,8 @@ def status(store: Store, target: Target | None = None) -> Status:
         tuple(jobs.recent_jobs(database, STATUS_JOBS)),
         tuple(catalog.known_targets(database)),
         tuple(catalog.current_winners(database, STATUS_WINNERS)),
+        tuple(upgrades.regressions(database)[:STATUS_WINNERS]),
+        next(iter(validations.recent(database, 1)), None),
     )
 
 
@@ -115,7 +120,7 @@ def _explain(
 ) -> Explanation:
     history = tuple(catalog.history(store.database, problem))
     held = store.winner(problem, target)
-    winner = held or (history[0].winner if history else None)
+    winner = held or next((p.winner for p in history if p.retraction is None), None)
     trials = store.trials(problem, winner.target if winner and not held else target)
     failures = {
         trial.candidate: Failure(trial.candidate, trial.outcome, trial.error)
@@ -138,6 +143,7 @@ def _explain(
         history=history,
         loads=tuple({trial.load.key: trial.load for trial in trials}.values()),
         trials=len(trials),
+        traffic=tuple(demand.observed(store.database, problem)),
     )
 
 

@@ -17,6 +17,9 @@ from gemmtune.core.errors import GemmtuneError, InputError, StoreError, first_li
 from gemmtune.core.results import Trial, Winner
 from gemmtune.core.target import Target
 from gemmtune.daemon.metrics import Metrics
+from gemmtune.daemon.validation import runner
+from gemmtune.daemon.validation.launch import Launcher
+from gemmtune.db import validations
 from gemmtune.db.queue import LEASE_S, Claim, Queue
 from gemmtune.db.store import Store
 from gemmtune.search.record import UnavailableError
@@ -32,8 +35,13 @@ SIGNAL_GRACE_S = 0.5
 LEAST_BUDGET_S = 0.1  # a job that has run over still gets its baselines verified and timed
 
 OpenTuner = Callable[[Store, Callable[[Trial], None]], "Tuner"]
+FindLauncher = Callable[["Tuner"], Launcher | None]
 
 log = logging.getLogger(__name__)
+
+
+def worker_name() -> str:
+    return f"{socket.gethostname()[:40]}:{os.getpid()}:{secrets.token_hex(4)}"
 
 
 def check_device(device: str) -> None:
@@ -58,6 +66,7 @@ class _Attempt:
     claim: Claim
     started: float = dataclasses.field(default_factory=time.monotonic)
     trials: int = 0
+    stop: threading.Event = dataclasses.field(default_factory=threading.Event)
 
     def elapsed_s(self) -> float:
         return time.monotonic() - self.started
@@ -71,7 +80,7 @@ class Scheduler:
     """Tunes the queue's tasks in order. With `reserved`, only those kept for its `worker` name.
 
     `target` is `None` while the tuner starts. If it cannot, `failure` says why. No task is taken
-    unless the tuner is `available`.
+    unless the tuner is `available`. If it has a launcher, validations go before tasks.
     """
 
     def __init__(
@@ -82,8 +91,9 @@ class Scheduler:
         *,
         reserved: bool,
         available: Callable[[], bool] = lambda: True,
+        find_launcher: FindLauncher = lambda tuner: None,
     ) -> None:
-        self.worker = f"{socket.gethostname()[:40]}:{os.getpid()}:{secrets.token_hex(4)}"
+        self.worker = worker_name()
         self.target: Target | None = None
         self.failure: GemmtuneError | None = None
         self._store = store
@@ -92,6 +102,7 @@ class Scheduler:
         self._metrics = metrics
         self._reserved = reserved
         self._available = available
+        self._find_launcher = find_launcher
         self._attempt: _Attempt | None = None
         self._quiet_until = 0.0
         self._stop, self._wake, self._ended = (threading.Event() for _ in range(3))
@@ -107,6 +118,8 @@ class Scheduler:
     def interrupt(self) -> None:
         """Take no more tasks, and abandon the running one after its trial."""
         self._stop.set()
+        if attempt := self._attempt:
+            attempt.stop.set()
 
     def stop(self) -> None:
         """Interrupt the running task, put it back in the queue, and wait for the tuner to close."""
@@ -133,7 +146,7 @@ class Scheduler:
         while not self._stop.is_set():
             self._wake.clear()
             try:
-                worked = self._available() and self._take_one(tuner)
+                worked = self._available() and (self._validate(tuner) or self._take_one(tuner))
             except StoreError as error:
                 if self._reserved:
                     raise
@@ -148,29 +161,56 @@ class Scheduler:
             if not self._stop.is_set():
                 self._wake.wait(POLL_S)
 
+    def _validate(self, tuner: Tuner) -> bool:
+        launcher = self._find_launcher(tuner)
+        claimed = launcher and validations.claim(
+            self._store.database, self.worker, tuner.target.device
+        )
+        if not launcher or not claimed:
+            return False
+        tuner.release()  # the ranks need the GPU's memory
+        runner.run(self._store, claimed, self.worker, tuner.target, launcher, self._stop)
+        return True
+
     def _take_one(self, tuner: Tuner) -> bool:
         claim = self._queue.claim(self.worker, tuner.target.device, reserved=self._reserved)
         if claim is None:
             return False
         self._attempt = attempt = _Attempt(claim)
         try:
-            winner, error = self._tune(tuner, claim)
+            if self._stop.is_set():
+                attempt.stop.set()
+            winner, error = self._tune(tuner, claim, attempt.stop)
             self._record(attempt.progress(), winner, error)
         except UnavailableError:
             self._persist(lambda: self._queue.put_back(attempt.progress()))
+        except StoreError as failure:
+            if not self._reserved and not self._writable():  # so it is not this task's doing
+                self._complain(failure)
+                self._persist(lambda: self._queue.put_back(attempt.progress()))
+            raise
         finally:
             self._metrics.tuning_seconds.inc(attempt.elapsed_s())
             self._attempt = None
         return True
 
-    def _tune(self, tuner: Tuner, claim: Claim) -> tuple[Winner | None, str | None]:
+    def _writable(self) -> bool:
+        try:
+            self._queue.renew(self.worker, self._attempt.progress() if self._attempt else None)
+        except StoreError:
+            return False
+        return True
+
+    def _tune(
+        self, tuner: Tuner, claim: Claim, stop: threading.Event
+    ) -> tuple[Winner | None, str | None]:
         target = tuner.target
         try:
             ahead = self._queue.upcoming(
                 self.worker, target.device, PREFETCH, reserved=self._reserved
             )
             tuner.prefetch([claim.task, *ahead])
-            result = tuner.tune(claim.task, max(claim.budget_s, LEAST_BUDGET_S), self._stop)
+            result = tuner.tune(claim.task, max(claim.budget_s, LEAST_BUDGET_S), stop)
         except StoreError:
             raise  # the task comes back when its lease runs out
         except GemmtuneError as error:
@@ -190,7 +230,14 @@ class Scheduler:
             return
         self._persist(lambda: self._queue.finish(claim, winner, error))
         outcome = winner.candidate.describe() if winner else f"failed: {error!r}"
-        log.info("%s: %s", claim.task.problem.site.describe(claim.task.problem.bucket), outcome)
+        problem = claim.task.problem
+        fields = {
+            "event": "task_ended",
+            "job": claim.job,
+            "problem": problem.key,
+            "trials": claim.trials,
+        }
+        log.info("%s: %s", problem.site.describe(problem.bucket), outcome, extra=fields)
 
     def _persist(self, write: Callable[[], None]) -> None:
         """Wait out a database that is away. Someone at a command line is told instead."""
@@ -206,7 +253,7 @@ class Scheduler:
         """Log a database error, but not every second."""
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + COMPLAINT_GAP_S
-            log.warning("%s; trying again", error)
+            log.warning("%s; trying again", error, extra={"event": "database_failed"})
 
     def _count_trial(self, trial: Trial) -> None:
         self._metrics.count_trial(trial)
@@ -217,7 +264,9 @@ class Scheduler:
         while not self._ended.wait(LEASE_S / 10):
             attempt = self._attempt
             try:
-                if attempt or self._reserved:
-                    self._queue.renew(self.worker, attempt.progress() if attempt else None)
+                if attempt and not self._queue.renew(self.worker, attempt.progress()):
+                    attempt.stop.set()  # it was cancelled, or is another worker's by now
+                elif not attempt and self._reserved:
+                    self._queue.renew(self.worker, None)
             except StoreError as error:
                 self._complain(error)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import uvicorn
 
 from gemmtune.core.errors import InputError, first_line
+from gemmtune.daemon.access import Access
 from gemmtune.daemon.api import create_app
 from gemmtune.daemon.guard import is_loopback
 from gemmtune.daemon.service import Service
@@ -17,10 +18,15 @@ DRAIN_S = 5
 log = logging.getLogger(__name__)
 
 
-def listen(host: str, port: int) -> socket.socket:
-    """A listening socket. Port 0 takes a free one."""
+def listen(host: str, port: int, access: Access | None = None) -> socket.socket:
+    """A listening socket. Port 0 takes a free one. Off loopback, `access` must have a token."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if not is_loopback(str(address[0])) and not (access and access.has_token):
+            raise InputError(
+                f"{host} is not loopback, so the daemon needs a token: set GEMMTUNE_WRITE_TOKEN, "
+                "or give --write-token-file"
+            )
         # asyncio turns Nagle's algorithm off only on sockets that name their protocol. Left on, it
         # holds each answer's body back for 40 ms.
         listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -39,29 +45,28 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, scheme: str = "http") -> str:
     address, port = listener.getsockname()[:2]
-    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+    return f"{scheme}://[{address}]:{port}" if ":" in address else f"{scheme}://{address}:{port}"
 
 
-def allowed_names(host: str, address: str) -> frozenset[str] | None:
-    """The guard's `names` for a daemon that was asked for `host` and is bound to `address`."""
-    if is_loopback(address):
-        return frozenset({host.lower()})
-    log.warning(
-        "%s is not loopback, and there is no authentication: anyone who reaches the port can "
-        "queue work and read results",
-        address,
-    )
-    return None
+def allowed_names(host: str, access: Access) -> frozenset[str] | None:
+    """The guard's `names`. A page that borrows a name has no token, so then any will do."""
+    return None if access.has_token else frozenset({host.lower()})
 
 
 class Server(uvicorn.Server):
     """Serves a service, and ends with the error of its tuner if that fails."""
 
-    def __init__(self, service: Service, names: frozenset[str] | None) -> None:
+    def __init__(
+        self, service: Service, names: frozenset[str] | None, access: Access | None = None
+    ) -> None:
+        certificate, key = access.tls if access and access.tls else (None, None)
         config = uvicorn.Config(
-            create_app(service, names),
+            create_app(service, names, access),
+            ssl_certfile=certificate,
+            ssl_keyfile=key,
+            backlog=socket.SOMAXCONN,
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -79,13 +84,24 @@ class Server(uvicorn.Server):
 
 
 def serve(
-    service: Service, host: str, listener: socket.socket, announce: Callable[[str], None]
+    service: Service,
+    host: str,
+    listener: socket.socket,
+    access: Access,
+    announce: Callable[[str], None],
 ) -> None:
     """Run until SIGTERM or SIGINT. The running task goes back to the queue."""
-    server = Server(service, allowed_names(host, listener.getsockname()[0]))
+    server = Server(service, allowed_names(host, access), access)
+    url = url_of(listener, "https" if access.tls else "http")
+    if not access.tls and not is_loopback(listener.getsockname()[0]):
+        log.warning(
+            "there is no TLS, so tokens cross the network in the clear", extra={"event": "no_tls"}
+        )
     # uvicorn raises the signal again as it ends, which must not cut the scheduler's stop short.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
     with service:
-        announce(url_of(listener))
+        announce(url)
+        log.info("listening", extra={"event": "started", "url": url})
         server.run([listener])
+    log.info("drained", extra={"event": "stopped"})

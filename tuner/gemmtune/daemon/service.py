@@ -1,28 +1,44 @@
 """The daemon without its HTTP: a store, a queue and a scheduler. `gemmtune tune` runs one too."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
-from gemmtune.core.errors import DaemonError
+from gemmtune.core.errors import InputError, NotFoundError, QueueFullError
 from gemmtune.core.target import Target
 from gemmtune.core.wire import LookupRequest, LookupResponse
 from gemmtune.daemon.fleet.fleet import Fleet, Layout
+from gemmtune.daemon.fleet.local import LocalDevice
 from gemmtune.daemon.fleet.routing import RoutedMisses
-from gemmtune.daemon.fleet.station import WorkerState
+from gemmtune.daemon.fleet.station import Station, WorkerState
 from gemmtune.daemon.metrics import Metrics
 from gemmtune.daemon.misses import Misses
 from gemmtune.daemon.orders import PROBLEM_BUDGET_S, Order
+from gemmtune.daemon.policy import Policy
 from gemmtune.daemon.scheduler import OpenTuner, Scheduler
 from gemmtune.daemon.shrink import shrink_all
+from gemmtune.daemon.upkeep import Upkeep
+from gemmtune.daemon.validation.launch import Launcher
+from gemmtune.daemon.validation.workloads import checked_workloads
+from gemmtune.db import validations
 from gemmtune.db.jobs import JobDetail, job_detail
-from gemmtune.db.queue import NewJob, Queue, QueueFullError
+from gemmtune.db.queue import NewJob, Queue
 from gemmtune.db.store import Store
 
 
-class UnknownJobError(DaemonError):
-    """No job has this id."""
+def find_job(store: Store, job_id: int) -> JobDetail:
+    detail = job_detail(store.database, job_id)
+    if detail is None:
+        raise NotFoundError(f"there is no job {job_id}: `gemmtune status` lists the newest")
+    return detail
+
+
+def cancel_job(store: Store, job_id: int) -> JobDetail:
+    """Drop a job's unfinished tasks. One that is running stops when its lease is next renewed."""
+    Queue(store.database).cancel(job_id, "on request")
+    return find_job(store, job_id)
 
 
 class Service:
@@ -32,11 +48,32 @@ class Service:
     database, and cancels what is left of them when it closes.
     """
 
-    def __init__(self, store: Store, where: Layout | OpenTuner, *, local: bool = False) -> None:
-        def scheduler(tuner: OpenTuner, available: Callable[[], bool] = lambda: True) -> Scheduler:
-            return Scheduler(store, tuner, self.metrics, reserved=local, available=available)
+    def __init__(
+        self,
+        store: Store,
+        where: Layout | OpenTuner,
+        policy: Policy | None = None,
+        *,
+        local: bool = False,
+    ) -> None:
+        def launcher(tuner: Any) -> Launcher | None:
+            if not isinstance(tuner, Station):
+                return None if local else Launcher.on("auto", tuner.target)
+            assert isinstance(where, Layout)
+            here = isinstance(tuner.place, LocalDevice)
+            return Launcher.on(tuner.place.name, tuner.target, where.pythons[0]) if here else None
 
-        self.store = store
+        def scheduler(tuner: OpenTuner, available: Callable[[], bool] = lambda: True) -> Scheduler:
+            return Scheduler(
+                store,
+                tuner,
+                self.metrics,
+                reserved=local,
+                available=available,
+                find_launcher=launcher,
+            )
+
+        self.store, self.policy = store, policy or Policy()
         self.metrics = Metrics(store.database, lambda: self._scheduler.target)
         self._queue = Queue(store.database)
         self._misses: Misses | RoutedMisses = Misses(self._queue)
@@ -46,15 +83,20 @@ class Service:
             self._misses = RoutedMisses(lambda: Misses(self._queue), self._scheduler.targets)
         else:
             self._scheduler = scheduler(where)
+        self._upkeep = Upkeep(store.database, self.policy, self.targets, self._scheduler.wake)
         self._local = local
         self._local_jobs: list[int] = []
 
     def __enter__(self) -> Self:
         self._scheduler.start(self._misses.set_target)
+        if not self._local:
+            self._upkeep.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._scheduler.stop()
+        if not self._local:
+            self._upkeep.stop()
         for job in self._local_jobs:
             self._queue.cancel(job, "interrupted")
 
@@ -67,6 +109,12 @@ class Service:
         if self._scheduler.failure:
             raise self._scheduler.failure
         return self._scheduler.target
+
+    def targets(self) -> list[Target]:
+        """Every target that is tuned for. There is none while the tuner starts."""
+        if (target := self._scheduler.target) is None:
+            return []
+        return self._scheduler.targets() if isinstance(self._scheduler, Fleet) else [target]
 
     def workers(self) -> tuple[WorkerState, ...]:
         """What each of a fleet's devices is doing, and why if it is paused or lost."""
@@ -91,6 +139,7 @@ class Service:
             tasks,
             order.budget_s or PROBLEM_BUDGET_S * len(tasks),
             shrunk=not {task.problem for task in order.tasks} <= {task.problem for task in tasks},
+            priority=order.priority,
         )
         job_id = self._queue.submit(job, self._scheduler.worker if self._local else None)
         if self._local:
@@ -99,17 +148,48 @@ class Service:
         return self.job(job_id)
 
     def job(self, job_id: int) -> JobDetail:
-        detail = job_detail(self.store.database, job_id)
-        if detail is None:
-            raise UnknownJobError(f"there is no job {job_id}: GET /v1/jobs lists them")
-        return detail
+        return find_job(self.store, job_id)
+
+    def validate(
+        self, snapshot: str | None, workloads: object, target: Target
+    ) -> validations.Validation:
+        if not self.policy.workloads:
+            raise InputError(
+                "this daemon's GPUs are on other machines: run `gemmtune snapshot validate --db` "
+                "on one of them"
+            )
+        chosen = self.policy.workloads if workloads is None else checked_workloads(workloads)
+        number = validations.submit(self.store.database, target.device, "request", chosen, snapshot)
+        self._scheduler.wake()
+        return validations.show(self.store.database, number)
 
     def lookup(self, request: LookupRequest) -> LookupResponse:
         started = time.perf_counter()
-        response = self.store.lookup(request)
-        if request.queue:
-            response = self._misses.queue(request, response)
-        if any(answer.job for answer in response.answers):
-            self._scheduler.wake()
+        response = self.store.lookup(request, validated=self.policy.validated_only)
+        if request.queue and (missed := self._untuned(request, response)):
+            response = self._queue_misses(request, response, missed)
         self.metrics.count_lookup(response, time.perf_counter() - started)
         return response
+
+    def _untuned(self, request: LookupRequest, response: LookupResponse) -> list[int]:
+        """The places of the misses, but for those whose winner is only being held back."""
+        missed = [index for index, answer in enumerate(response.answers) if not answer.hit]
+        if not missed or (request.stamp is None and not self.policy.validated_only):
+            return missed
+        again = LookupRequest(request.target, tuple(request.queries[index] for index in missed))
+        answers = self.store.lookup(again).answers
+        return [index for index, answer in zip(missed, answers, strict=True) if not answer.hit]
+
+    def _queue_misses(
+        self, request: LookupRequest, response: LookupResponse, missed: list[int]
+    ) -> LookupResponse:
+        answers = list(response.answers)
+        queued = self._misses.queue(
+            LookupRequest(request.target, tuple(request.queries[index] for index in missed)),
+            LookupResponse(tuple(answers[index] for index in missed)),
+        )
+        for index, answer in zip(missed, queued.answers, strict=True):
+            answers[index] = answer
+        if any(answer.job for answer in queued.answers):
+            self._scheduler.wake()
+        return dataclasses.replace(response, answers=tuple(answers))

@@ -1,0 +1,82 @@
+"""Settings for `gemmtune serve`: each flag can also come from the environment or a TOML file."""
+
+import json
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from gemmtune.core.errors import InputError, first_line
+
+# Kubernetes sets GEMMTUNE_PORT to a URL in every pod beside a service called gemmtune.
+PREFIX = "GEMMTUNE_SERVE_"
+MAX_BYTES = 1 << 20
+
+_OWN_VARIABLES = {"db": "GEMMTUNE_DB"}
+_FLAGS_ONLY = ("config", "json", "help")
+
+
+def apply(context: typer.Context, path: Path | None) -> Path | None:
+    """Make the file's settings, and over them the environment's, the defaults of the flags."""
+    from gemmtune.workloads.fields import shown, suggestion
+
+    options: dict[str, Any] = {
+        o.opts[0].lstrip("-").replace("-", "_"): o for o in context.command.params
+    }
+    options = {key: option for key, option in options.items() if key not in _FLAGS_ONLY}
+    given = {}
+    for key, value in (_read(path) if path else {}).items():
+        if (folded := key.lower().replace("-", "_")) not in options:
+            raise InputError(f"{path} has no setting {shown(key)}: {suggestion(key, [*options])}")
+        given[folded] = value, f"{key} in {path}"
+    for key in options:
+        name = _OWN_VARIABLES.get(key, PREFIX + key.upper())
+        if text := os.environ.get(name, "").strip():
+            given[key] = _listed(text, name) if options[key].multiple else text, name
+    context.default_map = {
+        str(options[key].name): _checked(context, options[key], value, source)
+        for key, (value, source) in given.items()
+    }
+    return path
+
+
+def _listed(text: str, name: str) -> Any:
+    """A variable's several values, with commas between them or as JSON."""
+    try:
+        return json.loads(text) if text[0] in "[{" else [part.strip() for part in text.split(",")]
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not JSON: {first_line(error)}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.expanduser().open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise InputError(f"it is over {MAX_BYTES >> 20} MiB")
+        wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+        return tomllib.loads(content.decode("utf-16" if wide else "utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read the settings {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"the settings {path} are not TOML: {first_line(error)}") from None
+
+
+def _checked(context: typer.Context, option: Any, value: Any, source: str) -> Any:
+    """The value as the flag's own text, so that it is read and checked just as that would be."""
+
+    def text(item: Any) -> str:
+        return item if isinstance(item, str) else json.dumps(item, default=str)
+
+    many = option.multiple
+    items = value if isinstance(value, list) else [value]
+    if not many and isinstance(value, list | dict):
+        raise InputError(f"{source} has several values: give one")
+    texts = [text(item) for item in items] if many else text(value)
+    try:
+        option.type_cast_value(context, texts)
+    except typer.BadParameter as error:
+        raise InputError(f"{source}: {error.message}") from None
+    return texts

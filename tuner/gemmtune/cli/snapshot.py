@@ -1,0 +1,298 @@
+"""`gemmtune snapshot`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from gemmtune.cli import cells
+from gemmtune.cli.output import (
+    DbOption,
+    DeviceOption,
+    JsonOption,
+    UrlOption,
+    print_json,
+    print_line,
+    print_note,
+    print_table,
+)
+from gemmtune.cli.place import daemon_url, existing, local_target, stored
+from gemmtune.core import settings
+from gemmtune.core.errors import InputError
+
+if TYPE_CHECKING:
+    from gemmtune.core.results import Winner
+    from gemmtune.core.snapshot import Snapshot
+    from gemmtune.daemon.client import Client
+    from gemmtune.daemon.snapshots import Shelf
+    from gemmtune.db.snapshots import Listing
+    from gemmtune.db.validations import Validation, Workloads
+
+app = typer.Typer(help="Name a set of winners, pin it, or go back to it.", rich_markup_mode=None)
+
+NameArgument = Annotated[str, typer.Argument(metavar="NAME")]
+WorkloadOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="moe|cp|JSON", help="A workload to validate with. Repeatable. Default: both."
+    ),
+]
+
+
+@app.command()
+def create(
+    name: NameArgument, url: UrlOption = None, db: DbOption = None, as_json: JsonOption = False
+) -> None:
+    """Name the winners as they are now. GEMMTUNE_SNAPSHOT=NAME then pins them on this machine."""
+    from gemmtune.core import snapshot as files
+
+    path = files.path_of(name, db)
+    with _shelf(url, db, "create") as shelf:
+        if os.path.lexists(path) and all(known.name != name for known in shelf.snapshots()):
+            raise InputError(f"{path} is another database's: move it away, or choose another name")
+        listing = shelf.create_snapshot(name)
+        files.write(shelf.snapshot(name), path)
+    _print_kept(listing, path, as_json)
+
+
+@app.command("list")
+def list_(url: UrlOption = None, db: DbOption = None, as_json: JsonOption = False) -> None:
+    """List the snapshots, newest first."""
+    with _shelf(url, db, "read") as shelf:
+        listings = shelf.snapshots()
+    if as_json:
+        print_json([vars(listing) for listing in listings])
+    elif listings:
+        rows = [
+            (
+                s.name,
+                s.winners,
+                "yes" if s.validated else "no",
+                cells.moment(s.created_at),
+                s.digest[: cells.KEY_DIGITS],
+            )
+            for s in listings
+        ]
+        print_table(("snapshot", "winners", "validated", "created", "digest"), rows)
+    else:
+        print_line("No snapshots yet: `gemmtune snapshot create NAME` makes one.")
+
+
+@app.command()
+def diff(
+    before: Annotated[str, typer.Argument(metavar="NAME|FILE")],
+    after: Annotated[
+        str | None, typer.Argument(metavar="[NAME|FILE]", help="Default: the winners now.")
+    ] = None,
+    url: UrlOption = None,
+    db: DbOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show the problems whose kernels differ."""
+    from gemmtune.core import snapshot as files
+    from gemmtune.core.wire import to_data
+    from gemmtune.daemon import snapshots
+
+    def side(name: str | None) -> Snapshot:
+        if name is not None and (os.path.isfile(name) or os.sep in name):
+            return files.read(Path(name))
+        with _shelf(url, db, "read") as shelf:
+            return shelf.snapshot(name)
+
+    changes = snapshots.diff(side(before), side(after))
+    if as_json:
+        print_json([to_data(change) for change in changes])
+    elif changes:
+        rows = [
+            (
+                cells.shape(either.problem),
+                either.target.device.name,
+                *_side(c.before),
+                *_side(c.after),
+            )
+            for c in changes
+            if (either := c.before or c.after)
+        ]
+        print_table(("problem", "device", before, "us", after or "now", "us"), rows)
+    else:
+        print_line("No difference.")
+
+
+@app.command()
+def export(
+    name: NameArgument,
+    file: Annotated[
+        Path | None,
+        typer.Argument(metavar="[FILE]", help="Default: where GEMMTUNE_SNAPSHOT=NAME looks."),
+    ] = None,
+    url: UrlOption = None,
+    db: DbOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a snapshot as one file, which a job can pin with no daemon and no database."""
+    from gemmtune.core import snapshot as files
+
+    path = file or files.path_of(name, db)
+    path = path / f"{name}.json" if os.path.isdir(path) else path
+    with _shelf(url, db, "read") as shelf:
+        files.write(shelf.snapshot(name), path)
+        listing = next(known for known in shelf.snapshots() if known.name == name)
+    _print_kept(listing, path, as_json)
+
+
+@app.command("import")
+def import_(
+    file: Annotated[Path, typer.Argument(metavar="FILE")],
+    name: Annotated[str | None, typer.Option(help="Default: the name in the file.")] = None,
+    url: UrlOption = None,
+    db: DbOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Keep an exported snapshot. Its winners are served only after `rollback`."""
+    from gemmtune.core import snapshot as files
+
+    snapshot = files.read(file)
+    snapshot = dataclasses.replace(snapshot, name=name or snapshot.name)
+    path = files.path_of(snapshot.name, db)
+    files.check_free(snapshot, path)
+    with _shelf(url, db, "create") as shelf:
+        listing = shelf.add_snapshot(snapshot)
+    files.write(snapshot, path)
+    _print_kept(listing, path, as_json)
+
+
+@app.command()
+def rollback(
+    name: NameArgument, url: UrlOption = None, db: DbOption = None, as_json: JsonOption = False
+) -> None:
+    """Serve a snapshot's winners and no others. Jobs switch at their next refresh."""
+    with _shelf(url, db, "write") as shelf:
+        done = shelf.roll_back(name)
+    if as_json:
+        print_json(vars(done))
+    else:
+        counts = ", ".join(f"{count} {what}" for what, count in vars(done).items())
+        print_line(f"Rolled back to {name}. Winners: {counts}.")
+
+
+@app.command()
+def validate(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="Default: the winners now.")
+    ] = None,
+    workload: WorkloadOption = None,
+    url: UrlOption = None,
+    db: DbOption = None,
+    device: DeviceOption = "auto",
+    as_json: JsonOption = False,
+) -> int:
+    """Run whole workloads on a snapshot. Mark it if they pass, or block the winner at fault."""
+    from gemmtune.core.wire import to_data
+
+    workloads = workloads_of(workload) if workload else None
+    if address := daemon_url(url, db, device):
+        validation = _validate_on(address, name, workloads)
+    else:
+        validation = _validate_here(db, device, name, workloads)
+    if as_json:
+        print_json(to_data(validation))
+    else:
+        print_line(cells.validation(validation))
+        for winner in validation.verdict.blocked if validation.verdict else ():
+            print_line(f"Blocked {winner.candidate.describe()} on {cells.shape(winner.problem)}.")
+    return 0 if validation.state == "passed" else 1
+
+
+def workloads_of(texts: list[str]) -> Workloads:
+    """The workloads that flags name, or give as JSON."""
+    import json
+
+    from gemmtune.daemon.validation.workloads import checked_workloads
+
+    try:
+        entries = [json.loads(text) if text.lstrip().startswith("{") else text for text in texts]
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"a workload is not JSON: {error}") from None
+    return checked_workloads(entries)
+
+
+def _validate_on(address: str, name: str | None, workloads: Workloads | None) -> Validation:
+    from gemmtune.daemon.client import Client
+
+    with Client(address) as client:
+        validation = client.validate(name, workloads)
+        print_note(f"Validation {validation.id} is queued, and goes on if this is interrupted.")
+        while validation.finished_at is None:
+            time.sleep(0.5)
+            validation = client.validation(validation.id)
+    return validation
+
+
+def _validate_here(
+    db: str | None, device: str, name: str | None, workloads: Workloads | None
+) -> Validation:
+    import threading
+
+    from gemmtune.daemon.scheduler import worker_name
+    from gemmtune.daemon.validation import runner
+    from gemmtune.daemon.validation.launch import Launcher
+    from gemmtune.daemon.validation.workloads import DEFAULT_WORKLOADS
+    from gemmtune.db import validations
+
+    with existing(db) as store:
+        database, target, worker = store.database, local_target(device), worker_name()
+        number = validations.submit(
+            database, target.device, "local", workloads or DEFAULT_WORKLOADS, name, worker
+        )
+        if claimed := validations.claim(database, worker, target.device, only=number):
+            try:
+                runner.run(
+                    store, claimed, worker, target, Launcher.on(device, target), threading.Event()
+                )
+            except KeyboardInterrupt:
+                validations.finish(
+                    database, number, worker, validations.Verdict("error", "interrupted"), []
+                )
+                raise
+        return validations.show(database, number)
+
+
+@contextlib.contextmanager
+def _shelf(
+    url: str | None, db: str | None, need: Literal["read", "write", "create"]
+) -> Iterator[Shelf | Client]:
+    from gemmtune.daemon.client import Client
+    from gemmtune.daemon.snapshots import Shelf
+    from gemmtune.db.store import Store
+
+    if address := daemon_url(url, db):
+        with Client(address) as client:
+            yield client
+    elif need == "read":
+        with stored(db) as (store, _):
+            yield Shelf(store.database)
+    else:
+        with Store(db or settings.database_url()) if need == "create" else existing(db) as store:
+            yield Shelf(store.database)
+
+
+def _side(winner: Winner | None) -> tuple[str | None, str | None]:
+    return (
+        (winner.candidate.describe(), cells.microseconds(winner.time_us))
+        if winner
+        else (None, None)
+    )
+
+
+def _print_kept(listing: Listing, path: Path, as_json: bool) -> None:
+    if as_json:
+        print_json(vars(listing) | {"file": str(path)})
+    else:
+        print_line(f"The snapshot {listing.name} has {listing.winners} winners, and is in {path}")

@@ -1,0 +1,109 @@
+"""The routes that decide what is served: snapshots, blocks and validations."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import Path, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from pydantic import Field
+
+from gemmtune.core import snapshot as files
+from gemmtune.daemon.routes import Before, Daemon, Id, Limit, new_router, started
+from gemmtune.daemon.snapshots import NewSnapshot, Shelf
+from gemmtune.db import catalog, snapshots, validations
+
+Name = Annotated[str, Path(pattern=files.NAME_PATTERN)]
+
+_FILE = {"requestBody": {"required": True, "content": {"application/json": {"schema": {}}}}}
+
+router = new_router()
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Block:
+    reason: Annotated[str, Field(min_length=1, max_length=1000)]
+
+
+@dataclass(frozen=True)
+class NewValidation:
+    """By default, the daemon's own workloads on the winners that it has."""
+
+    snapshot: Annotated[str, Field(pattern=files.NAME_PATTERN)] | None = None
+    workloads: list[dict[str, Any] | str] | None = None
+
+
+@dataclass(frozen=True)
+class ValidationPage:
+    """Newest first. Pass `next` as `before` for the page after this one."""
+
+    validations: list[validations.Validation]
+    next: int | None
+
+
+@router.get("/v1/snapshots")
+def list_snapshots(service: Daemon) -> list[snapshots.Listing]:
+    return snapshots.listed(service.store.database)
+
+
+@router.post("/v1/snapshots", status_code=201)
+def create_snapshot(service: Daemon, body: NewSnapshot) -> snapshots.Listing:
+    """Name the winners as they are now."""
+    return Shelf(service.store.database).create_snapshot(body.name)
+
+
+@router.get("/v1/snapshot", response_class=Response)
+def export_winners(service: Daemon) -> Response:
+    """The file that a snapshot made now would have."""
+    now = Shelf(service.store.database).snapshot(None)
+    return Response(files.encode(now), media_type="application/json")
+
+
+@router.get("/v1/snapshots/{name}", response_class=Response)
+def export_snapshot(service: Daemon, name: Name) -> Response:
+    """The snapshot's file."""
+    return Response(snapshots.content(service.store.database, name), media_type="application/json")
+
+
+@router.put("/v1/snapshots/{name}", openapi_extra=_FILE)
+async def import_snapshot(service: Daemon, name: Name, request: Request) -> snapshots.Listing:
+    """Keep a snapshot's file under this name. What is served does not change."""
+    snapshot = await run_in_threadpool(files.decode, await request.body(), "the body")
+    named = dataclasses.replace(snapshot, name=name)
+    return await run_in_threadpool(Shelf(service.store.database).add_snapshot, named)
+
+
+@router.post("/v1/snapshots/{name}/rollback")
+def roll_back(service: Daemon, name: Name) -> snapshots.Rollback:
+    """Serve the snapshot's winners, and no others."""
+    done = snapshots.roll_back(service.store.database, name)
+    log.info("rolled back to %s", name, extra={"event": "rolled_back", **vars(done)})
+    return done
+
+
+@router.post("/v1/winners/{winner}/block")
+def block_winner(service: Daemon, winner: Id, body: Block) -> catalog.Promotion:
+    """Withdraw a winner, and never promote its candidate for that problem again."""
+    service.store.block(catalog.promotion(service.store.database, winner).winner, body.reason)
+    log.info("blocked: %s", body.reason, extra={"event": "blocked", "winner": winner})
+    return catalog.promotion(service.store.database, winner)
+
+
+@router.post("/v1/validations", status_code=202)
+async def submit_validation(service: Daemon, body: NewValidation) -> validations.Validation:
+    """Queue a run of whole workloads. It goes before the next problem."""
+    target = await started(service)
+    return await run_in_threadpool(service.validate, body.snapshot, body.workloads, target)
+
+
+@router.get("/v1/validations")
+def list_validations(service: Daemon, limit: Limit = 20, before: Before = None) -> ValidationPage:
+    page = validations.recent(service.store.database, limit + 1, before)
+    return ValidationPage(page[:limit], page[limit - 1].id if len(page) > limit else None)
+
+
+@router.get("/v1/validations/{validation}")
+def show_validation(service: Daemon, validation: Id) -> validations.Validation:
+    return validations.show(service.store.database, validation)

@@ -1,0 +1,67 @@
+"""Snapshots on a database. `Client` has the same methods, for those on a daemon."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from gemmtune.core.errors import ConflictError
+from gemmtune.core.results import Winner
+from gemmtune.core.snapshot import NAME_PATTERN, Snapshot
+from gemmtune.db import snapshots
+from gemmtune.db.database import Database
+from gemmtune.db.snapshots import Listing, Rollback
+
+
+@dataclass(frozen=True)
+class NewSnapshot:
+    name: Annotated[str, Field(pattern=NAME_PATTERN)]
+
+
+@dataclass(frozen=True)
+class Change:
+    """A problem whose kernel differs. A side with no winner is `None`."""
+
+    before: Winner | None
+    after: Winner | None
+
+
+class Shelf:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def snapshots(self) -> list[Listing]:
+        return snapshots.listed(self._database)
+
+    def create_snapshot(self, name: str) -> Listing:
+        if any(listing.name == name for listing in self.snapshots()):
+            raise ConflictError(
+                f"the snapshot {name} exists, and never changes: choose another name"
+            )
+        return self.add_snapshot(snapshots.capture(self._database, name))
+
+    def add_snapshot(self, snapshot: Snapshot) -> Listing:
+        snapshots.add(self._database, snapshot)
+        return snapshots.listing(self._database, snapshot.name)
+
+    def snapshot(self, name: str | None) -> Snapshot:
+        """A snapshot or, with no name, what is served now."""
+        if name is None:
+            return snapshots.capture(self._database, "now")
+        return snapshots.load(self._database, name)
+
+    def roll_back(self, name: str) -> Rollback:
+        return snapshots.roll_back(self._database, name)
+
+
+def diff(before: Snapshot, after: Snapshot) -> list[Change]:
+    """By problem and device, where the latest winners differ in their kernel or its versions."""
+    old, new = (
+        {(w.problem.key, w.target.device): w for w in side.winners} for side in (before, after)
+    )
+    changes = (Change(old.get(place), new.get(place)) for place in old | new)
+    return [change for change in changes if _identity(change.before) != _identity(change.after)]
+
+
+def _identity(winner: Winner | None) -> object:
+    return winner and (winner.candidate, winner.target.families.get(winner.candidate.family))

@@ -1,0 +1,181 @@
+"""The thread that finds the daemon its work: traffic, upgrades, rechecks, validations, pruning."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from gemmtune.core.errors import GemmtuneError
+from gemmtune.core.problem import Problem
+from gemmtune.core.target import Target
+from gemmtune.daemon import shrink
+from gemmtune.daemon.misses import cannot_tune
+from gemmtune.daemon.orders import PROBLEM_BUDGET_S
+from gemmtune.daemon.policy import HOUR_S, Policy
+from gemmtune.db import demand, jobs, pruning, queue, upgrades, validations
+from gemmtune.db.database import Database
+from gemmtune.workloads.loads import synthetic_task
+
+POLL_S = 1.0
+REST = 9  # times as long as it worked, so that lookups seldom share the interpreter with it
+UPGRADE_BATCH, RECHECK_BATCH = 64, 8
+RECHECK_BUDGET_S = 0.1  # the winner is verified and raced whatever the budget
+QUIET_S = 600.0  # how long new winners wait for the queue to empty before they are validated
+SURVEY_GAP_S = 600.0  # after a look through all the winners has found nothing to do
+FAILURE_GAP_S = 10.0
+
+log = logging.getLogger(__name__)
+
+# A chore returns the seconds until it is due again.
+Chore = Callable[[Sequence[Target]], float]
+
+
+def _fits(problem: Problem, target: Target) -> bool:
+    return target.device.is_gpu or shrink.is_small(problem)
+
+
+class Upkeep:
+    """`targets` are those that the daemon tunes for, and `wake` tells it of new work."""
+
+    def __init__(
+        self,
+        database: Database,
+        policy: Policy,
+        targets: Callable[[], Sequence[Target]],
+        wake: Callable[[], None],
+    ) -> None:
+        self._database, self._policy, self._targets, self._wake = database, policy, targets, wake
+        self._queue = queue.Queue(database)
+        self._planner = demand.Planner(_fits, synthetic_task, PROBLEM_BUDGET_S)
+        self._raised_until = time.time()
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="upkeep", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        chores = self._traffic, self._upgrades, self._rechecks, self._raise, self._validations
+        due: dict[Chore, float] = {}
+        known: Sequence[Target] = ()
+        while not self._stop.wait(POLL_S):
+            if (targets := self._targets()) != known:
+                known, due = targets, dict.fromkeys((*chores, self._prune), 0.0)
+            for chore in due:
+                if time.monotonic() >= due[chore] and targets and not self._stop.is_set():
+                    gap_s = self._attempt(chore, targets)
+                    due[chore] = time.monotonic() + gap_s
+
+    def _attempt(self, chore: Chore, targets: Sequence[Target]) -> float:
+        try:
+            return chore(targets)
+        except GemmtuneError as error:
+            log.warning("%s; trying again", error, extra={"event": "upkeep_failed"})
+        except Exception:
+            log.exception("upkeep failed", extra={"event": "upkeep_failed"})
+        return FAILURE_GAP_S
+
+    def _rest(self, started_cpu_s: float) -> bool:
+        """Pause after a piece of work, and say whether to go on."""
+        return not self._stop.wait(REST * (time.thread_time() - started_cpu_s))
+
+    def _traffic(self, targets: Sequence[Target]) -> float:
+        for theirs in demand.targets_with_news(self._database):
+            if any(cannot_tune(ours, theirs) is None for ours in targets):
+                started = time.thread_time()
+                demand.review(self._database, theirs, self._planner)
+                self._wake()
+                self._rest(started)
+        return 0.0
+
+    def _upgrades(self, targets: Sequence[Target]) -> float:
+        if self._queue.depth() >= UPGRADE_BATCH:
+            return 10 * POLL_S
+        found = False
+        for target in targets:
+            if stale := upgrades.stale(self._database, target, UPGRADE_BATCH):
+                self._submit("upgrade", target, stale, PROBLEM_BUDGET_S, queue.AUTOMATIC)
+                found = True
+        return 10 * POLL_S if found else SURVEY_GAP_S
+
+    def _rechecks(self, targets: Sequence[Target]) -> float:
+        age_s, found = self._policy.recheck_every_s, False
+        if age_s and self._queue.depth():
+            return POLL_S
+        for target in targets if age_s else ():
+            if due := upgrades.unchecked(self._database, target, age_s, RECHECK_BATCH):
+                self._submit("recheck", target, due, RECHECK_BUDGET_S, queue.IDLE)
+                found = True
+        return 10 * POLL_S if found else min(age_s or SURVEY_GAP_S, SURVEY_GAP_S)
+
+    def _submit(
+        self,
+        origin: queue.Origin,
+        target: Target,
+        problems: list[Problem],
+        each_s: float,
+        priority: int,
+    ) -> None:
+        earlier = jobs.latest_tasks(self._database, problems)
+        tasks = tuple(earlier.get(p) or synthetic_task(p.site, p.bucket) for p in problems)
+        job = queue.NewJob(origin, origin, target, tasks, each_s * len(tasks), priority=priority)
+        fields = {"event": f"{origin}_queued", "job": self._queue.submit(job)}
+        log.info("queued the %s of %d winners", origin, len(tasks), extra=fields)
+        self._wake()
+
+    def _raise(self, targets: Sequence[Target]) -> float:
+        for slower in upgrades.regressions(self._database, self._raised_until):
+            self._raised_until = max(self._raised_until, slower.checked_at)
+            problem = slower.winner.problem
+            log.warning(
+                "the winner of %s has slowed from %.1f us to %.1f us",
+                problem.site.describe(problem.bucket),
+                slower.first_us,
+                slower.latest_us,
+                extra={"event": "regression", "problem": problem.key},
+            )
+        return 10 * POLL_S
+
+    def _validations(self, targets: Sequence[Target]) -> float:
+        policy = self._policy
+        for target in targets if policy.validate_every_s or self._validates_winners() else ():
+            if origin := self._validation_due(target):
+                validations.submit(self._database, target.device, origin, policy.workloads)
+                self._wake()
+        return 5 * POLL_S
+
+    def _validates_winners(self) -> bool:
+        return self._policy.validate_winners or self._policy.validated_only
+
+    def _validation_due(self, target: Target) -> validations.Origin | None:
+        last, now = validations.latest(self._database, target.device), time.time()
+        if last and last.finished_at is None:
+            return None
+        every_s = self._policy.validate_every_s
+        if every_s and (last is None or now - last.created_at >= every_s):
+            return "schedule"
+        if not self._validates_winners():
+            return None
+        # Without the winner at fault the rest may pass at once. Other trouble needs time.
+        retry_s = 0.0 if last and last.verdict and last.verdict.blocked else HOUR_S
+        if last and last.state != "passed" and now - last.created_at >= retry_s:
+            return "winners"
+        since = validations.untried_since(self._database, target)
+        return "winners" if since and (now - since >= QUIET_S or not self._queue.depth()) else None
+
+    def _prune(self, targets: Sequence[Target]) -> float:
+        deleted: Counter[str] = Counter()
+        keep_s, started, until = self._policy.keep_s, time.thread_time(), time.monotonic() + POLL_S
+        for table, count in pruning.prune(self._database, keep_s) if keep_s else ():
+            deleted[table] += count
+            if not self._rest(started) or time.monotonic() > until:
+                break  # the other chores have their turn
+            started = time.thread_time()
+        if deleted:
+            log.info("pruned %d old rows", deleted.total(), extra={"event": "pruned", **deleted})
+        return 10 * POLL_S if deleted else HOUR_S

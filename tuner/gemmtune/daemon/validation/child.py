@@ -1,0 +1,45 @@
+"""The process that runs one workload. It reads a line of JSON, and writes its report to a file."""
+
+import json
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from gemmtune.core.errors import GemmtuneError, first_line
+from gemmtune.core.wire import to_data
+from gemmtune.daemon.validation.workloads import spec_of
+from gemmtune.validate.specs import CpSpec
+
+
+def main() -> None:
+    order = json.loads(sys.stdin.readline())
+    threading.Thread(target=_end_with_the_daemon, daemon=True).start()
+    try:
+        result = {"report": _run(order["workload"], order["device"], order["timed"])}
+    except GemmtuneError as error:
+        result = {"error": first_line(error)}
+    Path(order["output"]).write_text(json.dumps(result))
+
+
+def _end_with_the_daemon() -> None:
+    # The ranks' supervisor does the same for this process.
+    while os.read(0, 1):
+        pass
+    os._exit(1)
+
+
+def _run(workload: dict[str, Any], device: str, timed: bool) -> dict[str, Any]:
+    from gemmtune import validate
+    from gemmtune.daemon.validation.steps import step_times
+
+    spec = spec_of(workload, device)
+    if isinstance(spec, CpSpec):
+        return dict(to_data(validate.validate_cp(spec)))
+    report = validate.validate_moe(spec)
+    return dict(to_data(report)) | (step_times(report, device) if timed and report.ok else {})
+
+
+if __name__ == "__main__":
+    main()

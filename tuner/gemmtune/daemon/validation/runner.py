@@ -1,0 +1,80 @@
+"""Taking a validation from the queue, and acting on its verdict."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+
+from gemmtune.core.errors import GemmtuneError, StoreError, first_line
+from gemmtune.core.target import Target
+from gemmtune.daemon.validation.inquiry import Inquiry
+from gemmtune.daemon.validation.launch import Launcher, StoppedError
+from gemmtune.db import queue, validations
+from gemmtune.db.store import Store
+from gemmtune.db.upgrades import REGRESSION
+from gemmtune.db.validations import Validation, Verdict
+
+_COMPARED = 20  # earlier validations
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    store: Store,
+    validation: Validation,
+    worker: str,
+    target: Target,
+    launcher: Launcher,
+    stop: threading.Event,
+) -> None:
+    """Run a validation that `worker` has claimed. If `stop` is set, it goes back to the queue."""
+    database, winners = store.database, []
+    try:
+        with _lease_kept(store, validation, worker):
+            winners = validations.subjects(database, validation, target)
+            verdict = Inquiry(launcher, winners, stop).verdict(validation.workloads)
+    except StoppedError:
+        validations.put_back(database, validation.id, worker)
+        return
+    except StoreError:
+        raise  # it comes back when its lease runs out
+    except (GemmtuneError, OSError) as error:
+        verdict = Verdict("error", first_line(error))
+    for winner in verdict.blocked:
+        store.block(winner, f"validation {validation.id} failed: {verdict.cause}")
+    validations.finish(database, validation.id, worker, verdict, winners)
+    fields = {"event": "validation_ended", "validation": validation.id, "state": verdict.state}
+    level = logging.INFO if verdict.state == "passed" else logging.WARNING
+    summary = verdict.cause or f"{verdict.ran} of {verdict.winners} winners ran"
+    log.log(level, "validation %d: %s", validation.id, summary, extra=fields)
+    _raise_if_slower(store, validation, verdict)
+
+
+def _raise_if_slower(store: Store, validation: Validation, verdict: Verdict) -> None:
+    earlier = (
+        it.verdict.step_speedup
+        for it in validations.recent(store.database, _COMPARED, validation.id)
+        if it.verdict and it.workloads == validation.workloads
+    )
+    before, now = next(filter(None, earlier), None), verdict.step_speedup
+    if before and now and before > REGRESSION * now:
+        fields = {"event": "regression", "validation": validation.id}
+        log.warning("a step is %.2fx as fast as torch's, and was %.2fx", now, before, extra=fields)
+
+
+@contextlib.contextmanager
+def _lease_kept(store: Store, validation: Validation, worker: str) -> Iterator[None]:
+    ended = threading.Event()
+
+    def renew() -> None:
+        while not ended.wait(queue.LEASE_S / 10):
+            with contextlib.suppress(StoreError):
+                validations.renew(store.database, validation.id, worker)
+
+    thread = threading.Thread(target=renew, name="validation lease", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
