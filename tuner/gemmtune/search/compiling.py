@@ -17,7 +17,7 @@ from gemmtune.core.results import Candidate, Config, Outcome
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel, Resources
 from gemmtune.search.limits import Limits
-from gemmtune.search.process import CallError, SetupError, Worker
+from gemmtune.search.process import CallError, SetupError, Worker, despite_a_kill
 from gemmtune.search.space import LIBRARY, binary_of
 
 MAX_WORKERS = 32
@@ -176,7 +176,7 @@ class CompilePool:
     def _work(self, slot: int) -> None:
         while job := self._take():
             try:
-                compiled = self._compile(self._worker(slot), job)
+                compiled = self._compile(slot, job)
             except Exception as error:
                 self._note_end(job, 0.0)
                 job.future.set_exception(error)
@@ -205,17 +205,18 @@ class CompilePool:
                     raise SetupError("the tuner is closed")
         return worker
 
-    def _compile(self, worker: Worker[_Compiler], job: _Job) -> Compiled:
-        start = time.monotonic()
+    def _compile(self, slot: int, job: _Job) -> Compiled:
+        arguments = job.kernel, job.site, job.config, self._device
+        start = 0.0
+
+        def attempt() -> Resources:
+            nonlocal start
+            worker = self._worker(slot)
+            start = time.monotonic()
+            return worker.call(_Compiler.compile, *arguments, deadline_s=self._limits.compile_s)
+
         try:
-            resources = worker.call(
-                _Compiler.compile,
-                job.kernel,
-                job.site,
-                job.config,
-                self._device,
-                deadline_s=self._limits.compile_s,
-            )
+            resources = despite_a_kill(attempt)
         except CallError as error:
             if self._closed:
                 raise SetupError("the tuner is closed") from None

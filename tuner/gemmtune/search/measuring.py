@@ -14,7 +14,7 @@ from gemmtune.search import disturbance
 from gemmtune.search.conditions import conditions_of, highest_clock_mhz
 from gemmtune.search.limits import Effort, Limits
 from gemmtune.search.neighbours import SETTLE_S, Neighbours
-from gemmtune.search.process import CallError, SetupError, Worker
+from gemmtune.search.process import CallError, SetupError, Worker, despite_a_kill
 from gemmtune.search.record import UnavailableError
 from gemmtune.search.rig import Rig, Timings
 from gemmtune.search.space import LIBRARY
@@ -90,11 +90,15 @@ class Measurer:
     def verify(self, candidate: Candidate, load_index: int) -> None:
         assert self._wanted is not None, "`use` comes first"
         site, loads = self._wanted
-        self._ready(candidate)
         deadline_s = self._run_s() + flops(site, loads[load_index]) / LEAST_FLOPS_PER_S
         # The library starts up, and loads its kernels, inside its first call at each shape.
         deadline_s += self._limits.setup_s if candidate.family == LIBRARY else 0
-        self._run(Rig.verify, candidate, load_index, deadline_s=deadline_s)
+
+        def attempt() -> None:
+            self._ready(candidate)
+            self._run(Rig.verify, candidate, load_index, deadline_s=deadline_s)
+
+        despite_a_kill(attempt)
 
     def time(self, candidates: Sequence[Candidate], rounds: int, round_s: float) -> Timings:
         """Time verified candidates on every load. `round_s` is what a round should take.
@@ -114,11 +118,15 @@ class Measurer:
         self, candidates: Sequence[Candidate], rounds: int, round_s: float
     ) -> Timings:
         deadline_s = self._run_s() + PATIENCE * rounds * round_s
-        self._ready(*candidates)
+
+        def attempt() -> Timings:
+            self._ready(*candidates)
+            return self._run(Rig.time, candidates, rounds, deadline_s=deadline_s)
+
         with self._yielding():
             for wait_s in (0.0, *COOLING_S):
                 time.sleep(wait_s)
-                timings = self._run(Rig.time, candidates, rounds, deadline_s=deadline_s)
+                timings = despite_a_kill(attempt)
                 kind = self._slowdown()
                 self._require_no_neighbour()
                 if kind is None:
@@ -135,7 +143,17 @@ class Measurer:
         if self._occupying and self._worker and self._worker.alive:
             self._neighbours.require_alone(self._held_bytes() if self._neighbours.hidden else 0)
         else:
-            self._neighbours.require_vacant()
+            self._require_vacant(self._neighbours, 0.0)
+
+    def _require_vacant(self, neighbours: Neighbours, settle_s: float) -> None:
+        try:
+            neighbours.require_vacant(settle_s)
+        except UnavailableError:
+            if self._worker is None:
+                raise
+            # A sandbox may list a worker that has only opened the driver.
+            self.release()
+            neighbours.require_vacant(SETTLE_S)
 
     def _held_bytes(self) -> int:
         return self.start().call(Rig.held_bytes, deadline_s=self._run_s())
@@ -166,12 +184,12 @@ class Measurer:
                     self._neighbours.require_vacant(SETTLE_S)
                 raise
 
-    def _occupy(self, worker: Worker[Rig]) -> None:
+    def _occupy(self) -> None:
         # In one turn, so that of two tuners that find the GPU vacant only one takes it.
         with self._turn():
             if self._neighbours:
-                self._neighbours.require_vacant(SETTLE_S)
-            worker.call(Rig.occupy, deadline_s=self._limits.setup_s)
+                self._require_vacant(self._neighbours, SETTLE_S)
+            self.start().call(Rig.occupy, deadline_s=self._limits.setup_s)
             self._occupying = True
             if self._neighbours:
                 self._neighbours.note_arrival(self._held_bytes())
@@ -179,19 +197,25 @@ class Measurer:
     def _run_s(self) -> float:
         return self._limits.run_s or Effort.on(self._device).run_s
 
-    def _ready(self, *candidates: Candidate) -> None:
-        worker = self.start()
+    def _prepare(self) -> Worker[Rig]:
+        self.start()
+        if not self._occupying:
+            self._occupy()
         if not self._prepared:
             assert self._wanted is not None, "`use` comes first"
-            site, loads = self._wanted
-            try:
-                if not self._occupying:
-                    self._occupy(worker)
-                self._run(Rig.prepare, site, loads, deadline_s=self._limits.setup_s)
-            except CallError as error:
-                rows = max(load.rows for load in loads)
-                raise SetupError(f"cannot set up {site.describe(rows)}: {error}") from None
+            self._run(Rig.prepare, *self._wanted, deadline_s=self._limits.setup_s)
             self._prepared, self._loaded = True, set()
+        assert self._worker is not None
+        return self._worker
+
+    def _ready(self, *candidates: Candidate) -> None:
+        assert self._wanted is not None, "`use` comes first"
+        site, loads = self._wanted
+        try:
+            worker = despite_a_kill(self._prepare)
+        except CallError as error:
+            rows = max(load.rows for load in loads)
+            raise SetupError(f"cannot set up {site.describe(rows)}: {error}") from None
         for candidate in candidates:
             if candidate not in self._loaded:
                 kernel = self._kernels[candidate.kernel]

@@ -20,6 +20,7 @@ import torch
 from gemmtune.core.errors import CompileError, GemmtuneError, first_line
 from gemmtune.core.results import Outcome
 from gemmtune.kernels.registry import all_kernels
+from gemmtune.search.record import UnavailableError
 
 PR_SET_PDEATHSIG = 1
 EXIT_WAIT_S = 30.0  # a GPU's memory is free only once its process is gone
@@ -47,6 +48,18 @@ class CallError(GemmtuneError):
 
     def __str__(self) -> str:
         return self.reason
+
+
+class KilledError(CallError):
+    """A worker got `SIGKILL`: from a person, or from a system that is short of memory."""
+
+
+def despite_a_kill(attempt: Callable[[], R]) -> R:
+    """A stored failure is final, so a candidate is blamed for a kill only if it happens again."""
+    try:
+        return attempt()
+    except KilledError:
+        return attempt()
 
 
 class Worker(Generic[S]):
@@ -117,7 +130,9 @@ class Worker(Generic[S]):
         code = self._exit_code()
         how = signal.strsignal(-code) if code and code < 0 else f"exit status {code}"
         if code in OUTSIDE_EXITS:
-            raise SetupError(f"a worker was stopped from outside ({how})")
+            raise UnavailableError(f"a worker was stopped from outside ({how})")
+        if code == -signal.SIGKILL:
+            raise KilledError("out_of_memory", f"the worker died ({how})")
         raise CallError("crash", f"the worker died ({how})")
 
 

@@ -24,6 +24,7 @@ from gemmtune.search.measuring import Measurer
 from gemmtune.search.process import SetupError
 from gemmtune.search.record import Record, Result
 from gemmtune.search.space import LIBRARY, Space
+from gemmtune.search.upgrade import earlier_finalists, still_stands
 
 WARM_SEEDS = 4  # from other buckets, and as many from other loads and from other sites
 REMEMBERED_SPACES = 64
@@ -76,7 +77,8 @@ class Tuner:
         """Search for `budget_s` seconds, then run the final test and promote its winner.
 
         The budget starts once the inputs are on the device. The library and the default are
-        measured even if they overrun it.
+        measured even if they overrun it. After an upgrade so are the earlier finalists, and if
+        they are as good as they were, there is no search.
 
         Setting `stop` abandons the task after the trial in hand, with no final test and no winner.
         Its trials are kept, so tuning it again resumes. The same holds after `UnavailableError`.
@@ -139,18 +141,31 @@ class Tuner:
         holders = self._baselines(task, space)
         if current and current.candidate in space.row:
             holders = list(dict.fromkeys([current.candidate, *holders]))
-        seeds = self._nearby_winners(task.problem) + ledger.best_of_other_loads()[:WARM_SEEDS]
-        seeds += self._winners_of_like_sites(task.problem.site)
-        seeds += space.most_promising(Effort.on(self._device).seeds)
 
-        search = Search(ledger, space, holders, self._compilers, self._measurer, self._limits)
-        search.run(seeds, budget_s, stop)
+        def search(required: list[Candidate], seeds: list[Candidate], budget_s: float) -> None:
+            parts = self._compilers, self._measurer, self._limits
+            Search(ledger, space, required, *parts).run(seeds, budget_s, stop)
+
+        earlier = self._store.earlier_winner(task.problem, self.target)
+        finalists = earlier_finalists(self._store, earlier, space) if earlier else []
+        carried_over = False
+        if earlier and current is None:
+            search(list(dict.fromkeys([*finalists, *holders])), [], 0.0)
+            carried_over = still_stands(earlier, ledger, space)
+        if not carried_over:
+            search(holders, finalists + self._seeds(ledger, space), budget_s)
         if stop.is_set():
             raise SetupError("stopped before the final test")
         winner = Final(ledger, self._measurer, space.row, holders, current).decide()
         if winner is None:
             raise SetupError(f"no candidate works: {ledger.explain_failures()}")
         return winner
+
+    def _seeds(self, ledger: Ledger, space: Space) -> list[Candidate]:
+        problem = ledger.task.problem
+        seeds = self._nearby_winners(problem) + ledger.best_of_other_loads()[:WARM_SEEDS]
+        seeds += self._winners_of_like_sites(problem.site)
+        return seeds + space.most_promising(Effort.on(self._device).seeds)
 
     def _baselines(self, task: Task, space: Space) -> list[Candidate]:
         """The library, what runs untuned and, if those are one, the first kernel's default."""
