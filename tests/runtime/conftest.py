@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from gemmtune.runtime import table
+from support.mock_daemon import daemon, ran  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,3 @@
-import contextlib
-import http.server
-import json
 import os
 import socket
 import threading
@@ -14,13 +11,13 @@ from gemmtune.core.errors import CompileError
 from gemmtune.core.problem import Problem, Site
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.core.target import H100
-from gemmtune.core.wire import Answer, Entry, LookupRequest, LookupResponse, from_data, to_data
 from gemmtune.db.store import Store
 from gemmtune.kernels import registry
 from gemmtune.kernels.library.kernel import LibraryKernel
 from gemmtune.kernels.tl.kernel import TritonKernel
 from gemmtune.runtime import client, menu, table
 from gemmtune.runtime.devices import model_of
+from support.mock_daemon import Handler, eventually, warnings_in
 from support.products import DEVICE, assert_near, randn
 
 SITE = Site("dense", "bfloat16", None, 16, 32, b_major="n")
@@ -37,84 +34,6 @@ def tuned(number=0):
 def call(rows, n=16):
     a, b = randn(rows, 32), randn(32, n)
     assert_near(gemmtune.mm(a, b), a.float() @ b.float())
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def warnings_in(caplog):
-    return [record.getMessage() for record in caplog.records if record.name == "gemmtune"]
-
-
-class Daemon(http.server.ThreadingHTTPServer):
-    """Answers every query with `winners`, unless `misbehave` takes the request."""
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.requests, self.winners, self.misbehave = [], {}, None
-        self.closing = threading.Event()
-
-
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_POST(self):
-        assert self.path == "/v1/lookup"
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        request = from_data(LookupRequest, json.loads(body))
-        self.server.requests.append(request)
-        with contextlib.suppress(OSError):
-            if self.server.misbehave:
-                self.server.misbehave(self)
-            else:
-                entries = tuple(Entry(b, c, 1.0) for b, c in self.server.winners.items())
-                answers = (Answer(False, entries),) * len(request.queries)
-                self.reply(json.dumps(to_data(LookupResponse(answers))).encode())
-
-    def reply(self, body, status=200):
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(body)
-
-    def drip(self):
-        self.reply(b"")
-        while not self.server.closing.wait(0.02):
-            self.wfile.write(b" ")
-
-    def log_message(self, *args):
-        pass
-
-
-@pytest.fixture
-def daemon(monkeypatch):
-    """With a long wait, so that a loaded machine does not look like a slow daemon."""
-    monkeypatch.setattr(client, "NETWORK_WAIT_S", 30)
-    with Daemon() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setenv("GEMMTUNE_URL", f"http://127.0.0.1:{server.server_port}/")
-        yield server
-        server.closing.set()
-        server.shutdown()
-
-
-@pytest.fixture
-def ran(monkeypatch):
-    """The config of each Triton launch. Loads are counted in `ran.loads`."""
-
-    class Launches(list):
-        loads = 0
-
-    launches, load = Launches(), TritonKernel.load
-
-    def spy(self, site, config, device):
-        launches.loads += 1
-        launch = load(self, site, config, device)
-        return lambda *args: launches.append(config) or launch(*args)
-
-    monkeypatch.setattr(TritonKernel, "load", spy)
-    return launches
 
 
 def test_winners_come_from_the_database_and_change_only_in_refresh(ran, monkeypatch):

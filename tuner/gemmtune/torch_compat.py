@@ -152,3 +152,15 @@ def ops_are_watched() -> bool:
         or _functorch_is_on()
         or _jit_is_tracing()
     )
+
+
+def inside_autograd() -> bool:
+    """Whether this is a backward pass, or the forward of an `autograd.Function`."""
+    if torch._C._current_graph_task_id() != -1:
+        return True
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def default_store() -> Any:
+    """The key-value store that the job's ranks met through."""
+    return torch.distributed.distributed_c10d._get_default_store()

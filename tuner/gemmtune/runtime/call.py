@@ -1,7 +1,9 @@
 """The call path: from plain tensors to a launch.
 
 Checks, the site and the choice of kernel all follow from a call's metadata, so they are done once
-for it, and a later call costs one key and one dictionary lookup.
+for it, and a later call costs one key and one dictionary lookup. Where the rows are the outer axis
+of a 2-D `a`, the key holds their bucket, since an expert layer has a new row count on every call.
+So nothing in a plan may depend on the exact count.
 """
 
 from collections.abc import Sequence
@@ -10,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmtune.core.buckets import bucket_of
 from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import Form, Site
@@ -41,31 +44,48 @@ def run(
 ) -> list[Tensor]:
     """Every output of the epilogue, which is JSON, or "" for none. Autograd sees nothing."""
     try:
+        a_shape, a_strides, b_shape = a.shape, a.stride(), b.shape
+        sizes: tuple[Any, ...]
+        if len(a_shape) != 2:
+            m, axis, sizes = -1, "", (a_shape, b_shape)
+        elif a_strides[1] == 1:
+            m, k = a_shape
+            axis, sizes = "m", (m and bucket_of(m), k, b_shape)
+        else:
+            m, k = a_shape
+            axis, sizes = "k", (m, k and bucket_of(k), b_shape[:1] == (k,), b_shape[1:])
         # fmt: off
         key: tuple[Any, ...] = (
-            a.shape, a.stride(), a.dtype, a.device, a.data_ptr() & 15,
-            b.shape, b.stride(), b.dtype, b.device, b.data_ptr() & 15,
+            sizes, a_strides, a.dtype, a.device, a.data_ptr() & 15,
+            b.stride(), b.dtype, b.device, b.data_ptr() & 15,
             epilogue, family, zero_tail,
         )
         # fmt: on
         if offs is not None:
             key += (offs.shape, offs.stride(), offs.dtype, offs.device)
         for c in captures:
-            key += (c.shape, c.stride(), c.dtype, c.device, c.data_ptr() & 15)
+            shape = c.shape
+            width = shape[1] if len(shape) == 2 and shape[0] == m else shape
+            key += (width, c.stride(), c.dtype, c.device, c.data_ptr() & 15)
     except RuntimeError:
         raise UnsupportedError("a tensor is sparse or nested: pass strided tensors") from None
     plans = table.plans  # a refresh replaces it, so a plan made meanwhile is dropped with it
-    plan = plans.get(key)
+    plan = plans.get(key) or plans.get((key, a_shape, b_shape))
     if plan is None:
         if len(plans) >= MAX_PLANS:
             plans.clear()
-        plan = plans[key] = _plan(a, b, offs, epilogue, captures, family, zero_tail)
-    launch, index = plan
-    operands = _new_tuple(Operands, (a, b, offs, captures, scalars))
-    if index is None or index == current_device():
-        return launch(operands, _allocate)
-    with torch.cuda.device(index):
-        return launch(operands, _allocate)
+        plan, row_axis = _plan(a, b, offs, epilogue, captures, family, zero_tail)
+        plans[key if row_axis == axis else (key, a_shape, b_shape)] = plan
+    launch, index, meter = plan
+    if index is not None and index != current_device():
+        with torch.cuda.device(index):
+            return run(a, b, offs, epilogue, captures, scalars, family, zero_tail)
+    outs = launch(_new_tuple(Operands, (a, b, offs, captures, scalars)), _allocate)
+    if meter is not None:
+        meter.calls += 1
+        if meter.calls >= meter.due:
+            table.sample(meter, a, b, offs)
+    return outs
 
 
 def checked_call(
@@ -103,13 +123,14 @@ def _plan(
     captures: Sequence[Tensor],
     family: str | None,
     zero_tail: bool,
-) -> table.Plan:
+) -> tuple[table.Plan, str | None]:
+    """The plan, and the site's row axis if there is a product."""
     form, groups = checked_call(a, b, offs, epilogue, captures)
     device = a.device
     if not (a.is_cuda or a.is_cpu or a.is_meta):
         raise UnsupportedError(f"a and b are on {device}: move them to a CUDA device or the CPU")
     if a.is_meta or groups == 0 or a.numel() == 0 or b.numel() == 0:
-        return _without_product(form, groups, graph_for(epilogue, a.dtype)), None
+        return (_without_product(form, groups, graph_for(epilogue, a.dtype)), None, None), None
     site, rows = site_of(form, groups, a, b, epilogue, captures)
     launch = table.launch_for(site, rows, device, family)
     if offs is not None:
@@ -117,8 +138,9 @@ def _plan(
         if zero_tail and form != "ragged_k":
             launch = _with_zero_tail(launch, site, device)
         if a.is_cpu:
-            launch = _with_checked_offsets(launch, rows)
-    return launch, device.index if a.is_cuda else None
+            launch = _with_checked_offsets(launch, site)
+    index = device.index if a.is_cuda else None
+    return (launch, index, table.meter_for(site, rows, device)), site.row_axis
 
 
 def _without_product(form: Form, groups: int, graph: Epilogue) -> Launch:
@@ -165,10 +187,10 @@ def _with_zero_tail(inner: Launch, site: Site, device: torch.device) -> Launch:
     return launch
 
 
-def _with_checked_offsets(inner: Launch, rows: int) -> Launch:
+def _with_checked_offsets(inner: Launch, site: Site) -> Launch:
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
         assert operands.offs is not None
-        check_offset_values(operands.offs.tolist(), rows)
+        check_offset_values(operands.offs.tolist(), table.rows_of(site, *operands[:2]))
         return inner(operands, allocate)
 
     return launch

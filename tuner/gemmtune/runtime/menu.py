@@ -15,6 +15,7 @@ from gemmtune.core.target import Device
 from gemmtune.core.wire import Entry
 from gemmtune.kernels import registry
 from gemmtune.kernels.contract import Kernel, Launch
+from gemmtune.runtime import ahead
 from gemmtune.runtime.devices import loading_on, model_of
 
 # A winner also serves buckets up to this many times larger or smaller. Further off, the default,
@@ -30,7 +31,7 @@ Winners = Mapping[int, Candidate]  # by bucket
 
 def valid_winners(
     site: Site, device: Device, entries: Iterable[Entry], complain: Callable[[str], None]
-) -> Winners:
+) -> dict[int, Candidate]:
     """The entries that may run here. They come from outside, so nothing in them is trusted."""
     winners = {}
     for entry in entries:
@@ -55,6 +56,13 @@ def choose(
     if near and min(near)[0] <= REACH:
         return winners[-min(near)[1]], True
     return registry.default_candidate(site, bucket, device, family), False
+
+
+def candidates_for(
+    site: Site, device: Device, family: str | None, winners: Winners
+) -> list[Candidate]:
+    """What the site's menu will load."""
+    return list(dict.fromkeys(choose(site, b, device, family, winners)[0] for b in BUCKETS))
 
 
 @dataclass(frozen=True)
@@ -118,6 +126,7 @@ def _load(
 ) -> dict[Candidate, Launch | Exception]:
     model = model_of(device)
     failures: dict[Candidate, BaseException | None] = {}
+    ahead.wait_for(site, candidates, model)
     if model.is_gpu and len(candidates) > 1:
         workers = min(MAX_COMPILERS, len(os.sched_getaffinity(0)))
         with ThreadPoolExecutor(workers, "gemmtune-compile") as pool:
@@ -131,6 +140,7 @@ def _load(
                 if failure := failures.get(candidate):
                     raise failure
                 launches[candidate] = _kernel(candidate).load(site, candidate.config, model)
+                ahead.note_compiled(site, candidate, model)
             except Exception as error:
                 launches[candidate] = error
     return launches

@@ -1,0 +1,111 @@
+"""A stand-in for the daemon on loopback, and a spy on the kernels that run."""
+
+import contextlib
+import http.server
+import json
+import threading
+import time
+
+import pytest
+
+from gemmtune.core.wire import (
+    Answer,
+    Entry,
+    LookupRequest,
+    LookupResponse,
+    ObservationRequest,
+    ObservationResponse,
+    from_data,
+    to_data,
+)
+from gemmtune.kernels.tl.kernel import TritonKernel
+from gemmtune.runtime import client
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def warnings_in(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "gemmtune"]
+
+
+class Daemon(http.server.ThreadingHTTPServer):
+    """Answers every query with `winners`, unless `misbehave` takes the lookup."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.requests, self.winners, self.misbehave = [], {}, None
+        self.observations, self.stamp = [], 1
+        self.closing = threading.Event()
+
+    def publish(self, winners):
+        self.winners, self.stamp = winners, self.stamp + 1
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path == "/v1/observations":
+            seen = from_data(ObservationRequest, json.loads(body)).observations
+            self.server.observations += seen
+            answer = ObservationResponse(len(seen), self.server.stamp)
+            return self.reply(json.dumps(to_data(answer)).encode())
+        assert self.path == "/v1/lookup"
+        request = from_data(LookupRequest, json.loads(body))
+        self.server.requests.append(request)
+        with contextlib.suppress(OSError):
+            if self.server.misbehave:
+                self.server.misbehave(self)
+            else:
+                entries = tuple(Entry(b, c, 1.0) for b, c in self.server.winners.items())
+                answers = (Answer(False, entries),) * len(request.queries)
+                response = LookupResponse(answers, self.server.stamp)
+                self.reply(json.dumps(to_data(response)).encode())
+        return None
+
+    def reply(self, body, status=200):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def drip(self):
+        self.reply(b"")
+        while not self.server.closing.wait(0.02):
+            self.wfile.write(b" ")
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def daemon(monkeypatch):
+    """With a long wait, so that a loaded machine does not look like a slow daemon."""
+    monkeypatch.setattr(client, "NETWORK_WAIT_S", 30)
+    with Daemon() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("GEMMTUNE_URL", f"http://127.0.0.1:{server.server_port}/")
+        yield server
+        server.closing.set()
+        server.shutdown()
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The config of each Triton launch. Loads are counted in `ran.loads`."""
+
+    class Launches(list):
+        loads = 0
+
+    launches, load = Launches(), TritonKernel.load
+
+    def spy(self, site, config, device):
+        launches.loads += 1
+        launch = load(self, site, config, device)
+        return lambda *args: launches.append(config) or launch(*args)
+
+    monkeypatch.setattr(TritonKernel, "load", spy)
+    return launches

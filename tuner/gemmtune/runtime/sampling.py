@@ -1,0 +1,128 @@
+"""Counting calls and sampling their offsets, with no host sync and in bounded memory.
+
+Offsets are copied to a slot of pinned memory that was filled with a mark. Once no mark is left the
+copy has landed, so reading a slot takes no event and no CUDA call, and any thread may do it.
+"""
+
+import collections
+import itertools
+import random
+import threading
+import time
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from gemmtune.core.problem import Site
+from gemmtune.core.target import Target
+from gemmtune.core.wire import Sample
+
+SLOTS = 64
+SLOT_GROUPS = 4096
+KEPT_LOADS = 8
+FIRST_CALLS = 4  # all of these are sampled
+MEAN_GAP = 32  # calls between a meter's later samples
+LEAST_GAP_S = 0.01  # between any two later samples
+LANDING_S = 60.0
+
+_MARK = -(1 << 31)
+
+
+@dataclass(eq=False, slots=True)
+class Meter:
+    """The calls of one problem. The call path counts them, and takes a sample at call `due`."""
+
+    site: Site
+    target: Target
+    rows: int  # as last sampled
+    calls: int = 0
+    due: int = 1
+    reported: int = 0
+    in_flight: int = 0
+    # The row count, the offsets, and the number of the call.
+    loads: collections.deque[tuple[int, list[int], int]] = field(
+        default_factory=lambda: collections.deque(maxlen=KEPT_LOADS)
+    )
+
+    def samples(self, after: int, until: int) -> tuple[Sample, ...]:
+        """The calls between these two counts, shared among the loads that were kept of them."""
+        loads = [
+            (rows, sizes)
+            for rows, ends, call in self.loads.copy()
+            if after < call <= until and (sizes := _sizes(ends, rows)) is not None
+        ] or [(self.rows, ())]
+        share, extra = divmod(until - after, len(loads))
+        calls = [share + (place < extra) for place in range(len(loads))]
+        return tuple(
+            Sample(*load, count) for load, count in zip(loads, calls, strict=True) if count
+        )
+
+
+def _sizes(ends: list[int], rows: int) -> tuple[int, ...] | None:
+    """`None` for offsets that are not valid: on a GPU, nothing has checked them."""
+    sizes = tuple(end - start for start, end in itertools.pairwise([0, *ends]))
+    return sizes if min(sizes, default=0) >= 0 and sum(sizes) <= rows else None
+
+
+class Sampler:
+    def __init__(self) -> None:
+        self._random = random.Random()  # our own, so that the job's stream is left alone
+        self._next_s = 0.0
+        self._lock = threading.Lock()
+        self._free: list[Tensor] | None = None
+        self._copies: list[tuple[Tensor, Meter, int, int, float]] = []
+
+    def sample(self, meter: Meter, rows: int, offs: Tensor | None) -> None:
+        """Note a call's load, if it is time to. On a GPU, the offsets' device must be current."""
+        call, now = meter.calls, time.monotonic()
+        # Layers that share a site take turns, so a fixed gap could always meet the same one.
+        gap = 1 + int(self._random.random() * 2 * min(call, MEAN_GAP))
+        meter.due = call + (1 if call < FIRST_CALLS else gap)
+        if call > FIRST_CALLS and now < self._next_s:
+            return
+        self._next_s, meter.rows = now + LEAST_GAP_S, rows
+        if offs is None or offs.is_cpu:
+            meter.loads.append((rows, [] if offs is None else offs.tolist(), call))
+        elif meter.site.groups <= SLOT_GROUPS:
+            self._copy(meter, rows, offs, now)
+
+    def collect(self) -> None:
+        """Give the copies that have landed to their meters."""
+        with self._lock:
+            copies, self._copies = self._copies, []
+            for copy in copies:
+                slot, meter, rows, call, start_s = copy
+                ends = slot.numpy()[: meter.site.groups].tolist()
+                if _MARK not in ends:
+                    meter.loads.append((rows, ends, call))
+                elif time.monotonic() < start_s + LANDING_S:
+                    self._copies.append(copy)
+                    continue
+                meter.in_flight -= 1
+                assert self._free is not None
+                self._free.append(slot)
+
+    def _copy(self, meter: Meter, rows: int, offs: Tensor, now: float) -> None:
+        if self._free is None:
+            self._free = _pinned_slots()
+        if not self._free:
+            self.collect()
+        with self._lock:
+            if self._free:
+                slot, groups = self._free.pop(), meter.site.groups
+                slot.numpy()[:groups] = _MARK
+                slot[:groups].copy_(offs, non_blocking=True)
+                meter.in_flight += 1
+                self._copies.append((slot, meter, rows, meter.calls, now))
+
+
+# Freeing pinned memory is a CUDA call, which neither a background thread nor a fork may make.
+_never_freed: list[Tensor] = []
+
+
+def _pinned_slots() -> list[Tensor]:
+    with torch.inference_mode(False):
+        ring = torch.empty(SLOTS, SLOT_GROUPS, dtype=torch.int32, device="cpu", pin_memory=True)
+        _never_freed.append(ring)
+        return list(ring)
