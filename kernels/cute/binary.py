@@ -1,7 +1,6 @@
 """Compiles a variant with no GPU, and loads it as a TVM-FFI function."""
 
 import functools
-import importlib.metadata
 import tempfile
 import threading
 from collections.abc import Callable
@@ -13,39 +12,17 @@ from gemmtune.core.keys import content_key
 from gemmtune.kernels.cache import Compiled, cached
 from gemmtune.kernels.contract import Resources
 from gemmtune.kernels.cubin import register_use
+from gemmtune.kernels.cute.tools import tool_versions
 from gemmtune.kernels.cute.variant import Variant
 from gemmtune.kernels.source import source_digest
 
 _DEVICE = ("gemm", "host", "load", "multiply", "pointwise", "ptx", "schedule", "shared", "store")
 SOURCES = ("cute/variant.py", *(f"cute/device/{name}.py" for name in _DEVICE))
-SIZE_ARGUMENTS = 18  # the integers that `device.host.Call` begins with
-_LEAST_VERSION = (4, 7)
+SIZE_ARGUMENTS = 19  # the integers that `device.host.Call` begins with
 
 _DSL_LOCK = threading.Lock()  # the DSL is not thread-safe
 # A failed load leaves a lock held in the DSL's runtime, and the next one would wait for ever.
 _load_failures: list[str] = []
-
-
-@functools.cache
-def tool_versions() -> dict[str, str]:
-    """Of those tools that are installed. Reading them imports none."""
-    versions = {}
-    for name in ("nvidia-cutlass-dsl", "apache-tvm-ffi"):
-        try:
-            versions[name] = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    return versions
-
-
-def why_absent() -> str | None:
-    versions = tool_versions()
-    if len(versions) < 2:
-        return "CuTe DSL or TVM-FFI is not installed: install the `cute` extra"
-    release = versions["nvidia-cutlass-dsl"]
-    if tuple(int(part) for part in release.split(".")[:2]) < _LEAST_VERSION:
-        return f"CuTe DSL {release} is older than 4.7: install the `cute` extra"
-    return None
 
 
 def compile_to_files(v: Variant, folder: Path, symbol: str) -> tuple[bytes, bytes]:

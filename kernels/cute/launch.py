@@ -30,7 +30,7 @@ class Gemm:
         self._form, self._groups = site.form, site.groups
         self._dtypes = [DTYPES[output.dtype] for output in site.graph.outputs]
         self._dynamic = bool(config["dynamic"])
-        self._options = int(config["band"]), int(config["streaming"])
+        self._options = int(config["band"]), int(config["mix"]), int(config["streaming"])
         self._clusters = device.sms // v.cluster
         self._device_index = torch.cuda.current_device()
 

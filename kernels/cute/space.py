@@ -1,6 +1,6 @@
 """The configs of the CuTe kernel, and the default among them.
 
-`band`, `dynamic` and `streaming` are run-time arguments and cost no compile.
+`band`, `mix`, `dynamic` and `streaming` are run-time arguments and cost no compile.
 """
 
 import functools
@@ -46,6 +46,7 @@ def _config(site: Site, tile: _Tile, swap_ab: bool, cluster: tuple[int, int] = (
         "trim": TRIM if swap_ab and site.form == "ragged_m" else 0,
         "strip": math.gcd(wide, 32 if swap_ab or site.epilogue else 64),
         "band": 8,
+        "mix": 1,
         "dynamic": False,
         "streaming": 0,
     }
@@ -71,8 +72,15 @@ def _binaries(site: Site) -> Iterator[Config]:
 
 @functools.lru_cache(maxsize=256)
 def space(site: Site) -> list[Config]:
-    schedules = itertools.product((8, 16), (False, True), (0, STREAM_B, STREAM_OUT))
-    options = [{"band": b, "dynamic": d, "streaming": s} for b, d, s in schedules]
+    choices = {
+        "band": (8, 16),
+        "mix": (1, 2, 4) if site.form == "ragged_k" else (1,),
+        "dynamic": (False, True),
+        "streaming": (0, STREAM_B, STREAM_OUT, STREAM_B | STREAM_OUT),
+    }
+    options = [
+        dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values())
+    ]
     return [
         config | option
         for config in _binaries(site)

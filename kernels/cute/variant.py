@@ -116,6 +116,11 @@ class Variant:
         return self.wide.size // 2
 
     @property
+    def registers(self) -> tuple[int, int]:
+        """For each thread of the first warpgroup, and of the consumers."""
+        return (24, 240) if self.slabs * self.slab_registers > 192 else (40, 232)
+
+    @property
     def widths(self) -> tuple[int, ...]:
         step = self.trim or self.wide.size
         return (*range(step, self.wide.size, step), self.wide.size)

@@ -27,7 +27,7 @@ from cutlass.experimental.cuda import TensorMap
 from gemmtune.kernels.cute.device import ptx
 from gemmtune.kernels.cute.device.load import Source, run_loader
 from gemmtune.kernels.cute.device.multiply import make_consumer, multiply
-from gemmtune.kernels.cute.device.schedule import run_scheduler
+from gemmtune.kernels.cute.device.schedule import Order, run_scheduler
 from gemmtune.kernels.cute.device.shared import Places, Problem, places_from, receive, steps_of
 from gemmtune.kernels.cute.device.store import Sink, store_tile
 from gemmtune.kernels.cute.variant import RING_SLOTS, STREAM_A, STREAM_B, STREAM_OUT, Variant
@@ -79,9 +79,8 @@ def gemm(
     first_out_map: GridConstant[TensorMap],
     last_out_map: GridConstant[TensorMap],
     problem: Problem,
-    band: Int32,
+    order: Order,
     streaming: Int32,
-    counter: Int64,
     captures: Any,
     scalars: Any,
     v: Constexpr,
@@ -108,13 +107,13 @@ def gemm(
     _sync_all(v)
 
     if warp < 4:
-        cute.arch.setmaxregister_decrease(40)
+        cute.arch.setmaxregister_decrease(v.registers[0])
         if warp == 0:
             run_loader(places, a, b, rank, v)
         elif (warp == 1) & (rank == 0):
-            run_scheduler(places, problem, band, counter, v)
+            run_scheduler(places, problem, order, v)
     else:
-        cute.arch.setmaxregister_increase(232)
+        cute.arch.setmaxregister_increase(v.registers[1])
         _run_consumer(places, sink, (warp >> 2) - 1, v)
     if const_expr(v.cluster > 1):
         ptx.sync_cluster()  # a block's shared memory must outlive its peer's last arrival

@@ -12,6 +12,7 @@ from cutlass.experimental.cuda import (
 )
 
 from gemmtune.kernels.cute.device.gemm import THREADS, gemm, reset_counter
+from gemmtune.kernels.cute.device.schedule import Order
 from gemmtune.kernels.cute.device.shared import RAGGED_LINES, Problem
 from gemmtune.kernels.cute.variant import SLAB, Operand, Variant
 
@@ -70,9 +71,10 @@ class Call(NamedTuple):
     n: Int32
     k: Int32
     offs: Int64
-    counter: Int64  # 0 asks for the static schedule
+    counter: Int64
     blocks: Int32  # with none, the call only makes the DSL's runtime load the kernel
     band: Int32
+    mix: Int32
     streaming: Int32
     captures: Any
     scalars: Any
@@ -88,9 +90,8 @@ def kernel_arguments(call: Call, v: Variant) -> tuple[Any, ...]:
         out_maps[0],
         out_maps[-1],
         problem,
-        call.band,
+        Order(call.band, call.mix, call.counter),
         call.streaming,
-        call.counter,
         call.captures,
         call.scalars,
     )

@@ -3,6 +3,9 @@
 Tiles are numbered group by group. Within a group they run down bands of `band` row tiles, so that
 the blocks in flight share operands in L2. A cluster takes every `clusters`-th tile or, given a
 counter, the next one that no other has taken. Either way a tile's result is the same.
+
+Under ragged K a small group waits on memory and a large one on the tensor cores, so the tiles of
+`mix` groups take turns, which keeps both busy.
 """
 
 from typing import NamedTuple
@@ -13,6 +16,12 @@ from cutlass import Constexpr, Int32, Int64, const_expr, cute
 from gemmtune.kernels.cute.device import ptx
 from gemmtune.kernels.cute.device.shared import Places, Problem, Tile, ceil_div, floor_div
 from gemmtune.kernels.cute.variant import RECORD_BYTES, RING_SLOTS, Variant
+
+
+class Order(NamedTuple):
+    band: Int32
+    mix: Int32
+    counter: Int64  # 0 asks for the static schedule
 
 
 class _Window(NamedTuple):
@@ -76,12 +85,17 @@ def _group_or_end(group: Int32, exists: cutlass.Boolean) -> Int32:
     return Int32(cutlass.select_(exists, group, Int32(-1)))
 
 
-def _uniform_tile(problem: Problem, index: Int32, band: Int32, v: Variant) -> Tile:
+def _uniform_tile(problem: Problem, index: Int32, order: Order, v: Variant) -> Tile:
     tiles_m, tiles_n = _tile_counts(problem.m, problem, v)
-    group = floor_div(index, tiles_m * tiles_n)
-    place = _place(problem, index - group * tiles_m * tiles_n, Int32(0), problem.m, band, v)
+    first = floor_div(index, tiles_m * tiles_n * order.mix) * order.mix
+    mixed = cutlass.max(cutlass.min(problem.groups - first, order.mix), 1)
+    index -= first * tiles_m * tiles_n
+    own = floor_div(index, mixed)
+    group = first + index - own * mixed
+    place = _place(problem, own, Int32(0), problem.m, order.band, v)
     span = _bounds(problem, group, problem.k) if v.form == "ragged_k" else (Int32(0), problem.k)
-    return Tile(_group_or_end(group, group < problem.groups), *place, *span)
+    exists = (group < problem.groups) & (own < tiles_m * tiles_n)
+    return Tile(_group_or_end(group, exists), *place, *span)
 
 
 def _tile_in_window(
@@ -110,9 +124,7 @@ def _post(places: Places, number: Int32, tile: Tile, v: Constexpr) -> None:
 
 
 @cute.jit
-def run_scheduler(
-    places: Places, problem: Problem, band: Int32, counter: Int64, v: Constexpr
-) -> None:
+def run_scheduler(places: Places, problem: Problem, order: Order, v: Constexpr) -> None:
     """Post tiles to every block of the cluster, each when the loader asks for it."""
     lane = cute.arch.lane_idx()
     clusters = floor_div(cute.arch.grid_dim()[0], v.cluster)
@@ -127,15 +139,15 @@ def run_scheduler(
             while (total <= index) & (window.first + 32 < problem.groups):
                 window = _window(problem, window.first + 32, total, v)
                 total = cute.arch.shuffle_sync(window.through, 31)
-            tile = _tile_in_window(problem, window, index, band, v)
+            tile = _tile_in_window(problem, window, index, order.band, v)
         else:
-            tile = _uniform_tile(problem, index, band, v)
+            tile = _uniform_tile(problem, index, order, v)
         _post(places, number, tile, v)
         group = tile.group
         if group >= 0:
             ptx.wait(places.wanted, number & 1)
             index += clusters
-            if counter != 0:
-                taken = ptx.fetch_and_increment(counter, lane == 0)
+            if order.counter != 0:
+                taken = ptx.fetch_and_increment(order.counter, lane == 0)
                 index = clusters + cute.arch.shuffle_sync(taken, 0)
         number += 1
