@@ -22,16 +22,20 @@ def advance(connection: Connection, ticks: int = 1) -> int:
     return tick
 
 
-def stamp(connection: Connection, wanted: int | None = None) -> int:
-    """The stamp of now or, once it is known to be one of this database's, `wanted`."""
+def stamp(connection: Connection) -> int:
+    """The stamp of now."""
     origin, tick = connection.execute(_READ).one()
-    first: int = origin << _TICK_BITS
-    if wanted is not None and not first <= wanted <= first + tick:
+    return int((origin << _TICK_BITS) + tick)
+
+
+def chosen(now: int, wanted: int | None) -> int:
+    """`now` or, once it is known to be one of the same database's stamps, `wanted`."""
+    if wanted is not None and not now - tick_of(now) <= wanted <= now:
         raise InputError(
             f"the stamp {wanted} is from another database, or this one was restored since: "
             "look up with no stamp to get a new one"
         )
-    return first + int(tick) if wanted is None else wanted
+    return now if wanted is None else wanted
 
 
 def tick_of(stamp: int) -> int:

@@ -1,15 +1,27 @@
 """A batch of queries, answered as of one moment in a fixed number of statements."""
 
-from collections import defaultdict
+import functools
+import json
 from collections.abc import Collection
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, Text, cast, func, select
 
 from gemmtune.core.buckets import bucket_of
+from gemmtune.core.errors import InputError
+from gemmtune.core.problem import Site
+from gemmtune.core.results import Candidate
 from gemmtune.core.target import Target
-from gemmtune.core.wire import Answer, Entry, LookupRequest, LookupResponse, untuned_reason
+from gemmtune.core.wire import (
+    Answer,
+    Entry,
+    LookupRequest,
+    LookupResponse,
+    from_data,
+    untuned_reason,
+)
 from gemmtune.db import clock, rows
 from gemmtune.db.models import targets, winners
+from gemmtune.db.recall import Entries, Recall
 
 Place = tuple[str, int]  # a site's key and a bucket
 
@@ -26,38 +38,61 @@ def current_ids(
     )
 
 
-def answer(connection: Connection, request: LookupRequest, validated: bool) -> LookupResponse:
-    stamp = clock.stamp(connection, request.stamp)
-    tick = clock.tick_of(stamp)
-    places = [(query.site.key, bucket_of(query.rows)) for query in request.queries]
-    entries = _entries(
-        connection, current_ids({key for key, _ in places}, request.target, tick, validated)
-    )
-    tuned = {(site_key, entry.bucket) for site_key in entries for entry in entries[site_key]}
-    missed = set(places) - tuned
+def answer(
+    connection: Connection, request: LookupRequest, validated: bool, recall: Recall
+) -> LookupResponse:
+    stamp = clock.chosen(recall.catch_up(connection), request.stamp)
+    tick, view = clock.tick_of(stamp), (request.target.key, validated)
+    places = [(_key_of(query.site), bucket_of(query.rows)) for query in request.queries]
+    site_keys = {site_key for site_key, _ in places}
+    entries = recall.get(site_keys, view, stamp)
+    if unknown := site_keys - entries.keys():
+        read = _entries(connection, unknown, request.target, tick, validated)
+        recall.keep(read, view, stamp)
+        entries |= read
+    missed = {p for p in places if p[1] not in [entry.bucket for entry in entries[p[0]]]}
     unserved = _unserved(connection, missed, request.target, tick, validated) if missed else {}
     answers = []
     for place in places:
-        held = entries.get(place[0], ())
-        reason = None if place in tuned else unserved.get(place) or untuned_reason(place[1], held)
-        answers.append(Answer(place in tuned, held, reason))
+        held, hit = entries[place[0]], place not in missed
+        reason = None if hit else unserved.get(place) or untuned_reason(place[1], held)
+        answers.append(Answer(hit, held, reason))
     return LookupResponse(tuple(answers), stamp)
 
 
-def _entries(connection: Connection, ids: rows.AnySelect) -> dict[str, tuple[Entry, ...]]:
+@functools.lru_cache(maxsize=1 << 14)
+def _plain_key(site: Site) -> str:
+    return site.key
+
+
+def _key_of(site: Site) -> str:
+    # Epilogues with the constants 0.0 and -0.0 are equal, but have different keys.
+    return site.key if site.epilogue else _plain_key(site)
+
+
+def _entries(
+    connection: Connection, site_keys: Collection[str], target: Target, tick: int, validated: bool
+) -> dict[str, Entries]:
+    config = cast(winners.c.config, Text).label("config")
     found = connection.execute(
-        select(*winners.c["site_key", "bucket", "kernel", "config", "time_us"])
-        .where(winners.c.id.in_(ids))
+        select(*winners.c["site_key", "bucket", "kernel", "time_us"], config)
+        .where(winners.c.id.in_(current_ids(site_keys, target, tick, validated)))
         .order_by(winners.c.bucket)
     )
-    entries = defaultdict(list)
-    for site_key, entry in rows.read_all(found, _entry_of):
-        entries[site_key].append(entry)
-    return {site_key: tuple(held) for site_key, held in entries.items()}
+    entries: dict[str, list[Entry]] = {site_key: [] for site_key in site_keys}
+    for site_key, bucket, kernel, time_us, text in found.all():
+        if candidate := _candidate(kernel, text):
+            entries[site_key].append(Entry(bucket, candidate, time_us))
+    return {site_key: Entries(held) for site_key, held in entries.items()}
 
 
-def _entry_of(row: rows.AnyRow) -> tuple[str, Entry]:
-    return row.site_key, Entry(row.bucket, rows.candidate_of(row), row.time_us)
+@functools.lru_cache(maxsize=1 << 13)
+def _candidate(kernel: str, config: str) -> Candidate | None:
+    """`None` if it is damaged. Many winners have the same config."""
+    try:
+        return from_data(Candidate, {"kernel": kernel, "config": json.loads(config)})
+    except (ValueError, InputError):
+        return None
 
 
 def _unserved(

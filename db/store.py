@@ -15,6 +15,7 @@ from gemmtune.core.wire import (
 )
 from gemmtune.db import blocks, clock, lookup, models, rows, schema, traffic
 from gemmtune.db.database import Database
+from gemmtune.db.recall import Recall
 
 
 class Store:
@@ -124,13 +125,15 @@ class Store:
         with self.database.read() as connection:
             return rows.read_all(connection.execute(statement), rows.winner_of)
 
-    def lookup(self, request: LookupRequest, *, validated: bool = False) -> LookupResponse:
+    def lookup(
+        self, request: LookupRequest, *, validated: bool = False, recall: Recall | None = None
+    ) -> LookupResponse:
         """Answer as of the request's stamp, or of now. Nothing is queued.
 
         With `validated`, only winners that a validation has passed count.
         """
         with self.database.read() as connection:
-            return lookup.answer(connection, request, validated)
+            return lookup.answer(connection, request, validated, recall or Recall())
 
     def observe(self, request: ObservationRequest) -> ObservationResponse:
         """Record a job's traffic. Any daemon on this database then tunes for it."""

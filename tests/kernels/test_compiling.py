@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gemmtune.kernels.cute.binary import why_absent
+from gemmtune.kernels.cute.tools import why_absent
 
 pytestmark = pytest.mark.xdist_group("compiling")
 

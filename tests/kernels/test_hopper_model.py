@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from gemmtune.kernels.cute.binary import why_absent
+from gemmtune.kernels.cute.tools import why_absent
 from support.hopper import kernel as modelled
 from support.hopper.memory import ModelFaultError
 from support.kernels import fault_of, load_of, site_of

@@ -156,7 +156,7 @@ def _daemon(folder: Path) -> Iterator[str]:
 
     log = folder / "daemon.log"
     database = f"sqlite:///{folder / 'demo.db'}"
-    command = ["gemmtune", "serve", "--port", "0", "--db", database, "--json"]
+    command = ["gemmtune", "serve", "--port", "0", "--db", database, "--share-gpu", "--json"]
     with log.open("w") as errors, _child(command, _environment(folder), stderr=errors) as child:
         assert child.stdout is not None
         try:

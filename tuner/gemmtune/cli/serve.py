@@ -119,7 +119,6 @@ def serve(
     )
     logs.configure(log_format is LogFormat.json)
     database = db or settings.database_url()
-    share_gpu = share_gpu or "/gemmtune-demo-" in database  # someone is waiting for the demo
     if ray is not None and device != "auto":
         raise InputError("Ray chooses the GPUs: leave out --ray or --device")
     where = (

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def status(url: UrlOption = None, db: DbOption = None, as_json: JsonOption = False) -> None:
-    """Show the queue, the targets and the newest winners."""
+    """Show the workers, the queue, the targets and the newest winners."""
     from gemmtune.core.wire import to_data
     from gemmtune.daemon import reports
     from gemmtune.daemon.client import Client
@@ -30,6 +30,11 @@ def status(url: UrlOption = None, db: DbOption = None, as_json: JsonOption = Fal
         print_json(to_data(report))
         return
     print_line(heading)
+    for worker in report.workers:
+        why = f" ({worker.reason})" if worker.reason else ""
+        print_line(f"Worker {worker.name}: {worker.state}{why}")
+    for family, reason in report.absent.items():
+        print_line(f"No {family} kernels: {reason}")
     print_line("Queue: " + ", ".join(f"{count} {state}" for state, count in report.queue.items()))
     if report.validation:
         print_line(cells.validation(report.validation))

@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -17,13 +16,11 @@ from gemmtune.core.errors import (
     QueueFullError,
 )
 from gemmtune.core.wire import (
-    LookupRequest,
-    LookupResponse,
     ObservationRequest,
     ObservationResponse,
     describe_invalid,
 )
-from gemmtune.daemon import release_api, reports
+from gemmtune.daemon import lookup_api, release_api, reports
 from gemmtune.daemon.access import Access
 from gemmtune.daemon.guard import Guard, refusal
 from gemmtune.daemon.orders import read_order
@@ -77,8 +74,10 @@ def create_app(
     service: Service, names: frozenset[str] | None = frozenset(), access: Access | None = None
 ) -> FastAPI:
     """The daemon's routes. `names` are the Host names allowed beside loopback's; `None` is all."""
-    app = FastAPI(title="gemmtune", version="1", redoc_url=None)
-    app.state.service = service
+    # Both of FastAPI's viewers would load their scripts from a CDN.
+    app = FastAPI(title="gemmtune", version="1", docs_url=None, redoc_url=None)
+    app.state.service, app.state.lookups = service, lookup_api.Sharing()
+    app.include_router(lookup_api.router)
     app.include_router(router)
     app.include_router(release_api.router)
     app.add_middleware(Guard, names=names, access=access or Access())
@@ -119,14 +118,6 @@ def cancel(service: Daemon, job: Id) -> jobs.JobDetail:
     return cancel_job(service.store, job)
 
 
-@router.post("/v1/lookup")
-def lookup(service: Daemon, request: LookupRequest, http: Request) -> LookupResponse:
-    """The winners that hold on the client's target. A miss says why, and is queued once."""
-    if http.state.right != "write":
-        request = dataclasses.replace(request, queue=False)
-    return service.lookup(request)
-
-
 @router.post("/v1/observations")
 def observe(service: Daemon, request: ObservationRequest) -> ObservationResponse:
     """Record the loads that a job has run, which the daemon then tunes on."""
@@ -142,7 +133,7 @@ def list_winners(service: Daemon, limit: Limit = 100, before: Before = None) -> 
 
 @router.get("/v1/status")
 def status(service: Daemon) -> reports.Status:
-    return reports.status(service.store, service.target())
+    return reports.status(service.store, service.target(), service.workers())
 
 
 @router.post("/v1/explain")

@@ -12,10 +12,12 @@ from gemmtune.core.problem import Load, Problem, Task
 from gemmtune.core.results import Candidate, Trial, Winner
 from gemmtune.core.target import Target
 from gemmtune.core.wire import LookupRequest, Query
+from gemmtune.daemon.fleet.station import WorkerState
 from gemmtune.daemon.shrink import shrink
 from gemmtune.db import catalog, demand, jobs, upgrades, validations
 from gemmtune.db.jobs import Job, State
 from gemmtune.db.store import Store
+from gemmtune.kernels.cute.tools import why_absent
 
 STATUS_JOBS = 10
 STATUS_WINNERS = 50
@@ -26,7 +28,10 @@ KEY_PATTERN = "^[0-9a-f]{4,24}$"
 
 @dataclass(frozen=True)
 class Status:
-    """The tasks in each state, and the newest jobs and winners. Only a daemon has a `target`."""
+    """The tasks in each state, and the newest jobs and winners.
+
+    Only a daemon has a `target` and `workers`. `absent` says why a kernel family is not tuned.
+    """
 
     target: Target | None
     queue: dict[State, int]
@@ -35,6 +40,8 @@ class Status:
     winners: tuple[catalog.Promotion, ...]
     regressions: tuple[upgrades.Regression, ...]
     validation: validations.Validation | None
+    workers: tuple[WorkerState, ...]
+    absent: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -84,7 +91,9 @@ class Explanation:
     traffic: tuple[demand.Demand, ...]
 
 
-def status(store: Store, target: Target | None = None) -> Status:
+def status(
+    store: Store, target: Target | None = None, workers: tuple[WorkerState, ...] = ()
+) -> Status:
     database = store.database
     return Status(
         target,
@@ -94,7 +103,19 @@ def status(store: Store, target: Target | None = None) -> Status:
         tuple(catalog.current_winners(database, STATUS_WINNERS)),
         tuple(upgrades.regressions(database)[:STATUS_WINNERS]),
         next(iter(validations.recent(database, 1)), None),
+        workers,
+        _absent([it for worker in workers for it in worker.targets]),
     )
+
+
+def _absent(targets: list[Target]) -> dict[str, str]:
+    """Of the workers' environments or, with none, of this one."""
+    reason = why_absent()
+    if targets and all("cute" in target.families for target in targets):
+        return {}
+    if targets and not reason:
+        reason = "a worker's environment lacks CuTe DSL 4.7 or TVM-FFI: install the `cute` extra"
+    return {"cute": reason} if reason else {}
 
 
 def explain(store: Store, question: Question, target: Target) -> list[Explanation]:

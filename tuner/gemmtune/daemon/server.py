@@ -1,8 +1,10 @@
 """Listening on a port, until a signal or the tuner's failure ends it."""
 
+import gc
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Callable
 
 import uvicorn
@@ -14,6 +16,7 @@ from gemmtune.daemon.guard import is_loopback
 from gemmtune.daemon.service import Service
 
 DRAIN_S = 5
+SWITCH_S = 0.0005  # the longest that a lookup waits, each time, for a busy thread
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +103,8 @@ def serve(
     # uvicorn raises the signal again as it ends, which must not cut the scheduler's stop short.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
+    sys.setswitchinterval(SWITCH_S)
+    gc.freeze()  # or each full collection would walk all the libraries, and hold lookups up
     with service:
         announce(url)
         log.info("listening", extra={"event": "started", "url": url})

@@ -25,6 +25,7 @@ from gemmtune.daemon.validation.workloads import checked_workloads
 from gemmtune.db import validations
 from gemmtune.db.jobs import JobDetail, job_detail
 from gemmtune.db.queue import NewJob, Queue
+from gemmtune.db.recall import Recall
 from gemmtune.db.store import Store
 
 
@@ -75,7 +76,7 @@ class Service:
 
         self.store, self.policy = store, policy or Policy()
         self.metrics = Metrics(store.database, lambda: self._scheduler.target)
-        self._queue = Queue(store.database)
+        self._queue, self._recall = Queue(store.database), Recall()
         self._misses: Misses | RoutedMisses = Misses(self._queue)
         self._scheduler: Scheduler | Fleet
         if isinstance(where, Layout):
@@ -165,7 +166,9 @@ class Service:
 
     def lookup(self, request: LookupRequest) -> LookupResponse:
         started = time.perf_counter()
-        response = self.store.lookup(request, validated=self.policy.validated_only)
+        response = self.store.lookup(
+            request, validated=self.policy.validated_only, recall=self._recall
+        )
         if request.queue and (missed := self._untuned(request, response)):
             response = self._queue_misses(request, response, missed)
         self.metrics.count_lookup(response, time.perf_counter() - started)
@@ -177,7 +180,7 @@ class Service:
         if not missed or (request.stamp is None and not self.policy.validated_only):
             return missed
         again = LookupRequest(request.target, tuple(request.queries[index] for index in missed))
-        answers = self.store.lookup(again).answers
+        answers = self.store.lookup(again, recall=self._recall).answers
         return [index for index, answer in zip(missed, answers, strict=True) if not answer.hit]
 
     def _queue_misses(

@@ -1,0 +1,98 @@
+"""Sites' winners kept in memory, so that a lookup need read only the clock."""
+
+import json
+import threading
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
+from functools import cached_property
+
+from sqlalchemy import Connection, select
+
+from gemmtune.core.wire import Entry
+from gemmtune.db import clock
+from gemmtune.db.models import winners
+
+MAX_ENTRIES = 250_000
+_VIEWS_A_SITE = 16
+
+View = tuple[str, bool]  # a target's key, and whether only validated winners count
+
+
+class Entries(tuple[Entry, ...]):
+    """A site's winners, which are written as JSON only once."""
+
+    @cached_property
+    def json(self) -> str:
+        plain = [
+            {
+                "bucket": entry.bucket,
+                "candidate": {"kernel": entry.candidate.kernel, "config": entry.candidate.config},
+                "time_us": entry.time_us,
+            }
+            for entry in self
+        ]
+        return json.dumps(plain, separators=(",", ":"))
+
+
+class Recall:
+    """Never stale, whichever process writes: each lookup first drops what has changed.
+
+    What is kept with a stamp holds from then until the latest stamp seen.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._stamp = 0
+        self._sites: OrderedDict[str, dict[View, tuple[int, Entries]]] = OrderedDict()
+        self._size = 0
+
+    def catch_up(self, connection: Connection) -> int:
+        """The stamp of now. This must be the first statement of its transaction."""
+        known = self._stamp
+        now = clock.stamp(connection)
+        if now == known:
+            return now
+        promoted: list[str] = []
+        if known and 0 < now - known <= MAX_ENTRIES:
+            new = select(winners.c.site_key).where(winners.c.id > clock.tick_of(known))
+            promoted += connection.scalars(new)
+        with self._lock:
+            if len(promoted) != now - known:  # a retraction, a validation or a restored database
+                self._sites.clear()
+                self._stamp, self._size = now, 0
+            elif self._stamp < known:  # another thread has just gone back
+                return now
+            for site_key in promoted:
+                self._drop(site_key)
+            self._stamp = max(self._stamp, now)
+        return now
+
+    def get(self, site_keys: Collection[str], view: View, stamp: int) -> dict[str, Entries]:
+        found = {}
+        with self._lock:
+            for site_key in site_keys:
+                kept = self._sites.get(site_key, {}).get(view)
+                if kept and kept[0] <= stamp <= self._stamp:
+                    found[site_key] = kept[1]
+                    self._sites.move_to_end(site_key)
+        return found
+
+    def keep(self, read: Mapping[str, Entries], view: View, stamp: int) -> None:
+        with self._lock:
+            if stamp != self._stamp:
+                return  # they may have changed since
+            for site_key, entries in read.items():
+                views = self._drop(site_key) | {view: (stamp, entries)}
+                self._sites[site_key] = views = dict([*views.items()][-_VIEWS_A_SITE:])
+                self._size += _size_of(views)
+            while self._size > MAX_ENTRIES:
+                self._drop(next(iter(self._sites)))
+
+    def _drop(self, site_key: str) -> dict[View, tuple[int, Entries]]:
+        views = self._sites.pop(site_key, {})
+        self._size -= _size_of(views)
+        return views
+
+
+def _size_of(views: Mapping[View, tuple[int, Entries]]) -> int:
+    return sum(4 + len(entries) for _, entries in views.values())  # an empty site takes room too
