@@ -1,43 +1,17 @@
 """`serve`, `tune` and `demo` as processes, with the real tuner."""
 
-import contextlib
 import json
 import os
 import signal
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import httpx
 import pytest
 
 from gemmtune.db import jobs
 from gemmtune.db.store import Store
-
-
-def until(condition):
-    deadline = time.monotonic() + 240
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "still waiting after four minutes"
-        time.sleep(0.1)
-    return value
-
-
-def parents():
-    """The parent of every running process."""
-    found = {}
-    for path in Path("/proc").glob("[0-9]*/"):
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            state, parent = (path / "stat").read_text().rpartition(")")[2].split()[:2]
-            if state != "Z":
-                found[int(path.name)] = int(parent)
-    return found
-
-
-def descendants(pid):
-    children = [child for child, parent in parents().items() if parent == pid]
-    return [found for child in children for found in (child, *descendants(child))]
+from service.daemons import descendants, parents, until
 
 
 def first_job():

@@ -1,0 +1,43 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+from gemmtune.core.results import Candidate
+from gemmtune.core.wire import LookupRequest, Query, to_data
+from gemmtune.daemon.lookup_api import Sharing
+from support.stored import GPU, site, winner
+
+
+def test_requests_share_work_but_none_that_began_before_they_came():
+    async def run():
+        sharing, began, gate = Sharing(), [], asyncio.Event()
+
+        async def work():
+            began.append(number := len(began))
+            await gate.wait()
+            if number == 0:
+                raise ValueError("the first fails")
+            return number
+
+        asked = []
+        for _ in range(4):
+            asked.append(asyncio.create_task(sharing.share("key", work)))
+            await asyncio.sleep(0.01)
+        asked[1].cancel()  # its client has gone
+        gate.set()
+        results = await asyncio.gather(*asked, return_exceptions=True)
+        assert not sharing._running
+        assert not sharing._waiting
+        return results
+
+    first, _, *rest = asyncio.run(run())
+    assert (type(first), rest) == (ValueError, [1, 1])
+
+
+def test_each_rank_gets_the_stores_answer_and_is_counted(daemon, store):
+    store.promote(winner(Candidate('tri"ton.\u2028', {"a\\": "</script>"})))
+    store.promote(winner(Candidate("triton.tma", {"a\\": '"}\n', "on": True})))
+    request = LookupRequest(GPU, (Query(site(), 64), Query(site(), 1), Query(site(8), 1)), False)
+    with ThreadPoolExecutor(16) as pool:
+        answers = [*pool.map(lambda _: daemon.post("/v1/lookup", json=to_data(request)), range(48))]
+    assert all(answer.json() == to_data(store.lookup(request)) for answer in answers)
+    assert 'gemmtune_lookups_total{result="hit"} 48.0' in daemon.get("/metrics").text

@@ -1,0 +1,74 @@
+"""Winners kept in memory must answer exactly as the database does."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+from gemmtune.core.results import Candidate
+from gemmtune.core.wire import LookupRequest, Query
+from gemmtune.db import recall as module
+from gemmtune.db import snapshots
+from gemmtune.db.recall import Recall
+from support.stored import FAST, FASTER, GPU, UPGRADED, served, site, stamp_of, winner
+
+QUERIES = tuple(Query(site(n), 64) for n in range(1, 6))
+
+
+def test_any_history_reads_the_same_at_any_stamp(store, monkeypatch):
+    monkeypatch.setattr(module, "MAX_ENTRIES", 60)
+    chance, recall, stamps, promoted = random.Random(0), Recall(), [stamp_of(store)], []
+    for step in range(120):
+        if (draw := chance.random()) < 0.8 or not promoted:
+            candidate = Candidate("triton.tma", {"step": step})
+            promoted.append(winner(candidate, chance.randint(1, 5), chance.choice((GPU, UPGRADED))))
+            store.promote(promoted[-1])
+        elif draw < 0.9:
+            store.block(promoted[-1], "wrong")
+        else:
+            with store.database.write() as connection:
+                snapshots.mark_validated(connection, snapshots.ids_of(connection, promoted))
+        stamps.append(stamp_of(store))
+        for _ in range(chance.randrange(4)):
+            stamp = chance.choice((None, None, chance.choice(stamps[-4:])))
+            request = LookupRequest(chance.choice((GPU, UPGRADED)), QUERIES, stamp=stamp)
+            options = {"validated": chance.random() < 0.3}
+            expected = store.lookup(request, **options)
+            assert store.lookup(request, recall=recall, **options) == expected
+        assert recall._size <= 60
+
+
+def test_a_promotion_drops_only_its_own_site(store, sql):
+    recall = Recall()
+    store.promote(winner(FAST, n=1))
+    assert (served(store, 1, recall=recall), served(store, 2, recall=recall)) == (FAST, None)
+    sql("UPDATE winners SET kernel = 'read.again'")
+    store.promote(winner(FASTER, n=2))
+    assert (served(store, 1, recall=recall), served(store, 2, recall=recall)) == (FAST, FASTER)
+
+
+def test_a_restored_database_is_read_again(store, sql):
+    recall = Recall()
+    for candidate in (FAST, FASTER):
+        store.promote(winner(candidate))
+    assert served(store, recall=recall) == FASTER
+    sql("DELETE FROM winners WHERE id = 2")
+    sql("UPDATE clock SET tick = 1")
+    assert served(store, recall=recall) == FAST
+
+
+def test_readers_that_race_a_writer_get_the_winner_of_their_stamp(store):
+    recall, first, last = Recall(), stamp_of(store), 40
+
+    def read():
+        step = 0
+        while step < last:
+            response = store.lookup(LookupRequest(GPU, QUERIES[:1]), recall=recall)
+            step = response.stamp - first
+            steps = [entry.candidate.config["step"] for entry in response.answers[0].winners]
+            assert steps == ([step] if step else [])
+
+    with ThreadPoolExecutor(3) as pool:
+        readers = [pool.submit(read) for _ in range(3)]
+        for step in range(1, last + 1):
+            store.promote(winner(Candidate("triton.tma", {"step": step}), n=1))
+    for reader in readers:
+        reader.result()

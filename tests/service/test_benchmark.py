@@ -1,0 +1,12 @@
+"""The benchmark at a small size. Its times are too noisy to judge on a shared machine."""
+
+from service import benchmark
+
+
+def test_512_clients_are_answered_while_it_tunes_and_one_miss_makes_one_job():
+    figures = benchmark.measure(winners=2048, lookups=60, clients=512, soak_s=4)
+    assert figures["one_job"]["answered"] == figures["many_jobs"]["answered"] == 512
+    assert figures["one_job"]["jobs"] == 1
+    assert figures["tuning"]
+    _, middle, last = figures["soak"]["memory_mib_by_third"]
+    assert last <= benchmark.SOAK_GROWTH * middle
