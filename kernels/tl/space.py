@@ -20,13 +20,12 @@ _Tile = tuple[int, int, int, int, bool, tuple[int, ...]]
 _LARGE: list[_Tile] = [
     (128, 256, 64, 8, False, (3, 4)),
     (256, 128, 64, 8, False, (3, 4)),
-    (128, 256, 32, 8, False, (5, 6, 8)),
-    (256, 128, 32, 8, False, (5, 6, 8)),
-    (128, 128, 64, 4, False, (2, 3, 4)),
+    (128, 256, 32, 8, False, (6,)),
+    (128, 128, 64, 4, False, (3, 4)),
     (128, 128, 64, 8, False, (3, 5)),
-    (128, 128, 32, 4, False, (4, 5)),
-    (64, 256, 64, 4, False, (2, 4)),
-    (64, 256, 64, 8, True, (4, 5)),
+    (128, 128, 32, 4, False, (4,)),
+    (64, 256, 64, 4, False, (4,)),
+    (64, 256, 64, 8, True, (4,)),
 ]
 # For few rows in a group, bound by reading the weights.
 _SMALL: list[_Tile] = [
@@ -34,11 +33,11 @@ _SMALL: list[_Tile] = [
     (64, 128, 128, 4, False, (4,)),
     (64, 64, 64, 4, False, (3, 4)),
     (64, 128, 128, 4, True, (4,)),
-    (32, 128, 64, 4, True, (3, 5)),
+    (32, 128, 64, 4, True, (4,)),
     (32, 128, 128, 4, True, (3, 5)),
     (32, 64, 128, 4, True, (3, 4)),
     (32, 64, 256, 4, True, (4,)),
-    (16, 128, 64, 4, True, (4, 6)),
+    (16, 128, 64, 4, True, (5,)),
     (16, 128, 128, 4, True, (3, 5)),
     (16, 64, 128, 4, True, (3, 5)),
     (16, 64, 256, 4, True, (3, 5)),
@@ -83,7 +82,7 @@ def _schedules(site: Site, tile: _Tile, tma: bool) -> Iterator[Config]:
         for parts in (1, 2, 4) if tile in _LARGE and not tile[4] else (1,):
             yield schedule(flatten=True, persistent=True, parts=parts)
         yield schedule(flatten=False, persistent=False, parts=1)
-    if tile[0] * tile[1] <= 128 * 128:
+    if tile not in _LARGE or tile[:4] == (128, 128, 64, 4):
         for split_k in (2, 4, 8):
             if site.k is None or site.k >= 2 * split_k * tile[2]:
                 yield schedule(flatten=False, persistent=False, split_k=split_k)
@@ -95,8 +94,10 @@ def space(site: Site, device: Device, tma: bool) -> list[Config]:
     configs = []
     for tile in tiles:
         block_m, block_n, block_k, warps, swap_ab, depths = tile
+        if block_m < 64 <= (site.m or 0) and tiles is not _FP32:
+            continue
         for stages, schedule in itertools.product(depths, _schedules(site, tile, tma)):
-            balanced = site.form == "ragged_k" and schedule["flatten"]
+            balanced = site.form == "ragged_k" and schedule["flatten"] and block_m >= 128
             orders = (AS_GIVEN, LARGEST_FIRST, ALTERNATING) if balanced else (AS_GIVEN,)
             for order, band in itertools.product(orders, (8, 16) if tile in _LARGE else (8,)):
                 config: Config = {

@@ -46,14 +46,14 @@ def test_identical_candidates_raced_100_times_are_rarely_promoted(name):
     assert promotions <= 5
 
 
-def test_each_call_takes_every_place_in_turn_and_keeps_its_own_samples():
+def test_each_round_runs_every_call_and_each_keeps_its_own_samples():
     order = []
 
     def call(index):
         return lambda: (order.append(index), time.sleep(0.02 * (index == 1)))
 
     samples_us = time_interleaved([call(index) for index in range(3)], 6, torch.device("cpu"))
-    assert all(sorted(order[place::3]) == [0, 0, 1, 1, 2, 2] for place in range(3))
+    assert all(sorted(order[first : first + 3]) == [0, 1, 2] for first in range(0, 18, 3))
     assert [len(samples) for samples in samples_us] == [6, 6, 6]
     assert min(samples_us[1]) >= 20_000 > min(samples_us[0])
 

@@ -7,7 +7,19 @@ from typing import Any, NoReturn
 
 import typer
 
-from gemmtune.cli import bench, demo, explain, manage, plan, serve, snapshot, status, tune, validate
+from gemmtune.cli import (
+    bench,
+    demo,
+    explain,
+    manage,
+    plan,
+    search,
+    serve,
+    snapshot,
+    status,
+    tune,
+    validate,
+)
 from gemmtune.cli.output import print_note
 from gemmtune.core.errors import GemmtuneError
 
@@ -35,6 +47,7 @@ app.command()(explain.explain)
 app.command()(manage.cancel)
 app.command()(manage.block)
 app.command()(manage.copy_db)
+app.add_typer(search.app, name="search")
 app.add_typer(snapshot.app, name="snapshot")
 app.add_typer(validate.app, name="validate")
 

@@ -38,6 +38,17 @@ class Compiled:
     resources: Resources = field(default_factory=Resources)
     seconds: float = 0.0
 
+    def within(self, device: Device, spill_bytes: float) -> "Compiled":
+        """The same, but pruned if the binary takes too much."""
+        used = self.resources
+        if used.shared_bytes > device.shared_bytes:
+            error = f"needs {used.shared_bytes} bytes of shared memory, of {device.shared_bytes}"
+        elif used.spill_bytes > spill_bytes:
+            error = f"spills {used.spill_bytes} bytes of registers, over the limit of {spill_bytes}"
+        else:
+            return self
+        return Compiled("pruned", error, used, self.seconds)
+
 
 @dataclass(eq=False)
 class _Job:

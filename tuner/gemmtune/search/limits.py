@@ -1,5 +1,6 @@
 """What a candidate may take, and how much measuring a device can afford."""
 
+import re
 from dataclasses import dataclass
 
 from gemmtune.core.errors import InputError
@@ -11,6 +12,11 @@ MAX_S = 1_000_000  # `poll` takes a 32-bit count of milliseconds
 def require_seconds(name: str, seconds: float) -> None:
     if not 0 < seconds <= MAX_S:
         raise InputError(f"{name} is {seconds}: give a positive number of seconds, up to {MAX_S:,}")
+
+
+def require_device_name(name: str) -> None:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", name):
+        raise InputError(f"the device is {name!r}: use auto, cpu or cuda:N")
 
 
 @dataclass(frozen=True)

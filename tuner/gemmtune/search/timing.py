@@ -1,5 +1,6 @@
 """Timing calls against one another."""
 
+import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -13,12 +14,12 @@ Call = Callable[[], object]
 
 
 def time_interleaved(calls: Sequence[Call], rounds: int, device: torch.device) -> list[list[float]]:
-    """Microseconds by call, then by round. A round runs each call once, in a rotating order.
+    """Microseconds by call, then by round. A round runs each call once, in a random order.
 
     On a GPU the calls run on the current stream, each with a cold L2 cache, and the time that the
     host takes to launch them does not count.
     """
-    order = list(_rotating_order(len(calls), rounds))
+    order = list(_shuffled_order(len(calls), rounds))
     if device.type == "cuda":
         with torch.cuda.device(device):
             for call in calls:
@@ -32,13 +33,13 @@ def time_interleaved(calls: Sequence[Call], rounds: int, device: torch.device) -
     return samples_us
 
 
-def _rotating_order(count: int, rounds: int) -> Iterator[int]:
-    # A call inherits clocks and heat from the one before it. Turning the order round after each
-    # full rotation keeps that from always being the same call.
-    for round_ in range(rounds):
-        for place in range(count):
-            direction = -1 if round_ // count % 2 else 1
-            yield (round_ + direction * place) % count
+def _shuffled_order(count: int, rounds: int) -> Iterator[int]:
+    # Power capping, time slices and the queue's depth all come round regularly, and any fixed
+    # order can fall in step with them. A fair draw for each round cannot, whatever they do: so
+    # between equal calls, who wins a round is the toss of a coin. The paired test relies on it.
+    generator = random.Random()
+    for _ in range(rounds):
+        yield from generator.sample(range(count), count)
 
 
 def _time_on_host(call: Call) -> float:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 import threading
 import time
 from collections import deque
@@ -18,7 +17,7 @@ from gemmtune.kernels.registry import all_kernels, default_candidate, target_for
 from gemmtune.search.compiling import CompilePool
 from gemmtune.search.final import Final
 from gemmtune.search.ledger import Ledger
-from gemmtune.search.limits import Effort, Limits, require_seconds
+from gemmtune.search.limits import Effort, Limits, require_device_name, require_seconds
 from gemmtune.search.loop import Search
 from gemmtune.search.measuring import Measurer
 from gemmtune.search.process import SetupError
@@ -46,8 +45,7 @@ class Tuner:
         on_trial: Callable[[Trial], None] | None = None,
         limits: Limits | None = None,
     ) -> None:
-        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", device):
-            raise InputError(f"the device is {device!r}: use auto, cpu or cuda:N")
+        require_device_name(device)
         if kernels is not None and not kernels:
             raise InputError("there are no kernels to tune: give at least one")
         self._store, self._on_trial, self._limits = store, on_trial, limits or Limits()

@@ -1,0 +1,160 @@
+"""Verifying and timing every candidate of a space.
+
+All are timed briefly, in random batches beside an anchor, as their binaries arrive. The better
+ones are then timed again in further batches, so that the best have the most samples.
+"""
+
+import dataclasses
+import random
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+
+from gemmtune.core.problem import Task
+from gemmtune.core.results import Candidate
+from gemmtune.core.target import Device
+from gemmtune.kernels.contract import Kernel
+from gemmtune.search.compiling import Compiled, CompilePool
+from gemmtune.search.lab.recording import Entry, Overheads, Recording
+from gemmtune.search.limits import Limits
+from gemmtune.search.measuring import Measurer
+from gemmtune.search.process import CallError
+from gemmtune.search.space import weighted_mean
+
+BATCH = 24
+GLANCE = 2  # rounds
+# How many of the fastest are timed again, and for how many rounds.
+HEATS = ((288, 2), (96, 3), (48, 5), (24, 8), (24, 8))
+
+
+def sweep(
+    tasks: Sequence[Task], kernels: Sequence[Kernel], device_name: str, limit_s: float
+) -> Iterator[Recording]:
+    """A recording of each task that is begun within the limit. The last may be partial."""
+    deadline = time.monotonic() + limit_s
+    by_name, limits = {kernel.name: kernel for kernel in kernels}, Limits()
+    measurer = Measurer(device_name, by_name, limits)
+    try:
+        device = measurer.describe_device()
+        compilers = CompilePool(by_name, device, limits)
+        try:
+            queued = [_submit(task, kernels, device, compilers) for task in tasks]
+            for task, futures in zip(tasks, queued, strict=True):
+                if time.monotonic() < deadline:
+                    recording = Recording(task, device, len(futures))
+                    _Sweep(recording, measurer, limits).run(futures, deadline)
+                    yield recording
+        finally:
+            compilers.close()
+    finally:
+        measurer.release()
+
+
+def _submit(
+    task: Task, kernels: Sequence[Kernel], device: Device, compilers: CompilePool
+) -> dict[Candidate, Future[Compiled]]:
+    site = task.problem.site
+    takers = [kernel for kernel in kernels if kernel.declines(site, device) is None]
+    candidates = [Candidate(k.name, config) for k in takers for config in k.space(site, device)]
+    random.Random(0).shuffle(candidates)  # so that a partial recording is a fair sample
+    return {candidate: compilers.submit(task, candidate, None) for candidate in candidates}
+
+
+class _Sweep:
+    def __init__(self, recording: Recording, measurer: Measurer, limits: Limits) -> None:
+        self._recording, self._measurer, self._limits = recording, measurer, limits
+        self._entries, self._loads = recording.entries, recording.task.loads
+        self._random = random.Random(0)
+        self._loaded: set[Future[Compiled]] = set()
+        self._verify_s: dict[bool, list[float]] = {False: [], True: []}  # by whether it was loaded
+        self._spent: list[tuple[int, float]] = []  # each batch's launches, and its other seconds
+        self._anchor: Candidate | None = None
+
+    def run(self, futures: dict[Candidate, Future[Compiled]], deadline: float) -> None:
+        start = time.monotonic()
+        self._measurer.use(self._recording.task.problem.site, self._loads)
+        setup_s = time.monotonic() - start
+        left = dict(futures)
+        while left and (left_s := deadline - time.monotonic()) > 0:
+            ready = [candidate for candidate, future in left.items() if future.done()]
+            if len(ready) < min(BATCH, len(left)):
+                wait({f for f in left.values() if not f.done()}, left_s, FIRST_COMPLETED)
+                continue
+            batch = self._random.sample(ready, min(BATCH, len(ready)))
+            self._glance([c for c in batch if self._admit(c, left.pop(c))])
+        for count, rounds in HEATS:
+            times_us, _ = self._recording.polish(passes=2)
+            best = sorted(times_us, key=times_us.__getitem__)[:count]
+            self._random.shuffle(best)
+            for first in range(0, len(best), BATCH):
+                self._time(best[first : first + BATCH], rounds)
+        self._recording.overheads = dataclasses.replace(self._overheads(), setup_s=setup_s)
+
+    def _admit(self, candidate: Candidate, future: Future[Compiled]) -> bool:
+        compiled = future.result().within(self._recording.device, self._limits.spill_bytes)
+        entry = self._entries[candidate] = Entry(compiled.outcome, compiled.seconds, compiled.error)
+        if compiled.outcome != "ok":
+            return False
+        start = time.monotonic()
+        try:
+            for index in range(len(self._loads)):
+                self._measurer.verify(candidate, index)
+        except CallError as error:
+            entry.outcome, entry.error = error.outcome, error.reason
+            return False
+        self._verify_s[future in self._loaded].append(time.monotonic() - start)
+        self._loaded.add(future)
+        return True
+
+    def _glance(self, batch: list[Candidate]) -> None:
+        self._time(batch, GLANCE)
+        if self._anchor is None:
+            timed = [c for c in batch if self._entries[c].samples_us]
+            self._anchor = min(timed, key=lambda c: self._entries[c].samples_us, default=None)
+
+    def _time(self, batch: list[Candidate], rounds: int) -> None:
+        if batch and self._anchor and self._anchor not in batch:
+            batch = [*batch, self._anchor]
+        if not (batch := [c for c in batch if self._entries[c].outcome == "ok"]):
+            return
+        start = time.monotonic()
+        try:
+            timings = self._measurer.time(batch, rounds, len(batch) * max(self._verify_s[False]))
+        except CallError as error:
+            self._blame(batch, rounds, error)
+            return
+        kernels_us = 0.0
+        for candidate, by_load in zip(batch, timings.samples_us, strict=True):
+            entry = self._entries[candidate]
+            entry.samples_us += [weighted_mean(self._loads, r) for r in zip(*by_load, strict=True)]
+            entry.batches += [len(self._spent)] * rounds
+            kernels_us += sum(map(sum, by_load)) * (1 + 1 / rounds)  # with the untimed first call
+        launches = len(batch) * len(self._loads) * rounds
+        self._spent.append((launches, time.monotonic() - start - kernels_us / 1e6))
+
+    def _blame(self, batch: list[Candidate], rounds: int, error: CallError) -> None:
+        """A GPU reports a fault late, so only running each alone shows whose it was."""
+        if len(batch) == 1:
+            entry = self._entries[batch[0]]
+            entry.outcome, entry.error = error.outcome, error.reason
+            entry.samples_us, entry.batches = [], []
+            return
+        self._anchor = None
+        for candidate in batch:
+            self._time([candidate], rounds)
+
+    def _overheads(self) -> Overheads:
+        if not self._spent:
+            return Overheads()
+        first_s = statistics.median(self._verify_s[False])
+        verify_s = statistics.median(self._verify_s[True] or [first_s])
+        sizes = sorted({launches for launches, _ in self._spent})
+        few, many = statistics.mode(launches for launches, _ in self._spent), sizes[-1]
+        few_s, many_s = (
+            statistics.median(s for launches, s in self._spent if launches == size)
+            for size in (few, many)
+        )
+        launch_s = max(many_s - few_s, 0.0) / max(many - few, 1)
+        batch_s = max(few_s - few * launch_s, 0.0)
+        return Overheads(0.0, max(first_s - verify_s, 0.0), verify_s, batch_s, launch_s)
