@@ -8,7 +8,6 @@ from sqlalchemy import Connection, Text, cast, func, select
 
 from gemmtune.core.buckets import bucket_of
 from gemmtune.core.errors import InputError
-from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import Target
 from gemmtune.core.wire import (
@@ -43,7 +42,7 @@ def answer(
 ) -> LookupResponse:
     stamp = clock.chosen(recall.catch_up(connection), request.stamp)
     tick, view = clock.tick_of(stamp), (request.target.key, validated)
-    places = [(_key_of(query.site), bucket_of(query.rows)) for query in request.queries]
+    places = [(query.site.key, bucket_of(query.rows)) for query in request.queries]
     site_keys = {site_key for site_key, _ in places}
     entries = recall.get(site_keys, view, stamp)
     if unknown := site_keys - entries.keys():
@@ -58,16 +57,6 @@ def answer(
         reason = None if hit else unserved.get(place) or untuned_reason(place[1], held)
         answers.append(Answer(hit, held, reason))
     return LookupResponse(tuple(answers), stamp)
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def _plain_key(site: Site) -> str:
-    return site.key
-
-
-def _key_of(site: Site) -> str:
-    # Epilogues with the constants 0.0 and -0.0 are equal, but have different keys.
-    return site.key if site.epilogue else _plain_key(site)
 
 
 def _entries(

@@ -84,7 +84,7 @@ class Bench:
         answer = connection.getresponse().read()
         elapsed_ms = 1000 * (time.perf_counter() - started)
         connection.close()
-        assert answer.count(b'"hit": true') == body.count(b'"rows"'), answer[:300]
+        assert answer.count(b'"hit":true') == body.count(b'"rows"'), answer[:300]
         return elapsed_ms
 
     def promote(self):

@@ -76,10 +76,11 @@ def create_app(
     """The daemon's routes. `names` are the Host names allowed beside loopback's; `None` is all."""
     # Both of FastAPI's viewers would load their scripts from a CDN.
     app = FastAPI(title="gemmtune", version="1", docs_url=None, redoc_url=None)
-    app.state.service, app.state.lookups = service, lookup_api.Sharing()
+    app.state.service = service
     app.include_router(lookup_api.router)
     app.include_router(router)
     app.include_router(release_api.router)
+    app.add_middleware(lookup_api.SharedLookups, service=service)
     app.add_middleware(Guard, names=names, access=access or Access())
     app.add_exception_handler(GemmtuneError, _refuse_error)
     app.add_exception_handler(RequestValidationError, _refuse_invalid)

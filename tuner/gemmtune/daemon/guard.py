@@ -1,6 +1,7 @@
 """What a request must pass before any route sees it."""
 
 import asyncio
+import functools
 import ipaddress
 import json
 from urllib.parse import urlsplit
@@ -19,6 +20,7 @@ _OPEN = "/healthz"  # a load balancer's probe has no token
 _READING_POSTS = ("/v1/lookup", "/v1/explain")
 
 
+@functools.lru_cache(maxsize=64)
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -56,7 +58,7 @@ class Guard:
             return await body(scope, receive, send)
         # Every body here is JSON, and `curl -d` calls it a form.
         MutableHeaders(scope=scope)["content-type"] = "application/json"
-        return await self._app(scope, _replay(body, receive), send)
+        return await self._app(scope, replay(body, receive), send)
 
     def _refusal(self, scope: Scope, headers: Headers) -> Response | None:
         if cause := self._foreign(headers):
@@ -86,6 +88,7 @@ class Guard:
         return None
 
 
+@functools.lru_cache(maxsize=64)
 def _host_name(header: str) -> str:
     try:
         return urlsplit(f"//{header}").hostname or ""
@@ -120,7 +123,8 @@ async def _read_body(receive: Receive, limit: int) -> bytes | None:
             return bytes(body)
 
 
-def _replay(body: bytes, receive: Receive) -> Receive:
+def replay(body: bytes, receive: Receive) -> Receive:
+    """A `receive` that gives a body which was already read."""
     unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def replayed() -> Message:
