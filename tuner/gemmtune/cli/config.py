@@ -76,7 +76,7 @@ def _checked(context: typer.Context, option: Any, value: Any, source: str) -> An
         raise InputError(f"{source} has several values: give one")
     texts = [text(item) for item in items] if many else text(value)
     try:
-        option.type_cast_value(context, texts)
+        option.process_value(context, texts)
     except typer.BadParameter as error:
         raise InputError(f"{source}: {error.message}") from None
     return texts
