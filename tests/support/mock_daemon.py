@@ -39,10 +39,11 @@ class Daemon(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.requests, self.winners, self.misbehave = [], {}, None
-        self.observations, self.stamp = [], 1
+        self.observations, self.stamp, self.earlier = [], 1, {}
         self.closing = threading.Event()
 
     def publish(self, winners):
+        self.earlier[self.stamp] = self.winners
         self.winners, self.stamp = winners, self.stamp + 1
 
 
@@ -54,16 +55,18 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.server.observations += seen
             answer = ObservationResponse(len(seen), self.server.stamp)
             return self.reply(json.dumps(to_data(answer)).encode())
-        assert self.path == "/v1/lookup"
+        if self.path != "/v1/lookup":
+            return self.reply(b"{}", 404)
         request = from_data(LookupRequest, json.loads(body))
         self.server.requests.append(request)
         with contextlib.suppress(OSError):
             if self.server.misbehave:
                 self.server.misbehave(self)
             else:
-                entries = tuple(Entry(b, c, 1.0) for b, c in self.server.winners.items())
+                winners = self.server.earlier.get(request.stamp, self.server.winners)
+                entries = tuple(Entry(b, c, 1.0) for b, c in winners.items())
                 answers = (Answer(False, entries),) * len(request.queries)
-                response = LookupResponse(answers, self.server.stamp)
+                response = LookupResponse(answers, request.stamp or self.server.stamp)
                 self.reply(json.dumps(to_data(response)).encode())
         return None
 

@@ -10,11 +10,13 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 from gemmtune.core import settings
 from gemmtune.core.errors import InputError, first_line
+from gemmtune.core.problem import Site
 from gemmtune.core.target import Target
 from gemmtune.core.wire import (
     LookupRequest,
@@ -23,6 +25,7 @@ from gemmtune.core.wire import (
     ObservationRequest,
     ObservationResponse,
     Query,
+    Solved,
     to_data,
 )
 from gemmtune.runtime import client, ranks
@@ -31,6 +34,7 @@ from gemmtune.runtime.sampling import Meter, Sampler
 SETTLE_S = 0.2  # so that a step's sites, and their first samples, go together
 FIRST_GAP_S = 1.0
 LONGEST_GAP_S = 10.0
+PATIENCE_S = 15.0  # for a first call, so that the daemon does not tune on a guess
 BATCH = 32
 
 T = TypeVar("T")
@@ -45,6 +49,14 @@ def is_wanted() -> bool:
     return bool(settings.daemon_url() or record_path())
 
 
+@dataclass(frozen=True, eq=False)
+class _Expected:
+    target: Target
+    site: Site
+    solved: Solved
+    due_s: float
+
+
 class Reporter:
     """`heard` is given the daemon's stamp after each report, in the reporting thread."""
 
@@ -52,7 +64,7 @@ class Reporter:
         self._warn, self._heard = warn, heard
         self._meters: list[Meter] = []
         self._misses: list[tuple[Target, Query]] = []
-        self._expected: list[tuple[Target, Observation]] = []
+        self._expected: list[_Expected] = []
         self._closed = self._failing = False
         self.forget_threads()
 
@@ -76,10 +88,11 @@ class Reporter:
             self._misses.append((target, query))
             self._hurry()
 
-    def expect(self, target: Target, observation: Observation) -> None:
-        """Tell of a size that was solved for, and that no call has shown yet."""
-        self._expected.append((target, observation))
-        self._hurry()
+    def expect(self, target: Target, site: Site, solved: Solved) -> None:
+        """Tell of a solved size, unless a call soon shows the real one: then that is told."""
+        if settings.daemon_url():
+            self._expected.append(_Expected(target, site, solved, time.monotonic() + PATIENCE_S))
+            self._hurry()
 
     def close(self) -> None:
         """Stop, with no last report."""
@@ -143,10 +156,7 @@ class Reporter:
             stamp = _observe(url, target, seen)
             for meter, calls in batch:
                 meter.reported = calls
-        for target, expected in _batches(list(self._expected)):
-            _observe(url, target, expected)
-            for observation in expected:
-                self._expected.remove((target, observation))
+        self._report_expected(url, last)
         for target, queries in _batches(misses):
             with contextlib.suppress(InputError):
                 client.post(url, "lookup", LookupRequest(target, tuple(queries)), LookupResponse)
@@ -154,6 +164,23 @@ class Reporter:
                 self._misses.remove((target, query))
         if stamp is not None and not last:
             self._heard(stamp)
+
+    def _report_expected(self, url: str, last: bool) -> None:
+        real = {(m.target, m.site): m.rows for m in list(self._meters) if m.reported}
+        due = [
+            (e.target, e)
+            for e in list(self._expected)
+            if last or (e.target, e.site) in real or time.monotonic() > e.due_s
+        ]
+        for target, batch in _batches(due):
+            sizes = [
+                replace(e.solved, rows=real.get((target, e.site), e.solved.rows)) for e in batch
+            ]
+            _observe(
+                url, target, [Observation(e.site, (), s) for e, s in zip(batch, sizes, strict=True)]
+            )
+            for expected in batch:
+                self._expected.remove(expected)
 
     def _write_record(self, path: Path) -> None:
         if number := ranks.rank():

@@ -20,7 +20,7 @@ from gemmtune.core.errors import UnsupportedError, first_line
 from gemmtune.core.problem import MAX_SIZE, Site
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import Device
-from gemmtune.core.wire import Observation, Query, Solved
+from gemmtune.core.wire import Query, Solved
 from gemmtune.kernels import registry
 from gemmtune.kernels.contract import Launch
 from gemmtune.runtime import ahead, ranks, reporting
@@ -130,10 +130,10 @@ def announce(sites: Sequence[tuple[Site, int | None, str | None]], model: Device
 
 
 def expect(site: Site, solved: Solved, model: Device) -> None:
-    """Tell the daemon of an announced site's solved size, unless a call has shown the real one."""
+    """Tell the daemon of an announced site's constraints, and the size that they give."""
     record = _state.records.get(name_of(site, _target_for(model)))
-    if record and not record.meters and bucket_of(solved.rows) not in record.winners:
-        _state.reporter.expect(record.target, Observation(site, solved=solved))
+    if record and bucket_of(solved.rows) not in record.winners:
+        _state.reporter.expect(record.target, site, solved)
 
 
 def choice_for(

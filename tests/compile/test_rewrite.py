@@ -1,0 +1,197 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
+
+from gemmtune.compile import epilogues
+from support.graphs import (
+    assert_like_eager,
+    compiled,
+    expert_arguments,
+    experts,
+    logged,
+    offsets,
+    tensor,
+)
+
+
+def check(function, *arguments, **options):
+    assert_like_eager(compiled(function, **options), function, *arguments)
+
+
+PRODUCTS = {
+    "mm": (torch.mm, [(24, 16), (16, 32)]),
+    "bmm": (torch.bmm, [(3, 24, 16), (3, 16, 32)]),
+    "linear": (F.linear, [(3, 8, 16), (32, 16), (32,)]),
+    "addmm": (lambda *t: torch.addmm(*t, alpha=0.5, beta=-2), [(24, 32), (24, 16), (16, 32)]),
+    "baddbmm": (torch.baddbmm, [(3, 1, 32), (3, 24, 16), (3, 16, 32)]),
+    "ragged_m": (lambda a, b, o: torch._grouped_mm(a, b.mT, o), [(24, 16), (3, 32, 16), None]),
+    "ragged_n": (lambda a, b, o: torch._grouped_mm(a, b.mT, o), [(3, 32, 16), (24, 16), None]),
+    "ragged_k": (lambda a, b, o: torch._grouped_mm(a.mT, b, o), [(24, 16), (24, 32), None]),
+    "stacked": (lambda a, b: torch._grouped_mm(a, b), [(3, 24, 16), (3, 16, 32)]),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_and_its_gradients_are_replaced(graphs, name):
+    function, shapes = PRODUCTS[name]
+    arguments = [tensor(*shape, grad=True) if shape else offsets(8, 8, 24) for shape in shapes]
+    check(lambda *tensors: function(*tensors), *arguments)
+    assert (len(graphs.ops()), graphs.left()) == (3, [])
+
+
+def test_a_bias_with_beta_zero_is_not_read(graphs):
+    bias = tensor(32) * float("nan")
+    check(lambda *t: torch.addmm(*t, beta=0), bias, tensor(24, 16), tensor(16, 32))
+    assert len(graphs.ops()) == 1
+
+
+def test_operands_with_no_unit_stride_are_copied(graphs):
+    check(lambda a, b: a[:, ::2] @ b.expand(16, 32), tensor(24, 32), tensor(1, 1))
+    assert (len(graphs.ops()), graphs.left()) == (1, [])
+
+
+FUSED = {
+    "gelu": lambda x, w, v, r: F.gelu(F.linear(x, w, v)),
+    "tanh gelu": lambda x, w, v, r: F.gelu(x @ w.T, approximate="tanh"),
+    "residual": lambda x, w, v, r: r + 0.5 * F.linear(x, w) * v.view(1, 1, -1),
+    "two results": lambda x, w, v, r: ((y := F.linear(x, w)).relu(), y.float().square()),
+    "masked": lambda x, w, v, r: F.linear(x, w).masked_fill(r > 0, -3.0),
+    "column": lambda x, w, v, r: F.linear(x, w) * r[..., :1].contiguous().sum(-1, keepdim=True),
+    "swiglu": lambda x, w, v, r: F.silu(F.linear(x, w)) * F.linear(r[..., :16], w),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_pointwise_work_before_a_store_is_fused(graphs, name):
+    check(FUSED[name], tensor(3, 8, 16), tensor(32, 16), tensor(32), tensor(3, 8, 32))
+    assert len(graphs.fused()) == 1
+    assert [name for name in graphs.pointwise() if "clone" not in name] == []
+
+
+def test_an_mlp_leaves_no_pointwise_kernel_in_either_direction(graphs):
+    def mlp(x, up, bias, down):
+        return F.linear(F.gelu(F.linear(x, up, bias)), down)
+
+    shapes = [(3, 8, 16), (32, 16), (32,), (16, 32)]
+    check(mlp, *(tensor(*shape, grad=True) for shape in shapes))
+    assert (len(graphs.ops()), len(graphs.fused()), graphs.pointwise()) == (6, 2, [])
+
+
+UNFUSED = {
+    "before a reduction": lambda x, w, v: (F.linear(x, w) * 2).softmax(-1),
+    "before an op with no rule": lambda x, w, v: torch.atan(F.linear(x, w) * 2),
+    "product is read again": lambda x, w, v: ((y := F.linear(x, w)) + 1, y.cumsum(0), y.atan()),
+    "cycle": lambda x, w, v: (y := F.linear(x, w)) - y.mean(),
+    "broadcast": lambda x, w, v: (
+        F.linear(x, w) + v.view(2, 1, 1, -1).expand(2, 1, 1, 16).repeat(1, 1, 1, 2)
+    ),
+    "per batch": lambda x, w, v: F.linear(x, w) + x[:, :1, :1],
+    "integers": lambda x, w, v: (F.linear(x, w) * 0).int() + 1,
+    "random": lambda x, w, v: F.linear(x, w) * (torch.rand_like(v) < 2).view(-1, 1, 1, 1),
+}
+
+
+@pytest.mark.parametrize("name", UNFUSED)
+def test_what_saves_no_pass_or_does_not_fit_is_not_fused(graphs, name):
+    check(UNFUSED[name], tensor(3, 8, 16), tensor(32, 16), tensor(32))
+    assert (len(graphs.ops()), graphs.fused()) == (1, [])
+
+
+@pytest.mark.parametrize("option", [{"epilogue_fusion": False}, {"emulate_precision_casts": True}])
+def test_inductors_options_against_fusing_hold(graphs, option):
+    check(lambda a, b: (a @ b).relu(), tensor(24, 16), tensor(16, 32), options=option)
+    assert (len(graphs.ops()), graphs.fused()) == (1, [])
+
+
+def test_the_tracer_decides_what_is_fused(graphs, monkeypatch):
+    from gemmtune.kernels.epilogue import rules
+
+    monkeypatch.setitem(rules.ARITHMETIC, "tan", lambda x: x("sin") / x("cos"))
+    check(lambda a, b: torch.tan(a @ b / 16), tensor(24, 16), tensor(16, 32))
+    assert (len(graphs.fused()), graphs.pointwise()) == (1, [])
+
+
+def test_data_dependent_rows_compile_once(graphs):
+    function = compiled(experts)
+    for ends in ((8, 8, 24), (0, 40, 96), (0, 0, 8)):
+        assert_like_eager(function, experts, *expert_arguments(ends, grad=True))
+    assert (len(graphs), len(graphs.ops()), graphs.left()) == (2, 6, [])
+    assert len(graphs.fused()) == 2
+    assert function(*expert_arguments((0, 0, 0), grad=True)).shape == (0, 16)
+    assert (counters["stats"]["unique_graphs"], counters["graph_break"]) == (1, {})
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_dynamic_rows_add_no_guard(graphs, dynamic, monkeypatch):
+    from gemmtune.compile import passes
+
+    def block(x, w, bias, residual):
+        return F.gelu(F.linear(x, w, bias)) + residual
+
+    added, rewrite = [], passes.rewrite
+
+    def spy(graph, sizes, *rest):
+        before = len(sizes.shape_env.guards), sizes.shape_env.num_deferred_runtime_asserts
+        rewrite(graph, sizes, *rest)
+        added.append(
+            (len(sizes.shape_env.guards), sizes.shape_env.num_deferred_runtime_asserts) != before
+        )
+
+    monkeypatch.setattr(passes, "rewrite", spy)
+    function = compiled(block, dynamic=dynamic)
+    for batch, tokens in ((3, 5), (4, 7), (2, 100), (9, 9)):
+        x, residual = tensor(batch, tokens, 16), tensor(batch, tokens, 32)
+        assert_like_eager(function, block, x, tensor(32, 16), tensor(32), residual)
+    assert added == [False] * (1 if dynamic else 2)
+    assert (len(graphs.fused()), graphs.pointwise()) == (len(graphs), [])
+
+
+def test_gemms_in_branches_and_checkpoints_are_replaced(graphs):
+    def function(x, w, flag):
+        y = checkpoint(lambda x: (x @ w).sigmoid(), x, use_reentrant=False)
+        return torch.cond(flag, lambda y: (y @ w).relu(), lambda y: y @ w, (y,))
+
+    ours = compiled(function)
+    for flag in (True, False):
+        x, w = tensor(24, 16, grad=True), tensor(16, 16, grad=True)
+        assert_like_eager(ours, function, x, w, torch.tensor(flag))
+    assert (len(graphs.ops()) >= 9, graphs.left()) == (True, [])
+
+
+def test_gemms_in_a_nested_region_are_replaced(graphs):
+    layer = torch.compiler.nested_compile_region(lambda x, w: (x @ w).relu())
+    check(lambda x, w: layer(layer(x, w), w), tensor(24, 16), tensor(16, 16))
+    assert (bool(graphs.fused()), graphs.left()) == (True, [])
+
+
+def test_an_input_that_is_changed_in_place_is_read_in_time(graphs):
+    def function(x, w, state):
+        y = x @ w + state
+        state.mul_(2)
+        return y * state
+
+    x, w, state = tensor(24, 16), tensor(16, 32), tensor(24, 32)
+    theirs = state.clone()
+    torch.testing.assert_close(
+        compiled(function)(x, w, state), function(x, w, theirs), atol=0.1, rtol=0.05
+    )
+    assert torch.equal(state, theirs)
+
+
+def test_a_gemm_whose_other_sizes_change_is_left_with_a_reason(graphs, caplog):
+    check(lambda q: q @ q.mT, tensor(3, 24, 16), dynamic=True)
+    assert (graphs.ops(), len(graphs.left())) == ([], 1)
+    assert "may change, and only the rows can" in logged(caplog, "left to Inductor")[0]
+
+
+def test_a_dtype_with_no_kernel_is_left_with_a_reason(graphs, caplog):
+    check(lambda a: a @ a.T, tensor(24, 16, dtype=torch.float64))
+    assert "float64" in logged(caplog, "left to Inductor")[0]
+
+
+def test_a_fault_in_planning_leaves_the_gemm_whole(graphs, monkeypatch, caplog):
+    monkeypatch.setattr(epilogues, "_following", lambda node: [][0])
+    check(lambda a, b: (a @ b).relu(), tensor(24, 16), tensor(16, 32))
+    assert len(graphs.left()) == len(logged(caplog, "left to Inductor")) == 1

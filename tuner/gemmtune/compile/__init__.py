@@ -1,0 +1,1 @@
+"""The `torch.compile` backend: Inductor, with its GEMMs replaced by gemmtune's ops."""

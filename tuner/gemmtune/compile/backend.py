@@ -1,0 +1,162 @@
+"""What `torch.compile(backend="gemmtune")` calls."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from gemmtune.compile.manifest import Manifest
+from gemmtune.compile.passes import source_digest, visiting, with_pass
+from gemmtune.compile.sites import Use
+from gemmtune.compile.sizes import Sizes
+from gemmtune.core import settings
+from gemmtune.core.errors import first_line
+from gemmtune.core.wire import Solved
+from gemmtune.runtime import ahead, table
+from gemmtune.runtime.devices import model_of
+from gemmtune.torch_compat_compile import (
+    all_sizes_are_dynamic,
+    compile_inner,
+    give_hints,
+    inductor_patches,
+    inductor_setting,
+    op_name,
+    register_unless_installed,
+    reset_cuda_graphs,
+    run_inductor,
+    value_of,
+)
+
+EARLY_COMPILERS = 4
+
+_PRODUCT_ENDINGS = ("mm", "mm.default", "matmul", "linear", "einsum")
+
+_log = logging.getLogger("gemmtune")
+
+
+class Backend:
+    __name__ = "gemmtune"
+
+    def __init__(self) -> None:
+        self._used_cuda_graphs = False
+
+    def __call__(
+        self,
+        module: GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+        name: str | None = None,
+    ) -> Any:
+        patches = inductor_patches(mode, options)
+        default = inductor_setting("triton").cudagraphs
+        self._used_cuda_graphs |= patches.get("triton.cudagraphs", default)
+        if reason := _why_stock(patches):
+            _log.info("gemmtune: the graph is left to Inductor: %s", reason)
+            return run_inductor(module, inputs, patches, name=name)
+        all_dynamic = all_sizes_are_dynamic()
+        compilation = _Compilation(module, patches, all_dynamic)
+        compiled = run_inductor(
+            module, inputs, with_pass(patches, all_dynamic), compilation.compile_graph, name
+        )
+        compilation.tell_daemon()
+        return compiled
+
+    def reset(self) -> None:
+        """For `torch.compiler.reset`."""
+        if self._used_cuda_graphs:
+            self._used_cuda_graphs = False
+            reset_cuda_graphs()
+
+
+backend = Backend()
+register_unless_installed("gemmtune", backend)
+
+
+def _why_stock(patches: dict[str, Any]) -> str | None:
+    if settings.disabled():
+        return "GEMMTUNE_DISABLE is set"
+    if inductor_setting("cpp_wrapper", patches):
+        return "with cpp_wrapper it calls no Python ops"
+    if not inductor_setting("use_post_grad_passes", patches):
+        return "use_post_grad_passes is off"
+    return None
+
+
+class _Compilation:
+    """One of Dynamo's graphs, from which come a forward graph and, later, a backward one."""
+
+    def __init__(self, module: GraphModule, patches: dict[str, Any], all_dynamic: bool) -> None:
+        self._sizes = Sizes(module)
+        self._unbacked: dict[Use, Solved] = {}
+        plain = sorted((k, v) for k, v in patches.items() if isinstance(v, int | float | str))
+        self._manifest = Manifest(
+            module, (source_digest(), plain, all_dynamic and self._sizes.hints)
+        )
+        with _harmless():
+            if (remembered := self._manifest.read()) is not None:
+                self._announce(remembered)
+            elif _multiplies_on_gpu(module):
+                ahead.warm(EARLY_COMPILERS)
+
+    def compile_graph(self, graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        sizes, is_backward = self._sizes, bool(kwargs.get("is_backward"))
+
+        def found(uses: list[Use]) -> None:
+            with _harmless():
+                self._manifest.write(uses, is_backward)
+                self._announce(uses)
+            if sizes.values:
+                # Only now, and only for this graph, so that they reach no cache key.
+                positive = {name: max(value, 1) for name, value in sizes.values.items()}
+                cleanup.callback(give_hints(sizes.shape_env, positive))
+
+        with contextlib.ExitStack() as cleanup, visiting(graph, sizes, found):
+            compiled = compile_inner(graph, inputs, **kwargs)
+        if is_backward:
+            self.tell_daemon()
+        return compiled
+
+    def tell_daemon(self) -> None:
+        """Of the solved sizes. It is done last, since a call will soon show the real ones."""
+        unbacked, self._unbacked = self._unbacked, {}
+        for use, solved in unbacked.items():
+            table.expect(use.site, solved, model_of(torch.device(use.device)))
+
+    def _announce(self, uses: list[Use]) -> None:
+        solved = self._sizes.solve([use.rows for use in uses])
+        by_device: dict[str, list[tuple[Any, int | None, str | None]]] = {}
+        unbacked = {}
+        for use in uses:
+            rows = None
+            if use.rows in solved and self._sizes.is_unbacked(use.rows):
+                unbacked[use] = solved[use.rows]
+            elif use.rows in solved:
+                rows = solved[use.rows].rows
+            by_device.setdefault(use.device, []).append((use.site, rows, use.family))
+        for device, sites in by_device.items():
+            table.announce(sites, model_of(torch.device(device)))
+        self._unbacked |= unbacked
+
+
+@contextlib.contextmanager
+def _harmless() -> Iterator[None]:
+    """Nothing here may fail a compile: each site is looked up again on its first call."""
+    try:
+        yield
+    except Exception as error:
+        _log.info("gemmtune: sites are not looked up ahead of their calls: %s", first_line(error))
+
+
+def _multiplies_on_gpu(module: GraphModule) -> bool:
+    graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes):
+        if node.op.startswith("call") and op_name(node).endswith(_PRODUCT_ENDINGS):
+            operands = map(value_of, node.all_input_nodes)
+            if any(getattr(operand, "is_cuda", False) for operand in operands):
+                return True
+    return False

@@ -1,0 +1,245 @@
+"""Choosing what to fuse into a GEMM: only what saves a pass over memory.
+
+Inductor fuses pointwise work into the kernel that consumes it, at no cost. So an epilogue pays only
+where its result must be stored anyway: as an operand of a GEMM, say, or as an output of the graph.
+"""
+
+import heapq
+import logging
+import math
+import operator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from gemmtune.compile.products import Product, is_dense, same_layout, same_sizes
+from gemmtune.compile.replay import Replayed, is_pointwise, replay
+from gemmtune.compile.sites import site_at
+from gemmtune.compile.sizes import Sizes
+from gemmtune.core.errors import InputError, UnsupportedError
+from gemmtune.torch_compat_compile import (
+    RESHAPES,
+    has_side_effects,
+    is_collective,
+    is_generated,
+    value_of,
+)
+
+MAX_NODES = 64  # that follow a GEMM, and again of those that feed them
+
+_log = logging.getLogger("gemmtune")
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """An op that can stand for a product and its `region`, if it is put after `anchor`."""
+
+    region: frozenset[Node]
+    replayed: Replayed
+    results: list[Tensor]
+    anchor: Node
+
+
+class Planner:
+    def __init__(self, graph: Graph, sizes: Sizes) -> None:
+        self._sizes = sizes
+        self._effects = [node for node in graph.nodes if has_side_effects(node)]
+        self._collectives = [node for node in graph.nodes if is_collective(node)]
+
+    def bare(self, product: Product) -> Fusion:
+        """The product alone, with its bias. Raises `InputError` if no op can stand for it."""
+        return self._fusion(product, frozenset(), ())
+
+    def best(self, product: Product) -> Fusion:
+        best, most = self.bare(product), 0
+        following, region = _following(product.node), frozenset[Node]()
+        for end in sorted(following):
+            if _is_view(end) or not _is_stored(end):
+                continue
+            larger = region | _leading_to(end, following)
+            try:
+                fusion = self._with_or_without_inlining(product, larger)
+            except InputError as error:
+                _log.debug("gemmtune: %s is not fused into %s: %s", end, product.node, error)
+                continue
+            region = larger
+            if (saved := self._bytes_saved(product, fusion)) > most:
+                best, most = fusion, saved
+        return best
+
+    def _with_or_without_inlining(self, product: Product, region: frozenset[Node]) -> Fusion:
+        if inlinable := _feeding(product.node, region):
+            try:
+                return self._fusion(product, region, inlinable)
+            except InputError:
+                pass
+        return self._fusion(product, region, ())
+
+    def _fusion(
+        self, product: Product, region: frozenset[Node], inlinable: Collection[Node]
+    ) -> Fusion:
+        outputs = [node for node in (product.node, *sorted(region)) if _outside_users(node, region)]
+        outputs = outputs or [product.node]
+        if not all(isinstance(value_of(node), Tensor) for node in outputs):
+            raise UnsupportedError("only a part of a split is fused")
+        replayed = replay(product, region, outputs, inlinable)
+        anchor = max([product.node, *(capture.node for capture in replayed.captures)])
+        self._check_order(product, region, replayed, anchor)
+        call = (
+            *product.operands,
+            value_of(product.offs),
+            replayed.text,
+            [capture.value for capture in replayed.captures],
+        )
+        results = _fake_results(*call, replayed.scalars)
+        for node, place in replayed.places.items():
+            if not _can_stand_for(results[place], value_of(node), node in replayed.shapes):
+                raise UnsupportedError(f"{node} has another dtype or layout than the op's result")
+        if replayed.text and product.value.is_cuda:
+            site, _ = site_at(*call, self._sizes)
+            if site.dtype == "float32" or not site.aligned:
+                raise UnsupportedError("fused, float32 or unaligned GEMMs are slower than cuBLAS")
+        return Fusion(region, replayed, results, anchor)
+
+    def _check_order(
+        self, product: Product, region: frozenset[Node], replayed: Replayed, anchor: Node
+    ) -> None:
+        nodes = [product.node, *region, *replayed.inlined]
+        if any(user <= anchor for node in replayed.places for user in _outside_users(node, region)):
+            raise UnsupportedError("a result is needed before all that the epilogue reads is ready")
+        if _any_between(self._collectives, product.node, anchor):
+            raise UnsupportedError("the GEMM would no longer overlap with a collective")
+        if _any_between(self._effects, min(nodes), max(nodes)):
+            raise UnsupportedError("a tensor is changed in place meanwhile")
+        if any(_stream_of(node) != _stream_of(product.node) for node in nodes):
+            raise UnsupportedError("it runs on another stream")
+
+    def _bytes_saved(self, product: Product, fusion: Fusion) -> int:
+        """Unfused, the product is written, and one kernel reads it and does the rest."""
+        region, replayed = fusion.region, fusion.replayed
+        inside = region | replayed.inlined | {product.node}
+        saved = 2 * self._bytes(product.value)
+        stored: dict[int, list[Node]] = {}
+        for node, place in replayed.places.items():
+            stored.setdefault(place, []).append(node)
+        for place, nodes in stored.items():
+            is_new = product.node in map(_source_of, nodes) or not any(map(_is_stored, nodes))
+            is_read = any(is_generated(u) for node in nodes for u in _readers(node, inside))
+            saved -= (is_new + is_read) * self._bytes(fusion.results[place])
+        for capture in replayed.captures:
+            source = _source_of(capture.node)
+            if capture.node is product.bias:
+                continue
+            if not _is_in_memory(source):
+                saved -= 2 * self._bytes(capture.value)
+            elif any(is_generated(u) and u > product.node for u in _readers(source, inside)):
+                saved -= self._bytes(capture.value)
+        return saved
+
+    def _bytes(self, value: Tensor) -> int:
+        return math.prod(map(self._sizes.estimate, value.shape)) * value.itemsize
+
+
+def _fake_results(
+    a: Tensor, b: Tensor, offs: Tensor | None, text: str, captures: list[Tensor], scalars: Any
+) -> list[Tensor]:
+    ops, options = torch.ops.gemmtune, (text, captures, list(scalars), None)
+    with torch.no_grad():
+        return (
+            ops.mm(a, b, *options) if offs is None else ops.grouped_mm(a, b, offs, *options, False)
+        )
+
+
+def _can_stand_for(result: Tensor, value: Tensor, regrouped: bool) -> bool:
+    if not regrouped:
+        return same_layout(result, value)
+    sizes = [(math.prod(t.shape[:-1]), t.shape[-1]) for t in (result, value)]
+    return (
+        result.dtype == value.dtype and same_sizes(*sizes) and all(map(is_dense, (result, value)))
+    )
+
+
+def _following(product: Node) -> set[Node]:
+    """The first nodes that Inductor's own kernels compute from the product."""
+    found: set[Node] = set()
+    waiting = sorted(product.users)
+    while waiting and len(found) < MAX_NODES:
+        node = heapq.heappop(waiting)
+        if node not in found and is_generated(node) and _holds_tensors(node):
+            found.add(node)
+            for user in node.users:
+                heapq.heappush(waiting, user)
+    return found
+
+
+def _leading_to(end: Node, among: Collection[Node]) -> set[Node]:
+    found, waiting = set(), [end]
+    while waiting:
+        if (node := waiting.pop()) in among and node not in found:
+            found.add(node)
+            waiting += node.all_input_nodes
+    return found
+
+
+def _feeding(product: Node, region: Collection[Node]) -> set[Node]:
+    """The pointwise nodes that the region reads, and that Inductor would not store."""
+    found: set[Node] = set()
+    waiting = [source for node in sorted(region) for source in node.all_input_nodes]
+    while waiting and len(found) < MAX_NODES:
+        node = waiting.pop()
+        is_new = node is not product and node not in region and node not in found
+        if is_new and is_pointwise(node) and _holds_tensors(node) and not _is_stored(node):
+            found.add(node)
+            waiting += node.all_input_nodes
+    return found
+
+
+def _holds_tensors(node: Node) -> bool:
+    value = value_of(node)
+    return isinstance(value[0] if isinstance(value, list | tuple) and value else value, Tensor)
+
+
+def _is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.all_input_nodes[0])
+    return node.target in RESHAPES or getattr(node.target, "is_view", False)
+
+
+def _source_of(node: Node) -> Node:
+    while _is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _readers(node: Node, inside: Collection[Node] = ()) -> Iterator[Node]:
+    """The nodes that read this one's values, through any views."""
+    for user in node.users:
+        if _is_view(user):
+            yield from _readers(user, inside)
+        elif user not in inside and not isinstance(value_of(user), torch.SymInt | int):
+            yield user
+
+
+def _is_stored(node: Node) -> bool:
+    is_reduction = torch.Tag.reduction in getattr(node.target, "tags", ())
+    return is_reduction or not all(map(is_generated, _readers(node)))
+
+
+def _is_in_memory(node: Node) -> bool:
+    return not is_generated(node) or _is_stored(node)
+
+
+def _outside_users(node: Node, region: Collection[Node]) -> list[Node]:
+    return [user for user in node.users if user not in region]
+
+
+def _any_between(nodes: Sequence[Node], first: Node, last: Node) -> bool:
+    return first is not last and any(first < node <= last for node in nodes)
+
+
+def _stream_of(node: Node) -> Any:
+    return node.meta.get("custom", {}).get("stream")

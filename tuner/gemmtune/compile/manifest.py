@@ -1,0 +1,63 @@
+"""Remembering a graph's sites beside Inductor's cache, since no pass runs when that cache hits.
+
+It only lets a warm compile look them up at once. A site that is missing here is looked up on its
+first call, so a lost or damaged file costs nothing else.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch.fx import GraphModule
+
+from gemmtune.compile.sites import Use
+from gemmtune.core.wire import from_data, to_data
+from gemmtune.torch_compat_compile import inductor_cache_directory, value_of
+
+_TRAITS = ("shape", "dtype", "device", "requires_grad", "placements")
+
+
+class Manifest:
+    """`settings` is whatever else decides the sites of Dynamo's graph `module`."""
+
+    def __init__(self, module: GraphModule, settings: object) -> None:
+        text = repr([settings, *_description(module)])
+        self._key = hashlib.sha256(text.encode()).hexdigest()[:32]
+        self._cache = inductor_cache_directory()
+
+    def read(self) -> list[Use] | None:
+        """The sites of the forward and backward graphs, or `None` if neither was compiled."""
+        parts = []
+        for path in filter(None, map(self._path, (False, True))):
+            with contextlib.suppress(OSError, ValueError, RecursionError):
+                parts.append(from_data(list[Use], json.loads(path.read_bytes())))
+        return [use for part in parts for use in part] if parts else None
+
+    def write(self, uses: Sequence[Use], backward: bool) -> None:
+        if (path := self._path(backward)) is None:
+            return
+        draft = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps([to_data(use) for use in uses]))
+            draft.replace(path)
+
+    def _path(self, backward: bool) -> Path | None:
+        name = f"{self._key}-{'backward' if backward else 'forward'}.json"
+        return self._cache and self._cache / "gemmtune" / name
+
+
+def _description(module: GraphModule) -> Iterator[object]:
+    yield torch.__version__, torch.is_grad_enabled()
+    for kind in ("cpu", "cuda"):
+        yield torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    yield from (part.code for part in module.modules() if isinstance(part, GraphModule))
+    for node in module.graph.find_nodes(op="placeholder"):
+        if isinstance(value := value_of(node), torch.Tensor):
+            yield [getattr(value, trait, None) for trait in _TRAITS]
+            yield value.layout == torch.strided and not value.is_nested and value.stride()

@@ -1,0 +1,115 @@
+"""The pass that Inductor runs after its own and the user's, and what it finds in a graph."""
+
+import contextlib
+import contextvars
+import functools
+import hashlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch.fx import Graph, GraphModule
+
+import gemmtune
+from gemmtune.compile.products import is_product
+from gemmtune.compile.rewrite import rewrite
+from gemmtune.compile.sites import Use, uses_in
+from gemmtune.compile.sizes import Sizes
+from gemmtune.torch_compat_compile import (
+    POST_PASS,
+    TAKES_PASS_LISTS,
+    CustomGraphPass,
+    inductor_setting,
+    op_name,
+)
+
+# Inductor compiles the subgraphs of these like any graph. Others are parts of a kernel template.
+_CONTROL_FLOW = ("cond", "switch", "while_loop", "scan", "map_impl", "invoke_subgraph")
+_ROLE = "gemmtune"  # in a module's meta: "root", or the op whose template it is a part of
+_SOURCES = ("compile", "kernels/epilogue", "core/epilogue.py", "runtime/library.py")
+
+_log = logging.getLogger("gemmtune")
+
+
+@dataclass
+class _Visit:
+    sizes: Sizes
+    found: Callable[[list[Use]], None]
+    uses: list[Use] = field(default_factory=list)
+
+
+# Inductor copies and pickles its settings, so the pass itself holds nothing of one compile.
+_visit: contextvars.ContextVar[_Visit | None] = contextvars.ContextVar("visit", default=None)
+
+
+class ReplaceProducts(CustomGraphPass):
+    """`earlier` is the user's own pass, where torch has room for only one."""
+
+    def __init__(self, all_dynamic: bool, earlier: Callable[[Graph], None] | None = None) -> None:
+        self._all_dynamic, self._earlier = all_dynamic, earlier
+
+    def __call__(self, graph: Graph) -> None:
+        if self._earlier:
+            self._earlier(graph)
+        module, visit = graph.owning_module, _visit.get()
+        assert module is not None
+        role = module.meta.get(_ROLE)
+        if role not in (None, "root"):
+            if any(map(is_product, graph.nodes)):
+                _log.info("gemmtune: a GEMM inside %s is left to Inductor", role)
+            return
+        sizes = visit.sizes if visit else Sizes(module)
+        rewrite(graph, sizes, self._all_dynamic)
+        if visit:
+            visit.uses += uses_in(graph, sizes)
+            if role == "root":  # its subgraphs came first
+                visit.found(list(dict.fromkeys(visit.uses)))
+
+    def uuid(self) -> Any:
+        """Winners are no part of it, since an op picks its kernel when it is called."""
+        if self._earlier is None:
+            return source_digest(), self._all_dynamic
+        theirs = self._earlier.uuid() if isinstance(self._earlier, CustomGraphPass) else None
+        return (source_digest(), self._all_dynamic, theirs) if theirs else None
+
+
+def with_pass(patches: dict[str, Any], all_dynamic: bool) -> dict[str, Any]:
+    """Inductor's settings, with the pass after any that the user has set."""
+    theirs = inductor_setting(POST_PASS, patches)
+    if theirs and TAKES_PASS_LISTS:
+        listed: Sequence[Any] = theirs if isinstance(theirs, list | tuple) else [theirs]
+        return patches | {POST_PASS: [*listed, ReplaceProducts(all_dynamic)]}
+    return patches | {POST_PASS: ReplaceProducts(all_dynamic, theirs or None)}
+
+
+@contextlib.contextmanager
+def visiting(root: GraphModule, sizes: Sizes, found: Callable[[list[Use]], None]) -> Iterator[None]:
+    """If the pass runs on `root` in this context, `found` is given all of its sites, once."""
+    root.meta[_ROLE] = "root"
+    _mark_templates(root)
+    token = _visit.set(_Visit(sizes, found))
+    try:
+        yield
+    finally:
+        _visit.reset(token)
+
+
+def _mark_templates(module: GraphModule) -> None:
+    for node in module.graph.find_nodes(op="get_attr"):
+        if isinstance(part := getattr(module, node.target, None), GraphModule):
+            for name in map(op_name, node.users):
+                if not name.startswith(_CONTROL_FLOW):
+                    part.meta[_ROLE] = name
+            _mark_templates(part)
+
+
+@functools.cache
+def source_digest() -> str:
+    """Of the code that decides what the pass writes into a graph."""
+    digest, package = hashlib.sha256(), Path(gemmtune.__file__).parent
+    for source in (package / name for name in _SOURCES):
+        for path in sorted(source.glob("*.py")) if source.is_dir() else [source]:
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

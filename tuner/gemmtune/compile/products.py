@@ -1,0 +1,153 @@
+"""Reading the GEMMs of a post-grad graph, and saying why one is left to Inductor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from gemmtune.core.errors import UnsupportedError
+from gemmtune.core.problem import Form, row_axis
+from gemmtune.runtime.checks import checked_form
+from gemmtune.torch_compat import is_static, surely
+from gemmtune.torch_compat_compile import GROUPED_MM, allows_tf32, aten, op_name, value_of
+
+_PLAIN = (aten.mm.default, aten.bmm.default)
+_BIASED = (aten.addmm.default, aten.baddbmm.default)
+_NAMES = ("mm", "bmm", "addmm", "baddbmm", "_grouped_mm", "_scaled_mm", "_scaled_grouped_mm")
+
+
+@dataclass(frozen=True)
+class Product:
+    """`alpha * (a @ b) + beta * bias`. `operands` are the fake `a` and `b` that the op will get."""
+
+    node: Node
+    form: Form
+    a: Node
+    b: Node
+    offs: Node | None
+    operands: tuple[Tensor, Tensor]
+    bias: Node | None = None
+    alpha: float = 1
+    beta: float = 1
+
+    @property
+    def value(self) -> Tensor:
+        return self.node.meta["val"]
+
+
+def is_product(node: Node) -> bool:
+    return getattr(node.target, "namespace", None) == "aten" and op_name(node) in _NAMES
+
+
+def read_product(node: Node, all_dynamic: bool) -> Product:
+    """Raises `InputError`, with the reason, for a GEMM that is better left to Inductor."""
+    arguments: list[Any] = list(node.args)
+    offs, bias, alpha, beta = None, None, node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
+    if node.target in _BIASED:
+        bias = arguments.pop(0)
+    elif node.target is GROUPED_MM:
+        named = dict(zip(("offs", "bias"), arguments[2:], strict=False)) | dict(node.kwargs)
+        if named.get("bias") is not None:
+            raise UnsupportedError("it is a grouped GEMM with a bias")
+        offs = named.get("offs")
+    elif node.target not in _PLAIN:
+        raise UnsupportedError(f"no kernel computes {node.target}")
+    if not isinstance(alpha, int | float) or not isinstance(beta, int | float):
+        raise UnsupportedError("its alpha or beta is not a constant")
+    a, b = arguments[:2]
+    if not all(isinstance(value_of(n), Tensor) for n in (node, a, b, offs or a, bias or a)):
+        raise UnsupportedError("an earlier pass left its shapes unknown")
+    operands = _launchable(value_of(a)), _launchable(value_of(b))
+    form, groups = checked_form(*operands, value_of(offs))
+    _check_device(operands[0])
+    _check_sizes(form, groups, *operands, all_dynamic)
+    return Product(node, form, a, b, offs, operands, bias if beta != 0 else None, alpha, beta)
+
+
+def rows_axis(form: Form, a: Tensor, b: Tensor) -> int:
+    """Which of M, N and K counts the rows. An axis of size 1 has no stride worth reading."""
+    a_major = "k" if _last_is_major(a, tie=form != "ragged_k") else "m"
+    b_major = "n" if _last_is_major(b, tie=form == "ragged_k") else "k"
+    return "mnk".index(row_axis(form, a_major, b_major))
+
+
+def product_sizes(a: Tensor, b: Tensor) -> list[Any]:
+    return [a.shape[-2], b.shape[-1], a.shape[-1]]
+
+
+def same_sizes(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    return len(ours) == len(theirs) and all(
+        surely(one == other) for one, other in zip(ours, theirs, strict=True)
+    )
+
+
+def same_layout(ours: Tensor, theirs: Tensor) -> bool:
+    if ours.dtype != theirs.dtype or not same_sizes(ours.shape, theirs.shape):
+        return False
+    axes = zip(ours.shape, ours.stride(), theirs.stride(), strict=True)
+    return all(surely(size == 1) or _same_stride(one, other) for size, one, other in axes)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is known to be contiguous."""
+    expected: Any = 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        if not (surely(size == 1) or _same_stride(stride, expected)):
+            return False
+        expected = expected * size
+    return True
+
+
+def _same_stride(one: Any, other: Any) -> bool:
+    """Torch writes the stride over a size that may be 0 with `Max(1, size)`."""
+    if surely(one == other):
+        return True
+    if isinstance(one, int) or isinstance(other, int):
+        return False
+    return _without_floor(one.node.expr) == _without_floor(other.node.expr)
+
+
+def _without_floor(stride: Any) -> Any:
+    def is_floor(part: Any) -> bool:
+        return type(part).__name__ == "Max" and len(part.args) == 2 and part.args[0] == 1
+
+    return stride.replace(is_floor, lambda part: part.args[1]).expand()
+
+
+def _last_is_major(operand: Tensor, tie: bool) -> bool:
+    is_row, is_column = (surely(size == 1) for size in operand.shape[-2:])
+    if not is_column and surely(operand.stride(-1) == 1):
+        return True
+    if not is_row and surely(operand.stride(-2) == 1):
+        return False
+    return tie if is_row == is_column else is_column
+
+
+def _launchable(operand: Tensor) -> Tensor:
+    """The operand, or a contiguous copy where cuBLAS would need one too."""
+    axes = list(zip(operand.shape[-2:], operand.stride()[-2:], strict=True))
+    has_major = any(surely(size == 1) or surely(stride == 1) for size, stride in axes)
+    expanded = any(surely(stride == 0) and not surely(size == 1) for size, stride in axes)
+    return operand if has_major and not expanded else operand.new_empty(operand.shape)
+
+
+def _check_device(operand: Tensor) -> None:
+    if not (operand.is_cpu or (operand.is_cuda and torch.version.hip is None)):
+        raise UnsupportedError(f"it runs on {operand.device}, which is no NVIDIA GPU or CPU")
+    if operand.is_cuda and operand.dtype == torch.float32 and allows_tf32():
+        raise UnsupportedError("it may use TF32, and gemmtune's float32 kernels do not")
+
+
+def _check_sizes(form: Form, groups: Any, a: Tensor, b: Tensor, all_dynamic: bool) -> None:
+    """Only the rows of a site may change: any other new size is a new site, to look up and tune."""
+    sizes = dict(zip(("M", "N", "K"), product_sizes(a, b), strict=True))
+    del sizes["MNK"[rows_axis(form, a, b)]]
+    # A weight's sizes do not change, even where they are symbols. Attention's do.
+    is_weight = form.startswith("ragged") or (all_dynamic and form == "dense")
+    for name, size in (sizes | {"group count": groups}).items():
+        if not is_static(size) and (free_unbacked_symbols(size) or not is_weight):
+            raise UnsupportedError(f"its {name}, {size}, may change, and only the rows can")

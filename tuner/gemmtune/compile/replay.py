@@ -1,0 +1,239 @@
+"""Asking the epilogue tracer whether a part of a graph can be fused, by replaying it on a proxy.
+
+There is no list of ops here: each node is called by its name in torch, and the tracer decides.
+
+A linear layer's rows are regrouped as [batch, tokens] before its activation. A reshape that only
+does that is skipped, and the tensors that meet the regrouped product are flattened instead.
+"""
+
+import math
+import operator
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from gemmtune.compile.products import Product, is_dense, same_sizes
+from gemmtune.core.errors import UnsupportedError
+from gemmtune.kernels.epilogue.trace import trace
+from gemmtune.torch_compat import is_static, surely
+from gemmtune.torch_compat_compile import (
+    CONVERT,
+    RESHAPES,
+    OpOverload,
+    argument_names,
+    aten,
+    op_name,
+    value_of,
+    without_fake_tensors,
+)
+
+_CONSTANTS = {aten.full.default: 1, aten.scalar_tensor.default: 0}  # where the number is
+
+
+@dataclass(frozen=True)
+class Capture:
+    """A node that the epilogue reads, as `value`: its own, or one reshaped to fit the product."""
+
+    node: Node
+    value: Tensor
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """`places` says which of the op's results each output is, and `shapes` how to regroup it."""
+
+    text: str
+    captures: tuple[Capture, ...]
+    scalars: tuple[float, ...]
+    places: dict[Node, int]
+    shapes: dict[Node, list[Any]]
+    inlined: frozenset[Node]
+
+
+def replay(
+    product: Product, region: Collection[Node], outputs: Sequence[Node], inlinable: Collection[Node]
+) -> Replayed:
+    """`region` follows the product. Of the other nodes that it reads, `inlinable` ones are computed
+    in the epilogue too. Raises `InputError` with the tracer's reason.
+    """
+    run = _Replay(product, region, outputs, inlinable)
+    value = product.value
+    with torch.no_grad():
+        text, tensors, scalars, _, refusal = trace(
+            run, tuple(value.shape), value.dtype, value.device, compiling=True
+        )
+    if refusal or run.refusal:
+        raise UnsupportedError(run.refusal or refusal)
+    known = {id(capture.value): capture for capture in run.captures.values()}
+    if any(id(tensor) not in known for tensor in tensors):
+        raise UnsupportedError("it reads a value that is not in the graph")
+    captures = tuple(known[id(tensor)] for tensor in tensors)
+    inlined = frozenset(node for node, _ in run.inlined)
+    return Replayed(text, captures, tuple(scalars), run.places, run.shapes, inlined)
+
+
+def is_pointwise(node: Node) -> bool:
+    target = node.target
+    return target is CONVERT or (
+        isinstance(target, OpOverload) and torch.Tag.pointwise in target.tags
+    )
+
+
+class _Replay:
+    def __init__(
+        self,
+        product: Product,
+        region: Collection[Node],
+        outputs: Sequence[Node],
+        inlinable: Collection[Node],
+    ) -> None:
+        self._product, self._region = product, sorted(region)
+        self._outputs, self._inlinable = outputs, inlinable
+        self._leading = tuple(product.value.shape[:-1])
+        self._values: dict[Node, Any] = {}
+        self._regrouped: dict[Node, Node | None] = {}  # the reshape that gave a node its axes
+        self.inlined: dict[tuple[Node, Node | None], Any] = {}
+        self.captures: dict[tuple[Node, Node | None], Capture] = {}
+        self.places: dict[Node, int] = {}
+        self.shapes: dict[Node, list[Any]] = {}
+        self.refusal = ""
+
+    def __call__(self, acc: Any) -> tuple[Any, ...]:
+        try:
+            return self._run(acc)
+        except UnsupportedError as error:
+            self.refusal = str(error)
+            return (acc,)
+
+    def _run(self, acc: Any) -> tuple[Any, ...]:
+        product, self._tape = self._product, acc.tape
+        if product.alpha != 1:
+            acc = acc * product.alpha
+        if product.bias is not None:
+            bias = self._outside(product.bias, None)
+            acc = acc + bias if product.beta == 1 else torch.add(acc, bias, alpha=product.beta)
+        self._values[product.node], self._regrouped[product.node] = acc, None
+        for node in self._region:
+            self._step(node)
+        results: list[Any] = []
+        for node in self._outputs:
+            value = self._values[node]
+            if not any(value is result for result in results):
+                results.append(value)
+            self.places[node] = next(i for i, result in enumerate(results) if result is value)
+            if reshape := self._regrouped[node]:
+                *leading, last = reshape.args[1]  # type: ignore[misc]
+                width = value_of(node).shape[-1]
+                self.shapes[node] = [*leading, int(width) if is_static(width) else last]
+        return tuple(results)
+
+    def _step(self, node: Node) -> None:
+        sources = [source for source in node.all_input_nodes if source in self._values]
+        first, value = sources[0], value_of(node)
+        regrouped = self._regrouped[first]
+        if node.target in RESHAPES and self._only_regroups(value, value_of(first)):
+            self._values[node] = self._values[first]
+            self._regrouped[node] = None if same_sizes(value.shape[:-1], self._leading) else node
+            return
+        for source in sources:
+            if not same_sizes(self._axes(self._regrouped[source]), self._axes(regrouped)):
+                raise UnsupportedError(f"{op_name(node)} mixes two groupings of the rows")
+        if is_pointwise(node) and not same_sizes(value.shape[:-1], value_of(first).shape[:-1]):
+            raise UnsupportedError(f"{op_name(node)} broadcasts the product")
+        self._values[node], self._regrouped[node] = self._apply(node, regrouped), regrouped
+
+    def _only_regroups(self, after: Tensor, before: Tensor) -> bool:
+        if self._product.form in ("ragged_n", "ragged_k") or after.dim() < 2 or before.dim() < 2:
+            return False
+        rows = math.prod(after.shape[:-1]), after.shape[-1]
+        return same_sizes(rows, (math.prod(self._leading), before.shape[-1]))
+
+    def _axes(self, regrouped: Node | None) -> Sequence[Any]:
+        return value_of(regrouped).shape[:-1] if regrouped else self._leading
+
+    def _apply(self, node: Node, regrouped: Node | None) -> Any:
+        def argument(source: Node) -> Any:
+            if source in self._values:
+                return self._values[source]
+            return self._outside(source, regrouped)
+
+        if node.target in RESHAPES:
+            return self._split_columns(node, regrouped)
+        args = list(map_arg(node.args, argument))  # type: ignore[arg-type]
+        kwargs = dict(map_arg(node.kwargs, argument))  # type: ignore[arg-type]
+        kwargs.pop("memory_format", None)
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        if not any(hasattr(arg, "tape") for arg in args):
+            place = next(i for i, arg in enumerate(args) if isinstance(arg, Tensor))
+            args[place] = self._tape.record("clone", (args[place],))  # so that it is recorded
+        if node.target is CONVERT:
+            return args[0].to(args[1])
+        if not is_pointwise(node):
+            self._count_from_the_end(node, args, regrouped)
+        if node.target is aten.slice.Tensor:
+            source, dim, *span = args
+            span = [None if end is not None and end >= 1 << 62 else end for end in span]
+            return source[(..., slice(*span, *[None] * (3 - len(span))), *[slice(None)] * ~dim)]
+        name = op_name(node).removesuffix("_with_sizes")
+        if callable(function := getattr(torch, name, None)):
+            return function(*args, **kwargs)
+        return getattr(args[0], name)(*args[1:], **kwargs)
+
+    def _count_from_the_end(self, node: Node, args: list[Any], regrouped: Node | None) -> None:
+        """Only an axis after the regrouped ones is the same axis of the product."""
+        assert isinstance(node.target, OpOverload)
+        names, rank = argument_names(node.target), value_of(node.args[0]).dim()
+        place = names.index("dim") if "dim" in names else len(args)
+        dims = args[place] if place < len(args) else None
+        listed = [dim % rank for dim in ([dims] if isinstance(dims, int) else dims or ())]
+        if regrouped and min(listed, default=0) < len(self._axes(regrouped)):
+            raise UnsupportedError(f"{op_name(node)} works across regrouped rows")
+        if listed:
+            args[place] = listed[0] - rank if isinstance(dims, int) else [d - rank for d in listed]
+
+    def _split_columns(self, node: Node, regrouped: Node | None) -> Any:
+        shape, axes = value_of(node).shape, self._axes(regrouped)
+        if regrouped and not same_sizes(shape[: len(axes)], axes):
+            raise UnsupportedError("a reshape works across regrouped rows")
+        wanted = (*self._leading, *shape[len(axes) :]) if regrouped else shape
+        sizes = [int(size) if is_static(size) else -1 for size in wanted]
+        return self._values[node.all_input_nodes[0]].view(*sizes)
+
+    def _outside(self, node: Node, regrouped: Node | None) -> Any:
+        """What stands for a node that is not computed from the product."""
+        value, key = value_of(node), (node, regrouped)
+        if not isinstance(value, Tensor):
+            raise UnsupportedError("it reads a symbolic number")
+        if node.target in _CONSTANTS and value.dtype.is_floating_point and value.dim() == 0:
+            number = node.args[_CONSTANTS[node.target]]
+            if isinstance(number, int | float):
+                return _rounded(number, value.dtype)
+        if node.target is aten.expand.default:
+            return self._outside(node.all_input_nodes[0], regrouped)
+        if node in self._inlinable and value.dim() > 0:
+            if key not in self.inlined:
+                self.inlined[key] = self._apply(node, regrouped)
+            return self.inlined[key]
+        if key not in self.captures:
+            self.captures[key] = Capture(node, self._fitted(value, regrouped))
+        return self.captures[key].value
+
+    def _fitted(self, value: Tensor, regrouped: Node | None) -> Tensor:
+        if regrouped is None or value.dim() < 2:
+            return value
+        if all(surely(size == 1) for size in value.shape[:-1]):
+            return value.new_empty(value.shape[-1:])
+        if same_sizes(value.shape[:-1], self._axes(regrouped)) and is_dense(value):
+            return value.new_empty((*self._leading, value.shape[-1]))
+        raise UnsupportedError(f"a tensor of {list(value.shape)} does not flatten to the rows")
+
+
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    with without_fake_tensors():
+        return torch.tensor(number, dtype=dtype, device="cpu").item()

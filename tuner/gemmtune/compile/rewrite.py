@@ -1,0 +1,114 @@
+"""Replacing the GEMMs of a post-grad graph with gemmtune's ops."""
+
+import logging
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from gemmtune.compile.epilogues import Fusion, Planner
+from gemmtune.compile.products import Product, is_product, read_product
+from gemmtune.compile.replay import Capture
+from gemmtune.compile.sizes import Sizes
+from gemmtune.core.errors import first_line
+from gemmtune.torch_compat import is_static
+from gemmtune.torch_compat_compile import aten, inductor_setting, pin_strides, sort_graph, value_of
+
+# What says where a node came from, and on which stream it runs.
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom", "seq_nr")
+
+_log = logging.getLogger("gemmtune")
+
+
+def rewrite(graph: Graph, sizes: Sizes, all_dynamic: bool) -> None:
+    """The last GEMM goes first, so that of two that meet, the later one reads the earlier."""
+    if not any(map(is_product, graph.nodes)):
+        return
+    sort_graph(graph)  # a user's pass need not leave it in order
+    planner = Planner(graph, sizes)
+    fuses = inductor_setting("epilogue_fusion") and not inductor_setting("emulate_precision_casts")
+    for node in [node for node in reversed(graph.nodes) if is_product(node)]:
+        try:
+            product = read_product(node, all_dynamic)
+            fusion = planner.best(product) if fuses else planner.bare(product)
+        except Exception as error:  # nothing has changed yet, and Inductor can take any GEMM
+            _log.info("gemmtune: %s is left to Inductor: %s", _described(node), first_line(error))
+            continue
+        _log.info(
+            "gemmtune: %s is replaced, with %d ops fused", _described(node), len(fusion.region)
+        )
+        _Replacement(graph, product, fusion).make()
+
+
+def _described(node: Node) -> str:
+    values = map(value_of, node.all_input_nodes)
+    shapes = " ".join(str(list(value.shape)) for value in values if isinstance(value, Tensor))
+    return f"{node.name} of {shapes}"
+
+
+class _Replacement:
+    def __init__(self, graph: Graph, product: Product, fusion: Fusion) -> None:
+        self._graph, self._product, self._fusion = graph, product, fusion
+
+    def make(self) -> None:
+        product, fusion, replayed = self._product, self._fusion, self._fusion.replayed
+        with self._graph.inserting_before(fusion.anchor.next):
+            op = self._op()
+            results = [
+                self._add(operator.getitem, (op, place), result)
+                for place, result in enumerate(fusion.results)
+            ]
+        for node, place in replayed.places.items():
+            users = [user for user in node.users if user not in fusion.region]
+            result = results[place]
+            if users and node in replayed.shapes:
+                with self._graph.inserting_before(min(users)):
+                    shape = replayed.shapes[node]
+                    result = self._add(aten.reshape.default, (result, shape), value_of(node))
+            for user in users:
+                user.replace_input_with(node, result)
+        self._erase([product.node, *fusion.region])
+
+    def _op(self) -> Node:
+        product, replayed = self._product, self._fusion.replayed
+        a, b = map(self._operand, (product.a, product.b), product.operands)
+        captures = [self._capture(capture) for capture in replayed.captures]
+        options = (replayed.text, captures, list(replayed.scalars), None)
+        ops, results = torch.ops.gemmtune, self._fusion.results
+        if product.offs is None:
+            op = self._add(ops.mm.default, (a, b, *options), results)
+        else:
+            op = self._add(ops.grouped_mm.default, (a, b, product.offs, *options, False), results)
+        pin_strides(op)
+        return op
+
+    def _operand(self, node: Node, wanted: Tensor) -> Node:
+        if wanted is value_of(node):
+            return node
+        return self._add(aten.clone.default, (node,), wanted, memory_format=torch.contiguous_format)
+
+    def _capture(self, capture: Capture) -> Node:
+        node, wanted = capture.node, capture.value
+        if wanted is value_of(node):
+            return node
+        leading = [self._size(self._product.a, axis) for axis in range(wanted.dim() - 1)]
+        shape = [*leading, self._size(node, value_of(node).dim() - 1)]
+        return self._add(aten.reshape.default, (node, shape), wanted)
+
+    def _size(self, node: Node, axis: int) -> int | Node:
+        size = value_of(node).shape[axis]
+        return int(size) if is_static(size) else self._add(aten.sym_size.int, (node, axis), size)
+
+    def _add(self, target: Any, args: Sequence[Any], value: Any, **kwargs: Any) -> Node:
+        node, meta = self._graph.call_function(target, tuple(args), kwargs), self._product.node.meta
+        node.meta |= {key: meta[key] for key in _INHERITED if key in meta} | {"val": value}
+        return node
+
+    def _erase(self, replaced: Iterable[Node]) -> None:
+        """What was inlined goes too, unless something else reads it."""
+        for node in sorted({*replaced, *self._fusion.replayed.inlined}, reverse=True):
+            if not node.users:
+                self._graph.erase_node(node)

@@ -1,0 +1,72 @@
+"""The sites of a graph's ops, read from fake tensors."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph
+
+from gemmtune.compile.products import product_sizes
+from gemmtune.compile.sizes import Sizes
+from gemmtune.core.errors import InputError
+from gemmtune.core.problem import Site
+from gemmtune.runtime import library  # noqa: F401  # defines the ops
+from gemmtune.runtime.checks import checked_form
+from gemmtune.runtime.sites import site_of
+from gemmtune.torch_compat_compile import expression_of, value_of, without_fake_tensors
+
+
+@dataclass(frozen=True)
+class Use:
+    """A site in a graph. `rows` is a number or an expression, and `family` is a forced one."""
+
+    site: Site
+    rows: str
+    device: str
+    family: str | None = None
+
+
+def uses_in(graph: Graph, sizes: Sizes) -> Iterator[Use]:
+    """The ops that the backend put there, and those that the user called."""
+    ops = torch.ops.gemmtune
+    for node in graph.nodes:
+        if node.target is not ops.mm.default and node.target is not ops.grouped_mm.default:
+            continue
+        arguments: list[Any] = list(node.args)
+        if node.target is ops.mm.default:
+            arguments.insert(2, None)
+        a, b, offs = map(value_of, arguments[:3])
+        epilogue, captures, _, family = arguments[3:7]
+        try:
+            site, rows = site_at(a, b, offs, epilogue, list(map(value_of, captures)), sizes)
+        except InputError:
+            continue  # it has no product, or its call will say what is wrong
+        yield Use(site, rows, str(a.device), family)
+
+
+def site_at(
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None,
+    epilogue: str,
+    captures: Sequence[Tensor],
+    sizes: Sizes,
+) -> tuple[Site, str]:
+    """The site that a call on tensors like these has, and the expression of its rows."""
+    form, groups = checked_form(a, b, offs)
+    with without_fake_tensors():
+        a_like, b_like, *like = (_like(tensor, sizes) for tensor in (a, b, *captures))
+        if a_like.numel() == 0 or b_like.numel() == 0:
+            raise InputError("a size is 0")
+        site, _ = site_of(form, sizes.estimate(groups), a_like, b_like, epilogue, like)
+    return site, str(expression_of(product_sizes(a, b)["mnk".index(site.row_axis)]))
+
+
+def _like(fake: Tensor, sizes: Sizes) -> Tensor:
+    """A tensor with no memory, whose address is the fake one's offset."""
+    shape, strides = ([max(sizes.estimate(n), 0) for n in ns] for ns in (fake.shape, fake.stride()))
+    offset = max(sizes.estimate(fake.storage_offset()), 0)
+    span = offset + sum(size * stride for size, stride in zip(shape, strides, strict=True)) + 1
+    return torch.empty(span, dtype=fake.dtype, device="meta").as_strided(shape, strides, offset)

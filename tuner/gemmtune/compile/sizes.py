@@ -1,0 +1,148 @@
+"""The constraints of a compiled program, and the row counts that follow from them.
+
+They are read from Dynamo's graph, since the backward graph has lost its asserts. All of it is text,
+which a cached compile can use too, and a daemon can show.
+"""
+
+import contextlib
+import logging
+import re
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from gemmtune.core.errors import InputError, UnsupportedError
+from gemmtune.core.problem import MAX_SIZE
+from gemmtune.core.wire import Solved
+from gemmtune.torch_compat_compile import (
+    asserted,
+    backed_values,
+    expression_of,
+    shape_env_of,
+    unbacked_ranges,
+    user_hints,
+)
+
+SOLVING_S = 2.0
+UNKNOWN_SIZE = 1024  # for layouts and rough byte counts only: it is never reported
+
+_SYMBOL = re.compile(r"\b[a-z]+\d+\b")
+_TRIVIAL = re.compile(r"(\w+ >= 0|0 <= \w+|True)")
+
+_log = logging.getLogger("gemmtune")
+
+
+class Sizes:
+    """`values` holds the unbacked symbols that were solved. Each keeps its first value."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self.shape_env = shape_env_of(module)
+        self.values: dict[str, int] = {}
+        graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
+        self._asserts = [str(condition) for graph in graphs for condition in asserted(graph)]
+        self.hints = backed_values(self.shape_env) if self.shape_env else {}
+
+    def estimate(self, size: Any) -> int:
+        """A size or a stride, from one value for each symbol."""
+        if isinstance(size, int):
+            return size
+        expression, known = expression_of(size), self.hints | self.values
+        values = {s: known.get(str(s), UNKNOWN_SIZE) for s in expression.free_symbols}
+        return int(expression.subs(values))
+
+    def is_unbacked(self, rows: str) -> bool:
+        return not _symbols(rows) <= self.hints.keys()
+
+    def solve(self, rows: Sequence[str]) -> dict[str, Solved]:
+        """Each of these expressions that can be solved. A failure is logged, and never raised."""
+        texts = list(dict.fromkeys(rows))
+        solved = {text: Solved(int(text)) for text in texts if _is_size(text)}
+        symbolic = [text for text in texts if _symbols(text)]
+        constraints = self._constraints() if any(map(self.is_unbacked, symbolic)) else []
+        for group, related in self._systems(symbolic, constraints):
+            try:
+                solved |= self._solve(group, related)
+            except InputError as error:
+                level = logging.INFO if isinstance(error, UnsupportedError) else logging.WARNING
+                shown = group[0] if len(group[0]) < 80 else group[0][:77] + "..."
+                _log.log(level, "gemmtune: rows %s are known only once they run: %s", shown, error)
+        return solved
+
+    def _constraints(self) -> list[str]:
+        bounds = []
+        for name, least, most in unbacked_ranges(self.shape_env):
+            bounds += [f"{name} >= {least}"] if least is not None and least > 0 else []
+            bounds += [f"{name} <= {most}"] if most is not None and most < 1 << 62 else []
+        return [t for t in dict.fromkeys(self._asserts + bounds) if not _TRIVIAL.fullmatch(t)]
+
+    def _systems(
+        self, rows: list[str], constraints: list[str]
+    ) -> Iterable[tuple[list[str], list[str]]]:
+        """The rows and constraints that share unbacked symbols. Each layer is one such system."""
+        free = {text: _symbols(text) - self.hints.keys() for text in rows + constraints}
+        texts_of: dict[str, list[str]] = {}
+        for text, names in free.items():
+            for name in names:
+                texts_of.setdefault(name, []).append(text)
+        while rows:
+            linked, waiting = set(), [rows[0]]
+            while waiting:
+                if (text := waiting.pop()) not in linked:
+                    linked.add(text)
+                    waiting += [other for name in free[text] for other in texts_of.pop(name, ())]
+            yield [t for t in rows if t in linked], [t for t in constraints if t in linked]
+            rows = [text for text in rows if text not in linked]
+
+    def _solve(self, rows: list[str], constraints: list[str]) -> dict[str, Solved]:
+        from gemmtune.workloads.sizes import solve_sizes
+        from gemmtune.workloads.sizes.expressions import evaluate, parse_size
+
+        names = set().union(*map(_symbols, rows + constraints))
+        backed = {name: value for name, value in self.hints.items() if name in names}
+        known = backed | {name: value for name, value in self.values.items() if name in names}
+        constraints = [text for text in constraints if _is_supported(text, backed)]
+        if not (needed := set().union(*map(_symbols, rows))) <= known.keys():
+            used = needed.union(*map(_symbols, constraints))
+            stated = {n: v for n, v in user_hints(self.shape_env).items() if n in used}
+            solution = solve_sizes(
+                {f"rows {number}": text for number, text in enumerate(rows, 1)},
+                known,
+                constraints,
+                workload={name: value for name, value in stated.items() if name not in known},
+                time_limit_s=SOLVING_S,
+            )
+            self.values |= {name: solution.symbols[name] for name in needed - backed.keys()}
+        counts = {text: evaluate(parse_size(text), backed | self.values) for text in rows}
+        return {
+            text: _solved(count, text, constraints, backed)
+            for text, count in counts.items()
+            if 1 <= count <= MAX_SIZE
+        }
+
+
+def _symbols(text: str) -> set[str]:
+    return set(_SYMBOL.findall(text))
+
+
+def _is_size(text: str) -> bool:
+    return text.isdigit() and 1 <= int(text) <= MAX_SIZE
+
+
+def _is_supported(constraint: str, hints: dict[str, int]) -> bool:
+    """One assert that the solver cannot read must not cost the others."""
+    from gemmtune.workloads.sizes.expressions import parse_condition
+    from gemmtune.workloads.sizes.system import System
+
+    try:
+        System({constraint: parse_condition(constraint)}, hints)
+    except InputError as error:
+        _log.info("gemmtune: an assert is not used to solve sizes: %s", error)
+        return False
+    return True
+
+
+def _solved(rows: int, text: str, constraints: Collection[str], hints: dict[str, int]) -> Solved:
+    with contextlib.suppress(InputError):  # too long to send
+        return Solved(rows, text, tuple(constraints), hints)
+    return Solved(rows)

@@ -1,0 +1,219 @@
+"""The private torch names that the compile backend uses. They are apart because they load slowly."""
+
+import contextlib
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo import config as dynamo_config
+from torch._functorch import config as functorch_config
+from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._inductor import compile_fx, config, custom_graph_pass, lowering
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._inductor.virtualized import V
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Graph, GraphModule, Node
+
+aten = torch.ops.aten
+
+CustomGraphPass = custom_graph_pass.CustomGraphPass
+OpOverload = torch._ops.OpOverload
+GROUPED_MM = aten._grouped_mm.default
+CONVERT = torch.ops.prims.convert_element_type.default
+RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+POST_PASS = "post_grad_custom_post_pass"
+TAKES_PASS_LISTS = hasattr(custom_graph_pass, "get_custom_graph_passes")
+
+compile_inner = compile_fx.compile_fx_inner
+sort_graph = stable_topological_sort
+without_fake_tensors = unset_fake_temporarily
+
+_ASSERTS = (aten._assert_scalar.default, torch._check)
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_int_mm")
+_SCALED_PRODUCTS = ("_grouped_mm", "_scaled_mm", "_scaled_grouped_mm")
+
+
+def inductor_patches(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The settings that `torch.compile` gives Inductor for these arguments, with its checks."""
+    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)  # type: ignore[arg-type]
+
+
+def inductor_setting(name: str, patches: Mapping[str, Any] | None = None) -> Any:
+    return (patches or {}).get(name, getattr(config, name, None))
+
+
+def inductor_cache_directory() -> Path | None:
+    return None if config.force_disable_caches else Path(cache_dir())
+
+
+def run_inductor(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    patches: dict[str, Any],
+    inner: Callable[..., Any] = compile_inner,
+    name: str | None = None,
+) -> Any:
+    """`inner` is given each forward and backward graph that AOTAutograd's cache does not hold."""
+    takes_name = "compile_region_name" in inspect.signature(compile_fx.compile_fx).parameters
+    extra: dict[str, Any] = {"compile_region_name": name} if takes_name else {}
+    return compile_fx.compile_fx(module, inputs, inner, patches, **extra)
+
+
+def register_unless_installed(name: str, backend: Any) -> None:
+    """A source tree on `PYTHONPATH` has no entry point."""
+    if name not in torch.compiler.list_backends(exclude_tags=()):
+        torch._dynamo.register_backend(backend, name)
+
+
+def reset_cuda_graphs() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()
+
+
+def run_post_grad_passes(module: GraphModule, inputs: Sequence[Any], is_inference: bool) -> None:
+    """What Inductor does to a forward or backward graph before it generates code."""
+    from torch._inductor.fx_passes.post_grad import view_to_reshape
+
+    view_to_reshape(module)
+    with torch.no_grad():
+        fake_mode = compile_fx.fake_tensor_prop(module, inputs)
+    with V.set_fake_mode(fake_mode):
+        compile_fx._recursive_post_grad_passes(module, is_inference=is_inference)
+
+
+@contextlib.contextmanager
+def tracing_only(inputs: Sequence[Any]) -> Iterator[None]:
+    """A context for `run_inductor` on fake inputs: no caches, and the backward graph at once."""
+    with (
+        tracing(TracingContext(detect_fake_mode(inputs))),
+        config.patch(fx_graph_cache=False, fx_graph_remote_cache=False),
+        functorch_config.patch(
+            enable_autograd_cache=False,
+            enable_remote_autograd_cache=False,
+            force_non_lazy_backward_lowering=True,
+        ),
+    ):
+        yield
+
+
+def all_sizes_are_dynamic() -> bool:
+    """Whether this is `torch.compile(dynamic=True)`."""
+    return not dynamo_config.assume_static_by_default
+
+
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def is_generated(node: Node) -> bool:
+    """Whether Inductor writes the node's kernel itself, and so can fuse it with its neighbours."""
+    target = node.target
+    if target is operator.getitem:
+        source = node.args[0]
+        return isinstance(source, Node) and is_generated(source)
+    if not isinstance(target, OpOverload) or target.namespace not in ("aten", "prims"):
+        return False
+    if op_name(node) in _PRODUCTS + _SCALED_PRODUCTS or target in lowering.fallbacks:
+        return False
+    return target in lowering.lowerings or target in RESHAPES
+
+
+def op_name(node: Node) -> str:
+    target = node.target
+    if isinstance(target, OpOverload):
+        return str(target._opname)
+    return getattr(target, "__name__", str(target))
+
+
+def argument_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def has_side_effects(node: Node) -> bool:
+    target = node.target
+    return isinstance(target, OpOverload) and (
+        target._schema.is_mutable or target.namespace == "streams"
+    )
+
+
+def is_collective(node: Node) -> bool:
+    return "c10d" in getattr(node.target, "namespace", "")
+
+
+def pin_strides(node: Node) -> None:
+    """Have Inductor give an op that a pass added the strides that its inputs were traced with."""
+    values = torch.fx.node.map_arg(node.args, lambda argument: argument.meta["val"])
+    node.meta["eager_input_vals"] = tuple(values), {}
+
+
+def value_of(node: Any) -> Any:
+    """The fake tensor or symbolic number that a node stands for, if that is known."""
+    if not isinstance(node, Node):
+        return None
+    return node.meta.get("val", node.meta.get("example_value"))
+
+
+def expression_of(size: Any) -> Any:
+    """A number or a symbolic one, in SymPy."""
+    return sympy.Integer(size) if isinstance(size, int) else size.node.expr
+
+
+def asserted(graph: Graph) -> Iterator[Any]:
+    """The conditions that the graph checks as it runs, in SymPy."""
+    for node in graph.nodes:
+        if node.op == "call_function" and node.target in _ASSERTS and node.args:
+            condition = value_of(node.args[0])
+            if isinstance(condition, torch.SymBool):
+                yield condition.node.expr
+
+
+def shape_env_of(module: GraphModule) -> Any:
+    """What holds a graph's symbols, or `None` if it was traced with none."""
+    for node in module.graph.nodes:
+        value = value_of(node)
+        if isinstance(value, torch.SymInt):
+            return value.node.shape_env
+        if mode := getattr(value, "fake_mode", None):
+            return mode.shape_env
+    return getattr(detect_fake_mode(), "shape_env", None)
+
+
+def backed_values(shape_env: Any) -> dict[str, int]:
+    values = shape_env.backed_var_to_val.items()
+    return {str(symbol): int(value) for symbol, value in values if symbol.is_integer}
+
+
+def unbacked_ranges(shape_env: Any) -> Iterator[tuple[str, int | None, int | None]]:
+    """Each unbacked size that stands for no other, and its finite bounds."""
+    for symbol, bounds in shape_env.var_to_range.items():
+        if shape_env.is_unbacked_symint(symbol) and symbol not in shape_env.replacements:
+            least, most = (
+                int(b) if isinstance(b, sympy.Integer) else None
+                for b in (bounds.lower, bounds.upper)
+            )
+            yield str(symbol), least, most
+
+
+def user_hints(shape_env: Any) -> dict[str, int]:
+    """What `override_optimization_hint` and `mark_unbacked` have said of unbacked sizes."""
+    hints = shape_env.var_to_hint_override.items()
+    return {str(symbol): int(n) for symbol, n in hints if shape_env.is_unbacked_symint(symbol)}
+
+
+def give_hints(shape_env: Any, values: Mapping[str, int]) -> Callable[[], None]:
+    """Size Inductor's own kernels for these unbacked values. Returns what takes that back."""
+    hints = shape_env.var_to_hint_override
+    added = [s for s in shape_env.var_to_range if str(s) in values and s not in hints]
+    hints.update({symbol: values[str(symbol)] for symbol in added})
+
+    def take_back() -> None:
+        for symbol in added:
+            hints.pop(symbol, None)
+
+    return take_back
