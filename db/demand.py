@@ -207,6 +207,6 @@ def _demand_of(row: rows.AnyRow) -> Demand:
 
 def _profile_of(row: rows.AnyRow) -> mixes.Profile | None:
     try:
-        return from_data(mixes.Profile, row.planned) if row.planned else None
+        return from_data(tuple[float, float, float], row.planned) if row.planned else None
     except InputError:
         return None

@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from sqlalchemy import Connection, Text, cast, func, select
 
@@ -69,7 +70,8 @@ def _entries(
         .order_by(winners.c.bucket)
     )
     entries: dict[str, list[Entry]] = {site_key: [] for site_key in site_keys}
-    for site_key, bucket, kernel, time_us, text in found.all():
+    read: Sequence[Any] = found.all()
+    for site_key, bucket, kernel, time_us, text in read:
         if candidate := _candidate(kernel, text):
             entries[site_key].append(Entry(bucket, candidate, time_us))
     return {site_key: Entries(held) for site_key, held in entries.items()}

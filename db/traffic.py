@@ -38,7 +38,7 @@ def observe(connection: Connection, request: ObservationRequest) -> int:
     now, target_key = time.time(), rows.put_target(connection, request.target)
     ours = traffic.c.target_key == target_key
     keys = [problem.key for problem in news]
-    known = {}
+    known: dict[str, rows.AnyRow] = {}
     for batch in rows.batches(keys):
         found = connection.execute(select(traffic).where(ours, traffic.c.problem_key.in_(batch)))
         known |= {row.problem_key: row for row in found}

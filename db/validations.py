@@ -85,8 +85,8 @@ def submit(
                 return int(row.id)
         if len(pending) >= MAX_QUEUED:
             raise QueueFullError(f"{MAX_QUEUED} validations are queued already: wait for them")
-        values = place | {"origin": origin, "workloads": workloads, "state": "queued"}
-        values |= {"attempts": 0, "created_at": time.time()}
+        values: dict[str, Any] = place | {"origin": origin, "workloads": workloads}
+        values |= {"state": "queued", "attempts": 0, "created_at": time.time()}
         values |= queue.lease(reserve_for) if reserve_for else {}
         return int(
             connection.execute(

@@ -163,7 +163,8 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 def to_data(value: object) -> Any:
     """A dataclass as plain dictionaries, lists, strings and numbers."""
-    return _adapter(type(value)).dump_python(value, mode="json")
+    kind: Any = type(value)
+    return _adapter(kind).dump_python(value, mode="json")
 
 
 def from_data(kind: type[T], data: Any) -> T:

@@ -1,6 +1,7 @@
 """What a request must pass before any route sees it."""
 
 import asyncio
+import contextlib
 import functools
 import ipaddress
 import json
@@ -58,7 +59,7 @@ class Guard:
             return await body(scope, receive, send)
         # Every body here is JSON, and `curl -d` calls it a form.
         MutableHeaders(scope=scope)["content-type"] = "application/json"
-        return await self._app(scope, replay(body, receive), send)
+        return await self._app(scope, replay(_encodable(body), receive), send)
 
     def _refusal(self, scope: Scope, headers: Headers) -> Response | None:
         if cause := self._foreign(headers):
@@ -121,6 +122,14 @@ async def _read_body(receive: Receive, limit: int) -> bytes | None:
             return None
         if not message.get("more_body"):
             return bytes(body)
+
+
+def _encodable(body: bytes) -> bytes:
+    """JSON may hold lone surrogates, which no answer or page could. Each becomes `?`."""
+    if any(sign in body for sign in (b"\\ud", b"\\uD", b"\xed", b"\0")):
+        with contextlib.suppress(ValueError, RecursionError):  # the route names what is wrong
+            return json.dumps(json.loads(body), ensure_ascii=False).encode(errors="replace")
+    return body
 
 
 def replay(body: bytes, receive: Receive) -> Receive:

@@ -16,6 +16,7 @@ from gemmtune.validate.specs import CpSpec
 def main() -> None:
     order = json.loads(sys.stdin.readline())
     threading.Thread(target=_end_with_the_daemon, daemon=True).start()
+    result: dict[str, Any]
     try:
         result = {"report": _run(order["workload"], order["device"], order["timed"])}
     except GemmtuneError as error:

@@ -39,7 +39,7 @@ def _measure(report: MoeReport, device: torch.device) -> dict[str, float]:
     down = normal(experts, model.hidden, model.intermediate)
     leaves = [leaf.requires_grad_() for leaf in (rows, gate_up, down)]
 
-    def step_with(product: Callable[..., Any]) -> Callable[[], object]:
+    def step_with(product: Callable[..., Any], backend: str) -> Callable[[], object]:
         def block(rows: Tensor, gate_up: Tensor, down: Tensor, offs: Tensor) -> Any:
             inner = product(rows, gate_up.transpose(-2, -1), offs=offs)
             if not model.gated:
@@ -47,10 +47,14 @@ def _measure(report: MoeReport, device: torch.device) -> dict[str, float]:
             gate, up = inner.chunk(2, dim=1)
             return product(functional.silu(gate) * up, down.transpose(-2, -1), offs=offs)
 
-        compiled = torch.compile(block, backend=report.backend, fullgraph=True, dynamic=False)
-        return lambda: torch.autograd.grad(compiled(*leaves, offs), leaves, dy)
+        compiled = torch.compile(block, backend=backend, fullgraph=True, dynamic=False)
+        return lambda: torch.autograd.grad(compiled(rows, gate_up, down, offs), leaves, dy)
 
-    steps = {"gemmtune": step_with(grouped_mm), "stock": step_with(functional.grouped_mm)}
+    stock = "aot_eager" if report.backend == "aot_eager" else "inductor"
+    steps = {
+        "gemmtune": step_with(grouped_mm, report.backend),
+        "stock": step_with(functional.grouped_mm, stock),
+    }
     for step in steps.values():
         step()  # compiles
     samples_us = time_interleaved(list(steps.values()), ROUNDS, device)

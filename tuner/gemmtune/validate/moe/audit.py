@@ -84,7 +84,9 @@ class Audit:
         for (problem, candidate, winner), calls in self._calls.items():
             stored = self._stored[problem.site].get(problem.bucket)
             fault = self._faults.get((problem, candidate))
-            passed_over = None if winner else stored
+            # Unless winners are pinned, another one may have been promoted since the lookup.
+            explained = winner and (candidate == stored or not self._client.is_pinned)
+            passed_over = None if explained else stored
             uses.append(KernelUse(problem, candidate, winner, calls, fault, passed_over))
         return tuple(uses)
 

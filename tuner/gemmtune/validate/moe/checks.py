@@ -172,7 +172,8 @@ def _kernel_checks(results: Sequence[Result]) -> Iterator[Check]:
     yield judged("kernels", faults, f"each of {calls} launches matches its fp32 product")
     unused = [result.lookup_fault for result in results if result.lookup_fault]
     unused += [
-        f"{problem(use)} has the winner {use.passed_over.describe()}, but the default ran"
+        f"{problem(use)} has the winner {use.passed_over.describe()}, but "
+        + ("another bucket's ran" if use.winner else "the default ran")
         for use in uses
         if use.passed_over
     ]
