@@ -29,7 +29,10 @@ def on_ray(
 
     def find() -> list[Seat]:
         # Never fewer: the actor of a lost GPU waits in Ray's queue for the next one.
-        gpus = int(ray.cluster_resources().get("GPU", 0))
+        try:
+            gpus = int(ray.cluster_resources().get("GPU", 0))
+        except ray.exceptions.RayError:
+            return []  # the head is away, and may come back
         new = [Seat(index, share_gpu) for index in range(len(seats), gpus)]
         seats.extend(new)
         return new
@@ -98,7 +101,10 @@ class Seat:
             node, gpus = _result(started)
         except LostError as error:
             if isinstance(error.__cause__, ray.exceptions.ActorDiedError):
-                self._actor = None  # Ray does not restart an actor that could not be created
+                # Ray does not restart an actor that could not be created. One that it does restart
+                # must not keep the GPU from its successor.
+                ray.kill(self._actor, no_restart=True)
+                self._actor = None
             raise
         self.name = f"{self._label} on {node}"
         # Ray shows the actor only its own GPU. The node may have no way to the database.
@@ -144,6 +150,7 @@ def _join(address: str) -> Any:
     # Otherwise Ray finds this machine's address by aiming a socket at a public DNS server. A driver
     # takes its address from its node anyway.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    make_record = logging.getLogRecordFactory()
     try:
         import ray
     except ImportError:
@@ -155,6 +162,7 @@ def _join(address: str) -> Any:
             f"cannot join the Ray cluster at {address} ({first_line(error)}): "
             "run the daemon on one of its nodes"
         ) from None
+    logging.setLogRecordFactory(make_record)  # Ray's adds a field to every line of our log
     return ray
 
 

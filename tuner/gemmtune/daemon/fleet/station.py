@@ -11,14 +11,14 @@ from typing import Literal, Protocol
 
 from gemmtune.core.errors import GemmtuneError, InputError
 from gemmtune.core.problem import Task
-from gemmtune.core.results import Outcome, Trial
+from gemmtune.core.results import Conditions, Outcome, Trial
 from gemmtune.core.target import Target
 from gemmtune.daemon.fleet import messages
 from gemmtune.daemon.fleet.link import Link, LostError
 from gemmtune.daemon.fleet.remote import Remote
 from gemmtune.search.record import Record, Result, UnavailableError
 
-MAX_LOSSES = 3  # in a row on one problem, which is then taken to be their cause
+MAX_LOSSES = 10  # in a row on one problem, which is then taken to be their cause
 FIRST_RETRY_S, LAST_RETRY_S = 1.0, 30.0
 
 Activity = Literal["starting", "idle", "tuning", "paused", "lost"]
@@ -28,12 +28,18 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class WorkerState:
-    """What a device's worker is doing. `reason` says why it is `paused` or `lost`."""
+    """What a device's worker is doing. `reason` says why it is `paused` or `lost`.
+
+    `conditions` are the GPU's after its latest timing, and `losses` counts its deaths and
+    failed starts.
+    """
 
     name: str
     state: Activity
     reason: str | None
     targets: tuple[Target, ...]
+    conditions: Conditions = dataclasses.field(default_factory=Conditions)
+    losses: int = 0
 
 
 class Place(Protocol):
@@ -156,7 +162,7 @@ class Station:
     def _start_worker(self, python: str | None) -> None:
         try:
             link, order = self.place.start(python, self._stop)
-            remote = self._remotes[python] = Remote(link, self._store, self._on_trial)
+            remote = self._remotes[python] = Remote(link, self._store, self._note_trial)
             self._targets[python] = remote.request(order, Target, self._stop)
         except GemmtuneError as error:
             if python in self._remotes:
@@ -167,9 +173,15 @@ class Station:
                 f"cannot tune in {python}, which needs gemmtune installed: {error}"
             ) from None
 
+    def _note_trial(self, trial: Trial) -> None:
+        if trial.samples_us:
+            self.state = dataclasses.replace(self.state, conditions=trial.conditions)
+        self._on_trial(trial)
+
     def _note_trouble(self, error: GemmtuneError) -> None:
         paused = isinstance(error, UnavailableError) and not isinstance(error, LostError)
         if not paused:
+            self.state = dataclasses.replace(self.state, losses=self.state.losses + 1)
             self._retry_at = time.monotonic() + self._retry_s
             self._retry_s = min(max(2 * self._retry_s, FIRST_RETRY_S), LAST_RETRY_S)
         self._show("paused" if paused else "lost", str(error))
