@@ -88,7 +88,7 @@ def known_targets(database: Database) -> list[KnownTarget]:
 def problems_by_key(database: Database, prefix: str, limit: int) -> list[tuple[Problem, str]]:
     """With their labels, the problems whose own key or whose site's starts with `prefix`."""
     statement = (
-        select(problems.c.bucket, sites.c.site, _label(problems.c.key))
+        select(problems.c.bucket, sites.c.site, label_column(problems.c.key))
         .select_from(problems.join(sites))
         .where(
             problems.c.key.startswith(prefix, autoescape=True)
@@ -102,17 +102,17 @@ def problems_by_key(database: Database, prefix: str, limit: int) -> list[tuple[P
 
 
 def label_of(connection: Connection, problem: Problem) -> str:
-    return connection.execute(select(_label(problem.key))).scalar_one()
+    return connection.execute(select(label_column(problem.key))).scalar_one()
 
 
-def _label(problem_key: ColumnElement[str] | str) -> ColumnElement[str]:
+def label_column(problem_key: ColumnElement[str] | str) -> ColumnElement[str]:
     named = select(tasks.c.label).where(tasks.c.problem_key == problem_key, tasks.c.label != "")
     newest = named.order_by(tasks.c.id.desc()).limit(1).scalar_subquery()
     return func.coalesce(newest, "").label("label")
 
 
 def _promotions() -> rows.AnySelect:
-    labelled = rows.select_winners().add_columns(_label(winners.c.problem_key))
+    labelled = rows.select_winners().add_columns(label_column(winners.c.problem_key))
     return labelled.order_by(winners.c.id.desc())
 
 

@@ -24,6 +24,7 @@ from gemmtune.daemon import lookup_api, release_api, reports
 from gemmtune.daemon.access import Access
 from gemmtune.daemon.guard import Guard, refusal
 from gemmtune.daemon.orders import read_order
+from gemmtune.daemon.page.route import router as page_router
 from gemmtune.daemon.routes import Before, Daemon, Id, Limit, new_router, started
 from gemmtune.daemon.service import Service, cancel_job
 from gemmtune.db import catalog, jobs
@@ -80,6 +81,7 @@ def create_app(
     app.include_router(lookup_api.router)
     app.include_router(router)
     app.include_router(release_api.router)
+    app.include_router(page_router)
     app.add_middleware(lookup_api.SharedLookups, service=service)
     app.add_middleware(Guard, names=names, access=access or Access())
     app.add_exception_handler(GemmtuneError, _refuse_error)

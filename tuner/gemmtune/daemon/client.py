@@ -71,6 +71,9 @@ class Client:
     def metrics(self) -> str:
         return self._send("/metrics").text
 
+    def page(self) -> bytes:
+        return self._request("GET", "/").content
+
     def cancel(self, job_id: int) -> JobDetail:
         return self._read(JobDetail, self._send(f"/v1/jobs/{job_id}/cancel", {}))
 

@@ -75,7 +75,7 @@ class Service:
             )
 
         self.store, self.policy = store, policy or Policy()
-        self.metrics = Metrics(store.database, lambda: self._scheduler.target)
+        self.metrics = Metrics(store.database, self.targets, self.workers)
         self._queue, self._recall = Queue(store.database), Recall()
         self._misses: Misses | RoutedMisses = Misses(self._queue)
         self._scheduler: Scheduler | Fleet

@@ -1,0 +1,265 @@
+"""What the page and the metrics show. Each answer has a bounded size, however large the store."""
+
+import itertools
+import math
+import statistics
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, func, select
+
+from gemmtune.core.keys import content_key
+from gemmtune.core.problem import Load, Problem
+from gemmtune.core.results import Candidate, Winner
+from gemmtune.core.roofline import Roof, Work, roof_of
+from gemmtune.core.target import Target
+from gemmtune.db import catalog, clock, rows
+from gemmtune.db.database import Database
+from gemmtune.db.models import loads, problems, sites, targets, traffic, trials, winners
+from gemmtune.db.traffic import HALF_LIFE_S, fading, loads_of
+
+NEWEST_WINNERS = 256
+NEWEST_TRIALS = 4096  # of all problems when looking for searches, and then of each
+RECENT_S = 6 * HALF_LIFE_S  # older traffic has faded to under 2%
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A winner in service. `work` is from its final tests, so an imported one has none."""
+
+    label: str
+    winner: Winner
+    work: Work | None
+
+    @property
+    def speedup(self) -> float | None:
+        ours_us, library_us = self.winner.time_us, self.winner.library_us
+        return library_us / ours_us if library_us and ours_us > 0 else None
+
+
+@dataclass(frozen=True)
+class Standings:
+    """The `newest` of the `total` winners that hold on a target."""
+
+    target: Target
+    total: int
+    newest: tuple[Standing, ...]
+    roof: Roof | None
+
+    def floor_share(self, standing: Standing) -> float | None:
+        return self.roof.floor_share(standing.work) if self.roof and standing.work else None
+
+    def floor_shares(self) -> list[float]:
+        return [share for share in map(self.floor_share, self.newest) if share]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A candidate's turn in a search. One that failed has no time."""
+
+    candidate: Candidate
+    outcome: str
+    time_us: float | None
+
+
+@dataclass(frozen=True)
+class Search:
+    """A problem's candidates, in the order that they were tried on its latest mix of loads."""
+
+    label: str
+    problem: Problem
+    target: Target
+    attempts: tuple[Attempt, ...]
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The calls a second that jobs report, and what winners have saved them against the library."""
+
+    tuned_per_s: float
+    untuned_per_s: float
+    saved_s: float
+
+
+@dataclass(frozen=True)
+class Observed:
+    """A problem that jobs run, with its most frequent load."""
+
+    label: str
+    problem: Problem
+    rows: int
+    calls_per_s: float
+    total_calls: float
+    load: Load | None
+    tuned: bool
+
+
+def standings(database: Database, target: Target) -> Standings:
+    held = winners.c.family_key.in_(rows.family_keys(target)) & clock.served()
+    latest = func.max(winners.c.id)
+    current = select(latest).where(held).group_by(winners.c.problem_key)
+    with database.read() as connection:
+        total = connection.execute(
+            select(func.count()).select_from(current.subquery())
+        ).scalar_one()
+        ids = connection.scalars(current.order_by(latest.desc()).limit(NEWEST_WINNERS)).all()
+        chosen = rows.select_winners().where(winners.c.id.in_(ids)).order_by(winners.c.id.desc())
+        found = rows.read_all(
+            connection.execute(chosen.add_columns(catalog.label_column(winners.c.problem_key))),
+            lambda row: (row.id, row.label, rows.winner_of(row)),
+        )
+        times_us = _final_times_us(connection, {id_: winner for id_, _, winner in found})
+    newest = tuple(
+        Standing(label, it, Work.of(it.problem.site, times_us[id_]) if id_ in times_us else None)
+        for id_, label, it in found
+    )
+    works = [standing.work for standing in newest if standing.work]
+    return Standings(target, total, newest, roof_of(target.device, works))
+
+
+def newest_targets(database: Database, limit: int) -> list[Target]:
+    """For each device model, the target that was tuned on last. GPUs come first."""
+    by_device: dict[str, Target] = {}
+    for known in catalog.known_targets(database):
+        by_device.setdefault(content_key(known.target.device), known.target)
+    return sorted(by_device.values(), key=lambda target: not target.device.is_gpu)[:limit]
+
+
+def searches(database: Database, limit: int) -> list[Search]:
+    """The latest searches, newest first."""
+    c = trials.c
+    recent = select(c.id, c.problem_key, c.target_key).where(c.phase == "search")
+    last = recent.order_by(c.id.desc()).limit(NEWEST_TRIALS).subquery()
+    places = select(last.c.problem_key, last.c.target_key)
+    places = places.group_by(*places.selected_columns).order_by(func.max(last.c.id).desc())
+    with database.read() as connection:
+        found = connection.execute(places.limit(limit)).all()
+        read = [_search(connection, *place) for place in found]
+    return [search for each in read for search in each if search.attempts]
+
+
+def coverage(database: Database) -> Coverage:
+    now, per_s = time.time(), {True: 0.0, False: 0.0}
+    recent = select(*traffic.c["problem_key", "target_key", "recent_calls", "seen_at"])
+    recent = recent.where(traffic.c.seen_at > now - RECENT_S)
+    with database.read() as connection:
+        tuned = _tuned(connection, recent)
+        for row in connection.execute(recent):
+            per_s[(row.problem_key, row.target_key) in tuned] += _calls_per_s(row, now)
+        saved_us = connection.scalar(select(func.sum(traffic.c.saved_us))) or 0.0
+    return Coverage(per_s[True], per_s[False], saved_us / 1e6)
+
+
+def busiest(database: Database, limit: int) -> list[Observed]:
+    """The problems that jobs have called most: of late or, if nothing runs now, ever."""
+    now, c = time.time(), traffic.c
+    called = select(traffic, problems.c.bucket, sites.c.site).where(c.total_calls > 0)
+    called = called.select_from(traffic.join(problems).join(sites))
+    recent = c.seen_at > now - RECENT_S
+    top = called.order_by(recent.desc(), c.recent_calls.desc(), c.problem_key).limit(limit)
+
+    def read(row: rows.AnyRow) -> Observed:
+        problem = rows.problem_of(row)
+        return Observed(
+            catalog.label_of(connection, problem),
+            problem,
+            row.row_count,
+            _calls_per_s(row, now),
+            row.total_calls,
+            max(loads_of(row), key=lambda load: load.weight, default=None),
+            (row.problem_key, row.target_key) in tuned,
+        )
+
+    with database.read() as connection:
+        tuned = _tuned(connection, top)
+        return rows.read_all(connection.execute(top).all(), read)
+
+
+def _calls_per_s(row: rows.AnyRow, now: float) -> float:
+    return float(row.recent_calls * fading(row.seen_at, now) * math.log(2) / HALF_LIFE_S)
+
+
+def _tuned(connection: Connection, some_traffic: rows.AnySelect) -> set[tuple[str, str]]:
+    """The keys of the problem and target of each of these rows that has a winner."""
+    seen = some_traffic.subquery()
+    theirs = select(targets).where(targets.c.key.in_(select(seen.c.target_key)))
+    family_keys = dict(
+        rows.read_all(
+            connection.execute(theirs), lambda r: (r.key, rows.family_keys(rows.target_of(r)))
+        )
+    )
+    won = select(seen.c.problem_key, seen.c.target_key, winners.c.family_key).distinct()
+    won = won.join_from(seen, winners, winners.c.problem_key == seen.c.problem_key)
+    return {
+        (row.problem_key, row.target_key)
+        for row in connection.execute(won.where(clock.served()))
+        if row.family_key in family_keys.get(row.target_key, ())
+    }
+
+
+def _final_times_us(
+    connection: Connection, by_id: dict[int, Winner]
+) -> dict[int, dict[Load, float]]:
+    """For each winner, its latest time in a final test on each load."""
+    same = [trials.c[name] == winners.c[name] for name in ("problem_key", "family_key", "kernel")]
+    found = connection.execute(
+        select(winners.c.id, *trials.c["config", "time_us", "load_origin", "load_weight"])
+        .add_columns(loads.c.row_count, loads.c.sizes)
+        .select_from(winners.join(trials, same[0] & same[1] & same[2]).join(loads))
+        .where(winners.c.id.in_(by_id), trials.c.phase == "final", trials.c.time_us > 0)
+        .order_by(trials.c.id.desc())
+    )
+    its = (row for row in found if row.config == by_id[row.id].candidate.config)
+    times_us: dict[int, dict[Load, float]] = defaultdict(dict)
+    for row, load in rows.read_all(its, lambda row: (row, rows.load_of(row))):
+        if load.live_rows:
+            times_us[row.id].setdefault(load, row.time_us)
+    return times_us
+
+
+def _search(connection: Connection, problem_key: str, target_key: str) -> list[Search]:
+    """The search, unless its rows are damaged."""
+    c = trials.c
+    found = connection.execute(
+        select(*c["kernel", "config", "outcome", "time_us", "load_key", "load_weight"])
+        .where(c.problem_key == problem_key, c.target_key == target_key, c.phase == "search")
+        .order_by(c.id.desc())
+        .limit(NEWEST_TRIALS)
+    )
+    attempts = _attempts(rows.read_all(found, lambda row: (rows.candidate_of(row), row)))
+    target = select(targets.c.target).where(targets.c.key == target_key).scalar_subquery()
+    described = select(problems.c.bucket, sites.c.site, target.label("target"))
+    described = described.add_columns(catalog.label_column(problem_key)).select_from(
+        problems.join(sites)
+    )
+    return rows.read_all(
+        connection.execute(described.where(problems.c.key == problem_key)),
+        lambda row: Search(row.label, rows.problem_of(row), rows.target_of(row), attempts),
+    )
+
+
+def _attempts(newest_first: list[tuple[Candidate, rows.AnyRow]]) -> tuple[Attempt, ...]:
+    mix = _latest_mix(newest_first)
+    tried: dict[Candidate, dict[str, rows.AnyRow]] = defaultdict(dict)
+    for candidate, row in reversed(newest_first):
+        if row.load_key in mix or not row.time_us:
+            tried[candidate][row.load_key] = row
+    attempts = []
+    for candidate, by_load in tried.items():
+        stored = by_load.values()
+        if failed := [row.outcome for row in stored if not row.time_us]:
+            attempts.append(Attempt(candidate, failed[0], None))
+        elif by_load.keys() == mix:
+            times_us, weights = [r.time_us for r in stored], [r.load_weight for r in stored]
+            attempts.append(Attempt(candidate, "ok", statistics.fmean(times_us, weights)))
+    return tuple(attempts)
+
+
+def _latest_mix(newest_first: list[tuple[Candidate, rows.AnyRow]]) -> set[str]:
+    """A candidate's trials come together, one for each load. The newest may not all be in yet."""
+    timed = (pair for pair in newest_first if pair[1].time_us)
+    turns = itertools.groupby(timed, key=lambda pair: pair[0])
+    mixes = ({row.load_key for _, row in turn} for _, turn in turns)
+    last, before = next(mixes, set()), next(mixes, set())
+    return before if last < before else last

@@ -1,0 +1,165 @@
+"""What the metrics and the page say, against figures worked out by hand."""
+
+import dataclasses
+import math
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from gemmtune.core.problem import Load, Task
+from gemmtune.core.results import Conditions, Trial
+from gemmtune.core.target import CPU, Target
+from gemmtune.core.wire import Sample
+from gemmtune.daemon.fleet.station import WorkerState
+from gemmtune.daemon.metrics import Metrics
+from gemmtune.daemon.page import plots
+from gemmtune.db import overview, traffic
+from gemmtune.db.store import Store
+from support import stored
+from support.postgres import Postgres
+from support.stored import EVEN, FAST, FASTER, GPU, LIBRARY, SKEWED, UPGRADED
+
+MIX = Task(stored.task().problem, (Load(64, EVEN, weight=3), Load(64, SKEWED)))
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def store(request):
+    on_server = request.param == "postgresql"
+    url = request.getfixturevalue("postgres").new_database() if on_server else "sqlite://"
+    with Store(url) as opened:
+        yield opened
+
+
+def scrape(store, targets=(GPU,), workers=()):
+    text = Metrics(store.database, lambda: targets, lambda: workers).exposition().decode()
+    return {
+        (sample.name.removeprefix("gemmtune_"), *sample.labels.values()): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
+
+
+def test_the_floor_is_the_slower_of_arithmetic_and_memory(store, tuned):
+    tuned(time_us=200.0)
+    tuned(MIX, time_us=10.0)
+    # The skewed load leaves one group's weights unread.
+    even, skewed = (2 * (64 * 32 + groups * 64 * 32 + 64 * 64) for groups in (4, 3))
+    seen = scrape(store)
+    assert seen["floor_share_ratio", "max"] == pytest.approx(2**37 / 989e6 / 200)
+    assert seen["floor_share_ratio", "min"] == pytest.approx((3 * even + skewed) / 4 / 3.35e6 / 10)
+    assert seen["speedup", "geomean"] == pytest.approx(math.sqrt(1.5 * 30))
+
+
+def test_an_unknown_device_s_roof_is_what_it_reached(store, tuned):
+    cpu = Target(CPU, GPU.families)
+    tuned(target=cpu)
+    tuned(MIX, target=cpu, time_us=10.0)
+    standings = overview.standings(store.database, cpu)
+    assert (standings.roof.published, standings.roof.flops_per_us) == (False, 2**37 / 200)
+    assert max(standings.floor_shares()) == pytest.approx(1)
+
+
+def test_only_the_newest_winners_in_service_are_read(store, tuned, monkeypatch):
+    monkeypatch.setattr(overview, "NEWEST_WINNERS", 2)
+    for n in (16, 32, 48, 64):
+        last = tuned(stored.task(n, f"n{n}"))
+    store.block(last, "wrong")
+    store.promote(stored.winner(FASTER, 16))  # as an import does, with no trials
+    standings = overview.standings(store.database, GPU)
+    assert standings.total == 3
+    assert [(it.label, bool(it.work)) for it in standings.newest] == [("n16", False), ("n48", True)]
+    assert overview.standings(store.database, UPGRADED).total == 0
+    assert scrape(store, [UPGRADED])["stale_winners",] == 3
+
+
+def test_coverage_weighs_calls_and_minds_the_reporter_s_versions(store, tuned):
+    tuned(MIX)
+    store.observe(stored.report(Sample(64, EVEN, 100), Sample(64, SKEWED, 500)))
+    store.observe(stored.report(Sample(128, EVEN, 300)))
+    store.observe(stored.report(Sample(64, EVEN, 100), target=UPGRADED))
+    seen, per_s = scrape(store), math.log(2) / traffic.HALF_LIFE_S
+    assert seen["observed_calls_per_second", "true"] == pytest.approx(600 * per_s, rel=0.05)
+    assert seen["observed_calls_per_second", "false"] == pytest.approx(400 * per_s, rel=0.05)
+    first, second = overview.busiest(store.database, 2)
+    assert (first.total_calls, first.tuned, first.load.sizes) == (600, True, SKEWED)
+    assert (second.rows, second.tuned) == (128, False)
+
+
+def test_a_search_is_its_latest_mix_in_order(store, tuned):
+    def add(candidate, load, us):
+        store.add_trial(Trial(MIX.problem, load, GPU, candidate, "ok", samples_us=(us,)))
+
+    def times_us():
+        (search,) = overview.searches(store.database, 3)
+        return [attempt.time_us for attempt in search.attempts]
+
+    add(LIBRARY, Load(64, (64, 0, 0, 0)), 1.0)
+    tuned(MIX, 10.0, 20.0)
+    add(FASTER, MIX.loads[0], 4.0)
+    assert times_us() == [20, 30, None, 10]  # its other load is still to come
+    add(FASTER, MIX.loads[1], 8.0)
+    assert times_us() == [20, 30, None, 10, 5]
+
+    plot = plots.progress(overview.searches(store.database, 1)[0])
+    assert [y for _, y in plot.lines["best"][::2]] == [plot.y.at(us) for us in (20, 20, 10, 5)]
+    assert [mark.kind for mark in plot.marks] == ["library", "triton", "failed", "triton", "triton"]
+
+
+def test_a_winner_sits_under_the_roof_at_its_speed(store, tuned):
+    tuned(time_us=200.0)
+    plot = plots.roofline(overview.standings(store.database, GPU))
+    (mark,), (_, ridge, flat) = plot.marks, plot.lines["roof"]
+    assert (mark.x, mark.y) == (plot.x.at(4096 / 3), plot.y.at(2**37 / 200e6))
+    assert (ridge, flat[1]) == ((plot.x.at(989 / 3.35), plot.y.at(989)), ridge[1])
+    assert ridge[0] < mark.x < flat[0]
+    assert mark.y > flat[1]
+
+
+@pytest.mark.parametrize(("low", "high"), [(0.9, 1.12), (8, 41), (3, 2000), (1e-5, 1e9)])
+def test_an_axis_has_a_few_ticks_in_order(low, high):
+    ticks = plots.Axis("", low, high, 0, 100).ticks()
+    assert 2 <= len(ticks) <= 8
+    for at, text in ticks:
+        assert at == pytest.approx(
+            100 * math.log(float(text.replace(",", "")) / low, high / low), abs=0.1
+        )
+
+
+def test_many_groups_share_bars():
+    bars = plots.bars(Load(1 << 17, (1,) * 65535 + (4,)))
+    assert bars == [0.25] * (plots.MAX_BARS - 1) + [1]
+
+
+def test_users_add_no_series(store, tuned):
+    tuned()
+    before = scrape(store).keys()
+    for n in range(1, 4):
+        text = f'"}} 1\nforged{n} 1'
+        tuned(stored.task(16 * n, text), name=text, best=dataclasses.replace(FAST, kernel=text))
+        theirs = Target(dataclasses.replace(GPU.device, name=text), GPU.families)
+        store.observe(stored.report(Sample(64, EVEN), target=theirs))
+    assert scrape(store).keys() == before
+
+
+def test_a_worker_keeps_its_label_from_node_to_node(store):
+    hot = Conditions(1200, None, 88, 690.0, ("power_cap", "thermal"))
+    capped = Conditions(1700, None, 60, 700.0, ("power_cap",))
+    workers = [
+        WorkerState("ray:0 on node-17", "paused", "throttled", (), hot, 2),
+        WorkerState("ray:1 on node-17", "tuning", None, (), capped),
+        WorkerState("ray:2", "starting", None, ()),
+    ]
+    seen = scrape(store, workers=workers)
+    assert [key[1:] for key in seen if key[0] == "worker_state" and seen[key]] == [
+        ("paused", "ray:0"),
+        ("tuning", "ray:1"),
+        ("starting", "ray:2"),
+    ]
+    assert [seen.get(("gpu_throttled", f"ray:{n}")) for n in range(3)] == [1, 0, None]
+    assert (seen["gpu_clock_hertz", "ray:0"], seen["worker_losses_total", "ray:0"]) == (1.2e9, 2)

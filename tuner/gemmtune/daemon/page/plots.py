@@ -1,0 +1,136 @@
+"""The geometry of the page's plots, in the pixels of their SVG."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gemmtune.core.problem import Load
+from gemmtune.db.overview import Search, Standings
+
+LEFT, RIGHT, TOP, BOTTOM = 42, 8, 22, 36
+MAX_TICKS = 7
+MAX_BARS = 128
+SLOWEST_SHOWN = 4  # times a search's best; slower candidates sit on the top edge
+FAMILIES = ("cute", "triton", "library")  # those that have a colour
+
+
+@dataclass(frozen=True)
+class Mark:
+    x: float
+    y: float
+    kind: str
+    title: str
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Maps `low` to `high` onto the pixels `start` to `end`. Values beyond sit on its ends."""
+
+    name: str
+    low: float
+    high: float
+    start: float
+    end: float
+    log: bool = True
+
+    def at(self, value: float) -> float:
+        scale = math.log if self.log else float
+        value = min(max(value, self.low), self.high)
+        share = (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
+        return round(self.start + share * (self.end - self.start), 1)
+
+    def ticks(self) -> list[tuple[float, str]]:
+        wide = self.log and self.high >= 10 * self.low
+        values = self._decades() if wide else self._steps()
+        return [(self.at(v), f"{v:,.10g}") for v in values if self.low <= v <= self.high]
+
+    def _decades(self) -> list[float]:
+        powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
+        leading = (1, 3) if self.high < 300 * self.low else (1,)
+        stride = math.ceil(len(powers) / (MAX_TICKS + 2))
+        return [digit * 10.0**power for power in powers[::stride] for digit in leading]
+
+    def _steps(self) -> list[float]:
+        least = (self.high - self.low) / (MAX_TICKS - 1)
+        unit = 10.0 ** math.floor(math.log10(least))
+        step = next(digit * unit for digit in (1, 2, 5, 10) if digit * unit >= least)
+        step = step if self.log else max(step, 1)
+        return [n * step for n in range(int(self.low / step), int(self.high / step) + 1)]
+
+
+@dataclass(frozen=True)
+class Plot:
+    """`lines` holds the points of each kind of line."""
+
+    width: int
+    height: int
+    x: Axis
+    y: Axis
+    lines: dict[str, list[tuple[float, float]]]
+    marks: list[Mark]
+
+
+def colour_of(family: str) -> str:
+    return family if family in FAMILIES else "other"
+
+
+def roofline(standings: Standings) -> Plot | None:
+    """Each winner's speed against its operations for each byte, under the device's roof."""
+    roof, width, height = standings.roof, 440, 416
+    points = [
+        (it, it.work.flops / it.work.bytes, it.work.flops / it.work.time_us)
+        for it in standings.newest
+        if it.work
+    ]
+    if not points or roof is None:
+        return None
+    unit, per_us = ("TFLOP/s", 1e6) if standings.target.device.is_gpu else ("GFLOP/s", 1e3)
+    ridge = roof.flops_per_us / roof.bytes_per_us
+    xs, ys = [ridge, *(p[1] for p in points)], [roof.flops_per_us, *(p[2] for p in points)]
+    x = Axis("operations per byte", min(xs) / 2, max(xs) * 2, LEFT, width - RIGHT)
+    lowest = min(*ys, x.low * roof.bytes_per_us) / 1.5
+    y = Axis(unit, lowest / per_us, max(ys) * 1.6 / per_us, height - BOTTOM, TOP)
+    corners = [(at, min(at, ridge) * roof.bytes_per_us) for at in (x.low, ridge, x.high)]
+    marks = []
+    for it, intensity, speed in points:
+        problem = it.winner.problem
+        title = f"{it.label} {problem.site.describe(problem.bucket)}: {speed / per_us:,.1f} {unit}"
+        kind = colour_of(it.winner.candidate.family)
+        marks.append(Mark(x.at(intensity), y.at(speed / per_us), kind, title.strip()))
+    lines = {"roof": [(x.at(at), y.at(speed / per_us)) for at, speed in corners]}
+    return Plot(width, height, x, y, lines, marks)
+
+
+def progress(search: Search) -> Plot:
+    """Each candidate's time in the order tried, the best so far, and the library's."""
+    width, height = 370, 208
+    turns = list(enumerate(search.attempts, 1))
+    timed = [(turn, it.time_us, it.candidate.family) for turn, it in turns if it.time_us]
+    times_us = [us for _, us, _ in timed] or [1.0]
+    library_us = min((us for _, us, family in timed if family == "library"), default=0.0)
+    top_us = max(min(max(times_us), SLOWEST_SHOWN * min(times_us)), library_us)
+    x = Axis("candidates tried", 0, len(turns) + 1, LEFT, width - RIGHT, log=False)
+    y = Axis("µs", min(times_us) / 1.12, top_us * 1.12, height - BOTTOM, TOP)
+    marks = [
+        Mark(
+            x.at(turn),
+            y.at(it.time_us or math.inf),
+            colour_of(it.candidate.family) if it.time_us else "failed",
+            f"{it.candidate.describe()}: {f'{it.time_us:,.1f} µs' if it.time_us else it.outcome}",
+        )
+        for turn, it in turns
+    ]
+    edges = [x.at(turn) for turn, _, _ in timed] + [x.end]
+    bests = zip(itertools.pairwise(edges), itertools.accumulate(times_us, min), strict=False)
+    lines = {"best": [(edge, y.at(us)) for span, us in bests for edge in span]}
+    if library_us:
+        lines["baseline"] = [(x.start, y.at(library_us)), (x.end, y.at(library_us))]
+    return Plot(width, height, x, y, lines, marks)
+
+
+def bars(load: Load) -> Sequence[float]:
+    """Each group's rows as a share of the fullest one's. Of many, a bar shows a run's fullest."""
+    run, most = math.ceil(len(load.sizes) / MAX_BARS) or 1, max(load.sizes, default=0) or 1
+    runs = (load.sizes[start : start + run] for start in range(0, len(load.sizes), run))
+    return [round(max(sizes) / most, 3) for sizes in runs]
