@@ -16,7 +16,7 @@ from gemmtune.core.target import Device
 class Operands(NamedTuple):
     """One call's arguments, shaped as the site's form says.
 
-    Captured tensors broadcast against the output. None of M, N and K is 0.
+    Captured tensors are shaped as `core.epilogue.Capture` says. None of M, N and K is 0.
     """
 
     a: Tensor
@@ -41,7 +41,7 @@ class Allocate(Protocol):
 
 
 # Runs on the current stream with no host sync, at any row count, and returns one tensor for each
-# output of the site's graph, laid out as `layout.output_layout` says. It never writes an operand.
+# output of the site's graph, laid out as `layout.layout_of` says. It never writes an operand.
 # What lies past the last offset of a ragged output is unspecified.
 Launch = Callable[[Operands, Allocate], list[Tensor]]
 

@@ -4,14 +4,13 @@ from typing import Any
 
 import torch
 
+from gemmtune.core.dtypes import ITEM_BYTES
+from gemmtune.core.epilogue import Epilogue, Output, blocks_in
 from gemmtune.core.problem import Form
 
-DTYPES: dict[str, torch.dtype] = {
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "float32": torch.float32,
-    "bool": torch.bool,
-}
+BLOCK_ROWS, BLOCK_COLUMNS = 128, 4  # of a tile of blocked scales
+
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_BYTES}
 DTYPE_NAMES: dict[torch.dtype, Any] = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -26,6 +25,21 @@ def output_layout(
     if form == "batched" or form == "ragged_k":
         return (groups, m, n), (m * row, row, 1)
     return (m, n), (row, 1)
+
+
+def layout_of(
+    graph: Epilogue, output: Output, form: Form, groups: int, m: int, n: int
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """`output_layout` for any output of a graph. Rows of reduced columns are never padded."""
+    rows, columns = graph.shape_of(output, m, n)
+    stacked = form == "batched" or form == "ragged_k"
+    if output.blocked:
+        tiles = blocks_in(rows, BLOCK_ROWS) * blocks_in(columns, BLOCK_COLUMNS)
+        size = tiles * BLOCK_ROWS * BLOCK_COLUMNS
+        return ((groups, size), (size, 1)) if stacked else ((size,), (1,))
+    if output.grain[1] > 1:
+        form = "batched" if stacked else "dense"
+    return output_layout(form, groups, rows, columns, ITEM_BYTES[output.dtype])
 
 
 def capture_strides(capture: torch.Tensor) -> list[int]:

@@ -36,6 +36,8 @@ class CuteKernel(Kernel):
             return "it does not take offsets that split N"
         if site.ragged and site.row_axis in (site.a_major, site.b_major):
             return "TMA cannot start a group in the middle of the axis that has stride 1"
+        if not graph.plain:
+            return "it takes pointwise epilogues, with no gate, reduction or quantisation"
         if len(graph.outputs) > MAX_OUTPUTS:
             return f"it stores at most {MAX_OUTPUTS} outputs, not {len(graph.outputs)}"
         if any(output.dtype not in _SIXTEEN_BITS for output in graph.outputs):

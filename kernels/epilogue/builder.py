@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gemmtune.core.dtypes import Dtype
-from gemmtune.core.epilogue import Capture, Epilogue, Node, Output
+from gemmtune.core.epilogue import Capture, Epilogue, Grain, Halves, Node, Output
 
-_COMMUTATIVE = ("add", "mul", "minimum", "maximum", "eq", "ne", "and", "or", "xor")
+COMMUTATIVE = ("add", "mul", "minimum", "maximum", "eq", "ne", "and", "or", "xor")
 
 
 class Builder:
@@ -31,7 +31,7 @@ class Builder:
     def apply(self, op: str, *operands: "Operand") -> "Value":
         args = [self.value(operand).place for operand in operands]
         # Dynamo turns `row * acc` into `acc * row`, and both must be one graph.
-        return self.add(Node(op, tuple(sorted(args) if op in _COMMUTATIVE else args)))
+        return self.add(Node(op, tuple(sorted(args) if op in COMMUTATIVE else args)))
 
     def needed(self, values: Sequence["Value"]) -> list[int]:
         """The places of the nodes that these values depend on, in order."""
@@ -44,15 +44,30 @@ class Builder:
     def finish(
         self, outputs: Sequence[tuple["Value", Dtype]], captures: Sequence[Capture], scalars: int
     ) -> Epilogue:
+        """`graph`, for outputs that are as large as the product."""
+        return self.graph([Output(v.place, dtype) for v, dtype in outputs], captures, scalars)
+
+    def graph(
+        self,
+        outputs: Sequence[Output],
+        captures: Sequence[Capture],
+        scalars: int,
+        gate: Halves | None = None,
+    ) -> Epilogue:
         """The graph of these outputs, with no node that they do not need."""
-        places = self.needed([value for value, _ in outputs])
+        places = self.needed([Value(self, place) for output in outputs for place in output.nodes])
         moved = {old: new for new, old in enumerate(places)}
         nodes = [self.nodes[place] for place in places]
+        seconds = [None if output.second is None else moved[output.second] for output in outputs]
         return Epilogue(
             tuple(dataclasses.replace(n, args=tuple(moved[arg] for arg in n.args)) for n in nodes),
-            tuple(Output(moved[value.place], dtype) for value, dtype in outputs),
+            tuple(
+                dataclasses.replace(output, node=moved[output.node], second=second)
+                for output, second in zip(outputs, seconds, strict=True)
+            ),
             tuple(captures),
             scalars,
+            gate,
         )
 
 
@@ -72,6 +87,9 @@ class Value:
 
     def where(self, if_true: "Operand", if_false: "Operand") -> "Value":
         return self("where", if_true, if_false)
+
+    def reduce(self, op: str, source: Grain, grain: Grain) -> "Value":
+        return self.builder.add(Node(op, (self.place,), source=source, grain=grain))
 
     def __add__(self, other: "Operand") -> "Value":
         return self("add", other)

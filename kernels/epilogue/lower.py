@@ -2,18 +2,28 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from gemmtune.core.dtypes import Dtype
-from gemmtune.core.epilogue import Capture, Epilogue, Node
+from gemmtune.core.dtypes import E8M0, FP4
+from gemmtune.core.epilogue import FINE, MX_SCALES, WHOLE, Capture, Epilogue, Node, Output
 from gemmtune.core.errors import InputError, UnsupportedError
-from gemmtune.kernels.epilogue import rules
+from gemmtune.kernels.epilogue import axes as ax
+from gemmtune.kernels.epilogue import rules, views
 from gemmtune.kernels.epilogue.builder import Builder, Value
+from gemmtune.kernels.epilogue.normal import normal_form
 from gemmtune.kernels.epilogue.rules import NoRuleError
+from gemmtune.kernels.epilogue.views import (
+    NUMBER_RANK,
+    TENSOR_RANK,
+    ZERO_DIM_RANK,
+    Traced,
+    floats_of,
+    rounded,
+)
 from gemmtune.kernels.layout import DTYPE_NAMES
 from gemmtune.torch_compat import constant_under_dynamo
 
@@ -22,15 +32,19 @@ TENSOR = "tensor"  # capture index
 NUMBER = "number"  # scalar index, whether it is a float
 SYMBOL = "symbol"  # capture index, whether it is a float: a number held in a 0-d tensor
 LITERAL = "literal"  # the value
+SHAPE = "shape"  # its sizes: each an integer, or (divisor, leading axes that are multiplied, is 1)
+VARIABLES = "variables"  # their numbers
 OTHER = "other"  # what it is, in words
 
 Step = tuple[Any, tuple[Any, ...], tuple[tuple[str, Any], ...]]
 
-# The product's dtype and number of dimensions; the default dtype; whether CUDA's autocast is on.
-Context = tuple[torch.dtype, int, torch.dtype, bool]
+# The product's dtype and number of dimensions; the default dtype; whether CUDA's autocast is on;
+# and N, or 0 if no step looks at a shape.
+Context = tuple[torch.dtype, int, torch.dtype, bool, int]
 
-# A captured tensor's dtype and number of dimensions; whether it is a CPU scalar beside a GPU.
-Captured = tuple[torch.dtype, int, bool]
+# A captured tensor's dtype and number of dimensions; whether it is a CPU scalar beside a GPU;
+# and, if a step looks at a shape, which of its sizes are not 1.
+Captured = tuple[torch.dtype, int, bool, tuple[bool, ...] | None]
 
 CHANGES_A_TENSOR = (
     "the epilogue changes a tensor in place ({}), but it must have no side effects: "
@@ -39,9 +53,7 @@ CHANGES_A_TENSOR = (
 
 _ODD = "arguments that no kernel takes"
 
-# In type promotion a float of a higher rank decides.
-_NUMBER_RANK, _ZERO_DIM_RANK, _TENSOR_RANK = range(3)
-
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _CASTS = {
     "float": torch.float32,
     "half": torch.float16,
@@ -52,14 +64,22 @@ _IN_PLACE_OPERATORS = "add sub mul truediv div floordiv mod matmul pow and or xo
 _IN_PLACE = {f"__i{op}__": op for op in _IN_PLACE_OPERATORS.split()} | {"__setitem__": "indexing"}
 
 
-@dataclass(eq=False)
-class _Tensor:
-    """What torch would hold. Variables that alias each other share one of these."""
+Sizes = tuple[ax.Size, ...]
 
-    value: Value
-    dtype: torch.dtype
-    rank: int = _TENSOR_RANK
-    aliased: bool = False  # torch would share its memory with another of these
+
+class Lowered(NamedTuple):
+    """A graph, and how a call's tensors and numbers meet it.
+
+    A captured tensor's extent is left at "full": it depends on sizes, which a tape does not hold.
+    """
+
+    graph: Epilogue
+    # Each of its captured tensors: the tape's index, and the shapes of its `axes.Reading`, if any.
+    captures: tuple[tuple[int, tuple[Sizes, ...]], ...]
+    scalars: tuple[int, ...]  # the tape's indices
+    # Each output's shape, unless the op gives it that one, and whether it is viewed as bytes.
+    outputs: tuple[tuple[Sizes | None, bool], ...]
+    groups: tuple[tuple[int, int], ...]  # a leading axis, and what must divide it
 
 
 def name_of(op: Any) -> str:
@@ -72,11 +92,8 @@ def writes_first_argument(name: str) -> bool:
 
 def lower(
     steps: Sequence[Step], outputs: Sequence[int], captured: Sequence[Captured], context: Context
-) -> Epilogue:
-    """Raises `UnsupportedError`, naming the op, for what only runs unfused.
-
-    A captured tensor's extent is left at "full": it depends on sizes, which a tape does not hold.
-    """
+) -> Lowered:
+    """Raises `UnsupportedError`, naming the op, for what only runs unfused."""
     _refuse_side_effects(steps)
     lowering = _Lowering(captured, context)
     for step in steps:
@@ -85,24 +102,26 @@ def lower(
 
 
 @constant_under_dynamo
-def dtype_of(
+def kind_of(
     steps: tuple[Step, ...], captured: tuple[Captured, ...], context: Context
-) -> torch.dtype | None:
-    """The last variable's dtype, or `None` if the tape cannot be fused."""
-    return _dtype_of(steps, captured, context)
+) -> tuple[torch.dtype | None, Sizes | None]:
+    """The last variable's dtype and shape, or `None` for what only an unfused run can tell."""
+    return _kind_of(steps, captured, context)
 
 
 @functools.lru_cache(maxsize=1024)
-def _dtype_of(
+def _kind_of(
     steps: tuple[Step, ...], captured: tuple[Captured, ...], context: Context
-) -> torch.dtype | None:
+) -> tuple[torch.dtype | None, Sizes | None]:
     lowering = _Lowering(captured, context)
     try:
         for step in steps:
             lowering.run(step)
-    except UnsupportedError:
-        return None
-    return lowering.variables[-1].dtype
+    except InputError:
+        return None, None
+    last = lowering.variables[-1]
+    shape = ax.described(last.shape) if context[-1] and not last.blocked else None
+    return torch.uint8 if last.as_bytes else last.dtype, shape
 
 
 def _refuse_side_effects(steps: Sequence[Step]) -> None:
@@ -127,53 +146,157 @@ def _is_torch_op(op: Any) -> bool:
 class _Lowering:
     def __init__(self, captured: Sequence[Captured], context: Context) -> None:
         self._captured = captured
-        dtype, self._dims, self._default_dtype, self._autocast = context
+        dtype, self._dims, self._default_dtype, self._autocast, n = context
         self._builder = Builder()
-        self._captures: dict[int, Capture] = {}
-        self._scalars = 0
-        self.variables = [_Tensor(self._builder.add(Node("acc")), dtype)]
+        self._uses: list[tuple[int, Capture, tuple[Sizes, ...]]] = []
+        self._product, self._shaped = ax.product_axes(self._dims, n), n > 0
+        self._axes = self._product  # of the step that is running
+        self._groups: set[tuple[int, int]] = set()
+        self.variables = [Traced(self._builder.add(Node("acc")), dtype, axes=self._product)]
 
     def run(self, step: Step) -> None:
         op, operands, keywords = step
         spelled = name_of(op)
-        in_place = writes_first_argument(spelled)
         name = _IN_PLACE.get(spelled, spelled.strip("_"))
         name = rules.ALIASES.get(name, name)
         shown = "indexing" if name == "getitem" else name or repr(op)
+        in_place = writes_first_argument(spelled)
         rule = self._rule(name) if _is_torch_op(op) else None
-        if rule is None:
-            raise UnsupportedError(f"{shown} is not a pointwise op that a kernel has")
         try:
-            args = [self._operand(operand) for operand in operands]
-            if name == "where" and op is not torch.where and len(args) > 1:
-                args[:2] = args[1], args[0]  # the method has its condition second
-            kwargs = {key: self._operand(operand) for key, operand in keywords}
-            if name == "rdiv" and getattr(args[-1], "rank", _NUMBER_RANK) != _NUMBER_RANK:
-                name = "div"  # only a number's division goes through `reciprocal`
-            in_place = kwargs.pop("inplace", False) or in_place
-            if kwargs.get("out") is None:
-                kwargs.pop("out", None)
-            result = _call(rule, args, kwargs)
-            if in_place:
-                result = self._assign(args[0], result)
-            elif self._autocast and name in rules.AUTOCAST_TO_FLOAT32:
-                result = _Tensor(result.value, torch.float32)
+            if rule is not None:
+                result = self._pointwise(name, rule, step, in_place)
+            elif name == "per_group":
+                result = self._per_group(*operands)
+            elif name == "traced":
+                result = self._traced(*operands)
+            elif name in views.RULES and isinstance(op, str) and self._shaped and not in_place:
+                result = self._view(name, operands, keywords)
+            else:
+                raise UnsupportedError(f"{shown} is not an op that a kernel has")
         except NoRuleError as error:
             raise UnsupportedError(f"{shown} has {error.args[0] if error.args else _ODD}") from None
         self.variables.append(result)
 
-    def finish(self, outputs: Sequence[int]) -> Epilogue:
-        stored: list[tuple[Value, Dtype]] = []
-        for variable in outputs:
-            value, dtype = self.variables[variable].value, self.variables[variable].dtype
-            if value.node.op == "cast" and value.node.dtype == DTYPE_NAMES[dtype]:
-                value = Value(self._builder, value.node.args[0])  # storing it rounds it
-            stored.append((value, DTYPE_NAMES[dtype]))
-        captures = [self._captures[index] for index in range(len(self._captures))]
+    def _pointwise(
+        self, name: str, rule: Callable[..., Traced], step: Step, in_place: bool
+    ) -> Traced:
+        op, operands, keywords = step
+        everything = [*operands, *(operand for _, operand in keywords)]
+        self._axes = self._broadcast(everything[:1] if name in ("to", "type_as") else everything)
+        args = [self._operand(operand) for operand in operands]
+        if name == "where" and op is not torch.where and len(args) > 1:
+            args[:2] = args[1], args[0]  # the method has its condition second
+        kwargs = {key: self._operand(operand) for key, operand in keywords}
+        if name == "rdiv" and getattr(args[-1], "rank", NUMBER_RANK) != NUMBER_RANK:
+            rule, name = self._rule("div") or rule, "div"  # a number's goes through `reciprocal`
+        in_place = kwargs.pop("inplace", False) or in_place
+        if kwargs.get("out") is None:
+            kwargs.pop("out", None)
+        result = _call(rule, args, kwargs)
+        if in_place:
+            return self._assign(args[0], result)
+        if self._autocast and name in rules.AUTOCAST_TO_FLOAT32:
+            result = Traced(result.value, torch.float32)
+        result.axes, result.rank = self._axes, TENSOR_RANK if self._axes else ZERO_DIM_RANK
+        return result
+
+    def _broadcast(self, operands: Sequence[Any]) -> ax.Axes:
+        """The axes of a pointwise op's result."""
+        traced = [self.variables[operand] for operand in operands if isinstance(operand, int)]
+        if any(variable.stored is not None for variable in traced):
+            raise NoRuleError("an operand that is packed, blocked or viewed as bytes")
+        axes = ax.broadcast([variable.axes for variable in traced] or [self._product])
+        for operand in operands:
+            varies = self._captured[operand[1]][3] if _is_kind(operand, TENSOR) else None
+            if not varies:
+                continue
+            axes = ((),) * (len(varies) - len(axes)) + axes
+            # Along a reduced axis, it can only be as long as the product.
+            lacking = [i for i in range(-len(varies), 0) if varies[i] and not axes[i]]
+            if lacking and len(axes) != self._dims:
+                raise NoRuleError("a captured tensor that is larger than its other operand")
+            wanted = tuple(self._product[i] if i in lacking else () for i in range(-len(axes), 0))
+            axes = ax.broadcast([axes, wanted])
+        return axes
+
+    def _view(
+        self, name: str, operands: Sequence[Any], keywords: Sequence[tuple[str, Any]]
+    ) -> Traced:
+        for operand in (*operands, *(operand for _, operand in keywords)):
+            if _is_kind(operand, TENSOR) or _is_kind(operand, SYMBOL):
+                raise NoRuleError("an argument that is not computed from the product")
+        args = [self._operand(operand) for operand in operands]
+        kwargs = {"dim" if key == "axis" else key: self._operand(o) for key, o in keywords}
+        inputs = args[0] if args and isinstance(args[0], list) else args[:1]
+        if not inputs or not all(isinstance(x, Traced) for x in inputs):
+            raise NoRuleError
+        packed = name not in (*views.RESHAPES, "to_blocked")
+        if any(x.blocked or (packed and x.stored is not None) for x in inputs):
+            raise NoRuleError("an operand that is packed, blocked or viewed as bytes")
+        if name in ("view", "reshape") and _is_kind(operands[-1], SHAPE):
+            args[-1] = self._with_ones(args[-1], operands[-1][1], inputs[0])
+        if self._autocast and name in ("sum", "prod"):
+            kwargs["dtype"] = kwargs.get("dtype") or torch.float32
+        result: Traced = _call(views.RULES[name], args, kwargs)
+        self._groups.update((f.axis, f.step) for f in ax.factors_of(result.axes) if f.axis < -1)
+        return result
+
+    def _with_ones(self, shape: Sequence[int], sizes: Sequence[Any], input: Traced) -> Any:
+        """A size of 1 may be all that is left of the rows, or may have nothing to do with them."""
+        present = {factor.axis for factor in ax.factors_of(input.axes)}
+        return tuple(
+            1 if type(size) is tuple and size[2] and not present & set(size[1]) else value
+            for value, size in zip(shape, sizes, strict=True)
+        )
+
+    def _per_group(self, like: int, tensor: Any) -> Traced:
+        axes = self.variables[like].axes
+        dtype, _, _, varies = self._checked(tensor[1])
+        if len(axes) != 2 or axes[0] != self._product[0] or varies is None:
+            raise NoRuleError("a value whose rows are not the product's")
+        axes = (axes[0], axes[1] if varies[-1] else ())
+        capture = Capture(DTYPE_NAMES[dtype], "full", ax.grain_of(axes), per_group=True)
+        return Traced(self._use(tensor[1], capture, ()), dtype, aliased=True, axes=axes)
+
+    def _traced(self, tensor: Any, width: Any) -> Traced:
+        self._axes = ax.product_axes(self._dims, width[1])
+        traced: Traced = self._operand(tensor)
+        return traced.view(axes=self._axes)
+
+    def finish(self, outputs: Sequence[int]) -> Lowered:
+        stored = [self.variables[variable] for variable in outputs]
         try:
-            return self._builder.finish(stored, captures, self._scalars)
+            graph, uses, scalars = normal_form(
+                self._builder,
+                [(self._output(variable), ax.width_of(variable.axes)) for variable in stored],
+                [capture for _, capture, _ in self._uses],
+                ax.size_of(self._product[-1]),
+            )
         except InputError as error:
             raise UnsupportedError(str(error)) from None
+        return Lowered(
+            graph,
+            tuple((self._uses[use][0], self._uses[use][2]) for use in uses),
+            tuple(scalars),
+            tuple((self._final_shape(variable), variable.as_bytes) for variable in stored),
+            tuple(sorted((axis, size) for axis, size in self._groups if 1 < size < WHOLE)),
+        )
+
+    def _output(self, variable: Traced) -> Output:
+        value, dtype = variable.value, DTYPE_NAMES[variable.dtype]
+        if value.node.op == "cast" and value.node.dtype == dtype:
+            value = Value(self._builder, value.node.args[0])  # storing it rounds it
+        return Output(value.place, dtype, ax.grain_of(variable.axes), blocked=variable.blocked)
+
+    def _final_shape(self, variable: Traced) -> Sizes | None:
+        sizes = [ax.size_of(ax.factors_of(variable.axes, axis)) for axis in range(-self._dims, 0)]
+        sizes[-1] //= 2 if DTYPE_NAMES[variable.dtype] == FP4 else 1
+        if variable.blocked and len(variable.axes) != self._dims:
+            raise UnsupportedError("to_blocked has dimensions that are not the product's")
+        if variable.blocked or variable.shape == tuple(sizes):
+            return None
+        assert math.prod(sizes) == math.prod(variable.shape)
+        return ax.described(variable.shape)
 
     def _operand(self, operand: Any) -> Any:
         if isinstance(operand, int):
@@ -181,32 +304,56 @@ class _Lowering:
         kind, *details = operand
         if kind == LITERAL:
             return details[0]
+        if kind == VARIABLES:
+            return [self.variables[variable] for variable in details[0]]
+        if kind == SHAPE:
+            return tuple(self._size(size) for size in details[0])
         if kind == OTHER:
             raise NoRuleError(details[0])
         if kind == TENSOR:
-            index = details[0]
-            dtype, dims, stray = self._captured[index]
-            if stray:
-                raise NoRuleError("a captured tensor on the CPU")
-            if dtype not in DTYPE_NAMES:
-                raise NoRuleError(f"a captured tensor of {dtype}")
-            if dims > self._dims:
-                raise NoRuleError("a captured tensor with more dimensions than the product")
-            rank = _TENSOR_RANK if dims else _ZERO_DIM_RANK
-            return _Tensor(self._capture(index, dtype), dtype, rank)
+            dtype, dims, _, varies = self._checked(details[0])
+            value = self._capture(details[0], dtype, varies)
+            return Traced(value, dtype, TENSOR_RANK if dims else ZERO_DIM_RANK)
         index, is_float = details
         if kind == SYMBOL:
-            value = self._capture(index, torch.float32)
+            value = self._capture(index, torch.float32, self._captured[index][3])
         else:
             value = self._builder.add(Node("scalar", index=index))
-            self._scalars = max(self._scalars, index + 1)
-        return _Tensor(value, self._default_dtype if is_float else torch.int64, _NUMBER_RANK)
+        return Traced(value, self._default_dtype if is_float else torch.int64, NUMBER_RANK)
 
-    def _capture(self, index: int, dtype: torch.dtype) -> Value:
-        self._captures[index] = Capture(DTYPE_NAMES[dtype], "full")
-        return self._builder.add(Node("capture", index=index))
+    def _size(self, size: Any) -> int:
+        if type(size) is not tuple:
+            return size
+        whole = math.prod(map(ax.stand_in, size[1]))
+        if whole % size[0] and not size[2]:
+            raise NoRuleError("sizes that do not divide its axes")
+        return 1 if whole % size[0] else whole // size[0]
 
-    def _rule(self, name: str) -> Callable[..., _Tensor] | None:
+    def _checked(self, index: int) -> Captured:
+        dtype, dims, stray, varies = self._captured[index]
+        if stray:
+            raise NoRuleError("a captured tensor on the CPU")
+        if dtype not in (*_FLOATS, torch.bool):
+            raise NoRuleError(f"a captured tensor of {dtype}")
+        if dims > self._dims and varies is None:
+            raise NoRuleError("a captured tensor with more dimensions than the product")
+        return self._captured[index]
+
+    def _capture(self, index: int, dtype: torch.dtype, varies: tuple[bool, ...] | None) -> Value:
+        if varies is None:
+            return self._use(index, Capture(DTYPE_NAMES[dtype], "full", FINE), ())
+        if len(varies) > len(self._axes):  # only its dtype is wanted
+            return self._builder.value(0)
+        grain, *shapes = ax.reading(self._axes, varies, self._dims)
+        capture = Capture(DTYPE_NAMES[dtype], "full", grain)
+        return self._use(index, capture, tuple(map(ax.described, shapes)))
+
+    def _use(self, index: int, capture: Capture, shapes: tuple[Sizes, ...]) -> Value:
+        if (index, capture, shapes) not in self._uses:
+            self._uses.append((index, capture, shapes))
+        return self._builder.add(Node("capture", index=self._uses.index((index, capture, shapes))))
+
+    def _rule(self, name: str) -> Callable[..., Traced] | None:
         for table, apply in (
             (rules.ARITHMETIC, self._arithmetic),
             (rules.COMPARISONS, self._comparison),
@@ -216,7 +363,7 @@ class _Lowering:
                 return functools.partial(apply, name, table[name])
         if name in _CASTS:
             return lambda input: self._cast(input, _CASTS[name])
-        special: dict[str, Callable[..., _Tensor]] = {
+        special: dict[str, Callable[..., Traced]] = {
             "to": self._to,
             "type": lambda input, dtype: self._cast(input, dtype),
             "type_as": lambda input, other: self._to(input, other),
@@ -227,72 +374,76 @@ class _Lowering:
             "zeros_like": lambda input, dtype=None: self._filled(input, 0.0, dtype),
             "ones_like": lambda input, dtype=None: self._filled(input, 1.0, dtype),
             "full_like": self._filled,
-            "clone": lambda input: _Tensor(input.value, input.dtype),
+            "clone": lambda input: Traced(input.value, input.dtype),
+            "detach": lambda input: input.view(value=_detached(input)),
+            "nvfp4_scale": views.nvfp4_scale,
             "contiguous": lambda input: input,
             "pos": lambda input: input,
         }
         return special.get(name)
 
-    def _arithmetic(self, name: str, rule: rules.Rule, /, *args: Any, **kwargs: Any) -> _Tensor:
+    def _arithmetic(self, name: str, rule: rules.Rule, /, *args: Any, **kwargs: Any) -> Traced:
         operands = [*args, *kwargs.values()]
-        if name == "pow" and any(isinstance(operand, _Tensor) for operand in operands[1:]):
+        if name == "pow" and any(isinstance(operand, Traced) for operand in operands[1:]):
             raise NoRuleError("an exponent that is not a Python number")
-        return _Tensor(_on_floats(rule, args, kwargs), _promoted(operands))
+        return Traced(_on_floats(rule, args, kwargs), _promoted(operands))
 
-    def _comparison(self, name: str, rule: rules.Rule, /, *args: Any, **kwargs: Any) -> _Tensor:
-        return _Tensor(_on_floats(rule, args, kwargs), torch.bool)
+    def _comparison(self, name: str, rule: rules.Rule, /, *args: Any, **kwargs: Any) -> Traced:
+        return Traced(_on_floats(rule, args, kwargs), torch.bool)
 
-    def _logic(self, name: str, rule: rules.Rule, /, *args: Any) -> _Tensor:
-        return _Tensor(_call(rule, [_boolean(arg) for arg in args], {}), torch.bool)
+    def _logic(self, name: str, rule: rules.Rule, /, *args: Any) -> Traced:
+        return Traced(_call(rule, [_boolean(arg) for arg in args], {}), torch.bool)
 
-    def _where(self, condition: Any, input: Any, other: Any) -> _Tensor:
-        chosen = _boolean(condition).where(_float(input), _float(other))
-        return _Tensor(chosen, _promoted([input, other]))
+    def _where(self, condition: Any, input: Any, other: Any) -> Traced:
+        chosen = _boolean(condition).where(floats_of(input), floats_of(other))
+        return Traced(chosen, _promoted([input, other]))
 
-    def _masked_fill(self, input: Any, mask: Any, value: Any) -> _Tensor:
-        return _Tensor(_boolean(mask).where(_float(value), _float(input)), _promoted([input]))
+    def _masked_fill(self, input: Any, mask: Any, value: Any) -> Traced:
+        return Traced(_boolean(mask).where(floats_of(value), floats_of(input)), _promoted([input]))
 
-    def _extreme(self, op: str, input: Any, other: Any) -> _Tensor:
-        if not isinstance(other, _Tensor) or other.rank == _NUMBER_RANK:
-            raise NoRuleError("a dimension, so it is a reduction")
+    def _extreme(self, op: str, input: Any, other: Any) -> Traced:
+        if not isinstance(other, Traced) or other.rank == NUMBER_RANK:
+            raise NoRuleError
         return self._arithmetic(op, rules.ARITHMETIC[op], input, other)
 
-    def _filled(self, input: Any, fill_value: Any, dtype: torch.dtype | None = None) -> _Tensor:
+    def _filled(self, input: Any, fill_value: Any, dtype: torch.dtype | None = None) -> Traced:
         dtype = dtype or input.dtype
-        if input not in self.variables or dtype not in DTYPE_NAMES or dtype == torch.bool:
+        if input not in self.variables or dtype not in _FLOATS:
             raise NoRuleError
-        value = fill_value if isinstance(fill_value, float) else _float(fill_value)
-        return _Tensor(self._builder.value(value), dtype)
+        value = fill_value if isinstance(fill_value, float) else floats_of(fill_value)
+        return Traced(self._builder.value(value), dtype)
 
-    def _to(self, input: Any, *targets: Any, dtype: Any = None, device: Any = None) -> _Tensor:
+    def _to(self, input: Any, *targets: Any, dtype: Any = None, device: Any = None) -> Traced:
         named = [target for target in (*targets, dtype) if target is not None]
         if len(named) > 1 or device is not None:
             raise NoRuleError
         target = named[0] if named else input
-        if isinstance(target, _Tensor) and target.rank != _NUMBER_RANK:
+        if isinstance(target, Traced) and target.rank != NUMBER_RANK:
             target = target.dtype
         return self._cast(input, target) if named else input
 
-    def _cast(self, input: _Tensor, dtype: Any) -> _Tensor:
+    def _cast(self, input: Traced, dtype: Any) -> Traced:
         if input not in self.variables:
             raise NoRuleError("a captured tensor to convert: write tensor.to(acc.dtype)")
-        if dtype not in DTYPE_NAMES:
+        if dtype == input.dtype and input.value.node.op in MX_SCALES:
+            return input
+        if DTYPE_NAMES.get(dtype) in (None, E8M0, FP4):
             raise NoRuleError(f"the target {dtype}" if isinstance(dtype, torch.dtype) else _ODD)
         if dtype == torch.bool:
-            return input if input.dtype == dtype else _Tensor(_float(input)("ne", 0), dtype)
-        value = _float(input)
-        if dtype != torch.float32:
-            value = self._builder.add(Node("cast", (value.place,), dtype=DTYPE_NAMES[dtype]))
+            return input if input.dtype == dtype else Traced(floats_of(input)("ne", 0), dtype)
+        value = rounded(floats_of(input), dtype)
         if dtype != input.dtype:
-            return _Tensor(value, dtype)
+            return Traced(value, dtype)
         if value is input.value:
             return input
         input.aliased = True  # torch returns the same tensor, but here only the result is rounded
-        return _Tensor(value, dtype, aliased=True)
+        return Traced(value, dtype, aliased=True)
 
-    def _assign(self, target: _Tensor, result: _Tensor) -> _Tensor:
+    def _assign(self, target: Traced, result: Traced) -> Traced:
         if target.aliased:
-            raise NoRuleError("a target that a cast shares with another value")
+            raise NoRuleError("a target that a cast or a view shares with another value")
+        if target.axes != self._axes:
+            raise NoRuleError("a result that is larger than its target")
         if (target.dtype == torch.bool) != (result.dtype == torch.bool):
             raise NoRuleError("a result of another type than its target")
         target.value = result.value
@@ -311,30 +462,34 @@ def _on_floats(rule: rules.Rule, args: Sequence[Any], kwargs: dict[str, Any]) ->
     def convert(operand: Any) -> Any:
         if isinstance(operand, bool | torch.dtype):
             raise NoRuleError
-        return _float(operand) if isinstance(operand, _Tensor) else operand
+        return floats_of(operand) if isinstance(operand, Traced) else operand
 
     return _call(rule, [convert(arg) for arg in args], {k: convert(v) for k, v in kwargs.items()})
 
 
-def _float(operand: Any) -> Value:
-    if not isinstance(operand, _Tensor):
-        raise NoRuleError
-    return operand.value("float") if operand.dtype == torch.bool else operand.value
+def _is_kind(operand: Any, kind: str) -> bool:
+    return isinstance(operand, tuple) and operand[0] == kind
+
+
+def _detached(operand: Traced) -> Value:
+    return operand.value if operand.dtype == torch.bool else operand.value("detach")
 
 
 def _boolean(operand: Any) -> Value:
-    if not isinstance(operand, _Tensor) or operand.dtype != torch.bool:
+    if not isinstance(operand, Traced) or operand.dtype != torch.bool:
         raise NoRuleError("an operand that is not a boolean tensor")
     return operand.value
 
 
 def _promoted(operands: Sequence[Any]) -> torch.dtype:
-    floats = [x for x in operands if isinstance(x, _Tensor) and x.dtype.is_floating_point]
+    floats = [x for x in operands if isinstance(x, Traced) and x.dtype.is_floating_point]
     if not floats:
         raise NoRuleError("no floating-point operand")
+    if narrow := [x.dtype for x in floats if x.dtype.itemsize == 1]:
+        raise NoRuleError(f"an operand of {narrow[0]}: call .float() on it first")
     rank = max(x.rank for x in floats)
     dtypes = {x.dtype for x in floats if x.rank == rank}
     dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-    if dtype not in DTYPE_NAMES:
+    if dtype not in _FLOATS:
         raise NoRuleError(f"a result of {dtype}")
     return dtype

@@ -5,11 +5,13 @@ for each tape. Dynamo traces this file as it is, so it keeps to plain Python.
 
 A step is `(op, operands, keywords)`, and makes the next variable; the product is variable 0. An op
 is a torch function or a method's name. An operand is a variable's number, or a tuple that starts
-with one of the kinds below. No step holds the value of a tensor or of a run-time number.
+with one of the kinds below. No step holds the value of a tensor or of a run-time number, and
+none holds a row count, so that one tape serves them all.
 """
 
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -17,8 +19,10 @@ from torch import Tensor
 
 from gemmtune.core.errors import InputError
 from gemmtune.kernels.epilogue import lower
-from gemmtune.kernels.epilogue.lower import LITERAL, NUMBER, OTHER, SYMBOL, TENSOR, Step
-from gemmtune.torch_compat import dynamo_function_depth, is_static, specialized, version_of
+from gemmtune.kernels.epilogue.axes import MAX_DIMS
+from gemmtune.kernels.epilogue.lower import (LITERAL, NUMBER, OTHER, SHAPE, SYMBOL, TENSOR, VARIABLES, Sizes, Step)
+from gemmtune.kernels.epilogue.views import SLICE
+from gemmtune.torch_compat import dynamo_function_depth, is_static, specialized, surely, version_of
 
 
 class StopRecordingError(Exception):
@@ -34,6 +38,7 @@ class Tape:
         "context",
         "depth",
         "device",
+        "offs",
         "open",
         "scalars",
         "shape",
@@ -43,8 +48,9 @@ class Tape:
     )
 
     def __init__(
-        self, shape: tuple[int, ...], device: torch.device, context: lower.Context, compiling: bool
+        self, shape: tuple[int, ...], device: torch.device, context: lower.Context, compiling: bool, offs: Tensor | None
     ) -> None:
+        self.offs = offs  # if they split the rows
         self.shape, self.device, self.context, self.compiling = shape, device, context, compiling
         self.steps: list[Step] = []
         self.captures: list[Tensor] = []
@@ -69,13 +75,58 @@ class Tape:
         self.steps.append((op, tuple(operands), keywords))
         return Proxy(self, len(self.steps))
 
+    def record_shaped(self, op: str, args: Any, kwargs: dict[str, Any] | None = None) -> "Proxy":
+        """A step that looks at shapes, so that its numbers are part of the graph."""
+        if not self.context[4]:
+            if len(self.shape) > MAX_DIMS or surely(self.shape[-1] == 0):
+                self.stop(op)
+            self.context = (*self.context[:4], specialized(self.shape[-1]))
+        kwargs = {key: self._fixed(arg) for key, arg in kwargs.items()} if kwargs else None
+        return self.record(op, [self._fixed(arg) for arg in args], kwargs)
+
+    def _fixed(self, arg: Any) -> Any:
+        if type(arg) is Proxy or type(arg) is Fixed or isinstance(arg, Tensor):
+            return arg
+        if isinstance(arg, list | tuple) and any(_is_tensor(item) for item in arg):
+            if all(type(item) is Proxy and item.tape is self for item in arg):
+                return Fixed(VARIABLES, tuple([item.variable for item in arg]))
+            return Fixed(OTHER, "an argument that is not computed from the product")
+        return Fixed(LITERAL, self._literal(arg))
+
+    def _literal(self, arg: Any) -> Any:
+        if isinstance(arg, _NUMBERS):
+            return specialized(arg)
+        if isinstance(arg, slice):
+            return SLICE, self._literal(arg.start), self._literal(arg.stop), self._literal(arg.step)
+        if isinstance(arg, list | tuple):
+            return tuple([self._literal(item) for item in arg])
+        if arg is None or arg is Ellipsis or isinstance(arg, _LITERALS):
+            return arg
+        return "something else"
+
+    def sizes(self, sizes: Sequence[Any], axis: int) -> "Fixed":
+        """A view's sizes from the product's `axis` on. Those that count rows become shares."""
+        shape, found = self.shape, []
+        for i, size in enumerate(sizes):
+            share = None
+            if axis < -1 and i + 1 < len(sizes) and isinstance(size, _NUMBERS):
+                exact = len(found) > 0 and found[-1] == -1
+                share = _share(size, shape[axis], sizes[i + 1], exact)
+                axes: tuple[int, ...] = (axis,)
+                if share is None and axis < -2 and surely(size == math.prod(shape[axis:-1])):
+                    share, axes = 1, tuple(range(axis, -1))
+                axis = axes[-1] + 1
+            found.append(self._literal(size) if share is None else (share, axes, surely(size == 1)))
+        return Fixed(SHAPE, tuple(found))
+
     def described(self) -> tuple[lower.Captured, ...]:
         """What lowering needs of each captured tensor, read late, when no mode slows it."""
         described = []
         for tensor in self.captures:
             dims = tensor.dim()
             stray = dims == 0 and tensor.is_cpu and self.device.type != "cpu"
-            described.append((tensor.dtype, dims, stray))
+            varies = tuple([not surely(s == 1) for s in tensor.shape]) if self.context[4] else None
+            described.append((tensor.dtype, dims, stray, varies))
         return tuple(described)
 
     def stop(self, op: str) -> NoReturn:
@@ -97,8 +148,8 @@ class Tape:
             if arg.tape is not self:
                 return OTHER, "a value of another epilogue"
             return arg.variable
-        if type(arg) is Exponent:
-            return LITERAL, arg.value
+        if type(arg) is Fixed:
+            return arg.kind, arg.value
         if arg is None or isinstance(arg, _LITERALS):
             return LITERAL, arg
         if isinstance(arg, torch.device) and arg == self.device:
@@ -120,18 +171,115 @@ _FLOATS = (float, torch.SymFloat)
 _LITERALS = (bool, str, torch.dtype)
 
 
-class Exponent:
-    """A number that shapes the graph, and so cannot be a run-time argument."""
+class Fixed:
+    """An operand that shapes the graph, and so cannot be a run-time argument."""
 
-    def __init__(self, value: float) -> None:
-        self.value = specialized(value)
+    def __init__(self, kind: str, value: Any) -> None:
+        self.kind, self.value = kind, value
+
+
+def sizes_at(sizes: Sizes, shape: Sequence[int]) -> list[int]:
+    """Lowering's sizes, for a product of this shape."""
+    found = []
+    for numerator, denominator, axes in sizes:
+        for axis in axes:
+            numerator = numerator * shape[axis]
+        found.append(numerator // denominator if denominator > 1 else numerator)
+    return found
+
+
+def _is_tensor(arg: Any) -> bool:
+    return type(arg) is Proxy or isinstance(arg, Tensor)
+
+
+def _share(size: Any, whole: Any, following: Any, exact: bool) -> int | None:
+    """How many times `size` goes into a leading axis. It adds no guard to a compiled graph."""
+    if surely(size == whole):
+        return 1
+    if exact or surely(size <= 0):
+        return None
+    if is_static(size) and is_static(whole):
+        return specialized(whole // size) if whole % size == 0 and whole > 0 else None
+    if isinstance(following, _NUMBERS) and is_static(following) and following > 0:
+        return specialized(following) if surely(size == whole // following) else None
+    return None
+
+
+def _record_view(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | None) -> "Proxy":
+    sizes = args[1] if len(args) == 2 and isinstance(args[1], list | tuple) else args[1:]
+    if kwargs or not sizes or isinstance(sizes[0], torch.dtype):
+        return tape.record_shaped(op, args, kwargs)
+    return tape.record_shaped(op, (args[0], tape.sizes(sizes, -len(tape.shape))))
+
+
+def _record_unflatten(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | None) -> "Proxy":
+    if len(args) == 3 and type(args[1]) is int and 0 <= args[1] < len(tape.shape) - 1:
+        args = (args[0], args[1], tape.sizes(args[2], args[1] - len(tape.shape)))
+    return tape.record_shaped(op, args, kwargs)
+
+
+def _record_halves(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | None) -> Any:
+    return tuple([tape.record_shaped(op, (args[0], which, *args[1:]), kwargs) for which in (0, 1)])
+
+
+class _Extremes:
+    """What `max` or `min` returns along a dimension. No kernel has the indices."""
+
+    def __init__(self, values: "Proxy") -> None:
+        self.values = values
+
+    @property
+    def indices(self) -> NoReturn:
+        self.values.tape.stop("the indices of max or min")
+
+    def __getitem__(self, index: int) -> Any:
+        return self.values if index == 0 else self.indices
+
+    def __iter__(self) -> Any:
+        return iter((self.values, _Unusable()))
+
+
+class _Unusable:
+    """Stands in for indices that are unpacked, and usually ignored."""
+
+    def __bool__(self) -> NoReturn:
+        raise StopRecordingError("indices")
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise StopRecordingError("indices")
+
+
+def _record_extreme(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | None) -> Any:
+    others = [*args[1:], *(kwargs or {}).values()]
+    if any(_is_tensor(other) for other in others):
+        return tape.record(op, args, kwargs)
+    values = tape.record_shaped("a" + op, args, kwargs)
+    return _Extremes(values) if others else values
+
+
+_SHAPED: dict[str, Callable[..., Any]] = {
+    name: recorder
+    for recorder, names in (
+        (Tape.record_shaped, "view_as reshape_as flatten unsqueeze squeeze __getitem__ select"),
+        (Tape.record_shaped, "narrow stack cat concat concatenate glu"),
+        (Tape.record_shaped, "sum prod mean amax amin var std"),
+        (_record_view, "view reshape"),
+        (_record_unflatten, "unflatten"),
+        (_record_halves, "chunk split unbind"),
+        (_record_extreme, "max min"),
+    )
+    for name in names.split()
+}
+_SHAPED_FUNCTIONS = {
+    getattr(torch, name): name for name in _SHAPED if not name.startswith("_") and hasattr(torch, name)
+} | {torch.nn.functional.glu: "glu"}
 
 
 def _record_power(tape: Tape, op: Any, args: Any, kwargs: dict[str, Any] | None) -> "Proxy":
     if len(args) == 2 and isinstance(args[1], _NUMBERS):
-        args = (args[0], Exponent(args[1]))
+        args = (args[0], Fixed(LITERAL, specialized(args[1])))
     elif kwargs and isinstance(kwargs.get("exponent"), _NUMBERS):
-        kwargs = {**kwargs, "exponent": Exponent(kwargs["exponent"])}
+        kwargs = {**kwargs, "exponent": Fixed(LITERAL, specialized(kwargs["exponent"]))}
     return tape.record(op, args, kwargs)
 
 
@@ -155,22 +303,31 @@ class Proxy:
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> "Proxy":
+    ) -> Any:
         proxy = args[0] if args else None
         if type(proxy) is not Proxy:
             proxy = _first_proxy([*args, *(kwargs or {}).values()])
             assert proxy is not None
         if func is torch.pow:
             return _record_power(proxy.tape, func, args, kwargs)
+        if func in _SHAPED_FUNCTIONS:
+            name = _SHAPED_FUNCTIONS[func]
+            return _SHAPED[name](proxy.tape, name, args, kwargs)
         return proxy.tape.record(func, args, kwargs)
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size(self.tape.shape)
+        tape = self.tape
+        if self.variable == 0 or not tape.context[4]:
+            return torch.Size(tape.shape)
+        sizes = lower.kind_of(tuple(tape.steps[: self.variable]), tape.described(), tape.context)[1]
+        if sizes is None:
+            raise StopRecordingError("shape")
+        return torch.Size(sizes_at(sizes, tape.shape))
 
     @property
     def ndim(self) -> int:
-        return len(self.tape.shape)
+        return len(self.shape)
 
     @property
     def device(self) -> torch.device:
@@ -181,22 +338,22 @@ class Proxy:
         tape = self.tape
         if self.variable == 0:
             return tape.context[0]
-        dtype = lower.dtype_of(tuple(tape.steps[: self.variable]), tape.described(), tape.context)
+        dtype = lower.kind_of(tuple(tape.steps[: self.variable]), tape.described(), tape.context)[0]
         if dtype is None:
             raise StopRecordingError("dtype")
         return dtype
 
     def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.tape.shape[dim]
+        return self.shape if dim is None else self.shape[dim]
 
     def dim(self) -> int:
-        return len(self.tape.shape)
+        return len(self.shape)
 
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point
 
     def __len__(self) -> int:
-        return self.tape.shape[0]
+        return self.shape[0]
 
     def __hash__(self) -> int:
         return id(self)
@@ -221,6 +378,13 @@ def _power(name: str) -> Callable[..., Proxy]:
         return _record_power(args[0].tape, name, args, kwargs)
 
     return power
+
+
+def _shaped_method(name: str) -> Callable[..., Any]:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return _SHAPED[name](args[0].tape, name, args, kwargs)
+
+    return method
 
 
 def _stopper(name: str) -> Callable[..., NoReturn]:
@@ -258,10 +422,11 @@ def _define_methods() -> None:
     for op in _BINARY.split():
         makers |= {f"__{side}{op}__": _operator for side in ("", "r", "i")}
     for maker, names in (
-        (_operator, "__lt__ __le__ __gt__ __ge__ __eq__ __ne__ __rpow__ __getitem__"),
+        (_operator, "__lt__ __le__ __gt__ __ge__ __eq__ __ne__ __rpow__"),
         (_method, "__neg__ __pos__ __abs__ __invert__ __setitem__"),
         (_power, "pow pow_ __pow__ __ipow__"),
         (_stopper, "__iter__"),
+        (_shaped_method, " ".join(name for name in _SHAPED if hasattr(Tensor, name))),
         (_reader, "__bool__ __float__ __int__ item tolist numpy is_nonzero"),
     ):
         makers |= dict.fromkeys(names.split(), maker)

@@ -1,7 +1,8 @@
 """From a user's function to an epilogue graph and its run-time arguments."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +15,15 @@ from gemmtune.core.keys import canonical_json
 from gemmtune.kernels.epilogue.derivative import derive, with_product
 from gemmtune.kernels.epilogue.lower import (
     CHANGES_A_TENSOR,
+    NUMBER,
     Captured,
     Context,
     Step,
     lower,
     writes_first_argument,
 )
-from gemmtune.kernels.epilogue.tape import Proxy, StopRecordingError, Tape
+from gemmtune.kernels.epilogue.passes import check_passes
+from gemmtune.kernels.epilogue.tape import Proxy, StopRecordingError, Tape, sizes_at
 from gemmtune.kernels.layout import DTYPE_NAMES
 from gemmtune.torch_compat import (
     any_autocast,
@@ -29,14 +32,16 @@ from gemmtune.torch_compat import (
     dynamo_ops_since,
     pop_function_mode,
     push_function_mode,
+    require,
+    surely,
     version_of,
 )
 
 MAX_TAPES = 4096
 
-# The graph as JSON, which is "" for the identity; the captured tensors; the numbers; the type that
-# holds the outputs, or `None` for a lone one; and why it cannot be fused, or "" if it can.
-Trace = tuple[str, list[Tensor], list[float], type | None, str]
+# The graph as JSON, which is "" for the identity; the captured tensors; the numbers; what `packed`
+# needs; and why it cannot be fused, or "" if it can.
+Trace = tuple[str, list[Tensor], list[float], Any, str]
 
 _SEEN_CLEAN: set[Any] = set()
 
@@ -65,14 +70,16 @@ def trace(
     dtype: torch.dtype,
     device: torch.device,
     compiling: bool = False,
+    offs: Tensor | None = None,
 ) -> Trace:
     """Run `function` on a stand-in for a product of this shape, dtype and device.
 
-    The captured tensors' extents are all "full": a site narrows them, from their shapes.
+    The captured tensors' extents are all "full": a site narrows them, from their shapes. `offs`
+    is given if it splits the rows.
     """
     autocast = any_autocast() and device.type == "cuda" and torch.is_autocast_enabled("cuda")
-    context = (dtype, len(shape), torch.get_default_dtype(), autocast)
-    tape = Tape(shape, device, context, compiling)
+    context = (dtype, len(shape), torch.get_default_dtype(), autocast, 0)
+    tape = Tape(shape, device, context, compiling, offs)
     result, refusal = None, ""
     try:
         result = _run(function, tape)
@@ -94,8 +101,65 @@ def trace(
         if not outputs and not refusal:
             refusal = "it returns something that is not computed from the product"
     lowered = _lowered_as_constant if compiling else _lowered
-    text, reason = lowered(tuple(tape.steps), outputs, tape.described(), context, tape.training)
-    return text, tape.captures, tape.scalars, container, reason or refusal
+    steps = tuple(tape.steps)
+    text, reason, binding = lowered(steps, outputs, tape.described(), tape.context, tape.training)
+    if not binding or refusal:
+        return text, tape.captures, tape.scalars, container, reason or refusal
+    return _bound(text, tape, container, binding)
+
+
+def _bound(text: str, tape: Tape, container: type | None, binding: Any) -> Trace:
+    """The tape's tensors and numbers, as the graph takes them."""
+    uses, numbers, finals, groups = binding
+    shape = tape.shape
+    for axis, size in groups:
+        if not surely(shape[axis] % size != 0):
+            require(shape[axis] % size == 0)
+        elif len(shape) > 2 and tape.offs is None and axis == -2 and _divides(size, shape[:-1]):
+            return "", [], [], None, "its groups run from one matrix into the next"
+        else:
+            raise InputError(
+                f"the epilogue makes groups of {size} rows, which do not divide {shape[axis]}: "
+                "choose a divisor, or pad the rows"
+            )
+    captures = [
+        _as_read(tape.captures[index], shapes, shape) if shapes else tape.captures[index]
+        for index, shapes in uses
+    ]
+    packing = (container, finals, shape) if finals else container
+    return text, captures, [tape.scalars[index] for index in numbers], packing, ""
+
+
+def _divides(size: int, sizes: Sequence[int]) -> bool:
+    return surely(math.prod(sizes) % size == 0)
+
+
+def _as_read(capture: Tensor, shapes: Any, shape: tuple[int, ...]) -> Tensor:
+    given, split, expanded, matrix = [sizes_at(sizes, shape) for sizes in shapes]
+    if any(surely(size != wanted) for size, wanted in zip(capture.shape, given, strict=True)):
+        raise InputError(
+            f"the epilogue captures a tensor of shape {list(capture.shape)}, which does not "
+            f"broadcast against its other operand: make it {given}"
+        )
+    if split:
+        return capture.reshape(split).expand(expanded).reshape(matrix)
+    if shapes[0] == shapes[3][len(matrix) - len(given) :] and len(given) <= len(matrix):
+        return capture
+    return capture.reshape(matrix)
+
+
+def packed(outs: Sequence[Tensor], packing: Any) -> Any:
+    """An op's outputs, as the traced function would return them."""
+    if type(packing) is tuple:
+        packing, finals, shape = packing
+        outs = [_viewed(out, final, shape) for out, final in zip(outs, finals, strict=True)]
+    return outs[0] if packing is None else packing(outs)
+
+
+def _viewed(out: Tensor, final: Any, shape: tuple[int, ...]) -> Tensor:
+    sizes, as_bytes = final
+    out = out.view(torch.uint8) if as_bytes else out
+    return out if sizes is None else out.reshape(sizes_at(sizes, shape))
 
 
 def _run(function: Callable[..., Any], tape: Tape) -> Any:
@@ -146,15 +210,24 @@ def _lowered(
     captured: tuple[Captured, ...],
     context: Context,
     training: bool,
-) -> tuple[str, str]:
-    """The graph as JSON, and why there is none."""
+) -> tuple[str, str, Any]:
+    """The graph as JSON; why there is none; and what `_bound` takes, if it has anything to do."""
     try:
-        graph = lower(steps, outputs or (0,), captured, context)
+        graph, uses, numbers, finals, groups = lower(steps, outputs or (0,), captured, context)
     except UnsupportedError as error:
-        return "", str(error)
+        return "", str(error), ()
+    finals = finals if any(final != (None, False) for final in finals) else ()
+    in_order = uses == tuple((index, ()) for index in range(len(captured)))
+    recorded = sum(type(o) is tuple and o[0] == NUMBER for o in _operands(steps))
+    direct = in_order and numbers == tuple(range(recorded)) and not finals and not groups
+    binding = () if direct else (uses, numbers, finals, groups)
     dtype = DTYPE_NAMES[context[0]]
     if graph == Epilogue.identity(dtype):
-        return "", ""
+        return "", "", binding
+    try:
+        check_passes(graph)
+    except InputError as error:
+        return "", f"with its partial results it is too large: {error}", ()
     if training:
         given = [output.dtype != "bool" for output in graph.outputs]
         wanted = [True, *(capture.dtype != "bool" for capture in graph.captures)]
@@ -162,8 +235,12 @@ def _lowered(
             if 0 in derive(graph, dtype, given, wanted, masked=True).reads:
                 with_product(graph, dtype)
         except InputError as error:
-            return "", f"with its backward pass it is too large: {error}"
-    return canonical_json(graph), ""
+            return "", f"with its backward pass it is too large: {error}", ()
+    return canonical_json(graph), "", binding
+
+
+def _operands(steps: Sequence[Step]) -> list[Any]:
+    return [o for _, args, keywords in steps for o in (*args, *(value for _, value in keywords))]
 
 
 @constant_under_dynamo
@@ -173,5 +250,5 @@ def _lowered_as_constant(
     captured: tuple[Captured, ...],
     context: Context,
     training: bool,
-) -> tuple[str, str]:
+) -> tuple[str, str, Any]:
     return _lowered(steps, outputs, captured, context, training)

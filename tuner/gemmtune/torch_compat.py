@@ -35,8 +35,16 @@ def surely(condition: bool | torch.SymBool) -> bool:
     return statically_known_true(condition)
 
 
+def require(condition: bool | torch.SymBool) -> None:
+    """Have a compiled graph check a condition on sizes that is not known to be false."""
+    if not surely(condition):
+        torch._check(condition)
+
+
 def is_static(number: Any) -> bool:
     """Whether a number, which Dynamo may have made symbolic, has one known value."""
+    if not torch.compiler.is_dynamo_compiling() and isinstance(number, int | float):
+        return True
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
     return has_static_value(number)

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Literal, get_args
 
 from gemmtune.core.buckets import bucket_of
-from gemmtune.core.dtypes import ITEM_BYTES, InputDtype
-from gemmtune.core.epilogue import Epilogue
+from gemmtune.core.dtypes import FP4, ITEM_BYTES, InputDtype
+from gemmtune.core.epilogue import Capture, Epilogue, Output
 from gemmtune.core.errors import InputError
 from gemmtune.core.keys import content_key
 
@@ -77,6 +77,15 @@ class Site:
         most = 1 if self.form == "dense" else MAX_GROUPS
         if not 1 <= self.groups <= most:
             raise InputError(f"groups is {self.groups}: a {self.form} site has 1 to {most}")
+        if self.epilogue:
+            self._check_epilogue(self.epilogue)
+
+    def _check_epilogue(self, graph: Epilogue) -> None:
+        if self.form != "ragged_m" and any(capture.per_group for capture in graph.captures):
+            raise InputError(f"a {self.form} site has no rows in groups to capture a tensor for")
+        pairs = (2 if graph.gate else 1) * (2 if any(o.dtype == FP4 for o in graph.outputs) else 1)
+        if pairs > 1 and (self.n is None or self.n % pairs):
+            raise InputError(f"n is {self.n}, but this epilogue needs a fixed multiple of {pairs}")
 
     @cached_property
     def key(self) -> str:
@@ -212,7 +221,10 @@ def least_bytes(site: Site, load: Load) -> int:
         "ragged_k": (1, 1, site.groups),
     }[site.form]
     graph = site.graph
-    full = [o.dtype for o in graph.outputs]
-    full += [c.dtype for c in graph.captures if c.extent == "full"]
+    full: list[Capture | Output] = [
+        *graph.outputs,
+        *(c for c in graph.captures if c.by_row and c.by_column),
+    ]
     operand_bytes = (a_count * m + b_count * n) * k * ITEM_BYTES[site.dtype]
-    return operand_bytes + out_count * m * n * sum(ITEM_BYTES[dtype] for dtype in full)
+    matrix_bytes = sum(math.prod(graph.shape_of(t, m, n)) * ITEM_BYTES[t.dtype] for t in full)
+    return operand_bytes + out_count * matrix_bytes

@@ -1,0 +1,90 @@
+"""Quantised formats in torch ops. These define the bits that every kernel must give."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gemmtune.core.dtypes import FP4, LARGEST
+from gemmtune.kernels.layout import BLOCK_COLUMNS, BLOCK_ROWS, DTYPES
+
+_INFINITY_BITS = 0x7F800000
+_MANTISSA = 0x7FFFFF
+_FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def mx_terms(largest: float) -> tuple[int, int]:
+    """The exponent of an element's largest value, and its 23 bits of mantissa."""
+    mantissa, exponent = math.frexp(largest)
+    return exponent - 1, int((2 * mantissa - 1) * (1 << 23))
+
+
+def mx_scale_of(amax: Tensor, largest: float, up: bool) -> Tensor:
+    """The graph's `mx_floor` or `mx_up`, as e8m0."""
+    power, mantissa = mx_terms(largest)
+    bits = amax.detach().float().view(torch.int32) & 0x7FFFFFFF
+    finite = bits.clamp(max=_INFINITY_BITS)
+    if up:
+        byte = ((finite + (_MANTISSA - mantissa)) >> 23) - power
+        byte = byte.masked_fill(bits == _INFINITY_BITS, 254)
+    else:
+        byte = (finite >> 23) - power
+    byte = byte.clamp(0, 254).masked_fill(bits > _INFINITY_BITS, 255)
+    return byte.to(torch.uint8).view(torch.float8_e8m0fnu)
+
+
+def fp4_codes(x: Tensor) -> Tensor:
+    """The nearest e2m1 value's four bits, ties to even. NaN gives 6."""
+    x = x.detach().float()
+    size = x.abs().nan_to_num(6.0, posinf=6.0)
+    # The values lie 0.5 apart up to 2, then 1 apart up to 4, then 2 apart.
+    code = torch.minimum((size * 2).round(), size.round() + 2)
+    code = torch.minimum(code, (size * 0.5).round() + 4).clamp(max=7)
+    return (code + 8 * (x.signbit() & ~x.isnan())).to(torch.uint8)
+
+
+def fp4_values(codes: Tensor) -> Tensor:
+    values = torch.tensor(_FP4_VALUES, device=codes.device)
+    return torch.cat([values, -values])[codes.long()]
+
+
+def packed_fp4(x: Tensor) -> Tensor:
+    codes = fp4_codes(x).unflatten(-1, (x.shape[-1] // 2, 2))
+    return (codes[..., 0] + 16 * codes[..., 1]).view(torch.float4_e2m1fn_x2)
+
+
+def unpacked_fp4(packed: Tensor) -> Tensor:
+    pairs = packed.view(torch.uint8)
+    return fp4_values(torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2))
+
+
+def narrowed(x: Tensor, dtype: str) -> Tensor:
+    """What a store of fp32 values as `dtype` leaves in memory."""
+    if dtype == FP4:
+        return packed_fp4(x)
+    if dtype in LARGEST:
+        x = x.clamp(-LARGEST[dtype], LARGEST[dtype])
+    return x.to(DTYPES[dtype])
+
+
+def as_bytes(x: Tensor) -> Tensor:
+    """Few of torch's kernels take the one-byte floats."""
+    return x.view(torch.uint8) if x.itemsize == 1 else x
+
+
+def blocked(scales: Tensor) -> Tensor:
+    """Each matrix in the 128 x 4 blocked layout, flat."""
+    *batch, rows, columns = scales.shape
+    down = (rows + BLOCK_ROWS - 1) // BLOCK_ROWS
+    across = (columns + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
+    room = (0, across * BLOCK_COLUMNS - columns, 0, down * BLOCK_ROWS - rows)
+    padded = torch.nn.functional.pad(as_bytes(scales), room)
+    tiles = padded.reshape(*batch, down, 4, 32, across, BLOCK_COLUMNS)
+    return tiles.transpose(-4, -2).flatten(-5).view(scales.dtype)
+
+
+def unblocked(flat: Tensor, columns: int) -> Tensor:
+    """The inverse of `blocked`, with the padding."""
+    across = -(-columns // BLOCK_COLUMNS)
+    tiles = as_bytes(flat).unflatten(-1, (-1, across, 32, 4, BLOCK_COLUMNS)).transpose(-4, -2)
+    return tiles.flatten(-2).flatten(-4, -2).view(flat.dtype)
