@@ -15,8 +15,8 @@ from gemmtune.kernels.contract import Kernel
 @functools.cache
 def all_kernels() -> tuple[Kernel, ...]:
     """The built-in kernels. Listing them imports no compiler."""
-    from gemmtune.kernels.cute.tools import why_absent
     from gemmtune.kernels.cute.kernel import CuteKernel
+    from gemmtune.kernels.cute.tools import why_absent
     from gemmtune.kernels.library.kernel import LibraryKernel
     from gemmtune.kernels.tl.kernel import TritonKernel
 

@@ -4,6 +4,7 @@ Lowering never sees the sizes of the product's leading axes, so that one result 
 count. It works on stand-ins that any group divides, and that a large prime tells apart.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
@@ -40,7 +41,10 @@ def stand_in(axis: int) -> int:
 
 def product_axes(dims: int, n: int) -> Axes:
     """`n` is 0 where it does not matter."""
-    sizes = [*(stand_in(axis % MAX_DIMS - MAX_DIMS) for axis in range(-dims, -1)), n or stand_in(-1)]
+    sizes = [
+        *(stand_in(axis % MAX_DIMS - MAX_DIMS) for axis in range(-dims, -1)),
+        n or stand_in(-1),
+    ]
     return tuple((Factor(i - dims, size, 1),) if size > 1 else () for i, size in enumerate(sizes))
 
 
@@ -135,7 +139,7 @@ def broadcast(operands: Sequence[Axes]) -> Axes:
 
 def _check_nested(factors: Sequence[Factor], fault: str) -> None:
     """The product's axes must come in order, each cut into ever finer steps."""
-    for outer, inner in zip(factors, factors[1:], strict=False):
+    for outer, inner in itertools.pairwise(factors):
         fits = outer.step == inner.size * inner.step
         if outer.axis > inner.axis or (outer.axis == inner.axis and not fits):
             raise NoRuleError(fault)

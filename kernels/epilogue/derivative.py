@@ -5,9 +5,21 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from gemmtune.core.dtypes import Dtype
-from gemmtune.core.epilogue import Capture, Epilogue, Node, Output
+from gemmtune.core.dtypes import E8M0, FP4, QUANTISED, Dtype
+from gemmtune.core.epilogue import (
+    FINE,
+    MX_SCALES,
+    REDUCTIONS,
+    Capture,
+    Epilogue,
+    Grain,
+    Node,
+    Output,
+)
 from gemmtune.kernels.epilogue.builder import Builder, Value
+
+_KINKED = {"lt", "le", "eq", "ne", "abs", "minimum", "maximum", "floor", "ceil", "max", "min"}
+_KINKED |= set(MX_SCALES)
 
 
 def _share(g: Value, wins: Value, tie: Value) -> Value:
@@ -34,6 +46,7 @@ _RULES: dict[str, Callable[..., tuple[Value | None, ...]]] = {
     "sigmoid": lambda g, y, x: (g * (y * (1 - y)),),
     "floor": lambda g, y, x: (g.builder.value(0),),
     "ceil": lambda g, y, x: (g.builder.value(0),),
+    **dict.fromkeys(("detach", *MX_SCALES), lambda g, y, x: (None,)),
     "float": lambda g, y, x: (None,),
     "add": lambda g, y, a, b: (g, g),
     "sub": lambda g, y, a, b: (g, -g),
@@ -45,6 +58,25 @@ _RULES: dict[str, Callable[..., tuple[Value | None, ...]]] = {
 }
 
 
+def _through_reduction(g: Value, y: Value, x: Value, node: Node) -> Value:
+    """The gradient of the operand. Equal extremes share it, as in `amax`."""
+    assert node.source is not None
+    assert node.grain is not None
+    if node.op == "sum":
+        return g
+    marked = x("eq", 0 if node.op == "prod" else y)
+    count = marked("float").reduce("sum", node.source, node.grain)
+    if node.op != "prod":
+        return marked.where(g / count, 0)
+    nonzero = marked.where(1, x)
+    others = nonzero.reduce("prod", node.source, node.grain) / nonzero
+    return count("eq", marked("float")).where(g * others, 0)
+
+
+def is_differentiable(output: Output) -> bool:
+    return output.dtype not in ("bool", E8M0, FP4)
+
+
 @dataclass(frozen=True)
 class Derivative:
     """How to get the gradients of the product and of the captured tensors, before any sum.
@@ -53,10 +85,13 @@ class Derivative:
     of the live rows. `graph` takes input `reads[0]` as its accumulator and captures the rest of
     `reads`. Its outputs are numbered after the inputs. `results` gives a number for the product
     and for each captured tensor, or `None` where there is no gradient.
+
+    The graph of an epilogue that is not plain reads no mask, sums what is the same in every row or
+    column, and has `None` for its accumulator if only the product's shape matters.
     """
 
     graph: Epilogue | None
-    reads: tuple[int, ...]
+    reads: tuple[int | None, ...]
     results: tuple[int | None, ...]
 
 
@@ -67,20 +102,24 @@ def derive(
 
     With `masked`, the captured tensors' gradients are zero outside the mask, even beside NaN.
     """
+    if not graph.plain:
+        return _derive_shaped(graph, dtype, given, wanted)
     builder = Builder()
     dtypes = [dtype, *(c.dtype for c in graph.captures), *(o.dtype for o in graph.outputs)]
     dtypes.append("bool")
     inputs = [builder.add(Node("capture", index=number)) for number in range(len(dtypes))]
     seeds = inputs[1 + len(graph.captures) : -1]
     gradients = _backpropagate(
-        graph, inputs, [s if g else None for s, g in zip(seeds, given, strict=True)]
+        graph,
+        lambda number, half: inputs[number],
+        given,
     )
 
     stored: dict[tuple[int, Dtype], int] = {}
     results: list[int | None] = []
     masked = masked and any(wanted[1:])
     for number, is_wanted in enumerate(wanted):
-        gradient = gradients.get(inputs[number].place) if is_wanted else None
+        gradient = gradients.get((number, None)) if is_wanted else None
         if gradient is None:
             results.append(None)
             continue
@@ -110,34 +149,88 @@ def derive(
     return Derivative(builder.finish(outputs, captures, graph.scalars), reads, tuple(results))
 
 
+def _derive_shaped(
+    graph: Epilogue, dtype: Dtype, given: Sequence[bool], wanted: Sequence[bool]
+) -> Derivative:
+    builder = Builder()
+    tensors = [Capture(dtype, "full", FINE, graph.gate), *graph.captures]
+    tensors += [Capture(o.dtype, "full", o.grain, o.halves) for o in graph.outputs]
+
+    def read(number: int, half: int | None) -> Value:
+        return builder.add(Node("capture", index=number, half=half))
+
+    gradients = _backpropagate(graph, read, given)
+    outputs: list[Output] = []
+    results: list[int | None] = []
+    for number, (is_wanted, tensor) in enumerate(zip(wanted, tensors, strict=False)):
+        found = [gradients.get((number, half)) for half in ((0, 1) if tensor.halves else (None,))]
+        if not is_wanted or not any(found):
+            results.append(None)
+            continue
+        results.append(len(tensors) + 1 + len(outputs))
+        parts = [builder.value(gradient or 0).place for gradient in found]
+        second = parts[1] if tensor.halves else None
+        outputs.append(Output(parts[0], tensor.dtype, tensor.grain, tensor.halves, second))
+    if not outputs:
+        return Derivative(None, (), tuple(results))
+
+    places = builder.needed([Value(builder, place) for o in outputs for place in o.nodes])
+    leaves = {place: node for place in places if (node := builder.nodes[place]).op == "capture"}
+    numbers = {node.index or 0 for node in leaves.values()}
+    reads = sorted(numbers - {0})
+    for place, node in leaves.items():
+        index = reads.index(node.index) if node.index else None
+        builder.nodes[place] = Node("capture" if node.index else "acc", index=index, half=node.half)
+    backward = builder.graph(outputs, [tensors[n] for n in reads], graph.scalars, graph.gate)
+    return Derivative(backward, (0 if 0 in numbers else None, *reads), tuple(results))
+
+
 def _backpropagate(
-    graph: Epilogue, inputs: Sequence[Value], seeds: Sequence[Value | None]
-) -> dict[int, Value]:
-    """The gradient of each value, by its place in the builder."""
-    builder = inputs[0].builder
+    graph: Epilogue, read: Callable[[int, int | None], Value], given: Sequence[bool]
+) -> dict[tuple[int, int | None], Value]:
+    """The gradient of each input, by the number and the half that `read` takes."""
+    builder = read(0, None).builder
+    leaves = {
+        place: (0 if node.index is None else 1 + node.index, node.half)
+        for place, node in enumerate(graph.nodes)
+        if node.op in ("acc", "capture")
+    }
     values: list[Value] = []
-    for node in graph.nodes:
-        if node.op in ("acc", "capture"):
-            values.append(inputs[0 if node.index is None else 1 + node.index])
-        else:
-            args = tuple(values[arg].place for arg in node.args)
-            values.append(builder.add(dataclasses.replace(node, args=args)))
+    for place, node in enumerate(graph.nodes):
+        args = tuple(values[arg].place for arg in node.args)
+        copy = dataclasses.replace(node, args=args)
+        values.append(read(*leaves[place]) if place in leaves else builder.add(copy))
 
-    gradients: dict[int, Value] = {}
+    terms: dict[int, dict[Grain, Value]] = {}
 
-    def accumulate(place: int, term: Value | None) -> None:
+    def accumulate(place: int, grain: Grain, term: Value | None) -> None:
         if term is not None:
-            gradients[place] = gradients[place] + term if place in gradients else term
+            held = terms.setdefault(place, {})
+            held[grain] = held[grain] + term if grain in held else term
 
-    for output, seed in zip(graph.outputs, seeds, strict=True):
-        accumulate(values[output.node].place, seed)
-    for place in reversed(range(len(builder.nodes))):
-        node = builder.nodes[place]
-        if node.args and place in gradients:
-            operands = [Value(builder, arg) for arg in node.args]
-            terms = _RULES[node.op](gradients[place], Value(builder, place), *operands)
-            for arg, term in zip(node.args, terms, strict=True):
-                accumulate(arg, term)
+    for number, output in enumerate(graph.outputs):
+        for half, place in enumerate(output.nodes if given[number] else ()):
+            seed = read(1 + len(graph.captures) + number, half if output.halves else None)
+            accumulate(place, output.grain, seed)
+    gradients: dict[tuple[int, int | None], Value] = {}
+    for place in reversed(range(len(graph.nodes))):
+        node, own = graph.nodes[place], graph.grains[place]
+        if place not in terms:
+            continue
+        # A value that was repeated gets the sum of its copies' gradients.
+        sums = [t if at == own else t.reduce("sum", at, own) for at, t in terms[place].items()]
+        gradient = sum(sums[1:], sums[0])
+        operands = [values[arg] for arg in node.args]
+        if place in leaves:
+            earlier = gradients.get(leaves[place])
+            gradients[leaves[place]] = earlier + gradient if earlier else gradient
+        elif node.op in REDUCTIONS:
+            term = _through_reduction(gradient, values[place], operands[0], node)
+            accumulate(node.args[0], node.source or FINE, term)
+        elif node.args:
+            found = _RULES[node.op](gradient, values[place], *operands)
+            for arg, each in zip(node.args, found, strict=True):
+                accumulate(arg, own, each)
     return gradients
 
 
@@ -148,16 +241,21 @@ def with_product(graph: Epilogue, dtype: Dtype) -> tuple[Epilogue, int]:
     which could overflow on a product that the epilogue scales down.
     """
     kinked = any(
-        node.op in ("lt", "le", "eq", "ne", "abs", "minimum", "maximum", "floor", "ceil")
-        and not _is_sign_of_product(graph, node)
+        node.dtype in QUANTISED or (node.op in _KINKED and not _is_sign_of_product(graph, node))
         for node in graph.nodes
     )
     kept: Dtype = "bfloat16" if dtype == "bfloat16" and not kinked else "float32"
-    nodes = graph.nodes if Node("acc") in graph.nodes else (*graph.nodes, Node("acc"))
-    output = Output(nodes.index(Node("acc")), kept)
+    parts = [Node("acc", half=half) for half in ((0, 1) if graph.gate else (None,))]
+    nodes = (*graph.nodes, *(part for part in parts if part not in graph.nodes))
+    second = nodes.index(parts[1]) if graph.gate else None
+    output = Output(nodes.index(parts[0]), kept, FINE, graph.gate, second)
     outputs = graph.outputs if output in graph.outputs else (*graph.outputs, output)
     return dataclasses.replace(graph, nodes=nodes, outputs=outputs), outputs.index(output)
 
 
 def _is_sign_of_product(graph: Epilogue, node: Node) -> bool:
-    return all(graph.nodes[arg] in (Node("acc"), Node("constant", value=0.0)) for arg in node.args)
+    operands = [graph.nodes[arg] for arg in node.args]
+    zero = Node("constant", value=0.0)
+    compared = node.op in ("abs", "minimum", "maximum", "lt", "le", "eq", "ne")
+    halves = sum(operand.op == "acc" for operand in operands)
+    return compared and halves <= 1 and all(o.op == "acc" or o == zero for o in operands)

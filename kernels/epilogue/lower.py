@@ -188,7 +188,7 @@ class _Lowering:
             args[:2] = args[1], args[0]  # the method has its condition second
         kwargs = {key: self._operand(operand) for key, operand in keywords}
         if name == "rdiv" and getattr(args[-1], "rank", NUMBER_RANK) != NUMBER_RANK:
-            rule, name = self._rule("div") or rule, "div"  # a number's goes through `reciprocal`
+            name = "div"  # only a number's division goes through `reciprocal`
         in_place = kwargs.pop("inplace", False) or in_place
         if kwargs.get("out") is None:
             kwargs.pop("out", None)
@@ -231,7 +231,8 @@ class _Lowering:
         if not inputs or not all(isinstance(x, Traced) for x in inputs):
             raise NoRuleError
         packed = name not in (*views.RESHAPES, "to_blocked")
-        if any(x.blocked or (packed and x.stored is not None) for x in inputs):
+        as_bytes = args[1:] == [torch.uint8]
+        if any((x.blocked and not as_bytes) or (packed and x.stored is not None) for x in inputs):
             raise NoRuleError("an operand that is packed, blocked or viewed as bytes")
         if name in ("view", "reshape") and _is_kind(operands[-1], SHAPE):
             args[-1] = self._with_ones(args[-1], operands[-1][1], inputs[0])

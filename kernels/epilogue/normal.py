@@ -179,7 +179,9 @@ def _ordered(
             indices = used[node.op]
             if node.index not in indices:
                 indices.append(node.index or 0)
-            return builder.add(dataclasses.replace(node, index=indices.index(node.index or 0))).place
+            return builder.add(
+                dataclasses.replace(node, index=indices.index(node.index or 0))
+            ).place
         if node.op in COMMUTATIVE:
             args = sorted(map(copy, sorted(node.args, key=digests.__getitem__)))
         else:
@@ -187,7 +189,9 @@ def _ordered(
         return builder.add(dataclasses.replace(node, args=tuple(args))).place
 
     outputs = [
-        dataclasses.replace(o, node=copy(o.node), second=None if o.second is None else copy(o.second))
+        dataclasses.replace(
+            o, node=copy(o.node), second=None if o.second is None else copy(o.second)
+        )
         for o in outputs
     ]
     read_captures = [captures[index] for index in used["capture"]]

@@ -20,7 +20,17 @@ from torch import Tensor
 from gemmtune.core.errors import InputError
 from gemmtune.kernels.epilogue import lower
 from gemmtune.kernels.epilogue.axes import MAX_DIMS
-from gemmtune.kernels.epilogue.lower import (LITERAL, NUMBER, OTHER, SHAPE, SYMBOL, TENSOR, VARIABLES, Sizes, Step)
+from gemmtune.kernels.epilogue.lower import (
+    LITERAL,
+    NUMBER,
+    OTHER,
+    SHAPE,
+    SYMBOL,
+    TENSOR,
+    VARIABLES,
+    Sizes,
+    Step,
+)
 from gemmtune.kernels.epilogue.views import SLICE
 from gemmtune.torch_compat import dynamo_function_depth, is_static, specialized, surely, version_of
 
@@ -48,7 +58,12 @@ class Tape:
     )
 
     def __init__(
-        self, shape: tuple[int, ...], device: torch.device, context: lower.Context, compiling: bool, offs: Tensor | None
+        self,
+        shape: tuple[int, ...],
+        device: torch.device,
+        context: lower.Context,
+        compiling: bool,
+        offs: Tensor | None,
     ) -> None:
         self.offs = offs  # if they split the rows
         self.shape, self.device, self.context, self.compiling = shape, device, context, compiling
@@ -106,7 +121,8 @@ class Tape:
 
     def sizes(self, sizes: Sequence[Any], axis: int) -> "Fixed":
         """A view's sizes from the product's `axis` on. Those that count rows become shares."""
-        shape, found = self.shape, []
+        shape = self.shape
+        found: list[Any] = []
         for i, size in enumerate(sizes):
             share = None
             if axis < -1 and i + 1 < len(sizes) and isinstance(size, _NUMBERS):
@@ -271,7 +287,9 @@ _SHAPED: dict[str, Callable[..., Any]] = {
     for name in names.split()
 }
 _SHAPED_FUNCTIONS = {
-    getattr(torch, name): name for name in _SHAPED if not name.startswith("_") and hasattr(torch, name)
+    getattr(torch, name): name
+    for name in _SHAPED
+    if not name.startswith("_") and hasattr(torch, name)
 } | {torch.nn.functional.glu: "glu"}
 
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError, UnsupportedError, first_line
 from gemmtune.core.keys import canonical_json
-from gemmtune.kernels.epilogue.derivative import derive, with_product
+from gemmtune.kernels.epilogue.derivative import derive, is_differentiable, with_product
 from gemmtune.kernels.epilogue.lower import (
     CHANGES_A_TENSOR,
     NUMBER,
@@ -229,7 +229,7 @@ def _lowered(
     except InputError as error:
         return "", f"with its partial results it is too large: {error}", ()
     if training:
-        given = [output.dtype != "bool" for output in graph.outputs]
+        given = [is_differentiable(output) for output in graph.outputs]
         wanted = [True, *(capture.dtype != "bool" for capture in graph.captures)]
         try:
             if 0 in derive(graph, dtype, given, wanted, masked=True).reads:

@@ -10,8 +10,8 @@ from gemmtune.core.problem import Load, Site, flops, least_bytes
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Allocate, Kernel, Launch, Operands, Resources
-from gemmtune.kernels.epilogue.evaluate import evaluate
-from gemmtune.kernels.layout import output_layout
+from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
+from gemmtune.kernels.layout import layout_of, output_layout
 from gemmtune.kernels.source import source_digest, triton_version
 from gemmtune.kernels.tl.binary import EPILOGUE_SOURCES, binary_for
 from gemmtune.kernels.tl.launch import Finish, finish_entry_for
@@ -28,6 +28,8 @@ class LibraryKernel(Kernel):
         return {"torch": str(torch.__version__), "triton": triton_version(), "source": digest}
 
     def declines(self, site: Site, device: Device) -> str | None:
+        if device.is_gpu and not site.graph.plain:
+            return "it takes pointwise epilogues"
         if not (site.ragged and device.is_gpu):
             return None
         if site.dtype != "bfloat16" or device.arch not in (90, 100):
@@ -83,11 +85,12 @@ def _on_cpu(site: Site, operands: Operands, allocate: Allocate) -> list[Tensor]:
     a, b = operands.a.float(), operands.b.float()
     with torch.autocast("cpu", enabled=False):
         acc = a @ b if operands.offs is None else _grouped_on_cpu(site, a, b, operands.offs)
-        values = evaluate(site.graph, acc, operands.captures, operands.scalars)
+        offsets = Offsets.of(site.form, operands.offs)
+        values = evaluate(site.graph, acc, operands.captures, operands.scalars, offsets)
     outs = []
-    for value in values:
-        layout = output_layout(site.form, site.groups, *acc.shape[-2:], value.itemsize)
-        outs.append(allocate(*layout, dtype=value.dtype, device=a.device).copy_(value))
+    for output, value in zip(site.graph.outputs, values, strict=True):
+        layout = layout_of(site.graph, output, site.form, site.groups, *acc.shape[-2:])
+        outs.append(copied(allocate(*layout, dtype=value.dtype, device=a.device), value))
     return outs
 
 

@@ -31,6 +31,8 @@ class TritonKernel(Kernel):
             return f"{device.name} is older than {'Hopper' if self.tma else 'Ampere'}"
         if site.ragged and site.groups > MAX_GROUPS:
             return f"it takes at most {MAX_GROUPS} groups, not {site.groups}"
+        if not site.graph.plain:
+            return "it takes pointwise epilogues"
         if not self.tma:
             return None
         if site.dtype == "float32":

@@ -4,13 +4,32 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gemmtune.kernels.epilogue.functions import (
+        mx_scale,
+        nvfp4_scale,
+        pack_fp4,
+        per_group,
+        to_blocked,
+    )
     from gemmtune.runtime.ops import grouped_mm, mm
     from gemmtune.runtime.table import refresh
 
-__all__ = ["grouped_mm", "mm", "refresh"]
+__all__ = [
+    "grouped_mm",
+    "mm",
+    "mx_scale",
+    "nvfp4_scale",
+    "pack_fp4",
+    "per_group",
+    "refresh",
+    "to_blocked",
+]
 
 # The command imports this package too, and must not wait for torch.
 _HOMES = {"grouped_mm": "runtime.ops", "mm": "runtime.ops", "refresh": "runtime.table"}
+_HOMES |= dict.fromkeys(
+    ("mx_scale", "nvfp4_scale", "pack_fp4", "per_group", "to_blocked"), "kernels.epilogue.functions"
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -214,6 +214,12 @@ class Epilogue:
         spans = [FINE, *(node.grain for node in self.nodes if node.grain)]
         return max(rows for rows, _ in spans), max(columns for _, columns in spans)
 
+    @cached_property
+    def pairs_columns(self) -> bool:
+        """Whether it has halves or packs fp4, and so needs a fixed N."""
+        packs = any(output.halves or output.dtype == FP4 for output in self.outputs)
+        return packs or self.gate is not None or any(capture.halves for capture in self.captures)
+
     def width(self, n: int) -> int:
         """The domain's, for a product with `n` columns."""
         return n // 2 if self.gate else n

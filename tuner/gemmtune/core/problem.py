@@ -84,8 +84,10 @@ class Site:
         if self.form != "ragged_m" and any(capture.per_group for capture in graph.captures):
             raise InputError(f"a {self.form} site has no rows in groups to capture a tensor for")
         pairs = (2 if graph.gate else 1) * (2 if any(o.dtype == FP4 for o in graph.outputs) else 1)
-        if pairs > 1 and (self.n is None or self.n % pairs):
-            raise InputError(f"n is {self.n}, but this epilogue needs a fixed multiple of {pairs}")
+        if self.n is None and graph.pairs_columns:
+            raise InputError("the offsets split N, so the epilogue cannot take or make its halves")
+        if (self.n or 0) % pairs:
+            raise InputError(f"n is {self.n}, but this epilogue needs a multiple of {pairs}")
 
     @cached_property
     def key(self) -> str:

@@ -1,18 +1,22 @@
 """The parts of the backward pass that are not products. They take symbolic sizes too."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gemmtune.core.epilogue import WHOLE, Capture, Epilogue, Output
+from gemmtune.core.errors import InputError
 from gemmtune.core.keys import canonical_json
 from gemmtune.core.problem import Form, Site
 from gemmtune.kernels.contract import Operands
-from gemmtune.kernels.epilogue.derivative import Derivative, derive, with_product
-from gemmtune.kernels.epilogue.evaluate import evaluate
+from gemmtune.kernels.epilogue.derivative import Derivative, derive, is_differentiable, with_product
+from gemmtune.kernels.epilogue.evaluate import Offsets, evaluate
+from gemmtune.kernels.epilogue.formats import unblocked
+from gemmtune.kernels.epilogue.passes import check_passes
 from gemmtune.kernels.layout import DTYPE_NAMES, output_layout
 from gemmtune.kernels.tl.launch import Finish
 from gemmtune.runtime.checks import PLAIN_TYPES
@@ -29,7 +33,7 @@ class Saving:
     user_outputs: int
     wanted: tuple[bool, ...]
     product_output: int | None = None
-    reads: tuple[int, ...] = ()
+    reads: tuple[int | None, ...] = ()
 
     def kept(self, outs: Sequence[Tensor], captures: Sequence[Tensor]) -> list[Tensor | None]:
         """The product and the captured tensors, with `None` for those that are not read."""
@@ -42,7 +46,7 @@ def saving_for(epilogue: str, dtype: torch.dtype, wanted: tuple[bool, ...]) -> S
     if not epilogue:
         return Saving("", 1, wanted)
     graph = graph_of(epilogue)
-    given = tuple(output.dtype != "bool" for output in graph.outputs)
+    given = tuple(is_differentiable(output) for output in graph.outputs)
     reads = _derivative(epilogue, dtype, given, wanted, False)[0].reads
     if 0 not in reads:  # such as a bias or a residual
         return Saving(epilogue, len(given), wanted, None, reads)
@@ -59,7 +63,18 @@ def _derivative(
     masked: bool,
 ) -> tuple[Derivative, str]:
     derivative = derive(graph_of(epilogue), DTYPE_NAMES[dtype], given, wanted, masked)
+    try:
+        if derivative.graph is not None:
+            check_passes(derivative.graph)
+    except InputError:
+        return derivative, ""  # too large for a kernel
     return derivative, canonical_json(derivative.graph)
+
+
+def constant_outputs(saving: Saving, outs: Sequence[Tensor]) -> list[Tensor]:
+    """Those that have no gradient, though they are floats."""
+    outputs = graph_of(saving.epilogue).outputs if saving.epilogue else ()
+    return [out for out, kind in zip(outs, outputs, strict=False) if not is_differentiable(kind)]
 
 
 def through_epilogue(
@@ -68,12 +83,16 @@ def through_epilogue(
     kept: Sequence[Tensor | None],
     grads: Sequence[Tensor | None],
     scalars: Sequence[float],
-    capture_shapes: Sequence[Sequence[int]],
+    shapes: Sequence[Sequence[int]],
     ragged_form: Form | None,
     offs: Tensor | None,
     family: str | None,
+    sum_groups: Callable[[Tensor], Tensor],
 ) -> list[Tensor | None]:
-    """The gradients of the product and of each captured tensor."""
+    """The gradients of the product and of each captured tensor, which have these `shapes`."""
+    graph, (shape, *capture_shapes) = graph_of(saving.epilogue), shapes
+    if not graph.plain:
+        grads = [_as_matrix(g, graph, o, shape) for g, o in zip(grads, graph.outputs, strict=True)]
     given = tuple(grad is not None for grad in grads)
     masked = ragged_form in ("ragged_m", "ragged_n")
     derivative, text = _derivative(saving.epilogue, dtype, given, saving.wanted, masked)
@@ -81,15 +100,43 @@ def through_epilogue(
     if derivative.graph is not None:
         if len(values) - 1 in derivative.reads:
             assert offs is not None
-            values[-1] = live_mask(values[derivative.reads[0]].shape, offs, ragged_form)
-        source, *captures = (values[number] for number in derivative.reads)
-        if _can_fuse(source, captures, family):
-            values += _fused(text, source, captures, scalars, ragged_form)
+            values[-1] = live_mask(shape, offs, ragged_form)
+        captures = [values[number] for number in derivative.reads[1:] if number is not None]
+        if derivative.reads[0] is None:
+            source = captures[0].new_empty((), dtype=torch.float32).expand(shape)
         else:
-            values += evaluate(derivative.graph, source.float(), captures, scalars)
+            source = values[derivative.reads[0]]
+        offsets = Offsets.of(ragged_form, offs)
+        if text and _can_fuse(source, captures, family, derivative.reads[0] is not None):
+            values += _fused(text, source, captures, scalars, ragged_form, offs)
+        else:
+            values += evaluate(derivative.graph, source.float(), captures, scalars, offsets)
     grad, *terms = (None if number is None else values[number] for number in derivative.results)
-    pairs = zip(terms, capture_shapes, strict=True)
-    return [grad, *[None if term is None else _sum_to(term, shape) for term, shape in pairs]]
+    sums: list[Tensor | None] = []
+    for term, capture, capture_shape in zip(terms, graph.captures, capture_shapes, strict=True):
+        if term is not None and capture.per_group:
+            term = sum_groups(term)
+        elif term is not None and masked and not graph.plain:
+            assert offs is not None
+            term = _without_tail(term, capture, offs, ragged_form)
+        sums.append(None if term is None else _sum_to(term, capture_shape))
+    return [grad, *sums]
+
+
+def _as_matrix(
+    grad: Tensor | None, graph: Epilogue, output: Output, shape: Sequence[int]
+) -> Tensor | None:
+    if grad is None or not output.blocked:
+        return grad
+    rows, columns = graph.shape_of(output, shape[-2], shape[-1])
+    return unblocked(grad, columns)[..., :rows, :columns]
+
+
+def _without_tail(term: Tensor, capture: Capture, offs: Tensor, form: Form | None) -> Tensor:
+    step = capture.grain[0 if form == "ragged_m" else 1]
+    if step == WHOLE:  # the sum has left it out
+        return term
+    return term.where(live_mask(term.shape, (offs + (step - 1)) // step, form), 0)
 
 
 def live_mask(shape: Sequence[int], offs: Tensor, form: Form | None) -> Tensor:
@@ -108,7 +155,9 @@ def _sum_to(term: Tensor, shape: Sequence[int]) -> Tensor:
     return total.squeeze(tuple(range(extra))) if extra else total
 
 
-def _can_fuse(source: Tensor, captures: Sequence[Tensor], family: str | None) -> bool:
+def _can_fuse(
+    source: Tensor, captures: Sequence[Tensor], family: str | None, is_read: bool
+) -> bool:
     """Otherwise torch ops do it, which a compiler can fuse and autograd can differentiate."""
     if ops_are_watched() or torch.is_grad_enabled():
         return False
@@ -116,6 +165,8 @@ def _can_fuse(source: Tensor, captures: Sequence[Tensor], family: str | None) ->
         return False
     if not (source.is_cuda or (source.is_cpu and family == "triton")) or source.numel() == 0:
         return False
+    if not is_read:
+        return True
     m, n = source.shape[-2:]
     *groups, row, column = source.stride()
     aligned = source.data_ptr() % 16 == 0 and row * source.itemsize % 16 == 0
@@ -128,18 +179,23 @@ def _fused(
     captures: Sequence[Tensor],
     scalars: Sequence[float],
     ragged_form: Form | None,
+    offs: Tensor | None,
 ) -> list[Tensor]:
     m, n = source.shape[-2:]
     groups = source.shape[0] if source.dim() == 3 else 1
-    extents, aligned = captured_layout(captures, m, n)
+    extents, aligned = captured_layout(text, captures, m, n)
     # Of this site only the layout of the outputs matters, so it leaves out what varies.
     fields: tuple[Any, ...] = ("batched" if source.dim() == 3 else "dense", None, n, 1)
     if ragged_form is not None:
         fields = ("ragged_k", 1, n, None) if source.dim() == 3 else ("ragged_m", None, n, 1)
+    if ragged_form in ("ragged_m", "ragged_n") and not graph_of(text).plain:
+        assert offs is not None
+        sizes = (None, n) if ragged_form == "ragged_m" else (m, None)
+        fields, groups = (ragged_form, *sizes, 1), offs.shape[0]
     fields = (fields[0], DTYPE_NAMES[source.dtype], *fields[1:], groups, "k", "k", aligned)
     finish = _finish(interned_site(fields, text, extents), source.device)
     # Autograd has made the gradients' device current.
-    return finish(source, 1, Operands(source, source, None, captures, scalars), torch.empty_strided)
+    return finish(source, 1, Operands(source, source, offs, captures, scalars), torch.empty_strided)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -17,11 +17,11 @@ from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import Form, Site
 from gemmtune.kernels.contract import Allocate, Launch, Operands
-from gemmtune.kernels.epilogue.evaluate import evaluate
-from gemmtune.kernels.layout import DTYPE_NAMES, DTYPES, output_layout
+from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
+from gemmtune.kernels.layout import DTYPE_NAMES, DTYPES, layout_of, output_layout
 from gemmtune.kernels.tl.launch import clear_tail
 from gemmtune.runtime import table
-from gemmtune.runtime.checks import check_captures, check_offset_values, checked_form
+from gemmtune.runtime.checks import check_graph_captures, check_offset_values, checked_form
 from gemmtune.runtime.devices import model_of
 from gemmtune.runtime.sites import graph_of, site_of, tidy_strides
 from gemmtune.torch_compat import current_device
@@ -98,7 +98,7 @@ def checked_call(
         if wanted != [capture.dtype for capture in captures]:
             raise InputError(f"the epilogue reads tensors of {wanted}: pass exactly those")
         shape, _ = output_layout(form, groups, a.shape[-2], b.shape[-1], 1)
-        check_captures(captures, shape, a.device)
+        check_graph_captures(graph_of(epilogue), captures, shape, groups, a.device)
     return form, groups
 
 
@@ -107,11 +107,10 @@ def graph_for(epilogue: str, dtype: torch.dtype) -> Epilogue:
 
 
 def empty_outputs(form: Form, groups: int, a: Tensor, b: Tensor, graph: Epilogue) -> list[Tensor]:
-    dtypes = [DTYPES[output.dtype] for output in graph.outputs]
     m, n = a.shape[-2], b.shape[-1]
     return [
-        a.new_empty_strided(*output_layout(form, groups, m, n, dtype.itemsize), dtype=dtype)
-        for dtype in dtypes
+        a.new_empty_strided(*layout_of(graph, out, form, groups, m, n), dtype=DTYPES[out.dtype])
+        for out in graph.outputs
     ]
 
 
@@ -148,10 +147,12 @@ def _without_product(form: Form, groups: int, graph: Epilogue) -> Launch:
 
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
         outs = empty_outputs(form, groups, operands.a, operands.b, graph)
-        zero = operands.a.new_zeros((), dtype=torch.float32).expand(outs[0].shape)
+        shape, _ = output_layout(form, groups, operands.a.shape[-2], operands.b.shape[-1], 1)
+        zero = operands.a.new_zeros((), dtype=torch.float32).expand(shape)
+        offsets = Offsets.of(form, operands.offs)
         with torch.no_grad():
-            values = evaluate(graph, zero, operands.captures, operands.scalars)
-            return [out.copy_(value) for out, value in zip(outs, values, strict=True)]
+            values = evaluate(graph, zero, operands.captures, operands.scalars, offsets)
+            return [copied(out, value) for out, value in zip(outs, values, strict=True)]
 
     return launch
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import Form
 from gemmtune.kernels.epilogue.tape import Proxy
@@ -101,6 +102,25 @@ def check_captures(captures: Sequence[Tensor], shape: Sequence[int], device: tor
                 f"the epilogue captures a tensor of shape {list(capture.shape)}, which does not "
                 f"broadcast to the product's {list(shape)}: make it [N], [M, 1] or [M, N]"
             )
+
+
+def check_graph_captures(
+    graph: Epilogue,
+    captures: Sequence[Tensor],
+    shape: Sequence[int],
+    groups: int,
+    device: torch.device,
+) -> None:
+    """`check_captures`, for the grains, halves and groups that a graph reads them in."""
+    *batch, m, n = shape
+    for kind, capture in zip(graph.captures, captures, strict=True):
+        rows, columns = graph.shape_of(kind, m, n)
+        full = (groups, 1, columns) if kind.per_group else (*batch, rows, columns)
+        check_captures([capture], full, device)
+        if kind.per_group and (capture.dim() != 3 or surely(capture.shape[0] != groups)):
+            raise InputError(f"a tensor captured per group must be [{groups}, 1, {columns}]")
+        if kind.halves and (capture.dim() == 0 or surely(capture.shape[-1] != columns)):
+            raise InputError(f"a tensor captured as two halves must have {columns} columns")
 
 
 def check_not_sharded(tensors: Sequence[Tensor | None]) -> None:

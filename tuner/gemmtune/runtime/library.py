@@ -105,7 +105,11 @@ class _Product(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.form = None if offs is None else RAGGED_FORMS[a.dim(), b.dim()]
         ctx.transposed = backward.is_transposed(a), backward.is_transposed(b)
-        ctx.shapes = [capture.shape for capture in captures]
+        if saving.epilogue:
+            stacked = a.dim() == b.dim() and (a.dim() == 3 or offs is not None)
+            groups = (outs[0].shape[0],) if stacked else ()
+            ctx.shapes = [(*groups, a.shape[-2], b.shape[-1]), *[c.shape for c in captures]]
+            ctx.mark_non_differentiable(*backward.constant_outputs(saving, outs))
         ctx.dtype = a.dtype
         needs_a, needs_b = ctx.needs_input_grad[:2]
         kept = saving.kept(outs, captures)
@@ -117,9 +121,24 @@ class _Product(torch.autograd.Function):
         saving, scalars, kernel, _ = ctx.options
         a, b, offs, *kept = ctx.saved_tensors
         grad, capture_grads = grads[0], []
+
+        def sum_groups(rows: Tensor) -> Tensor:
+            """[M, N] to [G, 1, N], as a product: it is deterministic, and never reads the tail."""
+            ones, rows = rows.new_ones(rows.shape[0], 8).mT, backward.as_operand(rows, ragged=True)
+            return product(ones, rows, offs, "", (), (), None)[0][:, :1]
+
         if saving.epilogue:
             grad, *capture_grads = backward.through_epilogue(
-                saving, ctx.dtype, kept, grads, scalars, ctx.shapes, ctx.form, offs, kernel
+                saving,
+                ctx.dtype,
+                kept,
+                grads,
+                scalars,
+                ctx.shapes,
+                ctx.form,
+                offs,
+                kernel,
+                sum_groups,
             )
 
         def multiply(x: Tensor, y: Tensor, transposed: bool) -> Tensor:

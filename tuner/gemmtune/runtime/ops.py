@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gemmtune.core import settings
 from gemmtune.core.errors import InputError, UnsupportedError
-from gemmtune.kernels.epilogue.trace import trace
+from gemmtune.kernels.epilogue.trace import packed, trace
 from gemmtune.kernels.layout import output_layout
 from gemmtune.runtime.backward import live_mask, padded
 from gemmtune.runtime.checks import (
@@ -24,6 +24,7 @@ from gemmtune.runtime.checks import (
     checked_form,
 )
 from gemmtune.runtime.library import product
+from gemmtune.runtime.sites import has_shapes, keeps_rows_apart, pairs_columns
 from gemmtune.torch_compat import any_autocast, aten_grouped_mm, surely
 
 Function = Callable[..., Any]
@@ -96,20 +97,25 @@ def _broadcast(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a, b
 
 
-def _trace(function: Function, shape: tuple[int, ...], a: Tensor, kernel: str | None) -> Any:
+def _trace(
+    function: Function,
+    shape: tuple[int, ...],
+    a: Tensor,
+    kernel: str | None,
+    offs: Tensor | None = None,
+    fixed_n: bool = True,
+) -> Any:
     # Outside Dynamo, symbolic sizes come with a subclass: a fake tensor.
     compiling = torch.compiler.is_dynamo_compiling() or type(a) not in PLAIN_TYPES
-    traced = trace(function, shape, a.dtype, a.device, compiling)
+    traced = trace(function, shape, a.dtype, a.device, compiling, offs)
+    if not fixed_n and pairs_columns(traced[0]):
+        traced = (*traced[:-1], "it pairs columns, which the offsets split")
     if traced[-1] and kernel is not None:
         raise UnsupportedError(
             f"kernel={kernel!r} cannot fuse this epilogue, because {traced[-1]}: "
             "leave kernel out to run it unfused"
         )
     return traced
-
-
-def _packed(outs: list[Tensor], container: type | None) -> Any:
-    return outs[0] if container is None else container(outs)
 
 
 def _fused(
@@ -123,10 +129,12 @@ def _fused(
         shape = (a_shape[0], *shape) if len(a_shape) == 3 else shape
     elif len(a_shape) == len(b_shape):
         shape = (offs.numel(), *shape)
-    text, captures, scalars, container, refusal = _trace(function, shape, a, kernel)
+    by_rows = offs if len(b_shape) == 3 else None
+    traced = _trace(function, shape, a, kernel, by_rows, len(a_shape) <= len(b_shape))
+    text, captures, scalars, packing, refusal = traced
     if refusal:
         return _unfused(a, b, offs, function)
-    return _packed(product(a, b, offs, text, captures, scalars, kernel), container)
+    return packed(product(a, b, offs, text, captures, scalars, kernel), packing)
 
 
 def _unfused(a: Tensor, b: Tensor, offs: Tensor | None, function: Function) -> Any:
@@ -141,7 +149,7 @@ def _unfused(a: Tensor, b: Tensor, offs: Tensor | None, function: Function) -> A
         """So that what comes back past the last offset reaches no captured tensor's gradient."""
         if not (isinstance(value, Tensor) and value.requires_grad and value.dim() == 2):
             return value
-        if not surely(value.shape[axis] == out.shape[axis]):
+        if value.itemsize == 1 or not surely(value.shape[axis] == out.shape[axis]):
             return value
         return value.where(live_mask(out.shape, offs, "ragged_n" if axis else "ragged_m"), 0)
 
@@ -169,28 +177,29 @@ def _folded(a: Tensor, b: Tensor, function: Function | None, kernel: str | None)
     """[..., M, K] x [K, N]: as one matrix if that takes no copy, and otherwise as a batch."""
     leading = a.shape[:-1]
     shape = (*leading, b.shape[1])
-    text, captures, scalars, container, refusal = "", [], [], None, ""
+    text, captures, scalars, packing, refusal = "", [], [], None, ""
     if function is not None:
         if a.dtype not in INPUT_DTYPES:
             checked_form(a.flatten(0, -2), b, None)
-        text, captures, scalars, container, refusal = _trace(function, shape, a, kernel)
+        text, captures, scalars, packing, refusal = _trace(function, shape, a, kernel)
         if refusal:
             return function(_folded(a, b, None, None))
         check_not_sharded(captures)
-        check_captures(captures, shape, a.device)
+        if not has_shapes(text):
+            check_captures(captures, shape, a.device)
     matrix = _as_matrix(a, leading)
     flat = [_as_broadcast_matrix(capture, leading) for capture in captures]
     kept = [capture for capture in flat if capture is not None]
-    if matrix is not None and len(kept) == len(flat):
+    if matrix is not None and len(kept) == len(flat) and keeps_rows_apart(text):
         outs = product(matrix, b, None, text, kept, scalars, kernel)
-        return _packed([out.view(shape) for out in outs], container)
+        return packed([out.view(*leading, out.shape[-1]) for out in outs], packing)
     if a.dim() == 3:
         stack = b.expand(a.shape[0], -1, -1)
-        return _packed(product(a, stack, None, text, captures, scalars, kernel), container)
+        return packed(product(a, stack, None, text, captures, scalars, kernel), packing)
     if matrix is not None and function is not None and kernel is None:
         return function(_folded(a, b, None, None))
     raise UnsupportedError(
-        f"a is {a.dim()}-D, and its leading axes, or a captured tensor's, do not flatten without a "
+        f"a is {a.dim()}-D, and its leading axes, or its epilogue's, do not flatten without a "
         "copy: reshape them to 2-D or 3-D first"
     )
 

@@ -12,11 +12,12 @@ from typing import Any
 
 from torch import Tensor
 
-from gemmtune.core.epilogue import Capture, Epilogue, Extent
+from gemmtune.core.epilogue import FINE, WHOLE, Epilogue, Extent
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import Form, Site, row_axis
 from gemmtune.core.wire import from_data
 from gemmtune.kernels.layout import DTYPE_NAMES
+from gemmtune.torch_compat import constant_under_dynamo
 
 _EXTENTS: dict[tuple[bool, bool], Extent] = {
     (False, False): "scalar",
@@ -35,6 +36,29 @@ def graph_of(text: str) -> Epilogue:
         raise InputError(f"the epilogue is not JSON ({error}): call gemmtune.mm instead") from None
 
 
+@constant_under_dynamo
+def has_shapes(text: str) -> bool:
+    """Whether any tensor that the epilogue captures is not as large as the product."""
+    graph = graph_of(text) if text else None
+    return bool(graph and (graph.gate or any(c.halves or c.grain != FINE for c in graph.captures)))
+
+
+@constant_under_dynamo
+def pairs_columns(text: str) -> bool:
+    return bool(text) and graph_of(text).pairs_columns
+
+
+@constant_under_dynamo
+def keeps_rows_apart(text: str) -> bool:
+    """Whether the epilogue gives the same for a stack of matrices as for one with all the rows."""
+    graph = graph_of(text) if text else None
+    return graph is None or (
+        graph.reach[0] == 1
+        and all(output.grain[0] == 1 and not output.blocked for output in graph.outputs)
+        and all(capture.grain[0] in (1, WHOLE) for capture in graph.captures)
+    )
+
+
 def site_of(
     form: Form, groups: int, a: Tensor, b: Tensor, epilogue: str, captures: Sequence[Tensor]
 ) -> tuple[Site, int]:
@@ -46,7 +70,7 @@ def site_of(
     b_last, b_aligned = _layout("b", b, tie=form == "ragged_k")
     a_major, b_major = "k" if a_last else "m", "n" if b_last else "k"
     sizes: list[Any] = [a.shape[-2], b.shape[-1], a.shape[-1]]
-    extents, aligned = captured_layout(captures, sizes[0], sizes[1])
+    extents, aligned = captured_layout(epilogue, captures, sizes[0], sizes[1])
     axis = "mnk".index(row_axis(form, a_major, b_major))
     rows, sizes[axis] = sizes[axis], None
     aligned = aligned and a_aligned and b_aligned
@@ -61,20 +85,28 @@ def interned_site(fields: tuple[Any, ...], epilogue: str, extents: tuple[Extent,
     if not epilogue:
         return site
     graph = graph_of(epilogue)
-    captures = (Capture(c.dtype, extent) for c, extent in zip(graph.captures, extents, strict=True))
+    captures = (
+        dataclasses.replace(c, extent=e) for c, e in zip(graph.captures, extents, strict=True)
+    )
     return dataclasses.replace(site, epilogue=dataclasses.replace(graph, captures=tuple(captures)))
 
 
-def captured_layout(captures: Sequence[Tensor], m: int, n: int) -> tuple[tuple[Extent, ...], bool]:
+def captured_layout(
+    epilogue: str, captures: Sequence[Tensor], m: int, n: int
+) -> tuple[tuple[Extent, ...], bool]:
     """Each captured tensor's extent, and whether all are aligned."""
     extents, aligned = [], True
-    for capture in captures:
-        shape = capture.shape
-        by_column = len(shape) > 0 and shape[-1] == n
-        extents.append(_EXTENTS[len(shape) > 1 and shape[-2] == m, by_column])
-        if by_column and aligned:
+    for index, capture in enumerate(captures):
+        graph, shape = graph_of(epilogue), capture.shape
+        kind = graph.captures[index]
+        rows, columns = graph.shape_of(kind, m, n)
+        by_row = len(shape) > 1 and shape[-2] == rows and kind.grain[0] < WHOLE
+        by_column = len(shape) > 0 and shape[-1] == columns
+        by_column = by_column and (kind.grain[1] < WHOLE or kind.halves is not None)
+        extents.append(_EXTENTS[by_row and not kind.per_group, by_column])
+        if by_column and aligned and kind.grain[1] == 1:  # kernels assume nothing of the others
             *outer, inner = capture.stride()
-            aligned = (inner == 1 or n == 1) and capture.data_ptr() % 16 == 0
+            aligned = (inner == 1 or columns == 1) and capture.data_ptr() % 16 == 0
             for size, stride in zip(shape, outer, strict=False):
                 aligned = aligned and (size == 1 or stride * capture.itemsize % 16 == 0)
     return tuple(extents), aligned

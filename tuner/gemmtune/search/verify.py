@@ -8,11 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gemmtune.core.dtypes import FP4
+from gemmtune.core.epilogue import Output
 from gemmtune.core.problem import Load, Site
 from gemmtune.kernels.contract import Allocate, Launch, Operands
-from gemmtune.kernels.layout import DTYPES, output_layout
+from gemmtune.kernels.epilogue.formats import as_bytes, unblocked, unpacked_fp4
+from gemmtune.kernels.layout import DTYPES, layout_of, output_layout
 from gemmtune.kernels.reference import product
 from gemmtune.search.guards import GuardedAllocator, checksum, dirty_free_memory, span_bytes
+from gemmtune.search.intervals import output_intervals
 from gemmtune.search.tolerance import accumulator_noise, output_ranges, product_error
 
 CHUNK_ELEMENTS = 1 << 25
@@ -49,7 +53,10 @@ class Expected:
         damage = [("wrote outside an output or workspace", hit) for hit in allocator.breaches()]
         damage += self._modifications()
         places = [] if misshapen else list(self._places())
-        misses = [~self._in_range(outputs, number, index).all() for number, index in places]
+        values = [] if misshapen else [self._values(outputs, i) for i in range(len(outputs))]
+        misses = [~self._in_range(values, number, index).all() for number, index in places]
+        padding = [] if misshapen else self._padding(outputs)
+        misses += [pad.any() for pad in padding]
         flags = torch.stack([hit for _, hit in damage] + misses).tolist()  # the one host sync
 
         if not any(flags):
@@ -58,7 +65,9 @@ class Expected:
         if first < len(damage):
             self.damaged = True
             return damage[first][0]
-        return self._describe_miss(outputs, *places[first - len(damage)])
+        if first >= len(damage) + len(places):
+            return "the padding of blocked scales is not zero"
+        return self._describe_miss(values, *places[first - len(damage)])
 
     def check_inputs(self) -> str | None:
         """Say which operand has changed since it was made, if any has."""
@@ -74,26 +83,64 @@ class Expected:
     def allocate_outputs(self, operands: Operands, allocate: Allocate) -> list[Tensor]:
         """A launch that only allocates."""
         return [
-            allocate(*self._layout(o.dtype), dtype=DTYPES[o.dtype], device=operands.a.device)
+            allocate(*self._layout(o), dtype=DTYPES[o.dtype], device=operands.a.device)
             for o in self.site.graph.outputs
         ]
 
-    def _layout(self, dtype: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _layout(self, output: Output) -> tuple[tuple[int, ...], tuple[int, ...]]:
         m, n, _ = self.site.sizes(self.load.rows)
-        return output_layout(self.site.form, self.site.groups, m, n, DTYPES[dtype].itemsize)
+        return layout_of(self.site.graph, output, self.site.form, self.site.groups, m, n)
+
+    def _live_in(self, output: Output) -> Index:
+        """The part of an output that lies before the last offset."""
+        if self.site.form not in ("ragged_m", "ragged_n"):
+            return (slice(None),)
+        step = output.grain[len(self._live) - 1]
+        return (*self._live[:-1], slice(-(-self.load.live_rows // step)))
+
+    def _values(self, outputs: Sequence[Tensor], number: int) -> Tensor:
+        """An output's live part, as a matrix or a stack of them that compares with its bounds."""
+        graph, tensor = self.site.graph, outputs[number]
+        output = graph.outputs[number]
+        if output.blocked:
+            rows, columns = graph.shape_of(output, *self.site.sizes(self.load.rows)[:2])
+            tensor = unblocked(tensor, columns)[..., :rows, :columns]
+        if output.dtype == FP4:
+            tensor = unpacked_fp4(tensor)
+        tensor = tensor.view(torch.uint8) if output.dtype == "bool" else tensor
+        return tensor[self._live_in(output)].to(self._bounds[number][0].dtype)
+
+    def _padding(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        graph, found = self.site.graph, []
+        for output, tensor in zip(graph.outputs, outputs, strict=True):
+            if output.blocked:
+                rows, columns = graph.shape_of(output, *self.site.sizes(self.load.rows)[:2])
+                padded = as_bytes(unblocked(tensor, columns))
+                found += [padded[..., rows:, :], padded[..., columns:]]
+        return found
 
     def _allocation_sizes(self) -> list[int]:
         """The bytes of each output and, if that is not the output, of the library's product."""
-        dtypes: list[str] = [output.dtype for output in self.site.graph.outputs]
-        if self.site.epilogue:
-            dtypes.append(self.site.dtype)
-        return [span_bytes(*self._layout(dtype), DTYPES[dtype]) for dtype in dtypes]
+        site, dtype = self.site, DTYPES[self.site.dtype]
+        sizes = [span_bytes(*self._layout(o), DTYPES[o.dtype]) for o in site.graph.outputs]
+        if site.epilogue:
+            m, n, _ = site.sizes(self.load.rows)
+            layout = output_layout(site.form, site.groups, m, n, dtype.itemsize)
+            sizes.append(span_bytes(*layout, dtype))
+        return sizes
 
     def _compute_bounds(self) -> list[tuple[Tensor, Tensor]]:
         site, load, operands = self.site, self.load, self.operands
         with _exact_products(site, operands.a.device):
             whole = product(site, operands.a, operands.b, load.offsets if site.ragged else None)
         acc = whole[self._live]
+        if not site.graph.plain:
+            delta = torch.zeros_like(whole)
+            delta[self._live] = product_error(site, load, acc, accumulator_noise(site, load, acc))
+            found = zip(
+                output_intervals(site, whole, delta, operands), site.graph.outputs, strict=True
+            )
+            return [(low[self._live_in(o)], high[self._live_in(o)]) for (low, high), o in found]
         captures = [capture.expand(whole.shape)[self._live] for capture in operands.captures]
         noise = accumulator_noise(site, load, acc).expand(acc.shape)
         # Booleans are compared as bytes, so that an unwritten one is neither true nor false.
@@ -129,7 +176,7 @@ class Expected:
         if len(outputs) != len(wanted):
             return f"returned {len(outputs)} outputs, not {len(wanted)}"
         for number, (output, want) in enumerate(zip(outputs, wanted, strict=True)):
-            shape, strides = self._layout(want.dtype)
+            shape, strides = self._layout(want)
             if output.dtype != DTYPES[want.dtype]:
                 return f"output {number} is {output.dtype}, not {DTYPES[want.dtype]}"
             if output.shape != shape:
@@ -145,7 +192,7 @@ class Expected:
 
     def _in_range(self, outputs: Sequence[Tensor], number: int, index: Index) -> Tensor:
         low, high = (bound[index] for bound in self._bounds[number])
-        values = outputs[number].view(low.dtype)[self._live][index]
+        values = outputs[number][index]
         inside = (values >= low) & (values <= high)
         return inside | low.isnan() if self._has_nan[number] else inside
 
@@ -155,16 +202,18 @@ class Expected:
         first = np.unravel_index(int(wrong.flatten().byte().argmax()), tuple(wrong.shape))
         at = tuple(part.start + int(offset) for part, offset in zip(index, first, strict=True))
         low, high = (float(bound[at]) for bound in self._bounds[number])
-        value = float(outputs[number].view(self._bounds[number][0].dtype)[at])
+        value, group = float(outputs[number][at]), self._group_of(at, number)
         return (
-            f"output {number}, group {self._group_of(at)}: element {list(at)} is {value:.6g}, "
+            f"output {number}, group {group}: element {list(at)} is {value:.6g}, "
             f"outside [{low:.6g}, {high:.6g}] ({int(wrong.sum())} of {wrong.numel()} are wrong)"
         )
 
-    def _group_of(self, at: tuple[int, ...]) -> int:
+    def _group_of(self, at: tuple[int, ...], number: int) -> int:
         if len(at) == 3:
             return at[0]
-        return bisect.bisect_right(self.load.offsets, at[1 if self.site.form == "ragged_n" else 0])
+        axis = 1 if self.site.form == "ragged_n" else 0
+        step = self.site.graph.outputs[number].grain[axis]
+        return bisect.bisect_right(self.load.offsets, at[axis] * step)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gemmtune.core.epilogue import Capture
+from gemmtune.core.dtypes import LARGEST
+from gemmtune.core.epilogue import Capture, Epilogue, Node, blocks_in
 from gemmtune.core.problem import Load, Site
 from gemmtune.kernels.contract import Operands
 from gemmtune.kernels.layout import DTYPES
@@ -46,10 +47,22 @@ def make_operands(
         b,
         torch.tensor(load.offsets, dtype=torch.int32, device=device) if site.ragged else None,
         tuple(_capture(site, capture, m, n, generator) for capture in graph.captures),
-        tuple(0.5 + 0.25 * (index % 5) for index in range(graph.scalars)),
+        _scalars(graph),
     )
     _poison_tail(site, operands, load.live_rows)
     return operands
+
+
+def _scalars(graph: Epilogue) -> tuple[float, ...]:
+    """Bounds lie far apart, or a clamp would hide the product."""
+    values = [0.5 + 0.25 * (index % 5) for index in range(graph.scalars)]
+    bound = max([LARGEST.get(output.dtype, 1.5) for output in graph.outputs])
+    for node in graph.nodes:
+        for arg in node.args if node.op in ("minimum", "maximum") else ():
+            match graph.nodes[arg]:
+                case Node("scalar", index=int(index)):
+                    values[index] = bound if node.op == "minimum" else -bound
+    return tuple(values)
 
 
 def _depth(site: Site, load: Load) -> float:
@@ -84,20 +97,29 @@ def _storage_of(tensor: Tensor) -> Tensor:
 
 def _fill_normal(tensor: Tensor, std: float, generator: torch.Generator) -> None:
     # Padding gets values too, so that a kernel that reads it is wrong on every run.
-    _storage_of(tensor).normal_(0.0, std, generator=generator)
+    storage = _storage_of(tensor)
+    if storage.itemsize > 1:
+        storage.normal_(0.0, std, generator=generator)
+    else:
+        storage.copy_(
+            torch.empty_like(storage, dtype=torch.bfloat16).normal_(0.0, std, generator=generator)
+        )
 
 
 def _capture(site: Site, capture: Capture, m: int, n: int, generator: torch.Generator) -> Tensor:
     groups = (site.groups,) if site.form in ("batched", "ragged_k") else ()
+    m, n = site.graph.shape_of(capture, m, n)
     shape = {"scalar": (1, 1), "row": (1, n), "column": (m, 1), "full": (*groups, m, n)}
+    if capture.per_group:
+        shape[capture.extent] = site.groups, 1, n if capture.by_column else 1
     # A column has one element in each row, so it is a row on its side.
-    on_side = capture.extent == "column"
+    on_side = capture.extent == "column" and not capture.per_group
     tensor = _empty(
         site, shape[capture.extent], capture.dtype, generator.device, transposed=on_side
     )
     if capture.dtype == "bool":
         _storage_of(tensor).bernoulli_(0.5, generator=generator)
-    elif capture.extent == "scalar":
+    elif capture.extent == "scalar" and tensor.itemsize > 1:
         # A scale near zero would hide the product.
         _storage_of(tensor).uniform_(0.5, 1.5, generator=generator)
     else:
@@ -106,18 +128,16 @@ def _capture(site: Site, capture: Capture, m: int, n: int, generator: torch.Gene
 
 
 def _poison_tail(site: Site, operands: Operands, live: int) -> None:
-    def captured(*extents: str) -> list[Tensor]:
-        pairs = zip(operands.captures, site.graph.captures, strict=True)
-        return [t for t, kind in pairs if kind.extent in extents and kind.dtype != "bool"]
-
-    by_row, by_column = [], []
+    pairs = zip(operands.captures, site.graph.captures, strict=True)
+    floats = [(tensor, kind) for tensor, kind in pairs if kind.dtype != "bool"]
+    tails = []
     if site.form == "ragged_m":
-        by_row = [operands.a, *captured("column", "full")]
+        tails = [operands.a[live:]]
+        tails += [t[blocks_in(live, kind.grain[0]) :] for t, kind in floats if kind.by_row]
     elif site.form == "ragged_n":
-        by_column = [operands.b, *captured("row", "full")]
+        tails = [operands.b[:, live:]]
+        tails += [t[:, blocks_in(live, kind.grain[1]) :] for t, kind in floats if kind.by_column]
     elif site.form == "ragged_k":
-        by_row, by_column = [operands.b], [operands.a]
-    for tensor in by_row:
-        tensor[live:].fill_(math.nan)
-    for tensor in by_column:
-        tensor[:, live:].fill_(math.nan)
+        tails = [operands.b[live:], operands.a[:, live:]]
+    for tail in tails:
+        tail.fill_(math.nan)

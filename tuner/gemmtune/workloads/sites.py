@@ -22,8 +22,9 @@ def contiguous_site(
     """The site that the ops report for freshly allocated tensors of these sizes."""
     sizes = {"m": m, "n": n, "k": k}
     widths = [sizes[a_major] * ITEM_BYTES[dtype], sizes[b_major] * ITEM_BYTES[dtype]]
-    captures = epilogue.captures if epilogue else ()
-    widths += [n * ITEM_BYTES[c.dtype] for c in captures if c.extent == "full"]
+    for c in epilogue.captures if epilogue else ():
+        if epilogue and c.by_column and (c.by_row or c.per_group) and c.grain[1] == 1:
+            widths.append(epilogue.shape_of(c, m, n)[1] * ITEM_BYTES[c.dtype])
     aligned = all(width % 16 == 0 for width in widths)
     rows = row_axis(form, a_major, b_major)
     static_m, static_n, static_k = (None if axis == rows else sizes[axis] for axis in "mnk")
