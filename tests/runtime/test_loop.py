@@ -165,7 +165,8 @@ RANK = textwrap.dedent("""
         else:
             changed = gemmtune.refresh()
         site = Site("dense", "bfloat16", None, n or 16, 32, b_major="n")
-        print(json.dumps([changed, table.choice_for(site, 16, torch.device("cpu"))[0].key]), flush=True)
+        running, _ = table.choice_for(site, 16, torch.device("cpu"))
+        print(json.dumps([changed, running.key]), flush=True)
 """)
 
 

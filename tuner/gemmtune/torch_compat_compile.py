@@ -1,4 +1,4 @@
-"""The private torch names that the compile backend uses. They are apart because they load slowly."""
+"""The private torch names that the compile backend uses. They are apart, as they load slowly."""
 
 import contextlib
 import inspect
@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 from torch._dynamo import config as dynamo_config
+from torch._dynamo import decorators
 from torch._functorch import config as functorch_config
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor import compile_fx, config, custom_graph_pass, lowering
@@ -30,6 +31,7 @@ POST_PASS = "post_grad_custom_post_pass"
 TAKES_PASS_LISTS = hasattr(custom_graph_pass, "get_custom_graph_passes")
 
 compile_inner = compile_fx.compile_fx_inner
+mark_unbacked = decorators.mark_unbacked
 sort_graph = stable_topological_sort
 without_fake_tensors = unset_fake_temporarily
 

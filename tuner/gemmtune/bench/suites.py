@@ -3,11 +3,14 @@
 import fnmatch
 from collections.abc import Callable
 
-from gemmtune.bench import grouped
+from gemmtune.bench import grouped, unbacked
 from gemmtune.bench.case import Case
 from gemmtune.core.errors import InputError
 
-SUITES: dict[str, Callable[[], list[Case]]] = {"grouped": grouped.cases}
+SUITES: dict[str, Callable[[], list[Case]]] = {
+    "grouped": grouped.cases,
+    "unbacked": unbacked.cases,
+}
 
 
 def select_cases(suite: str | None, pattern: str | None) -> list[Case]:

@@ -12,7 +12,10 @@ from gemmtune.cli import (
     demo,
     explain,
     manage,
+    overhead,
     plan,
+    precompile,
+    report,
     search,
     serve,
     snapshot,
@@ -40,10 +43,14 @@ app.command()(demo.demo)
 app.command()(plan.plan)
 app.command()(plan.sizes)
 app.command()(bench.bench)
+app.command()(overhead.overhead)
 app.command()(tune.tune)
+app.command()(precompile.precompile)
 app.command()(serve.serve)
 app.command()(status.status)
 app.command()(explain.explain)
+app.command()(report.report)
+app.command()(report.dashboards)
 app.command()(manage.cancel)
 app.command()(manage.block)
 app.command()(manage.copy_db)

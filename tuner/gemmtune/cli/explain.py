@@ -19,6 +19,7 @@ from gemmtune.cli.output import (
     print_table,
 )
 from gemmtune.cli.place import daemon_url, local_target, stored
+from gemmtune.cli.programs import read_source
 from gemmtune.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ def _question(subject: str, options: PlanOptions) -> Question:
     key = subject.strip().lower()
     if re.fullmatch(KEY_PATTERN, key) and not os.path.exists(subject):
         return Question(key=key)
-    tasks = sources.plan(sources.read_source(subject), options)
+    tasks = sources.plan(read_source(subject, options.backward), options)
     if len(tasks) > MAX_EXPLAINED:
         raise InputError(f"that is {len(tasks)} problems: explain at most {MAX_EXPLAINED} at once")
     return Question(tuple(tasks))

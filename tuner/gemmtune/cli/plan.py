@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gemmtune.cli.output import JsonOption, print_json, print_line, print_table
+from gemmtune.cli.programs import read_source
 
 if TYPE_CHECKING:
     from gemmtune.core.problem import Task
@@ -18,7 +19,8 @@ SourceArgument = Annotated[
     str,
     typer.Argument(
         metavar="SOURCE",
-        help="A built-in model, a config.json or its folder, or a problem file (JSON, YAML, TOML).",
+        help="A built-in model, a config.json or its folder, a problem file (JSON, YAML, TOML), "
+        "a recorded list of sites, or a torch.export program (.pt2).",
     ),
 ]
 TokensOption = Annotated[
@@ -77,7 +79,7 @@ def plan(
     from gemmtune.workloads import sources
 
     options = plan_options(tokens, tp, ep, backward, dtype, load)
-    tasks = sources.plan(sources.read_source(source), options)
+    tasks = sources.plan(read_source(source, backward), options)
     if as_json:
         print_json([_entry(task) for task in tasks])
         return

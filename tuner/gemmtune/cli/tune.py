@@ -11,6 +11,7 @@ import typer
 from gemmtune.cli import plan
 from gemmtune.cli.output import DbOption, DeviceOption, JsonOption, UrlOption, print_json
 from gemmtune.cli.place import daemon_url
+from gemmtune.cli.programs import read_source
 from gemmtune.core import settings
 
 if TYPE_CHECKING:
@@ -46,11 +47,10 @@ def tune(
     from gemmtune.cli import progress
     from gemmtune.core.wire import to_data
     from gemmtune.daemon.orders import order_body, read_order
-    from gemmtune.workloads.sources import read_source
 
     address = daemon_url(url, db, device)
     options = plan.plan_options(tokens, tp, ep, backward, dtype, load)
-    body = order_body(source, read_source(source), options, budget, priority)
+    body = order_body(source, read_source(source, backward), options, budget, priority)
     order = read_order(body)  # bad input is refused before anything is opened or sent
     job = _tune_on(address, body) if address else _tune_here(order, db, device)
     if as_json:

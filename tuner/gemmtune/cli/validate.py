@@ -31,7 +31,7 @@ BackendOption = Annotated[
     typer.Option(
         "--backend",
         metavar="NAME",
-        help="inductor or aot_eager. Default: inductor on a GPU, aot_eager on a CPU.",
+        help="gemmtune, inductor or aot_eager. Default: gemmtune on a GPU, aot_eager on a CPU.",
     ),
 ]
 TimeoutOption = Annotated[

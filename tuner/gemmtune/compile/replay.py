@@ -9,7 +9,7 @@ does that is skipped, and the tensors that meet the regrouped product are flatte
 import math
 import operator
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,8 +18,11 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from gemmtune.compile.products import Product, is_dense, same_sizes
+from gemmtune.core import epilogue
 from gemmtune.core.errors import UnsupportedError
+from gemmtune.core.keys import canonical_json
 from gemmtune.kernels.epilogue.trace import trace
+from gemmtune.runtime.sites import graph_of
 from gemmtune.torch_compat import is_static, surely
 from gemmtune.torch_compat_compile import (
     CONVERT,
@@ -32,6 +35,7 @@ from gemmtune.torch_compat_compile import (
     without_fake_tensors,
 )
 
+_LARGEST = 3e38
 _CONSTANTS = {aten.full.default: 1, aten.scalar_tensor.default: 0}  # where the number is
 
 
@@ -74,7 +78,19 @@ def replay(
         raise UnsupportedError("it reads a value that is not in the graph")
     captures = tuple(known[id(tensor)] for tensor in tensors)
     inlined = frozenset(node for node, _ in run.inlined)
+    if text and scalars and all(abs(number) < _LARGEST for number in scalars):
+        text, scalars = _with_constants(text, scalars), []
     return Replayed(text, captures, tuple(scalars), run.places, run.shapes, inlined)
+
+
+def _with_constants(text: str, scalars: Sequence[float]) -> str:
+    """A graph's numbers never change, so kernels fold them, and are verified on the real ones."""
+    graph = graph_of(text)
+    nodes = tuple(
+        epilogue.Node("constant", value=scalars[node.index or 0]) if node.op == "scalar" else node
+        for node in graph.nodes
+    )
+    return canonical_json(replace(graph, nodes=nodes, scalars=0))
 
 
 def is_pointwise(node: Node) -> bool:

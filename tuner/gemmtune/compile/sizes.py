@@ -24,7 +24,7 @@ from gemmtune.torch_compat_compile import (
     user_hints,
 )
 
-SOLVING_S = 2.0
+SOLVING_S = 3.0
 UNKNOWN_SIZE = 1024  # for layouts and rough byte counts only: it is never reported
 
 _SYMBOL = re.compile(r"\b[a-z]+\d+\b")
@@ -103,6 +103,8 @@ class Sizes:
         known = backed | {name: value for name, value in self.values.items() if name in names}
         constraints = [text for text in constraints if _is_supported(text, backed)]
         if not (needed := set().union(*map(_symbols, rows))) <= known.keys():
+            import scipy.optimize  # noqa: F401  # before the solver's clock starts
+
             used = needed.union(*map(_symbols, constraints))
             stated = {n: v for n, v in user_hints(self.shape_env).items() if n in used}
             solution = solve_sizes(

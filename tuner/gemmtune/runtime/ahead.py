@@ -43,10 +43,10 @@ _waiting: queue.SimpleQueue[tuple[str, bytes, Outcome]] = queue.SimpleQueue()
 _drivers = 0
 
 
-def prepare(site: Site, candidate: Candidate, model: Device) -> list[Outcome]:
-    """Start the candidate's compile, if it needs one that has not started."""
+def prepare(site: Site, candidate: Candidate, model: Device, again: bool = False) -> list[Outcome]:
+    """Start the candidate's compile, if it needs one. With `again`, no mark is trusted."""
     key = _key(site, candidate, model)
-    if key is None or _is_marked(key):
+    if key is None or (_is_marked(key) and not again):
         return []
     with _lock:
         if key not in _jobs:

@@ -35,6 +35,7 @@ SETTLE_S = 0.2  # so that a step's sites, and their first samples, go together
 FIRST_GAP_S = 1.0
 LONGEST_GAP_S = 10.0
 PATIENCE_S = 15.0  # for a first call, so that the daemon does not tune on a guess
+LOADS_FIRST_S = 5.0  # for the daemon to queue a grouped miss on its real loads, not made-up ones
 BATCH = 32
 
 T = TypeVar("T")
@@ -63,7 +64,7 @@ class Reporter:
     def __init__(self, warn: Callable[[str], None], heard: Callable[[int], None]) -> None:
         self._warn, self._heard = warn, heard
         self._meters: list[Meter] = []
-        self._misses: list[tuple[Target, Query]] = []
+        self._misses: list[tuple[Target, tuple[Query, float]]] = []
         self._expected: list[_Expected] = []
         self._closed = self._failing = False
         self.forget_threads()
@@ -85,7 +86,8 @@ class Reporter:
     def miss(self, target: Target, query: Query) -> None:
         """Have the daemon queue a bucket that has no winner."""
         if settings.daemon_url():
-            self._misses.append((target, query))
+            due_s = time.monotonic() + (LOADS_FIRST_S if query.site.ragged else 0.0)
+            self._misses.append((target, (query, due_s)))
             self._hurry()
 
     def expect(self, target: Target, site: Site, solved: Solved) -> None:
@@ -143,7 +145,8 @@ class Reporter:
 
     def _report(self, url: str, last: bool) -> None:
         """Loads go before misses, so that the daemon can tune a miss on them."""
-        misses, stamp = list(self._misses), None
+        now_s, stamp = time.monotonic(), None
+        misses = [miss for miss in list(self._misses) if last or miss[1][1] <= now_s]
         counts = [(meter.target, (meter, meter.calls)) for meter in list(self._meters)]
         self.sampler.collect()
         due = [
@@ -157,11 +160,12 @@ class Reporter:
             for meter, calls in batch:
                 meter.reported = calls
         self._report_expected(url, last)
-        for target, queries in _batches(misses):
+        for target, missed in _batches(misses):
+            request = LookupRequest(target, tuple(query for query, _ in missed))
             with contextlib.suppress(InputError):
-                client.post(url, "lookup", LookupRequest(target, tuple(queries)), LookupResponse)
-            for query in queries:
-                self._misses.remove((target, query))
+                client.post(url, "lookup", request, LookupResponse)
+            for miss in missed:
+                self._misses.remove((target, miss))
         if stamp is not None and not last:
             self._heard(stamp)
 

@@ -162,6 +162,16 @@ def refresh(group: Any = None, *, wait: bool = False) -> bool:
         return _drop_plans(_state.switch.refresh(group, wait))
 
 
+def records() -> list[Record]:
+    """The sites that this process has met."""
+    return list(_state.records.values())
+
+
+def stamp() -> int | None:
+    """The moment as of which this process's lookups are answered."""
+    return _state.client.stamp
+
+
 def clear() -> None:
     """Forget every site, and any failure to look one up."""
     global plans, _state

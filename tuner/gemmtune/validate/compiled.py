@@ -12,6 +12,9 @@ class Compiled:
     """A graph break raises, and each recompile adds to `graphs`."""
 
     def __init__(self, function: Callable[..., Any], backend: str) -> None:
+        if backend == "gemmtune":
+            import gemmtune.compile.backend  # noqa: F401  # a source tree has no entry point
+
         self.graphs: list[torch.fx.GraphModule] = []
 
         def record(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:

@@ -15,6 +15,7 @@ from gemmtune.workloads.layers import model_tasks
 from gemmtune.workloads.models import BUILT_IN, Model
 from gemmtune.workloads.options import PlanOptions, checked_records
 from gemmtune.workloads.problems import problem_tasks, read_statements, solve_statements
+from gemmtune.workloads.recorded import is_site_list, site_tasks
 from gemmtune.workloads.records import records_in
 from gemmtune.workloads.sizes import Solution
 from gemmtune.workloads.tables import check_counts
@@ -66,6 +67,8 @@ def read_load_file(path: str | os.PathLike[str]) -> list[list[float]]:
 def plan(document: Any, options: PlanOptions | None = None) -> list[Task]:
     """The tasks of what `read_source` returns, each once. No file is opened."""
     options = options or PlanOptions()
+    if is_site_list(document):
+        return site_tasks(document, options)
     if model := _model(document):
         return list(dict.fromkeys(model_tasks(model, options)))
     return list(dict.fromkeys(problem_tasks(read_statements(document), options)))

@@ -15,6 +15,7 @@ from gemmtune.core.results import Candidate
 from gemmtune.core.wire import Query
 from gemmtune.kernels import reference, registry
 from gemmtune.kernels.contract import Allocate, Launch, Operands
+from gemmtune.kernels.epilogue.evaluate import evaluate
 from gemmtune.runtime import table
 from gemmtune.runtime.client import Client
 from gemmtune.runtime.devices import model_of
@@ -22,6 +23,7 @@ from gemmtune.validate.compare import off_by, row_errors
 
 # Of a row's norm. One GEMM rounds once, so this is far tighter than the layer's tolerance.
 TOLERANCE = {"bfloat16": 2.0**-7, "float16": 2.0**-9, "float32": 2.0**-13}
+EPILOGUE_SLACK = 4  # the library rounds the product first, and each cast rounds again
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,9 @@ class Audit:
         return tuple(uses)
 
     def _look_up(self, site: Site, rows: int, device: torch.device) -> None:
-        """Before the runtime does, so that a winner promoted in between is not held against it."""
+        """No later than the runtime, so that a winner promoted since is not held against it."""
+        if self._client.stamp is None:
+            self._client.stamp = table.stamp()  # the compile backend has asked already
         if site not in self._stored:
             answers = self._client.lookup(
                 registry.target_for(model_of(device)), [Query(site, rows)]
@@ -103,7 +107,7 @@ class Audit:
         def checked(operands: Operands, allocate: Allocate) -> list[Tensor]:
             outs = launch(operands, allocate)
             self._calls[problem, ran, winner] += 1
-            if fault := _fault(problem.site, operands, outs[0]):
+            if fault := _fault(problem.site, operands, outs):
                 self._faults.setdefault((problem, ran), fault)
             return outs
 
@@ -111,9 +115,21 @@ class Audit:
 
 
 @torch.no_grad()
-def _fault(site: Site, operands: Operands, out: Tensor) -> str | None:
+def _fault(site: Site, operands: Operands, outs: list[Tensor]) -> str | None:
     offsets = None if operands.offs is None else operands.offs.tolist()
-    expected = reference.product(site, operands.a, operands.b, offsets)
+    product = reference.product(site, operands.a, operands.b, offsets)
+    if site.epilogue is None:
+        return _output_fault(site, offsets, outs[0], product)
+    wanted = evaluate(site.epilogue, product, operands.captures, operands.scalars)
+    # A mask may flip where the product is near its threshold. What is computed from it shows more.
+    pairs = [pair for pair in zip(outs, wanted, strict=True) if pair[0].is_floating_point()]
+    faults = (_output_fault(site, offsets, out, expected.float()) for out, expected in pairs)
+    return next(filter(None, faults), None)
+
+
+def _output_fault(
+    site: Site, offsets: list[int] | None, out: Tensor, expected: Tensor
+) -> str | None:
     if site.form == "ragged_m":
         assert offsets is not None
         spans = [slice(*ends) for ends in itertools.pairwise([0, *offsets])]
@@ -124,7 +140,7 @@ def _fault(site: Site, operands: Operands, out: Tensor) -> str | None:
         [row_errors(*pair).max() if len(pair[0]) else expected.new_zeros(()) for pair in groups]
     )
     error = float(worst.max())
-    if error <= TOLERANCE[site.dtype]:
+    if error <= TOLERANCE[site.dtype] * (EPILOGUE_SLACK if site.epilogue else 1):
         return None
     where = f"a row of group {int(worst.argmax())}" if site.ragged else "a row"
     return f"{where} {off_by(error)}"

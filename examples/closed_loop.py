@@ -1,0 +1,157 @@
+"""A compiled MoE starts cold, is tuned by a daemon on its own GPU, and speeds up as it runs.
+
+    python examples/closed_loop.py
+
+This process plays one expert-parallel rank: it keeps the tokens that are routed to its experts, so
+its row count depends on the data. With no GPU the same loop runs on a tiny model, where nothing
+beats the library.
+"""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import httpx
+import torch
+import torch.nn.functional as F
+
+import gemmtune
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+TOKENS, HIDDEN, INNER, TOP_K = (8192, 2048, 1408, 6) if ON_GPU else (72, 64, 32, 2)
+EXPERTS, LOCAL_EXPERTS = (128, 64) if ON_GPU else (8, 4)
+PATIENCE_S = 300
+
+
+def moe(x, ids, gates, gate_up, down):
+    """This rank's share of the layer's output. Its experts are the first ones."""
+    experts, order = ids.flatten().sort()
+    local = torch.arange(LOCAL_EXPERTS, device=x.device)
+    offs = torch.searchsorted(experts, local, right=True, out_int32=True)
+    rows = offs[-1].item()  # the compiler cannot know it
+    torch._check(rows >= 0)
+    torch._check(rows <= order.shape[0])
+    slots = order[:rows]
+    gate, up = torch._grouped_mm(x[slots // TOP_K], gate_up.mT, offs).chunk(2, dim=1)
+    out = torch._grouped_mm(F.silu(gate) * up, down.mT, offs).float() * gates.flatten()[slots, None]
+    return torch.zeros_like(x, dtype=torch.float32).index_add(0, slots // TOP_K, out)
+
+
+def make_batches(count=8):
+    """Batches that share their weights and their favourite experts."""
+    torch.manual_seed(0)
+    popularity = (0.7 * torch.randn(EXPERTS)).exp().expand(TOKENS, -1)
+    routes = [torch.multinomial(popularity, TOP_K).to(DEVICE) for _ in range(count)]
+    with torch.device(DEVICE):
+        gate_up = torch.randn(LOCAL_EXPERTS, 2 * INNER, HIDDEN).bfloat16() / HIDDEN**0.5
+        down = torch.randn(LOCAL_EXPERTS, HIDDEN, INNER).bfloat16() / INNER**0.5
+        x, gates = torch.randn(TOKENS, HIDDEN).bfloat16(), torch.rand(TOKENS, TOP_K)
+    return [(x, ids, gates, gate_up, down) for ids in routes]
+
+
+@contextlib.contextmanager
+def daemon():
+    """A daemon with an empty database. In real use it is already running, and outlives the job."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["--port", "0", "--db", f"sqlite:///{folder}/winners.db", "--share-gpu", "--json"]
+        command = [sys.executable, "-m", "gemmtune", "serve", *flags]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+            try:
+                os.environ["GEMMTUNE_URL"] = url = json.loads(child.stdout.readline())["url"]
+                with httpx.Client(base_url=url, timeout=30, trust_env=False) as api:
+                    yield lambda path: api.get(f"/v1/{path}").raise_for_status().json()
+            finally:
+                child.terminate()
+
+
+def step_us(functions, batches):
+    """Each function's median time. They take turns, so that they meet the same clocks."""
+    times_us = [[] for _ in functions]
+    for batch in batches * 3:
+        for function, its_us in zip(functions, times_us, strict=True):
+            start_s = time.perf_counter()
+            function(*batch)
+            if ON_GPU:
+                torch.cuda.synchronize()
+            its_us.append(1e6 * (time.perf_counter() - start_s))
+    return [statistics.median(its_us) for its_us in times_us]
+
+
+def run_until_tuned(step, batches, get):
+    """The job goes on while the daemon works. Returns the last result of each problem."""
+    deadline, switches = time.monotonic() + PATIENCE_S, 0
+    while time.monotonic() < deadline:
+        for batch in batches:
+            step(*batch)
+            switches += gemmtune.refresh()
+        time.sleep(0.5)  # a real job does other work, and its GPU is not always busy
+        jobs = reversed(get("jobs")["jobs"])
+        results = [result for job in jobs for result in get(f"jobs/{job['id']}")["results"]]
+        latest = list({result["key"]: result for result in results}.values())
+        if len(latest) >= 2 and all(
+            result["state"] not in ("queued", "running")
+            and result["task"]["loads"][0]["origin"] == "observed"
+            for result in latest
+        ):
+            switches += gemmtune.refresh(wait=True)
+            return latest, switches
+    sys.exit(f"the daemon did not finish in {PATIENCE_S} s")
+
+
+def rows_and_skew(sizes):
+    """The skew is the largest expert's rows over the mean."""
+    return sum(sizes), max(sizes) / statistics.mean(sizes)
+
+
+def show(results, batches):
+    """Print what was tuned beside the truth, and say whether they agree."""
+    counts = (ids.flatten().bincount(minlength=EXPERTS) for _, ids, *_ in batches)
+    true_rows, true_skews = zip(
+        *(rows_and_skew(c[:LOCAL_EXPERTS].tolist()) for c in counts), strict=True
+    )
+    print(
+        f"true:     {min(true_rows)} to {max(true_rows)} rows, "
+        f"skew {min(true_skews):.2f} to {max(true_skews):.2f}"
+    )
+    agree = True
+    for result in results:
+        site, winner = result["task"]["problem"]["site"], result["winner"]
+        rows, skew = rows_and_skew(result["task"]["loads"][0]["sizes"])
+        outcome = winner["candidate"]["kernel"] if winner else f"failed: {result['error']}"
+        print(f"tuned on: {rows} rows, skew {skew:.2f} (N {site['n']}, K {site['k']}): {outcome}")
+        agree &= bool(winner) and rows in true_rows and skew in true_skews
+    return agree
+
+
+@torch.no_grad()
+def main():
+    start_s, batches = time.monotonic(), make_batches()
+    expected = moe(*batches[0])
+    with daemon() as get:
+        step = torch.compile(moe, backend="gemmtune", fullgraph=True)
+        gemmtune.refresh()  # from now on, winners change only where this is called
+        step(*batches[0])
+        with torch.compiler.set_stance("fail_on_recompile"):
+            cold_us, cold_eager_us = step_us([step, moe], batches)
+            print(f"cold:     {cold_us:.0f} us a step, eager torch {cold_eager_us:.0f}", flush=True)
+            results, switches = run_until_tuned(step, batches, get)
+            agree = show(results, batches)
+            time.sleep(1)  # the GPU was idle before the cold steps too
+            tuned_us, eager_us = step_us([step, moe], batches)
+            error = float((step(*batches[0]) - expected).norm() / expected.norm())
+    print(f"tuned:    {tuned_us:.0f} us a step, eager torch {eager_us:.0f}")
+    print(
+        f"speed-up: {cold_us / tuned_us:.3f}x on {DEVICE}, after {switches} switches and no "
+        f"recompile, in {time.monotonic() - start_s:.0f} s; {error:.1e} from eager's result"
+    )
+    return 0 if agree and switches and error < 0.02 else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,103 @@
+"""The `unbacked` suite: a GEMM and its activation, compiled with the row count hidden.
+
+`inductor` is max-autotune told the true size. `compiled` is default `torch.compile`, which is not.
+"""
+
+import functools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gemmtune.bench.case import Case, Kind, Race
+from gemmtune.bench.grouped import describe_choice
+from gemmtune.bench.peers import max_autotuned
+from gemmtune.core.problem import Load, Problem, Site, Task, flops, least_bytes
+from gemmtune.search.verify import Expected
+from gemmtune.torch_compat import aten_grouped_mm
+from gemmtune.workloads.inputs import make_operands
+from gemmtune.workloads.loads import routed_load
+from gemmtune.workloads.models import BUILT_IN
+
+TOKENS = (16, 128)
+WIDTH = 4096
+MODEL = "qwen3-30b"
+
+
+class _Activated(torch.nn.Module):
+    def forward(self, a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor:
+        if offs is None:
+            return functional.gelu(a @ b)
+        return functional.silu(aten_grouped_mm(a, b, offs))
+
+
+@dataclass
+class UnbackedCase(Case):
+    name: str
+    n: int
+    k: int
+    load: Load
+    kind: Kind = "decode"
+    suite: str = "unbacked"
+
+    @functools.cached_property
+    def site(self) -> Site:
+        """What the backend makes of the function, epilogue and all."""
+        from gemmtune.compile.exported import sites_of
+
+        device, groups = "cuda" if torch.cuda.is_available() else "cpu", len(self.load.sizes)
+        empty = functools.partial(torch.empty, dtype=torch.bfloat16, device=device)
+        a, b = empty(self.load.rows, self.k), empty(*[groups] * bool(groups), self.n, self.k).mT
+        offs = empty(groups, dtype=torch.int32) if groups else None
+        (found,) = sites_of(torch.export.export(_Activated(), (a, b, offs)), backward=False)
+        return found.site
+
+    def tasks(self) -> list[Task]:
+        return [Task(Problem.at(self.site, self.load.rows), (self.load,), self.name)]
+
+    def work(self) -> tuple[int, int]:
+        return flops(self.site, self.load), least_bytes(self.site, self.load)
+
+    def race(self, device: torch.device, peers: Collection[str]) -> Race:
+        from gemmtune.compile.backend import backend
+
+        operands = make_operands(self.site, self.load, device, seed=1)
+        function, arguments = _Activated().forward, operands[:3]
+        calls = {
+            "aten": lambda: function(*arguments),
+            # Dynamo keeps graphs by code object, and would offer one contender's to another.
+            "inductor": max_autotuned(lambda *tensors: function(*tensors), *arguments),
+            "compiled": _rows_hidden(lambda *tensors: function(*tensors), "inductor", *arguments),
+        }
+        expected = Expected(self.site, operands, self.load)
+        return Race(
+            {"gemmtune": _rows_hidden(lambda *tensors: function(*tensors), backend, *arguments)}
+            | {name: call for name, call in calls.items() if name in peers},
+            lambda _, result: expected.check(lambda *_: [result]),
+            lambda: describe_choice(self.site, self.load.rows, device),
+        )
+
+
+def _rows_hidden(
+    function: Callable[..., Tensor], backend: Any, a: Tensor, *others: Tensor | None
+) -> Callable[[], Tensor]:
+    from gemmtune.torch_compat_compile import mark_unbacked
+
+    hidden = a.detach()
+    mark_unbacked(hidden, 0)
+    compiled = torch.compile(function, backend=backend, fullgraph=True)
+    return lambda: compiled(hidden, *others)
+
+
+def cases() -> list[Case]:
+    model = BUILT_IN[MODEL]
+    found: list[Case] = [UnbackedCase(f"gelu/{rows}", WIDTH, WIDTH, Load(rows)) for rows in TOKENS]
+    for tokens in TOKENS:
+        load = routed_load(tokens, model.experts, model.top_k)
+        found.append(
+            UnbackedCase(f"{MODEL}/silu/{tokens}", 2 * model.intermediate, model.hidden, load)
+        )
+    return found

@@ -1,0 +1,104 @@
+"""A list of sites as a source: what `GEMMTUNE_RECORD` wrote, or an exported program holds."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from gemmtune.core.errors import InputError
+from gemmtune.core.problem import Load, Problem, Site, Task
+from gemmtune.core.wire import MAX_QUERIES, MAX_SAMPLES, Observation, Solved, from_data
+from gemmtune.db import mixes
+from gemmtune.workloads.fields import shown
+from gemmtune.workloads.loads import recorded_mix, synthetic_task
+from gemmtune.workloads.options import PlanOptions
+from gemmtune.workloads.problems import MAX_TOTAL_GROUPS, TOTAL_TIME_LIMIT_S
+from gemmtune.workloads.sizes import solve_sizes
+
+MIX = 3  # every load in a mix multiplies the tuning time
+
+
+def is_site_list(document: Any) -> bool:
+    return isinstance(document, dict) and "gemmtune_sites" in document
+
+
+def site_tasks(document: dict[str, Any], options: PlanOptions) -> list[Task]:
+    """A task for each bucket that was seen, and for each size that was solved."""
+    seen = _observations(document)
+    _check_options(options, seen, document.get("backward") is True)
+    tasks = list(_observed_tasks(seen))
+    deadline = time.monotonic() + TOTAL_TIME_LIMIT_S
+    for it in seen:
+        for rows in _row_counts(it.solved, options.tokens, deadline) if it.solved else ():
+            tasks.append(_unseen_task(it.site, rows, options))
+    distinct: dict[Problem, Task] = {}
+    for task in tasks:
+        distinct.setdefault(task.problem, task)
+    return list(distinct.values())
+
+
+def _observations(document: dict[str, Any]) -> list[Observation]:
+    if (version := document["gemmtune_sites"]) != 1:
+        raise InputError(f"the list of sites has format {shown(version)}, not 1: record it again")
+    sites = document.get("sites")
+    if not isinstance(sites, list) or not 1 <= len(sites) <= MAX_QUERIES:
+        raise InputError(f"sites must be a list of 1 to {MAX_QUERIES} sites: record it again")
+    seen = from_data(dict[str, list[Observation]], {"sites": sites})["sites"]
+    if sum(len(it.samples) for it in seen) > 8 * MAX_SAMPLES:
+        raise InputError(f"the sites have over {8 * MAX_SAMPLES} samples: split them up")
+    return seen
+
+
+def _check_options(options: PlanOptions, seen: list[Observation], has_backward: bool) -> None:
+    if options.tp > 1 or options.ep > 1 or options.dtype:
+        raise InputError(
+            "these sites have their own sizes and dtypes: leave out --tp, --ep, --dtype"
+        )
+    if options.backward and not has_backward:
+        raise InputError("a record holds the gradients that its job ran: leave out --backward")
+    solved = [it for it in seen if it.solved]
+    if options.tokens and not any(it.solved and it.solved.expression for it in solved):
+        raise InputError("every site has its own rows: leave out --tokens")
+    if options.loads and not any(it.site.ragged for it in solved):
+        raise InputError("no grouped site lacks a load: leave out --load")
+    if sum(it.site.groups for it in seen) * max(len(options.tokens), 1) > MAX_TOTAL_GROUPS:
+        raise InputError(f"the sites have over {MAX_TOTAL_GROUPS} group sizes: split them up")
+
+
+def _observed_tasks(seen: list[Observation]) -> Iterator[Task]:
+    loads: dict[Problem, list[Load]] = defaultdict(list)
+    rows: dict[Problem, int] = {}
+    for it in seen:
+        for sample in (sample for sample in it.samples if sample.rows):
+            rows[problem := Problem.at(it.site, sample.rows)] = sample.rows
+            if any(sample.sizes) or not it.site.ragged:
+                loads[problem].append(Load(sample.rows, sample.sizes, "observed", sample.calls))
+    for problem, count in rows.items():
+        label = problem.site.describe(count)
+        if problem in loads:
+            yield Task(problem, mixes.mix(mixes.absorb((), loads[problem]), MIX), label)
+        else:
+            yield synthetic_task(problem.site, count, label)
+
+
+def _row_counts(solved: Solved, tokens: tuple[int, ...], deadline: float) -> list[int]:
+    """`tokens` are wishes for the rows, which backed symbols and constraints outrank."""
+    if not (tokens and solved.expression):
+        return [solved.rows]
+    return [
+        solve_sizes(
+            {"rows": solved.expression},
+            solved.hints,
+            solved.constraints,
+            workload={"rows": count},
+            time_limit_s=deadline - time.monotonic(),
+        ).sizes["rows"]
+        for count in tokens
+    ]
+
+
+def _unseen_task(site: Site, rows: int, options: PlanOptions) -> Task:
+    if site.ragged and options.loads:
+        loads = recorded_mix(options.loads, site.groups, rows)
+        return Task(Problem.at(site, rows), loads, site.describe(rows))
+    return synthetic_task(site, rows, site.describe(rows))
