@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import BigInteger, ColumnElement, Connection, cast, exists, func, select, tuple_
 
 from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Load, Problem
@@ -22,6 +22,10 @@ from gemmtune.db.traffic import HALF_LIFE_S, fading, loads_of
 NEWEST_WINNERS = 256
 NEWEST_TRIALS = 4096  # of all problems when looking for searches, and then of each
 RECENT_S = 6 * HALF_LIFE_S  # older traffic has faded to under 2%
+NEWEST_REPORTERS = 256  # targets; the traffic of any others counts as untuned
+
+_MOST_FAMILIES = 8
+_MOMENT_S = 5.0  # in which traffic fades by under 1%
 
 
 @dataclass(frozen=True)
@@ -140,14 +144,16 @@ def searches(database: Database, limit: int) -> list[Search]:
 
 
 def coverage(database: Database) -> Coverage:
-    now, per_s = time.time(), {True: 0.0, False: 0.0}
-    recent = select(*traffic.c["problem_key", "target_key", "recent_calls", "seen_at"])
-    recent = recent.where(traffic.c.seen_at > now - RECENT_S)
+    now, per_s, c = time.time(), {True: 0.0, False: 0.0}, traffic.c
     with database.read() as connection:
-        tuned = _tuned(connection, recent)
-        for row in connection.execute(recent):
-            per_s[(row.problem_key, row.target_key) in tuned] += _calls_per_s(row, now)
-        saved_us = connection.scalar(select(func.sum(traffic.c.saved_us))) or 0.0
+        # SQL sums the rows of each moment, since work in Python would hold lookups up.
+        moment = cast(c.seen_at / _MOMENT_S, BigInteger).label("moment")
+        seen = select(moment, _tuned(connection), c.recent_calls, c.seen_at)
+        each = seen.where(c.seen_at > now - RECENT_S).subquery().c
+        sums = select(each.tuned, func.sum(each.recent_calls), func.max(each.seen_at))
+        for tuned, calls, seen_at in connection.execute(sums.group_by(each.tuned, each.moment)):
+            per_s[bool(tuned)] += _per_s(calls, seen_at, now)
+        saved_us = connection.scalar(select(func.sum(c.saved_us))) or 0.0
     return Coverage(per_s[True], per_s[False], saved_us / 1e6)
 
 
@@ -165,37 +171,33 @@ def busiest(database: Database, limit: int) -> list[Observed]:
             catalog.label_of(connection, problem),
             problem,
             row.row_count,
-            _calls_per_s(row, now),
+            _per_s(row.recent_calls, row.seen_at, now),
             row.total_calls,
             max(loads_of(row), key=lambda load: load.weight, default=None),
-            (row.problem_key, row.target_key) in tuned,
+            bool(row.tuned),
         )
 
     with database.read() as connection:
-        tuned = _tuned(connection, top)
-        return rows.read_all(connection.execute(top).all(), read)
+        return rows.read_all(connection.execute(top.add_columns(_tuned(connection))).all(), read)
 
 
-def _calls_per_s(row: rows.AnyRow, now: float) -> float:
-    return float(row.recent_calls * fading(row.seen_at, now) * math.log(2) / HALF_LIFE_S)
+def _per_s(recent_calls: float, seen_at: float, now: float) -> float:
+    return recent_calls * fading(seen_at, now) * math.log(2) / HALF_LIFE_S
 
 
-def _tuned(connection: Connection, some_traffic: rows.AnySelect) -> set[tuple[str, str]]:
-    """The keys of the problem and target of each of these rows that has a winner."""
-    seen = some_traffic.subquery()
-    theirs = select(targets).where(targets.c.key.in_(select(seen.c.target_key)))
-    family_keys = dict(
-        rows.read_all(
-            connection.execute(theirs), lambda r: (r.key, rows.family_keys(rows.target_of(r)))
-        )
-    )
-    won = select(seen.c.problem_key, seen.c.target_key, winners.c.family_key).distinct()
-    won = won.join_from(seen, winners, winners.c.problem_key == seen.c.problem_key)
-    return {
-        (row.problem_key, row.target_key)
-        for row in connection.execute(won.where(clock.served()))
-        if row.family_key in family_keys.get(row.target_key, ())
-    }
+def _tuned(connection: Connection) -> ColumnElement[bool]:
+    """Whether a row of traffic has a winner that holds on its own target."""
+    latest = select(traffic.c.target_key).group_by(traffic.c.target_key)
+    latest = latest.order_by(func.max(traffic.c.seen_at).desc()).limit(NEWEST_REPORTERS)
+    found = connection.execute(select(targets).where(targets.c.key.in_(latest)))
+    holding = [
+        (target.key, key)
+        for target in rows.read_all(found, rows.target_of)
+        for key in rows.family_keys(target)[:_MOST_FAMILIES]
+    ]
+    holds = tuple_(traffic.c.target_key, winners.c.family_key).in_(holding)
+    its = winners.c.problem_key == traffic.c.problem_key
+    return exists().where(its, holds, clock.served()).label("tuned")
 
 
 def _final_times_us(

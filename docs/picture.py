@@ -52,8 +52,9 @@ def main() -> None:
             Path(name, "draft.png"),
         )
         for colours in (256, 128, 64):
-            few = picture.quantize(colours, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
-            few.save(draft, optimize=True)
+            picture.quantize(colours, Image.Quantize.MAXCOVERAGE, kmeans=1000).save(
+                draft, optimize=True
+            )
             if (size := draft.stat().st_size) < MOST_BYTES:
                 shutil.copyfile(draft, arguments.picture)
                 print(f"{arguments.picture}: {size:,} bytes")

@@ -169,7 +169,7 @@ class _Devices(Collector):
     def _conditions(self, workers: Mapping[str, WorkerState]) -> Iterator[Metric]:
         gpus = {name: worker.conditions for name, worker in workers.items()}
         clocks_hz = {n: it.sm_clock_mhz * 1e6 for n, it in gpus.items() if it.sm_clock_mhz}
-        readings = {
+        readings: dict[str, Mapping[str, float | None]] = {
             "temperature_celsius": {name: it.temperature_c for name, it in gpus.items()},
             "power_watts": {name: it.power_w for name, it in gpus.items()},
             "clock_hertz": clocks_hz,

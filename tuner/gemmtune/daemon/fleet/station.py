@@ -131,7 +131,8 @@ class Station:
     def _tune_in_each(
         self, task: Task, budget_s: float, stop: threading.Event
     ) -> dict[str | None, Result]:
-        request, results = messages.Tune(task, budget_s / len(self._pythons)), {}
+        request = messages.Tune(task, budget_s / len(self._pythons))
+        results: dict[str | None, Result] = {}
         for python in self._pythons:
             if results and stop.is_set():
                 raise UnavailableError("stopped before every environment had its turn")
