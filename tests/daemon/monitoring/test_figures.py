@@ -108,7 +108,7 @@ def test_a_search_is_its_latest_mix_in_order(store, tuned):
 
     plot = plots.progress(overview.searches(store.database, 1)[0])
     assert [y for _, y in plot.lines["best"][::2]] == [plot.y.at(us) for us in (20, 20, 10, 5)]
-    assert [mark.kind for mark in plot.marks] == ["library", "triton", "failed", "triton", "triton"]
+    assert [mark.kind for mark in plot.marks] == ["library", "slower", "failed", "triton", "triton"]
 
 
 def test_a_winner_sits_under_the_roof_at_its_speed(store, tuned):

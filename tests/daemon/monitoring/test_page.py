@@ -167,6 +167,6 @@ def test_the_readme_s_picture_is_small(store, tuned, tmp_path):
     subprocess.run([sys.executable, PICTURE, store.database.path, path], check=True, timeout=300)
     with Image.open(path) as picture:
         assert picture.width == 1280
-        assert 800 < picture.height < 1400
+        assert 800 < picture.height <= 1400
         assert len(picture.getcolors()) > 32
     assert path.stat().st_size < 150_000

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gemmtune.core.problem import Load
-from gemmtune.db.overview import Search, Standings
+from gemmtune.db.overview import Attempt, Search, Standings
 
 LEFT, RIGHT, TOP, BOTTOM = 42, 8, 22, 36
 MAX_TICKS = 7
@@ -116,7 +116,7 @@ def progress(search: Search) -> Plot:
         Mark(
             x.at(turn),
             y.at(it.time_us or math.inf),
-            colour_of(it.candidate.family) if it.time_us else "failed",
+            _kind(it, y.high),
             f"{it.candidate.describe()}: {f'{it.time_us:,.1f} µs' if it.time_us else it.outcome}",
         )
         for turn, it in turns
@@ -127,6 +127,12 @@ def progress(search: Search) -> Plot:
     if library_us:
         lines["baseline"] = [(x.start, y.at(library_us)), (x.end, y.at(library_us))]
     return Plot(width, height, x, y, lines, marks)
+
+
+def _kind(attempt: Attempt, top_us: float) -> str:
+    if not attempt.time_us:
+        return "failed"
+    return "slower" if attempt.time_us > top_us else colour_of(attempt.candidate.family)
 
 
 def bars(load: Load) -> Sequence[float]:
