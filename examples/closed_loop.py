@@ -61,7 +61,7 @@ def daemon():
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--port", "0", "--db", f"sqlite:///{folder}/winners.db", "--share-gpu", "--json"]
         command = [sys.executable, "-m", "gemmtune", "serve", *flags]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
             try:
                 os.environ["GEMMTUNE_URL"] = url = json.loads(child.stdout.readline())["url"]
                 with httpx.Client(base_url=url, timeout=30, trust_env=False) as api:
@@ -146,9 +146,10 @@ def main():
             tuned_us, eager_us = step_us([step, moe], batches)
             error = float((step(*batches[0]) - expected).norm() / expected.norm())
     print(f"tuned:    {tuned_us:.0f} us a step, eager torch {eager_us:.0f}")
+    print(f"speed-up: {cold_us / tuned_us:.3f}x" if ON_GPU else "speed-up: only a GPU has one")
     print(
-        f"speed-up: {cold_us / tuned_us:.3f}x on {DEVICE}, after {switches} switches and no "
-        f"recompile, in {time.monotonic() - start_s:.0f} s; {error:.1e} from eager's result"
+        f"{switches} switches and no recompile in {time.monotonic() - start_s:.0f} s, "
+        f"and {error:.1e} from eager's result"
     )
     return 0 if agree and switches and error < 0.02 else 1
 

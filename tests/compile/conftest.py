@@ -21,7 +21,10 @@ def fresh_compiler(caplog, tmp_path, monkeypatch):
     torch.compiler.reset()
     counters.clear()
     table.clear()
-    with torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex):
+    with (
+        torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex),
+        torch._inductor.config.patch({"cpp.vec_isa_ok": False}),  # probing takes a minute
+    ):
         yield
     table.clear()
 

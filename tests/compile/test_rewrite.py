@@ -70,6 +70,46 @@ def test_pointwise_work_before_a_store_is_fused(graphs, name):
     assert [name for name in graphs.pointwise() if "clone" not in name] == []
 
 
+def gated(x, w, down):
+    gate, up = F.linear(x, w).chunk(2, dim=-1)
+    return F.linear(F.silu(gate) * up, down)
+
+
+def interleaved(x, w, down):
+    h = F.linear(x, w)
+    return F.linear(h[..., ::2].sigmoid() * h[..., 1::2], down)
+
+
+def normed(x, w, down):
+    heads = F.linear(x, w).unflatten(-1, (-1, 16)).float()
+    return (heads * heads.square().mean(-1, keepdim=True).rsqrt()).flatten(-2).bfloat16()
+
+
+def summed(x, w, down):
+    return F.linear(x, w).relu().unflatten(-1, (-1, 16)).float().sum(-1)
+
+
+@pytest.mark.parametrize(
+    ("function", "leading"),
+    [(gated, (24,)), (gated, (3, 8)), (interleaved, (3, 8)), (normed, (3, 8)), (summed, (24,))],
+)
+def test_gates_and_reductions_are_fused_where_a_kernel_takes_them(
+    graphs, function, leading, monkeypatch
+):
+    x, w, down = tensor(*leading, 16), tensor(64, 16), tensor(16, 32)
+    with monkeypatch.context() as patch:
+        patch.setattr(epilogues.TritonKernel, "declines", lambda *_: "not today")
+        check(function, x, w, down)
+    assert graphs.fused() == []
+    monkeypatch.setattr(epilogues, "_check_kernels", lambda site, on_gpu: None)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        torch.compiler.reset()
+        graphs.clear()
+        check(function, x, w, down)
+        assert (len(graphs.fused()), graphs.pointwise()) == (1, [])
+        check(function, x.requires_grad_(), w.requires_grad_(), down)
+
+
 def test_an_mlp_leaves_no_pointwise_kernel_in_either_direction(graphs):
     def mlp(x, up, bias, down):
         return F.linear(F.gelu(F.linear(x, up, bias)), down)
@@ -80,10 +120,10 @@ def test_an_mlp_leaves_no_pointwise_kernel_in_either_direction(graphs):
 
 
 UNFUSED = {
-    "before a reduction": lambda x, w, v: (F.linear(x, w) * 2).softmax(-1),
+    "before a reduction": lambda x, w, v: (F.linear(x, w.repeat(8, 1)) * 2).softmax(-1),
     "before an op with no rule": lambda x, w, v: torch.atan(F.linear(x, w) * 2),
     "product is read again": lambda x, w, v: ((y := F.linear(x, w)) + 1, y.cumsum(0), y.atan()),
-    "cycle": lambda x, w, v: (y := F.linear(x, w)) - y.mean(),
+    "cycle": lambda x, w, v: (y := F.linear(x, w)) - y.atan().mean(),
     "broadcast": lambda x, w, v: (
         F.linear(x, w) + v.view(2, 1, 1, -1).expand(2, 1, 1, 16).repeat(1, 1, 1, 2)
     ),

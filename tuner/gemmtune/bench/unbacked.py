@@ -68,7 +68,7 @@ class UnbackedCase(Case):
         function, arguments = _Activated().forward, operands[:3]
         calls = {
             "aten": lambda: function(*arguments),
-            # Dynamo keeps graphs by code object, and would offer one contender's to another.
+            # Dynamo remembers sizes by code object, so each contender has its own.
             "inductor": max_autotuned(lambda *tensors: function(*tensors), *arguments),
             "compiled": _rows_hidden(lambda *tensors: function(*tensors), "inductor", *arguments),
         }

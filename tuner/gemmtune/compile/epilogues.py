@@ -21,6 +21,11 @@ from gemmtune.compile.replay import Replayed, is_pointwise, replay
 from gemmtune.compile.sites import site_at
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import InputError, UnsupportedError
+from gemmtune.core.problem import Site
+from gemmtune.core.target import H100
+from gemmtune.kernels.epilogue.passes import passes_of
+from gemmtune.kernels.tl.kernel import TritonKernel
+from gemmtune.torch_compat import is_static
 from gemmtune.torch_compat_compile import (
     RESHAPES,
     has_side_effects,
@@ -29,6 +34,7 @@ from gemmtune.torch_compat_compile import (
     value_of,
 )
 
+TILE = (64, 128)  # the least that a fast kernel holds
 MAX_NODES = 64  # that follow a GEMM, and again of those that feed them
 
 _log = logging.getLogger("gemmtune")
@@ -41,6 +47,7 @@ class Fusion:
     region: frozenset[Node]
     replayed: Replayed
     results: list[Tensor]
+    shapes: dict[Node, list[Any]]  # of the nodes that are a reshaped result
     anchor: Node
 
 
@@ -96,14 +103,15 @@ class Planner:
             [capture.value for capture in replayed.captures],
         )
         results = _fake_results(*call, replayed.scalars)
+        shapes = {}
         for node, place in replayed.places.items():
-            if not _can_stand_for(results[place], value_of(node), node in replayed.shapes):
+            if not same_sizes(results[place].shape, value_of(node).shape):
+                shapes[node] = _shape_for(value_of(node), replayed.groupings.get(node, []))
+            if not _can_stand_for(results[place], value_of(node), node in shapes):
                 raise UnsupportedError(f"{node} has another dtype or layout than the op's result")
-        if replayed.text and product.value.is_cuda:
-            site, _ = site_at(*call, self._sizes)
-            if site.dtype == "float32" or not site.aligned:
-                raise UnsupportedError("fused, float32 or unaligned GEMMs are slower than cuBLAS")
-        return Fusion(region, replayed, results, anchor)
+        if replayed.text:
+            _check_kernels(site_at(*call, self._sizes)[0], product.value.is_cuda)
+        return Fusion(region, replayed, results, shapes, anchor)
 
     def _check_order(
         self, product: Product, region: frozenset[Node], replayed: Replayed, anchor: Node
@@ -154,12 +162,33 @@ def _fake_results(
         )
 
 
-def _can_stand_for(result: Tensor, value: Tensor, regrouped: bool) -> bool:
-    if not regrouped:
+def _check_kernels(site: Site, on_gpu: bool) -> None:
+    """The tracer also takes what only the library runs, or what a kernel must read back."""
+    if on_gpu and (site.dtype == "float32" or not site.aligned):
+        raise UnsupportedError("fused, float32 or unaligned GEMMs are slower than cuBLAS")
+    if reason := TritonKernel(tma=False).declines(site, H100):
+        raise UnsupportedError(f"the Triton kernel declines it: {reason}")
+    if passes_of(site.graph, TILE, site.m, site.n).rereads:
+        raise UnsupportedError("a reduction is too wide for a tile, so the product would be stored")
+
+
+def _shape_for(value: Tensor, grouping: list[Any]) -> list[Any]:
+    """Arguments of `reshape`. `grouping` has those that the graph gave for the leading axes."""
+    shape = [
+        int(size) if is_static(size) else grouping[axis] if axis < len(grouping) else -1
+        for axis, size in enumerate(value.shape)
+    ]
+    if shape.count(-1) > 1:
+        raise UnsupportedError("a result has too many sizes that the graph does not name")
+    return shape
+
+
+def _can_stand_for(result: Tensor, value: Tensor, reshaped: bool) -> bool:
+    if not reshaped:
         return same_layout(result, value)
-    sizes = [(math.prod(t.shape[:-1]), t.shape[-1]) for t in (result, value)]
+    counts = [[math.prod(tensor.shape)] for tensor in (result, value)]
     return (
-        result.dtype == value.dtype and same_sizes(*sizes) and all(map(is_dense, (result, value)))
+        result.dtype == value.dtype and same_sizes(*counts) and is_dense(result) and is_dense(value)
     )
 
 

@@ -28,7 +28,13 @@ from gemmtune.torch_compat_compile import (
 # Inductor compiles the subgraphs of these like any graph. Others are parts of a kernel template.
 _CONTROL_FLOW = ("cond", "switch", "while_loop", "scan", "map_impl", "invoke_subgraph")
 _ROLE = "gemmtune"  # in a module's meta: "root", or the op whose template it is a part of
-_SOURCES = ("compile", "kernels/epilogue", "core/epilogue.py", "runtime/library.py")
+_SOURCES = (
+    "compile",
+    "kernels/epilogue",
+    "core/epilogue.py",
+    "kernels/tl/kernel.py",
+    "runtime/library.py",
+)
 
 _log = logging.getLogger("gemmtune")
 

@@ -50,7 +50,8 @@ def read_product(node: Node, all_dynamic: bool) -> Product:
     if node.target in _BIASED:
         bias = arguments.pop(0)
     elif node.target is GROUPED_MM:
-        named = dict(zip(("offs", "bias"), arguments[2:], strict=False)) | dict(node.kwargs)
+        named: dict[str, Any] = dict(zip(("offs", "bias"), arguments[2:], strict=False))
+        named |= node.kwargs
         if named.get("bias") is not None:
             raise UnsupportedError("it is a grouped GEMM with a bias")
         offs = named.get("offs")

@@ -49,13 +49,13 @@ class Capture:
 
 @dataclass(frozen=True)
 class Replayed:
-    """`places` says which of the op's results each output is, and `shapes` how to regroup it."""
+    """`places` says which result each output is, and `groupings` how it regroups the rows."""
 
     text: str
     captures: tuple[Capture, ...]
     scalars: tuple[float, ...]
     places: dict[Node, int]
-    shapes: dict[Node, list[Any]]
+    groupings: dict[Node, list[Any]]
     inlined: frozenset[Node]
 
 
@@ -80,7 +80,7 @@ def replay(
     inlined = frozenset(node for node, _ in run.inlined)
     if text and scalars and all(abs(number) < _LARGEST for number in scalars):
         text, scalars = _with_constants(text, scalars), []
-    return Replayed(text, captures, tuple(scalars), run.places, run.shapes, inlined)
+    return Replayed(text, captures, tuple(scalars), run.places, run.groupings, inlined)
 
 
 def _with_constants(text: str, scalars: Sequence[float]) -> str:
@@ -116,8 +116,8 @@ class _Replay:
         self.inlined: dict[tuple[Node, Node | None], Any] = {}
         self.captures: dict[tuple[Node, Node | None], Capture] = {}
         self.places: dict[Node, int] = {}
-        self.shapes: dict[Node, list[Any]] = {}
-        self.refusal = ""
+        self.groupings: dict[Node, list[Any]] = {}
+        self.refusal, self._has_split = "", False
 
     def __call__(self, acc: Any) -> tuple[Any, ...]:
         try:
@@ -143,28 +143,32 @@ class _Replay:
                 results.append(value)
             self.places[node] = next(i for i, result in enumerate(results) if result is value)
             if reshape := self._regrouped[node]:
-                *leading, last = reshape.args[1]  # type: ignore[misc]
-                width = value_of(node).shape[-1]
-                self.shapes[node] = [*leading, int(width) if is_static(width) else last]
+                named: Any = reshape.args[1]
+                same = same_sizes(value_of(node).shape, value_of(reshape).shape)
+                self.groupings[node] = list(named if same else named[:-1])
         return tuple(results)
 
     def _step(self, node: Node) -> None:
         sources = [source for source in node.all_input_nodes if source in self._values]
         first, value = sources[0], value_of(node)
         regrouped = self._regrouped[first]
-        if node.target in RESHAPES and self._only_regroups(value, value_of(first)):
+        if node.target in RESHAPES and self._only_regroups(value, value_of(first), regrouped):
             self._values[node] = self._values[first]
             self._regrouped[node] = None if same_sizes(value.shape[:-1], self._leading) else node
             return
         for source in sources:
             if not same_sizes(self._axes(self._regrouped[source]), self._axes(regrouped)):
                 raise UnsupportedError(f"{op_name(node)} mixes two groupings of the rows")
-        if is_pointwise(node) and not same_sizes(value.shape[:-1], value_of(first).shape[:-1]):
+        if is_pointwise(node) and not any(
+            same_sizes(value.shape[:-1], value_of(source).shape[:-1]) for source in sources
+        ):
             raise UnsupportedError(f"{op_name(node)} broadcasts the product")
         self._values[node], self._regrouped[node] = self._apply(node, regrouped), regrouped
 
-    def _only_regroups(self, after: Tensor, before: Tensor) -> bool:
-        if self._product.form in ("ragged_n", "ragged_k") or after.dim() < 2 or before.dim() < 2:
+    def _only_regroups(self, after: Tensor, before: Tensor, regrouped: Node | None) -> bool:
+        if self._product.form in ("ragged_n", "ragged_k") or after.dim() < 2:
+            return False
+        if not same_sizes(before.shape[:-1], self._axes(regrouped)):
             return False
         rows = math.prod(after.shape[:-1]), after.shape[-1]
         return same_sizes(rows, (math.prod(self._leading), before.shape[-1]))
@@ -178,14 +182,20 @@ class _Replay:
                 return self._values[source]
             return self._outside(source, regrouped)
 
+        if not is_pointwise(node) and not is_static(self._product.value.shape[-1]):
+            raise UnsupportedError(f"{op_name(node)} would add a guard on N")
         if node.target in RESHAPES:
             return self._split_columns(node, regrouped)
-        args = list(map_arg(node.args, argument))  # type: ignore[arg-type]
-        kwargs = dict(map_arg(node.kwargs, argument))  # type: ignore[arg-type]
+        args: list[Any] = list(map_arg(node.args, argument))
+        kwargs: dict[str, Any] = dict(map_arg(node.kwargs, argument))
         kwargs.pop("memory_format", None)
         if node.target is operator.getitem:
             return args[0][args[1]]
-        if not any(hasattr(arg, "tape") for arg in args):
+        if args and isinstance(args[0], list | tuple):
+            args[0] = [
+                self._tape.record("clone", (t,)) if isinstance(t, Tensor) else t for t in args[0]
+            ]
+        elif not any(hasattr(arg, "tape") for arg in args):
             place = next(i for i, arg in enumerate(args) if isinstance(arg, Tensor))
             args[place] = self._tape.record("clone", (args[place],))  # so that it is recorded
         if node.target is CONVERT:
@@ -204,7 +214,7 @@ class _Replay:
     def _count_from_the_end(self, node: Node, args: list[Any], regrouped: Node | None) -> None:
         """Only an axis after the regrouped ones is the same axis of the product."""
         assert isinstance(node.target, OpOverload)
-        names, rank = argument_names(node.target), value_of(node.args[0]).dim()
+        names, rank = argument_names(node.target), value_of(node.all_input_nodes[0]).dim()
         place = names.index("dim") if "dim" in names else len(args)
         dims = args[place] if place < len(args) else None
         listed = [dim % rank for dim in ([dims] if isinstance(dims, int) else dims or ())]
@@ -217,9 +227,12 @@ class _Replay:
         shape, axes = value_of(node).shape, self._axes(regrouped)
         if regrouped and not same_sizes(shape[: len(axes)], axes):
             raise UnsupportedError("a reshape works across regrouped rows")
+        self._has_split = True
         wanted = (*self._leading, *shape[len(axes) :]) if regrouped else shape
-        sizes = [int(size) if is_static(size) else -1 for size in wanted]
-        return self._values[node.all_input_nodes[0]].view(*sizes)
+        rows = zip(wanted, self._leading, strict=False)
+        if not all(is_static(whole) or surely(size == whole) for size, whole in rows):
+            raise UnsupportedError("a reshape would add a guard on the rows")
+        return self._values[node.all_input_nodes[0]].view(*wanted)
 
     def _outside(self, node: Node, regrouped: Node | None) -> Any:
         """What stands for a node that is not computed from the product."""
@@ -243,6 +256,8 @@ class _Replay:
     def _fitted(self, value: Tensor, regrouped: Node | None) -> Tensor:
         if regrouped is None or value.dim() < 2:
             return value
+        if self._has_split:
+            raise UnsupportedError("a tensor meets regrouped rows and split columns")
         if all(surely(size == 1) for size in value.shape[:-1]):
             return value.new_empty(value.shape[-1:])
         if same_sizes(value.shape[:-1], self._axes(regrouped)) and is_dense(value):

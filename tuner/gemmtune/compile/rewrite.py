@@ -64,9 +64,9 @@ class _Replacement:
         for node, place in replayed.places.items():
             users = [user for user in node.users if user not in fusion.region]
             result = results[place]
-            if users and node in replayed.shapes:
+            if users and node in fusion.shapes:
                 with self._graph.inserting_before(min(users)):
-                    shape = replayed.shapes[node]
+                    shape = fusion.shapes[node]
                     result = self._add(aten.reshape.default, (result, shape), value_of(node))
             for user in users:
                 user.replace_input_with(node, result)
