@@ -87,7 +87,7 @@ def test_no_nearly_right_body_is_a_server_error(daemon, path, monkeypatch):
     """Schemathesis seldom gets past the first check of these routes."""
     monkeypatch.setattr(Launcher, "run", lambda *_: {"ok": True})
     for body in BODIES[path]:
-        assert daemon.post(path, json=body).is_success
+        assert (response := daemon.post(path, json=body)).is_success, response.text
     odd = [json.dumps(variant) for body in BODIES[path] for variant in variants(body)]
     chosen = odd if FULL else random.Random(0).sample(odd, 100)
     fresh = {"connection": "close"}  # a server error ends its connection

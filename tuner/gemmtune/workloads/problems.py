@@ -1,6 +1,5 @@
 """Problems as files and requests write them."""
 
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -15,7 +14,7 @@ from gemmtune.workloads.loads import recorded_mix, routed_load, synthetic_task
 from gemmtune.workloads.options import PlanOptions, Records, checked_records
 from gemmtune.workloads.records import records_in
 from gemmtune.workloads.sites import contiguous_site, gradient_sites
-from gemmtune.workloads.sizes import Solution, solve_sizes
+from gemmtune.workloads.sizes import Solution, clock, solve_sizes
 from gemmtune.workloads.sizes.solver import TIME_LIMIT_S
 
 MAX_PROBLEMS = 1024
@@ -61,7 +60,7 @@ class Statement:
     def solve(self, deadline: float, tokens: int | None = None) -> Solution:
         """The sizes. `tokens` states the workload, and the rows pick their value first."""
         stated = {} if tokens is None else {self.row_axis: tokens * (self.top_k or 1)}
-        left_s = deadline - time.monotonic()
+        left_s = deadline - clock.now()
         if left_s <= 0:
             raise InputError(f"solving takes over {TOTAL_TIME_LIMIT_S:g} s: give fewer problems")
         return solve_sizes(
@@ -99,7 +98,7 @@ def read_statements(document: Any) -> list[Statement]:
 
 
 def solve_statements(statements: list[Statement]) -> list[Solution]:
-    deadline = time.monotonic() + TOTAL_TIME_LIMIT_S
+    deadline = clock.now() + TOTAL_TIME_LIMIT_S
     solutions = []
     for statement in statements:
         with naming(statement.place):
@@ -118,7 +117,7 @@ def problem_tasks(statements: list[Statement], options: PlanOptions) -> list[Tas
         len(options.tokens or [None]) * sum(statement.groups for statement in statements)
         + ragged * sum(map(len, options.loads))
     )
-    deadline = time.monotonic() + TOTAL_TIME_LIMIT_S
+    deadline = clock.now() + TOTAL_TIME_LIMIT_S
     tasks: list[Task] = []
     used_tokens = False
     for statement in statements:

@@ -1,6 +1,5 @@
 """A list of sites as a source: what `GEMMTUNE_RECORD` wrote, or an exported program holds."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +12,7 @@ from gemmtune.workloads.fields import shown
 from gemmtune.workloads.loads import recorded_mix, synthetic_task
 from gemmtune.workloads.options import PlanOptions
 from gemmtune.workloads.problems import MAX_TOTAL_GROUPS, TOTAL_TIME_LIMIT_S
-from gemmtune.workloads.sizes import solve_sizes
+from gemmtune.workloads.sizes import clock, solve_sizes
 
 MIX = 3  # every load in a mix multiplies the tuning time
 
@@ -27,7 +26,7 @@ def site_tasks(document: dict[str, Any], options: PlanOptions) -> list[Task]:
     seen = _observations(document)
     _check_options(options, seen, document.get("backward") is True)
     tasks = list(_observed_tasks(seen))
-    deadline = time.monotonic() + TOTAL_TIME_LIMIT_S
+    deadline = clock.now() + TOTAL_TIME_LIMIT_S
     for it in seen:
         for rows in _row_counts(it.solved, options.tokens, deadline) if it.solved else ():
             tasks.append(_unseen_task(it.site, rows, options))
@@ -91,7 +90,7 @@ def _row_counts(solved: Solved, tokens: tuple[int, ...], deadline: float) -> lis
             solved.hints,
             solved.constraints,
             workload={"rows": count},
-            time_limit_s=deadline - time.monotonic(),
+            time_limit_s=deadline - clock.now(),
         ).sizes["rows"]
         for count in tokens
     ]

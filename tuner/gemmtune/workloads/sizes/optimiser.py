@@ -6,7 +6,6 @@ overflow, are checked afterwards and branched on here.
 """
 
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from gemmtune.core.errors import UnsupportedError
 from gemmtune.core.problem import MAX_SIZE
+from gemmtune.workloads.sizes import clock
 from gemmtune.workloads.sizes.program import Choice, Linear, Program, Rows, holds
 from gemmtune.workloads.sizes.quiet import native_output_dropped
 
@@ -65,7 +65,7 @@ def _branches(program: Program, choice: Choice, point: Point) -> list[Program]:
 
 
 def _relaxed_optimum(program: Program, objective: Linear, deadline: float) -> Point | None:
-    if time.monotonic() > deadline:
+    if clock.now() > deadline:
         raise _out_of_time()
     encoded = _with_big_m(program) if program.choices else program
     ranges = _ranges(encoded.rows)
@@ -171,8 +171,9 @@ def _milp(
     width: int, ranges: dict[_Terms, _Range], objective: Linear, deadline: float
 ) -> Point | None:
     # Importing these takes longer than planning a whole model.
-    from scipy.optimize import Bounds, LinearConstraint, milp
-    from scipy.sparse import coo_matrix
+    with clock.stopped():
+        from scipy.optimize import Bounds, LinearConstraint, milp
+        from scipy.sparse import coo_matrix
 
     entries = [(c, row, variable) for row, terms in enumerate(ranges) for variable, c in terms]
     values, rows, columns = zip(*entries, strict=True)
@@ -187,7 +188,7 @@ def _milp(
     # Presolve gets a few programs in a hundred wrong. It is the last resort, since
     # branching alone never finds that, say, an unbounded number is not both odd and even.
     for effort in ({"presolve": False, "node_limit": _PLAIN_NODES}, {"presolve": True}):
-        left_s = max(deadline - time.monotonic(), 0.01)
+        left_s = max(deadline - clock.now(), 0.01)
         with native_output_dropped():
             result = milp(
                 costs,
@@ -202,7 +203,7 @@ def _milp(
             point = [round(value) for value in result.x]
             if all(low <= Linear(terms).at(point) <= high for terms, (low, high) in ranges.items()):
                 return point
-        if time.monotonic() > deadline:
+        if clock.now() > deadline:
             raise _out_of_time()
     raise _out_of_time() if result.status == _OUT_OF_TIME else _too_large()
 

@@ -1,11 +1,11 @@
 """Decides each dimension from the best evidence there is, and checks the result."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.workloads.fields import shown, whole
+from gemmtune.workloads.sizes import clock
 from gemmtune.workloads.sizes.expressions import Expr, evaluate, parse_condition, parse_size
 from gemmtune.workloads.sizes.optimiser import TooHardError, minimise
 from gemmtune.workloads.sizes.picker import Picker
@@ -60,7 +60,7 @@ def solve_sizes(
     the size in `workload`, or else takes its upper bound, or else `DEFAULT_SIZE`. The keys of
     `observed` and `workload` are names of dimensions, or expressions.
     """
-    deadline = time.monotonic() + time_limit_s
+    deadline = clock.now() + time_limit_s
     hints = {
         name: whole(v, f"hint {shown(name)}", 0, MAX_HINT) for name, v in (hints or {}).items()
     }

@@ -2,11 +2,11 @@
 
 import contextlib
 import re
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.workloads.fields import shown
+from gemmtune.workloads.sizes import clock
 from gemmtune.workloads.sizes.expressions import Expr
 from gemmtune.workloads.sizes.optimiser import minimise
 from gemmtune.workloads.sizes.program import Builder, Linear
@@ -66,10 +66,10 @@ def natural_order(name: str) -> list[tuple[int, str]]:
 
 def clash(constraints: Mapping[str, Expr], hints: Mapping[str, int], deadline: float) -> InputError:
     """The error for unsatisfiable constraints. Given time, it names a set with none to spare."""
-    deadline = min(deadline, time.monotonic() + _NARROWING_S)
+    deadline = min(deadline, clock.now() + _NARROWING_S)
 
     def contradictory(texts: list[str]) -> bool:
-        if time.monotonic() > deadline:
+        if clock.now() > deadline:
             return False
         try:
             return not System({t: constraints[t] for t in texts}, hints).is_satisfiable(deadline)
