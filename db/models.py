@@ -158,7 +158,8 @@ jobs = Table(
 )
 
 # A task belongs to `worker` until `lease_until`. Only a miss has a `miss_key`, whose uniqueness is
-# what queues it once. `worth` is the microseconds of GPU time that it should save in each second.
+# what queues it once. `worth` is the microseconds of GPU time that it should save in each second
+# or, in a job that was asked for, that one call takes.
 tasks = Table(
     "tasks",
     metadata,

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Connection, func, or_, select
+from sqlalchemy import ColumnElement, Connection, case, func, or_, select
 
 from gemmtune.core.errors import QueueFullError
 from gemmtune.core.keys import content_key
@@ -30,6 +30,7 @@ IDLE = -MAX_PRIORITY - 1
 Origin = Literal["request", "local", "lookup", "traffic", "upgrade", "recheck"]
 
 _unfinished = tasks.c.state.in_(UNFINISHED)
+_asked_for = jobs.c.origin.in_(("request", "local"))
 _NOT_HELD = {"worker": None, "lease_until": None}
 
 
@@ -44,6 +45,7 @@ class NewJob:
     budget_s: float
     shrunk: bool = False
     priority: int = 0
+    weights: tuple[float, ...] = ()  # each task's time in the work that they are part of
 
 
 @dataclass(frozen=True)
@@ -255,7 +257,7 @@ def insert(
     }
     job_id: int = connection.execute(jobs.insert().returning(jobs.c.id), values).scalar_one()
     held = lease(reserve_for) if reserve_for else _NOT_HELD
-    for task, worth in zip(job.tasks, worths or [0.0] * len(job.tasks), strict=True):
+    for task, worth in zip(job.tasks, worths or job.weights or [0.0] * len(job.tasks), strict=True):
         blind = job.origin == "traffic" and task.loads[0].origin != "observed"
         miss_key = _miss_key(task.problem, job.target) if blind or job.origin == "lookup" else None
         _insert_task(connection, task, job_id=job_id, miss_key=miss_key, worth=worth, **held)
@@ -302,7 +304,8 @@ def _available(worker: str, device: Device, reserved: bool) -> rows.AnySelect:
         .select_from(tasks.join(jobs).join(targets))
         .where(free, targets.c.device_key == content_key(device))
         .order_by(tasks.c.attempts >= SUSPECT_ATTEMPTS, jobs.c.priority.desc())
-        .order_by(tasks.c.state == "queued", tasks.c.worth.desc(), tasks.c.id)
+        .order_by(tasks.c.state == "queued", case((_asked_for, 0.0), else_=tasks.c.worth).desc())
+        .order_by(tasks.c.id)
     )
 
 
@@ -316,14 +319,19 @@ def _take(connection: Connection, row: rows.AnyRow, worker: str) -> Claim | None
         _update(connection, this, **_ending("failed", error))
         return None
     _update(connection, this, state="running", attempts=row.attempts + 1, **lease(worker))
-    spent_s, left, total = connection.execute(
-        select(func.sum(tasks.c.spent_s), func.count().filter(_unfinished), func.count()).where(
-            tasks.c.job_id == row.job_id
-        )
-    ).one()
-    share_s = max(row.budget_s - spent_s, 0.0) / left
+    worth = func.sum(tasks.c.worth)
+    sums = select(func.sum(tasks.c.spent_s), func.count().filter(_unfinished), func.count())
+    sums = sums.add_columns(worth.filter(_unfinished), worth).where(tasks.c.job_id == row.job_id)
+    spent_s, left, total, worth_left, whole_worth = connection.execute(sums).one()
+
+    def portion(count: int, their_worth: float) -> float:
+        """Half goes by weight, and half equally, so that no problem goes without."""
+        return count / total + (their_worth / whole_worth if whole_worth else count / total)
+
+    own = portion(1, row.worth)
+    share_s = max(row.budget_s - spent_s, 0.0) * (own / portion(left, worth_left))
     if row.origin not in ("request", "local"):  # nobody asked for the whole budget to be spent
-        share_s = min(share_s, row.budget_s / total)
+        share_s = min(share_s, row.budget_s * own / 2)
     return Claim(row.id, row.job_id, worker, task, share_s, row.spent_s, row.trial_count)
 
 

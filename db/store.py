@@ -17,6 +17,8 @@ from gemmtune.db import blocks, clock, lookup, models, rows, schema, traffic
 from gemmtune.db.database import Database
 from gemmtune.db.recall import Recall
 
+RECENT_WINNERS = 256
+
 
 class Store:
     """The record of tuning, safe to share between threads. Each write is one transaction."""
@@ -124,6 +126,12 @@ class Store:
         statement = rows.select_winners().where(current).order_by(winners.c.bucket)
         with self.database.read() as connection:
             return rows.read_all(connection.execute(statement), rows.winner_of)
+
+    def recent_winners(self) -> list[Winner]:
+        """The latest winners promoted, of any problem and target, the latest first."""
+        latest = rows.select_winners().where(clock.served()).order_by(models.winners.c.id.desc())
+        with self.database.read() as connection:
+            return rows.read_all(connection.execute(latest.limit(RECENT_WINNERS)), rows.winner_of)
 
     def lookup(
         self, request: LookupRequest, *, validated: bool = False, recall: Recall | None = None

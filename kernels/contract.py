@@ -5,7 +5,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gemmtune.core.problem import Load, Site
@@ -86,6 +88,12 @@ class Kernel(abc.ABC):
     @abc.abstractmethod
     def cost_us(self, site: Site, load: Load, config: Config, device: Device) -> float:
         """A predicted time, good for ranking."""
+
+    def costs_us(
+        self, site: Site, loads: Sequence[Load], configs: Sequence[Config], device: Device
+    ) -> NDArray[np.float64]:
+        """`cost_us` by load, then by config."""
+        return np.array([[self.cost_us(site, load, c, device) for c in configs] for load in loads])
 
     @abc.abstractmethod
     def default(self, site: Site, rows: int, device: Device) -> Config:

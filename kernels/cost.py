@@ -1,98 +1,301 @@
-"""Predicts the time of a tiled GEMM on Hopper, well enough to rank configs.
+"""Predicts the time of tiled GEMMs on Hopper, many configs at once, well enough to rank them.
 
-The tensor cores, L2 and device memory each set a least time. They overlap, but not perfectly, so
-the three combine as a norm that lies a little above their maximum.
+The tensor cores, L2, device memory and the card's power each set a least time. They overlap, but
+not perfectly, so they combine as a norm that lies a little above their maximum.
 """
 
 import functools
-import math
-from dataclasses import dataclass
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gemmtune.core.dtypes import ITEM_BYTES
-from gemmtune.core.problem import Load, Site, least_bytes
-from gemmtune.core.target import Device
+from gemmtune.core.problem import Load, Site, flops, least_bytes
+from gemmtune.core.target import H100, Device
+from gemmtune.kernels.source import read_data
 
-SM_FLOPS_PER_US = 6.2e6
-SM_L2_BYTES_PER_US = 5.5e4
-MEMORY_LATENCY_US = 1.0
-STORED_ELEMENTS_PER_US = 5e4  # for one multiprocessor, with no epilogue
-ELEMENT_OPS_PER_US = 1.5e5
-LAUNCH_US = 4.0
-NORM = 4
+Vector = NDArray[np.float64]
 
-
-@dataclass(frozen=True)
-class Tiling:
-    """How a kernel covers the product, in terms that every family shares."""
-
-    block_m: int
-    block_n: int
-    block_k: int
-    stages: int
-    mma_width: int  # WGMMA's N
-    exposed: float  # the share of the epilogue during which the tensor cores idle
-    gap_us: float  # between a block's tiles
-    efficiency: float = 1.0  # of the mainloop
-    row_step: int = 0  # rows are computed in multiples of this; by default, of `block_m`
-    k_step: int = 0  # likewise
-    cluster_m: int = 1
-    cluster_n: int = 1
-    resident: int = 1  # blocks on a multiprocessor
-    split_k: int = 1
-    balanced: bool = False  # whether tiles go to whichever block is free
+# The most that any kernel has been seen to reach, or a little more: flops, then bytes, in 1 us.
+_PEAKS = {H100.name: (8.2e8, 3.15e6)}
+_LEAST_LAUNCH_US = 3.0
+_H200_BANDWIDTH = 1.43  # as a multiple of the H100's
 
 
-@functools.lru_cache(maxsize=4096)
-def _steps(load: Load, step: int, least: int = 0) -> int:
-    """How many steps of this size cover every group."""
-    return int(np.maximum(-(-np.array(load.sizes) // step), least).sum())
+class Rates(NamedTuple):
+    """The model's constants. These are guesses, from which `gemmtune search fit` starts."""
+
+    launch_us: float = 4.0
+    reset_us: float = 2.0  # of a counter of tiles
+    finish_us: float = 4.0  # the second kernel of a split K
+    norm: float = 4.0
+    mixed_norm: float = 0.2  # how much better memory and arithmetic overlap among mixed groups
+    # A multiprocessor.
+    flops_per_us: float = 6.6e6
+    issue_columns: float = 10.0  # each WGMMA takes as long as this many more columns would
+    unspecialised: float = 0.05  # the mainloop's loss where the same warps also load
+    pointer_loads: float = 0.15  # and its further loss with no TMA
+    step_us: float = 0.02  # for each `block_k`, where the same warps also load
+    tile_us: float = 0.1
+    sorting_us: float = 0.3  # more, where the groups are visited by size
+    refill_us: float = 1.5  # where a tile's loads begin only after the last one's stores
+    stored_per_us: float = 5e4  # elements
+    plain_stores: float = 1.0  # how much longer they take with no TMA
+    stalled_stores: float = 0.5  # and where the same warps also load
+    ops_per_us: float = 1.5e5  # of an epilogue
+    captured_per_us: float = 2e4  # elements of a whole captured tensor
+    pingpong_exposed: float = 0.1  # the share of the epilogue during which the tensor cores idle
+    resident_exposed: float = 0.4
+    spilling: float = 1.0
+    # Balance, in tiles that the last multiprocessor runs on for.
+    balanced_tail: float = 0.4
+    dealt_tail: float = 0.3
+    solo_tail: float = 0.1
+    # Memory.
+    l2_bytes_per_us: float = 5.5e4  # for one multiprocessor
+    multicast: float = 0.1  # what a block pays for a byte that its peer fetches
+    absent_rows: float = 1.0  # a byte past a group's end that TMA fills with zeros, in real ones
+    absent_tiles: float = 4.0  # likewise past the end of a tensor
+    absent_multicast: float = 2.0  # how much more either costs in a cluster
+    latency_us: float = 0.6
+    pointer_latency: float = 0.3  # how much more with no TMA
+    bytes_per_us: float = 3.1e6
+    written: float = 1.1  # a written byte, in read ones
+    l2_bytes: float = 3e7
+    stray_misses: float = 0.03  # of the bytes that should have been found in L2
+    drift_misses: float = 0.1  # more, where uneven tiles are dealt out in turn
+    unspecialised_drift_misses: float = 0.05
+    streamed_misses: float = 0.2  # of streamed bytes that are needed again
+    streamed_relief: float = 1.0  # how much rarer other misses then are
+    streamed_out_relief: float = 0.3
+    streamed_loss: float = 0.02  # of bandwidth
+    dirty_bytes: float = 1e7  # that unstreamed reads push out of L2
+    # Power, as the work that the card's whole allowance does in 1 us.
+    powered_flops: float = 1.2e9
+    powered_l2_bytes: float = 3e7
+    powered_bytes: float = 8e6
+    powered_columns: float = 30.0  # reading WGMMA's tall operand costs as much as this many
+
+
+RATES = Rates(**json.loads(read_data("rates.json")))
+
+
+class Tiling(NamedTuple):
+    """How a kernel covers the product. Each field is a number or, once stacked, a vector."""
+
+    block_m: Any
+    block_n: Any
+    block_k: Any
+    stages: Any
+    mma_width: Any  # WGMMA's N
+    band: Any
+    balanced: Any  # tiles go to whichever block is free
+    specialised: Any = False  # some warps only load
+    pingpong: Any = False
+    prefetches: Any = True  # a tile's loads overlap the last one's epilogue
+    tma_load: Any = True
+    tma_store: Any = True
+    spills: Any = False
+    row_step: Any = 0  # rows are computed in multiples of this; by default, of `block_m`
+    k_step: Any = 0  # likewise
+    cluster_m: Any = 1
+    cluster_n: Any = 1
+    resident: Any = 1  # blocks on a multiprocessor
+    split_k: Any = 1
+    mix: Any = 1  # groups whose tiles take turns
+    stream_b: Any = False
+    stream_out: Any = False
+    counter: Any = False
+    sorts: Any = False
+
+
+def stacked(tilings: Sequence[Tiling]) -> Tiling:
+    return Tiling(*np.array(tilings, np.float64).reshape(-1, len(Tiling._fields)).T.copy())
+
+
+def floor_us(site: Site, load: Load, device: Device) -> float:
+    """A time that nothing beats, or 0 on a device that has not been measured."""
+    if device.name not in _PEAKS:
+        return 0.0
+    flops_per_us, bytes_per_us = _PEAKS[device.name]
+    m, n, _ = site.sizes(load.live_rows)
+    unwritten_bytes = min(_batch(site) * m * n * 2, 3e7)  # still in L2 at the end
+    memory_us = (_least_bytes(site, load) - unwritten_bytes) / bytes_per_us
+    return _LEAST_LAUNCH_US + max(flops(site, load) / flops_per_us, memory_us)
+
+
+class _Cover(NamedTuple):
+    """The work that a tiling really does, with its padding."""
+
+    tiles_m: Vector
+    tiles_n: Vector
+    tiles: Vector
+    rows: Vector
+    columns: Vector
+    depth: Vector  # summed over a batch, or over ragged groups
+    a_bytes: Vector  # that reach shared memory
+    b_bytes: Vector
+    past_group_bytes: Vector  # that are filled with zeros
+    past_end_bytes: Vector
+
+
+def predict_us(site: Site, load: Load, t: Tiling, device: Device, r: Rates = RATES) -> Vector:
+    """The time of each of some stacked tilings."""
+    c = _cover(site, load, t)
+    width = np.minimum(t.mma_width, np.where(t.row_step > 0, c.rows / c.tiles_m, np.inf))
+    work = 2 * c.rows * c.columns * c.depth
+    core_us = _core_us(site, t, c, work, width, r)
+
+    l2_bytes = c.a_bytes / t.cluster_n + c.b_bytes / t.cluster_m
+    fed_bytes = c.a_bytes + c.b_bytes
+    absent_bytes = r.absent_rows * c.past_group_bytes + r.absent_tiles * c.past_end_bytes
+    absent_bytes *= 1 + r.absent_multicast * (t.cluster_m * t.cluster_n > 1)
+    feed_us = (l2_bytes + r.multicast * (fed_bytes - l2_bytes) + absent_bytes) / r.l2_bytes_per_us
+    steps = c.tiles_m * c.tiles_n * c.depth / t.block_k
+    resident = np.clip(c.tiles / device.sms, 1, t.resident)
+    waiting_us = steps * r.latency_us / ((t.stages - 1) * resident)
+    waiting_us *= 1 + r.pointer_latency * (1 - t.tma_load)
+
+    uneven = (t.row_step > 0) * site.ragged + (site.form == "ragged_k") > 0
+    moved_bytes = _moved_bytes(site, load, t, c, l2_bytes, uneven, device, r)
+    bandwidth = r.bytes_per_us * (_H200_BANDWIDTH if "H200" in device.name else 1)
+    power_us = work * (1 + r.powered_columns / width) / r.powered_flops
+    power_us += l2_bytes / r.powered_l2_bytes + moved_bytes / r.powered_bytes
+
+    # The last wave leaves multiprocessors idle, and so do uneven tiles that are dealt out in turn.
+    waves = c.tiles / device.sms
+    tail = r.balanced_tail + (1 - t.balanced) * (1 - t.sorts) * r.dealt_tail * waves**0.25
+    spread = np.where(uneven & (waves > 1), waves + tail, np.ceil(waves)) / c.tiles
+    bounds = [us * spread for us in (core_us, feed_us, waiting_us)]
+    bounds += [moved_bytes / bandwidth, power_us * H100.sms / device.sms]
+    norm = 1 + r.norm * (1 + r.mixed_norm * np.log(t.mix))
+    most_us = functools.reduce(np.maximum, bounds)
+    busy_us = most_us * sum((us / most_us) ** norm for us in bounds) ** (1 / norm)
+    solo_us = r.solo_tail * (feed_us + waiting_us) / c.tiles
+    launches_us = r.launch_us + r.reset_us * t.counter + r.finish_us * (t.split_k > 1)
+    return launches_us + busy_us + solo_us
+
+
+def _batch(site: Site) -> int:
+    return site.groups if site.form in ("batched", "ragged_k") else 1
+
+
+def _cover(site: Site, load: Load, t: Tiling) -> _Cover:
+    m, n, k = site.sizes(load.live_rows)
+
+    def covered(axis: str, size: int, steps: Vector) -> Vector:
+        if site.form != f"ragged_{axis}":
+            return steps * np.ceil(size / steps)
+        distinct, places = np.unique(steps, return_inverse=True)
+        return np.array([_padded(load, int(step)) for step in distinct], np.float64)[places]
+
+    tiles_m = covered("m", m, t.block_m * t.cluster_m) / t.block_m
+    tiles_n = covered("n", n, t.block_n * t.cluster_n) / t.block_n
+    rows = covered("m", m, np.where(t.row_step > 0, t.row_step, t.block_m * t.cluster_m))
+    depth = covered("k", k, np.where(t.k_step > 0, t.k_step, t.block_k * t.split_k))
+    depth *= 1 if site.ragged else _batch(site)
+    columns, line_bytes = tiles_n * t.block_n, depth * ITEM_BYTES[site.dtype]
+    tiles = _batch(site) * tiles_m * tiles_n * t.split_k
+    a_bytes = np.where(t.specialised, m, rows) * tiles_n * line_bytes
+    b_bytes = n * tiles_m * line_bytes
+    # The other kernels read on into the next group.
+    past_group = (
+        t.specialised * (t.row_step == 0) * (site.form == "ragged_m") * (rows - m) * tiles_n
+    )
+    past_end = (columns - n) * tiles_m + (site.form != "ragged_m") * (rows - m) * tiles_n
+    absent = past_group * line_bytes, past_end * t.tma_load * line_bytes
+    return _Cover(tiles_m, tiles_n, tiles, rows, columns, depth, a_bytes, b_bytes, *absent)
+
+
+def _core_us(site: Site, t: Tiling, c: _Cover, work: Vector, width: Vector, r: Rates) -> Vector:
+    """Of all multiprocessors together."""
+    # Shared memory must feed each WGMMA its 64 rows and its width, which a narrow one cannot hide.
+    feeding = np.maximum(1 + r.issue_columns / width, 0.5 + 32 / width)
+    loss = 1 + r.unspecialised * (1 - t.specialised) + r.pointer_loads * (1 - t.tma_load)
+    steps = c.tiles_m * c.tiles_n * c.depth / t.block_k
+    mma_us = work * feeding * loss / r.flops_per_us + steps * r.step_us * (1 - t.specialised)
+
+    graph = site.graph
+    slowness = 1 + r.plain_stores * (1 - t.tma_store) + r.stalled_stores * (1 - t.specialised)
+    element_us = slowness * len(graph.outputs) / r.stored_per_us
+    element_us += (len(graph.nodes) - 1) / r.ops_per_us
+    element_us += sum(capture.extent == "full" for capture in graph.captures) / r.captured_per_us
+    epilogue_us = _batch(site) * c.rows * c.columns * t.split_k * element_us
+    exposed = np.where(t.resident > 1, r.resident_exposed, 1.0)
+    gaps_us = c.tiles * (
+        r.tile_us + r.sorting_us * t.sorts + r.refill_us * (1 - t.prefetches) * exposed
+    )
+    exposed = np.where(t.pingpong, r.pingpong_exposed, exposed)
+    busy_us = np.maximum(mma_us + exposed * epilogue_us, epilogue_us)
+    return (busy_us + gaps_us) * (1 + r.spilling * t.spills)
+
+
+def _moved_bytes(
+    site: Site,
+    load: Load,
+    t: Tiling,
+    c: _Cover,
+    l2_bytes: Vector,
+    uneven: Vector,
+    device: Device,
+    r: Rates,
+) -> Vector:
+    """To and from device memory: each tensor once, and again wherever L2 has lost it."""
+    item, least = ITEM_BYTES[site.dtype], _least_bytes(site, load)
+    m, n, k = site.sizes(load.live_rows)
+    out_bytes = _batch(site) * m * n * item * len(site.graph.outputs)
+    a_once = m * k * item * (site.groups if site.form == "batched" else 1)
+    b_once = max(min(least - out_bytes - a_once, n * k * item * site.groups), 1)
+    partial_bytes = np.where(t.split_k > 1, 4 * _batch(site) * m * n * t.split_k, 0)
+
+    # The blocks in flight cover a patch of a typical group's output.
+    m, n, k = site.sizes(_typical_rows(load))
+    tiles_m, tiles_n = np.ceil(m / t.block_m), np.ceil(n / t.block_n)
+    blocks = device.sms * t.resident / t.mix
+    across = np.clip(blocks / np.minimum(t.band * t.cluster_m, tiles_m), 1, tiles_n)
+    down = np.clip(blocks / across, 1, tiles_m)
+    line_bytes = k * item * t.mix
+    a_patch = down * t.block_m * line_bytes
+    out_patch = device.sms * t.block_m * t.block_n * item * (1 - t.stream_out)
+
+    def lost(passing_bytes: Vector) -> Vector:
+        return 1 / (1 + (r.l2_bytes / passing_bytes) ** 2)
+
+    kept = 1 / (1 + t.stream_b * (r.streamed_relief + r.streamed_out_relief * t.stream_out))
+    a_lost = lost(a_patch + kept * across * t.block_n * line_bytes + out_patch)
+    b_lost = lost(a_patch + n * line_bytes + out_patch * tiles_n / across)
+    again = a_once * (tiles_n / across - 1) * a_lost + b_once * (tiles_m / down - 1) * b_lost
+
+    a_shared = np.maximum(c.a_bytes / t.cluster_n - a_once, 0)
+    b_shared = np.maximum(c.b_bytes / t.cluster_m - b_once, 0)
+    drift = np.where(t.specialised, r.drift_misses, r.unspecialised_drift_misses)
+    stray = r.stray_misses + drift * uneven * (1 - t.balanced)
+    again += stray * (a_shared + b_shared) * kept * lost(a_patch + n * line_bytes + r.l2_bytes)
+    again += (
+        t.stream_b
+        * r.streamed_misses
+        * b_shared
+        * lost(a_patch + across * t.block_n * line_bytes + out_patch)
+    )
+    unstreamed = least - t.stream_b * b_once - t.stream_out * out_bytes
+    dirty = r.dirty_bytes * lost(unstreamed + 1.0)
+    streamed = r.streamed_loss * t.stream_b * b_once
+    return least + (r.written - 1) * out_bytes + partial_bytes + again + dirty + streamed
 
 
 _least_bytes = functools.lru_cache(maxsize=256)(least_bytes)
 
 
-def memory_bytes_per_us(device: Device) -> float:
-    return 4.3e6 if "H200" in device.name else 3.0e6
+@functools.lru_cache(maxsize=4096)
+def _padded(load: Load, step: int) -> int:
+    """The rows of all groups, each rounded up to this step."""
+    return int(step * (-(-np.array(load.sizes) // step)).sum())
 
 
-def predict_us(site: Site, load: Load, t: Tiling, device: Device) -> float:
-    m, n, k = site.sizes(load.live_rows)
-    batch = site.groups if site.form in ("batched", "ragged_k") else 1
-
-    def covered(axis: str, size: int, step: int) -> int:
-        return step * (_steps(load, step) if site.form == f"ragged_{axis}" else -(-size // step))
-
-    tiles_m = covered("m", m, t.block_m * t.cluster_m) // t.block_m
-    tiles_n = covered("n", n, t.block_n * t.cluster_n) // t.block_n
-    tiles = batch * tiles_m * tiles_n * t.split_k
-    rows = covered("m", m, t.row_step) if t.row_step else tiles_m * t.block_m
-    depth = covered("k", k, t.k_step or t.block_k) * (1 if site.ragged else batch)
-    columns = tiles_n * t.block_n
-
-    # Shared memory must feed each WGMMA its 64 rows and its width, which a narrow one cannot hide.
-    width = min(t.mma_width, rows / tiles_m) if t.row_step else t.mma_width
-    feeding = max(0.96 + 10 / width, 0.5 + 32 / width)
-    mma_us = 2 * rows * columns * depth * feeding / t.efficiency / SM_FLOPS_PER_US
-    per_element_us = 1 / STORED_ELEMENTS_PER_US + (len(site.graph.nodes) - 1) / ELEMENT_OPS_PER_US
-    epilogue_us = batch * rows * columns * t.split_k * per_element_us
-    core_us = max(mma_us + t.exposed * epilogue_us, epilogue_us) + tiles * t.gap_us / t.resident
-    lines = min(rows, m) * tiles_n / t.cluster_n + columns * tiles_m / t.cluster_m
-    l2_us = lines * depth * ITEM_BYTES[site.dtype] / SM_L2_BYTES_PER_US
-
-    # The last wave leaves multiprocessors idle, and so do uneven tiles that are dealt out in turn.
-    waves = tiles / device.sms
-    uneven = bool(t.row_step and site.ragged) or site.form == "ragged_k"
-    if uneven and waves > 1:
-        spread = 1 + (0.4 if t.balanced else 0.6 + 0.1 * math.sqrt(waves)) / waves
-    else:
-        spread = math.ceil(waves) / waves
-    in_flight = min(tiles, device.sms * t.resident) * (t.stages - 1) * t.block_k * t.block_n * 2
-    bandwidth = 1 / math.hypot(1 / memory_bytes_per_us(device), MEMORY_LATENCY_US / 2 / in_flight)
-    partial_bytes = 8 * batch * m * n * t.split_k if t.split_k > 1 else 0
-    memory_us = (_least_bytes(site, load) + partial_bytes) / bandwidth
-
-    bounds = (core_us * spread / device.sms, l2_us * spread / device.sms, memory_us)
-    launches = 1 + 0.5 * (t.split_k > 1) + 0.4 * (t.balanced and t.resident == 1)
-    return launches * LAUNCH_US + sum(bound**NORM for bound in bounds) ** (1 / NORM)
+@functools.lru_cache(maxsize=256)
+def _typical_rows(load: Load) -> int:
+    """The size of the group that a row is in, on average."""
+    return sum(size * size for size in load.sizes) // max(load.live_rows, 1) or load.rows

@@ -10,6 +10,8 @@ from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import CPU, Device, Target
 from gemmtune.kernels.contract import Kernel
+from gemmtune.kernels.defaults import default_of
+from gemmtune.kernels.tiled import TiledKernel
 
 
 @functools.cache
@@ -57,7 +59,11 @@ def default_candidate(
     for kernel in kernels:
         reason = kernel.declines(site, device)
         if reason is None:
-            return Candidate(kernel.name, kernel.default(site, rows, device))
+            if not isinstance(kernel, TiledKernel):
+                return Candidate(kernel.name, kernel.default(site, rows, device))
+            # The first family only: a job would wait seconds for the CuTe DSL to import.
+            kin = (k for k in kernels if k.family == kernel.family and not k.declines(site, device))
+            return default_of(tuple(kin), site, rows, device)
         reasons.append(f"{kernel.name}: {reason}")
     why = "; ".join(reasons) or f"the {family} family is not installed"
     raise UnsupportedError(f"no kernel takes {site.describe(rows)} ({why})")

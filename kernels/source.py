@@ -6,6 +6,12 @@ import importlib.metadata
 import importlib.resources
 
 
+def read_data(path: str) -> str:
+    """A file that is named relative to this package."""
+    root = importlib.resources.files("gemmtune.kernels.tl")
+    return root.joinpath("..", path).read_text(encoding="utf-8")
+
+
 @functools.cache
 def source_digest(*paths: str) -> str:
     """A digest of source files, named relative to this package. Line endings do not count."""

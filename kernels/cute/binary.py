@@ -1,6 +1,9 @@
 """Compiles a variant with no GPU, and loads it as a TVM-FFI function."""
 
 import functools
+import importlib
+import os
+import sys
 import tempfile
 import threading
 from collections.abc import Callable
@@ -25,10 +28,25 @@ _DSL_LOCK = threading.Lock()  # the DSL is not thread-safe
 _load_failures: list[str] = []
 
 
+def _keep_off_the_driver() -> None:
+    """In a process that only compiles. The DSL would import JAX, and ask the driver for a GPU."""
+    if "cutlass" not in sys.modules:
+        os.environ.setdefault("CUTE_DSL_ARCH", "sm_90a")
+        known = "jax" in sys.modules
+        sys.modules.setdefault("jax", None)  # type: ignore[arg-type]
+        try:
+            importlib.import_module("cutlass")
+        finally:
+            if not known:
+                del sys.modules["jax"]
+
+
 def compile_to_files(v: Variant, folder: Path, symbol: str) -> tuple[bytes, bytes]:
     """The host object, and the cubin inside it."""
     with _DSL_LOCK:
         try:
+            if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+                _keep_off_the_driver()
             from gemmtune.kernels.cute.device.host import compile_variant
 
             compiled = compile_variant(v, f"--keep-cubin --keep-ptx --dump-dir {folder}")

@@ -2,22 +2,23 @@
 
 from collections.abc import Hashable
 
-from gemmtune.core.problem import Load, Site
+from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
-from gemmtune.kernels.contract import Kernel, Launch, Resources
-from gemmtune.kernels.cost import predict_us
+from gemmtune.kernels.contract import Launch, Resources
+from gemmtune.kernels.cost import Tiling
 from gemmtune.kernels.cute import binary, cost, space
 from gemmtune.kernels.cute.launch import Gemm
 from gemmtune.kernels.cute.variant import variant_for
 from gemmtune.kernels.source import source_digest
+from gemmtune.kernels.tiled import TiledKernel
 
 MAX_OUTPUTS = 2
 _SIXTEEN_BITS = ("bfloat16", "float16")
 _INEXACT = {"sin", "cos"}  # the hardware's are good only near zero
 
 
-class CuteKernel(Kernel):
+class CuteKernel(TiledKernel):
     name = "cute.hopper"
 
     def versions(self) -> dict[str, str]:
@@ -49,11 +50,8 @@ class CuteKernel(Kernel):
     def space(self, site: Site, device: Device) -> list[Config]:
         return space.space(site)
 
-    def cost_us(self, site: Site, load: Load, config: Config, device: Device) -> float:
-        return predict_us(site, load, cost.tiling(site, config), device)
-
-    def default(self, site: Site, rows: int, device: Device) -> Config:
-        return space.default(site, rows)
+    def tiling(self, site: Site, config: Config, device: Device) -> Tiling:
+        return cost.tiling(site, config)
 
     def binary_key(self, site: Site, config: Config, device: Device) -> Hashable:
         return variant_for(site, config)

@@ -1,4 +1,4 @@
-"""The configs of the CuTe kernel, and the default among them.
+"""The configs of the CuTe kernel.
 
 `band`, `mix`, `dynamic` and `streaming` are run-time arguments and cost no compile.
 """
@@ -88,13 +88,3 @@ def space(site: Site) -> list[Config]:
         for option in options
         if option["band"] == 8 or int(config["block_m"]) > 64
     ]
-
-
-def default(site: Site, rows: int) -> Config:
-    rows_a_group = rows / site.groups if site.ragged else rows
-    ladder = [_config(site, (128, 256, 64, False), False), _config(site, _LARGE[3], False)]
-    if site.row_axis == "m" and rows_a_group <= 32:
-        ladder.insert(0, _config(site, (128, 64, 64, False), True) | {"streaming": STREAM_B})
-    elif site.form == "ragged_m":
-        ladder.insert(0, _config(site, (128, 256, 64, False), True, (1, 2)) | {"dynamic": True})
-    return next(config for config in ladder if _fits(site, config))

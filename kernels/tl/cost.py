@@ -4,7 +4,7 @@ from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.cost import Tiling
-from gemmtune.kernels.tl.space import shared_bytes
+from gemmtune.kernels.tl.space import can_store_by_tma, shared_bytes
 
 
 def tiling(site: Site, config: Config, device: Device, tma: bool) -> Tiling:
@@ -12,18 +12,28 @@ def tiling(site: Site, config: Config, device: Device, tma: bool) -> Tiling:
     threads = 32 * int(config["warps"])
     registers = min(m * n // threads + (50 if tma else 90), 255)
     resident = min(device.shared_bytes // shared_bytes(site, config), 65536 // registers // threads)
-    resident = max(resident, 1)
-    exposed = 0.4 if resident > 1 else 1.0
     return Tiling(
         m,
         n,
         k,
         int(config["stages"]),
         mma_width=m if config["swap_ab"] else n,
-        exposed=exposed * (1.5 if config["tma_store"] else 3.0),
-        gap_us=0.4 if config["flatten"] else 2.0,
-        efficiency=(0.95 if tma else 0.8) * (1.0 if k >= 64 else 0.92),
-        resident=resident,
-        split_k=int(config["split_k"]),
-        balanced=not config["persistent"] or config["order"] != 0,
+        band=config["band"],
+        balanced=not config["persistent"],
+        prefetches=config["flatten"],
+        tma_load=tma,
+        tma_store=config["tma_store"],
+        spills=_spills(site, config, m * n // threads, tma),
+        resident=max(resident, 1),
+        split_k=config["split_k"],
+        sorts=config["order"] != 0,
     )
+
+
+def _spills(site: Site, config: Config, accumulators: int, tma: bool) -> bool:
+    """A heavy epilogue or masked stores spill beside the largest accumulators."""
+    graph = site.epilogue
+    if graph is None:
+        return accumulators >= 128 and not (site.aligned and can_store_by_tma(site))
+    light = len(graph.captures) + len(graph.outputs) <= 2
+    return accumulators >= 128 and not (light and tma and config["tma_store"])

@@ -2,12 +2,13 @@
 
 from collections.abc import Hashable
 
-from gemmtune.core.problem import Load, Site
+from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
-from gemmtune.kernels.contract import Kernel, Launch, Resources
-from gemmtune.kernels.cost import predict_us
+from gemmtune.kernels.contract import Launch, Resources
+from gemmtune.kernels.cost import Tiling
 from gemmtune.kernels.source import source_digest, triton_version
+from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.kernels.tl import cost, space
 from gemmtune.kernels.tl.binary import GEMM_SOURCES, binary_for
 from gemmtune.kernels.tl.launch import Gemm, finish_entry_for, gemm_entry_for
@@ -15,7 +16,7 @@ from gemmtune.kernels.tl.launch import Gemm, finish_entry_for, gemm_entry_for
 MAX_GROUPS = 4096  # a block holds all the offsets in registers
 
 
-class TritonKernel(Kernel):
+class TritonKernel(TiledKernel):
     """Operands come by TMA, or by pointer loads, which take any alignment and any ragged axis."""
 
     def __init__(self, tma: bool) -> None:
@@ -46,11 +47,8 @@ class TritonKernel(Kernel):
     def space(self, site: Site, device: Device) -> list[Config]:
         return space.space(site, device, self.tma)
 
-    def cost_us(self, site: Site, load: Load, config: Config, device: Device) -> float:
-        return predict_us(site, load, cost.tiling(site, config, device, self.tma), device)
-
-    def default(self, site: Site, rows: int, device: Device) -> Config:
-        return space.default(site, rows, device, self.tma)
+    def tiling(self, site: Site, config: Config, device: Device) -> Tiling:
+        return cost.tiling(site, config, device, self.tma)
 
     def binary_key(self, site: Site, config: Config, device: Device) -> Hashable:
         return gemm_entry_for(site, config, device, self.tma), site.graph

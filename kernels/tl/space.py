@@ -1,4 +1,4 @@
-"""The configs of the Triton kernels, and the default among them.
+"""The configs of the Triton kernels.
 
 `band`, `persistent` and the number of splits are run-time arguments and cost no compile.
 """
@@ -20,7 +20,6 @@ _Tile = tuple[int, int, int, int, bool, tuple[int, ...]]
 _LARGE: list[_Tile] = [
     (128, 256, 64, 8, False, (3, 4)),
     (256, 128, 64, 8, False, (3, 4)),
-    (128, 256, 32, 8, False, (6,)),
     (128, 128, 64, 4, False, (3, 4)),
     (128, 128, 64, 8, False, (3, 5)),
     (128, 128, 32, 4, False, (4,)),
@@ -115,40 +114,3 @@ def space(site: Site, device: Device, tma: bool) -> list[Config]:
                 if shared_bytes(site, config) <= device.shared_bytes:
                     configs.append(config)
     return configs
-
-
-def default(site: Site, rows: int, device: Device, tma: bool) -> Config:
-    """One of three tiles, by the rows in a group, with the schedule that suits it."""
-    return _default(site, _size_class(site, rows), device, tma)
-
-
-def _size_class(site: Site, rows: int) -> int:
-    if site.row_axis != "m":
-        return 2
-    rows_a_group = rows / site.groups if site.ragged else rows
-    return (rows_a_group > 20) + (rows_a_group > 100)
-
-
-@functools.lru_cache(maxsize=1024)
-def _default(site: Site, size_class: int, device: Device, tma: bool) -> Config:
-    large = size_class == 2
-    # A heavy epilogue or masked stores would spill beside the largest accumulator.
-    light = len(site.graph.captures) + len(site.graph.outputs) <= 2 and can_store_by_tma(site)
-    widest = large and tma and light
-    wanted = {  # most important first
-        "split_k": 1,
-        "block_m": (32, 64, 128)[size_class],
-        "block_n": 256 if widest else 128,
-        "swap_ab": size_class == 0,
-        "block_k": 128 if size_class == 0 else 64,
-        "warps": 8 if large else 4,
-        "flatten": large and tma,
-        "persistent": large and tma,
-        "tma_store": large,
-        "stages": 4 if widest else 3,
-        "store_parts": 2 if widest else 1,
-        "order": AS_GIVEN,
-        "band": 8,
-    }
-    configs = space(site, device, tma)
-    return max(configs, key=lambda config: [config[name] == wanted[name] for name in wanted])

@@ -28,7 +28,8 @@ def scrape(daemon):
 def test_a_job_is_tuned_and_shows_everywhere(daemon, tuner):
     job = daemon.ended(daemon.submit(DECODE))
     assert (job["state"], job["name"], job["budget_s"]) == ("done", "qwen3-30b", 20)
-    assert (job["gpu"], job["shrunk"], tuner.budgets_s[0]) == (True, False, 10)
+    assert (job["gpu"], job["shrunk"], len(tuner.budgets_s)) == (True, False, 2)
+    assert 10 < tuner.budgets_s[0] < 15  # gate_up has twice the weights of down
     assert [(r["trials"], r["winner"]["time_us"]) for r in job["results"]] == [(3, 10), (3, 10)]
     winners = daemon.get("/v1/winners").json()["winners"]
     assert [w["key"] for w in winners] == [r["key"] for r in reversed(job["results"])]

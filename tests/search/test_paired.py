@@ -1,5 +1,6 @@
 """The paired test, and the timing that feeds it."""
 
+import itertools
 import statistics
 import time
 
@@ -70,3 +71,23 @@ def test_the_time_to_launch_does_not_count():
 
     (samples_us,) = time_interleaved([slow_to_launch], 30, x.device)
     assert statistics.median(samples_us) < 30
+
+
+@pytest.mark.parametrize("period", [2, 3, 4, 8])
+def test_a_disturbance_that_comes_round_regularly_favours_neither_call(period, monkeypatch):
+    """As time slices do on a shared GPU. In the order ABBA, a period of 4 always strikes A."""
+    launches = itertools.count()
+
+    def time_us(call):
+        number = next(launches)
+        return 100 + 50 * (number % period == 0) + (number % 4 == 3)
+
+    monkeypatch.setattr("gemmtune.search.timing._time_on_host", time_us)
+    races = (time_interleaved([print] * 2, 12, torch.device("cpu")) for _ in range(400))
+    promotions = sum(bool(challenge(RIVAL, {RIVAL: a, OTHERS[0]: b})) for a, b in races)
+    assert promotions <= 10
+
+
+def test_too_few_rounds_prove_nothing():
+    assert not challenge(RIVAL, {RIVAL: [2.0] * 6, OTHERS[0]: [1.0] * 6})
+    assert challenge(RIVAL, {RIVAL: [2.0] * 7, OTHERS[0]: [1.0] * 7})

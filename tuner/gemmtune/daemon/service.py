@@ -27,6 +27,7 @@ from gemmtune.db.jobs import JobDetail, job_detail
 from gemmtune.db.queue import NewJob, Queue
 from gemmtune.db.recall import Recall
 from gemmtune.db.store import Store
+from gemmtune.search.weights import rough_us
 
 
 def find_job(store: Store, job_id: int) -> JobDetail:
@@ -141,6 +142,7 @@ class Service:
             order.budget_s or PROBLEM_BUDGET_S * len(tasks),
             shrunk=not {task.problem for task in order.tasks} <= {task.problem for task in tasks},
             priority=order.priority,
+            weights=tuple(map(rough_us, tasks)),
         )
         job_id = self._queue.submit(job, self._scheduler.worker if self._local else None)
         if self._local:

@@ -1,7 +1,7 @@
 """The final test: the best few race the incumbent, and the outcome is verified once more."""
 
 import dataclasses
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 
 from gemmtune.core.results import Candidate, Evidence, Winner
 from gemmtune.search.edges import edge_loads
@@ -11,10 +11,10 @@ from gemmtune.search.measuring import Measurer
 from gemmtune.search.paired import challenge
 from gemmtune.search.process import CallError, SetupError
 from gemmtune.search.rig import Timings
-from gemmtune.search.space import LIBRARY, weighted_mean
-from gemmtune.search.trials import passes
+from gemmtune.search.space import LIBRARY
+from gemmtune.search.trials import by_round, passes
 
-IN_CONTENTION = 1.25  # times the search's best
+IN_CONTENTION = 1.08  # times the search's best
 
 Samples = dict[Candidate, list[list[float]]]  # by load, then round
 
@@ -23,12 +23,12 @@ Samples = dict[Candidate, list[list[float]]]  # by load, then round
 class Final:
     """`holders` are the current winner, the library and the default: those that exist, in order.
 
-    The first of them that works is the incumbent. Only `eligible` candidates may challenge it.
+    The first of them that works is the incumbent. The best of `estimates_us` challenge it.
     """
 
     ledger: Ledger
     measurer: Measurer
-    eligible: Container[Candidate]
+    estimates_us: Mapping[Candidate, float]
     holders: Sequence[Candidate]
     current: Winner | None
 
@@ -42,15 +42,12 @@ class Final:
         return None
 
     def _contenders(self) -> list[Candidate]:
-        """The incumbent, then the library and the finalists."""
-        times_us = self.ledger.times_us
-        holders = [holder for holder in self.holders if holder in times_us]
-        field = [c for c in times_us if c in self.eligible or c in holders]
-        field.sort(key=times_us.__getitem__)
+        """The incumbent, then the other holders and the finalists."""
+        working, times_us = self.ledger.times_us, self.estimates_us
+        field = sorted((c for c in times_us if c in working), key=times_us.__getitem__)
         close = [c for c in field if times_us[c] <= IN_CONTENTION * times_us[field[0]]]
         finalists = close[: Effort.on(self.ledger.target.device).finalists]
-        library = [holder for holder in holders if holder.family == LIBRARY]
-        return list(dict.fromkeys([*holders[:1], *library, *finalists]))
+        return list(dict.fromkeys([*(c for c in self.holders if c in working), *finalists]))
 
     def _race(self, contenders: list[Candidate]) -> Samples | None:
         """Everyone's samples, or `None` if a contender fails."""
@@ -86,10 +83,7 @@ class Final:
 
     def _judge(self, incumbent: Candidate, samples: Samples) -> Winner | None:
         loads = self.ledger.task.loads
-        rounds_us = {
-            contender: [weighted_mean(loads, round_) for round_ in zip(*by_load, strict=True)]
-            for contender, by_load in samples.items()
-        }
+        rounds_us = {c: by_round(loads, by_load) for c, by_load in samples.items()}
         for challenger, evidence in challenge(incumbent, rounds_us).items():
             if self._holds_at_edges(challenger):
                 return self._winner(challenger, samples, evidence)

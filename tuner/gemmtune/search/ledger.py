@@ -36,11 +36,6 @@ class Ledger:
         """One time from each load's samples."""
         return weighted_mean(self.task.loads, map(statistics.median, samples_us))
 
-    def best_of_other_loads(self) -> list[Candidate]:
-        """The fastest candidate of each load that the problem was tuned on, the latest first."""
-        timed = reversed(self._by_load.values())
-        return [min(times, key=times.__getitem__) for times in timed if times]
-
     def add_timings(
         self,
         candidate: Candidate,

@@ -46,7 +46,6 @@ class Limits:
 class Effort:
     """How much is measured. Sample counts are for each load."""
 
-    seeds: int  # of each family, taken from the cost model before the search adapts
     glance: int  # samples after which a clear loser is dropped
     samples: int  # samples of any other candidate
     finalists: int
@@ -62,8 +61,8 @@ class Effort:
 
 
 _GPU = Effort(
-    16, glance=3, samples=10, finalists=6, least_rounds=12, most_rounds=60, final_s=0.4, run_s=10
+    glance=3, samples=10, finalists=5, least_rounds=16, most_rounds=48, final_s=0.2, run_s=10
 )
 _CPU = Effort(
-    4, glance=1, samples=3, finalists=2, least_rounds=12, most_rounds=20, final_s=0.2, run_s=60
+    glance=1, samples=3, finalists=2, least_rounds=12, most_rounds=20, final_s=0.2, run_s=60
 )

@@ -1,138 +1,205 @@
-"""The search: keep the compilers busy, and measure whatever is ready."""
+"""The search: compile and measure whatever promises to gain more than its time is worth."""
 
+import dataclasses
 import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
+import numpy as np
+
 from gemmtune.core.results import Candidate
-from gemmtune.kernels.contract import Resources
+from gemmtune.kernels.cost import floor_us
 from gemmtune.search.compiling import Compiled, CompilePool
 from gemmtune.search.ledger import Ledger
 from gemmtune.search.limits import Limits
 from gemmtune.search.measuring import Measurer
-from gemmtune.search.space import Mask, Space
-from gemmtune.search.study import Study
+from gemmtune.search.space import Mask, Space, Vector, weighted_mean
+from gemmtune.search.study import Reading, Study
 from gemmtune.search.trials import measure
 
-LEAST_READY_AHEAD = 3
+BUDGET_WORTH = 0.2  # a whole budget is worth spending on this gain, and a part of it on that part
+LEAST_TRIAL_S = 0.04  # more, for choosing and storing a trial, and for its noise
+LEAST_TRIALS = 24  # before any belief may end the search
+PATIENCE_S = 5.0
+NEAR_FLOOR = 1.02
 POLL_S = 0.05
 
 
+class Clock:
+    """Real time. A replay has its own."""
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def wait_for_one(self, futures: Collection[Future[Compiled]]) -> None:
+        """Or for a moment."""
+        wait(futures, POLL_S, FIRST_COMPLETED)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bench:
+    """What a search works with."""
+
+    compilers: CompilePool
+    measurer: Measurer
+    limits: Limits
+    clock: Clock = dataclasses.field(default_factory=Clock)
+
+
 class Search:
-    """One task's search. The `required` candidates are measured whatever the budget."""
+    """One task's search. It resumes from the ledger."""
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        space: Space,
-        required: Sequence[Candidate],
-        compilers: CompilePool,
-        measurer: Measurer,
-        limits: Limits,
-    ) -> None:
-        self._ledger, self._space, self._required = ledger, space, required
-        self._compilers, self._measurer, self._limits = compilers, measurer, limits
-        self._study = Study(space)
-        self._pending: dict[Candidate, Future[Compiled]] = {}
+    def __init__(self, ledger: Ledger, space: Space, study: Study, bench: Bench) -> None:
+        self._ledger, self._space, self._study, self._bench = ledger, space, study, bench
+        self._compiling: dict[int, Future[Compiled]] = {}  # by the row that it was ordered for
         self._built = ~space.everything()  # the rows that need no compile
-
-    def run(self, seeds: Sequence[Candidate], budget_s: float, stop: threading.Event) -> None:
-        """Search, from the seeds on, until the budget is spent or nothing is left to try."""
-        task = self._ledger.task
-        try:
-            self._resume()
-            self._submit_first(seeds, time.monotonic() + budget_s)
-            # Starting a worker and making the inputs overlap the first compiles, and are free.
-            self._measurer.use(task.problem.site, task.loads)
-            deadline = time.monotonic() + budget_s
-            while not stop.is_set():
-                if time.monotonic() < deadline:
-                    self._propose(deadline)
-                else:
-                    self._pending = {c: f for c, f in self._pending.items() if c in self._required}
-                if not self._pending:
-                    break
-                self._try_next()
-        finally:
-            self._compilers.withdraw(task)
-
-    def _resume(self) -> None:
-        ledger = self._ledger
+        self._unpaid_s: dict[int, float] = {}  # by a binary's first row; one trial is charged
+        self._required: list[int] = []
+        self._trials_s: list[float] = []
+        self._price = 0.0  # the gain that a second is worth
+        self._began = self._deadline = 0.0  # of the budget
+        site, loads = ledger.task.problem.site, ledger.task.loads
+        floors_us = (floor_us(site, load, ledger.target.device) for load in loads)
+        self._floor_us = weighted_mean(loads, floors_us)
         for candidate in (*ledger.times_us, *ledger.failures):
-            self._learn(candidate)
-        for binary, rows in self._space.binaries.items():
-            self._built[rows] = self._compilers.has_built(binary)
+            if candidate in space.row:
+                time_us = ledger.times_us.get(candidate)
+                self._learn(space.row[candidate], Reading(time_us) if time_us else None)
+        for binary, rows in space.binaries.items():
+            self._built[rows] = bench.compilers.has_built(binary)
 
-    def _learn(self, candidate: Candidate) -> None:
-        self._study.tell(candidate, self._ledger.times_us.get(candidate))
-        failure = self._ledger.failures.get(candidate)
-        if failure and failure.outcome in ("pruned", "compile_error"):
-            self._study.drop(self._space.siblings(candidate))
+    def run(
+        self,
+        required: Sequence[Candidate],
+        seeds: Sequence[Candidate],
+        budget_s: float,
+        stop: threading.Event,
+    ) -> None:
+        """Measure the `required` whatever the budget, then the seeds, then what is worth it."""
+        task, clock, row_of = self._ledger.task, self._bench.clock, self._space.row
+        self._required = [row_of[candidate] for candidate in required]
+        firsts = [*self._required, *(row_of[seed] for seed in seeds if seed in row_of)]
+        self._price = BUDGET_WORTH / budget_s if budget_s else math.inf
+        self._began, self._deadline = clock.now(), clock.now() + budget_s
+        try:
+            for row in firsts:
+                if self._study.free[row]:
+                    self._order(row)
+            self._order_worthy()
+            # Starting a worker and making the inputs overlap the first compiles, and are free.
+            self._bench.measurer.use(task.problem.site, task.loads)
+            self._began, self._deadline = clock.now(), clock.now() + budget_s
+            while not stop.is_set() and self._step(firsts):
+                pass
+        finally:
+            self._bench.compilers.withdraw(task)
+            self._compiling.clear()
 
-    def _submit_first(self, seeds: Sequence[Candidate], deadline: float) -> None:
-        for candidate in self._required:
-            if candidate not in self._ledger.times_us and candidate not in self._ledger.failures:
-                self._study.claim(candidate)
-                self._submit(candidate, math.inf)
-        for candidate in seeds:
-            if self._study.claim(candidate):
-                self._submit(candidate, deadline)
+    def _step(self, firsts: list[int]) -> bool:
+        """Make one trial, or wait a moment for a compile. Says whether to go on."""
+        study = self._study
+        self._collect()
+        self._order_worthy()
+        going = self._is_going()
+        ready = (row for row in (firsts if going else self._required) if self._built[row])
+        row = next((row for row in ready if study.free[row]), None)
+        owed = any(study.free[self._required])
+        worthy = going & study.free & (study.gains() >= self._least_gains())
+        if row is None:
+            keen = going and self._is_keen()
+            row = study.ask(self._built & (worthy if (worthy & self._built).any() else keen))
+        if row is not None:
+            self._try(row)
+            return True
+        owed |= going and study.tried < LEAST_TRIALS and bool(self._compiling)
+        if owed or any(worthy[self._space.siblings[row]].any() for row in self._compiling):
+            self._bench.clock.wait_for_one(self._compiling.values())
+            return True
+        return False
 
-    def _submit(self, candidate: Candidate, due: float) -> None:
-        self._pending[candidate] = self._compilers.submit(self._ledger.task, candidate, due)
+    def _is_going(self) -> bool:
+        leader = self._study.leader
+        best_us = math.inf if leader is None else self._study.estimates_us()[leader]
+        return self._bench.clock.now() < self._deadline and best_us > NEAR_FLOOR * self._floor_us
 
-    def _propose(self, deadline: float) -> None:
-        # A longer line would be chosen without the results that are about to come.
-        while self._ready() < max(LEAST_READY_AHEAD, self._compilers.size // 2):
-            candidate = self._study.ask(self._compilable(deadline))
-            if candidate is None and not self._ready():
-                candidate = self._study.ask(self._built)  # rather than let the GPU idle
-            if candidate is None:
-                return
-            self._submit(candidate, deadline)
+    def _is_keen(self) -> bool:
+        """The first few trials need promise nothing, but they wait a while for ones that do."""
+        patient = self._compiling and self._bench.clock.now() < self._began + PATIENCE_S
+        return self._study.tried < LEAST_TRIALS and not patient
 
-    def _ready(self) -> int:
-        return sum(future.done() for future in self._pending.values())
-
-    def _compilable(self, deadline: float) -> Mask:
-        """The rows of the families that have a worker to spare, and time for one more compile."""
-        compilers, rows = self._compilers, ~self._space.everything()
-        waiting = {f: c.family for c, f in self._pending.items() if not f.done()}
-        compiling = Counter(waiting.values())
+    def _least_gains(self) -> Vector:
+        """What each row must promise. A compile counts as its share of all the workers' time."""
+        compilers = self._bench.compilers
+        trial_s = float(np.median(self._trials_s[-9:])) if self._trials_s else 1e-3
+        seconds = np.full(len(self._built), trial_s)
         for family, members in self._space.families.items():
-            in_time = time.monotonic() + (compilers.typical_s(family) or 0.0) < deadline
-            if in_time and compiling[family] < compilers.workers_for(family):
-                rows |= members
-        return rows
+            seconds[members & ~self._built] += (compilers.typical_s(family) or 0) / compilers.size
+        return self._price * (seconds + LEAST_TRIAL_S)
 
-    def _try_next(self) -> None:
-        """Try the earliest proposal that has compiled, waiting a moment for one."""
-        wait(set(self._pending.values()), POLL_S, FIRST_COMPLETED)
-        candidate = next((c for c, future in self._pending.items() if future.done()), None)
-        if candidate is None:
+    def _order_worthy(self) -> None:
+        if not self._is_going() or not (compilable := self._compilable()).any():
             return
-        compiled = self._pending.pop(candidate).result()
-        outcome, error = compiled.outcome, compiled.error
-        if outcome == "ok" and (error := self._excess(candidate, compiled.resources)):
-            outcome = "pruned"
-        # Of the candidates that share a binary, only the first is charged for it.
-        siblings = self._space.siblings(candidate)
-        compile_s = 0.0 if self._built[siblings].any() else compiled.seconds
-        if outcome == "ok":
-            self._built[siblings] = True
-            measure(self._measurer, self._ledger, candidate, compile_s)
-        else:
-            self._ledger.add_failure(candidate, "search", outcome, error, compile_s=compile_s)
-        self._learn(candidate)
+        least_gains = np.where(compilable, self._least_gains(), np.inf)
+        for row in self._study.binaries(least_gains, list(self._compiling)):
+            self._order(row)
+            least_gains[~self._compilable()] = np.inf
+        if self._is_keen() and not (self._study.free & self._built).any():
+            for row in self._study.binaries(np.where(self._compilable(), 0.0, np.inf)):
+                self._order(row)
+                break
 
-    def _excess(self, candidate: Candidate, resources: Resources) -> str | None:
-        most = self._ledger.target.device.shared_bytes
-        if resources.shared_bytes > most:
-            return f"needs {resources.shared_bytes} bytes of shared memory, of {most}"
-        most = self._limits.spill_bytes
-        if resources.spill_bytes > most and candidate not in self._required:
-            return f"spills {resources.spill_bytes} bytes of registers, over the limit of {most}"
-        return None
+    def _compilable(self) -> Mask:
+        """The unbuilt rows of families with a worker to spare, and time for one more compile."""
+        compilers, rows = self._bench.compilers, ~self._space.everything()
+        busy = Counter(self._space.candidates[row].family for row in self._compiling)
+        for family, members in self._space.families.items():
+            ready_at = self._bench.clock.now() + (compilers.typical_s(family) or 0.0)
+            if ready_at < self._deadline and busy[family] < compilers.workers_for(family):
+                rows |= members
+        return rows & ~self._built
+
+    def _submit(self, row: int) -> Future[Compiled]:
+        due = math.inf if row in self._required else self._deadline
+        return self._bench.compilers.submit(self._ledger.task, self._space.candidates[row], due)
+
+    def _order(self, row: int) -> None:
+        if not self._built[row]:
+            self._compiling[row] = self._submit(row)
+
+    def _collect(self) -> None:
+        for row in [row for row, future in self._compiling.items() if future.done()]:
+            compiled, siblings = self._compiling.pop(row).result(), self._space.siblings[row]
+            if not self._built[row]:
+                self._built[siblings] = True
+                self._unpaid_s[siblings[0]] = compiled.seconds
+            if self._study.free[row] and self._judged(row, compiled).outcome != "ok":
+                self._try(row)
+
+    def _judged(self, row: int, compiled: Compiled) -> Compiled:
+        spill_bytes = math.inf if row in self._required else self._bench.limits.spill_bytes
+        return compiled.within(self._ledger.target.device, spill_bytes)
+
+    def _try(self, row: int) -> None:
+        ledger, candidate = self._ledger, self._space.candidates[row]
+        compiled, reading = self._judged(row, self._submit(row).result()), None
+        compile_s = self._unpaid_s.pop(self._space.siblings[row][0], 0.0)
+        if compiled.outcome == "ok":
+            start, leader = self._bench.clock.now(), self._study.leader
+            rival = None if leader is None else self._space.candidates[leader]
+            reading = measure(self._bench.measurer, ledger, candidate, rival, compile_s)
+            self._trials_s.append(self._bench.clock.now() - start)
+        else:
+            outcome, error = compiled.outcome, compiled.error
+            ledger.add_failure(candidate, "search", outcome, error, compile_s=compile_s)
+        self._learn(row, reading)
+
+    def _learn(self, row: int, reading: Reading | None) -> None:
+        self._study.tell(row, reading)
+        failure = self._ledger.failures.get(self._space.candidates[row])
+        if failure and failure.outcome in ("pruned", "compile_error"):
+            spared = [sibling for sibling in self._required if self._study.free[sibling]]
+            self._study.free[self._space.siblings[row]] = False
+            self._study.free[spared] = True

@@ -1,5 +1,6 @@
 """The paired test: is a challenger really faster than the incumbent?"""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,7 +8,6 @@ import numpy as np
 from gemmtune.core.results import Candidate, Evidence
 
 ALPHA = 0.02  # two-sided, and shared among the challengers
-RESAMPLES = 4000
 # Identical kernels can differ steadily by a fraction of a percent, from where they lie in memory.
 LEAST_SPEEDUP = 1.005
 
@@ -17,18 +17,25 @@ def challenge(
 ) -> dict[Candidate, Evidence]:
     """The candidates that beat `rival`, the fastest first.
 
-    Everyone's times come from the same rounds. The speed-up is the median of their ratios, which
-    drifting clocks and the odd disturbed round leave alone, and its interval is a bootstrap's.
+    Everyone's times come from the same rounds. The speed-up is the median of their ratios, and its
+    interval is the sign test's. That assumes nothing of the noise: only that each round's order was
+    drawn at random.
     """
     challengers = [candidate for candidate in rounds_us if candidate != rival]
     pairs = len(rounds_us[rival])
-    resamples = np.random.default_rng(0).integers(pairs, size=(RESAMPLES, pairs))
+    losses = _most_losses(pairs, ALPHA / 2 / max(len(challengers), 1))
     proven = {}
-    for candidate in challengers:
-        ratios = np.divide(rounds_us[rival], rounds_us[candidate])
-        tail = ALPHA / 2 / len(challengers)
-        low, high = np.quantile(np.median(ratios[resamples], axis=1), [tail, 1 - tail])
-        speedup = float(np.median(ratios))
+    for candidate in challengers if losses >= 0 else ():
+        ratios = np.sort(np.divide(rounds_us[rival], rounds_us[candidate]))
+        speedup, low, high = map(float, (np.median(ratios), ratios[losses], ratios[-1 - losses]))
         if low > 1 and speedup >= LEAST_SPEEDUP:
-            proven[candidate] = Evidence(rival, speedup, float(low), float(high), pairs)
+            proven[candidate] = Evidence(rival, speedup, low, high, pairs)
     return dict(sorted(proven.items(), key=lambda item: -item[1].speedup))
+
+
+def _most_losses(pairs: int, chance: float) -> int:
+    """An equal loses this few rounds with at most that chance. -1 if even none is too likely."""
+    losses, ways = -1, 0
+    while (ways := ways + math.comb(pairs, losses + 1)) / 2**pairs <= chance:
+        losses += 1
+    return losses

@@ -11,11 +11,9 @@ from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel
 
 LIBRARY = "library"
-# How much slower, in log time, a candidate is taken to be for each value that it shares with one
-# already picked. The cost model is too rough to be believed about a few percent.
-SAMENESS_PENALTY = 0.06
 
 Mask = NDArray[np.bool_]
+Vector = NDArray[np.float64]
 
 
 def weighted_mean(loads: Sequence[Load], values: Iterable[float]) -> float:
@@ -29,39 +27,46 @@ def binary_of(kernel: Kernel, site: Site, config: Config, device: Device) -> Has
     return kernel.name, kernel.binary_key(site, config, device)
 
 
+def logarithms(costs_us: Sequence[float] | Vector) -> Vector:
+    """Finite, whatever a cost model says."""
+    return np.log(np.nan_to_num(costs_us, nan=1e30).clip(1e-3, 1e30))
+
+
 class Space:
     """Every config of every kernel that takes a task.
 
     `points` has a row for each candidate and a column for each of `settings`, holding the rank of
     the candidate's value among that setting's `values`, or -1 if its kernel has no such setting.
-    Column 0 is the kernel. `binaries` lists the rows that each binary serves.
-    Methods choose among the rows that a `free` mask allows.
+    Column 0 is the kernel. `binaries` lists the rows that each binary serves, and `run_time` marks
+    the columns that differ among such rows.
     """
 
     def __init__(self, task: Task, kernels: Iterable[Kernel], device: Device) -> None:
         site, loads = task.problem.site, task.loads
+        self.kernels: dict[str, Kernel] = {}
         self.candidates: list[Candidate] = []
         self.declined: dict[str, str] = {}
         self.binaries: dict[Hashable, list[int]] = {}
-        self._siblings: list[list[int]] = []
-        costs_us = []
+        self.siblings: list[list[int]] = []  # the rows that share each row's binary
+        costs_us: list[float] = []
         for kernel in kernels:
             if reason := kernel.declines(site, device):
                 self.declined[kernel.name] = reason
                 continue
-            for config in kernel.space(site, device):
+            self.kernels[kernel.name], configs = kernel, kernel.space(site, device)
+            for config in configs:
                 rows = self.binaries.setdefault(binary_of(kernel, site, config, device), [])
                 rows.append(len(self.candidates))
-                self._siblings.append(rows)
+                self.siblings.append(rows)
                 self.candidates.append(Candidate(kernel.name, config))
-                predicted = (kernel.cost_us(site, load, config, device) for load in loads)
-                costs_us.append(weighted_mean(loads, predicted))
+            by_load = kernel.costs_us(site, loads, configs, device)
+            costs_us += np.average(by_load, 0, [load.weight for load in loads]).tolist()
         self.row = {candidate: row for row, candidate in enumerate(self.candidates)}
         families = np.array([candidate.family for candidate in self.candidates])
         self.families: dict[str, Mask] = {
             family: families == family for family in dict.fromkeys(families.tolist())
         }
-        self.log_costs = np.log(np.nan_to_num(costs_us, nan=1e30).clip(1e-3, 1e30))
+        self.log_costs = logarithms(costs_us)
 
         names = sorted({name for candidate in self.candidates for name in candidate.config})
         columns = [[c.kernel for c in self.candidates]]
@@ -72,48 +77,13 @@ class Space:
         self.points = np.array(
             [[rank.get(v, -1) for v in column] for rank, column in zip(ranks, columns, strict=True)]
         ).T
+        firsts = [rows[0] for rows in self.siblings]
+        self.run_time: Mask = (self.points != self.points[firsts]).any(axis=0)
 
     def everything(self) -> Mask:
         return np.ones(len(self.candidates), dtype=np.bool_)
-
-    def siblings(self, candidate: Candidate) -> list[int]:
-        """The rows that share the candidate's binary, its own included."""
-        return self._siblings[self.row[candidate]] if candidate in self.row else []
-
-    def promising(self, free: Mask, taken: Mask) -> int | None:
-        """The cost model's best, leaning to values that the `taken` candidates lack."""
-        scores = self.log_costs.copy()
-        for column, values in zip(self.points.T + 1, self.values, strict=True):
-            counts = np.bincount(column[taken], minlength=len(values) + 1)
-            scores += SAMENESS_PENALTY * np.sqrt(counts)[column]
-        return _least(scores, free)
-
-    def most_promising(self, count: int) -> list[Candidate]:
-        """That many of each family, since one family's cost model says little about another's."""
-        picked = []
-        for members in self.families.values():
-            taken = ~self.everything()
-            for _ in range(count):
-                if (row := self.promising(members & ~taken, taken)) is not None:
-                    taken[row] = True
-                    picked.append(self.candidates[row])
-        return picked
-
-    def neighbour(self, row: int, free: Mask) -> int | None:
-        """The best-looking candidate that differs from this one in a single setting."""
-        differences = (self.points != self.points[row]).sum(axis=1)
-        return _least(self.log_costs, free & (differences == 1))
-
-    def nearest(self, point: NDArray[np.int_], free: Mask) -> int | None:
-        """The closest config of the point's kernel. The cost model settles near-ties."""
-        distances = np.abs(self.points - point).sum(axis=1)
-        return _least(distances + self.log_costs, free & (self.points[:, 0] == point[0]))
 
 
 def _sorted_values(column: Iterable[object]) -> list[object]:
     present = {value for value in column if value is not None}
     return sorted(present, key=lambda value: (isinstance(value, str), value))
-
-
-def _least(scores: NDArray[np.floating], allowed: Mask) -> int | None:
-    return int(np.where(allowed, scores, np.inf).argmin()) if allowed.any() else None

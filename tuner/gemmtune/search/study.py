@@ -1,139 +1,115 @@
-"""Choosing the next candidate to try."""
+"""Choosing what to try and what to compile, by the gain that is expected of it."""
 
 import itertools
 import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
-import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
-from optuna.trial import TrialState
+import numpy as np
 
-from gemmtune.core.results import Candidate
-from gemmtune.search.space import Mask, Space
+from gemmtune.search.belief import Belief
+from gemmtune.search.explorer import Explorer
+from gemmtune.search.space import Mask, Space, Vector
 
-LEADERS = 3  # how many of the best so far are searched around
-STARTUP_TRIALS = 4  # the seeds do the work of Optuna's random start
+DRIFT = 0.02  # the noise of a time taken alone, in log time: clocks move between trials
+LEAST_NOISE = 0.004  # of a ratio to the leader
+# Expected gains are scaled by the share of the recent ones that came true. On a plateau none do.
+MEMORY = 0.9  # of a trial, one trial later
+BENEFIT_OF_DOUBT = 0.006
+EXPLORE_AFTER = 12  # trials
+EXPLORE_EVERY = 4
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A candidate's time and, if it was timed beside the leader, the ratio of theirs."""
+
+    time_us: float
+    to_leader: float | None = None
+    noise: float = 0.0  # of that ratio
 
 
 class Study:
-    """Ask and tell over a space. No candidate is proposed twice, or from outside the space.
+    """Ask and tell over the rows of a space. `free` marks those that may still be proposed."""
 
-    Proposals come in turn from the leaders' neighbours, from Optuna and from the cost model.
-    """
+    def __init__(self, space: Space, hints: Vector | None = None, seed: int = 0) -> None:
+        self.free = space.everything()
+        self.tried = 0
+        self._space, self._belief = space, Belief(space, hints)
+        self._timed: list[int] = []
+        self._explorer = Explorer(space, seed)
+        self._unreported: list[tuple[int, float]] = []  # to Optuna, which few searches ask
+        self._promised = self._gained = 0.0
+        self._turns = itertools.count(1)
 
-    def __init__(self, space: Space) -> None:
-        self._space = space
-        self._free = space.everything()
-        self._times_us: dict[int, float] = {}
-        self._samplers: dict[int, _Sampler] = {}
-        self._turns = itertools.cycle((self._near, self._suggested, self._near, self._promising))
-        self._leader_turns = itertools.count()
+    @property
+    def leader(self) -> int | None:
+        """The row believed fastest, of those that were timed."""
+        return min(self._timed, key=self._belief.mean.__getitem__, default=None)
 
-    def ask(self, allowed: Mask) -> Candidate | None:
-        """The next candidate among the `allowed` rows, or `None` if none of them is left."""
-        free = self._free & allowed
-        if not free.any():
-            return None
-        row = next(self._turns)(free)
-        if row is None:
-            row = self._promising(free)
-        assert row is not None
-        self._free[row] = False
-        return self._space.candidates[row]
+    def estimates_us(self) -> dict[int, float]:
+        """The timed rows' times, as if all had been taken at the same clocks."""
+        return {row: math.exp(self._belief.mean[row]) for row in self._timed}
 
-    def claim(self, candidate: Candidate) -> bool:
-        """Never propose this candidate. Says whether it could have been proposed until now."""
-        row = self._space.row.get(candidate)
-        if row is None or not self._free[row]:
-            return False
-        self._free[row] = False
-        return True
+    def gains(self) -> Vector:
+        return self._gains(self._belief, self._timed)
 
-    def drop(self, rows: list[int]) -> None:
-        self._free[rows] = False
-
-    def tell(self, candidate: Candidate, time_us: float | None) -> None:
-        """Report a time, or `None` for a failure, whether or not the candidate was asked for."""
-        row = self._space.row.get(candidate)
-        if row is None:
+    def tell(self, row: int, reading: Reading | None) -> None:
+        """Report a reading, or `None` for a failure, whether or not the row was asked for."""
+        self.free[row] = False
+        self.tried += 1
+        if reading is None:
+            self._unreported.append((row, math.inf))
             return
-        self._free[row] = False
-        if time_us is not None:
-            self._times_us[row] = time_us
-        self._sampler(row).tell(row, math.inf if time_us is None else time_us)
+        if (leader := self.leader) is not None:
+            gain = -math.log(reading.to_leader or 1.0) - reading.noise
+            self._promised = MEMORY * self._promised + self._belief.gains(leader)[row]
+            self._gained = MEMORY * self._gained + max(gain, 0.0)
+        if reading.to_leader is not None:
+            noise = math.hypot(reading.noise, LEAST_NOISE)
+            self._belief.observe(row, math.log(reading.to_leader), noise, self.leader)
+        self._belief.observe(row, math.log(reading.time_us), DRIFT)
+        self._timed.append(row)
+        self._unreported.append((row, math.log(reading.time_us)))
 
-    def _leaders(self, free: Mask) -> list[int]:
-        """The fastest so far, among kernels that have something left to try."""
-        kernels = self._space.points[:, 0]
-        unfinished = set(kernels[free].tolist())
-        rows = (row for row in self._times_us if kernels[row] in unfinished)
-        return sorted(rows, key=self._times_us.__getitem__)[:LEADERS]
-
-    def _near(self, free: Mask) -> int | None:
-        rows = (self._space.neighbour(leader, free) for leader in self._leaders(free))
-        return next((row for row in rows if row is not None), None)
-
-    def _suggested(self, free: Mask) -> int | None:
-        if not (leaders := self._leaders(free)):
+    def ask(self, allowed: Mask) -> int | None:
+        """The allowed row of the largest expected gain or, now and then, Optuna's choice."""
+        if not (free := self.free & allowed).any():
             return None
-        return self._sampler(leaders[next(self._leader_turns) % len(leaders)]).ask(free)
+        if self.tried < EXPLORE_AFTER or next(self._turns) % EXPLORE_EVERY:
+            return self._most_gainful(self._belief, self.gains(), free)
+        while self._unreported:
+            self._explorer.tell(*self._unreported.pop(0))
+        return self._explorer.ask(free)
 
-    def _promising(self, free: Mask) -> int | None:
-        return self._space.promising(free, ~self._free)
+    def binaries(self, least_gains: Vector, ordered: Iterable[int] = ()) -> Iterator[int]:
+        """Rows to compile, each of another binary, while one promises its least gain.
 
-    def _sampler(self, row: int) -> "_Sampler":
-        kernel = int(self._space.points[row, 0])
-        if kernel not in self._samplers:
-            self._samplers[kernel] = _Sampler(self._space, row)
-        return self._samplers[kernel]
+        Each is chosen as if the `ordered` rows, and those before it, had been timed and had been as
+        expected. So a batch of compiles spreads over the settings. `least_gains` is read anew for
+        each.
+        """
+        belief, timed, free = self._belief.copy(), list(self._timed), self.free.copy()
 
+        def suppose(row: int) -> None:
+            belief.observe(row, belief.mean[row], LEAST_NOISE)
+            timed.append(row)
+            free[self._space.siblings[row]] = False
 
-class _Sampler:
-    """An Optuna study over the kernel of one row. Its parameters are the grid's coordinates."""
+        if (free & (self.gains() >= least_gains)).any():
+            for row in ordered:
+                suppose(row)
+        while (worthy := free & ((gains := self._gains(belief, timed)) >= least_gains)).any():
+            yield (row := self._most_gainful(belief, gains, worthy))
+            suppose(row)
 
-    def __init__(self, space: Space, row: int) -> None:
-        self._space, self._origin = space, space.points[row]
-        points = space.points[space.points[:, 0] == self._origin[0]]
-        self._distributions: dict[str, BaseDistribution] = {}
-        self._columns: dict[str, int] = {}
-        for column, name in enumerate(space.settings):
-            ranks = sorted(set(points[:, column].tolist()))
-            if len(ranks) > 1:
-                ordered = all(type(value) is int for value in space.values[column])
-                self._columns[name] = column
-                self._distributions[name] = (
-                    IntDistribution(ranks[0], ranks[-1])
-                    if ordered
-                    else CategoricalDistribution(ranks)
-                )
-        optuna.logging.set_verbosity(optuna.logging.WARNING)  # it announces each study
-        sampler = optuna.samplers.TPESampler(n_startup_trials=STARTUP_TRIALS, seed=0)
-        self._study = optuna.create_study(sampler=sampler)
-        self._asked: dict[int, optuna.Trial] = {}
+    def _gains(self, belief: Belief, timed: list[int]) -> Vector:
+        if not timed:  # anything that works is a gain
+            return np.exp(belief.mean.min() - belief.mean)
+        trust = min((BENEFIT_OF_DOUBT + self._gained) / (BENEFIT_OF_DOUBT + self._promised), 1.0)
+        return trust * belief.gains(min(timed, key=belief.mean.__getitem__))
 
-    def ask(self, free: Mask) -> int | None:
-        trial = self._study.ask(self._distributions)
-        params, point = trial.params, self._origin.copy()
-        for name, column in self._columns.items():
-            point[column] = params[name]
-        row = self._space.nearest(point, free)
-        if row is not None and self._params(row) == params:
-            self._asked[row] = trial
-        else:
-            # The sampler ignores a failed trial, and learns of the substitute through `tell`.
-            self._study.tell(trial, state=TrialState.FAIL)
-        return row
-
-    def tell(self, row: int, time_us: float) -> None:
-        if row in self._asked:
-            self._study.tell(self._asked.pop(row), time_us)
-        else:
-            self._study.add_trial(
-                optuna.create_trial(
-                    params=self._params(row), distributions=self._distributions, value=time_us
-                )
-            )
-
-    def _params(self, row: int) -> dict[str, int]:
-        return {
-            name: int(self._space.points[row, column]) for name, column in self._columns.items()
-        }
+    @staticmethod
+    def _most_gainful(belief: Belief, gains: Vector, allowed: Mask) -> int:
+        # Where no gain is left to expect, the believed times decide.
+        return int(np.where(allowed, gains - 1e-9 * belief.mean, -np.inf).argmax())

@@ -40,6 +40,9 @@ class RelayedStore:
     def site_winners(self, site: Site, target: Target) -> list[Winner]:
         return self._call("site_winners", site, target)
 
+    def recent_winners(self) -> list[Winner]:
+        return self._call("recent_winners")
+
     def _call(self, method: str, *arguments: object) -> Any:
         reply = self._ask(Ask(method, tuple(map(to_data, arguments))))
         if isinstance(reply, Failed):

@@ -1,0 +1,79 @@
+"""The winners that come with the package. `gemmtune search ship` writes their file."""
+
+import functools
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from gemmtune.core.problem import Problem, Site
+from gemmtune.core.results import Candidate, Config
+from gemmtune.core.target import Device
+from gemmtune.kernels.source import read_data
+
+
+@dataclass(frozen=True)
+class Shipped:
+    """A problem's fastest candidate of each family, the winner first.
+
+    They were measured on some earlier version of the kernels, so none may run as it is: see
+    `current_places`.
+    """
+
+    problem: Problem
+    device: Device
+    candidates: tuple[Candidate, ...]
+
+
+def current_places(earlier: Sequence[Config], space: Sequence[Config]) -> list[int | None]:
+    """Where each earlier config now is: the first that agrees on the settings that both have."""
+
+    @functools.cache
+    def places(names: tuple[str, ...]) -> dict[tuple[object, ...], int]:
+        return {tuple(map(space[i].get, names)): i for i in reversed(range(len(space)))}
+
+    found = []
+    for config in earlier:
+        names = tuple(name for name in config if space and name in space[0])
+        known = names or not config
+        found.append(places(names).get(tuple(map(config.get, names))) if known else None)
+    return found
+
+
+@functools.cache
+def shipped_winners() -> tuple[Shipped, ...]:
+    return parse_shipped(read_data("shipped.json"))
+
+
+def parse_shipped(text: str) -> tuple[Shipped, ...]:
+    tables = json.loads(text)
+    devices, sites, candidates = (
+        [kind(**fields) for fields in tables[name]]
+        for name, kind in (("devices", Device), ("sites", Site), ("candidates", Candidate))
+    )
+    return tuple(
+        Shipped(Problem(sites[site], bucket), devices[device], tuple(candidates[c] for c in best))
+        for device, site, bucket, *best in tables["winners"]
+    )
+
+
+def format_shipped(winners: Iterable[Shipped]) -> str:
+    """Each device, site and candidate once, on a line of its own. No site may have an epilogue."""
+    tables: dict[str, list[Any]] = {"devices": [], "sites": [], "candidates": [], "winners": []}
+
+    def place(table: str, value: Device | Site | Candidate) -> int:
+        if (fields := asdict(value)) not in tables[table]:
+            tables[table].append(fields)
+        return tables[table].index(fields)
+
+    for each in winners:
+        head = [place("devices", each.device), place("sites", each.problem.site)]
+        best = [place("candidates", candidate) for candidate in each.candidates]
+        tables["winners"].append([*head, each.problem.bucket, *best])
+    parts = (
+        f'"{name}": [\n'
+        + ",\n".join(json.dumps(row, separators=(",", ":")) for row in rows)
+        + "\n]"
+        for name, rows in tables.items()
+    )
+    return "{" + ",\n".join(parts) + "}\n"

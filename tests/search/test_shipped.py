@@ -1,0 +1,109 @@
+"""Untuned defaults, and the winners that ship."""
+
+import dataclasses
+import statistics
+from pathlib import Path
+
+import pytest
+
+from gemmtune.cli import main
+from gemmtune.core.buckets import bucket_of
+from gemmtune.core.results import Candidate, Trial, Winner
+from gemmtune.core.target import H100
+from gemmtune.kernels import defaults
+from gemmtune.kernels.registry import all_kernels, default_candidate, kernel_named, target_for
+from gemmtune.kernels.shipped import Shipped, parse_shipped, shipped_winners
+from gemmtune.search.experience import shipped_seeds
+from gemmtune.search.lab.recorded import carried_over
+from gemmtune.search.lab.recording import read_recording
+from gemmtune.search.lab.shipping import shipped_tasks
+from gemmtune.search.space import Space
+from support.kernels import BUSY_EPILOGUE, site_of
+
+ROOT = Path(__file__).parents[2]
+TASK = shipped_tasks()[0]
+SITE, TMA = TASK.problem.site, kernel_named("triton.tma")
+
+
+@pytest.fixture
+def ship(monkeypatch):
+    def replace(*configs):
+        winners = [Shipped(TASK.problem, H100, (Candidate(TMA.name, c),)) for c in configs]
+        monkeypatch.setattr(defaults, "shipped_winners", lambda: winners)
+        defaults._ladder.cache_clear()
+        return winners
+
+    yield replace
+    defaults._ladder.cache_clear()
+
+
+@pytest.mark.parametrize(
+    "site",
+    [
+        SITE,
+        site_of("ragged_k", "mn", m=2048, n=768, groups=4096),
+        site_of("ragged_n", groups=1),
+        site_of("dense", n=4096, k=4096, epilogue=BUSY_EPILOGUE),
+        site_of("batched", m=1, n=1, k=1, dtype="float32", aligned=False, epilogue=BUSY_EPILOGUE),
+    ],
+    ids=lambda site: site.describe(),
+)
+def test_a_site_has_a_few_triton_defaults_over_all_row_counts(site):
+    chosen = {default_candidate(site, bucket_of(1 << shift), H100) for shift in range(31)}
+    assert len(chosen) <= defaults.MOST_CONFIGS
+    for candidate in chosen:
+        assert candidate.family == "triton"
+        assert kernel_named(candidate.kernel).accepts(site, candidate.config, H100)
+
+
+def test_defaults_are_near_the_recorded_best_with_no_shipped_winner(ship):
+    ship()
+    ratios = []
+    for path in ROOT.glob("recordings/*.xz"):
+        recording = carried_over(read_recording(path))
+        problem, times_us = recording.task.problem, recording.times_us()
+        default = default_candidate(problem.site, problem.bucket, H100)
+        ratios += [times_us[default] / min(times_us.values())] if default in times_us else []
+    assert len(ratios) >= 7
+    assert statistics.geometric_mean(ratios) < 1.10
+
+
+def test_a_shipped_winner_is_the_default_and_a_seed_even_after_a_setting_is_added(ship):
+    odd = next(c for c in TMA.space(SITE, H100) if c["block_m"] == 256)
+    winners = ship({name: value for name, value in odd.items() if name != "band"})
+    assert default_candidate(SITE, TASK.problem.bucket, H100).config == odd
+    seeds = shipped_seeds(TASK.problem, H100, Space(TASK, [TMA], H100), winners)
+    assert [seed.config for seed in seeds] == [odd]
+
+
+def test_a_shipped_winner_that_has_left_the_space_is_never_used(ship):
+    ship()
+    before = default_candidate(SITE, TASK.problem.bucket, H100)
+    winners = ship(TMA.space(SITE, H100)[0] | {"stages": 64}, {"unknown": 1})
+    assert default_candidate(SITE, TASK.problem.bucket, H100) == before
+    assert shipped_seeds(TASK.problem, H100, Space(TASK, [TMA], H100), winners) == []
+
+
+def test_shipping_keeps_each_family_s_best_and_other_cards(store, tmp_path):
+    path, url = tmp_path / "shipped.json", f"sqlite:///{tmp_path / 'trials.db'}"
+    library = Candidate("library.aten", {})
+    fast, wrong, slow = (Candidate(TMA.name, config) for config in TMA.space(SITE, H100)[:3])
+    cards = H100, dataclasses.replace(H100, name="NVIDIA H200")
+    for card in cards:
+        target = target_for(card, all_kernels())
+        head = TASK.problem, TASK.loads[0], target
+        for candidate, time_us in ((slow, 9.0), (fast, 5.0), (wrong, 1.0)):
+            store.add_trial(Trial(*head, candidate, "ok", samples_us=(time_us,)))
+        store.add_trial(Trial(*head, wrong, "wrong", "final", "at an edge"))
+        store.promote(Winner(TASK.problem, target, library, 4.0))
+        with pytest.raises(SystemExit, match="0"):
+            main(["search", "ship", str(path), "--limit", "0", "--db", url])
+    assert parse_shipped(path.read_text()) == tuple(
+        Shipped(TASK.problem, c, (fast,)) for c in cards
+    )
+
+
+def test_the_data_is_there_and_stays_small():
+    assert {each.problem.site.form for each in shipped_winners()} == {"ragged_m", "ragged_k"}
+    files = [*ROOT.glob("recordings/**/*.xz"), *ROOT.glob("kernels/*.json")]
+    assert sum(path.stat().st_size for path in files) < 500_000

@@ -1,0 +1,132 @@
+"""What other problems teach about this one: where to start, and where the cost model errs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from gemmtune.core.problem import Load, Problem, Task
+from gemmtune.core.results import Candidate, Trial
+from gemmtune.core.target import Device, Target
+from gemmtune.kernels.shipped import Shipped, current_places
+from gemmtune.search.belief import Belief
+from gemmtune.search.record import Record
+from gemmtune.search.space import Space, Vector, logarithms
+from gemmtune.search.study import DRIFT
+
+SEEDS = 3  # from the database, and as many from the shipped winners
+TEACHERS = 4  # problems whose trials are read
+MOST_LESSONS = 96  # trials of one load
+FARTHEST = 3.0
+# Distances. At 1, a problem's errors count for 1/e.
+PER_DOUBLING = 0.3  # of any size
+OTHER_LAYOUT = OTHER_LOAD = OTHER_VERSIONS = 0.2
+OTHER_EPILOGUE = OTHER_DEVICE = 0.8
+MODEL_WEIGHT = 0.4  # of the uncorrected model, beside the teachers' weights
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Experience:
+    """`hints` correct the model's log time of each row."""
+
+    seeds: list[Candidate]
+    hints: Vector
+
+
+def distance(ours: Problem, device: Device, theirs: Problem, their_device: Device) -> float:
+    a, b = ours.site, theirs.site
+    if (a.form, a.row_axis, a.dtype == "float32") != (b.form, b.row_axis, b.dtype == "float32"):
+        return math.inf
+    sizes = zip(_sizes(ours), _sizes(theirs), strict=True)
+    return (
+        PER_DOUBLING * sum(abs(math.log2(x / y)) for x, y in sizes)
+        + OTHER_LAYOUT * ((a.a_major, a.b_major, a.aligned) != (b.a_major, b.b_major, b.aligned))
+        + OTHER_EPILOGUE * (a.epilogue != b.epilogue)
+        + OTHER_DEVICE * (device != their_device)
+    )
+
+
+def shipped_seeds(
+    problem: Problem, device: Device, space: Space, shipped: Sequence[Shipped]
+) -> list[Candidate]:
+    """The nearest shipped winners, as the configs that they are today."""
+    ranked = _nearest((distance(problem, device, s.problem, s.device), s) for s in shipped)
+    seeds: dict[Candidate, None] = {}
+    for candidate in (c for _, each in ranked[:SEEDS] for c in each.candidates):
+        if kernel := space.kernels.get(candidate.kernel):
+            configs = kernel.space(problem.site, device)
+            (place,) = current_places([candidate.config], configs)
+            seeds |= {} if place is None else {Candidate(kernel.name, configs[place]): None}
+    return list(seeds)[:SEEDS]
+
+
+def recall(store: Record, task: Task, target: Target, space: Space) -> Experience:
+    problem = task.problem
+    winners = store.site_winners(problem.site, target) + store.recent_winners()
+    ranked = _nearest(
+        (
+            distance(problem, target.device, winner.problem, winner.target.device)
+            + OTHER_VERSIONS * (winner.target != target),
+            winner,
+        )
+        for winner in winners
+    )
+    teachers = {(problem, target): OTHER_LOAD}
+    for far, winner in ranked:
+        if len(teachers) <= TEACHERS:
+            teachers.setdefault((winner.problem, winner.target), far)
+
+    seeds, hints, weights = [], np.zeros(len(space.candidates)), MODEL_WEIGHT
+    for teacher, far in teachers.items():
+        by_load = _lessons(store.trials(*teacher), space)
+        if teacher == (problem, target):
+            by_load = {load: each for load, each in by_load.items() if load not in task.loads}
+            seeds += [min(each, key=each.__getitem__) for each in reversed(by_load.values())]
+        if by_load:
+            load = max(by_load, key=lambda load: len(by_load[load]))
+            hints += math.exp(-far) * _errors(*teacher, load, by_load[load], space)
+            weights += math.exp(-far)
+    seeds = [*seeds[:1], *(w.candidate for _, w in ranked if w.candidate in space.row)]
+    return Experience(list(dict.fromkeys(seeds))[:SEEDS], hints / weights)
+
+
+def _sizes(problem: Problem) -> Iterator[float]:
+    site = problem.site
+    yield from site.sizes(1)
+    yield problem.bucket / site.groups if site.ragged else problem.bucket
+    yield math.sqrt(site.groups)
+
+
+def _nearest(scored: Iterable[tuple[float, T]]) -> list[tuple[float, T]]:
+    return sorted((item for item in scored if item[0] <= FARTHEST), key=lambda item: item[0])
+
+
+def _lessons(trials: list[Trial], space: Space) -> dict[Load, dict[Candidate, float]]:
+    by_load: dict[Load, dict[Candidate, float]] = defaultdict(dict)
+    for trial in trials:
+        if trial.phase == "search" and trial.time_us and trial.candidate in space.row:
+            by_load[trial.load][trial.candidate] = trial.time_us
+    return by_load
+
+
+def _errors(
+    problem: Problem, target: Target, load: Load, times_us: dict[Candidate, float], space: Space
+) -> Vector:
+    """The model's errors there, spread over like candidates here."""
+    belief = Belief(space)
+    prior = belief.mean
+    fastest = sorted(times_us, key=times_us.__getitem__)[:MOST_LESSONS]
+    for name, kernel in space.kernels.items():
+        if own := [candidate for candidate in fastest if candidate.kernel == name]:
+            configs = [candidate.config for candidate in own]
+            (costs_us,) = kernel.costs_us(problem.site, [load], configs, target.device)
+            for candidate, log_cost in zip(own, logarithms(costs_us), strict=True):
+                row = space.row[candidate]
+                belief.observe(row, prior[row] + math.log(times_us[candidate]) - log_cost, DRIFT)
+    errors = belief.mean - prior
+    return errors - errors[space.row[fastest[0]]]

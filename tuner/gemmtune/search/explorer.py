@@ -1,0 +1,62 @@
+"""Optuna's TPE over a conditional space: first a kernel, then the settings that it has."""
+
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.trial import TrialState
+
+from gemmtune.search.space import Mask, Space
+
+_Parameters = dict[str, tuple[int, BaseDistribution]]  # each with its column
+
+
+class Explorer:
+    """Its parameters are the grid's coordinates. Few points of the grid are configs."""
+
+    def __init__(self, space: Space, seed: int = 0, random_starts: int = 0) -> None:
+        self._space, self._random = space, np.random.default_rng(seed)
+        kernels = np.unique(space.points[:, 0]).tolist()
+        self._kernel = CategoricalDistribution(kernels)
+        self._parameters = {kernel: _parameters(space, kernel) for kernel in kernels}
+        optuna.logging.set_verbosity(optuna.logging.WARNING)  # it announces each study
+        sampler = optuna.samplers.TPESampler(n_startup_trials=random_starts, seed=seed)
+        self._study = optuna.create_study(sampler=sampler)
+
+    def ask(self, allowed: Mask) -> int:
+        """The allowed row that is nearest to the sampler's point. There must be one."""
+        trial = self._study.ask({"kernel": self._kernel})
+        kernel, points = trial.params["kernel"], self._space.points
+        distances = self._random.random(len(points)) + 1000 * (points[:, 0] != kernel)
+        for name, (column, distribution) in self._parameters[kernel].items():
+            if isinstance(distribution, IntDistribution):
+                rank = trial.suggest_int(name, distribution.low, distribution.high)
+            else:
+                rank = trial.suggest_categorical(name, distribution.choices)  # type: ignore[attr-defined]
+            distances += np.abs(points[:, column] - rank)
+        # The sampler ignores a failed trial, and learns of the real config through `tell`.
+        self._study.tell(trial, state=TrialState.FAIL)
+        return int(np.where(allowed, distances, np.inf).argmin())
+
+    def tell(self, row: int, value: float) -> None:
+        point = self._space.points[row].tolist()
+        every = {"kernel": (0, self._kernel)} | self._parameters[point[0]]
+        self._study.add_trial(
+            optuna.create_trial(
+                params={name: point[column] for name, (column, _) in every.items()},
+                distributions={name: distribution for name, (_, distribution) in every.items()},
+                value=value,
+            )
+        )
+
+
+def _parameters(space: Space, kernel: int) -> _Parameters:
+    points, found = space.points[space.points[:, 0] == kernel], _Parameters()
+    for column, name in enumerate(space.settings):
+        ranks = np.unique(points[:, column]).tolist()
+        if len(ranks) > 1:
+            ordered = all(type(value) is int for value in space.values[column])
+            found[f"{kernel}.{name}"] = (
+                column,
+                IntDistribution(ranks[0], ranks[-1]) if ordered else CategoricalDistribution(ranks),
+            )
+    return found

@@ -1,0 +1,66 @@
+"""Fitting the cost model's rates to recordings."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from gemmtune.kernels.cost import RATES, Rates, Vector, predict_us, stacked
+from gemmtune.kernels.registry import kernel_named
+from gemmtune.kernels.tiled import TiledKernel
+from gemmtune.search.lab.recording import Recording
+
+CONTENTION = 0.15  # a candidate that loses by this much, in log time, counts for half
+LEVEL_WEIGHT = 0.25  # of an error that all of a problem's candidates share, which ranks nothing
+PULL = 0.004  # towards the physical guesses, for each factor of e
+USUAL_ERROR = 0.05  # larger ones count for less than their square
+ROUGH_WEIGHT = 0.3
+MOST_STEPS = 30
+
+
+class Sample:
+    """A recording, carried over, as the model sees it."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._task, self._device = recording.task, recording.device
+        site, times_us = self._task.problem.site, recording.times_us()
+        tilings, timed_us = [], []
+        for candidate, time_us in times_us.items():
+            if isinstance(kernel := kernel_named(candidate.kernel), TiledKernel):
+                tilings.append(kernel.tiling(site, candidate.config, self._device))
+                timed_us.append(time_us)
+        self._tilings = stacked(tilings)
+        # A recording with one sample of each is a rougher guide.
+        sampled = max(len(entry.samples_us) for entry in recording.entries.values()) > 1
+        self._weight = 1.0 if sampled else ROUGH_WEIGHT
+        self.log_times: Vector = np.log(timed_us)
+
+    def log_costs(self, rates: Rates) -> Vector:
+        site, loads = self._task.problem.site, self._task.loads
+        by_load = [predict_us(site, load, self._tilings, self._device, rates) for load in loads]
+        return np.log(np.average(by_load, 0, [load.weight for load in loads]))
+
+    def residuals(self, rates: Rates) -> Vector:
+        """A candidate matters if it is fast, or if the model says so."""
+        log_costs = self.log_costs(rates)
+        losses = np.minimum(self.log_times - self.log_times.min(), log_costs - log_costs.min())
+        weights = 1 / (1 + (losses / CONTENTION) ** 2)
+        weights /= weights.sum()
+        errors = log_costs - self.log_times
+        errors -= (1 - LEVEL_WEIGHT) * (weights @ errors)
+        return np.sqrt(self._weight * weights) * USUAL_ERROR * np.arcsinh(errors / USUAL_ERROR)
+
+
+def fit_rates(samples: Sequence[Sample]) -> Rates:
+    """It starts from the guesses and never from `RATES`, which would leak held-out problems."""
+    guesses = np.array(Rates())
+
+    def rates_at(shifts: Vector) -> Rates:
+        return Rates(*(guesses * np.exp(shifts)).tolist())
+
+    def residuals(shifts: Vector) -> Vector:
+        rates = rates_at(shifts)
+        return np.concatenate([*(sample.residuals(rates) for sample in samples), PULL * shifts])
+
+    found = least_squares(residuals, np.zeros(len(RATES)), ftol=1e-3, max_nfev=MOST_STEPS)
+    return Rates(*(float(f"{rate:.3g}") for rate in rates_at(found.x)))

@@ -1,0 +1,85 @@
+"""Today's kernels, cut down to what a recording holds."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gemmtune.core.problem import Load, Site
+from gemmtune.core.results import Candidate, Config
+from gemmtune.core.target import Device
+from gemmtune.kernels.contract import Kernel, Launch, Resources
+from gemmtune.kernels.cost import RATES, Rates, Vector, predict_us, stacked
+from gemmtune.kernels.defaults import default_of
+from gemmtune.kernels.registry import all_kernels
+from gemmtune.kernels.tiled import TiledKernel
+from gemmtune.search.lab.recording import Recording
+
+
+def carried_over(recording: Recording) -> Recording:
+    """The recording of the configs that are both in it and in today's spaces.
+
+    Where a kernel has gained a setting, what was recorded stands for that setting's first value.
+    """
+    site, device, entries = recording.task.problem.site, recording.device, {}
+    for kernel in all_kernels():
+        then = [candidate for candidate in recording.entries if candidate.kernel == kernel.name]
+        if not then or kernel.declines(site, device) or not (now := kernel.space(site, device)):
+            continue
+        shared = [name for name in now[0] if name in then[0].config]
+        by_values = {tuple(map(c.config.get, shared)): recording.entries[c] for c in then[::-1]}
+        for config in now:
+            if entry := by_values.pop(tuple(map(config.get, shared)), None):
+                entries[Candidate(kernel.name, config)] = entry
+    return Recording(recording.task, device, recording.space, entries, recording.overheads)
+
+
+@dataclass(frozen=True, eq=False)
+class RecordedKernel(Kernel):
+    """A kernel with only these configs, ranked with these rates. It cannot run."""
+
+    real: Kernel
+    configs: list[Config]
+    rates: Rates = RATES
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.real.name
+
+    def versions(self) -> dict[str, str]:
+        return {}
+
+    def declines(self, site: Site, device: Device) -> str | None:
+        return None
+
+    def space(self, site: Site, device: Device) -> list[Config]:
+        return self.configs
+
+    def cost_us(self, site: Site, load: Load, config: Config, device: Device) -> float:
+        return float(self.costs_us(site, [load], [config], device)[0, 0])
+
+    def costs_us(
+        self, site: Site, loads: Sequence[Load], configs: Sequence[Config], device: Device
+    ) -> Vector:
+        if not isinstance(self.real, TiledKernel):
+            return self.real.costs_us(site, loads, configs, device)
+        tilings = stacked([self.real.tiling(site, config, device) for config in configs])
+        return np.array([predict_us(site, load, tilings, device, self.rates) for load in loads])
+
+    def default(self, site: Site, rows: int, device: Device) -> Config:
+        return default_of((self,), site, rows, device, shipped=False).config
+
+    def binary_key(self, site: Site, config: Config, device: Device) -> Hashable:
+        return self.real.binary_key(site, config, device)
+
+    def compile(self, site: Site, config: Config, device: Device) -> Resources:
+        raise TypeError("a recorded kernel is never compiled")
+
+    def load(self, site: Site, config: Config, device: Device) -> Launch:
+        raise TypeError("a recorded kernel is never run")
+
+
+def recorded_kernels(recording: Recording, rates: Rates = RATES) -> list[RecordedKernel]:
+    """For a recording that has been carried over."""
+    spaces = {k: [c.config for c in recording.entries if c.kernel == k.name] for k in all_kernels()}
+    return [RecordedKernel(kernel, configs, rates) for kernel, configs in spaces.items() if configs]

@@ -1,0 +1,221 @@
+"""The real search, run against a recording on a simulated clock.
+
+Only the compilers, the GPU and the database are stood in for. A sample is the candidate's recorded
+time, by a slowness drawn from the recorded batches, by an error drawn from the recorded samples.
+"""
+
+import heapq
+import itertools
+import statistics
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import cast
+
+import numpy as np
+
+from gemmtune.core.problem import Load, Problem, Site, Task
+from gemmtune.core.results import Candidate, Conditions, Trial, Winner
+from gemmtune.core.target import Target
+from gemmtune.kernels.cost import RATES, Rates
+from gemmtune.search.compiling import CACHE_HIT_S, QUICK_S, Compiled, CompilePool
+from gemmtune.search.lab.recorded import recorded_kernels
+from gemmtune.search.lab.recording import Recording
+from gemmtune.search.limits import Limits
+from gemmtune.search.loop import POLL_S, Bench, Clock
+from gemmtune.search.measuring import Measurer
+from gemmtune.search.process import CallError
+from gemmtune.search.rig import Timings
+from gemmtune.search.space import LIBRARY, Space
+from gemmtune.search.tuning import Tuning
+
+WORKERS = 14  # a machine of 16 cores
+CACHED_S = 0.01  # to find a binary on disk
+MOST_COMPILE_S = 5.0  # a longer one also timed its worker's imports
+MOST_SETUP_S = 0.2  # a longer one also timed the start of CUDA
+WELL_SAMPLED = 7  # with fewer samples, a candidate's errors from its own median look too small
+
+
+class Ground:
+    """A recording that has been carried over, ready to be searched with these rates."""
+
+    def __init__(self, recording: Recording, rates: Rates = RATES) -> None:
+        self.recording = recording
+        self.kernels = recorded_kernels(recording, rates)
+        self.space = Space(recording.task, self.kernels, recording.device)
+        self.times_us, slowness = recording.polish()
+        self.best_us = min(self.times_us.values())
+        self.slownesses = np.array(list(slowness.values()) or [1.0])
+        entries = {c: recording.entries[c] for c in self.times_us}
+        enough = min(WELL_SAMPLED, max(len(entry.batches) for entry in entries.values()))
+        self.errors = np.array(
+            [
+                us / slowness.get(batch, 1.0) / self.times_us[candidate]
+                for candidate, entry in entries.items()
+                for us, batch in zip(entry.samples_us, entry.batches, strict=True)
+                if len(entry.batches) >= enough
+            ]
+        )
+
+    def compile_s(self, candidate: Candidate) -> float:
+        return min(self.recording.entries[candidate].compile_s, MOST_COMPILE_S)
+
+    def gap(self, candidate: Candidate) -> float:
+        """How much slower than the best it is, as a fraction. A failure is infinitely slower."""
+        return self.times_us.get(candidate, np.inf) / self.best_us - 1
+
+
+@dataclass
+class Memory:
+    """A `Record` that lasts as long as a replay."""
+
+    stored: list[Trial] = field(default_factory=list)
+    winners: list[Winner] = field(default_factory=list)
+
+    def add_trial(self, trial: Trial) -> None:
+        self.stored.append(trial)
+
+    def trials(self, problem: Problem, target: Target) -> list[Trial]:
+        return [t for t in self.stored if t.problem.key == problem.key and t.target == target]
+
+    def promote(self, winner: Winner) -> None:
+        self.winners.insert(0, winner)
+
+    def winner(self, problem: Problem, target: Target) -> Winner | None:
+        held = self.site_winners(problem.site, target)
+        return next((winner for winner in held if winner.problem == problem), None)
+
+    def earlier_winner(self, problem: Problem, target: Target) -> Winner | None:
+        return None
+
+    def site_winners(self, site: Site, target: Target) -> list[Winner]:
+        return [w for w in self.winners if w.problem.site == site and w.target == target]
+
+    def recent_winners(self) -> list[Winner]:
+        return self.winners
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """The gap of each candidate in the order tried, and of the winner."""
+
+    gaps: list[float]
+    winner_gap: float
+    seconds: float
+
+
+def replay(
+    ground: Ground, seed: int, budget_s: float, *, cold: bool, store: Memory | None = None
+) -> Replayed:
+    """`cold` charges every binary its recorded compile. No shipped winner takes part."""
+    host, tried = SimulatedHost(ground, seed, cold), []
+
+    def note(trial: Trial) -> None:
+        if trial.phase == "search" and trial.candidate not in tried:
+            tried.append(trial.candidate)
+
+    bench = Bench(cast(CompilePool, host), cast(Measurer, host), Limits(), host)
+    target = Target(ground.recording.device, {})
+    tuning = Tuning(Memory() if store is None else store, target, bench, seed=seed)
+    result = tuning.run(ground.recording.task, ground.space, budget_s, on_trial=note)
+    winner_gap = ground.gap(result.winner.candidate) if result.winner else np.inf
+    return Replayed([ground.gap(candidate) for candidate in tried], winner_gap, result.elapsed_s)
+
+
+class SimulatedHost(Clock):
+    """A clock, a `CompilePool` and a `Measurer`, as far as a search uses them."""
+
+    size = WORKERS
+
+    def __init__(self, ground: Ground, seed: int, cold: bool = False) -> None:
+        self._ground, self._cold, self._random = ground, cold, np.random.default_rng(seed)
+        self._entries, self._overheads = ground.recording.entries, ground.recording.overheads
+        self._now = 0.0
+        self._loads: Sequence[Load] = ()
+        self._loaded: set[int] = set()
+        self._futures: dict[int, Future[Compiled]] = {}  # by a binary's first row
+        self._queued: list[Candidate] = []
+        self._running: list[tuple[float, int, Candidate]] = []  # a heap of ends
+        self._numbers = itertools.count()
+        self._seen_s: dict[str, list[float]] = {family: [] for family in ground.space.families}
+
+    def now(self) -> float:
+        return self._now
+
+    def wait_for_one(self, futures: Collection[Future[Compiled]]) -> None:
+        self._spend(min(self._running[0][0] - self._now, POLL_S) if self._running else POLL_S)
+
+    def submit(self, task: Task, candidate: Candidate, due: float | None) -> Future[Compiled]:
+        if (binary := self._binary(candidate)) not in self._futures:
+            self._futures[binary] = Future()
+            self._queued.append(candidate)
+            self._start_compiles()
+        return self._futures[binary]
+
+    def withdraw(self, task: Task) -> None:
+        while self._queued:
+            del self._futures[self._binary(self._queued.pop())]
+
+    def has_built(self, binary: Hashable) -> bool:
+        future = self._futures.get(self._ground.space.binaries[binary][0])
+        return future is not None and future.done() and future.result().outcome == "ok"
+
+    def typical_s(self, family: str) -> float | None:
+        return statistics.median(seen_s) if (seen_s := self._seen_s[family]) else None
+
+    def workers_for(self, family: str) -> int:
+        typical_s, families = self.typical_s(family), self._seen_s.keys() - {LIBRARY}
+        quick = typical_s is not None and typical_s <= QUICK_S
+        return self.size if quick else self.size // max(len(families), 1)
+
+    def use(self, site: Site, loads: Sequence[Load]) -> None:
+        if loads != self._loads:
+            self._loads = loads
+            self._spend(min(self._overheads.setup_s, MOST_SETUP_S))
+
+    def verify(self, candidate: Candidate, load_index: int) -> None:
+        first = self._binary(candidate) not in self._loaded
+        self._loaded.add(self._binary(candidate))
+        self._spend(self._overheads.verify_s / len(self._loads) + first * self._overheads.load_s)
+        if candidate not in self._ground.times_us:
+            entry = self._entries[candidate]
+            raise CallError(entry.outcome if entry.error else "crash", entry.error or "not timed")
+
+    def time(self, candidates: Sequence[Candidate], rounds: int, round_s: float) -> Timings:
+        ground, shape = self._ground, (len(candidates), len(self._loads), rounds)
+        times_us = np.array([ground.times_us[candidate] for candidate in candidates])
+        noise = self._random.choice(ground.slownesses) * self._random.choice(ground.errors, shape)
+        samples_us = times_us[:, None, None] * noise
+        launches_s = samples_us.size * self._overheads.launch_s + self._overheads.batch_s
+        self._spend(launches_s + samples_us.sum() * (1 + 1 / rounds) / 1e6)
+        return Timings(samples_us.tolist(), Conditions())
+
+    def _binary(self, candidate: Candidate) -> int:
+        return self._ground.space.siblings[self._ground.space.row[candidate]][0]
+
+    def _compile_s(self, candidate: Candidate) -> float:
+        return self._ground.compile_s(candidate) if self._cold else CACHED_S
+
+    def _start_compiles(self) -> None:
+        for candidate in list(self._queued):
+            busy = Counter(running.family for *_, running in self._running)
+            family = candidate.family
+            if busy.total() < self.size and busy[family] < self.workers_for(family):
+                self._queued.remove(candidate)
+                end = self._now + self._compile_s(candidate)
+                heapq.heappush(self._running, (end, next(self._numbers), candidate))
+
+    def _spend(self, seconds: float) -> None:
+        until = self._now + seconds
+        while self._running and self._running[0][0] <= until + 1e-9:
+            self._now, _, candidate = heapq.heappop(self._running)
+            entry, took_s = self._entries[candidate], self._compile_s(candidate)
+            if took_s > CACHE_HIT_S:
+                self._seen_s[candidate.family].append(took_s)
+            compiled = Compiled("ok", seconds=took_s)
+            if entry.outcome in ("pruned", "compile_error"):
+                compiled = Compiled(entry.outcome, entry.error, seconds=took_s)
+            self._futures[self._binary(candidate)].set_result(compiled)
+            self._start_compiles()
+        self._now = until

@@ -1,0 +1,61 @@
+"""Making the winners that ship with the package."""
+
+import time
+from collections.abc import Iterator
+
+from gemmtune.core.errors import InputError
+from gemmtune.core.problem import Task
+from gemmtune.core.results import Candidate, Winner
+from gemmtune.db.store import Store
+from gemmtune.kernels.shipped import Shipped
+from gemmtune.search.record import Result
+from gemmtune.search.space import LIBRARY
+from gemmtune.search.tuner import Tuner
+from gemmtune.workloads.layers import model_tasks
+from gemmtune.workloads.models import BUILT_IN
+from gemmtune.workloads.options import DEFAULT_TOKENS, PlanOptions
+
+# In passes, so that a time limit leaves every model with the commonest sizes.
+TOKENS = (DEFAULT_TOKENS, (1, 128, 1024, 8192))
+BUDGET_S = 10.0
+AHEAD = 6
+
+
+def shipped_tasks() -> list[Task]:
+    passes = (PlanOptions(tokens, backward=True) for tokens in TOKENS)
+    return [t for options in passes for m in BUILT_IN.values() for t in model_tasks(m, options)]
+
+
+def tune_models(store: Store, device: str, limit_s: float) -> Iterator[Result]:
+    """Tune the tasks that have no winner, beginning none after the limit."""
+    deadline = time.monotonic() + limit_s
+    with Tuner(store, device) as tuner:
+        if not tuner.target.device.is_gpu:
+            raise InputError("winners are shipped for GPUs, and this is a CPU: use --limit 0")
+        tasks = [task for task in shipped_tasks() if not store.winner(task.problem, tuner.target)]
+        for number, task in enumerate(tasks):
+            if time.monotonic() < deadline:
+                tuner.prefetch(tasks[number : number + AHEAD])
+                yield tuner.tune(task, BUDGET_S)
+
+
+def stored_winners(store: Store) -> list[Shipped]:
+    """The latest winner of each of the tasks, on each GPU that the store has lately tuned."""
+    targets = {w.target.device: w.target for w in reversed(store.recent_winners())}
+    gpus = [target for target in targets.values() if target.device.is_gpu]
+    winners = (store.winner(task.problem, target) for target in gpus for task in shipped_tasks())
+    return [
+        Shipped(winner.problem, winner.target.device, _best_of_each_family(store, winner))
+        for winner in winners
+        if winner is not None
+    ]
+
+
+def _best_of_each_family(store: Store, winner: Winner) -> tuple[Candidate, ...]:
+    trials = store.trials(winner.problem, winner.target)
+    failed = {trial.candidate for trial in trials if trial.outcome != "ok"}
+    timed = [t for t in trials if t.phase == "search" and t.candidate not in failed]
+    best = {winner.candidate.family: winner.candidate}
+    for trial in sorted(timed, key=lambda trial: trial.time_us or 0.0):
+        best.setdefault(trial.candidate.family, trial.candidate)
+    return tuple(candidate for family, candidate in best.items() if family != LIBRARY)
