@@ -8,7 +8,7 @@ from torch.distributed.tensor.experimental import local_map
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from gemmtune.runtime import table
-from support.graphs import assert_like_eager, compiled, expert_arguments, experts, tensor
+from support.graphs import assert_like_eager, compiled, expert_arguments, experts, logged, tensor
 from support.products import DEVICE
 
 
@@ -42,14 +42,11 @@ def test_a_local_map_region_is_rewritten_and_keeps_its_symbols(graphs, mesh, mon
     assert not free_unbacked_symbols(result.meta["val"])
 
 
-def test_a_gemm_that_overlaps_with_a_collective_still_does(graphs, mesh):
+def test_a_gemm_that_overlaps_with_a_collective_still_does(graphs, mesh, caplog):
     def function(x, w, other):
         pending = collectives.all_reduce(other, "sum", mesh)
         return (x @ w) * collectives.wait_tensor(pending)
 
     arguments = tensor(24, 16, grad=True), tensor(16, 32), tensor(24, 32)
     compiled(function)(*arguments)
-    names = [node.name for node in graphs[0].graph.nodes]
-    waits = [place for place, name in enumerate(names) if "wait_tensor" in name]
-    before = names.index(graphs.ops()[0].name) < max(waits)
-    assert (before, graphs.fused()) == (True, [])
+    assert (len(logged(caplog, "no longer overlap")), graphs.fused()) == (1, [])

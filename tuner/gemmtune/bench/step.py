@@ -28,9 +28,7 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 MODEL = BUILT_IN["dsv2-lite"] if ON_GPU else Model("small", 64, 32, experts=4, top_k=2)
 TOKENS = 4096 if ON_GPU else 32
-ROUNDS = 60
-STEPS_A_ROUND = 10
-HOST_CALLS = 200
+ROUNDS, STEPS_A_ROUND, HOST_CALLS = (60, 10, 200) if ON_GPU else (5, 2, 5)
 
 Step = Callable[[], Any]
 
