@@ -32,7 +32,7 @@ endef
 	$(call environment,.venv,-e '.[cute]')
 
 .venv-test/.ready: pyproject.toml
-	$(call environment,.venv-test,-e '.[cute,dev]' 'torch==2.11.*')
+	$(call environment,.venv-test,-e '.[cute,dev,ray]' 'torch==2.11.*')
 
 .venv-newest/.ready: pyproject.toml
-	$(call environment,.venv-newest,-e '.[cute,dev]' 'torch==2.16.*')
+	$(call environment,.venv-newest,-e '.[cute,dev,ray]' 'torch==2.16.*')
