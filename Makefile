@@ -18,6 +18,7 @@ lint: .venv-test/.ready
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 
+TESTING = -e '.[cute,dev,ray]'
 NEWEST_TESTS = tests/compile tests/runtime tests/kernels/test_compiling.py
 
 # $(call environment,FOLDER,REQUIREMENTS). uv installs torch several times faster than pip.
@@ -32,7 +33,7 @@ endef
 	$(call environment,.venv,-e '.[cute]')
 
 .venv-test/.ready: pyproject.toml
-	$(call environment,.venv-test,-e '.[cute,dev,ray]' 'torch==2.11.*')
+	$(call environment,.venv-test,$(TESTING) 'torch==2.11.*')
 
 .venv-newest/.ready: pyproject.toml
-	$(call environment,.venv-newest,-e '.[cute,dev,ray]' 'torch==2.16.*')
+	$(call environment,.venv-newest,$(TESTING) 'torch==2.16.*')
