@@ -113,7 +113,8 @@ def standings(database: Database, target: Target) -> Standings:
             connection.execute(chosen.add_columns(catalog.label_column(winners.c.problem_key))),
             lambda row: (row.id, row.label, rows.winner_of(row)),
         )
-        times_us = _final_times_us(connection, {id_: winner for id_, _, winner in found})
+        gemms = {id_: winner for id_, _, winner in found if not winner.problem.site.call}
+        times_us = _final_times_us(connection, gemms)  # the work of a user's kernel is not known
     newest = tuple(
         Standing(label, it, Work.of(it.problem.site, times_us[id_]) if id_ in times_us else None)
         for id_, label, it in found

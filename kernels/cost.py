@@ -117,8 +117,8 @@ def stacked(tilings: Sequence[Tiling]) -> Tiling:
 
 
 def floor_us(site: Site, load: Load, device: Device) -> float:
-    """A time that nothing beats, or 0 on a device that has not been measured."""
-    if device.name not in _PEAKS:
+    """A time that nothing beats, or 0 for a user's kernel or a device that is not measured."""
+    if device.name not in _PEAKS or site.call:
         return 0.0
     flops_per_us, bytes_per_us = _PEAKS[device.name]
     m, n, _ = site.sizes(load.live_rows)

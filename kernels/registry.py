@@ -12,6 +12,9 @@ from gemmtune.core.target import CPU, Device, Target
 from gemmtune.kernels.contract import Kernel
 from gemmtune.kernels.defaults import default_of
 from gemmtune.kernels.tiled import TiledKernel
+from gemmtune.kernels.user.kernel import UserKernel
+
+_USERS = UserKernel()  # stands for all of users' kernels, which take no GEMM
 
 
 @functools.cache
@@ -27,7 +30,7 @@ def all_kernels() -> tuple[Kernel, ...]:
 
 
 def kernel_named(name: str) -> Kernel | None:
-    return next((kernel for kernel in all_kernels() if kernel.name == name), None)
+    return next((kernel for kernel in (*all_kernels(), _USERS) if kernel.name == name), None)
 
 
 def describe_device(device: torch.device) -> Device:
@@ -44,7 +47,8 @@ def describe_device(device: torch.device) -> Device:
 
 
 def target_for(device: Device, kernels: Sequence[Kernel] | None = None) -> Target:
-    return Target(device, {kernel.family: kernel.versions() for kernel in kernels or all_kernels()})
+    kernels = kernels or (*all_kernels(), _USERS)
+    return Target(device, {kernel.family: kernel.versions() for kernel in kernels})
 
 
 def default_candidate(

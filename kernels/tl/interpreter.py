@@ -18,7 +18,7 @@ _ONE_AT_A_TIME = threading.Lock()  # the interpreter keeps its state in globals
 
 
 @functools.cache
-def _mend_loop_bounds() -> None:
+def mend_loop_bounds() -> None:
     """Triton 3.6 takes `int()` of a one-element array, which NumPy refuses from 2.4 on."""
     from triton.runtime import interpreter
 
@@ -47,7 +47,7 @@ class InterpretedProgram:
                 "Triton takes CPU tensors only in its interpreter: "
                 "set TRITON_INTERPRET=1 before Triton is imported"
             )
-        _mend_loop_bounds()
+        mend_loop_bounds()
         self._entry = entry
         self._blocks = [argument.block for _, argument in leaves(entry.arguments) if argument.block]
 

@@ -6,6 +6,7 @@ import datetime
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from gemmtune.core.call import Call
 from gemmtune.core.problem import Problem
 from gemmtune.core.results import Winner
 
@@ -18,6 +19,12 @@ WINNER_COLUMNS = ("winner", "time us", "library us", "speed-up")
 
 def shape(problem: Problem, rows: int | None = None) -> str:
     return problem.site.describe(rows or problem.bucket)
+
+
+def check_of(call: Call) -> str:
+    if call.has_reference:
+        return "against its reference"
+    return "it has no reference, so its configs were checked only against one another"
 
 
 def microseconds(time_us: float | None) -> str | None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gemmtune.cli import cells, plan
+from gemmtune.cli.kernels import KernelsOption, read_with_kernels
 from gemmtune.cli.output import (
     DbOption,
     DeviceOption,
@@ -19,7 +20,6 @@ from gemmtune.cli.output import (
     print_table,
 )
 from gemmtune.cli.place import daemon_url, local_target, stored
-from gemmtune.cli.programs import read_source
 from gemmtune.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ def explain(
     backward: plan.BackwardOption = False,
     dtype: plan.DtypeOption = None,
     load: plan.LoadOption = None,
+    kernels: KernelsOption = None,
     url: UrlOption = None,
     db: DbOption = None,
     device: DeviceOption = "auto",
@@ -80,7 +81,7 @@ def _question(subject: str, options: PlanOptions) -> Question:
     key = subject.strip().lower()
     if re.fullmatch(KEY_PATTERN, key) and not os.path.exists(subject):
         return Question(key=key)
-    tasks = sources.plan(read_source(subject, options.backward), options)
+    tasks = sources.plan(*read_with_kernels(subject, options))
     if len(tasks) > MAX_EXPLAINED:
         raise InputError(f"that is {len(tasks)} problems: explain at most {MAX_EXPLAINED} at once")
     return Question(tuple(tasks))
@@ -100,6 +101,8 @@ def _print_verdict(it: Explanation) -> None:
             print_line(f"Promoted: {cells.moment(p.promoted_at)}, with the id {p.id}{validated}")
         print_line(f"Time: {_time(winner)}")
         print_line(f"Why: {_why(winner)}")
+        if it.problem.site.call:
+            print_line(f"Checked: {cells.check_of(it.problem.site.call)}")
     for load in it.loads:
         spread = ""
         if load.sizes:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gemmtune.cli.kernels import KernelsOption, read_with_kernels
 from gemmtune.cli.output import JsonOption, print_json, print_line, print_table
-from gemmtune.cli.programs import read_source
 
 if TYPE_CHECKING:
     from gemmtune.core.problem import Task
@@ -73,13 +73,14 @@ def plan(
     backward: BackwardOption = False,
     dtype: DtypeOption = None,
     load: LoadOption = None,
+    kernels: KernelsOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """List the problems that `tune` would tune."""
     from gemmtune.workloads import sources
 
     options = plan_options(tokens, tp, ep, backward, dtype, load)
-    tasks = sources.plan(read_source(source, backward), options)
+    tasks = sources.plan(*read_with_kernels(source, options))
     if as_json:
         print_json([_entry(task) for task in tasks])
         return
@@ -122,6 +123,17 @@ def _solved_entry(name: str, solution: Solution) -> dict[str, Any]:
 
 def _entry(task: Task) -> dict[str, Any]:
     site = task.problem.site
+    if site.call:
+        rows = task.loads[0].rows
+        return {
+            "name": task.label,
+            "op": "kernel",
+            "kernel": site.call.kernel,
+            "rows": rows,
+            "shapes": {tensor.name: tensor.layout(rows)[0] for tensor in site.call.tensors},
+            "bucket": task.problem.bucket,
+            "key": task.problem.key,
+        }
     m, n, k = site.sizes(task.loads[0].rows)
     return {
         "name": task.label,
@@ -142,6 +154,8 @@ def _entry(task: Task) -> dict[str, Any]:
 
 def _cells(task: Task) -> tuple[object, ...]:
     site = task.problem.site
+    if site.call:
+        return "kernel", site.call.tensors[0].dtype, task.loads[0].rows, *[None] * 6
     empty = skew = None
     if site.ragged:
         empty = max(load.sizes.count(0) for load in task.loads)

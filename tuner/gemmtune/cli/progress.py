@@ -75,6 +75,8 @@ def print_notes(job: JobDetail, as_json: bool) -> None:
     for result in job.results:
         if result.error:
             print_note(f"{_name(result)} {result.state}: {result.error}")
+        elif (call := result.task.problem.site.call) and not call.has_reference:
+            print_note(f"{_name(result)}: {cells.check_of(call)}")
 
 
 def _cpu_notice(job: JobDetail) -> str:

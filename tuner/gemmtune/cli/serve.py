@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from gemmtune.cli import config
+from gemmtune.cli.kernels import KernelsOption
 from gemmtune.cli.output import DbOption, JsonOption, print_line
 from gemmtune.cli.snapshot import WorkloadOption, workloads_of
 from gemmtune.core import settings
@@ -58,6 +59,7 @@ def serve(
         list[str] | None,
         typer.Option(metavar="PATH", help="Tune in this interpreter's environment. Repeatable."),
     ] = None,
+    kernels: KernelsOption = None,
     ray: Annotated[
         str | None,
         typer.Option(metavar="ADDRESS", help="Tune on every GPU of this Ray cluster, or of auto."),

@@ -33,6 +33,8 @@ def status(url: UrlOption = None, db: DbOption = None, as_json: JsonOption = Fal
     for worker in report.workers:
         why = f" ({worker.reason})" if worker.reason else ""
         print_line(f"Worker {worker.name}: {worker.state}{why}")
+    if kernels := sorted({f"{n}@{source[:6]}" for w in report.workers for n, source in w.kernels}):
+        print_line(f"Users' kernels: {', '.join(kernels)}")
     for family, reason in report.absent.items():
         print_line(f"No {family} kernels: {reason}")
     print_line("Queue: " + ", ".join(f"{count} {state}" for state, count in report.queue.items()))

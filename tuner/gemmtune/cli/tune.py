@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gemmtune.cli import plan
+from gemmtune.cli.kernels import KernelsOption, read_with_kernels
 from gemmtune.cli.output import DbOption, DeviceOption, JsonOption, UrlOption, print_json
 from gemmtune.cli.place import daemon_url
-from gemmtune.cli.programs import read_source
 from gemmtune.core import settings
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ def tune(
     backward: plan.BackwardOption = False,
     dtype: plan.DtypeOption = None,
     load: plan.LoadOption = None,
+    kernels: KernelsOption = None,
     url: UrlOption = None,
     db: DbOption = None,
     device: DeviceOption = "auto",
@@ -50,7 +51,7 @@ def tune(
 
     address = daemon_url(url, db, device)
     options = plan.plan_options(tokens, tp, ep, backward, dtype, load)
-    body = order_body(source, read_source(source, backward), options, budget, priority)
+    body = order_body(source, *read_with_kernels(source, options), budget, priority)
     order = read_order(body)  # bad input is refused before anything is opened or sent
     job = _tune_on(address, body) if address else _tune_here(order, db, device)
     if as_json:

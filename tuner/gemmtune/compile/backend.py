@@ -12,6 +12,7 @@ from gemmtune.compile.manifest import Manifest
 from gemmtune.compile.passes import source_digest, visiting, with_pass
 from gemmtune.compile.sites import Use
 from gemmtune.compile.sizes import Sizes
+from gemmtune.compile.user_kernels import launches_in
 from gemmtune.core import settings
 from gemmtune.core.errors import first_line
 from gemmtune.core.wire import Solved
@@ -102,6 +103,8 @@ class _Compilation:
                 self._announce(remembered)
             elif _multiplies_on_gpu(module):
                 ahead.warm(EARLY_COMPILERS)
+        with _harmless():
+            self._announce(list(launches_in(module, self._sizes)))
 
     def compile_graph(self, graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         sizes, is_backward = self._sizes, bool(kwargs.get("is_backward"))

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Literal, get_args
 
 from gemmtune.core.buckets import bucket_of
+from gemmtune.core.call import Call
 from gemmtune.core.dtypes import FP4, ITEM_BYTES, InputDtype
 from gemmtune.core.epilogue import Capture, Epilogue, Output
 from gemmtune.core.errors import InputError
@@ -45,6 +46,8 @@ class Site:
     An operand's major axis is the one with stride 1: weights stored [N, K] have `b_major="k"`.
     `aligned` says that all pointers and outer strides, of captured tensors too, are multiples of
     16 bytes.
+
+    A user's kernel is a site with a `call`. Its other fields stand for one column of rows.
     """
 
     form: Form
@@ -57,6 +60,11 @@ class Site:
     b_major: Literal["k", "n"] = "k"
     aligned: bool = True
     epilogue: Epilogue | None = None
+    call: Call | None = None
+
+    @classmethod
+    def of_call(cls, call: Call) -> "Site":
+        return cls("dense", "float32", None, 1, 1, call=call)
 
     def __post_init__(self) -> None:
         for name, choices in (
@@ -77,6 +85,8 @@ class Site:
         most = 1 if self.form == "dense" else MAX_GROUPS
         if not 1 <= self.groups <= most:
             raise InputError(f"groups is {self.groups}: a {self.form} site has 1 to {most}")
+        if self.call and (self.form, self.n, self.k, self.epilogue) != ("dense", 1, 1, None):
+            raise InputError("a site with a call is dense, with n and k of 1 and no epilogue")
         if self.epilogue:
             self._check_epilogue(self.epilogue)
 
@@ -116,6 +126,8 @@ class Site:
 
     def describe(self, rows: int | str = "*") -> str:
         """One line for people, such as `ragged_m bfloat16 96x2816x2048 g64 kk`."""
+        if self.call:
+            return self.call.describe(rows)
         words = [self.form, self.dtype, "x".join(str(s or rows) for s in (self.m, self.n, self.k))]
         if self.form != "dense":
             words.append(f"g{self.groups}")
@@ -213,6 +225,8 @@ def least_bytes(site: Site, load: Load) -> int:
 
     The weights of a group with no rows are never read, but its weight gradient is written.
     """
+    if site.call:
+        return 0  # a user's kernel may touch little of what it is given
     m, n, k = site.sizes(load.live_rows)
     used = sum(size > 0 for size in load.sizes)
     a_count, b_count, out_count = {

@@ -41,6 +41,16 @@ def cache_directory() -> Path:
     return Path(os.environ.get("GEMMTUNE_CACHE") or platformdirs.user_cache_path("gemmtune"))
 
 
+def kernel_modules() -> tuple[str, ...]:
+    """`GEMMTUNE_KERNELS`: the modules and files, between commas, whose kernels may be tuned."""
+    names = (name.strip() for name in os.environ.get("GEMMTUNE_KERNELS", "").split(","))
+    return tuple(
+        os.path.abspath(os.path.expanduser(name)) if name.endswith(".py") else name
+        for name in names
+        if name
+    )
+
+
 def disabled() -> bool:
     """Whether `GEMMTUNE_DISABLE` asks for stock torch."""
     return os.environ.get("GEMMTUNE_DISABLE", "").lower() in ("1", "true", "yes", "on")

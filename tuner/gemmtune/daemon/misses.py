@@ -2,9 +2,11 @@
 
 import dataclasses
 import threading
+from collections.abc import Callable
 
+from gemmtune.core.call import CPU_ELEMENTS
 from gemmtune.core.errors import StoreError
-from gemmtune.core.problem import Problem
+from gemmtune.core.problem import Problem, Site
 from gemmtune.core.target import Target
 from gemmtune.core.wire import Answer, LookupRequest, LookupResponse
 from gemmtune.daemon import shrink
@@ -15,6 +17,8 @@ from gemmtune.workloads.loads import synthetic_task
 
 # What to add to a miss's reason, and the job that will tune it.
 Fate = tuple[str, int | None]
+# Why the daemon cannot tune a site on any target, if it cannot.
+Refusal = Callable[[Site], str | None]
 
 
 def cannot_tune(ours: Target, theirs: Target) -> str | None:
@@ -36,8 +40,8 @@ def cannot_tune(ours: Target, theirs: Target) -> str | None:
 class Misses:
     """Until the tuner has named its target, misses are queued on trust, and checked when it has."""
 
-    def __init__(self, queue: Queue) -> None:
-        self._queue = queue
+    def __init__(self, queue: Queue, refusal: Refusal = lambda site: None) -> None:
+        self._queue, self._refusal = queue, refusal
         self._lock = threading.Lock()
         self._target: Target | None = None
         self._on_trust: list[tuple[int, Target]] = []
@@ -76,6 +80,11 @@ class Misses:
             missed, (f"not queued: a CPU tunes only up to {shrink.LIMITS}", None)
         )
         fitting = [p for p in missed if target.device.is_gpu or shrink.is_small(p)]
+        for problem in missed:
+            if problem.site.call:
+                too_large = f"a CPU tunes a kernel on at most {CPU_ELEMENTS:,} elements"
+                fates[problem] = f"not queued: {self._refusal(problem.site) or too_large}", None
+        fitting = [problem for problem in fitting if not self._refusal(problem.site)]
         covers = self._queue.covers(fitting, target)
         if new := {problem: missed[problem] for problem in fitting if problem.key not in covers}:
             self._submit(new, target)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from gemmtune.core.errors import InputError, NotFoundError, QueueFullError
+from gemmtune.core.problem import Site
 from gemmtune.core.target import Target
 from gemmtune.core.wire import LookupRequest, LookupResponse
 from gemmtune.daemon.fleet.fleet import Fleet, Layout
@@ -82,10 +83,14 @@ class Service:
         self._scheduler: Scheduler | Fleet
         if isinstance(where, Layout):
             self._scheduler = Fleet(where, scheduler)
-            self._misses = RoutedMisses(lambda: Misses(self._queue), self._scheduler.targets)
+            self._misses = RoutedMisses(
+                lambda: Misses(self._queue, self._refusal), self._scheduler.targets
+            )
         else:
             self._scheduler = scheduler(where)
-        self._upkeep = Upkeep(store.database, self.policy, self.targets, self._scheduler.wake)
+        self._upkeep = Upkeep(
+            store.database, self.policy, self.targets, self._scheduler.wake, self._refusal
+        )
         self._local = local
         self._local_jobs: list[int] = []
 
@@ -121,6 +126,12 @@ class Service:
     def workers(self) -> tuple[WorkerState, ...]:
         """What each of a fleet's devices is doing, and why if it is paused or lost."""
         return self._scheduler.states() if isinstance(self._scheduler, Fleet) else ()
+
+    def _refusal(self, site: Site) -> str | None:
+        """Why no worker has a user's kernel. While they start, it is taken on trust."""
+        if site.call is None or not (started := [w for w in self.workers() if w.targets]):
+            return None
+        return site.call.why_not_among([kernel for w in started for kernel in w.kernels])
 
     def submit(self, order: Order, target: Target) -> JobDetail:
         """Queue a job for `target`, and a copy of it for each other GPU model of the fleet."""

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 
+from gemmtune.core.call import CPU_ELEMENTS
 from gemmtune.core.problem import Problem, Site, Task
 from gemmtune.workloads.loads import synthetic_task
 
@@ -16,12 +17,14 @@ _ALIGNMENT = 16
 
 
 def is_small(problem: Problem) -> bool:
+    if call := problem.site.call:
+        return call.elements(problem.bucket) <= CPU_ELEMENTS
     return problem.bucket <= MAX_ROWS and _small_site(problem.site) == problem.site
 
 
 def shrink(task: Task) -> Task:
     """The task at a small size. Its proportions are kept, so a decode step stays a decode step."""
-    if is_small(task.problem):
+    if task.problem.site.call or is_small(task.problem):  # only its user knows what sizes it takes
         return task
     site, rows = task.problem.site, task.loads[0].rows
     small = _small_site(site)

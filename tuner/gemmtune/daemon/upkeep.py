@@ -10,7 +10,7 @@ from gemmtune.core.errors import GemmtuneError
 from gemmtune.core.problem import Problem
 from gemmtune.core.target import Target
 from gemmtune.daemon import shrink
-from gemmtune.daemon.misses import cannot_tune
+from gemmtune.daemon.misses import Refusal, cannot_tune
 from gemmtune.daemon.orders import PROBLEM_BUDGET_S
 from gemmtune.daemon.policy import HOUR_S, Policy
 from gemmtune.db import demand, jobs, pruning, queue, upgrades, validations
@@ -44,10 +44,15 @@ class Upkeep:
         policy: Policy,
         targets: Callable[[], Sequence[Target]],
         wake: Callable[[], None],
+        refusal: Refusal = lambda site: None,
     ) -> None:
         self._database, self._policy, self._targets, self._wake = database, policy, targets, wake
         self._queue = queue.Queue(database)
-        self._planner = demand.Planner(_fits, synthetic_task, PROBLEM_BUDGET_S)
+        self._planner = demand.Planner(
+            lambda problem, target: _fits(problem, target) and not refusal(problem.site),
+            synthetic_task,
+            PROBLEM_BUDGET_S,
+        )
         self._raised_until = time.time()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="upkeep", daemon=True)

@@ -61,7 +61,9 @@ def choose(
 def candidates_for(
     site: Site, device: Device, family: str | None, winners: Winners
 ) -> list[Candidate]:
-    """What the site's menu will load."""
+    """What the site's menu will load. Triton itself loads a user's kernel."""
+    if site.call:
+        return []
     return list(dict.fromkeys(choose(site, b, device, family, winners)[0] for b in BUCKETS))
 
 

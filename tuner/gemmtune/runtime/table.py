@@ -79,6 +79,16 @@ def launch_for(site: Site, rows: int, device: torch.device, family: str | None) 
     return menu.launch(bucket)
 
 
+def winner_for(site: Site, rows: int, device: torch.device) -> Candidate | None:
+    """For a user's kernel, which has no menu. A winner serves only the bucket it was checked on."""
+    if inside_autograd():
+        _state.by_itself = False
+    with _lock:
+        (record,) = _records([(site, rows)], model_of(device))
+    _report_if_missed(record, rows)
+    return record.winners.get(bucket_of(rows))
+
+
 def meter_for(site: Site, rows: int, device: torch.device) -> Meter | None:
     """What counts the calls of a problem that has a launcher, if anybody wants to know."""
     record = _state.records.get(name_of(site, _target_for(model_of(device))))
@@ -91,14 +101,18 @@ def meter_for(site: Site, rows: int, device: torch.device) -> Meter | None:
 
 
 def sample(meter: Meter, a: Tensor, b: Tensor, offs: Tensor | None) -> None:
+    sample_rows(meter, rows_of(meter.site, a, b), offs, a.is_cuda)
+
+
+def sample_rows(meter: Meter, rows: int, offs: Tensor | None, on_gpu: bool) -> None:
     """The occasional work of the call path, after a launch."""
     state = _state
-    if a.is_cuda and torch.cuda.is_current_stream_capturing():
+    if on_gpu and torch.cuda.is_current_stream_capturing():
         return
     if inside_autograd():
         state.by_itself = False
     try:
-        state.reporter.sampler.sample(meter, rows_of(meter.site, a, b), offs)
+        state.reporter.sampler.sample(meter, rows, offs)
     except RuntimeError as error:  # pinned memory may have run out
         meter.due = MAX_SIZE << 32
         state.client.warn(f"cannot sample offsets ({first_line(error)})")

@@ -42,6 +42,8 @@ def distance(ours: Problem, device: Device, theirs: Problem, their_device: Devic
     a, b = ours.site, theirs.site
     if (a.form, a.row_axis, a.dtype == "float32") != (b.form, b.row_axis, b.dtype == "float32"):
         return math.inf
+    if (a.call and a.call.kernel) != (b.call and b.call.kernel):
+        return math.inf
     sizes = zip(_sizes(ours), _sizes(theirs), strict=True)
     return (
         PER_DOUBLING * sum(abs(math.log2(x / y)) for x, y in sizes)

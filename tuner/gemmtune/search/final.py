@@ -13,6 +13,7 @@ from gemmtune.search.process import CallError, SetupError
 from gemmtune.search.rig import Timings
 from gemmtune.search.space import LIBRARY
 from gemmtune.search.trials import by_round, passes
+from gemmtune.search.user.survey import holds_at
 
 IN_CONTENTION = 1.08  # times the search's best
 
@@ -97,6 +98,8 @@ class Final:
         # One at a time, so that this needs little more memory than the search did.
         task = self.ledger.task
         edges = (load for load in edge_loads(task.problem) if load not in task.loads)
+        if task.problem.site.call:
+            return all(holds_at(self.measurer, self.ledger, candidate, edge) for edge in edges)
         return all(passes(self.measurer, self.ledger, candidate, "final", [e]) for e in edges)
 
     def _winner(self, candidate: Candidate, samples: Samples, evidence: Evidence | None) -> Winner:

@@ -87,6 +87,19 @@ class Measurer:
             self._wanted, self._prepared = (site, tuple(loads)), False
         self._ready()
 
+    def adopt(self, kernel: Kernel) -> None:
+        """Run this kernel from now on, in place of any of its name."""
+        self._kernels[kernel.name] = kernel
+        self._loaded = {candidate for candidate in self._loaded if candidate.kernel != kernel.name}
+
+    def kernel(self, candidate: Candidate) -> Kernel:
+        return self._kernels[candidate.kernel]
+
+    def ask(self, question: Callable[[Rig], R]) -> R:
+        """Call a function in the worker, once that has its inputs."""
+        self._ready()
+        return self._run(question, deadline_s=self._limits.compile_s)
+
     def verify(self, candidate: Candidate, load_index: int) -> None:
         assert self._wanted is not None, "`use` comes first"
         site, loads = self._wanted

@@ -4,17 +4,21 @@ import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Load, Site
 from gemmtune.core.results import Candidate, Conditions
 from gemmtune.core.target import CPU, Device
 from gemmtune.kernels.contract import Kernel, Launch
 from gemmtune.kernels.registry import describe_device
+from gemmtune.kernels.user.kernel import UserLaunch
 from gemmtune.search.conditions import read_conditions, uuid_of
 from gemmtune.search.process import CallError
 from gemmtune.search.timing import time_interleaved
+from gemmtune.search.user.verify import UserExpected
 from gemmtune.search.verify import Expected
 from gemmtune.workloads.inputs import make_operands
 
@@ -32,7 +36,7 @@ class Rig:
 
     def __init__(self) -> None:
         self._device, self._model = torch.device("cpu"), CPU
-        self._expected: list[Expected] = []
+        self._expected: list[Any] = []  # an `Expected` or a `UserExpected` for each load
         self._launches: dict[Candidate, Launch] = {}
 
     def open(self, name: str) -> tuple[Device, str | None]:
@@ -60,15 +64,29 @@ class Rig:
 
     def prepare(self, site: Site, loads: Sequence[Load]) -> None:
         """Replace the problem. The same site keeps its weights and its memory."""
-        same_site = bool(self._expected) and self._expected[0].site == site
+        same_site = bool(self._expected) and self._expected[0].site == site and not site.call
         operands = self._expected[0].operands if same_site else None
         self._expected, self._launches = [], {}
         if not same_site:
             torch.cuda.empty_cache()  # does nothing where CUDA has not started
         for load in loads:
-            operands = make_operands(site, load, self._device, share=operands)
-            self._expected.append(Expected(site, operands, load))
+            if site.call:
+                self._expected.append(self._user_expected(site, load))
+            else:
+                operands = make_operands(site, load, self._device, share=operands)
+                self._expected.append(Expected(site, operands, load))
         self._rehearse()
+
+    @property
+    def expected(self) -> Sequence[Expected | UserExpected]:
+        return self._expected
+
+    def _user_expected(self, site: Site, load: Load) -> UserExpected:
+        try:
+            return UserExpected(site, load, self._device)
+        except InputError as error:
+            # Fatal, so that the next worker imports the user's modules afresh.
+            raise CallError("crash", str(error)) from None
 
     def _rehearse(self) -> None:
         """Check and time once with no candidate, so that none pays for a first use.
@@ -82,12 +100,20 @@ class Rig:
 
     def load(self, kernel: Kernel, candidate: Candidate) -> None:
         site = self._expected[0].site
-        self._launches[candidate] = kernel.load(site, candidate.config, self._model)
+        launch = self._launches[candidate] = kernel.load(site, candidate.config, self._model)
+        if isinstance(launch, UserLaunch):
+            for expected in self._expected:
+                launch.warm(expected.operands, self._model)
 
     def verify(self, candidate: Candidate, load_index: int) -> None:
         expected = self._expected[load_index]
         if fault := expected.check(self._launches[candidate]):
             raise CallError("wrong", fault, fatal=expected.damaged)
+
+    def _reset(self) -> None:
+        for expected in self._expected:
+            if isinstance(expected, UserExpected):
+                expected.reset()
 
     def time(self, candidates: Sequence[Candidate], rounds: int) -> Timings:
         calls = [
@@ -95,7 +121,7 @@ class Rig:
             for expected in self._expected
             for candidate in candidates
         ]
-        samples_us = time_interleaved(calls, rounds, self._device)
+        samples_us = time_interleaved(calls, rounds, self._device, self._reset)
         conditions = read_conditions(self._device)
         # Otherwise the next candidate would be blamed.
         for expected in self._expected:

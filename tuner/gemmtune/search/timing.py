@@ -13,20 +13,23 @@ LEAD_SPANS = 3  # how far the host must stay ahead of the GPU
 Call = Callable[[], object]
 
 
-def time_interleaved(calls: Sequence[Call], rounds: int, device: torch.device) -> list[list[float]]:
+def time_interleaved(
+    calls: Sequence[Call], rounds: int, device: torch.device, before: Call = lambda: None
+) -> list[list[float]]:
     """Microseconds by call, then by round. A round runs each call once, in a random order.
 
     On a GPU the calls run on the current stream, each with a cold L2 cache, and the time that the
-    host takes to launch them does not count.
+    host takes to launch them does not count. Nor does `before`, which precedes each call.
     """
     order = list(_shuffled_order(len(calls), rounds))
     if device.type == "cuda":
         with torch.cuda.device(device):
             for call in calls:
+                before()
                 call()  # the first call may allocate, or load a module
-            times_us = _time_on_gpu([calls[index] for index in order], device)
+            times_us = _time_on_gpu([calls[index] for index in order], device, before)
     else:
-        times_us = [_time_on_host(calls[index]) for index in order]
+        times_us = [_time_on_host(calls[index], before) for index in order]
     samples_us: list[list[float]] = [[] for _ in calls]
     for index, time_us in zip(order, times_us, strict=True):
         samples_us[index].append(time_us)
@@ -42,17 +45,19 @@ def _shuffled_order(count: int, rounds: int) -> Iterator[int]:
         yield from generator.sample(range(count), count)
 
 
-def _time_on_host(call: Call) -> float:
+def _time_on_host(call: Call, before: Call) -> float:
+    before()
     start = time.perf_counter()
     call()
     return (time.perf_counter() - start) * 1e6
 
 
-def _time_on_gpu(calls: Sequence[Call], device: torch.device) -> list[float]:
+def _time_on_gpu(calls: Sequence[Call], device: torch.device, before: Call) -> list[float]:
     flush = torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device=device)
     starts = [torch.cuda.Event(enable_timing=True) for _ in calls]
     ends = [torch.cuda.Event(enable_timing=True) for _ in calls]
     for index, call in enumerate(calls):
+        before()
         # If the GPU ran dry between two events, they would time the host. `query` does not block.
         catching_up = index == 0 or ends[max(index - LEAD_SPANS, 0)].query()
         for _ in range(BACKLOG_FLUSHES if catching_up else 1):

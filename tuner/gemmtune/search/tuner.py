@@ -64,8 +64,9 @@ class Tuner:
         self._prefetcher = ThreadPoolExecutor(1, "prefetch")
         self._shipped = shipped_winners() if self._device.is_gpu else ()
         self._making_space = threading.Lock()
+        gemms = tuple(self._kernels.values())  # a user's kernel joins them while it is tuned
         self._make_space = functools.lru_cache(REMEMBERED_SPACES)(
-            lambda task: Space(task, self._kernels.values(), self._device)
+            lambda task: Space(task, gemms, self._device)
         )
 
     def __enter__(self) -> Self:
@@ -87,12 +88,14 @@ class Tuner:
         require_seconds("the budget", budget_s)
         bench = Bench(self._compilers, self._measurer, self._limits)
         tuning = Tuning(self._store, self.target, bench, self._built_in, self._shipped)
-        return tuning.run(task, self._space(task), budget_s, stop, self._on_trial)
+        space = None if task.problem.site.call else self._space(task)
+        return tuning.run(task, space, budget_s, stop, self._on_trial)
 
     def prefetch(self, tasks: Iterable[Task]) -> None:
         """Compile the first candidates of these tasks, in order, whenever a compiler is idle."""
         for task in tasks:
-            self._prefetcher.submit(self._compile_seeds, task)
+            if not task.problem.site.call:  # its space is known only once it has inputs
+                self._prefetcher.submit(self._compile_seeds, task)
 
     def require_device(self) -> None:
         """Raise `UnavailableError`, and free the GPU, if it is throttled or is another's."""

@@ -18,6 +18,7 @@ from gemmtune.search.record import Record, Result
 from gemmtune.search.space import LIBRARY, Space
 from gemmtune.search.study import Study
 from gemmtune.search.upgrade import earlier_finalists, still_stands
+from gemmtune.search.user.survey import survey
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,12 @@ class Tuning:
     def run(
         self,
         task: Task,
-        space: Space,
+        space: Space | None,
         budget_s: float,
         stop: threading.Event | None = None,
         on_trial: Callable[[Trial], None] | None = None,
     ) -> Result:
+        """A user's kernel has no `space` until it has been asked for one."""
         start = self.bench.clock.now()
         ledger = Ledger(self.store, task, self.target, on_trial)
         current = self.store.winner(task.problem, self.target)
@@ -56,12 +58,16 @@ class Tuning:
     def _find_winner(
         self,
         ledger: Ledger,
-        space: Space,
+        space: Space | None,
         current: Winner | None,
         budget_s: float,
         stop: threading.Event,
     ) -> Winner:
         task, device = ledger.task, self.target.device
+        listed: list[Candidate] = []
+        if space is None:
+            kernel, listed = survey(self.bench.measurer, ledger, stop)
+            space = Space(task, [kernel], device)
         if not space.candidates:
             reasons = "; ".join(f"{name}: {why}" for name, why in space.declined.items())
             raise SetupError(f"no kernel takes this problem: {reasons or 'their spaces are empty'}")
@@ -80,7 +86,7 @@ class Tuning:
             carried_over = still_stands(earlier, ledger, space)
         if not carried_over:
             shipped = shipped_seeds(task.problem, device, space, self.shipped)
-            search.run(holders, [*finalists, *experience.seeds, *shipped], budget_s, stop)
+            search.run(holders, [*finalists, *experience.seeds, *shipped, *listed], budget_s, stop)
         if stop.is_set():
             raise SetupError("stopped before the final test")
         estimates_us = {space.candidates[row]: us for row, us in study.estimates_us().items()}
@@ -95,7 +101,7 @@ def baselines(task: Task, space: Space, device: Device, built_in: bool) -> list[
     site, rows = task.problem.site, task.problem.bucket
     found = [candidate for candidate in space.candidates if candidate.family == LIBRARY]
     own = next((c.kernel for c in space.candidates if c.family != LIBRARY), None)
-    if own and built_in:
+    if own and built_in and not site.call:
         found.append(default_candidate(site, rows, device))
     if own and all(baseline.family == LIBRARY for baseline in found):
         found.append(Candidate(own, space.kernels[own].default(site, rows, device)))

@@ -179,16 +179,18 @@ def _statement(entry: dict[str, Any], place: str) -> Statement:
         choice(entry.get("a_major", a_major), "a_major", _A_MAJORS),
         choice(entry.get("b_major", b_major), "b_major", _B_MAJORS),
         {axis: _dimension(entry[axis], axis) for axis in "mnk"},
-        _sizes_by_name(entry, "hints"),
-        _constraints(entry.get("constraints", [])),
-        _sizes_by_name(entry, "observed"),
-        _sizes_by_name(entry, "workload"),
+        sizes_by_name(entry, "hints"),
+        read_constraints(entry.get("constraints", [])),
+        sizes_by_name(entry, "observed"),
+        sizes_by_name(entry, "workload"),
         whole(entry["top_k"], "top_k", most=MAX_GROUPS) if "top_k" in entry else None,
         checked_records(records_in(entry["load"])) if "load" in entry else (),
     )
 
 
 def _check_keys(entry: dict[str, Any]) -> None:
+    if "kernel" in entry:
+        raise InputError("only `gemmtune plan`, `tune` and `explain` read a kernel's problem")
     for key in entry:
         if key not in KEYS and key not in _UNREAD and not key.startswith("_"):
             raise InputError(f"the key {shown(key)} is unknown: {suggestion(key, KEYS)}")
@@ -217,14 +219,14 @@ def _dimension(value: object, axis: str) -> int | str:
     return whole(value, axis)
 
 
-def _constraints(value: object) -> tuple[str, ...]:
+def read_constraints(value: object) -> tuple[str, ...]:
     texts = value.splitlines() if isinstance(value, str) else value
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
         raise InputError(f'constraints is {shown(value)}: give a list like ["u0 <= 6 * s0"]')
     return tuple(text for text in texts if text.strip())
 
 
-def _sizes_by_name(entry: dict[str, Any], key: str) -> dict[str, Any]:
+def sizes_by_name(entry: dict[str, Any], key: str) -> dict[str, Any]:
     """The solver checks the sizes themselves."""
     value = entry.get(key, {})
     if not isinstance(value, dict):

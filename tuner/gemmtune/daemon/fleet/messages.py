@@ -11,7 +11,7 @@ from gemmtune.core.target import Target
 from gemmtune.core.wire import from_data, to_data
 from gemmtune.search.record import Result, UnavailableError
 
-PROTOCOL = 1  # rises with any change to these messages, or to the types in them
+PROTOCOL = 2  # rises with any change to these messages, or to the types in them
 
 _ERRORS = {kind.__name__: kind for kind in (UnavailableError, StoreError, InputError)}
 
@@ -24,6 +24,13 @@ class Open:
     share_gpu: bool
     tuners: int
     database: str | None = None
+
+
+@dataclass(frozen=True)
+class Import:
+    """Take users' kernels from these modules. The answer has each one's name and source digest."""
+
+    modules: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,7 @@ class Ask:
 
 @dataclass(frozen=True)
 class Done:
-    """The answer to `Check`, `Release` or `Ask`."""
+    """The answer to `Import`, `Check`, `Release` or `Ask`."""
 
     value: Any = None
 
@@ -91,7 +98,7 @@ class Failed:
 
 
 # A worker answers `Open` with a `Target`, and `Tune` with each `Trial` and then a `Result`.
-Request = Open | Tune | Check | Release | Prefetch | Stop
+Request = Import | Open | Tune | Check | Release | Prefetch | Stop
 Message = Request | Beat | Ask | Done | Failed | Target | Trial | Result
 
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, Protocol
 
+from gemmtune.core import settings
 from gemmtune.core.errors import GemmtuneError, InputError
 from gemmtune.core.problem import Task
 from gemmtune.core.results import Conditions, Outcome, Trial
@@ -40,6 +41,7 @@ class WorkerState:
     targets: tuple[Target, ...]
     conditions: Conditions = dataclasses.field(default_factory=Conditions)
     losses: int = 0
+    kernels: tuple[tuple[str, str], ...] = ()  # users' own, by name and source digest
 
 
 class Place(Protocol):
@@ -64,6 +66,7 @@ class Station:
         self.place, self._pythons = place, pythons
         self._remotes: dict[str | None, Remote] = {}
         self._targets: dict[str | None, Target] = {}
+        self._kernels: dict[str | None, set[tuple[str, str]]] = {}
         self._holder = pythons[0]  # the only environment that may have the device open
         self._losses: Counter[str] = Counter()
         self._retry_s = self._retry_at = 0.0
@@ -158,12 +161,18 @@ class Station:
                 f"the environments find different devices at {self.place.name} "
                 f"({' and '.join(sorted(names))}): give each a torch that can use the GPU"
             )
-        self.state = dataclasses.replace(self.state, name=self.place.name, targets=targets)
+        kernels = tuple(sorted(set().union(*self._kernels.values())))
+        self.state = dataclasses.replace(
+            self.state, name=self.place.name, targets=targets, kernels=kernels
+        )
 
     def _start_worker(self, python: str | None) -> None:
         try:
             link, order = self.place.start(python, self._stop)
             remote = self._remotes[python] = Remote(link, self._store, self._note_trial)
+            wanted = messages.Import(settings.kernel_modules())
+            found = remote.request(wanted, messages.Done, self._stop).value
+            self._kernels[python] = {(name, source) for name, source in found}
             self._targets[python] = remote.request(order, Target, self._stop)
         except GemmtuneError as error:
             if python in self._remotes:

@@ -18,6 +18,7 @@ from gemmtune.core.results import Trial
 from gemmtune.daemon.fleet import messages
 from gemmtune.daemon.fleet.messages import Ask, Done, Failed, Message, Open
 from gemmtune.daemon.fleet.relay import RelayedStore
+from gemmtune.kernels.user.loading import any_to_load
 from gemmtune.search.limits import Limits
 from gemmtune.search.record import Record
 
@@ -35,6 +36,15 @@ def real_tuner(store: Record, order: Open, on_trial: Callable[[Trial], None]) ->
 
     limits = Limits(share_gpu=order.share_gpu, tuners=order.tuners)
     return Tuner(store, order.device, on_trial=on_trial, limits=limits)
+
+
+def _user_kernels(modules: tuple[str, ...]) -> list[tuple[str, str]]:
+    os.environ["GEMMTUNE_KERNELS"] = ",".join(modules)  # for the tuner's own workers
+    if not any_to_load():
+        return []
+    from gemmtune.search.user.survey import loaded_kernels
+
+    return loaded_kernels()
 
 
 def main(make_tuner: MakeTuner = real_tuner) -> None:
@@ -72,6 +82,8 @@ class _Session:
 
     def _carry_out(self, request: Message, stop: threading.Event) -> Message:
         match request:
+            case messages.Import():
+                return Done(_user_kernels(request.modules))
             case Open():
                 tuner = self._make_tuner(self._store(request.database), request, self._send)
                 self._tuner = self._opened.enter_context(tuner)

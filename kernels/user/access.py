@@ -1,0 +1,138 @@
+"""Which of its arguments a kernel may load from and store to, read from its source.
+
+It follows pointers through assignments and calls, whatever the branch, and so errs towards more.
+"""
+
+import ast
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from gemmtune.kernels.user.source import (
+    is_jitted,
+    package_of,
+    python_function,
+    scope_of,
+    syntax_of,
+)
+
+_LOADS = ("load", "gather", "load_tensor_descriptor")
+_STORES = ("store", "scatter", "store_tensor_descriptor")
+_OPAQUE = ("store", "copy", "asm", "extern")  # parts of names: these may do anything to a pointer
+_PROPERTIES = ("dtype", "type", "shape", "block_shape")
+
+
+@dataclass
+class Access:
+    """Names of parameters. `returned` are those that the function's result may point into."""
+
+    read: set[str] = field(default_factory=set)
+    written: set[str] = field(default_factory=set)
+    returned: set[str] = field(default_factory=set)
+
+
+def access_of(kernel: Any, known: dict[FunctionType, Access] | None = None) -> Access:
+    known = {} if known is None else known
+    function = python_function(kernel)
+    assert function is not None
+    if function not in known:
+        names = _parameters(function)
+        known[function] = Access(set(names), set(names), set(names))  # if it recurses, or is unread
+        if definitions := syntax_of(kernel):
+            known[function] = _Flow(function, known).through(definitions[0])
+    return known[function]
+
+
+def _parameters(function: FunctionType) -> tuple[str, ...]:
+    code = function.__code__
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
+class _Flow:
+    """For each variable of one function, the parameters that it may point into."""
+
+    def __init__(self, function: FunctionType, known: dict[FunctionType, Access]) -> None:
+        self._scope, self._known, self._access = scope_of(function), known, Access()
+        self._points = {name: {name} for name in _parameters(function)}
+
+    def through(self, definition: ast.AST) -> Access:
+        before = -1
+        while before < (before := sum(map(len, self._points.values()))):
+            for node in ast.walk(definition):
+                self._visit(node)
+        return self._access
+
+    def _visit(self, node: ast.AST) -> None:
+        match node:
+            case ast.Assign():
+                for target in node.targets:
+                    self._assign(target, node.value)
+            case ast.AugAssign() | ast.AnnAssign() | ast.NamedExpr():
+                self._assign(node.target, node.value)
+            case ast.For() | ast.comprehension():
+                self._assign(node.target, node.iter)
+            case ast.Return():
+                self._access.returned |= self._of(node.value)
+            case ast.Call():
+                self._of(node)
+
+    def _assign(self, target: ast.expr, value: ast.expr | None) -> None:
+        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+            if len(target.elts) == len(value.elts):
+                for part, item in zip(target.elts, value.elts, strict=True):
+                    self._assign(part, item)
+                return
+            value = ast.List(value.elts)
+        sources = self._of(value)
+        for node in ast.walk(target):
+            if isinstance(node, ast.Name):
+                self._points.setdefault(node.id, set()).update(sources)
+
+    def _of(self, node: ast.AST | None) -> set[str]:
+        if node is None or (isinstance(node, ast.Attribute) and node.attr in _PROPERTIES):
+            return set()
+        if isinstance(node, ast.Name):
+            return set(self._points.get(node.id, ()))
+        if isinstance(node, ast.Call):
+            return self._call(node)
+        sources = set().union(*map(self._of, ast.iter_child_nodes(node)))
+        return set() if isinstance(node, ast.Compare) else sources
+
+    def _call(self, node: ast.Call) -> set[str]:
+        callee, receiver = self._resolve(node.func), self._of(node.func)
+        positional = [self._of(argument) for argument in node.args]
+        keywords = {keyword.arg: self._of(keyword.value) for keyword in node.keywords}
+        everything = receiver.union(*positional, *keywords.values())
+        access, function = self._access, python_function(callee) if is_jitted(callee) else None
+        name = getattr(callee, "__name__", None) or getattr(node.func, "attr", "")
+        if function and package_of(function) != "triton":
+            if not any(isinstance(argument, ast.Starred) for argument in node.args):
+                bound = dict(zip(_parameters(function), positional, strict=False)) | keywords
+                return self._enter(access_of(callee, self._known), bound)
+            name = "extern"
+        if name in (*_LOADS, *_STORES) or name.startswith("atomic_"):
+            first = positional[0] if positional else keywords.get("pointer", everything)
+            pointer = receiver or first
+            access.read |= set() if name in _STORES else pointer
+            access.written |= set() if name in _LOADS else pointer
+            return set()
+        is_variable = isinstance(node.func, ast.Name) and node.func.id in self._points
+        if is_variable or any(part in name for part in _OPAQUE):
+            access.read |= everything
+            access.written |= everything
+        return everything
+
+    def _enter(self, inner: Access, bound: dict[Any, set[str]]) -> set[str]:
+        def outer(names: set[str]) -> set[str]:
+            return set().union(*(bound.get(name, ()) for name in names))
+
+        self._access.read |= outer(inner.read)
+        self._access.written |= outer(inner.written)
+        return outer(inner.returned)
+
+    def _resolve(self, node: ast.expr) -> Any:
+        if isinstance(node, ast.Name) and node.id not in self._points:
+            return self._scope.get(node.id)
+        if isinstance(node, ast.Attribute) and (owner := self._resolve(node.value)) is not None:
+            return getattr(owner, node.attr, None)
+        return None

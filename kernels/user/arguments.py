@@ -1,0 +1,74 @@
+"""A site's formulas, made into the arguments and the grid of a launch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmtune.core import formula
+from gemmtune.core.call import Call
+from gemmtune.core.errors import InputError
+from gemmtune.kernels.contract import Allocate
+from gemmtune.kernels.user.definition import Arguments, Definition
+from gemmtune.kernels.user.sites import OPTIONS, is_descriptor
+
+
+def allocate_arguments(
+    definition: Definition, call: Call, rows: int, device: torch.device, allocate: Allocate
+) -> Arguments:
+    """The tensors are not filled."""
+    arguments: Arguments = {}
+    for buffer in call.tensors:
+        shape, strides = buffer.layout(rows)
+        tensor = allocate(shape, strides, dtype=dtype_named(buffer.dtype), device=device)
+        arguments[buffer.name] = _descriptor(tensor, buffer.block) if buffer.block else tensor
+    for name, text in (*call.values, *call.samples):
+        arguments[name] = value_of(text, {"rows": rows})
+    for name, value in arguments.items():
+        if name not in definition.arg_names and not (name in OPTIONS and _is_option(value)):
+            raise InputError(f"{call.kernel} takes no argument {name}")
+    return arguments
+
+
+def grid_of(call: Call, rows: int) -> Callable[[Arguments], tuple[int, ...]]:
+    def grid(meta: Arguments) -> tuple[int, ...]:
+        return tuple(formula.evaluate(text, meta | {"rows": rows}) for text in call.grid)
+
+    return grid
+
+
+def tensors_in(arguments: Arguments) -> dict[str, Tensor]:
+    """The tensors, with those behind descriptors."""
+    found = {n: v.base if is_descriptor(v) else v for n, v in arguments.items()}
+    return {name: value for name, value in found.items() if isinstance(value, Tensor)}
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise InputError(f"torch has no dtype {name}")
+    return dtype
+
+
+def value_of(text: str, names: formula.Names) -> Any:
+    def convert(value: Any) -> Any:
+        if isinstance(value, formula.DtypeName):
+            import triton.language as tl
+
+            if not tl.dtype.is_dtype(value):
+                raise InputError(f"Triton has no dtype {value[:80]!r}")
+            return tl.dtype(str(value))
+        return tuple(map(convert, value)) if isinstance(value, tuple) else value
+
+    return convert(formula.evaluate(text, names))
+
+
+def _is_option(value: Any) -> bool:
+    return value is None or isinstance(value, int)
+
+
+def _descriptor(tensor: Tensor, block: tuple[int, ...]) -> Any:
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), list(block))

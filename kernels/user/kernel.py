@@ -1,0 +1,157 @@
+"""Users' kernels behind the kernel contract. Only `compile` and `load` run a user's code."""
+
+import contextlib
+import os
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from gemmtune.core.errors import CompileError, first_line
+from gemmtune.core.problem import Load, Site
+from gemmtune.core.results import Candidate, Config
+from gemmtune.core.target import Device
+from gemmtune.kernels.contract import Kernel, Resources
+from gemmtune.kernels.source import triton_version
+from gemmtune.kernels.user import loading
+from gemmtune.kernels.user.arguments import allocate_arguments, grid_of
+from gemmtune.kernels.user.definition import (
+    NAME,
+    Arguments,
+    Definition,
+    TritonConfig,
+    definition_for,
+)
+
+
+class UserOperands(NamedTuple):
+    arguments: Arguments
+    grid: Callable[[Arguments], tuple[int, ...]]
+
+
+@dataclass(frozen=True, eq=False)
+class UserLaunch:
+    """One config. With no reference, its results are compared with those of its `peer`."""
+
+    definition: Definition
+    config: TritonConfig
+    peer: "UserLaunch | None" = None
+
+    def __call__(self, operands: UserOperands, allocate: object = None) -> None:
+        definition = self.definition
+        arguments = self._hooked(operands)
+        if definition.pre_hook:
+            definition.pre_hook(arguments)
+        definition.fn.run(grid=operands.grid, warmup=False, **arguments)
+        if definition.post_hook:
+            definition.post_hook(arguments, exception=None)
+
+    def compile(self, operands: UserOperands) -> Any:
+        """Triton's binary for these arguments. The interpreter has none."""
+        return self.definition.fn.run(grid=operands.grid, warmup=True, **self._hooked(operands))
+
+    def warm(self, operands: UserOperands, device: Device) -> None:
+        """Compile, so that the deadline of a launch need not cover that."""
+        from triton.errors import TritonError
+
+        try:
+            binaries = [launch.compile(operands) for launch in (self, self.peer) if launch]
+        except (TritonError, RuntimeError) as error:
+            raise CompileError(f"Triton failed: {_last_line(error)}") from None
+        if binaries[0] and (needed := binaries[0].metadata.shared) > device.shared_bytes:
+            raise CompileError(f"needs {needed} bytes of shared memory, of {device.shared_bytes}")
+
+    def _hooked(self, operands: UserOperands) -> Arguments:
+        arguments: Arguments = operands.arguments | self.config.all_kwargs()
+        if self.config.pre_hook:
+            self.config.pre_hook(arguments)
+        return arguments
+
+
+@dataclass(frozen=True, eq=False)
+class UserKernel(Kernel):
+    """The configs that are left of one task at its `rows`. The first runs untuned."""
+
+    candidates: tuple[Candidate, ...] = ()
+    rows: int = 1
+    peer: Candidate | None = None
+    name = NAME
+
+    def versions(self) -> dict[str, str]:
+        return {"triton": triton_version()}  # a kernel's source is part of its site
+
+    def declines(self, site: Site, device: Device) -> str | None:
+        return None if site.call else "it runs only users' kernels"
+
+    def space(self, site: Site, device: Device) -> list[Config]:
+        return [candidate.config for candidate in self.candidates]
+
+    def accepts(self, site: Site, config: Config, device: Device) -> bool:
+        definition = definition_for(site.call) if site.call else None
+        return definition is not None and Candidate(NAME, config) in definition.candidates
+
+    def cost_us(self, site: Site, load: Load, config: Config, device: Device) -> float:
+        return 1.0  # equal costs tell the search that it has no model
+
+    def default(self, site: Site, rows: int, device: Device) -> Config:
+        return self.candidates[0].config
+
+    def binary_key(self, site: Site, config: Config, device: Device) -> Hashable:
+        return site, self.rows, Candidate(NAME, config)  # Triton specialises on the arguments
+
+    def compile(self, site: Site, config: Config, device: Device) -> Resources:
+        """A module or a hook may need a GPU, so a failure is left for `load` to find."""
+        assert site.call is not None
+        with contextlib.suppress(Exception):
+            if device.is_gpu:
+                _pretend_to_have(device)
+                launch = self.load(site, config, device)
+                place = site.call, self.rows, torch.device("meta"), torch.empty_strided
+                arguments = allocate_arguments(launch.definition, *place)
+                binary = launch.compile(UserOperands(arguments, grid_of(site.call, self.rows)))
+                return Resources(binary.metadata.shared)
+        return Resources()
+
+    def load(self, site: Site, config: Config, device: Device) -> Any:
+        assert site.call is not None
+        definition = loading.loaded_for(site.call)
+        if os.environ.get("TRITON_INTERPRET") == "1":
+            from gemmtune.kernels.tl.interpreter import mend_loop_bounds
+
+            mend_loop_bounds()
+        peer = UserLaunch(definition, definition.candidates[self.peer]) if self.peer else None
+        return UserLaunch(definition, definition.candidates[Candidate(NAME, config)], peer)
+
+
+@dataclass(frozen=True)
+class _AbsentGpu:
+    """As much of a driver as Triton asks for when it only compiles."""
+
+    arch: int
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget("cuda", self.arch, 32)
+
+
+def _pretend_to_have(device: Device) -> None:
+    """For a compile worker, which sees no GPU. Its binaries land where a real launch looks."""
+    from triton.runtime import driver
+
+    driver.set_active(_AbsentGpu(device.arch))
+
+
+def _last_line(error: BaseException) -> str:
+    """Triton's errors start with the source, and end with the cause."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = [line for line in str(error).splitlines() if line.strip(" ^")]
+    return lines[-1].strip()[:300] if lines else first_line(error)

@@ -1,0 +1,49 @@
+"""The sites of users' kernels in Dynamo's graph, at the sizes that its constraints give."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from gemmtune.compile.sites import Use
+from gemmtune.compile.sizes import Sizes
+from gemmtune.core.errors import InputError
+from gemmtune.kernels.user.sites import site_of
+from gemmtune.torch_compat_compile import expression_of, value_of, without_fake_tensors
+
+
+def launches_in(module: GraphModule, sizes: Sizes) -> Iterator[Use]:
+    graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes):
+        if node.op == "call_function" and str(node.target) == "gemmtune.launch.default":
+            try:
+                yield from _use(node, sizes)
+            except InputError:
+                continue  # its first call says why it is not tuned
+
+
+def _use(node: Node, sizes: Sizes) -> Iterator[Use]:
+    from gemmtune.runtime.user.traced import recipes
+
+    parts: Any = torch.fx.node.map_arg(node.args, value_of)
+    recipe, read, written, numbers = recipes[parts[0]], *parts[1:]
+    fakes = [*read, *written]
+    texts = [str(expression_of(size)) for fake in fakes for size in fake.shape]
+    # Together, so that a symbol has one value in every tensor.
+    solved = sizes.solve(texts)
+    if len(recipe.kernel.configs) < 2 or not solved.keys() >= set(texts):
+        return
+
+    def like(fake: Tensor) -> Tensor:
+        shape, strides = ([*map(sizes.estimate, each)] for each in (fake.shape, fake.stride()))
+        return torch.empty_strided(shape, strides, dtype=fake.dtype, device="meta")
+
+    with without_fake_tensors():
+        tensors = [*map(like, read)], [*map(like, written)]
+        grid, args, kwargs = recipe.build(*tensors, [*map(sizes.estimate, numbers)])
+        arguments = dict(zip(recipe.kernel.arg_names, args, strict=False), **kwargs)
+        site, rows = site_of(recipe.kernel.definition, arguments, grid)
+    matches = [text for text in texts if solved[text].rows == rows]
+    yield Use(site, max(matches, key=sizes.is_unbacked, default=str(rows)), str(fakes[0].device))

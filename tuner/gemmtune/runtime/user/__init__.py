@@ -1,0 +1,1 @@
+"""`gemmtune.autotune`: a user's kernel in the job."""

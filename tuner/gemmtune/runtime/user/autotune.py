@@ -1,0 +1,179 @@
+"""The decorator, and the launch of a kernel that has it."""
+
+import logging
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.errors import OutOfResources, PTXASError
+
+from gemmtune.core import settings
+from gemmtune.core.errors import InputError
+from gemmtune.core.problem import Site
+from gemmtune.kernels.user.arguments import tensors_in
+from gemmtune.kernels.user.definition import Arguments, Definition, TritonConfig
+from gemmtune.kernels.user.sites import is_descriptor, site_of
+from gemmtune.runtime import table
+from gemmtune.runtime.sampling import Meter
+from gemmtune.runtime.user import traced
+
+MAX_CHOICES = 1 << 14
+MAX_SITES = 256  # of one kernel
+
+_UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)  # as Triton's autotuner has it
+_STOCK_OPTIONS = ("warmup", "rep", "use_cuda_graph", "do_bench", "cache_results")
+
+
+def autotune(
+    configs: Sequence[Any] = (),
+    key: Sequence[str] = (),
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Sequence[str] | None = None,
+    restore_value: Sequence[str] | None = None,
+    pre_hook: Callable[..., object] | None = None,
+    post_hook: Callable[..., object] | None = None,
+    *,
+    space: Mapping[str, Sequence[Any]] | None = None,
+    reference: Callable[[dict[str, Any]], Mapping[str, Tensor]] | None = None,
+    inputs: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+    tolerance: float | None = None,
+    **stock: Any,
+) -> Callable[[Any], Any]:
+    """`triton.autotune`, but the config is looked up, and the tuning is done elsewhere.
+
+    `space` adds every combination of its values to `configs`. `reference` and `inputs` are given
+    the kernel's arguments by name: the first returns the right outputs, and the second the values
+    of any arguments that random ones will not do for. `tolerance` is the relative error allowed.
+    """
+    for name in stock:
+        if name not in _STOCK_OPTIONS:
+            raise TypeError(f"autotune() got an unexpected keyword argument {name!r}")
+
+    def decorate(fn: Any) -> Any:
+        shared = key, prune_configs_by or {}, reset_to_zero or (), restore_value or ()
+        extras = space, reference, inputs, tolerance
+        definition = Definition(fn, list(configs or ()), *shared, pre_hook, post_hook, *extras)
+        if settings.disabled():
+            return triton.autotune(definition.configs, *shared, pre_hook, post_hook, **stock)(fn)
+        return Autotuned(definition)
+
+    return decorate
+
+
+@dataclass(slots=True)
+class _Choice:
+    """`configs` has the one to run first, and after it those to try if that does not fit."""
+
+    configs: list[TritonConfig]
+    meter: Meter | None = None
+    rows: int = 0
+    on_gpu: bool = False
+
+
+class Autotuned:
+    """Launched as `kernel[grid](...)`. `best_config` is what the last launch ran."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.fn, self.arg_names, self.configs = (
+            definition.fn,
+            definition.arg_names,
+            definition.configs,
+        )
+        self.base_fn, self.definition = definition.function, definition
+        self.best_config: TritonConfig | None = None
+        self.number = traced.enrol(self)
+        self._decisive = {*definition.key, *definition.constexprs}
+        self._choices: dict[Hashable, _Choice] = {}
+        self._plans = table.plans
+        self._sites: set[Site] = set()
+        self._warned = False
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self.run(*args, grid=grid, warmup=False, **kwargs)
+
+    def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> list[Any]:
+        """Compile every config that pruning leaves, as Triton's autotuner does."""
+        named = dict(zip(self.arg_names, args, strict=False))
+        configs = self.definition.pruned(named, kwargs | {"grid": grid})
+        return [self.fn.warmup(*args, grid=grid, **kwargs, **c.all_kwargs()) for c in configs]
+
+    def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return traced.launch(self, grid, args, kwargs)
+        return self.launch(grid, args, kwargs, warmup)
+
+    def launch(
+        self, grid: Any, args: Sequence[Any], kwargs: Arguments, warmup: bool = False
+    ) -> Any:
+        """`run`, on real tensors."""
+        arguments = dict(zip(self.arg_names, args, strict=False), **kwargs)
+        if self._plans is not table.plans or len(self._choices) >= MAX_CHOICES:
+            self._choices, self._plans = {}, table.plans  # new plans mean new winners
+        signature = self._signature(arguments, grid)
+        if (choice := self._choices.get(signature)) is None:
+            keywords = kwargs | {"grid": grid, "warmup": warmup}
+            choice = self._choices[signature] = self._choose(arguments, len(args), keywords)
+        while True:
+            config = self.best_config = choice.configs[0]
+            chosen = config.all_kwargs()
+            if config.pre_hook is not None:
+                config.pre_hook(arguments | chosen | {"grid": grid, "warmup": warmup})
+            try:
+                binary = self.fn.run(*args, grid=grid, warmup=warmup, **kwargs, **chosen)
+                break
+            except _UNFIT:
+                if len(choice.configs) == 1:
+                    raise
+                choice.configs = [other for other in choice.configs if other is not config] or [
+                    config
+                ]
+        if (meter := choice.meter) is not None:
+            meter.calls += 1
+            if meter.calls >= meter.due:
+                table.sample_rows(meter, choice.rows, None, choice.on_gpu)
+        return binary
+
+    def _signature(self, arguments: Arguments, grid: Any) -> Hashable:
+        """What a choice rests on. Like Triton's cache, it leaves out numbers that are not keys."""
+        parts: list[Any] = [getattr(grid, "__code__", None)]
+        for name, value in arguments.items():
+            if isinstance(value, Tensor):
+                parts += value.dtype, value.shape, value.stride(), value.device
+            elif value is None or name in self._decisive:
+                parts += name, value if isinstance(value, Hashable) else repr(value)
+            elif type(value) is not int and is_descriptor(value):
+                parts += value.base.dtype, *value.shape, *value.strides, value.base.device
+        return tuple(parts)
+
+    def _choose(self, arguments: Arguments, positional: int, keywords: Arguments) -> _Choice:
+        definition = self.definition
+        named = {name: arguments[name] for name in self.arg_names[:positional]}
+        configs = definition.pruned(named, keywords)
+        if not configs:
+            raise InputError(f"{definition.name} has no config for these arguments: prune fewer")
+        tensors = list(tensors_in(arguments).values())
+        if len(self.configs) == 1 or (tensors and tensors[0].numel() == 0):
+            return _Choice(configs)
+        try:
+            site, rows = site_of(definition, arguments, keywords["grid"])
+            self._admit(site)
+        except InputError as error:
+            if not self._warned:
+                self._warned = True
+                message = "gemmtune: %s is not tuned, and runs its first config: %s"
+                logging.getLogger("gemmtune").warning(message, definition.name, error)
+            return _Choice(configs)
+        device = tensors[0].device
+        if winner := table.winner_for(site, rows, device):
+            # Pruning may allow it at the rows that it was tuned on, and forbid it at these.
+            configs = [c for c in configs if definition.candidate_of(c) == winner][:1] + configs
+        return _Choice(configs, table.meter_for(site, rows, device), rows, device.type == "cuda")
+
+    def _admit(self, site: Site) -> None:
+        if site not in self._sites and len(self._sites) >= MAX_SITES:
+            raise InputError(f"it has over {MAX_SITES} sites, so sizes other than its rows vary")
+        self._sites.add(site)

@@ -1,0 +1,136 @@
+"""What there is to tune. A user's code may fault or hang, so it runs only in workers."""
+
+import dataclasses
+import os
+import threading
+
+from gemmtune.core.errors import InputError
+from gemmtune.core.problem import Load
+from gemmtune.core.results import Candidate
+from gemmtune.kernels.user import loading
+from gemmtune.kernels.user.kernel import UserKernel
+from gemmtune.search.ledger import Ledger
+from gemmtune.search.limits import Limits
+from gemmtune.search.measuring import Measurer
+from gemmtune.search.process import CallError, SetupError, Worker
+from gemmtune.search.rig import Rig
+from gemmtune.search.trials import passes
+from gemmtune.search.user.verify import UserExpected
+
+VOTERS = 8  # working configs, among which two must agree
+WITNESSES = 2
+
+
+def loaded_kernels() -> list[tuple[str, str]]:
+    """The name and source digest of each kernel that a worker finds."""
+    limit_s = Limits().setup_s
+    worker = Worker(object, dict(os.environ), limit_s)
+    try:
+        return worker.call(_list_kernels, deadline_s=limit_s)
+    except CallError as error:
+        cause = "" if error.reason.startswith("cannot") else "cannot import the kernels: "
+        raise InputError(cause + error.reason) from None
+    finally:
+        worker.close()
+
+
+def survey(
+    measurer: Measurer, ledger: Ledger, stop: threading.Event
+) -> tuple[UserKernel, list[Candidate]]:
+    """The task's kernel, which the measurer is given too, and the configs that its user listed."""
+    task = ledger.task
+    measurer.use(task.problem.site, task.loads)
+    allowed = _allowed(measurer)
+    kernel = UserKernel(tuple(allowed), task.loads[0].rows)
+    if not allowed:
+        raise SetupError("the kernel's space is empty, or its pruning leaves no config")
+    assert task.problem.site.call is not None
+    if not task.problem.site.call.has_reference:
+        kernel = dataclasses.replace(kernel, peer=_elect(measurer, ledger, kernel, stop))
+    measurer.adopt(kernel)
+    return kernel, [candidate for candidate, is_listed in allowed.items() if is_listed]
+
+
+def holds_at(measurer: Measurer, ledger: Ledger, candidate: Candidate, edge: Load) -> bool:
+    """Whether a winner may serve this load. One that no config takes is no call of the kernel."""
+    site, kernel = ledger.task.problem.site, measurer.kernel(candidate)
+    assert isinstance(kernel, UserKernel)
+    try:
+        measurer.use(site, [edge])
+        allowed = _allowed(measurer)
+        if candidate not in allowed or (kernel.peer and kernel.peer not in allowed):
+            return True
+        if (failure := _failure(measurer, candidate)) is None:
+            return True
+        others = [c for c in allowed if c in ledger.times_us and c != candidate]
+        if all(_failure(measurer, other) for other in others[:WITNESSES]):
+            return True
+    except SetupError:  # the reference or the input builder refuses these rows
+        return True
+    reason = f"at {edge.rows} rows, {failure.reason}"
+    ledger.add_failure(candidate, "final", failure.outcome, reason, load=edge)
+    return False
+
+
+def _elect(
+    measurer: Measurer, ledger: Ledger, kernel: UserKernel, stop: threading.Event
+) -> Candidate:
+    """The first config that another agrees with, so that one wrong config condemns no others."""
+    lone: list[Candidate] = []
+    disagreement = None
+    for candidate in kernel.candidates:
+        if stop.is_set():
+            raise SetupError("stopped before the search")
+        measurer.adopt(kernel)
+        if candidate in ledger.failures or not passes(
+            measurer, ledger, candidate, "search", ledger.task.loads
+        ):
+            continue
+        for peer in lone:
+            measurer.adopt(dataclasses.replace(kernel, peer=peer))
+            if (disagreement := _failure(measurer, candidate)) is None:
+                return peer
+        lone.append(candidate)
+        if len(lone) >= VOTERS:
+            break
+    if not lone:
+        raise SetupError(f"no candidate works: {ledger.explain_failures()}")
+    if len(lone) > 1:
+        raise SetupError(f"no two of {len(lone)} configs agree ({disagreement}): give a reference")
+    return lone[0]
+
+
+def _failure(measurer: Measurer, candidate: Candidate) -> CallError | None:
+    try:
+        measurer.verify(candidate, 0)
+    except CallError as error:
+        return error
+    return None
+
+
+def _allowed(measurer: Measurer) -> dict[Candidate, bool]:
+    try:
+        return measurer.ask(_prune)
+    except CallError as error:
+        raise SetupError(f"pruning the kernel's configs failed: {error}") from None
+
+
+def _prune(rig: Rig) -> dict[Candidate, bool]:
+    """The configs that pruning leaves on every load, and whether each is among `configs`."""
+    kept: list[dict[Candidate, bool]] = []
+    for expected in rig.expected:
+        assert isinstance(expected, UserExpected)
+        definition, (arguments, grid) = expected.definition, expected.operands
+        # Whether the job passed an argument by position or by name is not known here.
+        keywords = arguments | {"grid": grid, "warmup": False}
+        left = map(definition.candidate_of, definition.pruned(arguments, keywords))
+        listed = set(map(definition.candidate_of, definition.listed))
+        kept.append({c: c in listed for c in left if c in definition.candidates})
+    return {c: kept[0][c] for c in kept[0] if all(c in others for others in kept)}
+
+
+def _list_kernels(state: object) -> list[tuple[str, str]]:
+    try:
+        return sorted({(definition.name, definition.source) for definition in loading.load()})
+    except InputError as error:
+        raise CallError("crash", str(error)) from None

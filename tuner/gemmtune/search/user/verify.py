@@ -1,0 +1,180 @@
+"""Checking a user's kernel against its reference or, if it has none, against another config."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gemmtune.core.errors import InputError
+from gemmtune.core.problem import Load, Site
+from gemmtune.kernels.user.arguments import grid_of, tensors_in
+from gemmtune.kernels.user.kernel import UserLaunch, UserOperands
+from gemmtune.kernels.user.loading import loaded_for
+from gemmtune.search.guards import checksum
+from gemmtune.search.user.inputs import answer_of, distinct, make_arguments
+
+# Of an element's magnitude plus its tensor's rms. `tl.dot` rounds float32 to TF32 by default.
+TOLERANCES = {torch.bfloat16: 2.0**-5, torch.float16: 2.0**-7}
+FINE_TOLERANCE = 2.0**-8
+FLOAT8_TOLERANCE = 2.0**-2
+CHUNK_ELEMENTS = 1 << 25
+
+Results = dict[str, Tensor]  # by argument
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class _FaultError(Exception):
+    """What is wrong with a launch."""
+
+
+class UserExpected:
+    """Stands where a GEMM's `Expected` does. Between checks, every tensor is as it was made."""
+
+    def __init__(self, site: Site, load: Load, device: torch.device) -> None:
+        assert site.call is not None
+        self.site, self.damaged = site, False
+        self.definition = definition = loaded_for(site.call)
+        arguments = make_arguments(definition, site.call, load.rows, device)
+        self.operands = UserOperands(arguments, grid_of(site.call, load.rows))
+        whole = tensors_in(arguments)
+        self._tensors = {name: distinct(tensor) for name, tensor in whole.items()}
+        written = [name for name in self._tensors if name in definition.access.written]
+        if not written:
+            raise InputError("it is not seen to store to any tensor: list one in restore_value")
+        self._initial = {name: self._tensors[name].clone() for name in written}
+        self._checksums = {name: checksum(tensor) for name, tensor in self._tensors.items()}
+        self._declared = {*definition.reset_to_zero, *definition.restore_value}
+        self._suspects = [n for n in written if n in definition.access.read - self._declared]
+        self._wanted = self._reference(whole) if definition.reference else {}
+        self._peer: Any = None  # the config whose results are wanted
+
+    def check(self, launch: Any) -> str | None:
+        """Launch, and say what is wrong with the results, if anything is."""
+        if not isinstance(launch, UserLaunch):
+            return self.check_inputs()  # a rehearsal
+        try:
+            if self.definition.reference:
+                self._check_against_reference(launch)
+            else:
+                self._check_against_peer(launch)
+        except _FaultError as fault:
+            return str(fault)
+        return None
+
+    def check_inputs(self) -> str | None:
+        """Put the outputs back as they were, and say what else has changed, if anything has."""
+        for name, initial in self._initial.items():
+            self._tensors[name].copy_(initial)
+        changed = [checksum(t) != self._checksums[name] for name, t in self._tensors.items()]
+        for name, is_changed in zip(self._tensors, torch.stack(changed).tolist(), strict=True):
+            if is_changed:
+                self.damaged = True
+                return f"wrote outside {name}" if name in self._initial else f"modified {name}"
+        return None
+
+    def allocate_outputs(self, operands: object, allocate: object) -> list[Tensor]:
+        return []
+
+    def reset(self) -> None:
+        """What comes before each timed launch, outside its time."""
+        for name in self._initial.keys() & self._declared:
+            self._tensors[name].copy_(self._initial[name])
+
+    def _reference(self, whole: Results) -> Results:
+        copies = {name: tensor.clone() for name, tensor in whole.items()}
+        answer = answer_of(self.definition, "reference", self.operands.arguments | copies)
+        if not answer:
+            raise InputError("`reference` returned nothing: return each output by its name")
+        wanted = {}
+        for name, value in answer.items():
+            if name not in self._initial:
+                raise InputError(f"`reference` returned {name}, which the kernel never stores to")
+            tensor = whole[name]
+            if not isinstance(value, Tensor) or value.numel() != tensor.numel():
+                raise InputError(f"`reference` must give {name} the shape {list(tensor.shape)}")
+            kept = value.detach().reshape(tensor.shape)[tuple(map(slice, distinct(tensor).shape))]
+            wanted[name] = kept.to(tensor.device, tensor.dtype)
+        return wanted
+
+    def _check_against_reference(self, launch: UserLaunch) -> None:
+        results = self._run(launch)
+        for name in self._suspects:
+            if name not in self._wanted and not _same_bits(results[name], self._initial[name]):
+                raise _FaultError(f"modified its input {name}: list it in restore_value if it may")
+        self._compare(results, self._wanted, "the reference")
+
+    def _check_against_peer(self, launch: UserLaunch) -> None:
+        peer = launch.peer or launch
+        if peer.config is not launch.config and peer.config is not self._peer:
+            self._wanted, self._peer = self._run(peer), peer.config
+        results = self._run(launch)
+        if all(_same_bits(results[name], initial) for name, initial in self._initial.items()):
+            raise _FaultError("stored nothing: give `inputs` if it needs particular values")
+        if self._suspects:
+            again = self._run(launch, launch)
+            for name in self._initial.keys() - self._declared:
+                if self._miss(again[name], results[name]):
+                    changed = (
+                        n for n in self._suspects if not _same_bits(again[n], self._initial[n])
+                    )
+                    raise _FaultError(
+                        f"modified its input {next(changed, name)}, so that a second launch "
+                        "differs: list it in restore_value or reset_to_zero if it may"
+                    )
+        if peer.config is not launch.config:
+            self._compare(results, self._wanted, "the other configs")
+
+    def _run(self, *launches: Callable[[UserOperands], None]) -> Results:
+        for launch in launches:
+            self.reset()
+            launch(self.operands)
+        results = {name: self._tensors[name].clone() for name in self._initial}
+        if fault := self.check_inputs():
+            raise _FaultError(fault)
+        return results
+
+    def _compare(self, results: Results, wanted: Results, whose: str) -> None:
+        for name, values in wanted.items():
+            if miss := self._miss(results[name], values):
+                raise _FaultError(f"{name} disagrees with {whose}: {miss}")
+
+    def _miss(self, got: Tensor, wanted: Tensor) -> str | None:
+        tolerance = self._tolerance(got)
+        wide = torch.float64 if got.itemsize > 2 and got.dtype != torch.float32 else torch.float32
+        pieces = [tensor.reshape(-1).split(CHUNK_ELEMENTS) for tensor in (got, wanted)]
+        finite = (piece.to(wide).nan_to_num(0.0, 0.0, 0.0) for piece in pieces[1])
+        squares = sum(float(torch.linalg.vector_norm(p, dtype=torch.float64)) ** 2 for p in finite)
+        # An output may be sparse, or only partly stored to.
+        count = sum(int(p.to(wide).nan_to_num(0.0, 0.0, 0.0).count_nonzero()) for p in pieces[1])
+        floor = tolerance * (squares / max(count, 1)) ** 0.5
+        for number, (ours, theirs) in enumerate(zip(*pieces, strict=True)):
+            if tolerance or got.is_floating_point():
+                ours, theirs = ours.to(wide), theirs.to(wide)
+                wrong = ~torch.isclose(ours, theirs, tolerance, floor, equal_nan=True)
+            else:
+                wrong = ours.view(_BITS[got.itemsize]) != theirs.view(_BITS[got.itemsize])
+            if wrong.any():
+                first = int(wrong.byte().argmax())
+                at = np.unravel_index(number * CHUNK_ELEMENTS + first, tuple(got.shape))
+                values = ours[first].item(), theirs[first].item()
+                return "element {} is {:.6g}, not {:.6g}".format([*map(int, at)], *values)
+        return None
+
+    def _tolerance(self, output: Tensor) -> float:
+        if self.definition.tolerance is not None:
+            return self.definition.tolerance
+        if not output.is_floating_point():
+            return 0.0
+        return FLOAT8_TOLERANCE if output.itemsize == 1 else self._coarsest
+
+    @functools.cached_property
+    def _coarsest(self) -> float:
+        return max(TOLERANCES.get(t.dtype, FINE_TOLERANCE) for t in self._tensors.values())
+
+
+def _same_bits(one: Tensor, other: Tensor) -> bool:
+    return torch.equal(one.view(_BITS[one.itemsize]), other.view(_BITS[other.itemsize]))
