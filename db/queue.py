@@ -320,8 +320,10 @@ def _take(connection: Connection, row: rows.AnyRow, worker: str) -> Claim | None
         return None
     _update(connection, this, state="running", attempts=row.attempts + 1, **lease(worker))
     worth = func.sum(tasks.c.worth)
-    sums = select(func.sum(tasks.c.spent_s), func.count().filter(_unfinished), func.count())
-    sums = sums.add_columns(worth.filter(_unfinished), worth).where(tasks.c.job_id == row.job_id)
+    counts = func.count().filter(_unfinished), func.count()
+    sums: rows.AnySelect = select(
+        func.sum(tasks.c.spent_s), *counts, worth.filter(_unfinished), worth
+    ).where(tasks.c.job_id == row.job_id)
     spent_s, left, total, worth_left, whole_worth = connection.execute(sums).one()
 
     def portion(count: int, their_worth: float) -> float:

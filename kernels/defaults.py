@@ -65,7 +65,8 @@ def _ladder(
                 costs[at] = min(costs[at], believed - SHIPPED_GAIN)
         first += len(space)
 
-    chosen, covered = [], np.full((len(counts), 1), np.inf)
+    chosen: list[int] = []
+    covered = np.full((len(counts), 1), np.inf)
     while len(chosen) < MOST_CONFIGS:
         means = np.minimum(costs, covered).mean(axis=0).round(9)
         if covered.mean() - means.min() < LEAST_GAIN:

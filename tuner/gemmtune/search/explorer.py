@@ -1,13 +1,17 @@
 """Optuna's TPE over a conditional space: first a kernel, then the settings that it has."""
 
+from typing import Any
+
 import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.distributions import CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState
 
 from gemmtune.search.space import Mask, Space
 
-_Parameters = dict[str, tuple[int, BaseDistribution]]  # each with its column
+_Parameters = dict[
+    str, tuple[int, IntDistribution | CategoricalDistribution]
+]  # each with its column
 
 
 class Explorer:
@@ -28,10 +32,11 @@ class Explorer:
         kernel, points = trial.params["kernel"], self._space.points
         distances = self._random.random(len(points)) + 1000 * (points[:, 0] != kernel)
         for name, (column, distribution) in self._parameters[kernel].items():
+            rank: Any
             if isinstance(distribution, IntDistribution):
                 rank = trial.suggest_int(name, distribution.low, distribution.high)
             else:
-                rank = trial.suggest_categorical(name, distribution.choices)  # type: ignore[attr-defined]
+                rank = trial.suggest_categorical(name, distribution.choices)
             distances += np.abs(points[:, column] - rank)
         # The sampler ignores a failed trial, and learns of the real config through `tell`.
         self._study.tell(trial, state=TrialState.FAIL)
