@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from gemmtune.core.dtypes import E4M3, E5M2, LARGEST
 from gemmtune.core.errors import InputError
 from gemmtune.kernels.epilogue import lower
 from gemmtune.kernels.epilogue.axes import MAX_DIMS
@@ -184,6 +185,7 @@ class Tape:
 
 _NUMBERS: tuple[Any, ...] = (float, int, torch.SymFloat, torch.SymInt)
 _FLOATS = (float, torch.SymFloat)
+_FP8_LIMITS = (LARGEST[E4M3], LARGEST[E5M2])
 _LITERALS = (bool, str, torch.dtype)
 
 
@@ -234,6 +236,17 @@ def _record_unflatten(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | N
     return tape.record_shaped(op, args, kwargs)
 
 
+def _record_clamp(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | None) -> "Proxy":
+    """A kernel that knows a bound to be fp8's own can leave it to the conversion."""
+
+    def known(arg: Any) -> Any:
+        is_limit = type(arg) in (int, float) and is_static(arg) and abs(arg) in _FP8_LIMITS
+        return Fixed(LITERAL, float(arg)) if is_limit else arg
+
+    kwargs = {key: known(arg) for key, arg in kwargs.items()} if kwargs else None
+    return tape.record(op, [known(arg) for arg in args], kwargs)
+
+
 def _record_halves(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | None) -> Any:
     return tuple([tape.record_shaped(op, (args[0], which, *args[1:]), kwargs) for which in (0, 1)])
 
@@ -273,7 +286,7 @@ def _record_extreme(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | Non
     return _Extremes(values) if others else values
 
 
-_SHAPED: dict[str, Callable[..., Any]] = {
+_RECORDERS: dict[str, Callable[..., Any]] = {
     name: recorder
     for recorder, names in (
         (Tape.record_shaped, "view_as reshape_as flatten unsqueeze squeeze __getitem__ select"),
@@ -283,12 +296,13 @@ _SHAPED: dict[str, Callable[..., Any]] = {
         (_record_unflatten, "unflatten"),
         (_record_halves, "chunk split unbind"),
         (_record_extreme, "max min"),
+        (_record_clamp, "clamp clip"),
     )
     for name in names.split()
 }
-_SHAPED_FUNCTIONS = {
+_FUNCTION_NAMES = {
     getattr(torch, name): name
-    for name in _SHAPED
+    for name in _RECORDERS
     if not name.startswith("_") and hasattr(torch, name)
 } | {torch.nn.functional.glu: "glu"}
 
@@ -328,9 +342,9 @@ class Proxy:
             assert proxy is not None
         if func is torch.pow:
             return _record_power(proxy.tape, func, args, kwargs)
-        if func in _SHAPED_FUNCTIONS:
-            name = _SHAPED_FUNCTIONS[func]
-            return _SHAPED[name](proxy.tape, name, args, kwargs)
+        if func in _FUNCTION_NAMES:
+            name = _FUNCTION_NAMES[func]
+            return _RECORDERS[name](proxy.tape, name, args, kwargs)
         return proxy.tape.record(func, args, kwargs)
 
     @property
@@ -398,9 +412,9 @@ def _power(name: str) -> Callable[..., Proxy]:
     return power
 
 
-def _shaped_method(name: str) -> Callable[..., Any]:
+def _recording_method(name: str) -> Callable[..., Any]:
     def method(*args: Any, **kwargs: Any) -> Any:
-        return _SHAPED[name](args[0].tape, name, args, kwargs)
+        return _RECORDERS[name](args[0].tape, name, args, kwargs)
 
     return method
 
@@ -444,7 +458,7 @@ def _define_methods() -> None:
         (_method, "__neg__ __pos__ __abs__ __invert__ __setitem__"),
         (_power, "pow pow_ __pow__ __ipow__"),
         (_stopper, "__iter__"),
-        (_shaped_method, " ".join(name for name in _SHAPED if hasattr(Tensor, name))),
+        (_recording_method, " ".join(name for name in _RECORDERS if hasattr(Tensor, name))),
         (_reader, "__bool__ __float__ __int__ item tolist numpy is_nonzero"),
     ):
         makers |= dict.fromkeys(names.split(), maker)

@@ -14,7 +14,7 @@ from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
 from gemmtune.kernels.layout import layout_of, output_layout
 from gemmtune.kernels.source import source_digest, triton_version
 from gemmtune.kernels.tl.binary import EPILOGUE_SOURCES, binary_for
-from gemmtune.kernels.tl.launch import Finish, finish_entry_for
+from gemmtune.kernels.tl.launch import Finish, finish_entries_for
 from gemmtune.torch_compat import aten_grouped_mm
 
 MAX_GROUPS = 1023
@@ -28,8 +28,6 @@ class LibraryKernel(Kernel):
         return {"torch": str(torch.__version__), "triton": triton_version(), "source": digest}
 
     def declines(self, site: Site, device: Device) -> str | None:
-        if device.is_gpu and not site.graph.plain:
-            return "it takes pointwise epilogues"
         if not (site.ragged and device.is_gpu):
             return None
         if site.dtype != "bfloat16" or device.arch not in (90, 100):
@@ -53,7 +51,8 @@ class LibraryKernel(Kernel):
 
     def compile(self, site: Site, config: Config, device: Device) -> Resources:
         if site.epilogue and device.is_gpu:
-            binary_for(finish_entry_for(site, device, site.dtype), device.arch)
+            for entry in finish_entries_for(site, device, site.dtype):
+                binary_for(entry, device.arch)
         return Resources()
 
     def load(self, site: Site, config: Config, device: Device) -> Launch:

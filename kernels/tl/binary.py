@@ -17,10 +17,14 @@ from gemmtune.kernels.tl.variant import Variant
 
 # The files that decide what a binary holds.
 EPILOGUE_SOURCES = (
+    "epilogue/passes.py",
     "tl/binary.py",
     "tl/codegen.py",
     "tl/device/elementwise.py",
+    "tl/device/formats.py",
+    "tl/device/memory.py",
     "tl/device/store.py",
+    "tl/route.py",
     "tl/signature.py",
     "tl/variant.py",
 )
@@ -86,7 +90,7 @@ def compile_entry(entry: Entry, arch: int) -> Any:
     source = triton.compiler.ASTSource(
         function,
         dict(zip(function.arg_names, types, strict=True)),
-        {"V": _Constants(entry.variant), "EPILOGUE": epilogue_function(entry.graph)},
+        {"V": _Constants(entry.variant), "EPILOGUE": epilogue_function(entry.graph, entry.variant)},
         {
             path: [["tt.divisibility", argument.divisor]]
             for path, argument in leaves(entry.arguments)

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from gemmtune.core.errors import UnsupportedError
+from gemmtune.kernels.epilogue.formats import as_bytes
 from gemmtune.kernels.tl.binary import device_function
 from gemmtune.kernels.tl.codegen import epilogue_function
 from gemmtune.kernels.tl.signature import Argument, Entry, leaves
@@ -52,14 +53,15 @@ class InterpretedProgram:
         self._blocks = [argument.block for _, argument in leaves(entry.arguments) if argument.block]
 
     def pointer(self, tensor: Tensor) -> Tensor:
-        return tensor.detach()
+        tensor = tensor.detach()
+        return as_bytes(tensor) if tensor.is_floating_point() else tensor
 
     def descriptor(
         self, slot: int, tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> Any:
         from triton.tools.tensor_descriptor import TensorDescriptor
 
-        return TensorDescriptor(tensor.detach(), [*shape], [*strides], [*self._blocks[slot]])
+        return TensorDescriptor(self.pointer(tensor), [*shape], [*strides], [*self._blocks[slot]])
 
     def launch(self, blocks: int, arguments: Sequence[Any]) -> None:
         entry = self._entry
@@ -67,5 +69,5 @@ class InterpretedProgram:
         # Lanes outside the tensor may overflow or divide by zero; they are never stored.
         with _ONE_AT_A_TIME, np.errstate(all="ignore"):
             device_function(entry)[(blocks,)](
-                *nested, V=entry.variant, EPILOGUE=epilogue_function(entry.graph)
+                *nested, V=entry.variant, EPILOGUE=epilogue_function(entry.graph, entry.variant)
             )

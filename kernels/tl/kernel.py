@@ -11,7 +11,8 @@ from gemmtune.kernels.source import source_digest, triton_version
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.kernels.tl import cost, space
 from gemmtune.kernels.tl.binary import GEMM_SOURCES, binary_for
-from gemmtune.kernels.tl.launch import Gemm, finish_entry_for, gemm_entry_for
+from gemmtune.kernels.tl.launch import gemm_entry_for, later_entries_for, launch_for
+from gemmtune.kernels.tl.route import fused_site
 
 MAX_GROUPS = 4096  # a block holds all the offsets in registers
 
@@ -32,8 +33,8 @@ class TritonKernel(TiledKernel):
             return f"{device.name} is older than {'Hopper' if self.tma else 'Ampere'}"
         if site.ragged and site.groups > MAX_GROUPS:
             return f"it takes at most {MAX_GROUPS} groups, not {site.groups}"
-        if not site.graph.plain:
-            return "it takes pointwise epilogues"
+        if not site.graph.plain and not self.space(site, device):
+            return f"no tile that holds the epilogue's groups fits in {device.name}"
         if not self.tma:
             return None
         if site.dtype == "float32":
@@ -42,13 +43,15 @@ class TritonKernel(TiledKernel):
             return "TMA needs pointers and strides that are multiples of 16 bytes"
         if site.ragged and site.row_axis in (site.a_major, site.b_major):
             return "TMA cannot start a group in the middle of the axis that has stride 1"
+        if site.graph.gate == "concatenated" and site.b_major == "n" and (site.n or 0) % 16:
+            return "TMA needs the second half of N to start at a multiple of 16 bytes"
         return None
 
     def space(self, site: Site, device: Device) -> list[Config]:
-        return space.space(site, device, self.tma)
+        return space.space(fused_site(site), device, self.tma)
 
     def tiling(self, site: Site, config: Config, device: Device) -> Tiling:
-        return cost.tiling(site, config, device, self.tma)
+        return cost.tiling(fused_site(site), config, device, self.tma)
 
     def binary_key(self, site: Site, config: Config, device: Device) -> Hashable:
         return gemm_entry_for(site, config, device, self.tma), site.graph
@@ -56,9 +59,9 @@ class TritonKernel(TiledKernel):
     def compile(self, site: Site, config: Config, device: Device) -> Resources:
         if not device.is_gpu:
             return Resources()
-        if config["split_k"] != 1:
-            binary_for(finish_entry_for(site, device, "float32"), device.arch)
+        for entry in later_entries_for(site, config, device):
+            binary_for(entry, device.arch)
         return binary_for(gemm_entry_for(site, config, device, self.tma), device.arch).resources
 
     def load(self, site: Site, config: Config, device: Device) -> Launch:
-        return Gemm(site, config, device, self.tma)
+        return launch_for(site, config, device, self.tma)

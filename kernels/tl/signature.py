@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gemmtune.core.dtypes import ITEM_BYTES
-from gemmtune.core.epilogue import Capture, Epilogue
-from gemmtune.kernels.tl.variant import Variant
+from gemmtune.core.dtypes import FP4, ITEM_BYTES, QUANTISED
+from gemmtune.core.epilogue import Capture, Epilogue, Output
+from gemmtune.kernels.tl.variant import Variant, stores_by_tma
 
 _TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "bool": "i1"}
+_TYPES |= dict.fromkeys(QUANTISED, "u8")
 
 
 @dataclass(frozen=True)
@@ -45,28 +46,38 @@ def _strided(dtype: str, aligned: bool) -> tuple[Argument, ...]:
 
 
 def _described(dtype: str, outer: int, inner: int, ragged: bool) -> tuple[Argument, ...]:
-    block = (1, 1, outer, inner) if ragged else (1, outer, inner)
+    return _boxed(dtype, (1, 1, outer, inner) if ragged else (1, outer, inner))
+
+
+def _boxed(dtype: str, block: tuple[int, ...]) -> tuple[Argument, ...]:
     descriptor = Argument(f"tensordesc<{_TYPES[dtype]}{list(block)}>", block=block)
     return descriptor, Argument("i64"), Argument("i64")
 
 
 def _capture(capture: Capture, aligned: bool) -> tuple[Argument, ...]:
-    aligned = aligned and capture.extent in ("row", "full")
+    aligned = aligned and capture.by_column and capture.grain[1] == 1
     return *_strided(capture.dtype, aligned), Argument("i64")
 
 
 def _rows_aligned(v: Variant, dtype: str) -> bool:
-    return v.ragged or v.divisors[1] * ITEM_BYTES[dtype] % 16 == 0
+    return v.divisors[1] * ITEM_BYTES[dtype] % 16 == 0
+
+
+def _output(v: Variant, output: Output) -> list[tuple[Argument, ...]]:
+    """Concatenated halves take a descriptor each, so that TMA clips the first at its end."""
+    step = 2 if output.dtype == FP4 else output.grain[1]
+    if v.tma_store and stores_by_tma(output):
+        columns = v.strip // step * (2 if output.halves == "interleaved" else 1)
+        box = _described(output.dtype, v.block_m, columns, v.ragged_m)
+        return [box] * (2 if output.halves == "concatenated" else 1)
+    row = max(v.width_divisor // step, 1) * (2 if output.halves else 1)
+    padded = output.blocked or (v.ragged and output.grain[1] == 1)
+    return [_strided(output.dtype, padded or row * ITEM_BYTES[output.dtype] % 16 == 0)]
 
 
 def _sink(v: Variant, graph: Epilogue) -> tuple[Any, ...]:
     """Sizes, outputs, captured tensors and scalars: how every storing kernel's arguments end."""
-    outs = tuple(
-        _described(out.dtype, v.block_m, v.block_n // v.store_parts, v.ragged_m)
-        if v.tma_store
-        else _strided(out.dtype, _rows_aligned(v, out.dtype))
-        for out in graph.outputs
-    )
+    outs = tuple(argument for output in graph.outputs for argument in _output(v, output))
     return (
         (_INT, *(Argument("i32", divisor) for divisor in v.divisors)),
         outs,
@@ -84,13 +95,15 @@ def gemm_entry(v: Variant, graph: Epilogue) -> Entry:
         return _described(v.dtype, v.block_k, size, v.ragged_k)
 
     a = operand(v.block_m, v.a_k_major, v.ragged_m)
-    b = operand(v.block_n, v.b_k_major, v.ragged_n)
+    b = operand(v.block_n // 2 if v.two_dots else v.block_n, v.b_k_major, v.ragged_n)
+    if v.gate == "concatenated" and v.tma_load and not v.two_dots:
+        b = _boxed(v.dtype, (1, 2, v.block_n // 2, v.block_k))
     return Entry("gemm.gemm", (a, b, Argument("*i32"), _INT, _INT, *_sink(v, graph)), v, graph)
 
 
 def finish_entry(v: Variant, graph: Epilogue) -> Entry:
     source = _strided(v.dtype, _rows_aligned(v, v.dtype))
-    return Entry("store.finish", (source, _INT, *_sink(v, graph)), v, graph)
+    return Entry("store.finish", (source, Argument("*i32"), _INT, *_sink(v, graph)), v, graph)
 
 
 def clear_tail_entry(v: Variant) -> Entry:

@@ -11,7 +11,7 @@ from gemmtune.core.dtypes import ITEM_BYTES
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
-from gemmtune.kernels.tl.variant import ALTERNATING, AS_GIVEN, LARGEST_FIRST
+from gemmtune.kernels.tl.variant import ALTERNATING, AS_GIVEN, LARGEST_FIRST, stores_by_tma
 
 # block_m, block_n, block_k, warps, swap_ab, choices of stages
 _Tile = tuple[int, int, int, int, bool, tuple[int, ...]]
@@ -26,6 +26,8 @@ _LARGE: list[_Tile] = [
     (64, 256, 64, 4, False, (4,)),
     (64, 256, 64, 8, True, (4,)),
 ]
+# Transposed, a thread holds many rows of a column, and reduces them with no shuffle.
+_FOR_ROW_GROUPS: _Tile = (128, 256, 64, 8, True, (3, 4))
 # For few rows in a group, bound by reading the weights.
 _SMALL: list[_Tile] = [
     (64, 128, 64, 4, False, (3, 4)),
@@ -48,18 +50,33 @@ _RESERVED_BYTES = 1024  # barriers, and scratch for reductions
 
 
 def can_store_by_tma(site: Site) -> bool:
-    if site.form == "ragged_n" or any(out.dtype == "bool" for out in site.graph.outputs):
+    large = [output for output in site.graph.outputs if stores_by_tma(output)]
+    if site.form == "ragged_n" or not large or any(out.dtype == "bool" for out in large):
         return False
-    return site.ragged or (site.n or 1) % 8 == 0
+    for output in large:
+        # The second of two concatenated halves starts in the middle of a row.
+        halves = 2 if output.halves == "concatenated" else 1
+        items = site.graph.shape_of(output, 1, site.n or 1)[1] // halves
+        if (halves == 2 or not site.ragged) and items * min(ITEM_BYTES[output.dtype], 2) % 16:
+            return False
+    return True
+
+
+def holds_groups(site: Site, config: Config) -> bool:
+    """Whether each reduction of the epilogue lies within one strip of a tile."""
+    rows, columns = site.graph.reach
+    strip = site.graph.width(int(config["block_n"])) // int(config["store_parts"])
+    return config["split_k"] != 1 or (int(config["block_m"]) >= rows and strip >= max(columns, 32))
 
 
 def shared_bytes(site: Site, config: Config) -> int:
     """An estimate from below: what the compiler reports decides."""
     m, n, k = int(config["block_m"]), int(config["block_n"]), int(config["block_k"])
     pipeline = int(config["stages"]) * (m + n) * k * ITEM_BYTES[site.dtype]
-    strip = m * n // int(config["store_parts"])
-    widths = {ITEM_BYTES[out.dtype] for out in site.graph.outputs}
-    staging = strip * sum(widths) if config["tma_store"] else 0
+    strip = m * site.graph.width(n) // int(config["store_parts"])
+    large = [out for out in site.graph.outputs if stores_by_tma(out)]
+    boxes = {(ITEM_BYTES[out.dtype], 1 + (out.halves == "interleaved")) for out in large}
+    staging = strip * sum(size * count for size, count in boxes) if config["tma_store"] else 0
     return pipeline + staging + _RESERVED_BYTES
 
 
@@ -78,10 +95,11 @@ def _schedules(site: Site, tile: _Tile, tma: bool) -> Iterator[Config]:
     if tma:
         yield schedule(flatten=True, persistent=True)
     if tma and can_store_by_tma(site) and tile[0] >= 64:
-        for parts in (1, 2, 4) if tile in _LARGE and not tile[4] else (1,):
+        in_strips = (tile in _LARGE and not tile[4]) or tile == _FOR_ROW_GROUPS
+        for parts in (1, 2, 4) if in_strips else (1,):
             yield schedule(flatten=True, persistent=True, parts=parts)
         yield schedule(flatten=False, persistent=False, parts=1)
-    if tile not in _LARGE or tile[:4] == (128, 128, 64, 4):
+    if tile in _SMALL + _FP32 or tile[:4] == (128, 128, 64, 4):
         for split_k in (2, 4, 8):
             if site.k is None or site.k >= 2 * split_k * tile[2]:
                 yield schedule(flatten=False, persistent=False, split_k=split_k)
@@ -90,11 +108,15 @@ def _schedules(site: Site, tile: _Tile, tma: bool) -> Iterator[Config]:
 @functools.lru_cache(maxsize=256)
 def space(site: Site, device: Device, tma: bool) -> list[Config]:
     tiles = _FP32 if site.dtype == "float32" else _LARGE + _SMALL
+    if site.graph.reach[0] > 1 and tiles is not _FP32:
+        tiles.append(_FOR_ROW_GROUPS)
     configs = []
     for tile in tiles:
         block_m, block_n, block_k, warps, swap_ab, depths = tile
         if block_m < 64 <= (site.m or 0) and tiles is not _FP32:
             continue
+        if tma and swap_ab and block_n < 128 and site.graph.gate == "concatenated":
+            continue  # a half would not fill WGMMA's 64 rows
         for stages, schedule in itertools.product(depths, _schedules(site, tile, tma)):
             balanced = site.form == "ragged_k" and schedule["flatten"] and block_m >= 128
             orders = (AS_GIVEN, LARGEST_FIRST, ALTERNATING) if balanced else (AS_GIVEN,)
@@ -111,6 +133,6 @@ def space(site: Site, device: Device, tma: bool) -> list[Config]:
                     "band": band,
                     "stream_b": not tma and swap_ab and site.row_axis == "m",
                 }
-                if shared_bytes(site, config) <= device.shared_bytes:
+                if shared_bytes(site, config) <= device.shared_bytes and holds_groups(site, config):
                     configs.append(config)
     return configs

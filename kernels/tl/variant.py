@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gemmtune.core.epilogue import Epilogue
+from gemmtune.core.epilogue import FINE, WHOLE, Epilogue, Output, finest
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
@@ -36,6 +36,30 @@ class Variant:
     partials: bool = False
     stream_b: bool = False  # L2 evicts it first
     order: int = AS_GIVEN
+    gate: str = ""
+    soft_fp8: bool = False  # there is no instruction that converts to it
+    reads_product: bool = True
+    finds_groups: bool = False  # a tile's rows may belong to several
+
+    @property
+    def strip(self) -> int:
+        """The columns of the epilogue's domain that it takes at a time."""
+        return self.block_n // self.store_parts // (2 if self.gate else 1)
+
+    @property
+    def width_divisor(self) -> int:
+        """What surely divides the columns of the epilogue's domain."""
+        return max(self.divisors[1] // (2 if self.gate else 1), 1)
+
+    @property
+    def two_dots(self) -> bool:
+        """Whether each half has its own accumulator.
+
+        WGMMA cannot read one TMA box of both if it is N-major. Triton would pass it through
+        registers if it is the left operand.
+        """
+        awkward = self.swap_ab or not self.b_k_major
+        return self.gate == "concatenated" and self.tma_load and awkward
 
     @property
     def ragged(self) -> bool:
@@ -71,7 +95,18 @@ PARTIAL_SUMS = Epilogue.identity("float32")
 
 def _divisors(site: Site) -> tuple[int, int, int]:
     m, n, k = (8 if size and size % 8 == 0 else 1 for size in (site.m, site.n, site.k))
+    if site.n and not site.graph.plain:
+        n = min(site.n & -site.n, 256)
     return m, n, k
+
+
+def stores_by_tma(output: Output) -> bool:
+    """Under `tma_store`. The others are small."""
+    return output.grain == FINE and not output.blocked
+
+
+def _soft_fp8(graph: Epilogue, device: Device) -> bool:
+    return not graph.plain and (not device.is_gpu or device.arch < 89)
 
 
 def _block_groups(site: Site, device: Device) -> int:
@@ -85,6 +120,7 @@ def _block_groups(site: Site, device: Device) -> int:
 
 
 def gemm_variant(site: Site, config: Config, device: Device, tma: bool) -> Variant:
+    """The site's epilogue must fit in the config's tile."""
     return Variant(
         site.form,
         site.dtype,
@@ -107,12 +143,39 @@ def gemm_variant(site: Site, config: Config, device: Device, tma: bool) -> Varia
         partials=config["split_k"] != 1,
         stream_b=bool(config["stream_b"]),
         order=int(config["order"]),
+        gate=site.graph.gate or "",
+        soft_fp8=_soft_fp8(site.graph, device),
     )
 
 
-def finish_variant(site: Site, device: Device, source_dtype: str) -> Variant:
-    """The variant of the kernel that applies the epilogue to a stored product."""
+def finish_variant(site: Site, graph: Epilogue, device: Device, source_dtype: str) -> Variant:
+    """The variant of the kernel that applies one sweep of the site's epilogue."""
     form = "batched" if site.form in ("batched", "ragged_k") else "dense"
     divisors = (1, _divisors(site)[1], 1)
-    block_m = 8 if device.is_gpu else 64
-    return Variant(form, source_dtype, site.aligned, not device.is_gpu, divisors, block_m, 256)
+    aligned, gated = site.aligned, 2 if graph.gate else 1
+    if not site.graph.plain:
+        form = site.form if site.form in ("ragged_m", "ragged_n") else form
+        aligned &= len(graph.captures) == len(site.graph.captures) or divisors[1] >= 4 * gated
+    # A sweep that only reads partial results has few elements, so its tile covers many.
+    sources = [node.source for node in graph.nodes if node.source]
+    fine = finest(*graph.grains, *sources, *(output.grain for output in graph.outputs))
+    rows = max((8 if device.is_gpu else 64) * fine[0], graph.reach[0])
+    columns = max(256 // gated * fine[1] * 8 * fine[0] // rows, 32, graph.reach[1])
+    columns = min(columns if device.is_gpu else max(columns, 256 // gated), WHOLE)
+    if columns == WHOLE and fine[1] == WHOLE:
+        rows = max(rows, 256 * fine[0])
+    elements = rows // fine[0] * max(columns // fine[1], 1) * gated
+    return Variant(
+        form,
+        source_dtype,
+        aligned,
+        not device.is_gpu,
+        divisors,
+        min(rows, WHOLE),
+        columns * gated,
+        warps=min(max(elements // 2048, 4), 16),
+        gate=graph.gate or "",
+        soft_fp8=_soft_fp8(graph, device),
+        reads_product=any(node.op == "acc" for node in graph.nodes),
+        finds_groups=any(capture.per_group for capture in graph.captures),
+    )

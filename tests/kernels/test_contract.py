@@ -14,6 +14,7 @@ from gemmtune.core.problem import Load
 from gemmtune.kernels.registry import default_candidate
 from gemmtune.search.guards import GuardedAllocator
 from gemmtune.workloads.inputs import make_operands
+from support.epilogues import EPILOGUES, expert_bias, with_epilogue
 from support.kernels import (
     BUSY_EPILOGUE,
     KERNELS,
@@ -218,3 +219,40 @@ def test_a_config_from_outside_the_space_is_not_accepted(kernel):
     (config,) = configs_for(kernel, site, most=1)
     assert kernel.accepts(site, config, device())
     assert not kernel.accepts(site, config | {"block_m": 48}, device())
+
+
+SHAPED_LAYOUTS = [FORWARD, ("dense", "kk"), DGRAD, ("batched", "kn"), WGRAD]
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_gates_reductions_and_quantisation_at_sizes_that_fit_no_tile(kernel, name):
+    number = list(EPILOGUES).index(name) + len(kernel.name)
+    layout = SHAPED_LAYOUTS[number % len(SHAPED_LAYOUTS)]
+    site = with_epilogue(site_of(*layout, m=192, n=320, k=72, groups=2), EPILOGUES[name])
+    assert_right(kernel, site, load_of(site, [67, 70], 9), seed=number)
+
+
+def test_a_tensor_captured_for_each_group(kernel):
+    site = with_epilogue(site_of(*FORWARD, n=96, k=520, groups=5), expert_bias)
+    assert_right(kernel, site, load_of(site, [0, 67, 3, 0, 20], 9), most=max(SAMPLE, 3))
+
+
+@pytest.mark.parametrize("layout", [FORWARD, DGRAD], ids=named)
+def test_concatenated_halves_with_every_value_of_every_setting(kernel, layout):
+    site = site_of(*layout, n=2 * 136, k=520, groups=2)
+    site = with_epilogue(site, EPILOGUES["swiglu with its input"])
+    assert_right(kernel, site, load_of(site, [3, 140], 2), most=100)
+
+
+@pytest.mark.parametrize("name", ["row groups", "row statistics", "column statistics", "mxfp8"])
+def test_reductions_where_the_offsets_split_n(kernel, name):
+    site = with_epilogue(site_of("ragged_n", "kk", groups=2), EPILOGUES[name])
+    assert_right(kernel, site, load_of(site, [67, 20], 9))
+
+
+def test_no_tile_is_smaller_than_a_group(kernel):
+    site = with_epilogue(site_of("dense", n=256, k=64), EPILOGUES["blockwise fp8"])
+    configs_for(kernel, site, most=1)
+    for config in kernel.space(site, device()):
+        assert config.get("block_m", 64) >= 64, config
+        assert config.get("block_n", 64) // config.get("store_parts", 1) >= 64, config

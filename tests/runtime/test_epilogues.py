@@ -7,7 +7,7 @@ from gemmtune.kernels.epilogue.formats import unpacked_fp4
 from support.epilogues import DIFFERENTIABLE, EPILOGUES, Captured, expert_bias
 from support.products import assert_near, multiply, operands, reference
 
-FAMILIES = ["library"]
+FAMILIES = ["library", "triton"]
 ENDS = [5, 5, 64]
 
 

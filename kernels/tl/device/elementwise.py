@@ -5,19 +5,36 @@ import triton.language as tl
 
 
 @triton.jit
-def load_capture(capture, place, BY_ROW: tl.constexpr, BY_COLUMN: tl.constexpr, V: tl.constexpr):
-    """A captured tensor's share of a tile, as [1, 1], [rows, 1], [1, columns] or both."""
-    source, group_stride, row_stride, column_stride = capture
-    group, rows, columns, rows_inside, columns_inside = place
-    address = source + group * group_stride + tl.zeros((1, 1), tl.int32)
-    inside = tl.full((1, 1), 1, tl.int1)
-    if BY_ROW:
-        address += rows * row_stride
-        inside &= rows_inside
-    if BY_COLUMN:
-        address += columns if V.aligned else columns.to(tl.int64) * column_stride
-        inside &= columns_inside
-    return tl.load(address, inside, other=0)
+def _larger(x, y):
+    return tl.maximum(x, y, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _smaller(x, y):
+    return tl.minimum(x, y, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _times(x, y):
+    return x * y
+
+
+@triton.jit
+def combine(x, AXIS: tl.constexpr, OP: tl.constexpr, V: tl.constexpr):
+    """A reduction that keeps its axis, and propagates NaN."""
+    if OP == "sum":
+        y = tl.sum(x, AXIS)
+    elif OP == "prod":
+        y = tl.reduce(x, AXIS, _times)
+    elif V.interpreted:
+        # Only these are quick there, and they pass over NaN.
+        y = tl.max(x, AXIS) if OP == "max" else tl.min(x, AXIS)
+        y = tl.where(tl.sum((x != x).to(tl.int32), AXIS) > 0, float("nan"), y)
+    elif OP == "max":
+        y = tl.reduce(x, AXIS, _larger)
+    else:
+        y = tl.reduce(x, AXIS, _smaller)
+    return tl.expand_dims(y, AXIS)
 
 
 @triton.jit
@@ -34,17 +51,38 @@ def narrow(x, DTYPE: tl.constexpr, V: tl.constexpr):
 
 
 @triton.jit
-def sigmoid(x):
-    return 1.0 / (1.0 + tl.exp(-x))
+def _instruction(TEXT: tl.constexpr, x):
+    return tl.inline_asm_elementwise(TEXT, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def sigmoid(x, V: tl.constexpr):
+    if V.interpreted:
+        y = 1.0 / (1.0 + tl.exp(-x))
+    else:
+        # Triton's `exp` and division spend most of their instructions on subnormals.
+        power = _instruction("ex2.approx.ftz.f32 $0, $1;", x * -1.4426950408889634)
+        y = _instruction("rcp.approx.ftz.f32 $0, $1;", 1.0 + power)
+    return y
+
+
+@triton.jit
+def quick_sigmoid(x, V: tl.constexpr):
+    """Within 2^-12, with one special-function instruction where `sigmoid` has two."""
+    if V.interpreted:
+        y = sigmoid(x, V)
+    else:
+        y = _instruction("tanh.approx.f32 $0, $1;", x * 0.5) * 0.5 + 0.5
+    return y
 
 
 # Near zero the direct forms of these three cancel, so a series takes over there.
 
 
 @triton.jit
-def tanh(x):
+def tanh(x, V: tl.constexpr):
     series = x + x * x * x * (x * x * (2.0 / 15.0) - 1.0 / 3.0)
-    return tl.where(tl.abs(x) < 0.125, series, 2.0 * sigmoid(2.0 * x) - 1.0)
+    return tl.where(tl.abs(x) < 0.125, series, 2.0 * sigmoid(2.0 * x, V) - 1.0)
 
 
 @triton.jit

@@ -6,13 +6,15 @@ its grid. An operand or output is (TMA descriptor or pointer, group stride, oute
 
 TMA zero-fills what lies outside a tensor, and the ragged descriptors extend that to a group's end.
 Rows of another group, or past the last offset, are therefore never read.
+
+Under a concatenated gate, half of a tile's columns come from each half of N.
 """
 
 import triton
 import triton.language as tl
 from triton.tools.ragged_tma import to_ragged_indices
 
-from gemmtune.kernels.tl.device.store import store_tile
+from gemmtune.kernels.tl.device.store import parts_of, store_tile
 from gemmtune.kernels.tl.device.tiles import locate, make_plan, steps_of, steps_of_block
 
 
@@ -41,9 +43,53 @@ def _load_block(
         address = source + group.to(tl.int64) * group_stride + i.to(tl.int64) * outer_stride + j
         inside = (i < outer[1]) & (j < inner[1])
         block = tl.load(address, inside, other=0.0, eviction_policy=EVICTION)
+    return _widened(block, V)
+
+
+@triton.jit
+def _load_b(b, group, along_n, along_k, WIDTH: tl.constexpr, POLICY: tl.constexpr, V: tl.constexpr):
+    if V.b_k_major:
+        y = _load_block(b, group, along_n, along_k, WIDTH, V.block_k, V.ragged_n, POLICY, V).T
+    else:
+        y = _load_block(b, group, along_k, along_n, V.block_k, WIDTH, V.ragged_k, POLICY, V)
+    return y
+
+
+@triton.jit
+def _load_gated(b, group, along_k, n0, n, EVICTION: tl.constexpr, V: tl.constexpr):
+    """A [K, N] block: a strip of the first half of N, then the same strip of the second."""
+    source, group_stride, outer_stride = b
+    if V.tma_load:
+        block = source.load([group, 0, n0 // 2, along_k[0]]).reshape(V.block_n, V.block_k).T
+    else:
+        k = along_k[0] + tl.arange(0, V.block_k)[:, None]
+        lane = tl.arange(0, V.block_n)[None, :]
+        own = n0 // 2 + lane % (V.block_n // 2)
+        j = own + lane // (V.block_n // 2) * (n // 2)
+        offset = (
+            j.to(tl.int64) * outer_stride + k if V.b_k_major else k.to(tl.int64) * outer_stride + j
+        )
+        address = source + group.to(tl.int64) * group_stride + offset
+        inside = (k < along_k[1]) & (own < n // 2)
+        block = tl.load(address, inside, other=0.0, eviction_policy=EVICTION)
+    return _widened(block, V)
+
+
+@triton.jit
+def _widened(block, V: tl.constexpr):
     if V.interpreted:
         block = block.to(tl.float32)  # the interpreter has no bf16 arithmetic
     return block
+
+
+@triton.jit
+def _dot(x, y, acc, V: tl.constexpr):
+    # WGMMA's M is fixed at 64 while its N can be small, so few rows go on N.
+    if V.swap_ab:
+        acc = tl.dot(y.T, x.T, acc, input_precision="ieee")
+    else:
+        acc = tl.dot(x, y, acc, input_precision="ieee")
+    return acc
 
 
 @triton.jit
@@ -60,34 +106,39 @@ def _multiply(acc, a, b, group, m0, n0, k0, end, sizes, V: tl.constexpr):
         x = _load_block(a, group_a, along_m, along_k, V.block_m, V.block_k, V.ragged_m, "", V)
     else:
         x = _load_block(a, group_a, along_k, along_m, V.block_k, V.block_m, V.ragged_k, "", V).T
-    if V.b_k_major:
-        y = _load_block(b, group_b, along_n, along_k, V.block_n, V.block_k, V.ragged_n, policy, V).T
+    if V.two_dots:
+        width: tl.constexpr = V.block_n // 2
+        gate = _load_b(b, group_b, (n0 // 2, n), along_k, width, policy, V)
+        up = _load_b(b, group_b, (n // 2 + n0 // 2, n), along_k, width, policy, V)
+        acc = (_dot(x, gate, acc[0], V), _dot(x, up, acc[1], V))
+    elif V.gate == "concatenated":
+        acc = _dot(x, _load_gated(b, group_b, along_k, n0, n, policy, V), acc, V)
     else:
-        y = _load_block(b, group_b, along_k, along_n, V.block_k, V.block_n, V.ragged_k, policy, V)
-    # WGMMA's M is fixed at 64 while its N can be small, so few rows go on N.
-    if V.swap_ab:
-        acc = tl.dot(y.T, x.T, acc, input_precision="ieee")
-    else:
-        acc = tl.dot(x, y, acc, input_precision="ieee")
+        acc = _dot(x, _load_b(b, group_b, along_n, along_k, V.block_n, policy, V), acc, V)
     return acc
 
 
 @triton.jit
 def _zeros(V: tl.constexpr):
+    width: tl.constexpr = V.block_n // 2 if V.two_dots else V.block_n
     if V.swap_ab:
-        acc = tl.zeros((V.block_n, V.block_m), tl.float32)
+        acc = tl.zeros((width, V.block_m), tl.float32)
     else:
-        acc = tl.zeros((V.block_m, V.block_n), tl.float32)
-    return acc
+        acc = tl.zeros((V.block_m, width), tl.float32)
+    return (acc, acc) if V.two_dots else acc
 
 
 @triton.jit
-def _store(acc, sink, group, m0, n0, end, sizes, V: tl.constexpr, EPILOGUE: tl.constexpr):
+def _store(acc, sink, group, slab, m0, n0, end, sizes, V: tl.constexpr, EPILOGUE: tl.constexpr):
     _, m, n, _ = sizes
     along_m = (m0, end if V.ragged_m else m)
-    along_n = (n0, end if V.ragged_n else n)
-    tile = acc.T if V.swap_ab else acc
-    store_tile(tile, sink, group, along_m, along_n, V.store_parts, V, EPILOGUE)
+    along_n = (n0 // 2, n // 2) if V.gate != "" else (n0, end if V.ragged_n else n)
+    if V.two_dots:
+        parts = (acc[0].T, acc[1].T) if V.swap_ab else acc
+    else:
+        parts = parts_of(acc.T if V.swap_ab else acc, V)
+    context = (group, along_m[1], along_n[1])
+    store_tile(parts, sink, slab, along_m, along_n, context, V.store_parts, V, EPILOGUE)
 
 
 @triton.jit
@@ -110,7 +161,7 @@ def _run_flat(a, b, sink, plan, tiles, sizes, band, V: tl.constexpr, EPILOGUE: t
         acc = _multiply(acc, a, b, group, m0, n0, k0 + step * V.block_k, end, sizes, V)
         if step == last:
             slab = group if V.out_grouped else group * 0
-            _store(acc, sink, slab, m0, n0, end, sizes, V, EPILOGUE)
+            _store(acc, sink, group, slab, m0, n0, end, sizes, V, EPILOGUE)
             acc = _zeros(V)
 
 
@@ -137,7 +188,7 @@ def _run_nested(
         acc = _zeros(V)
         for step in tl.range(steps):
             acc = _multiply(acc, a, b, group, m0, n0, k0 + step * V.block_k, end, sizes, V)
-        _store(acc, sink, slab, m0, n0, end, sizes, V, EPILOGUE)
+        _store(acc, sink, group, slab, m0, n0, end, sizes, V, EPILOGUE)
 
 
 @triton.jit

@@ -1,11 +1,12 @@
-"""From an fp32 tile to memory: the epilogue, then TMA or masked stores.
+"""From an fp32 tile to memory, through a generated epilogue.
 
-A `sink` is (outputs, captured tensors, scalars). `along_m` and `along_n` are (first index, end).
+A `sink` is (outputs, captured tensors, scalars). `along_m` and `along_n` are the (first index, end)
+of the epilogue's domain. `parts` is the tile, or its two halves under a gate. A `context` is the
+group that the rows belong to, and the rows and the columns that reductions take in.
 """
 
 import triton
 import triton.language as tl
-from triton.tools.ragged_tma import to_ragged_indices
 
 
 @triton.jit
@@ -14,79 +15,98 @@ def _halves(tile):
 
 
 @triton.jit
-def _store_output(value, output, group, along_m, along_n, place, V: tl.constexpr):
-    out, group_stride, row_stride = output
-    if V.tma_store and V.ragged_m:
-        i, j, row = to_ragged_indices(along_m[0], along_m[1] - along_m[0], 0)
-        out.store([i, j, row, along_n[0]], value.reshape(1, 1, value.shape[0], value.shape[1]))
-    elif V.tma_store:
-        out.store([group, along_m[0], along_n[0]], value.reshape(1, value.shape[0], value.shape[1]))
+def parts_of(tile, V: tl.constexpr):
+    if V.gate == "concatenated":
+        first, second = _halves(tile)
+        parts = (first, second)
+    elif V.gate == "interleaved":
+        first, second = tile.reshape(tile.shape[0], tile.shape[1] // 2, 2).split()
+        parts = (first, second)
     else:
-        wide_group, rows, columns, rows_inside, columns_inside = place
-        address = out + wide_group * group_stride + rows * row_stride + columns
-        tl.store(address, value, rows_inside & columns_inside)
-
-
-@triton.jit
-def _store_part(part, sink, group, along_m, along_n, V: tl.constexpr, EPILOGUE: tl.constexpr):
-    outs, captures, scalars = sink
-    rows = along_m[0] + tl.arange(0, part.shape[0])[:, None]
-    columns = along_n[0] + tl.arange(0, part.shape[1])[None, :]
-    place = (
-        group.to(tl.int64),
-        rows.to(tl.int64),
-        columns,
-        rows < along_m[1],
-        columns < along_n[1],
-    )
-    values = EPILOGUE(part, place, captures, scalars, V)
-    for i in tl.static_range(len(values)):
-        _store_output(
-            tl.broadcast_to(values[i], part.shape), outs[i], group, along_m, along_n, place, V
-        )
+        parts = (tile,)
+    return parts
 
 
 @triton.jit
 def store_tile(
-    tile,
+    parts,
     sink,
     group,
     along_m,
     along_n,
-    PARTS: tl.constexpr,
+    context,
+    STRIPS: tl.constexpr,
     V: tl.constexpr,
     EPILOGUE: tl.constexpr,
 ):
-    """Store in `PARTS` column strips. Narrow strips leave more shared memory to the pipeline."""
-    if PARTS == 1:
-        _store_part(tile, sink, group, along_m, along_n, V, EPILOGUE)
+    """Store in strips of columns. Narrow strips leave more shared memory to the pipeline."""
+    if STRIPS == 1:
+        EPILOGUE(parts, sink, group, along_m, along_n, context, V)
     else:
-        left, right = _halves(tile)
-        beyond = (along_n[0] + tile.shape[1] // 2, along_n[1])
-        store_tile(left, sink, group, along_m, along_n, PARTS // 2, V, EPILOGUE)
-        store_tile(right, sink, group, along_m, beyond, PARTS // 2, V, EPILOGUE)
+        left, right = _halves(parts[0])
+        if len(parts) == 2:
+            second_left, second_right = _halves(parts[1])
+            lefts, rights = (left, second_left), (right, second_right)
+        else:
+            lefts, rights = (left,), (right,)
+        beyond = (along_n[0] + parts[0].shape[1] // 2, along_n[1])
+        store_tile(lefts, sink, group, along_m, along_n, context, STRIPS // 2, V, EPILOGUE)
+        store_tile(rights, sink, group, along_m, beyond, context, STRIPS // 2, V, EPILOGUE)
 
 
 @triton.jit
-def finish(source, splits, sizes, outs, captures, scalars, V: tl.constexpr, EPILOGUE: tl.constexpr):
-    """Sum `splits` consecutive slabs of `source` in a fixed order, then apply the epilogue."""
+def _sum_of_slabs(source, splits, group, rows, columns, inside):
     slabs, slab_stride, row_stride = source
-    _, m, n, _ = sizes
-    tiles_m, tiles_n = tl.cdiv(m, V.block_m), tl.cdiv(n, V.block_n)
-    tile = tl.program_id(0)
-    group = tile // (tiles_m * tiles_n)
-    m0 = tile // tiles_n % tiles_m * V.block_m
-    n0 = tile % tiles_n * V.block_n
-    rows = m0 + tl.arange(0, V.block_m)[:, None]
-    columns = n0 + tl.arange(0, V.block_n)[None, :]
     address = slabs + group.to(tl.int64) * splits * slab_stride
     address += rows.to(tl.int64) * row_stride + columns
-    inside = (rows < m) & (columns < n)
     acc = tl.load(address, inside, other=0.0).to(tl.float32)
     for _split in tl.range(1, splits):
         address += slab_stride
         acc += tl.load(address, inside, other=0.0).to(tl.float32)
-    _store_part(acc, (outs, captures, scalars), group, (m0, m), (n0, n), V, EPILOGUE)
+    return acc
+
+
+@triton.jit
+def _groups_of(rows, offs, groups):
+    """Each row's group, by bisection. Any offsets give one that exists."""
+    low, count = rows * 0, groups
+    while count > 1:
+        half = count // 2
+        low += tl.where(tl.load(offs + low + (half - 1)) <= rows, half, 0)
+        count -= half
+    return low
+
+
+@triton.jit
+def finish(
+    source, offs, splits, sizes, outs, captures, scalars, V: tl.constexpr, EPILOGUE: tl.constexpr
+):
+    """Sum `splits` consecutive slabs of `source` in a fixed order, then apply the epilogue."""
+    groups, m, n, _ = sizes
+    width = n // 2 if V.gate != "" else n
+    tiles_m, tiles_n = tl.cdiv(m, V.block_m), tl.cdiv(width, V.strip)
+    tile = tl.program_id(0)
+    group = tile // (tiles_m * tiles_n)
+    m0 = tile // tiles_n % tiles_m * V.block_m
+    n0 = tile % tiles_n * V.strip
+    if V.reads_product:
+        rows = m0 + tl.arange(0, V.block_m)[:, None]
+        if V.gate == "concatenated":
+            columns = n0 + tl.arange(0, V.strip)[None, :]
+            inside = (rows < m) & (columns < width)
+            first = _sum_of_slabs(source, splits, group, rows, columns, inside)
+            parts = (first, _sum_of_slabs(source, splits, group, rows, width + columns, inside))
+        else:
+            columns = tile % tiles_n * V.block_n + tl.arange(0, V.block_n)[None, :]
+            inside = (rows < m) & (columns < n)
+            parts = parts_of(_sum_of_slabs(source, splits, group, rows, columns, inside), V)
+    else:
+        parts = ()
+    owner = _groups_of(m0 + tl.arange(0, V.block_m)[:, None], offs, groups) if V.finds_groups else 0
+    live_m = tl.minimum(tl.load(offs + groups - 1), m) if V.ragged_m else m
+    live_n = tl.minimum(tl.load(offs + groups - 1), width) if V.ragged_n else width
+    sink = (outs, captures, scalars)
+    EPILOGUE(parts, sink, group, (m0, m), (n0, width), (owner, live_m, live_n), V)
 
 
 @triton.jit

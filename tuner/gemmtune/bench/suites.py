@@ -3,12 +3,13 @@
 import fnmatch
 from collections.abc import Callable
 
-from gemmtune.bench import grouped, unbacked
+from gemmtune.bench import dense, grouped, unbacked
 from gemmtune.bench.case import Case
 from gemmtune.core.errors import InputError
 
 SUITES: dict[str, Callable[[], list[Case]]] = {
     "grouped": grouped.cases,
+    "dense": dense.cases,
     "unbacked": unbacked.cases,
 }
 

@@ -1,0 +1,89 @@
+"""How generated epilogues read captured tensors and write outputs.
+
+`along` is an axis's (first index, end). `rows` and `columns` are what `indices` gives.
+"""
+
+import triton
+import triton.language as tl
+from triton.tools.ragged_tma import to_ragged_indices
+
+
+@triton.jit
+def indices(
+    along, AXIS: tl.constexpr, COUNT: tl.constexpr, GRAIN: tl.constexpr, DIVIDES: tl.constexpr
+):
+    """A strip's indices at a grain, as a column or a row, and whether each is inside."""
+    first, end = along
+    if GRAIN > 1:
+        first //= GRAIN
+        end = end // GRAIN if DIVIDES else tl.cdiv(end, GRAIN)
+    index = first + tl.expand_dims(tl.arange(0, COUNT), 1 - AXIS)
+    return index, index < end
+
+
+@triton.jit
+def live(axis, end, GRAIN: tl.constexpr):
+    """Which of these indices take part in a reduction."""
+    return axis[0] < tl.cdiv(end, GRAIN)
+
+
+@triton.jit
+def load_capture(capture, group, rows, columns, start, UNIT_STRIDE: tl.constexpr):
+    """A captured tensor's share of a strip, from column `start` on. `None` is a broadcast axis."""
+    source, group_stride, row_stride, column_stride = capture
+    address = source + group.to(tl.int64) * group_stride + tl.zeros((1, 1), tl.int32)
+    inside = tl.full((1, 1), 1, tl.int1)
+    if rows is not None:
+        address += rows[0].to(tl.int64) * row_stride
+        inside &= rows[1]
+    if columns is not None:
+        column = start + columns[0]
+        address += column if UNIT_STRIDE else column.to(tl.int64) * column_stride
+        inside &= columns[1]
+    return tl.load(address, inside, other=0)
+
+
+@triton.jit
+def load_pairs(loaded):
+    return loaded.reshape(loaded.shape[0], loaded.shape[1] // 2, 2).split()
+
+
+@triton.jit
+def interleave(even, odd):
+    return tl.join(even, odd).reshape(even.shape[0], 2 * even.shape[1])
+
+
+@triton.jit
+def store_box(value, output, group, along_m, column, V: tl.constexpr):
+    """By TMA, which leaves out what lies past the tensor's or the group's end."""
+    if V.ragged_m:
+        i, j, row = to_ragged_indices(along_m[0], along_m[1] - along_m[0], 0)
+        output[0].store([i, j, row, column], value.reshape(1, 1, value.shape[0], value.shape[1]))
+    else:
+        box = value.reshape(1, value.shape[0], value.shape[1])
+        output[0].store([group, along_m[0], column], box)
+
+
+@triton.jit
+def _store(address, value, rows, columns, first):
+    inside = rows[1] & columns[1]
+    if first is not None:
+        inside &= first
+    tl.store(address, value, inside)
+
+
+@triton.jit
+def store_masked(value, output, group, rows, columns, first, start):
+    out, group_stride, row_stride = output
+    address = out + group.to(tl.int64) * group_stride + rows[0].to(tl.int64) * row_stride
+    _store(address + (start + columns[0]), value, rows, columns, first)
+
+
+@triton.jit
+def store_blocked(value, output, group, rows, columns, first, width):
+    """In tiles of 128 x 4, for a matrix of `width` columns."""
+    out, group_stride, _ = output
+    i, j = rows[0], columns[0]
+    address = out + group.to(tl.int64) * group_stride
+    address += (i // 128).to(tl.int64) * tl.cdiv(width, 4) * 512 + i % 32 * 16 + i % 128 // 32 * 4
+    _store(address + (j // 4).to(tl.int64) * 512 + j % 4, value, rows, columns, first)

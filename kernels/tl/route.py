@@ -1,0 +1,49 @@
+"""Which part of an epilogue runs in the GEMM, and which in the kernels after it."""
+
+import dataclasses
+import functools
+
+from gemmtune.core.epilogue import FINE, WHOLE, Grain
+from gemmtune.core.problem import Site
+from gemmtune.kernels.epilogue.passes import Passes, passes_of
+from gemmtune.kernels.tl.variant import PARTIAL_SUMS
+
+
+def _passes(site: Site, tile: Grain) -> Passes:
+    rows, columns = tile
+    return passes_of(site.graph, (rows, site.graph.width(columns)), site.m, site.n)
+
+
+def finish_passes(site: Site) -> Passes:
+    """For a stored product."""
+    return _passes(site, (128, 256))
+
+
+@functools.lru_cache(maxsize=1024)
+def gemm_passes(site: Site) -> Passes | None:
+    """Those whose first runs in the GEMM, or `None` if the GEMM must store the product.
+
+    It must if a reduction that is wider than a tile feeds back, or if blocks lie along a ragged
+    axis, where tiles start with their group and so cut through them.
+    """
+    rows, columns = (64, 64) if site.dtype == "float32" else (128, 256)
+    passes = _passes(site, (1 if site.form == "ragged_m" else rows, columns))
+    first = passes.sweeps[0]
+    graph = first.graph
+    if passes.rereads or (site.form == "ragged_n" and not site.graph.plain):
+        return None
+    if site.form == "ragged_m":
+        tall = any(output.grain[0] > 1 for output in graph.outputs)
+        tall |= any(capture.varies[0] not in (1, WHOLE) for capture in graph.captures)
+        if tall or any(graph.outputs[fold.output].grain == FINE for fold in first.folds):
+            return None
+    return passes
+
+
+@functools.lru_cache(maxsize=1024)
+def fused_site(site: Site) -> Site:
+    """The site, with only the epilogue that the GEMM itself runs."""
+    if site.graph.plain:
+        return site
+    passes = gemm_passes(site)
+    return dataclasses.replace(site, epilogue=passes.sweeps[0].graph if passes else PARTIAL_SUMS)
