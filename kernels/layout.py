@@ -14,6 +14,11 @@ DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_BY
 DTYPE_NAMES: dict[torch.dtype, Any] = {dtype: name for name, dtype in DTYPES.items()}
 
 
+def product_dtype(dtype: torch.dtype) -> torch.dtype:
+    """That of `a @ b`, for operands of this one."""
+    return torch.bfloat16 if dtype == torch.float8_e4m3fn else dtype
+
+
 def output_layout(
     form: Form, groups: int, m: int, n: int, item_bytes: int
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from gemmtune.core.dtypes import E4M3
 from gemmtune.core.problem import Load, Site, flops, least_bytes
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
@@ -15,7 +16,7 @@ from gemmtune.kernels.layout import layout_of, output_layout
 from gemmtune.kernels.source import source_digest, triton_version
 from gemmtune.kernels.tl.binary import EPILOGUE_SOURCES, binary_for
 from gemmtune.kernels.tl.launch import Finish, finish_entries_for
-from gemmtune.torch_compat import aten_grouped_mm
+from gemmtune.torch_compat import aten_fp8_mm, aten_grouped_mm
 
 MAX_GROUPS = 1023
 
@@ -28,6 +29,8 @@ class LibraryKernel(Kernel):
         return {"torch": str(torch.__version__), "triton": triton_version(), "source": digest}
 
     def declines(self, site: Site, device: Device) -> str | None:
+        if site.dtype == E4M3 and device.is_gpu:
+            return _declines_fp8(site, device)
         if not (site.ragged and device.is_gpu):
             return None
         if site.dtype != "bfloat16" or device.arch not in (90, 100):
@@ -51,7 +54,7 @@ class LibraryKernel(Kernel):
 
     def compile(self, site: Site, config: Config, device: Device) -> Resources:
         if site.epilogue and device.is_gpu:
-            for entry in finish_entries_for(site, device, site.dtype):
+            for entry in finish_entries_for(site, device, site.product_dtype):
                 binary_for(entry, device.arch)
         return Resources()
 
@@ -61,15 +64,27 @@ class LibraryKernel(Kernel):
         multiply = _gpu_product(site)
         if site.epilogue is None:
             return lambda operands, allocate: [multiply(operands, allocate)]
-        finish = Finish(site, device, site.dtype)
+        finish = Finish(site, device, site.product_dtype)
         return lambda operands, allocate: finish(
             multiply(operands, allocate), 1, operands, allocate
         )
 
 
+def _declines_fp8(site: Site, device: Device) -> str | None:
+    if device.arch < 89:
+        return f"{device.name} cannot multiply fp8"
+    if site.form != "dense" or site.a_major + site.b_major != "kk":
+        return "cuBLAS takes fp8 only as two matrices with stride 1 along K"
+    if not site.aligned or (site.n or 1) % 16 or (site.k or 1) % 16:
+        return "cuBLAS takes fp8 only if N, K, pointers and strides are multiples of 16"
+    return None
+
+
 def _gpu_product(site: Site) -> Callable[[Operands, Allocate], Tensor]:
     if site.ragged:
         return lambda operands, _: aten_grouped_mm(*operands[:3])
+    if site.dtype == E4M3:
+        return lambda operands, _: aten_fp8_mm(operands.a, operands.b)
     multiply = torch.bmm if site.form == "batched" else torch.mm
 
     def product(operands: Operands, allocate: Allocate) -> Tensor:

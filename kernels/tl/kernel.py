@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+from gemmtune.core.dtypes import E4M3
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
@@ -33,12 +34,16 @@ class TritonKernel(TiledKernel):
             return f"{device.name} is older than {'Hopper' if self.tma else 'Ampere'}"
         if site.ragged and site.groups > MAX_GROUPS:
             return f"it takes at most {MAX_GROUPS} groups, not {site.groups}"
+        if site.dtype == E4M3 and device.is_gpu and device.arch < 89:
+            return f"{device.name} cannot multiply fp8"
         if not site.graph.plain and not self.space(site, device):
             return f"no tile that holds the epilogue's groups fits in {device.name}"
         if not self.tma:
             return None
         if site.dtype == "float32":
-            return "it takes 16-bit inputs"
+            return "it takes 16-bit and fp8 inputs"
+        if site.dtype == E4M3 and site.a_major + site.b_major != "kk":
+            return "WGMMA reads fp8 only with stride 1 along K"
         if not site.aligned:
             return "TMA needs pointers and strides that are multiples of 16 bytes"
         if site.ragged and site.row_axis in (site.a_major, site.b_major):

@@ -8,6 +8,8 @@ from gemmtune.core.problem import Site
 from gemmtune.kernels.epilogue.passes import Passes, passes_of
 from gemmtune.kernels.tl.variant import PARTIAL_SUMS
 
+_LARGEST_TILES: dict[str, Grain] = {"float32": (64, 64), "float8_e4m3fn": (128, 128)}
+
 
 def _passes(site: Site, tile: Grain) -> Passes:
     rows, columns = tile
@@ -26,7 +28,7 @@ def gemm_passes(site: Site) -> Passes | None:
     It must if a reduction that is wider than a tile feeds back, or if blocks lie along a ragged
     axis, where tiles start with their group and so cut through them.
     """
-    rows, columns = (64, 64) if site.dtype == "float32" else (128, 256)
+    rows, columns = _LARGEST_TILES.get(site.dtype, (128, 256))
     passes = _passes(site, (1 if site.form == "ragged_m" else rows, columns))
     first = passes.sweeps[0]
     graph = first.graph

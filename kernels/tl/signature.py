@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gemmtune.core.dtypes import FP4, ITEM_BYTES, QUANTISED
+from gemmtune.core.dtypes import E4M3, FP4, ITEM_BYTES, QUANTISED
 from gemmtune.core.epilogue import Capture, Epilogue, Output
 from gemmtune.kernels.tl.variant import Variant, stores_by_tma
 
+_FP8_OPERAND = "fp8 operand"
 _TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "bool": "i1"}
-_TYPES |= dict.fromkeys(QUANTISED, "u8")
+_TYPES |= dict.fromkeys(QUANTISED, "u8")  # an epilogue takes them as bytes
+_TYPES[_FP8_OPERAND] = "fp8e4nv"
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ _INT = Argument("i32")
 
 
 def _strided(dtype: str, aligned: bool) -> tuple[Argument, ...]:
-    stride = Argument("i64", 16 // ITEM_BYTES[dtype] if aligned else 1)
+    stride = Argument("i64", 16 // ITEM_BYTES.get(dtype, 1) if aligned else 1)
     return Argument(f"*{_TYPES[dtype]}", 16 if aligned else 1), stride, stride
 
 
@@ -87,17 +89,19 @@ def _sink(v: Variant, graph: Epilogue) -> tuple[Any, ...]:
 
 
 def gemm_entry(v: Variant, graph: Epilogue) -> Entry:
+    dtype = _FP8_OPERAND if v.dtype == E4M3 else v.dtype
+
     def operand(size: int, k_major: bool, ragged: bool) -> tuple[Argument, ...]:
         if not v.tma_load:
-            return _strided(v.dtype, v.aligned)
+            return _strided(dtype, v.aligned)
         if k_major:
-            return _described(v.dtype, size, v.block_k, ragged)
-        return _described(v.dtype, v.block_k, size, v.ragged_k)
+            return _described(dtype, size, v.block_k, ragged)
+        return _described(dtype, v.block_k, size, v.ragged_k)
 
     a = operand(v.block_m, v.a_k_major, v.ragged_m)
     b = operand(v.block_n // 2 if v.two_dots else v.block_n, v.b_k_major, v.ragged_n)
     if v.gate == "concatenated" and v.tma_load and not v.two_dots:
-        b = _boxed(v.dtype, (1, 2, v.block_n // 2, v.block_k))
+        b = _boxed(dtype, (1, 2, v.block_n // 2, v.block_k))
     return Entry("gemm.gemm", (a, b, Argument("*i32"), _INT, _INT, *_sink(v, graph)), v, graph)
 
 

@@ -45,6 +45,13 @@ _SMALL: list[_Tile] = [
 ]
 # fp32 has no tensor-core path that is exact.
 _FP32: list[_Tile] = [(64, 64, 32, 4, False, (3,)), (16, 64, 32, 4, False, (3,))]
+# Each K step is summed apart, because WGMMA adds fp8 products with few bits. That takes registers.
+_FP8: list[_Tile] = [
+    (128, 128, 128, 8, False, (3, 4, 6)),
+    (64, 128, 128, 4, False, (3, 4)),
+    (64, 256, 128, 8, False, (4,)),
+    *(tile for tile in _SMALL if tile[4] and tile[2] == 128),
+]
 
 _RESERVED_BYTES = 1024  # barriers, and scratch for reductions
 
@@ -107,17 +114,20 @@ def _schedules(site: Site, tile: _Tile, tma: bool) -> Iterator[Config]:
 
 @functools.lru_cache(maxsize=256)
 def space(site: Site, device: Device, tma: bool) -> list[Config]:
-    tiles = _FP32 if site.dtype == "float32" else _LARGE + _SMALL
-    if site.graph.reach[0] > 1 and tiles is not _FP32:
-        tiles.append(_FOR_ROW_GROUPS)
+    tiles = {"float32": _FP32, "float8_e4m3fn": _FP8}.get(site.dtype, _LARGE + _SMALL)
+    if site.graph.reach[0] > 1 and ITEM_BYTES[site.dtype] == 2:
+        tiles = [*tiles, _FOR_ROW_GROUPS]
     configs = []
     for tile in tiles:
         block_m, block_n, block_k, warps, swap_ab, depths = tile
         if block_m < 64 <= (site.m or 0) and tiles is not _FP32:
             continue
-        if tma and swap_ab and block_n < 128 and site.graph.gate == "concatenated":
+        two_dots = tma and site.graph.gate == "concatenated" and (swap_ab or site.b_major == "n")
+        if two_dots and swap_ab and block_n < 128:
             continue  # a half would not fill WGMMA's 64 rows
         for stages, schedule in itertools.product(depths, _schedules(site, tile, tma)):
+            if two_dots and schedule["flatten"]:
+                continue  # ptxas would wait for each WGMMA before it starts the next
             balanced = site.form == "ragged_k" and schedule["flatten"] and block_m >= 128
             orders = (AS_GIVEN, LARGEST_FIRST, ALTERNATING) if balanced else (AS_GIVEN,)
             for order, band in itertools.product(orders, (8, 16) if tile in _LARGE else (8,)):

@@ -256,3 +256,11 @@ def test_no_tile_is_smaller_than_a_group(kernel):
     for config in kernel.space(site, device()):
         assert config.get("block_m", 64) >= 64, config
         assert config.get("block_n", 64) // config.get("store_parts", 1) >= 64, config
+
+
+@pytest.mark.parametrize("layout", [("dense", "kk"), FORWARD, DGRAD], ids=named)
+@pytest.mark.parametrize("name", [None, "gated mxfp8"])
+def test_fp8_inputs(kernel, layout, name):
+    site = site_of(*layout, n=192, k=272, dtype="float8_e4m3fn", groups=2)
+    site = with_epilogue(site, EPILOGUES[name]) if name else site
+    assert_right(kernel, site, load_of(site, [37, 50], 1))

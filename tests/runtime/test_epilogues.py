@@ -9,10 +9,18 @@ import torch.nn.functional as F
 
 import gemmtune
 from gemmtune.core.errors import InputError, UnsupportedError
+from gemmtune.kernels.epilogue.formats import unpacked_fp4
 from gemmtune.kernels.epilogue.trace import trace
 from gemmtune.runtime import call
-from gemmtune.kernels.epilogue.formats import unpacked_fp4
-from support.epilogues import DIFFERENTIABLE, EPILOGUES, Captured, expert_bias, groups, mxfp8, swiglu
+from support.epilogues import (
+    DIFFERENTIABLE,
+    EPILOGUES,
+    Captured,
+    expert_bias,
+    groups,
+    mxfp8,
+    swiglu,
+)
 from support.products import DEVICE, assert_near, multiply, offsets, operands, randn, reference
 
 FAMILIES = ["library", "triton"]

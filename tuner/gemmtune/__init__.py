@@ -11,12 +11,13 @@ if TYPE_CHECKING:
         per_group,
         to_blocked,
     )
-    from gemmtune.runtime.ops import grouped_mm, mm
+    from gemmtune.runtime.ops import explain, grouped_mm, mm
     from gemmtune.runtime.table import refresh
     from gemmtune.runtime.user.autotune import autotune
 
 __all__ = [
     "autotune",
+    "explain",
     "grouped_mm",
     "mm",
     "mx_scale",
@@ -30,6 +31,7 @@ __all__ = [
 # The command imports this package too, and must not wait for torch.
 _HOMES = {"grouped_mm": "runtime.ops", "mm": "runtime.ops", "refresh": "runtime.table"}
 _HOMES["autotune"] = "runtime.user.autotune"
+_HOMES["explain"] = "runtime.ops"
 _HOMES |= dict.fromkeys(
     ("mx_scale", "nvfp4_scale", "pack_fp4", "per_group", "to_blocked"), "kernels.epilogue.functions"
 )

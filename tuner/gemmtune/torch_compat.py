@@ -21,6 +21,12 @@ def aten_grouped_mm(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor | None)
     return torch._grouped_mm(a, b, offs)
 
 
+def aten_fp8_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """The unscaled product, in bfloat16."""
+    one = torch.ones((), dtype=torch.float32, device=a.device)
+    return torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16)
+
+
 def current_device() -> int:
     """The current GPU's index. CUDA must have started."""
     return torch._C._cuda_getDevice()

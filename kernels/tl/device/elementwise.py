@@ -24,6 +24,10 @@ def combine(x, AXIS: tl.constexpr, OP: tl.constexpr, V: tl.constexpr):
     """A reduction that keeps its axis, and propagates NaN."""
     if OP == "sum":
         y = tl.sum(x, AXIS)
+    elif OP == "prod" and V.interpreted:
+        # There, a reduction of one's own runs element by element.
+        last = tl.cumsum(tl.full(x.shape, 1, tl.int32), AXIS) == x.shape[AXIS]
+        y = tl.sum(tl.where(last, tl.cumprod(x, AXIS), 0.0), AXIS)
     elif OP == "prod":
         y = tl.reduce(x, AXIS, _times)
     elif V.interpreted:

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from triton.tools.ragged_tma import to_ragged_indices
 
+from gemmtune.kernels.tl.device.formats import decode
 from gemmtune.kernels.tl.device.store import parts_of, store_tile
 from gemmtune.kernels.tl.device.tiles import locate, make_plan, steps_of, steps_of_block
 
@@ -77,7 +78,9 @@ def _load_gated(b, group, along_k, n0, n, EVICTION: tl.constexpr, V: tl.constexp
 
 @triton.jit
 def _widened(block, V: tl.constexpr):
-    if V.interpreted:
+    if V.interpreted and V.dtype == "float8_e4m3fn":
+        block = decode(block, V.dtype)
+    elif V.interpreted:
         block = block.to(tl.float32)  # the interpreter has no bf16 arithmetic
     return block
 
@@ -86,7 +89,9 @@ def _widened(block, V: tl.constexpr):
 def _dot(x, y, acc, V: tl.constexpr):
     # WGMMA's M is fixed at 64 while its N can be small, so few rows go on N.
     if V.swap_ab:
-        acc = tl.dot(y.T, x.T, acc, input_precision="ieee")
+        x, y = y.T, x.T
+    if V.dtype == "float8_e4m3fn":
+        acc = tl.dot(x, y, acc, input_precision="ieee", max_num_imprecise_acc=V.block_k)
     else:
         acc = tl.dot(x, y, acc, input_precision="ieee")
     return acc

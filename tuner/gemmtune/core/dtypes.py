@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-InputDtype = Literal["bfloat16", "float16", "float32"]
+InputDtype = Literal["bfloat16", "float16", "float32", "float8_e4m3fn"]
 Dtype = Literal[
     "bfloat16",
     "float16",

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 from gemmtune.core.buckets import bucket_of
 from gemmtune.core.call import Call
-from gemmtune.core.dtypes import FP4, ITEM_BYTES, InputDtype
+from gemmtune.core.dtypes import E4M3, FP4, ITEM_BYTES, InputDtype
 from gemmtune.core.epilogue import Capture, Epilogue, Output
 from gemmtune.core.errors import InputError
 from gemmtune.core.keys import content_key
@@ -116,9 +116,13 @@ class Site:
         return row_axis(self.form, self.a_major, self.b_major)
 
     @property
+    def product_dtype(self) -> InputDtype:
+        return "bfloat16" if self.dtype == E4M3 else self.dtype
+
+    @property
     def graph(self) -> Epilogue:
         """The epilogue, which is the identity if the site has none."""
-        return self.epilogue or Epilogue.identity(self.dtype)
+        return self.epilogue or Epilogue.identity(self.product_dtype)
 
     def sizes(self, rows: int) -> tuple[int, int, int]:
         """M, N and K at this row count."""

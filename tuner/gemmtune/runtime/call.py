@@ -18,7 +18,7 @@ from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import Form, Site
 from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
-from gemmtune.kernels.layout import DTYPE_NAMES, DTYPES, layout_of, output_layout
+from gemmtune.kernels.layout import DTYPE_NAMES, DTYPES, layout_of, output_layout, product_dtype
 from gemmtune.kernels.tl.launch import clear_tail
 from gemmtune.runtime import table
 from gemmtune.runtime.checks import check_graph_captures, check_offset_values, checked_form
@@ -103,7 +103,7 @@ def checked_call(
 
 
 def graph_for(epilogue: str, dtype: torch.dtype) -> Epilogue:
-    return graph_of(epilogue) if epilogue else Epilogue.identity(DTYPE_NAMES[dtype])
+    return graph_of(epilogue) if epilogue else Epilogue.identity(DTYPE_NAMES[product_dtype(dtype)])
 
 
 def empty_outputs(form: Form, groups: int, a: Tensor, b: Tensor, graph: Epilogue) -> list[Tensor]:

@@ -11,7 +11,7 @@ from gemmtune.core.problem import Form
 from gemmtune.kernels.epilogue.tape import Proxy
 from gemmtune.torch_compat import surely
 
-INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn)
 FAMILIES = ("triton", "cute", "library")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -40,7 +40,9 @@ def checked_form(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[Form, int]:
     if a.dtype != b.dtype:
         raise InputError(f"a is {a.dtype} and b is {b.dtype}: cast one to the other's dtype")
     if a.dtype not in INPUT_DTYPES:
-        raise UnsupportedError(f"a and b are {a.dtype}: cast them to bfloat16, float16 or float32")
+        raise UnsupportedError(
+            f"a and b are {a.dtype}: cast them to bfloat16, float16, float32 or float8_e4m3fn"
+        )
     if a.device != b.device:
         raise InputError(f"a is on {a.device} and b is on {b.device}: move them to one device")
     if offs is None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import flop_counter
 
+from gemmtune.kernels.layout import product_dtype
 from gemmtune.runtime import backward
 from gemmtune.runtime.call import checked_call, empty_outputs, graph_for, run
 from gemmtune.runtime.checks import PLAIN_TYPES, RAGGED_FORMS, check_not_sharded
@@ -90,7 +91,7 @@ def _without_autograd(a: Tensor, b: Tensor, offs: Tensor | None, *options: Any) 
 def _with_autograd(a: Tensor, b: Tensor, offs: Tensor | None, *options: Any) -> list[Tensor]:
     epilogue, captures, *rest = options
     wanted = (a.requires_grad or b.requires_grad, *[c.requires_grad for c in captures])
-    saving = backward.saving_for(epilogue, a.dtype, wanted)
+    saving = backward.saving_for(epilogue, product_dtype(a.dtype), wanted)
     outs = _Product.apply(a, b, offs, (saving, *rest), *captures)
     return list(outs[: saving.user_outputs])
 
@@ -110,7 +111,7 @@ class _Product(torch.autograd.Function):
             groups = (outs[0].shape[0],) if stacked else ()
             ctx.shapes = [(*groups, a.shape[-2], b.shape[-1]), *[c.shape for c in captures]]
             ctx.mark_non_differentiable(*backward.constant_outputs(saving, outs))
-        ctx.dtype = a.dtype
+        ctx.dtype = product_dtype(a.dtype)
         needs_a, needs_b = ctx.needs_input_grad[:2]
         kept = saving.kept(outs, captures)
         ctx.save_for_backward(a if needs_b else None, b if needs_a else None, offs, *kept)
@@ -143,6 +144,8 @@ class _Product(torch.autograd.Function):
 
         def multiply(x: Tensor, y: Tensor, transposed: bool) -> Tensor:
             """`x @ y`, laid out like its operand, so that `.grad` takes it with no copy."""
+            if x.dtype != y.dtype:  # an fp8 operand
+                x, y = x.to(ctx.dtype), y.to(ctx.dtype)
             if transposed:
                 return product(y.mT, x.mT, offs, "", (), (), kernel, True)[0].mT
             return product(x, y, offs, "", (), (), kernel, True)[0]

@@ -3,6 +3,8 @@
 Dynamo traces this file, so it keeps to plain Python and adds no guard on a size.
 """
 
+import functools
+import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +15,7 @@ from torch import Tensor
 from gemmtune.core import settings
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.kernels.epilogue.trace import packed, trace
-from gemmtune.kernels.layout import output_layout
+from gemmtune.kernels.layout import output_layout, product_dtype
 from gemmtune.runtime.backward import live_mask, padded
 from gemmtune.runtime.checks import (
     INPUT_DTYPES,
@@ -25,7 +27,7 @@ from gemmtune.runtime.checks import (
 )
 from gemmtune.runtime.library import product
 from gemmtune.runtime.sites import has_shapes, keeps_rows_apart, pairs_columns
-from gemmtune.torch_compat import any_autocast, aten_grouped_mm, surely
+from gemmtune.torch_compat import any_autocast, aten_grouped_mm, constant_under_dynamo, surely
 
 Function = Callable[..., Any]
 
@@ -40,7 +42,8 @@ def mm(a: Tensor, b: Tensor, epilogue: Function | None = None, *, kernel: str | 
     """
     check_arguments(a, b, None, epilogue, kernel)
     if DISABLED:
-        return a @ b if epilogue is None else epilogue(a @ b)
+        out = _widened(a) @ _widened(b)
+        return out if epilogue is None else epilogue(out)
     if any_autocast():
         a, b = _autocast(a), _autocast(b)
     a_dims, b_dims = a.dim(), b.dim()
@@ -71,7 +74,7 @@ def grouped_mm(
     if any_autocast():
         a, b = _autocast(a), _autocast(b)
     if DISABLED:
-        out = aten_grouped_mm(a, b, offs)
+        out = aten_grouped_mm(_widened(a), _widened(b), offs)
         return out if epilogue is None else epilogue(out)
     if offs is None:
         return _stacked(a, b, epilogue, kernel)
@@ -80,11 +83,37 @@ def grouped_mm(
     return _fused(a, b, offs, epilogue, kernel)
 
 
+def explain(a: Tensor, b: Tensor, epilogue: Function, offs: Tensor | None = None) -> str:
+    """Whether `mm`, or `grouped_mm` with `offs`, would fuse this epilogue; and if not, why not."""
+    check_arguments(a, b, offs, epilogue, None)
+    if offs is None and a.dim() > 2 and b.dim() == 2:
+        traced = _trace(epilogue, (*a.shape[:-1], b.shape[1]), a, None)
+    else:
+        a, b = _broadcast(a, b) if offs is None else (a, b)
+        checked_form(a, b, offs)
+        traced = _trace_product(a, b, offs, epilogue, None)
+    return f"unfused, because {traced[-1]}" if traced[-1] else "fused"
+
+
+@constant_under_dynamo
+def _note_unfused(reason: str) -> None:
+    _log_once(reason)
+
+
+@functools.lru_cache(maxsize=256)
+def _log_once(reason: str) -> None:
+    logging.getLogger("gemmtune").info("an epilogue runs unfused, because %s", reason)
+
+
+def _widened(operand: Tensor) -> Tensor:
+    return operand.to(product_dtype(operand.dtype))
+
+
 def _autocast(operand: Tensor) -> Tensor:
     kind = operand.device.type
     if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
-        if operand.dtype != dtype and operand.dtype in INPUT_DTYPES:
+        if operand.dtype != dtype and operand.dtype in INPUT_DTYPES and operand.itemsize > 1:
             return operand.to(dtype)
     return operand
 
@@ -107,7 +136,7 @@ def _trace(
 ) -> Any:
     # Outside Dynamo, symbolic sizes come with a subclass: a fake tensor.
     compiling = torch.compiler.is_dynamo_compiling() or type(a) not in PLAIN_TYPES
-    traced = trace(function, shape, a.dtype, a.device, compiling, offs)
+    traced = trace(function, shape, product_dtype(a.dtype), a.device, compiling, offs)
     if not fixed_n and pairs_columns(traced[0]):
         traced = (*traced[:-1], "it pairs columns, which the offsets split")
     if traced[-1] and kernel is not None:
@@ -121,6 +150,16 @@ def _trace(
 def _fused(
     a: Tensor, b: Tensor, offs: Tensor | None, function: Function, kernel: str | None
 ) -> Any:
+    text, captures, scalars, packing, refusal = _trace_product(a, b, offs, function, kernel)
+    if refusal:
+        _note_unfused(refusal)
+        return _unfused(a, b, offs, function)
+    return packed(product(a, b, offs, text, captures, scalars, kernel), packing)
+
+
+def _trace_product(
+    a: Tensor, b: Tensor, offs: Tensor | None, function: Function, kernel: str | None
+) -> Any:
     a_shape, b_shape = a.shape, b.shape
     if len(a_shape) < 2 or len(b_shape) < 2 or a.dtype not in INPUT_DTYPES:
         checked_form(a, b, offs)  # raises; the other checks wait for the call path's cache
@@ -130,11 +169,7 @@ def _fused(
     elif len(a_shape) == len(b_shape):
         shape = (offs.numel(), *shape)
     by_rows = offs if len(b_shape) == 3 else None
-    traced = _trace(function, shape, a, kernel, by_rows, len(a_shape) <= len(b_shape))
-    text, captures, scalars, packing, refusal = traced
-    if refusal:
-        return _unfused(a, b, offs, function)
-    return packed(product(a, b, offs, text, captures, scalars, kernel), packing)
+    return _trace(function, shape, a, kernel, by_rows, len(a_shape) <= len(b_shape))
 
 
 def _unfused(a: Tensor, b: Tensor, offs: Tensor | None, function: Function) -> Any:
@@ -183,6 +218,7 @@ def _folded(a: Tensor, b: Tensor, function: Function | None, kernel: str | None)
             checked_form(a.flatten(0, -2), b, None)
         text, captures, scalars, packing, refusal = _trace(function, shape, a, kernel)
         if refusal:
+            _note_unfused(refusal)
             return function(_folded(a, b, None, None))
         check_not_sharded(captures)
         if not has_shapes(text):

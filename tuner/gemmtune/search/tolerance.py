@@ -42,7 +42,7 @@ def accumulator_noise(site: Site, load: Load, acc: Tensor) -> Tensor:
     rms = mean_square.to(acc.device).sqrt()
     # The few elements of a tiny group can all be small by cancellation, with no smaller error.
     rms = torch.where(rms > 0, torch.maximum(rms, rms.mean() / 16), 0.0)
-    return rms * (2 * EPSILON[site.dtype] + _summation_error(site, load))
+    return rms * (2 * EPSILON[site.product_dtype] + _summation_error(site, load))
 
 
 def _mean_square(acc: Tensor, dims: tuple[int, ...]) -> Tensor:
@@ -56,7 +56,9 @@ def _summation_error(site: Site, load: Load) -> float:
 
 def product_error(site: Site, load: Load, acc: Tensor, noise: Tensor) -> Tensor:
     """`delta`: how far a right accumulator may be from `acc`, even if it was rounded once."""
-    return torch.add(noise, acc.abs(), alpha=EPSILON[site.dtype] / 2 + _summation_error(site, load))
+    return torch.add(
+        noise, acc.abs(), alpha=EPSILON[site.product_dtype] / 2 + _summation_error(site, load)
+    )
 
 
 def output_ranges(
@@ -79,7 +81,7 @@ def output_ranges(
         # Two jumps can lie between those points, so look closely where kernels really land: next
         # to the product, or on its rounding if they are the library.
         near = [acc - delta / 64, acc + delta / 64]
-        points += [*near, *(point.to(DTYPES[site.dtype]).float() for point in near)]
+        points += [*near, *(point.to(DTYPES[site.product_dtype]).float() for point in near)]
     results = [evaluate(graph, point, captures, scalars) for point in points]
     slack = EXACT_SLACK if ops <= EXACT_OPS else APPROXIMATE_SLACK
     return [

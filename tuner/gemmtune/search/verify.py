@@ -121,7 +121,7 @@ class Expected:
 
     def _allocation_sizes(self) -> list[int]:
         """The bytes of each output and, if that is not the output, of the library's product."""
-        site, dtype = self.site, DTYPES[self.site.dtype]
+        site, dtype = self.site, DTYPES[self.site.product_dtype]
         sizes = [span_bytes(*self._layout(o), DTYPES[o.dtype]) for o in site.graph.outputs]
         if site.epilogue:
             m, n, _ = site.sizes(self.load.rows)
