@@ -191,7 +191,8 @@ def _with_steps(axes: Axes, ratio: Fraction) -> Axes:
 class Reading(NamedTuple):
     """How a captured tensor of the shape `given` becomes a matrix at `grain`, or a stack of them.
 
-    If it repeats within an axis, it is first viewed as `split` and expanded to `expanded`.
+    If it repeats within an axis, it is first viewed as `split` and expanded to `expanded`. `matrix`
+    is empty if it already has that shape.
     """
 
     grain: Grain
@@ -211,6 +212,8 @@ def reading(axes: Axes, varies: Sequence[bool], dims: int) -> Reading:
     grain = steps.get(ROW, WHOLE), steps.get(COLUMN, WHOLE)
     split = tuple(f.size if f in factors_of(own) else 1 for f in needed)
     expanded = tuple(factor.size for factor in needed)
+    given = shape_of(tuple(own))
     if split == expanded:
         split = expanded = ()
-    return Reading(grain, shape_of(tuple(own)), split, expanded, matrix)
+        matrix = () if (1,) * (dims - len(given)) + given == matrix else matrix
+    return Reading(grain, given, split, expanded, matrix)

@@ -126,7 +126,8 @@ class Tape:
         found: list[Any] = []
         for i, size in enumerate(sizes):
             share = None
-            if axis < -1 and i + 1 < len(sizes) and isinstance(size, _NUMBERS):
+            counts_rows = axis < -1 and i + 1 < len(sizes) and isinstance(size, _NUMBERS)
+            if counts_rows and not _is_one_group(size, sizes[i + 1], shape[axis]):
                 exact = len(found) > 0 and found[-1] == -1
                 share = _share(size, shape[axis], sizes[i + 1], exact)
                 axes: tuple[int, ...] = (axis,)
@@ -208,6 +209,17 @@ def sizes_at(sizes: Sizes, shape: Sequence[int]) -> list[int]:
 
 def _is_tensor(arg: Any) -> bool:
     return type(arg) is Proxy or isinstance(arg, Tensor)
+
+
+def _is_one_group(size: Any, following: Any, whole: Any) -> bool:
+    """Whether a view starts with (1, M), where M is no size that a group could have."""
+    if (
+        not isinstance(following, _NUMBERS)
+        or not surely(size == 1)
+        or not surely(following == whole)
+    ):
+        return False
+    return not is_static(whole) or whole & (whole - 1) != 0
 
 
 def _share(size: Any, whole: Any, following: Any, exact: bool) -> int | None:

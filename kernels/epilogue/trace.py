@@ -143,9 +143,7 @@ def _as_read(capture: Tensor, shapes: Any, shape: tuple[int, ...]) -> Tensor:
         )
     if split:
         return capture.reshape(split).expand(expanded).reshape(matrix)
-    if shapes[0] == shapes[3][len(matrix) - len(given) :] and len(given) <= len(matrix):
-        return capture
-    return capture.reshape(matrix)
+    return capture.reshape(matrix) if matrix else capture
 
 
 def packed(outs: Sequence[Tensor], packing: Any) -> Any:

@@ -86,7 +86,9 @@ class _Outputs:
 
     def __init__(self, site: Site, graph: Epilogue, fills: dict[int, float] | None = None) -> None:
         self._site, self._graph, self._fills = site, graph, fills or {}
-        self._layouts = functools.lru_cache(maxsize=256)(self._work_out)
+        self._form, self._groups = site.form, site.groups
+        self._plain = [DTYPES[output.dtype] for output in graph.outputs] if graph.plain else None
+        self._layouts = functools.lru_cache(maxsize=1024)(self._work_out)
 
     def _work_out(self, m: int, n: int) -> list[tuple[Any, ...]]:
         site, graph, layouts = self._site, self._graph, []
@@ -105,6 +107,12 @@ class _Outputs:
     ) -> list[tuple[Tensor, int, int]]:
         """Each output, with its group stride and its row stride."""
         outs = []
+        if self._plain is not None:  # as quick as the cache, and at any row count
+            for dtype in self._plain:
+                shape, strides = output_layout(self._form, self._groups, m, n, dtype.itemsize)
+                out = allocate(shape, strides, dtype=dtype, device=device)
+                outs.append((out, m * strides[-2], strides[-2]))
+            return outs
         for shape, strides, dtype, fill, group_stride, row_stride in self._layouts(m, n):
             out = allocate(shape, strides, dtype=dtype, device=device)
             if fill is not None:

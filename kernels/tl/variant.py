@@ -165,6 +165,7 @@ def finish_variant(site: Site, graph: Epilogue, device: Device, source_dtype: st
     if columns == WHOLE and fine[1] == WHOLE:
         rows = max(rows, 256 * fine[0])
     elements = rows // fine[0] * max(columns // fine[1], 1) * gated
+    read = [node.index or 0 for node in graph.nodes if node.op == "capture"]
     return Variant(
         form,
         source_dtype,
@@ -177,5 +178,5 @@ def finish_variant(site: Site, graph: Epilogue, device: Device, source_dtype: st
         gate=graph.gate or "",
         soft_fp8=_soft_fp8(graph, device),
         reads_product=any(node.op == "acc" for node in graph.nodes),
-        finds_groups=any(capture.per_group for capture in graph.captures),
+        finds_groups=any(graph.captures[index].per_group for index in read),
     )

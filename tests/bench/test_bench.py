@@ -5,6 +5,7 @@ import statistics
 import pytest
 import torch
 
+from gemmtune.bench import dense
 from gemmtune.bench.case import Measurement, Race
 from gemmtune.bench.floor import Rates, measure_rates
 from gemmtune.bench.grouped import GroupedCase
@@ -106,3 +107,21 @@ def test_the_measured_rates_are_those_of_a_gpu():
     rates = measure_rates(torch.device("cuda", 0))
     assert 2e7 < rates.flops_per_us < 3e9
     assert 2e5 < rates.bytes_per_us < 1e7
+
+
+def test_the_dense_suite_fuses_its_8_cases():
+    sites = [task.problem.site for case in select_cases("dense", None) for task in case.tasks()]
+    assert len(sites) == 8
+    assert all(site.epilogue and site.aligned for site in sites)
+
+
+@pytest.mark.parametrize("function", dict.fromkeys(case[1] for case in dense.CASES))
+def test_a_dense_case_takes_what_inductor_is_given_and_not_zeros(function, monkeypatch):
+    monkeypatch.setattr(dense, "max_autotuned", lambda f, a, b: lambda: f(a.float(), b.float()))
+    case = dense.DenseCase("small", "forward", function, (128, 64, 32))
+    race = case.race(TORCH_DEVICE, ["bare", "inductor"])
+    results = {name: call() for name, call in race.contenders.items()}
+    pairs = zip(results["inductor"], results["gemmtune"], strict=True)
+    results["inductor"] = [t.to(ours.dtype) if t.itemsize > 1 else t for t, ours in pairs]
+    assert [race.fault(name, result) for name, result in results.items()] == [None] * 3
+    assert race.fault("gemmtune", [torch.zeros_like(t) for t in results["gemmtune"]])

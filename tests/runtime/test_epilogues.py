@@ -25,6 +25,9 @@ from support.products import DEVICE, assert_near, multiply, offsets, operands, r
 
 FAMILIES = ["library", "triton"]
 ENDS = [5, 5, 64]
+GRADIENTS = [(name, "ragged_m" if len(name) % 2 else "dense") for name in DIFFERENTIABLE]
+GRADIENTS += [("expert bias", "ragged_m")]
+GRADIENTS += [("column statistics", form) for form in ("batched", "ragged_n", "ragged_k")]
 
 
 def listed(result):
@@ -70,10 +73,10 @@ def gradients(result, inputs):
 
 
 @pytest.mark.parametrize("kernel", FAMILIES)
-@pytest.mark.parametrize("name", [*DIFFERENTIABLE, "expert bias"])
-def test_gradients_match_eager_torch(name, kernel):
+@pytest.mark.parametrize(("name", "form"), GRADIENTS)
+def test_gradients_match_eager_torch(name, form, kernel):
     function = DIFFERENTIABLE.get(name, expert_bias)
-    a, b, offs = exact_operands("ragged_m" if len(name) % 2 else "dense")
+    a, b, offs = exact_operands(form, n=64 if form == "ragged_n" else 128)
     product = reference(a.requires_grad_(), b.requires_grad_(), offs)
     tensors = Captured(product.shape, offs, grad=True)
     inputs = [a, b, *tensors.used.values()]
@@ -225,8 +228,8 @@ def test_spellings_of_one_graph_share_a_key_at_any_row_count():
         (lambda x: x.view(24, -1, 32).sum(-1), "32 columns, which do not divide 48"),
         (lambda x: groups(x, 32).sum(-1), "32 columns, which do not divide 48"),
         (lambda x: x.view(-1, 16, 48).sum(1), "16 rows, which do not divide 24"),
-        (lambda x: groups(x, 16) * randn(24, 2, 1), r"shape \[24, 2, 1\]"),
-        (lambda x: swiglu(x, None) + randn(48), r"shape \[48\]"),
+        (lambda x: groups(x, 16) * torch.ones(24, 2, 1), r"shape \[24, 2, 1\]"),
+        (lambda x: swiglu(x, None) + torch.ones(48, device=DEVICE), r"shape \[48\]"),
         (lambda x: swiglu(x, None) + torch.ones(24, device="meta"), "on meta"),
         (lambda x: x if groups(x, 16).amax(-1).sum() > 0 else -x, "data-dependent"),
     ],

@@ -13,10 +13,16 @@ from gemmtune.kernels.cute.variant import variant_for
 from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.driver import parameter_formats
 from gemmtune.kernels.tl.launch import gemm_entry_for
+from support.epilogues import EPILOGUES, with_epilogue
 from support.kernels import BUSY_EPILOGUE, KERNELS, covering, site_of
 
 TRAINING = [site_of("ragged_m", "kk"), site_of("ragged_m", "kn"), site_of("ragged_k", "mn")]
+SHAPED = [
+    with_epilogue(site_of(form, n=1024, k=512), EPILOGUES[name])
+    for form, name in (("ragged_m", "swiglu"), ("dense", "mxfp4"), ("dense", "blockwise fp8"))
+]
 OTHERS = [
+    site_of("ragged_m", "kk", dtype="float8_e4m3fn"),
     site_of("ragged_m", "kk", epilogue=BUSY_EPILOGUE),
     site_of("dense", "kn", dtype="float16"),
     site_of("batched", "mk"),
@@ -55,7 +61,7 @@ def report(kernel, site, config, default):
 
 
 def reports(kernel):
-    for seed, site in enumerate(TRAINING + OTHERS):
+    for seed, site in enumerate(TRAINING + OTHERS + SHAPED):
         if kernel.declines(site, H100):
             continue
         row_counts = (4, 200, 40_000) if site in TRAINING else (40_000,)

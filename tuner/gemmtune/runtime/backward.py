@@ -188,10 +188,9 @@ def _fused(
     fields: tuple[Any, ...] = ("batched" if source.dim() == 3 else "dense", None, n, 1)
     if ragged_form is not None:
         fields = ("ragged_k", 1, n, None) if source.dim() == 3 else ("ragged_m", None, n, 1)
-    if ragged_form in ("ragged_m", "ragged_n") and not graph_of(text).plain:
-        assert offs is not None
-        sizes = (None, n) if ragged_form == "ragged_m" else (m, None)
-        fields, groups = (ragged_form, *sizes, 1), offs.shape[0]
+    if ragged_form is not None and offs is not None and not graph_of(text).plain:
+        sizes = {"ragged_m": (None, n, 1), "ragged_n": (m, None, 1), "ragged_k": (m, n, None)}
+        fields, groups = (ragged_form, *sizes[ragged_form]), offs.shape[0]
     fields = (fields[0], DTYPE_NAMES[source.dtype], *fields[1:], groups, "k", "k", aligned)
     finish = _finish(interned_site(fields, text, extents), source.device)
     # Autograd has made the gradients' device current.
