@@ -77,12 +77,8 @@ class Tape:
         self.open = True
 
     def record(self, op: Any, args: Any, kwargs: dict[str, Any] | None = None) -> "Proxy":
-        if not self.open:
-            raise InputError("an epilogue's value is used after it returned: return it instead")
-        if self.training and (
-            not torch.is_grad_enabled() or (self.compiling and dynamo_function_depth() > self.depth)
-        ):
-            self.stop("no_grad or an autograd.Function")  # the gradient is not that of its ops
+        if not self.open or self.training:
+            self._check()
         operands = []
         for arg in args:
             mine = type(arg) is Proxy and arg.tape is self
@@ -91,38 +87,62 @@ class Tape:
         self.steps.append((op, tuple(operands), keywords))
         return Proxy(self, len(self.steps))
 
+    def _check(self) -> None:
+        if not self.open:
+            raise InputError("an epilogue's value is used after it returned: return it instead")
+        if not torch.is_grad_enabled() or (self.compiling and dynamo_function_depth() > self.depth):
+            self.stop("no_grad or an autograd.Function")  # the gradient is not that of its ops
+
     def record_shaped(self, op: str, args: Any, kwargs: dict[str, Any] | None = None) -> "Proxy":
         """A step that looks at shapes, so that its numbers are part of the graph."""
+        if not self.open or self.training:
+            self._check()
         if not self.context[4]:
-            if len(self.shape) > MAX_DIMS or surely(self.shape[-1] == 0):
+            n = specialized(self.shape[-1]) if self.compiling else self.shape[-1]
+            if len(self.shape) > MAX_DIMS or n == 0:
                 self.stop(op)
-            self.context = (*self.context[:4], specialized(self.shape[-1]))
-        kwargs = {key: self._fixed(arg) for key, arg in kwargs.items()} if kwargs else None
-        return self.record(op, [self._fixed(arg) for arg in args], kwargs)
+            self.context = (*self.context[:4], n)
+        operands: list[Any] = []
+        for arg in args:
+            if type(arg) is Proxy and arg.tape is self:
+                operands.append(arg.variable)
+            else:
+                is_plain = type(arg) is int and not self.compiling
+                operands.append((LITERAL, arg) if is_plain else self._fixed(arg))
+        keywords = tuple([(k, self._fixed(v)) for k, v in kwargs.items()]) if kwargs else ()
+        self.steps.append((op, tuple(operands), keywords))
+        return Proxy(self, len(self.steps))
 
     def _fixed(self, arg: Any) -> Any:
-        if type(arg) is Proxy or type(arg) is Fixed or isinstance(arg, Tensor):
-            return arg
-        if isinstance(arg, list | tuple) and any(_is_tensor(item) for item in arg):
+        if type(arg) is Fixed:
+            return arg.kind, arg.value
+        if _is_tensor(arg):
+            return self.operand(arg)
+        if isinstance(arg, _SEQUENCES) and len(arg) > 0 and _is_tensor(arg[0]):
             if all(type(item) is Proxy and item.tape is self for item in arg):
-                return Fixed(VARIABLES, tuple([item.variable for item in arg]))
-            return Fixed(OTHER, "an argument that is not computed from the product")
-        return Fixed(LITERAL, self._literal(arg))
+                return VARIABLES, tuple([item.variable for item in arg])
+            return OTHER, "an argument that is not computed from the product"
+        return LITERAL, self._literal(arg)
 
     def _literal(self, arg: Any) -> Any:
-        if isinstance(arg, _NUMBERS):
-            return specialized(arg)
+        if arg is None or arg is Ellipsis or (type(arg) is int and not self.compiling):
+            return arg
         if isinstance(arg, slice):
             return SLICE, self._literal(arg.start), self._literal(arg.stop), self._literal(arg.step)
-        if isinstance(arg, list | tuple):
+        if isinstance(arg, _SEQUENCES):
             return tuple([self._literal(item) for item in arg])
-        if arg is None or arg is Ellipsis or isinstance(arg, _LITERALS):
+        if isinstance(arg, _LITERALS):
             return arg
-        return "something else"
+        if not isinstance(arg, _NUMBERS):
+            self.stop("indexing by a tensor" if _is_tensor(arg) else "an argument that is no size")
+        return specialized(arg)
 
     def sizes(self, sizes: Sequence[Any], axis: int) -> "Fixed":
         """A view's sizes from the product's `axis` on. Those that count rows become shares."""
         shape = self.shape
+        if not self.compiling and axis == -2 and len(sizes) > 1 and sizes[0] in (-1, shape[-2]):
+            first = -1 if sizes[0] == -1 else (1, (-2,), shape[-2] == 1)  # the usual two, quickly
+            return Fixed(SHAPE, (first, *self._literal(sizes[1:])))
         found: list[Any] = []
         for i, size in enumerate(sizes):
             share = None
@@ -186,6 +206,7 @@ class Tape:
 
 _NUMBERS: tuple[Any, ...] = (float, int, torch.SymFloat, torch.SymInt)
 _FLOATS = (float, torch.SymFloat)
+_SEQUENCES = (list, tuple)
 _FP8_LIMITS = (LARGEST[E4M3], LARGEST[E5M2])
 _LITERALS = (bool, str, torch.dtype)
 
@@ -236,7 +257,7 @@ def _share(size: Any, whole: Any, following: Any, exact: bool) -> int | None:
 
 
 def _record_view(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | None) -> "Proxy":
-    sizes = args[1] if len(args) == 2 and isinstance(args[1], list | tuple) else args[1:]
+    sizes = args[1] if len(args) == 2 and isinstance(args[1], _SEQUENCES) else args[1:]
     if kwargs or not sizes or isinstance(sizes[0], torch.dtype):
         return tape.record_shaped(op, args, kwargs)
     return tape.record_shaped(op, (args[0], tape.sizes(sizes, -len(tape.shape))))
@@ -252,7 +273,11 @@ def _record_clamp(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | None)
     """A kernel that knows a bound to be fp8's own can leave it to the conversion."""
 
     def known(arg: Any) -> Any:
-        is_limit = type(arg) in (int, float) and is_static(arg) and abs(arg) in _FP8_LIMITS
+        is_limit = (
+            type(arg) in (int, float)
+            and (not tape.compiling or is_static(arg))
+            and abs(arg) in _FP8_LIMITS
+        )
         return Fixed(LITERAL, float(arg)) if is_limit else arg
 
     kwargs = {key: known(arg) for key, arg in kwargs.items()} if kwargs else None
@@ -260,7 +285,10 @@ def _record_clamp(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | None)
 
 
 def _record_halves(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | None) -> Any:
-    return tuple([tape.record_shaped(op, (args[0], which, *args[1:]), kwargs) for which in (0, 1)])
+    first = tape.record_shaped(op, (args[0], 0, *args[1:]), kwargs)
+    _, operands, keywords = tape.steps[-1]
+    tape.steps.append((op, (operands[0], (LITERAL, 1), *operands[2:]), keywords))
+    return first, Proxy(tape, len(tape.steps))
 
 
 class _Extremes:

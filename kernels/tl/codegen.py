@@ -88,7 +88,7 @@ class _Writer:
             for axis, size in enumerate(self._strip)
         ]
         self._cuts = [cuts * 2 if len(cuts) == 1 else cuts for cuts in self._cuts]
-        dtypes = {item.dtype for item in (*graph.nodes, *graph.outputs)}
+        dtypes = {node.dtype for node in graph.nodes} | {out.dtype for out in graph.outputs}
         self._quantises = bool(dtypes & {*LARGEST, E8M0})
         self._lines: list[str] = []
         self._places: set[str] = set()

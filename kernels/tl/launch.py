@@ -261,7 +261,8 @@ class Gemm:
         self._program = load_program(entry, device)
         self._band, self._splits = int(config["band"]), int(config["split_k"])
         passes = gemm_passes(site)
-        self._outputs = _Outputs(site, entry.graph, passes and tail_fills(site, passes.sweeps[0]))
+        fills = tail_fills(site, passes.sweeps[0]) if passes else None
+        self._outputs = _Outputs(site, entry.graph, fills)
         self._boxes = [
             (2 if output.halves == "concatenated" else 1) * (v.tma_store and stores_by_tma(output))
             for output in entry.graph.outputs
