@@ -6,6 +6,7 @@ not perfectly, so they combine as a norm that lies a little above their maximum.
 
 import functools
 import json
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmtune.core.dtypes import ITEM_BYTES
+from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.problem import Load, Site, flops, least_bytes
 from gemmtune.core.target import H100, Device
 from gemmtune.kernels.source import read_data
@@ -220,8 +222,8 @@ def _core_us(site: Site, t: Tiling, c: _Cover, work: Vector, width: Vector, r: R
 
     graph = site.graph
     slowness = 1 + r.plain_stores * (1 - t.tma_store) + r.stalled_stores * (1 - t.specialised)
-    element_us = slowness * len(graph.outputs) / r.stored_per_us
-    element_us += (len(graph.nodes) - 1) / r.ops_per_us
+    stores, ops = _per_element(graph)
+    element_us = slowness * stores / r.stored_per_us + ops / r.ops_per_us
     element_us += sum(capture.extent == "full" for capture in graph.captures) / r.captured_per_us
     epilogue_us = _batch(site) * c.rows * c.columns * t.split_k * element_us
     exposed = np.where(t.resident > 1, r.resident_exposed, 1.0)
@@ -231,6 +233,18 @@ def _core_us(site: Site, t: Tiling, c: _Cover, work: Vector, width: Vector, r: R
     exposed = np.where(t.pingpong, r.pingpong_exposed, exposed)
     busy_us = np.maximum(mma_us + exposed * epilogue_us, epilogue_us)
     return (busy_us + gaps_us) * (1 + r.spilling * t.spills)
+
+
+@functools.lru_cache(maxsize=256)
+def _per_element(graph: Epilogue) -> tuple[float, float]:
+    """The stores and the ops for each element of the product."""
+    if graph.plain:
+        return len(graph.outputs), len(graph.nodes) - 1
+    share = 0.5 if graph.gate else 1.0
+    stores = sum(len(output.nodes) / math.prod(output.grain) for output in graph.outputs)
+    pairs = zip(graph.nodes, graph.grains, strict=True)
+    ops = sum(1 / math.prod(node.source or grain) for node, grain in pairs if node.args)
+    return share * stores, share * ops
 
 
 def _moved_bytes(
@@ -246,7 +260,7 @@ def _moved_bytes(
     """To and from device memory: each tensor once, and again wherever L2 has lost it."""
     item, least = ITEM_BYTES[site.dtype], _least_bytes(site, load)
     m, n, k = site.sizes(load.live_rows)
-    out_bytes = _batch(site) * m * n * item * len(site.graph.outputs)
+    out_bytes = _batch(site) * m * n * item * _per_element(site.graph)[0]
     a_once = m * k * item * (site.groups if site.form == "batched" else 1)
     b_once = max(min(least - out_bytes - a_once, n * k * item * site.groups), 1)
     partial_bytes = np.where(t.split_k > 1, 4 * _batch(site) * m * n * t.split_k, 0)

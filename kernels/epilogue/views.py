@@ -306,7 +306,8 @@ RESHAPES: dict[str, Callable[..., Traced]] = {
     "squeeze": _squeeze,
 }
 
-RULES = RESHAPES | {
+RULES: dict[str, Callable[..., Traced]] = {
+    **RESHAPES,
     "getitem": _getitem,
     "select": _select,
     "narrow": _narrow,

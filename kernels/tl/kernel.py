@@ -36,7 +36,7 @@ class TritonKernel(TiledKernel):
             return f"it takes at most {MAX_GROUPS} groups, not {site.groups}"
         if site.dtype == E4M3 and device.is_gpu and device.arch < 89:
             return f"{device.name} cannot multiply fp8"
-        if not site.graph.plain and not self.space(site, device):
+        if not site.graph.plain and all(c["split_k"] != 1 for c in self.space(site, device)):
             return f"no tile that holds the epilogue's groups fits in {device.name}"
         if not self.tma:
             return None

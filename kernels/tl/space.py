@@ -84,7 +84,20 @@ def shared_bytes(site: Site, config: Config) -> int:
     large = [out for out in site.graph.outputs if stores_by_tma(out)]
     boxes = {(ITEM_BYTES[out.dtype], 1 + (out.halves == "interleaved")) for out in large}
     staging = strip * sum(size * count for size, count in boxes) if config["tma_store"] else 0
-    return pipeline + staging + _RESERVED_BYTES
+    return pipeline + staging + _reduction_bytes(site, config, strip) + _RESERVED_BYTES
+
+
+def _reduction_bytes(site: Site, config: Config, strip: int) -> int:
+    """Warps exchange their rows' results in shared memory, and reduced outputs pass through it."""
+    graph = site.graph
+    sizes = [
+        strip // (out.grain[0] * out.grain[1]) * ITEM_BYTES[out.dtype]
+        for out in graph.outputs
+        if not stores_by_tma(out)
+    ]
+    if graph.reach[0] > 16 and not config["swap_ab"]:
+        sizes.append(strip // int(config["block_m"]) * int(config["warps"]) * 4)
+    return max(sizes, default=0)
 
 
 def _schedules(site: Site, tile: _Tile, tma: bool) -> Iterator[Config]:

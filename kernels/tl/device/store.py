@@ -23,7 +23,7 @@ def parts_of(tile, V: tl.constexpr):
         first, second = tile.reshape(tile.shape[0], tile.shape[1] // 2, 2).split()
         parts = (first, second)
     else:
-        parts = (tile,)
+        parts = (tile,)  # type: ignore[assignment]
     return parts
 
 
@@ -48,7 +48,7 @@ def store_tile(
             second_left, second_right = _halves(parts[1])
             lefts, rights = (left, second_left), (right, second_right)
         else:
-            lefts, rights = (left,), (right,)
+            lefts, rights = (left,), (right,)  # type: ignore[assignment]
         beyond = (along_n[0] + parts[0].shape[1] // 2, along_n[1])
         store_tile(lefts, sink, group, along_m, along_n, context, STRIPS // 2, V, EPILOGUE)
         store_tile(rights, sink, group, along_m, beyond, context, STRIPS // 2, V, EPILOGUE)
@@ -101,7 +101,7 @@ def finish(
             inside = (rows < m) & (columns < n)
             parts = parts_of(_sum_of_slabs(source, splits, group, rows, columns, inside), V)
     else:
-        parts = ()
+        parts = ()  # type: ignore[assignment]
     owner = _groups_of(m0 + tl.arange(0, V.block_m)[:, None], offs, groups) if V.finds_groups else 0
     live_m = tl.minimum(tl.load(offs + groups - 1), m) if V.ragged_m else m
     live_n = tl.minimum(tl.load(offs + groups - 1), width) if V.ragged_n else width
