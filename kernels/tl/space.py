@@ -91,7 +91,9 @@ def _reduction_bytes(site: Site, config: Config, strip: int) -> int:
     """Warps exchange their rows' results in shared memory, and reduced outputs pass through it."""
     graph = site.graph
     sizes = [
-        strip // (out.grain[0] * out.grain[1]) * ITEM_BYTES[out.dtype]
+        strip
+        // (out.grain[0] * out.grain[1])
+        * (ITEM_BYTES[out.dtype] if out.grain == (1, 1) else 4)
         for out in graph.outputs
         if not stores_by_tma(out)
     ]
