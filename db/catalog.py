@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement, Connection, exists, func, select
+from sqlalchemy import ColumnElement, Connection, case, exists, func, select
 
 from gemmtune.core.errors import NotFoundError
 from gemmtune.core.problem import Problem
@@ -38,6 +38,18 @@ class KnownTarget:
     winners: int
 
 
+@dataclass(frozen=True)
+class Tally:
+    """A kernel's winners, and the speed-ups of those that were `compared` with the library."""
+
+    kernel: str
+    winners: int
+    compared: int
+    least: float | None
+    most: float | None
+    log_sum: float | None
+
+
 def current_winners(database: Database, limit: int, before: int | None = None) -> list[Promotion]:
     """The latest winner of each problem and target: the newest, or those below the id `before`."""
     later = winners.alias()
@@ -64,14 +76,22 @@ def promotion(database: Database, winner_id: int) -> Promotion:
     raise NotFoundError(f"there is no winner {winner_id}: `gemmtune explain` gives a problem's")
 
 
-def winner_times(database: Database, target: Target) -> list[tuple[str, float, float | None]]:
-    """The kernel, its time and the library's, for every winner that is served to the target."""
-    held = winners.c.family_key.in_(rows.family_keys(target)) & clock.served()
-    current = select(func.max(winners.c.id)).where(held).group_by(winners.c.problem_key)
-    times = select(winners.c.kernel, winners.c.time_us, winners.c.library_us)
+def tallies(database: Database, target: Target) -> list[Tally]:
+    """The winners that are served to the target, summed in SQL for each kernel."""
+    c = winners.c
+    held = c.family_key.in_(rows.family_keys(target)) & clock.served()
+    current = select(func.max(c.id)).where(held).group_by(c.site_key, c.bucket)
+    ratio = case(((c.library_us > 0) & (c.time_us > 0), c.library_us / c.time_us))
+    sums = (
+        func.count(),
+        func.count(ratio),
+        func.min(ratio),
+        func.max(ratio),
+        func.sum(func.ln(ratio)),
+    )
+    statement = select(c.kernel, *sums).where(c.id.in_(current)).group_by(c.kernel)
     with database.read() as connection:
-        found = connection.execute(times.where(winners.c.id.in_(current)))
-        return [(row.kernel, row.time_us, row.library_us) for row in found]
+        return [Tally(*row) for row in connection.execute(statement)]
 
 
 def known_targets(database: Database) -> list[KnownTarget]:

@@ -1,6 +1,7 @@
 """Connections and transactions. Whatever goes wrong in one leaves as a `StoreError`."""
 
 import json
+import math
 import sqlite3
 import threading
 import time
@@ -122,6 +123,10 @@ class Database:
         )
         connection.text_factory = lambda text: text.decode(errors="replace")
         connection.execute("PRAGMA foreign_keys=ON")
+        try:
+            connection.execute("SELECT ln(1)")
+        except sqlite3.OperationalError:  # it was built without its mathematical functions
+            connection.create_function("ln", 1, lambda x: x and math.log(x), deterministic=True)
         return connection
 
     def _server_engine(self) -> Engine:

@@ -2,28 +2,43 @@
 
 import functools
 import json
+import math
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import Connection, Text, cast, func, select
 
 from gemmtune.core.buckets import bucket_of
-from gemmtune.core.errors import InputError
-from gemmtune.core.results import Candidate
 from gemmtune.core.target import Target
-from gemmtune.core.wire import (
-    Answer,
-    Entry,
-    LookupRequest,
-    LookupResponse,
-    from_data,
-    untuned_reason,
-)
+from gemmtune.core.wire import Answer, LookupRequest, LookupResponse, from_data, untuned_reason
 from gemmtune.db import clock, rows
-from gemmtune.db.models import targets, winners
+from gemmtune.db.models import sites, targets, winners
 from gemmtune.db.recall import Entries, Recall
 
 Place = tuple[str, int]  # a site's key and a bucket
+
+_HIT = Answer(hit=True)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A response whose answers have no `winners`, and beside it each one's winners as JSON."""
+
+    bare: LookupResponse
+    winners: Sequence[str]
+
+    def json(self) -> str:
+        parts = ['{"answers":[']
+        for answer, held in zip(self.bare.answers, self.winners, strict=True):
+            head = '{"hit":true,"reason":null,"job":null}'
+            if not answer.hit:
+                head = json.dumps({"hit": False, "reason": answer.reason, "job": answer.job})
+            parts += "," if len(parts) > 1 else "", head[:-1], ',"winners":', held, "}"
+        return "".join([*parts, f'],"stamp":{json.dumps(self.bare.stamp)}}}'])
+
+    def response(self) -> LookupResponse:
+        return from_data(LookupResponse, json.loads(self.json()))
 
 
 def current_ids(
@@ -40,24 +55,53 @@ def current_ids(
 
 def answer(
     connection: Connection, request: LookupRequest, validated: bool, recall: Recall
-) -> LookupResponse:
+) -> Reply:
     stamp = clock.chosen(recall.catch_up(connection), request.stamp)
-    tick, view = clock.tick_of(stamp), (request.target.key, validated)
     places = [(query.site.key, bucket_of(query.rows)) for query in request.queries]
-    site_keys = {site_key for site_key, _ in places}
+    held = recalled(
+        connection, {key for key, _ in places}, request.target, stamp, validated, recall
+    )
+    answers = {}
+    if missed := {place for place in places if place[1] not in held[place[0]].buckets}:
+        unserved = _unserved(connection, missed, request.target, clock.tick_of(stamp), validated)
+        for key, bucket in missed:
+            reason = unserved.get((key, bucket)) or untuned_reason(bucket, held[key].buckets)
+            answers[key, bucket] = Answer(hit=False, reason=reason)
+    bare = LookupResponse(tuple([answers.get(place, _HIT) for place in places]), stamp)
+    return Reply(bare, [held[key].json for key, _ in places])
+
+
+def recalled(
+    connection: Connection,
+    site_keys: set[str],
+    target: Target,
+    stamp: int,
+    validated: bool,
+    recall: Recall,
+) -> dict[str, Entries]:
+    """Each site's winners: from memory or else from the database, and then kept."""
+    view = target.key, validated
     entries = recall.get(site_keys, view, stamp)
     if unknown := site_keys - entries.keys():
-        read = _entries(connection, unknown, request.target, tick, validated)
+        read = _entries(connection, unknown, target, clock.tick_of(stamp), validated)
         recall.keep(read, view, stamp)
         entries |= read
-    missed = {p for p in places if p[1] not in [entry.bucket for entry in entries[p[0]]]}
-    unserved = _unserved(connection, missed, request.target, tick, validated) if missed else {}
-    answers = []
-    for place in places:
-        held, hit = entries[place[0]], place not in missed
-        reason = None if hit else unserved.get(place) or untuned_reason(place[1], held)
-        answers.append(Answer(hit, held, reason))
-    return LookupResponse(tuple(answers), stamp)
+    return entries
+
+
+def promoted_since(connection: Connection, tick: int, targets: Sequence[Target]) -> list[str]:
+    """The keys of the sites with a winner after `tick` for any of the targets, the latest first."""
+    held = [key for target in targets for key in rows.family_keys(target)]
+    c = winners.c
+    # An expression hides the index by site, which SQLite would rather scan whole.
+    site_key = c.site_key + ""
+    new = select(site_key).where(c.id > tick, c.family_key.in_(held)).group_by(site_key)
+    return list(connection.scalars(new.order_by(func.max(c.id).desc())))
+
+
+def site_data(connection: Connection, site_keys: Collection[str]) -> list[Any]:
+    """Stored sites, in the form that lookups have them."""
+    return list(connection.scalars(select(sites.c.site).where(sites.c.key.in_(site_keys))))
 
 
 def _entries(
@@ -69,21 +113,24 @@ def _entries(
         .where(winners.c.id.in_(current_ids(site_keys, target, tick, validated)))
         .order_by(winners.c.bucket)
     )
-    entries: dict[str, list[Entry]] = {site_key: [] for site_key in site_keys}
+    by_site: dict[str, dict[int, str]] = {site_key: {} for site_key in site_keys}
     read: Sequence[Any] = found.all()
     for site_key, bucket, kernel, time_us, text in read:
-        if candidate := _candidate(kernel, text):
-            entries[site_key].append(Entry(bucket, candidate, time_us))
-    return {site_key: Entries(held) for site_key, held in entries.items()}
+        sound = isinstance(bucket, int) and isinstance(time_us, float) and math.isfinite(time_us)
+        if sound and (candidate := _candidate_json(kernel, text)):
+            entry = f'{{"bucket":{bucket},"candidate":{candidate},"time_us":{time_us!r}}}'
+            by_site[site_key][bucket] = entry
+    return {
+        site_key: Entries(tuple(texts), f"[{','.join(texts.values())}]")
+        for site_key, texts in by_site.items()
+    }
 
 
 @functools.lru_cache(maxsize=1 << 13)
-def _candidate(kernel: str, config: str) -> Candidate | None:
-    """`None` if it is damaged. Many winners have the same config."""
-    try:
-        return from_data(Candidate, {"kernel": kernel, "config": json.loads(config)})
-    except (ValueError, InputError):
-        return None
+def _candidate_json(kernel: str, config: str) -> str | None:
+    candidate = rows.shared_candidate(kernel, config)
+    plain = candidate and {"kernel": candidate.kernel, "config": candidate.config}
+    return json.dumps(plain, separators=(",", ":")) if plain else None
 
 
 def _unserved(

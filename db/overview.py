@@ -102,7 +102,7 @@ class Observed:
 def standings(database: Database, target: Target) -> Standings:
     held = winners.c.family_key.in_(rows.family_keys(target)) & clock.served()
     latest = func.max(winners.c.id)
-    current = select(latest).where(held).group_by(winners.c.problem_key)
+    current = select(latest).where(held).group_by(winners.c.site_key, winners.c.bucket)
     with database.read() as connection:
         total = connection.execute(
             select(func.count()).select_from(current.subquery())

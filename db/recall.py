@@ -1,37 +1,26 @@
 """Sites' winners kept in memory, so that a lookup need read only the clock."""
 
-import json
 import threading
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
-from functools import cached_property
+from typing import NamedTuple
 
 from sqlalchemy import Connection, select
 
-from gemmtune.core.wire import Entry
 from gemmtune.db import clock
 from gemmtune.db.models import winners
 
-MAX_ENTRIES = 250_000
+MAX_ENTRIES = 400_000
 _VIEWS_A_SITE = 16
 
 View = tuple[str, bool]  # a target's key, and whether only validated winners count
 
 
-class Entries(tuple[Entry, ...]):
-    """A site's winners, which are written as JSON only once."""
+class Entries(NamedTuple):
+    """A site's winners as they are sent. As objects, they would slow each garbage collection."""
 
-    @cached_property
-    def json(self) -> str:
-        plain = [
-            {
-                "bucket": entry.bucket,
-                "candidate": {"kernel": entry.candidate.kernel, "config": entry.candidate.config},
-                "time_us": entry.time_us,
-            }
-            for entry in self
-        ]
-        return json.dumps(plain, separators=(",", ":"))
+    buckets: tuple[int, ...]
+    json: str
 
 
 class Recall:
@@ -45,6 +34,11 @@ class Recall:
         self._stamp = 0
         self._sites: OrderedDict[str, dict[View, tuple[int, Entries]]] = OrderedDict()
         self._size = 0
+        self.clearings = 0  # how many times everything has been dropped
+
+    @property
+    def is_half_full(self) -> bool:
+        return 2 * self._size > MAX_ENTRIES
 
     def catch_up(self, connection: Connection) -> int:
         """The stamp of now. This must be the first statement of its transaction."""
@@ -60,6 +54,7 @@ class Recall:
             if len(promoted) != now - known:  # a retraction, a validation or a restored database
                 self._sites.clear()
                 self._stamp, self._size = now, 0
+                self.clearings += 1
             elif self._stamp < known:  # another thread has just gone back
                 return now
             for site_key in promoted:
@@ -95,4 +90,6 @@ class Recall:
 
 
 def _size_of(views: Mapping[View, tuple[int, Entries]]) -> int:
-    return sum(4 + len(entries) for _, entries in views.values())  # an empty site takes room too
+    return sum(
+        4 + len(entries.buckets) for _, entries in views.values()
+    )  # an empty site takes room too

@@ -1,10 +1,12 @@
 """Core types to rows, and back. A damaged row reads as if it were not there."""
 
+import functools
+import json
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Row, Select, Table, select
+from sqlalchemy import Connection, Row, Select, Table, Text, cast, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from gemmtune.core.errors import InputError
@@ -158,12 +160,17 @@ def winners_by_id(connection: Connection, ids: AnySelect) -> dict[int, Winner]:
     def read(row: AnyRow) -> tuple[int, Winner]:
         if row.site_key not in sites or row.target_key not in targets:
             raise InputError("its site or its target is damaged")
-        return row.id, _winner(
-            row, Problem(sites[row.site_key], row.bucket), targets[row.target_key]
-        )
+        if (candidate := shared_candidate(row.kernel, row.text)) is None:
+            raise InputError("its config is damaged")
+        problem = Problem(sites[row.site_key], row.bucket)
+        return row.id, _winner(row, problem, targets[row.target_key], candidate)
 
-    found = connection.execute(select(winners).where(winners.c.id.in_(ids)).order_by(winners.c.id))
-    return dict(read_all(found, read))
+    c = winners.c
+    chosen = select(
+        *c["id", "site_key", "bucket", "target_key", "kernel", "time_us", "library_us", "evidence"],
+        cast(c.config, Text).label("text"),
+    )
+    return dict(read_all(connection.execute(chosen.where(c.id.in_(ids)).order_by(c.id)), read))
 
 
 def read_all(rows: Iterable[AnyRow], read: Callable[[AnyRow], T]) -> list[T]:
@@ -189,6 +196,15 @@ def candidate_of(row: AnyRow) -> Candidate:
     return from_data(Candidate, {"kernel": row.kernel, "config": row.config})
 
 
+@functools.lru_cache(maxsize=1 << 13)
+def shared_candidate(kernel: str, config: str) -> Candidate | None:
+    """From a config's JSON, or `None` if that is damaged. Many winners have the same one."""
+    try:
+        return from_data(Candidate, {"kernel": kernel, "config": json.loads(config)})
+    except (ValueError, InputError):
+        return None
+
+
 def load_of(row: AnyRow) -> Load:
     fields = {"rows": row.row_count, "sizes": row.sizes}
     return from_data(Load, {**fields, "origin": row.load_origin, "weight": row.load_weight})
@@ -210,9 +226,9 @@ def trial_of(row: AnyRow, problem: Problem) -> Trial:
 
 
 def winner_of(row: AnyRow) -> Winner:
-    return _winner(row, problem_of(row), target_of(row))
+    return _winner(row, problem_of(row), target_of(row), candidate_of(row))
 
 
-def _winner(row: AnyRow, problem: Problem, target: Target) -> Winner:
+def _winner(row: AnyRow, problem: Problem, target: Target, candidate: Candidate) -> Winner:
     evidence = None if row.evidence is None else from_data(Evidence, row.evidence)
-    return Winner(problem, target, candidate_of(row), row.time_us, row.library_us, evidence)
+    return Winner(problem, target, candidate, row.time_us, row.library_us, evidence)

@@ -141,7 +141,7 @@ class Store:
         With `validated`, only winners that a validation has passed count.
         """
         with self.database.read() as connection:
-            return lookup.answer(connection, request, validated, recall or Recall())
+            return lookup.answer(connection, request, validated, recall or Recall()).response()
 
     def observe(self, request: ObservationRequest) -> ObservationResponse:
         """Record a job's traffic. Any daemon on this database then tunes for it."""

@@ -15,7 +15,7 @@ JOB = {"source": "mixtral", "tokens": 1}
 def test_the_api_describes_itself(daemon):
     paths = daemon.get("/openapi.json").json()["paths"]
     assert {"/v1/jobs", "/v1/lookup", "/v1/winners", "/healthz", "/metrics"} <= paths.keys()
-    assert daemon.get("/docs").status_code == 404  # it would load scripts from a CDN
+    assert all(f" {path}</code></h3>" in daemon.get("/docs").text for path in paths)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,9 @@
 import asyncio
+import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from gemmtune.core.results import Candidate
 from gemmtune.core.wire import LookupRequest, Query, to_data
@@ -41,3 +45,17 @@ def test_each_rank_gets_the_stores_answer_and_is_counted(daemon, store):
         answers = [*pool.map(lambda _: daemon.post("/v1/lookup", json=to_data(request)), range(48))]
     assert all(answer.json() == to_data(store.lookup(request)) for answer in answers)
     assert 'gemmtune_lookups_total{result="hit"} 48.0' in daemon.get("/metrics").text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_it_answers_without_httptools(running, store, monkeypatch, encoding):
+    monkeypatch.setitem(sys.modules, "httptools", None)
+    monkeypatch.delitem(sys.modules, "uvicorn.protocols.http.auto", raising=False)
+    store.promote(winner())
+    request = LookupRequest(GPU, (Query(site(), 64), Query(site(), 1)), False)
+    with running() as daemon:
+        answer = daemon.post("/v1/lookup", content=json.dumps(to_data(request)).encode(encoding))
+        assert daemon.post("/v1/lookup", content=b" " * (9 << 20)).status_code == 413
+    assert answer.json() == to_data(store.lookup(request))
+    parser = sys.modules.pop("uvicorn.protocols.http.auto").AutoHTTPProtocol
+    assert parser.__name__ == "H11Protocol"

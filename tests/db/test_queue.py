@@ -168,7 +168,9 @@ def test_the_catalog_has_current_winners_and_their_history(store, tasks):
     current = catalog.current_winners(store.database, 10)
     assert [(p.label, p.winner.time_us) for p in current] == [("n=8", 6.0), ("n=8", 500.0)]
     assert [p.winner.time_us for p in catalog.history(store.database, problem)] == [6, 500, 9]
-    assert catalog.winner_times(store.database, GPU) == [("library.aten", 6.0, None)]
+    assert catalog.tallies(store.database, GPU) == [
+        catalog.Tally("library.aten", 1, 0, *[None] * 3)
+    ]
     assert catalog.problems_by_key(store.database, problem.key[:6], 10) == [(problem, "n=8")]
     assert catalog.problems_by_key(store.database, "%", 10) == []
 

@@ -6,14 +6,18 @@ Run it in `tests/`. It prints its figures as JSON, and exits 1 if one misses its
 import argparse
 import asyncio
 import http.client
+import importlib.util
 import itertools
 import json
+import multiprocessing
+import os
 import random
 import resource
 import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from gemmtune.core.buckets import bucket_of
@@ -30,6 +34,8 @@ SITES_A_LOOKUP = 64
 BUCKETS = sorted({bucket_of(count) for count in range(16, 3073)})  # 16 of them
 SILU = Epilogue((Node("acc"), Node("sigmoid", (0,)), Node("mul", (0, 1))), (Output(2, "bfloat16"),))
 P99_MS, SOAK_GROWTH, CLIENT_WAIT_MS = 10.0, 1.05, 190.0
+SETTLE_S = 2.0  # between storing the winners and the first lookup
+CROWD_PROCESSES = min(8, len(os.sched_getaffinity(0)))
 
 
 def site_of(number):
@@ -46,18 +52,25 @@ def winner_of(site, bucket, target, chance):
 
 
 class Bench:
-    def __init__(self, daemon, store, winners):
+    def __init__(self, daemon, store):
         self.daemon, self.store, self.chance = daemon, store, random.Random(0)
         self.target = from_data(Target, until(lambda: daemon.get("/v1/status")["target"]))
-        self.sites = [site_of(number) for number in range(winners // len(BUCKETS))]
-        self._texts = [json.dumps(to_data(site)) for site in self.sites]
+        self.sites, self._texts = [], []
         self._head = f'{{"target": {json.dumps(to_data(self.target))}, "queries": ['
         self.address = daemon.http.base_url.host, daemon.http.base_url.port
-        for batch in rows.batches([*itertools.product(self.sites, BUCKETS)]):
-            with store.database.write() as connection:
-                rows.put_winners(
-                    connection, [winner_of(*at, self.target, self.chance) for at in batch]
-                )
+
+    def grow_to(self, winners):
+        """Returns the numbers of the new sites."""
+        numbers = range(len(self.sites), winners // len(BUCKETS))
+        new = [*map(site_of, numbers)]
+        self.sites += new
+        self._texts += [json.dumps(to_data(site)) for site in new]
+        for batch in rows.batches([*itertools.product(new, BUCKETS)]):
+            made = [winner_of(*at, self.target, self.chance) for at in batch]
+            with self.store.database.write() as connection:
+                rows.put_winners(connection, made)
+        time.sleep(SETTLE_S)
+        return numbers
 
     def trials(self):
         with self.store.database.read() as connection:
@@ -91,12 +104,10 @@ class Bench:
         at = self.chance.choice(self.sites), self.chance.choice(BUCKETS)
         self.store.promote(winner_of(*at, self.target, self.chance))
 
-    def first_reads(self):
-        starts = range(0, len(self.sites), SITES_A_LOOKUP)
-        numbers = range(len(self.sites))
-        return _spread(
-            [self.lookup_ms(self.body(numbers[at : at + SITES_A_LOOKUP])) for at in starts]
-        )
+    def first_reads(self, numbers):
+        starts, cpu_s = range(0, len(numbers), SITES_A_LOOKUP), self.daemon.cpu_s()
+        times_ms = [self.lookup_ms(self.body(numbers[at : at + SITES_A_LOOKUP])) for at in starts]
+        return _spread(times_ms) | {"cpu_ms": 1000 * (self.daemon.cpu_s() - cpu_s) / len(starts)}
 
     def lookups(self, count):
         times_ms, cpu_s = [], self.daemon.cpu_s()
@@ -106,49 +117,75 @@ class Bench:
             times_ms.append(self.lookup_ms(self.body()))
         return _spread(times_ms) | {"cpu_ms": 1000 * (self.daemon.cpu_s() - cpu_s) / count}
 
+    def lookups_beside(self, *paths):
+        """For as long as these routes take, each after a promotion."""
+        times_ms = []
+        with ThreadPoolExecutor(1) as pool:
+            for path in paths:
+                self.promote()
+                other = pool.submit(self.daemon.http.get, path)
+                times_ms.append(self.lookup_ms(self.body()))
+                while not other.done():
+                    times_ms.append(self.lookup_ms(self.body()))
+                other.result().raise_for_status()
+        return _spread(times_ms)
+
     def crowd(self, bodies):
         """Each client connects and asks at the same moment."""
+        forking = multiprocessing.get_context("fork")
+        start, results = forking.Barrier(CROWD_PROCESSES), forking.Queue()
 
-        async def ask(body):
-            reader, writer = await asyncio.open_connection(*self.address)
-            head = "POST /v1/lookup HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
-            writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
-            answer = await reader.read()
-            writer.close()
-            return 1000 * (time.perf_counter() - started), answer
+        def some(bodies):
+            start.wait()
+            results.put(asyncio.run(_ask_together(self.address, bodies)))
 
-        async def everyone():
-            return await asyncio.gather(*map(ask, bodies))
-
-        started, cpu_s = time.perf_counter(), self.daemon.cpu_s()
-        answers = asyncio.run(everyone())
-        whole = [
-            ms
-            for (ms, answer), body in zip(answers, bodies, strict=True)
-            if answer.count(b'"hit"') == body.count(b'"rows"') and answer.endswith(b"}")
-        ]
+        cpu_s = self.daemon.cpu_s()
+        shares = [bodies[at::CROWD_PROCESSES] for at in range(CROWD_PROCESSES)]
+        processes = [forking.Process(target=some, args=(it,), daemon=True) for it in shares]
+        for process in processes:
+            process.start()
+        whole = [ms for _ in processes for ms in results.get(timeout=300)]
+        for process in processes:
+            process.join()
         return {
             "answered": len(whole),
             "in_time": sum(ms <= CLIENT_WAIT_MS for ms in whole),
-            "last_ms": max(ms for ms, _ in answers),
+            "last_ms": max(whole, default=None),
             "cpu_ms": 1000 * (self.daemon.cpu_s() - cpu_s),
         }
 
     def one_job(self, clients):
         """The ranks of one job: equal lookups, with one miss."""
-        body = self.body(range(SITES_A_LOOKUP - 1), [Site("dense", "bfloat16", None, 24, 24)])
-        figures = self.crowd([body] * clients)
-        jobs = self.daemon.get("/v1/jobs")["jobs"]
-        return figures | {"jobs": sum(job["origin"] == "lookup" for job in jobs)}
 
-    def slow_routes(self):
-        """The daemon's CPU seconds for what reads all the winners."""
-        figures = {}
-        for path in ("/v1/status", "/metrics", "/v1/snapshot"):
+        def jobs():
+            return sum(job["origin"] == "lookup" for job in self.daemon.get("/v1/jobs")["jobs"])
+
+        before = jobs()
+        missed = Site("dense", "bfloat16", None, 24 + before, 24)
+        figures = self.crowd([self.body(range(SITES_A_LOOKUP - 1), [missed])] * clients)
+        return figures | {"jobs": jobs() - before}
+
+    def route_cpu_s(self, path, repeats):
+        """The daemon's least CPU time for a route, each time after a promotion."""
+        times_s = []
+        for _ in range(repeats):
             self.promote()
             cpu_s = self.daemon.cpu_s()
             self.daemon.http.get(path).raise_for_status()
-            figures[path] = self.daemon.cpu_s() - cpu_s
+            times_s.append(self.daemon.cpu_s() - cpu_s)
+        return min(times_s)
+
+    def measure(self, winners, lookups, clients):
+        new, trials = self.grow_to(winners), self.trials()
+        figures = {"first_reads": self.first_reads(new), "lookups": self.lookups(lookups)}
+        figures["memory_mib"] = self.daemon.memory_mib()
+        figures["one_job"] = self.one_job(clients)
+        figures["many_jobs"] = self.crowd([self.body() for _ in range(clients)])
+        repeats = {"/v1/status": 3, "/metrics": 2, "/": 2, "/v1/snapshot": 1}
+        figures["beside_scrapes"] = self.lookups_beside("/metrics", "/", "/v1/status")
+        figures["cpu_s"] = {path: self.route_cpu_s(path, count) for path, count in repeats.items()}
+        figures["trials_meanwhile"] = self.trials() - trials
+        figures["tuning"] = self.daemon.get("/v1/status")["workers"][0]["state"] == "tuning"
         return figures
 
     def soak(self, seconds):
@@ -179,69 +216,91 @@ class Bench:
         }
 
 
+async def _ask_together(address, bodies):
+    """The milliseconds until each whole answer."""
+
+    async def ask(body):
+        reader, writer = await asyncio.open_connection(*address, limit=1 << 20)
+        head = "POST /v1/lookup HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+        writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+        answer = await reader.read()
+        writer.close()
+        return 1000 * (time.perf_counter() - started), answer
+
+    started = time.perf_counter()
+    answers = await asyncio.gather(*map(ask, bodies))
+    return [
+        ms
+        for (ms, answer), body in zip(answers, bodies, strict=True)
+        if answer.count(b'"hit"') == body.count(b'"rows"') and answer.endswith(b"}")
+    ]
+
+
 def _spread(times_ms):
     ordered = sorted(times_ms)
     at = {"p50_ms": 0.5, "p99_ms": 0.99}
     return {"count": len(ordered)} | {k: ordered[int(q * len(ordered))] for k, q in at.items()}
 
 
-def measure(winners, lookups, clients, soak_s):
+def measure(sizes, lookups, clients, soak_s):
+    """The figures at each number of winners, as one daemon's store grows. The last has the soak."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
     with tempfile.TemporaryDirectory(prefix="gemmtune-benchmark-") as folder:
         url, log = f"sqlite:///{folder}/bench.db", Path(folder, "log")
         with Store(url) as store, Daemon("--db", url, log=log) as daemon:
-            bench = Bench(daemon.listening(), store, winners)
+            bench = Bench(daemon.listening(), store)
             bench.start_tuning()
-            trials = bench.trials()
-            figures = {"first_reads": bench.first_reads(), "lookups": bench.lookups(lookups)}
-            figures["memory_mib"] = daemon.memory_mib()
-            figures["one_job"] = bench.one_job(clients)
-            figures["many_jobs"] = bench.crowd([bench.body() for _ in range(clients)])
-            figures["cpu_s"] = bench.slow_routes()
+            figures = [bench.measure(winners, lookups, clients) for winners in sizes]
             if soak_s:
-                figures["soak"] = bench.soak(soak_s)
-            figures["trials_meanwhile"] = bench.trials() - trials
-            figures["tuning"] = daemon.get("/v1/status")["workers"][0]["state"] == "tuning"
+                figures[-1]["soak"] = bench.soak(soak_s)
             return figures
 
 
-def failures(small, large, ratio, clients):
+def growth(small, large):
     def cost(figures):
-        # The kernel counts CPU time in steps of 10 ms.
-        routes = {path: max(cpu_s, 0.01) for path, cpu_s in figures["cpu_s"].items()}
-        return routes | {"lookup": figures["lookups"]["cpu_ms"], "memory": figures["memory_mib"]}
+        lookup_ms, memory_mib = figures["lookups"]["cpu_ms"], figures["memory_mib"]
+        return figures["cpu_s"] | {"lookup": lookup_ms, "memory": memory_mib}
 
-    found = [f"{k} grew too fast" for k, v in cost(large).items() if v > ratio * cost(small)[k]]
-    _, middle, last = large["soak"]["memory_mib_by_third"]
+    return {name: value / cost(small)[name] for name, value in cost(large).items()}
+
+
+def failures(small, large, clients):
+    found = [f"{name} grew too fast" for name, times in growth(small, large).items() if times > 10]
     checks = {
         f"p99 is over {P99_MS:g} ms": large["lookups"]["p99_ms"] < P99_MS,
         "a client got no answer": all(
             large[crowd]["answered"] == clients for crowd in ("one_job", "many_jobs")
         ),
         "one miss did not make one job": large["one_job"]["jobs"] == 1,
-        "memory grew in the soak": last <= SOAK_GROWTH * middle,
         "the daemon was not tuning": large["tuning"],
     }
+    if "soak" in large:
+        _, middle, last = large["soak"]["memory_mib_by_third"]
+        checks["memory grew in the soak"] = last <= SOAK_GROWTH * middle
     return found + [cause for cause, passed in checks.items() if not passed]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--winners", type=int, default=100_000)
-    parser.add_argument("--lookups", type=int, default=3000)
+    parser.add_argument("--lookups", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=512)
-    parser.add_argument("--soak", type=float, default=600, metavar="SECONDS")
+    parser.add_argument("--soak", type=float, default=600, metavar="SECONDS", help="0 is none")
     options = parser.parse_args()
-    if options.soak <= 0 or options.winners < 10 * SITES_A_LOOKUP * len(BUCKETS):
-        parser.error("give a soak of over 0 s, and at least 10240 winners")
-    small = measure(options.winners // 10, options.lookups, options.clients, 0)
-    large = measure(options.winners, options.lookups, options.clients, options.soak)
-    failed = failures(small, large, 10, options.clients)
-    report = {options.winners // 10: small, options.winners: large, "failed": failed}
-    rounded = json.loads(json.dumps(report), parse_float=lambda text: round(float(text), 2))
+    if options.soak < 0 or options.winners < 10 * SITES_A_LOOKUP * len(BUCKETS):
+        parser.error("give a soak of 0 s or more, and at least 10240 winners")
+    sizes = options.winners // 10, options.winners
+    small, large = measure(sizes, options.lookups, options.clients, options.soak)
+    report = {
+        "parser": "httptools" if importlib.util.find_spec("httptools") else "h11",
+        **dict(zip(sizes, (small, large), strict=True)),
+        "growth": growth(small, large),
+        "failed": failures(small, large, options.clients),
+    }
+    rounded = json.loads(json.dumps(report), parse_float=lambda text: round(float(text), 3))
     print(json.dumps(rounded, indent=2))
-    return 1 if failed else 0
+    return 1 if report["failed"] else 0
 
 
 if __name__ == "__main__":

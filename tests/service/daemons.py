@@ -73,7 +73,7 @@ class Daemon:
             self.http.close()
 
     def cpu_s(self):
-        return sum(map(int, _stat(self.pid)[11:13])) / os.sysconf("SC_CLK_TCK")
+        return time.clock_gettime(~self.pid << 3 | 2)  # as `clock_getcpuclockid` names it
 
     def memory_mib(self):
         return int(_stat(self.pid)[21]) * os.sysconf("SC_PAGE_SIZE") / 2**20

@@ -4,7 +4,7 @@ from service import benchmark
 
 
 def test_512_clients_are_answered_while_it_tunes_and_one_miss_makes_one_job():
-    figures = benchmark.measure(winners=2048, lookups=60, clients=512, soak_s=4)
+    (figures,) = benchmark.measure(sizes=[2048], lookups=60, clients=512, soak_s=4)
     assert figures["one_job"]["answered"] == figures["many_jobs"]["answered"] == 512
     assert figures["one_job"]["jobs"] == 1
     assert figures["tuning"]

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 from PIL import Image
@@ -17,7 +18,7 @@ from gemmtune.core.target import Target
 from gemmtune.core.wire import Sample
 from gemmtune.daemon.access import Access
 from gemmtune.daemon.fleet.station import WorkerState
-from gemmtune.daemon.page.render import render
+from gemmtune.daemon.page.render import render, render_api
 from gemmtune.db import validations
 from support import stored
 from support.programs import program
@@ -170,3 +171,23 @@ def test_the_readme_s_picture_is_small(store, tuned, tmp_path):
         assert 800 < picture.height <= 1400
         assert len(picture.getcolors()) > 32
     assert path.stat().st_size < 150_000
+
+
+def test_the_api_page_links_every_type_and_keeps_text_as_text(daemon, visit, chromium, tmp_path):
+    description = daemon.get("/openapi.json").json()
+    assert daemon.get("/docs").text == render_api(description)
+    link = {"$ref": "#/components/schemas/Site"}
+    fields = {MARKUP: {"enum": [MARKUP], "default": MARKUP, "pattern": MARKUP}, "site": link}
+    description["components"]["schemas"][MARKUP] = {"description": MARKUP, "properties": fields}
+    description["paths"][MARKUP] = {"get": {"operationId": MARKUP, "responses": {}}}
+    (path := tmp_path / "docs.html").write_text(render_api(description))
+    visit(path.as_uri(), width=420)
+    run = chromium.execute_script
+    assert run("return document.title") == "gemmtune API"
+    assert run("return document.querySelectorAll('script, #x').length") == 0
+    assert run("return document.body.innerText").count(MARKUP) == 6
+    assert run("return document.documentElement.scrollWidth") <= 420
+    links = run("return [...document.links].filter(a => a.hash).map(a => a.hash.slice(1))")
+    anchors = run("return [...document.querySelectorAll('section')].map(s => s.id)")
+    assert {*map(unquote, links)} <= {*anchors}
+    assert "at most 4096" in run("return document.getElementById('LookupRequest').innerText")

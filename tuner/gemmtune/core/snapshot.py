@@ -34,6 +34,9 @@ FORMAT = 1
 MAX_BYTES = 256 << 20
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
 
+_PIECE = 64  # rows: no other thread runs during one call of `json`
+_COMPACT = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
+
 T = TypeVar("T")
 
 # The rival's index, the speed-up, its interval, and the pairs.
@@ -71,7 +74,7 @@ class Snapshot:
                 elif at == bucket and (not reason or winner.target.device == request.target.device):
                     reason = mismatch
             entries = tuple(held[at] for at in sorted(held))
-            reason = None if bucket in held else reason or untuned_reason(bucket, entries)
+            reason = None if bucket in held else reason or untuned_reason(bucket, sorted(held))
             answers.append(Answer(bucket in held, entries, reason))
         return LookupResponse(tuple(answers))
 
@@ -253,11 +256,20 @@ def _winners(tables: _Tables) -> tuple[Winner, ...]:
 
 
 def _compact(value: object) -> str:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return _COMPACT.encode(value)
 
 
 def _digest(tables: dict[str, Any]) -> str:
-    # Of the values and not the bytes, so that other indentation or line ends do no harm. A tool
-    # such as jq also writes 2.0 as 2, so every number counts as a float.
-    values = json.loads(json.dumps(tables), parse_int=float)
-    return hashlib.sha256(_compact(values).encode()).hexdigest()[:24]
+    """Of the values and not the bytes, so that other indentation or line ends do no harm."""
+
+    def spelled(rows: list[Any]) -> str:
+        # A tool such as jq writes 2.0 as 2, so every number counts as a float.
+        return _compact(json.loads(json.dumps(rows), parse_int=float))[1:-1]
+
+    parts = []
+    for key, table in sorted(tables.items()):
+        if not isinstance(table, list):
+            raise InputError(f"it has no list of {key}")
+        pieces = (spelled(table[at : at + _PIECE]) for at in range(0, len(table), _PIECE))
+        parts.append(f'"{key}":[{",".join(pieces)}]')
+    return hashlib.sha256(("{" + ",".join(parts) + "}").encode()).hexdigest()[:24]

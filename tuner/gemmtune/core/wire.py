@@ -147,12 +147,12 @@ class ObservationResponse:
     stamp: int
 
 
-def untuned_reason(bucket: int, held: Sequence[Entry]) -> str:
-    """The reason of a miss at a bucket that has no winner on any target."""
+def untuned_reason(bucket: int, held: Sequence[int]) -> str:
+    """The reason of a miss at a bucket that has no winner on any target. `held` have one."""
     if not held:
         return "never tuned"
-    nearest = sorted(held, key=lambda entry: abs(entry.bucket - bucket))[:_BUCKETS_NAMED]
-    buckets = ", ".join(str(other) for other in sorted(entry.bucket for entry in nearest))
+    nearest = sorted(held, key=lambda other: abs(other - bucket))[:_BUCKETS_NAMED]
+    buckets = ", ".join(map(str, sorted(nearest)))
     return f"tuned for other buckets only ({buckets}), not for {bucket}"
 
 

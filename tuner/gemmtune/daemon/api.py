@@ -8,13 +8,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from gemmtune.core.errors import (
-    ConflictError,
-    GemmtuneError,
-    InputError,
-    NotFoundError,
-    QueueFullError,
-)
+from gemmtune.core.errors import GemmtuneError
 from gemmtune.core.wire import (
     ObservationRequest,
     ObservationResponse,
@@ -22,7 +16,7 @@ from gemmtune.core.wire import (
 )
 from gemmtune.daemon import lookup_api, release_api, reports
 from gemmtune.daemon.access import Access
-from gemmtune.daemon.guard import Guard, refusal
+from gemmtune.daemon.guard import Guard, refusal, refusal_of
 from gemmtune.daemon.orders import read_order
 from gemmtune.daemon.page.route import router as page_router
 from gemmtune.daemon.routes import Before, Daemon, Id, Limit, new_router, started
@@ -30,13 +24,6 @@ from gemmtune.daemon.service import Service, cancel_job
 from gemmtune.db import catalog, jobs
 from gemmtune.db.queue import Queue
 
-_STATUSES = (
-    (QueueFullError, 429),
-    (NotFoundError, 404),
-    (ConflictError, 409),
-    (InputError, 422),
-    (GemmtuneError, 503),
-)
 _JOB_EXAMPLES = [
     {"source": "qwen3-30b", "tokens": [16, 4096], "budget": 120},
     {"op": "grouped_mm", "dtype": "bfloat16", "groups": 64, "m": 24576, "n": 2816, "k": 2048},
@@ -75,7 +62,7 @@ def create_app(
     service: Service, names: frozenset[str] | None = frozenset(), access: Access | None = None
 ) -> FastAPI:
     """The daemon's routes. `names` are the Host names allowed beside loopback's; `None` is all."""
-    # Both of FastAPI's viewers would load their scripts from a CDN.
+    # Both of FastAPI's viewers would load their scripts from a CDN, so `/docs` is our own.
     app = FastAPI(title="gemmtune", version="1", docs_url=None, redoc_url=None)
     app.state.service = service
     app.include_router(lookup_api.router)
@@ -158,7 +145,7 @@ def metrics(service: Daemon) -> Response:
 
 
 async def _refuse_error(request: Request, error: Exception) -> Response:
-    return refusal(next(code for kind, code in _STATUSES if isinstance(error, kind)), str(error))
+    return refusal_of(error)
 
 
 async def _refuse_invalid(request: Request, error: Exception) -> Response:

@@ -11,6 +11,13 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gemmtune.core.errors import (
+    ConflictError,
+    GemmtuneError,
+    InputError,
+    NotFoundError,
+    QueueFullError,
+)
 from gemmtune.daemon.access import Access
 
 MAX_BODY_BYTES = 8 << 20
@@ -19,6 +26,13 @@ BODY_WAIT_S = 30.0
 
 _OPEN = "/healthz"  # a load balancer's probe has no token
 _READING_POSTS = ("/v1/lookup", "/v1/explain")
+_STATUSES = (
+    (QueueFullError, 429),
+    (NotFoundError, 404),
+    (ConflictError, 409),
+    (InputError, 422),
+    (GemmtuneError, 503),
+)
 
 
 @functools.lru_cache(maxsize=64)
@@ -33,6 +47,10 @@ def refusal(status: int, cause: str) -> Response:
     """The one form of every error: a line under `detail`."""
     body = json.dumps({"detail": " ".join(cause.splitlines())[:1000]})
     return Response(body, status, media_type="application/json")
+
+
+def refusal_of(error: Exception) -> Response:
+    return refusal(next(code for kind, code in _STATUSES if isinstance(error, kind)), str(error))
 
 
 class Guard:

@@ -1,27 +1,25 @@
 """`POST /v1/lookup`, which every rank of a job sends at the same moment, and waits 200 ms for."""
 
 import asyncio
-import contextlib
 import dataclasses
-import json
-import marshal
 import time
 from collections.abc import Awaitable, Callable, Hashable
-from typing import Annotated, Any, Generic, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Generic, TypeVar
 
 from fastapi import Request, Response
-from pydantic import BeforeValidator
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from fastapi.concurrency import run_in_threadpool
+from pydantic_core import from_json
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gemmtune.core.errors import InputError
-from gemmtune.core.problem import Site
-from gemmtune.core.wire import MAX_QUERIES, Answer, LookupRequest, LookupResponse, from_data
-from gemmtune.daemon.guard import replay
+from gemmtune.core.errors import GemmtuneError, InputError
+from gemmtune.core.wire import MAX_QUERIES, LookupRequest, LookupResponse, from_data
+from gemmtune.daemon.guard import refusal_of, replay
 from gemmtune.daemon.routes import Daemon, new_router
 from gemmtune.daemon.service import Service
-from gemmtune.db.recall import Entries
+from gemmtune.db.lookup import Reply
 
-MAX_SITE_BYTES = 8 << 20
+READERS = 4  # threads of their own, so that no slow route or write is ever ahead of a hit
 
 _PATH = "/v1/lookup"
 
@@ -51,80 +49,65 @@ class Sharing(Generic[T]):
 
 
 class SharedLookups:
-    """Answers equal lookups together, before the routing that would be most of their cost.
+    """Answers lookups, equal ones together, before the routing that would be much of their cost.
 
-    It must come after the guard, which gives it each body whole.
+    It must come after the guard, which gives it each body whole. A body that it cannot read goes on
+    to the route, which takes other encodings too, and names what is wrong.
     """
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
-        self._sharing: Sharing[tuple[Scope, list[Message]]] = Sharing()
+        self._sharing: Sharing[tuple[Reply, Response] | None] = Sharing()
+        self._readers = ThreadPoolExecutor(READERS, "lookup")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or (scope["method"], scope["path"]) != ("POST", _PATH):
             return await self._app(scope, receive, send)
         started, body = time.perf_counter(), (await receive())["body"]
+        may_queue = scope["state"]["right"] == "write"
+        try:
+            done = await self._sharing.share((may_queue, body), lambda: self._work(body, may_queue))
+        except GemmtuneError as error:
+            return await refusal_of(error)(scope, receive, send)
+        if done is None:
+            return await self._app(scope, replay(body, receive), send)
+        reply, response = done
+        self._service.metrics.count_lookup(reply.bare, time.perf_counter() - started)
+        return await response(scope, receive, send)
 
-        async def work() -> tuple[Scope, list[Message]]:
-            messages: list[Message] = []
+    async def _work(self, body: bytes, may_queue: bool) -> tuple[Reply, Response] | None:
+        read = await asyncio.get_running_loop().run_in_executor(self._readers, self._read, body)
+        if read is None:
+            return None
+        request, reply = read
+        if may_queue and request.queue and not all(answer.hit for answer in reply.bare.answers):
+            reply = await run_in_threadpool(self._service.queue_misses, request, reply)
+        return reply, _response(reply)
 
-            async def keep(message: Message) -> None:
-                messages.append(message)
-
-            await self._app(scope, replay(body, receive), keep)
-            return scope, messages
-
-        first, messages = await self._sharing.share((scope["state"]["right"], body), work)
-        if first is not scope and (answered := first["state"].get("answered")):
-            self._service.metrics.count_lookup(answered, time.perf_counter() - started)
-        for message in messages:
-            await send(dict(message))
-        return None
-
-
-class _Sites:
-    """Sites that were read before. Checking a site and making its key is most of a lookup."""
-
-    def __init__(self) -> None:
-        self._known: dict[bytes, Site] = {}
-        self._bytes = 0
-
-    def put_in(self, body: Any) -> Any:
-        """Whatever is wrong with the body is left for the route's own validation to name."""
-        with contextlib.suppress(InputError, LookupError, TypeError, ValueError):
-            for query in body["queries"][:MAX_QUERIES]:
-                query["site"] = self._site(query["site"])
-        return body
-
-    def _site(self, data: Any) -> Site:
-        text = marshal.dumps(data, 2)  # only ever a key; later formats vary with reference counts
-        if text not in self._known:
-            site = from_data(Site, data)
-            if self._bytes > MAX_SITE_BYTES:
-                self._known, self._bytes = {}, 0
-            self._known[text] = site
-            self._bytes += len(text)
-        return self._known[text]
+    def _read(self, body: bytes) -> tuple[LookupRequest, Reply] | None:
+        try:
+            data = from_json(body, cache_strings="keys")
+            for query in data["queries"][:MAX_QUERIES]:
+                query["site"] = self._service.sites.read(query["site"])
+            request = from_data(LookupRequest, data)
+        except (InputError, LookupError, TypeError, ValueError):
+            return None
+        return request, self._service.read(request)
 
 
 router = new_router()
-_Body = Annotated[LookupRequest, BeforeValidator(_Sites().put_in)]
 
 
 @router.post(_PATH, response_model=LookupResponse)
-def lookup(service: Daemon, request: _Body, http: Request) -> Response:
+def lookup(service: Daemon, request: LookupRequest, http: Request) -> Response:
     """The winners that hold on the client's target. A miss says why, and is queued once."""
+    started = time.perf_counter()
     if http.state.right != "write":
         request = dataclasses.replace(request, queue=False)
-    http.state.answered = answered = service.lookup(request)
-    answers = ",".join(map(_encode, answered.answers))
-    body = f'{{"answers":[{answers}],"stamp":{json.dumps(answered.stamp)}}}'
-    return Response(body, media_type="application/json")
+    reply = service.queue_misses(request, service.read(request))
+    service.metrics.count_lookup(reply.bare, time.perf_counter() - started)
+    return _response(reply)
 
 
-def _encode(answer: Answer) -> str:
-    held = answer.winners if isinstance(answer.winners, Entries) else Entries(answer.winners)
-    if answer.hit:
-        return f'{{"hit":true,"reason":null,"job":null,"winners":{held.json}}}'
-    head = json.dumps({"hit": False, "reason": answer.reason, "job": answer.job})
-    return f'{head[:-1]},"winners":{held.json}}}'
+def _response(reply: Reply) -> Response:
+    return Response(reply.json(), media_type="application/json")

@@ -1,6 +1,7 @@
 """Prometheus metrics. Labels hold fixed words or the daemon's devices, never a request's."""
 
 import itertools
+import math
 import statistics
 import time
 from collections import Counter as Tally
@@ -128,12 +129,20 @@ class _Stored(Collector):
         database = self._database
         stale = sum(upgrades.count_stale(database, target) for target in targets)
         yield _gauge("stale_winners", "Winners that an upgrade has voided.", stale)
-        times = [row for target in targets for row in catalog.winner_times(database, target)]
-        families = Tally(kernel.partition(".")[0] for kernel, _, _ in times)
+        tallies = [tally for target in targets for tally in catalog.tallies(database, target)]
+        families: Tally[str] = Tally()
+        for tally in tallies:
+            families[tally.kernel.partition(".")[0]] += tally.winners
         counts = {family: families[family] for target in targets for family in target.families}
         yield _labelled("winners", "Winners that hold on the daemon's targets.", "family", counts)
-        ratios = [library / ours for _, ours, library in times if library and ours]
-        yield _spread("speedup", "Those winners' speed-up over the library.", ratios)
+        speedups = {}
+        if compared := sum(tally.compared for tally in tallies):
+            speedups = {
+                "min": min(tally.least or math.inf for tally in tallies),
+                "geomean": math.exp(sum(tally.log_sum or 0.0 for tally in tallies) / compared),
+                "max": max(tally.most or 0.0 for tally in tallies),
+            }
+        yield _labelled("speedup", "Those winners' speed-up over the library.", "stat", speedups)
         shares = [s for it in targets for s in overview.standings(database, it).floor_shares()]
         yield _spread("floor_share_ratio", "The floor over the newest winners' times.", shares)
 

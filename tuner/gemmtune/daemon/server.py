@@ -16,7 +16,7 @@ from gemmtune.daemon.guard import is_loopback
 from gemmtune.daemon.service import Service
 
 DRAIN_S = 5
-SWITCH_S = 0.0005  # the longest that a lookup waits, each time, for a busy thread
+SWITCH_S = 0.0002  # the longest that a lookup waits, each time, for a busy thread
 
 log = logging.getLogger(__name__)
 

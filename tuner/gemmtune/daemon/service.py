@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import time
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -18,13 +17,16 @@ from gemmtune.daemon.metrics import Metrics
 from gemmtune.daemon.misses import Misses
 from gemmtune.daemon.orders import PROBLEM_BUDGET_S, Order
 from gemmtune.daemon.policy import Policy
+from gemmtune.daemon.preload import Preloader
 from gemmtune.daemon.scheduler import OpenTuner, Scheduler
 from gemmtune.daemon.shrink import shrink_all
+from gemmtune.daemon.sites import KnownSites
 from gemmtune.daemon.upkeep import Upkeep
 from gemmtune.daemon.validation.launch import Launcher
 from gemmtune.daemon.validation.workloads import checked_workloads
-from gemmtune.db import validations
+from gemmtune.db import lookup, validations
 from gemmtune.db.jobs import JobDetail, job_detail
+from gemmtune.db.lookup import Reply
 from gemmtune.db.queue import NewJob, Queue
 from gemmtune.db.recall import Recall
 from gemmtune.db.store import Store
@@ -91,6 +93,10 @@ class Service:
         self._upkeep = Upkeep(
             store.database, self.policy, self.targets, self._scheduler.wake, self._refusal
         )
+        self.sites = KnownSites()
+        self._preloader = Preloader(
+            store.database, self._recall, self.sites, self.targets, self.policy.validated_only
+        )
         self._local = local
         self._local_jobs: list[int] = []
 
@@ -98,12 +104,14 @@ class Service:
         self._scheduler.start(self._misses.set_target)
         if not self._local:
             self._upkeep.start()
+            self._preloader.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._scheduler.stop()
         if not self._local:
             self._upkeep.stop()
+            self._preloader.stop()
         for job in self._local_jobs:
             self._queue.cancel(job, "interrupted")
 
@@ -178,14 +186,17 @@ class Service:
         return validations.show(self.store.database, number)
 
     def lookup(self, request: LookupRequest) -> LookupResponse:
-        started = time.perf_counter()
-        response = self.store.lookup(
-            request, validated=self.policy.validated_only, recall=self._recall
-        )
-        if request.queue and (missed := self._untuned(request, response)):
-            response = self._queue_misses(request, response, missed)
-        self.metrics.count_lookup(response, time.perf_counter() - started)
-        return response
+        return self.queue_misses(request, self.read(request)).response()
+
+    def read(self, request: LookupRequest) -> Reply:
+        """The part of a lookup that never waits for a writer."""
+        with self.store.database.read() as connection:
+            return lookup.answer(connection, request, self.policy.validated_only, self._recall)
+
+    def queue_misses(self, request: LookupRequest, reply: Reply) -> Reply:
+        if request.queue and (missed := self._untuned(request, reply.bare)):
+            return Reply(self._queue_misses(request, reply.bare, missed), reply.winners)
+        return reply
 
     def _untuned(self, request: LookupRequest, response: LookupResponse) -> list[int]:
         """The places of the misses, but for those whose winner is only being held back."""
@@ -193,7 +204,8 @@ class Service:
         if not missed or (request.stamp is None and not self.policy.validated_only):
             return missed
         again = LookupRequest(request.target, tuple(request.queries[index] for index in missed))
-        answers = self.store.lookup(again, recall=self._recall).answers
+        with self.store.database.read() as connection:
+            answers = lookup.answer(connection, again, False, self._recall).bare.answers
         return [index for index, answer in zip(missed, answers, strict=True) if not answer.hit]
 
     def _queue_misses(

@@ -1,4 +1,4 @@
-"""From a store to the page's HTML."""
+"""From a store, or the API's description, to HTML."""
 
 import base64
 import datetime
@@ -13,7 +13,7 @@ import jinja2
 
 from gemmtune.core.target import Target
 from gemmtune.daemon.fleet.station import WorkerState
-from gemmtune.daemon.page import plots
+from gemmtune.daemon.page import plots, reference
 from gemmtune.db import jobs, overview, upgrades, validations
 from gemmtune.db.database import Database
 
@@ -27,24 +27,34 @@ def render(
 ) -> bytes:
     """The page for a daemon's targets or, with none, for each device model's newest."""
     shown = targets[:MAX_TARGETS] or overview.newest_targets(database, MAX_TARGETS)
-    html = _template().render(
-        now=time.time(),
-        workers=workers,
-        targets=[overview.standings(database, target) for target in shown],
-        more_targets=len(targets[MAX_TARGETS:]),
-        queue=jobs.task_counts(database),
-        jobs=jobs.recent_jobs(database, JOBS),
-        searches=overview.searches(database, SEARCHES),
-        coverage=overview.coverage(database),
-        observed=overview.busiest(database, LOADS),
-        validation=validations.last_finished(database),
-        regressions=len(upgrades.regressions(database)),
+    html = (
+        _templates()
+        .get_template("page.html")
+        .render(
+            now=time.time(),
+            workers=workers,
+            targets=[overview.standings(database, target) for target in shown],
+            more_targets=len(targets[MAX_TARGETS:]),
+            queue=jobs.task_counts(database),
+            jobs=jobs.recent_jobs(database, JOBS),
+            searches=overview.searches(database, SEARCHES),
+            coverage=overview.coverage(database),
+            observed=overview.busiest(database, LOADS),
+            validation=validations.last_finished(database),
+            regressions=len(upgrades.regressions(database)),
+        )
     )
     return OPENING + b"\n" + html.encode(errors="replace")
 
 
+def render_api(description: reference.Schema) -> str:
+    """The page for an OpenAPI description."""
+    sections = {"routes": reference.routes(description), "schemas": reference.schemas(description)}
+    return "<!doctype html>\n" + _templates().get_template("docs.html").render(sections)
+
+
 @functools.cache
-def _template() -> jinja2.Template:
+def _templates() -> jinja2.Environment:
     style = (resources.files(__package__) / "page.css").read_text()
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
@@ -63,7 +73,7 @@ def _template() -> jinja2.Template:
     }
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     environment.globals |= {"plots": plots, "style": style, "style_digest": digest}
-    return environment.get_template("page.html")
+    return environment
 
 
 def _amount(value: float) -> str:

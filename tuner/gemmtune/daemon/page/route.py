@@ -1,9 +1,9 @@
-"""`GET /`."""
+"""`GET /` and `GET /docs`."""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse
 
-from gemmtune.daemon.page.render import render
+from gemmtune.daemon.page.render import render, render_api
 from gemmtune.daemon.routes import Daemon
 
 # These are headers, so that a saved copy has none of them.
@@ -16,3 +16,8 @@ router = APIRouter(include_in_schema=False)
 def page(service: Daemon) -> HTMLResponse:
     html = render(service.store.database, service.targets(), service.workers())
     return HTMLResponse(html, headers=_HEADERS)
+
+
+@router.get("/docs")
+def docs(request: Request) -> HTMLResponse:
+    return HTMLResponse(render_api(request.app.openapi()))

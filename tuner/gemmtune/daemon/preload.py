@@ -1,0 +1,74 @@
+"""The thread that reads stored winners into memory before any job asks for them."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from gemmtune.core.errors import InputError, StoreError
+from gemmtune.core.target import Target
+from gemmtune.daemon.sites import KnownSites
+from gemmtune.db import clock, lookup
+from gemmtune.db.database import Database
+from gemmtune.db.recall import Recall
+
+POLL_S = 0.5
+BATCH = 32  # sites
+
+
+class Preloader:
+    """It leaves half of the memory to lookups, so it never displaces what they have read."""
+
+    def __init__(
+        self,
+        database: Database,
+        recall: Recall,
+        sites: KnownSites,
+        targets: Callable[[], Sequence[Target]],
+        validated: bool,
+    ) -> None:
+        self._database, self._recall, self._sites = database, recall, sites
+        self._targets, self._validated = targets, validated
+        self._basis: object = None
+        self._tick = 0  # up to which promotions have been read
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="preload", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def catch_up(self) -> None:
+        """Read the sites that have changed since the last call, the latest first."""
+        targets = self._targets()
+        with self._database.read() as connection:
+            tick = clock.tick_of(self._recall.catch_up(connection))
+            basis = targets, self._recall.clearings
+            since = self._tick if basis == self._basis else 0
+            keys = lookup.promoted_since(connection, since, targets) if since < tick else []
+        for at in range(0, len(keys), BATCH):
+            started = time.thread_time()
+            if self._recall.is_half_full:
+                break
+            self._read(set(keys[at : at + BATCH]), targets)
+            if self._stop.wait(time.thread_time() - started):  # lookups get half of the time
+                return
+        self._basis, self._tick = basis, tick
+
+    def _read(self, keys: set[str], targets: Sequence[Target]) -> None:
+        with self._database.read() as connection:
+            stamp = self._recall.catch_up(connection)
+            for target in targets:
+                lookup.recalled(connection, keys, target, stamp, self._validated, self._recall)
+            stored = lookup.site_data(connection, keys)
+        for data in stored:
+            with contextlib.suppress(InputError):
+                _ = self._sites.read(data).key
+
+    def _run(self) -> None:
+        while not self._stop.wait(POLL_S):
+            with contextlib.suppress(StoreError):  # the scheduler reports it
+                self.catch_up()
