@@ -51,16 +51,16 @@ class UserLaunch:
         """Triton's binary for these arguments. The interpreter has none."""
         return self.definition.fn.run(grid=operands.grid, warmup=True, **self._hooked(operands))
 
-    def warm(self, operands: UserOperands, device: Device) -> None:
-        """Compile, so that the deadline of a launch need not cover that."""
+    def warm(self, operands: UserOperands) -> None:
+        """Compile and load, so that the deadline of a launch need not cover that."""
         from triton.errors import TritonError
 
         try:
-            binaries = [launch.compile(operands) for launch in (self, self.peer) if launch]
+            for launch in filter(None, (self, self.peer)):
+                # Reading `run` builds the launcher, and checks the binary against the GPU.
+                getattr(launch.compile(operands), "run", None)
         except (TritonError, RuntimeError) as error:
             raise CompileError(f"Triton failed: {_last_line(error)}") from None
-        if binaries[0] and (needed := binaries[0].metadata.shared) > device.shared_bytes:
-            raise CompileError(f"needs {needed} bytes of shared memory, of {device.shared_bytes}")
 
     def _hooked(self, operands: UserOperands) -> Arguments:
         arguments: Arguments = operands.arguments | self.config.all_kwargs()

@@ -1,5 +1,6 @@
 """The example of docs/user-kernels.md, through the command, a daemon and `torch.compile`."""
 
+import importlib
 import json
 import re
 import runpy
@@ -81,7 +82,8 @@ def test_an_unbacked_size_is_solved_from_its_check_before_the_first_call(
     daemon, example, monkeypatch
 ):
     monkeypatch.setattr(reporting, "PATIENCE_S", 0)
-    scale, graphs = example["scale"], []
+    monkeypatch.syspath_prepend(Path.cwd())  # Dynamo needs a module that it can import
+    scale, graphs = importlib.import_module("scaling").scale, []
 
     def program(x, rows, like):
         u0 = rows.sum().item()

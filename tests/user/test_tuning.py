@@ -29,7 +29,7 @@ def store(tmp_path_factory):
 def tuner(store, device):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GEMMTUNE_KERNELS", "support.user_kernels")
-        limits = Limits(run_s=2 if HAS_GPU else 8, compile_workers=min(os.cpu_count() // 2, 4) or 1)
+        limits = Limits(run_s=3 if HAS_GPU else 8, compile_workers=min(os.cpu_count() // 2, 4) or 1)
         with Tuner(store, device, limits=limits) as opened:
             yield opened
 

@@ -103,7 +103,7 @@ class Rig:
         launch = self._launches[candidate] = kernel.load(site, candidate.config, self._model)
         if isinstance(launch, UserLaunch):
             for expected in self._expected:
-                launch.warm(expected.operands, self._model)
+                launch.warm(expected.operands)
 
     def verify(self, candidate: Candidate, load_index: int) -> None:
         expected = self._expected[load_index]

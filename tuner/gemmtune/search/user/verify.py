@@ -55,7 +55,8 @@ class UserExpected:
     def check(self, launch: Any) -> str | None:
         """Launch, and say what is wrong with the results, if anything is."""
         if not isinstance(launch, UserLaunch):
-            return self.check_inputs()  # a rehearsal
+            self._compare(self._initial, self._initial, "itself")  # a rehearsal
+            return self.check_inputs()
         try:
             if self.definition.reference:
                 self._check_against_reference(launch)
