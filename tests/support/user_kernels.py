@@ -17,10 +17,11 @@ def by_blocks(n):
     return lambda meta: (triton.cdiv(n, meta["BLOCK"]),)
 
 
-def planted(faults, **options):
+def planted(faults, first=128, growth=1, **options):
     """Doubles `x`, in a way that each config may spoil. Later configs have larger blocks."""
     configs = [
-        triton.Config({"FAULT": fault, "BLOCK": 128 << place}) for place, fault in enumerate(faults)
+        triton.Config({"FAULT": fault, "BLOCK": first << growth * place})
+        for place, fault in enumerate(faults)
     ]
 
     @gemmtune.autotune(configs, ["n"], **options)
@@ -59,7 +60,7 @@ PLANTED = {
     "unrefereed": planted([WRONG, FINE, FINE, MUTATES, SILENT]),
     "discordant": planted([FINE, WRONG]),
     "hopeless": planted([WRONG, SILENT], reference=doubled),
-    "ragged": planted([FINE, RAGGED], reference=doubled),
+    "ragged": planted([FINE, RAGGED], first=16, growth=6, reference=doubled),
     "all ragged": planted([RAGGED, RAGGED], reference=doubled),
     "pruned away": planted(
         [FINE, FINE], prune_configs_by={"early_config_prune": lambda *a, **k: []}
@@ -70,7 +71,7 @@ PLANTED = {
 
 
 @gemmtune.autotune(
-    blocks(1 << 15, 1 << 18),
+    blocks(1024, 4096),
     key=["n"],
     reference=lambda args: {"out": args["x"] * args["factor"]},
 )
