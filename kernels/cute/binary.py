@@ -19,8 +19,15 @@ from gemmtune.kernels.cute.tools import tool_versions
 from gemmtune.kernels.cute.variant import Variant
 from gemmtune.kernels.source import source_digest
 
-_DEVICE = ("gemm", "host", "load", "multiply", "pointwise", "ptx", "schedule", "shared", "store")
-SOURCES = ("cute/variant.py", *(f"cute/device/{name}.py" for name in _DEVICE))
+_DEVICE = (
+    "coarse evaluate formats gemm host load multiply pointwise ptx schedule shared store strips"
+)
+SOURCES = (
+    "cute/planes.py",
+    "cute/variant.py",
+    "epilogue/formats.py",
+    *(f"cute/device/{name}.py" for name in _DEVICE.split()),
+)
 SIZE_ARGUMENTS = 19  # the integers that `device.host.Call` begins with
 
 _DSL_LOCK = threading.Lock()  # the DSL is not thread-safe
@@ -84,8 +91,8 @@ def host_function(v: Variant) -> Callable[..., None]:
             from cutlass import cute
 
             function = cute.runtime.load_module(file.name, enable_tvm_ffi=True)[facts["symbol"]]
-            captures, scalars = [0] * 4 * len(v.graph.captures), [0.0] * v.graph.scalars
-            function((*[0] * SIZE_ARGUMENTS, captures or None, scalars or None), c_void_p())
+            others, scalars = [0] * v.other_arguments, [0.0] * v.graph.scalars
+            function((*[0] * SIZE_ARGUMENTS, others or None, scalars or None), c_void_p())
         except Exception as error:
             _load_failures.append(f"CuTe DSL cannot load a kernel: {first_line(error)}")
             raise LaunchError(_load_failures[0]) from error

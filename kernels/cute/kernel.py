@@ -9,13 +9,33 @@ from gemmtune.kernels.contract import Launch, Resources
 from gemmtune.kernels.cost import Tiling
 from gemmtune.kernels.cute import binary, cost, space
 from gemmtune.kernels.cute.launch import Gemm
-from gemmtune.kernels.cute.variant import variant_for
+from gemmtune.kernels.cute.planes import MAX_MAPS, is_tiled, staged_planes, stored_planes
+from gemmtune.kernels.cute.variant import passes_for, variant_for
 from gemmtune.kernels.source import source_digest
 from gemmtune.kernels.tiled import TiledKernel
+from gemmtune.kernels.tl.binary import binary_for
+from gemmtune.kernels.tl.launch import completed, sweep_entries
 
-MAX_OUTPUTS = 2
 _SIXTEEN_BITS = ("bfloat16", "float16")
 _INEXACT = {"sin", "cos"}  # the hardware's are good only near zero
+
+
+def _epilogue_fault(site: Site) -> str | None:
+    graph = site.graph
+    width = graph.width(site.n or 0)
+    if graph.gate and site.form == "ragged_k":
+        return "it does not gate a product whose offsets split K"
+    if graph.gate and site.b_major == "n" and (graph.gate == "interleaved" or width % 8):
+        return "TMA cannot part these weights' halves, which lie along the axis of stride 1"
+    if any(output.halves == "interleaved" for output in graph.outputs):
+        return "it does not interleave the halves of an output"
+    if sum(map(is_tiled, graph.outputs)) > MAX_MAPS:
+        return f"it stores at most {MAX_MAPS} outputs as large as the product"
+    for plane in stored_planes(graph) + staged_planes(graph):
+        padded = site.ragged and plane.half is None
+        if width * plane.bits % 128 and not padded:
+            return "TMA needs rows, and halves of rows, that are multiples of 16 bytes"
+    return None
 
 
 class CuteKernel(TiledKernel):
@@ -31,21 +51,17 @@ class CuteKernel(TiledKernel):
             return f"it needs a Hopper GPU, not {device.name}"
         if site.dtype not in _SIXTEEN_BITS:
             return "it takes 16-bit inputs"
-        if not site.aligned or (not site.ragged and (site.n or 1) % 8):
+        if not site.aligned:
             return "TMA needs pointers and strides that are multiples of 16 bytes"
         if site.form == "ragged_n":
             return "it does not take offsets that split N"
         if site.ragged and site.row_axis in (site.a_major, site.b_major):
             return "TMA cannot start a group in the middle of the axis that has stride 1"
-        if not graph.plain:
-            return "it takes pointwise epilogues, with no gate, reduction or quantisation"
-        if len(graph.outputs) > MAX_OUTPUTS:
-            return f"it stores at most {MAX_OUTPUTS} outputs, not {len(graph.outputs)}"
-        if any(output.dtype not in _SIXTEEN_BITS for output in graph.outputs):
-            return "it stores 16-bit outputs"
+        if reason := _epilogue_fault(site):
+            return reason
         if inexact := _INEXACT & {node.op for node in graph.nodes}:
             return f"it has no exact {min(inexact)}"
-        return None
+        return None if space.binaries(site) else "no tile holds this epilogue"
 
     def space(self, site: Site, device: Device) -> list[Config]:
         return space.space(site)
@@ -57,7 +73,10 @@ class CuteKernel(TiledKernel):
         return variant_for(site, config)
 
     def compile(self, site: Site, config: Config, device: Device) -> Resources:
+        later = passes_for(site, config).sweeps[1:]
+        for entry in sweep_entries(site, later, device, "float32"):
+            binary_for(entry, device.arch)
         return binary.resources_of(variant_for(site, config))
 
     def load(self, site: Site, config: Config, device: Device) -> Launch:
-        return Gemm(site, config, device)
+        return completed(Gemm(site, config, device), site, passes_for(site, config), device)

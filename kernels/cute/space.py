@@ -8,9 +8,20 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from gemmtune.core.epilogue import FINE
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
-from gemmtune.kernels.cute.variant import SLAB, STREAM_B, STREAM_OUT, variant_for
+from gemmtune.kernels.cute.planes import MAX_MAPS, staged_planes, stored_planes
+from gemmtune.kernels.cute.variant import (
+    SLAB,
+    STREAM_B,
+    STREAM_OUT,
+    Variant,
+    outline_of,
+    passes_for,
+    variant_for,
+)
+from gemmtune.kernels.epilogue.passes import Passes
 
 TRIM = 16
 LEAST_STAGES = 3
@@ -33,6 +44,18 @@ _SMALL: list[_Tile] = [
 ]
 
 
+def _strip(site: Site, wide: int, swap_ab: bool) -> int:
+    """The widest that keeps a step's planes small, which leaves shared memory to the stages."""
+    graph = site.graph
+    planes = [plane.bits for plane in stored_planes(graph) + staged_planes(graph)] or [16]
+    strip = math.gcd(wide if swap_ab else graph.width(wide), 1024 // max(planes), 128)
+    # Unswapped, a strip is part of a row, and whole lines of 128 bytes are worth more room.
+    most_bits = 512 if swap_ab else 2048 if wide == 128 else 1024
+    while strip > 16 and strip * sum(planes) > most_bits:
+        strip //= 2
+    return max(strip, 32) if 4 in planes else strip
+
+
 def _config(site: Site, tile: _Tile, swap_ab: bool, cluster: tuple[int, int] = (1, 1)) -> Config:
     tall, wide, block_k, pingpong = tile
     return {
@@ -44,37 +67,69 @@ def _config(site: Site, tile: _Tile, swap_ab: bool, cluster: tuple[int, int] = (
         "cluster_m": cluster[0],
         "cluster_n": cluster[1],
         "trim": TRIM if swap_ab and site.form == "ragged_m" else 0,
-        "strip": math.gcd(wide, 32 if swap_ab or site.epilogue else 64),
-        "band": 8,
-        "mix": 1,
-        "dynamic": False,
-        "streaming": 0,
+        "strip": _strip(site, wide, swap_ab),
     }
 
 
-def _fits(site: Site, config: Config) -> bool:
-    v = variant_for(site, config)
+def _loads_fit(v: Variant) -> bool:
     # An operand that is not K-major comes in whole lines of 64.
-    whole = all(operand.k_major or operand.size % SLAB == 0 for operand in (v.a, v.b))
-    return whole and v.stages >= LEAST_STAGES
+    if any(not side.k_major and (side.piece or side.size) % SLAB for side in (v.a, v.b)):
+        return False
+    return not v.graph.gate or (v.slabs % 2 == 0 if v.swap_ab else v.columns % 16 == 0)
 
 
-def _binaries(site: Site) -> Iterator[Config]:
+def _stores_fit(v: Variant) -> bool:
+    """Whether TMA can move every plane, and a warp holds a block of every small output."""
+    planes, (rows, columns) = v.stored + v.staged, v.reach
+    return (
+        v.span % v.strip == 0
+        and v.maps <= MAX_MAPS
+        and all(16 <= v.row_bytes(plane) <= 128 for plane in planes)
+        and not (v.swap_ab and any(plane.bits == 4 for plane in planes))
+        and all(out.grain[0] <= rows and out.grain[1] <= columns for out in v.graph.outputs)
+    )
+
+
+def _stores_the_product(passes: Passes) -> bool:
+    """Or partial results as large as it. The Triton kernels and the library do that as well."""
+    first = passes.sweeps[0]
+    return passes.rereads or any(first.graph.outputs[f.output].grain == FINE for f in first.folds)
+
+
+def _fits(site: Site, config: Config) -> bool:
+    if not _loads_fit(outline_of(site, config)):
+        return False
+    if not site.graph.plain and _stores_the_product(passes_for(site, config)):
+        return False
+    v = variant_for(site, config)
+    return _stores_fit(v) and v.stages >= LEAST_STAGES
+
+
+def _shapes(site: Site) -> Iterator[Config]:
     rows_on_m = site.row_axis == "m"
     clusters = [(1, 1), (1, 2)] + ([] if site.form == "ragged_m" else [(2, 1)])
     for tile, cluster in itertools.product(_LARGE, clusters):
         yield _config(site, tile, False, cluster)
-        if site.form == "ragged_m":
+        if site.form == "ragged_m" or site.graph.reach[0] > 1:
             yield _config(site, tile, True, cluster)
     if rows_on_m:
         yield from (_config(site, tile, True) for tile in _SMALL)
 
 
 @functools.lru_cache(maxsize=256)
+def binaries(site: Site) -> list[Config]:
+    """One config for each binary. Where some tiles hold every reduction, only those."""
+    configs = [config for config in _shapes(site) if _fits(site, config)]
+    if site.graph.reach == FINE:
+        return configs
+    return [config for config in configs if not passes_for(site, config).sweeps[0].folds] or configs
+
+
+@functools.lru_cache(maxsize=256)
 def space(site: Site) -> list[Config]:
     choices = {
         "band": (8, 16),
-        "mix": (1, 2, 4) if site.form == "ragged_k" else (1,),
+        "mix": (1, 2) if site.form == "ragged_k" else (1,),
         "dynamic": (False, True),
         "streaming": (0, STREAM_B, STREAM_OUT, STREAM_B | STREAM_OUT),
     }
@@ -83,8 +138,7 @@ def space(site: Site) -> list[Config]:
     ]
     return [
         config | option
-        for config in _binaries(site)
-        if _fits(site, config)
+        for config in binaries(site)
         for option in options
         if option["band"] == 8 or int(config["block_m"]) > 64
     ]

@@ -4,24 +4,35 @@ WGMMA multiplies a *tall* operand, in slabs of 64, by a *wide* one, whose width 
 `a` is the tall one unless `swap_ab` is set, which leaves the product transposed in registers.
 """
 
+import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
-from gemmtune.core.epilogue import Epilogue
+from gemmtune.core.dtypes import QUANTISED
+from gemmtune.core.epilogue import Epilogue, Grain
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
+from gemmtune.kernels.cute.planes import Plane, staged_planes, stored_planes
+from gemmtune.kernels.epilogue.passes import Passes, passes_of
+from gemmtune.kernels.epilogue.shortcuts import shortened
 
 SLAB = 64  # WGMMA's M, and the 16-bit elements in a swizzled line
 LINE_BYTES = 128
 SHARED_BYTES = 232_448
 MAX_STAGES = 12
+MAX_AHEAD = 4  # steps by which captured strips are fetched early
+WARP_TALL = 16  # a warp's share of a slab
 # The scheduler runs at most `stages + 3` tiles ahead of the slowest reader of its ring, because
 # every tile takes a stage. So a slot is always free by the time it is written again.
 RING_SLOTS = 16
 RECORD_BYTES = 32
 STREAM_A, STREAM_B, STREAM_OUT = 1, 2, 4  # which tensors L2 should evict first
 _CONTROL_BYTES = 1024  # the ring and the barriers
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,7 @@ class Operand:
     ragged: bool  # along its lines
     trimmed: bool  # only the boxes that hold live rows are fetched
     offset: int
+    piece: int = 0  # under a gate, the tile takes this much from each half in turn
 
     @property
     def lines(self) -> int:
@@ -60,6 +72,8 @@ class Operand:
 
     @property
     def box_lines(self) -> int:
+        if self.piece and self.k_major:
+            return self.piece
         return math.gcd(self.lines, 32) if self.trimmed else self.lines // self.sharers
 
 
@@ -81,6 +95,7 @@ class Variant:
     cluster_n: int
     trim: int  # a tile with few rows narrows its WGMMA, in steps of this many; 0 for never
     strip: int  # how much of the wide axis is stored at a time
+    ragged_edge: bool = False  # whether a reduction can reach past the last column
 
     @property
     def cluster(self) -> int:
@@ -96,7 +111,9 @@ class Variant:
     def b(self) -> Operand:
         grouped, ragged = self.form in ("batched", "ragged_m"), self.form == "ragged_k"
         shape = self.block_n, self.block_k, self.b_k_major
-        return Operand(*shape, self.cluster_m, grouped, ragged, False, self.a.stage_bytes)
+        # Either way, a thread gets the same place of both halves.
+        piece = (SLAB if self.swap_ab else self.columns) if self.graph.gate else 0
+        return Operand(*shape, self.cluster_m, grouped, ragged, False, self.a.stage_bytes, piece)
 
     @property
     def tall(self) -> Operand:
@@ -118,7 +135,8 @@ class Variant:
     @property
     def registers(self) -> tuple[int, int]:
         """For each thread of the first warpgroup, and of the consumers."""
-        return (24, 240) if self.slabs * self.slab_registers > 192 else (40, 232)
+        wanted = self.slabs * self.slab_registers + (len(self.graph.nodes) > 1)
+        return (24, 240) if wanted > 192 else (40, 232)
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -130,45 +148,125 @@ class Variant:
         return self.form in ("batched", "ragged_k")
 
     @property
-    def out_box(self) -> tuple[int, int]:
-        """The rows and columns of one store."""
-        return (self.strip, SLAB) if self.swap_ab else (SLAB, self.strip)
-
-    @property
     def stage_bytes(self) -> int:
         return self.a.stage_bytes + self.b.stage_bytes
 
+    # The epilogue's view of a tile
+
+    def turned(self, pair: Sequence[T]) -> tuple[T, T]:
+        """(tall, wide) from (rows, columns), and back."""
+        return (pair[1], pair[0]) if self.swap_ab else (pair[0], pair[1])
+
     @property
-    def strip_bytes(self) -> int:
-        """One output's."""
-        return SLAB * self.strip * 2
+    def columns(self) -> int:
+        """Of the domain, in a tile."""
+        return self.graph.width(self.block_n)
+
+    @property
+    def units(self) -> int:
+        """The slabs of the domain that one warpgroup has."""
+        return self.graph.width(self.slabs) if self.swap_ab else self.slabs
+
+    @property
+    def span(self) -> int:
+        """A tile's share of the domain along the wide axis."""
+        return self.block_m if self.swap_ab else self.columns
+
+    @property
+    def steps(self) -> int:
+        return self.units * self.span // self.strip
+
+    @property
+    def alignment(self) -> Grain:
+        """Powers of two that divide where a warpgroup's part begins, as (tall, wide)."""
+        rows, columns = self.turned([size & -size for size in (self.units * SLAB, self.span)])
+        return self.turned((1 if self.form == "ragged_m" else rows, columns))
+
+    @property
+    def reach(self) -> Grain:
+        """The most rows and columns that a reduction can span: it stays inside a warp."""
+        tall, wide = self.alignment
+        return self.turned((min(tall, WARP_TALL), wide))
+
+    @cached_property
+    def quantises(self) -> bool:
+        return any(part.dtype in QUANTISED for part in (*self.graph.outputs, *self.graph.nodes))  # type: ignore[attr-defined]
+
+    @cached_property
+    def stored(self) -> tuple[Plane, ...]:
+        return stored_planes(self.graph)
+
+    @cached_property
+    def staged(self) -> tuple[Plane, ...]:
+        """A reduction wider than a strip would read strips that are not there yet."""
+        grains = [self.graph.reach, *(output.grain for output in self.graph.outputs)]
+        narrow = all(self.turned(grain)[1] <= self.strip for grain in grains)
+        return staged_planes(self.graph) if narrow else ()
+
+    @property
+    def maps(self) -> int:
+        return len({plane.slot for plane in self.stored + self.staged})
+
+    @property
+    def other_arguments(self) -> int:
+        return 3 * (len(self.graph.outputs) + len(self.graph.captures) - 1)
+
+    # Shared memory
+
+    def row_bytes(self, plane: Plane) -> int:
+        """Of a strip, as it lies in the tensor."""
+        return self.turned((SLAB, self.strip))[1] * plane.bits // 8
+
+    def strips_bytes(self, planes: Sequence[Plane]) -> int:
+        return SLAB * self.strip * sum(plane.bits for plane in planes) // 8
 
     @property
     def buffer_bytes(self) -> int:
-        return self.strip_bytes * len(self.graph.outputs)
+        return self.strips_bytes(self.stored)
 
-    @property
+    def _room(self, stages: int, buffers: int, ahead: int) -> int:
+        rings = buffers * self.buffer_bytes + ahead * self.strips_bytes(self.staged)
+        return SHARED_BYTES - _CONTROL_BYTES - stages * self.stage_bytes - 2 * rings
+
+    @cached_property
     def stages(self) -> int:
-        """As many as leave each warpgroup two store buffers."""
-        room = SHARED_BYTES - _CONTROL_BYTES - 4 * self.buffer_bytes
-        return min(room // self.stage_bytes, MAX_STAGES)
+        """As many as leave each warpgroup two buffers of each kind."""
+        return min(self._room(0, 2, 2) // self.stage_bytes, MAX_STAGES)
 
-    @property
+    @cached_property
+    def ahead(self) -> int:
+        return MAX_AHEAD if self._room(self.stages, 2, MAX_AHEAD) >= 0 else 2
+
+    @cached_property
     def buffers(self) -> int:
-        """For each warpgroup."""
-        room = SHARED_BYTES - _CONTROL_BYTES - self.stages * self.stage_bytes
-        return min(room // (2 * self.buffer_bytes), 8)
+        """For each warpgroup's stores."""
+        return min(self._room(self.stages, 0, self.ahead) // max(2 * self.buffer_bytes, 1), 8)
 
     @property
     def control_offset(self) -> int:
-        return self.stages * self.stage_bytes + 2 * self.buffers * self.buffer_bytes
+        return self.shared_bytes - _CONTROL_BYTES
 
     @property
     def shared_bytes(self) -> int:
-        return self.control_offset + _CONTROL_BYTES
+        return SHARED_BYTES - self._room(self.stages, self.buffers, self.ahead)
+
+
+def passes_for(site: Site, config: Config) -> Passes:
+    return passes_of(site.graph, outline_of(site, config).reach, site.m, site.n)
 
 
 def variant_for(site: Site, config: Config) -> Variant:
+    """The kernel, with as much of the epilogue as its tile can hold."""
+    v = outline_of(site, config)
+    if site.epilogue is None:
+        return v
+    graph = shortened(passes_for(site, config).sweeps[0].graph)
+    ragged_edge = graph.width(site.n or 0) % graph.reach[1] != 0
+    return dataclasses.replace(v, graph=graph, ragged_edge=ragged_edge)
+
+
+def outline_of(site: Site, config: Config) -> Variant:
+    """With the site's whole epilogue, which may be more than the tile can hold."""
     return Variant(
         site.form,
         site.dtype,

@@ -121,12 +121,12 @@ class _Outputs:
         return outs
 
 
-def _sweep_entries(site: Site, sweeps: Sequence[Sweep], device: Device, dtype: str) -> list[Entry]:
+def sweep_entries(site: Site, sweeps: Sequence[Sweep], device: Device, dtype: str) -> list[Entry]:
     return [finish_entry(finish_variant(site, s.graph, device, dtype), s.graph) for s in sweeps]
 
 
 def finish_entries_for(site: Site, device: Device, source_dtype: str) -> list[Entry]:
-    return _sweep_entries(site, finish_passes(site).sweeps, device, source_dtype)
+    return sweep_entries(site, finish_passes(site).sweeps, device, source_dtype)
 
 
 class _SweepLaunch:
@@ -159,7 +159,7 @@ class Completion:
 
     def __init__(self, site: Site, passes: Passes, start: int, device: Device, dtype: str) -> None:
         self._passes = passes
-        entries = _sweep_entries(site, passes.sweeps[start:], device, dtype)
+        entries = sweep_entries(site, passes.sweeps[start:], device, dtype)
         self.launches = [_SweepLaunch(site, entry, device) for entry in entries]
         self._steps = list(zip(passes.sweeps, [*[None] * start, *self.launches], strict=True))
 
@@ -221,7 +221,7 @@ def later_entries_for(site: Site, config: Config, device: Device) -> list[Entry]
     passes = gemm_passes(site)
     if passes is None or config["split_k"] != 1:
         return finish_entries_for(site, device, "float32")
-    return _sweep_entries(site, passes.sweeps[1:], device, "float32")
+    return sweep_entries(site, passes.sweeps[1:], device, "float32")
 
 
 def launch_for(site: Site, config: Config, device: Device, tma: bool) -> Launch:
@@ -235,6 +235,13 @@ def launch_for(site: Site, config: Config, device: Device, tma: bool) -> Launch:
             return finish(gemm(Operands(*operands[:3]), allocate)[0], 1, operands, allocate)
 
         return through_memory
+    return completed(gemm, site, passes, device)
+
+
+def completed(gemm: Launch, site: Site, passes: Passes, device: Device) -> Launch:
+    """A GEMM that runs the first sweep, followed by the rest of the passes."""
+    if passes.single:
+        return gemm
     complete, first = Completion(site, passes, 1, device, "float32"), passes.sweeps[0]
 
     def through_partials(operands: Operands, allocate: Allocate) -> list[Tensor]:

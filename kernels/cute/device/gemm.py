@@ -16,6 +16,7 @@ the other multiplies.
 | full[stage]  | the loader, and the bytes                    | consumers |
 | empty[stage] | each warp in the cluster that read the stage | loader    |
 | turn[group]  | the other warpgroup's warps, under ping-pong | consumers |
+| fetched[..]  | a consumer, and a captured strip's bytes     | consumers |
 """
 
 from typing import Any
@@ -28,8 +29,15 @@ from gemmtune.kernels.cute.device import ptx
 from gemmtune.kernels.cute.device.load import Source, run_loader
 from gemmtune.kernels.cute.device.multiply import make_consumer, multiply
 from gemmtune.kernels.cute.device.schedule import Order, run_scheduler
-from gemmtune.kernels.cute.device.shared import Places, Problem, places_from, receive, steps_of
-from gemmtune.kernels.cute.device.store import Sink, store_tile
+from gemmtune.kernels.cute.device.shared import (
+    Places,
+    Problem,
+    Sink,
+    places_from,
+    receive,
+    steps_of,
+)
+from gemmtune.kernels.cute.device.store import begin_tile, store_tile
 from gemmtune.kernels.cute.variant import RING_SLOTS, STREAM_A, STREAM_B, STREAM_OUT, Variant
 
 THREADS = 384
@@ -44,6 +52,8 @@ def _init_barriers(places: Places, v: Variant) -> None:
     ptx.init_barrier(places.wanted, 1)
     ptx.init_barrier(places.turn, 4)
     ptx.init_barrier(places.turn + 8, 4)
+    for slot in range(2 * v.ahead if v.staged else 0):
+        ptx.init_barrier(places.fetched + 8 * slot, 1)
     cute.arch.mbarrier_init_fence()
 
 
@@ -58,14 +68,15 @@ def _sync_all(v: Variant) -> None:
 def _run_consumer(places: Places, sink: Sink, warpgroup: Int32, v: Constexpr) -> None:
     me = make_consumer(places, warpgroup, v)
     acc = cute.make_rmem_tensor(v.slabs * v.slab_registers, Float32)
-    number, done, slot = Int32(0), Int32(0), Int32(0)
+    number, done, count = Int32(0), Int32(0), Int32(0)
     tile = receive(places, number)
     while tile.group >= 0:
         if number & 1 == warpgroup if const_expr(v.pingpong) else True:
+            begin_tile(places, sink, tile, warpgroup, count, v)
             if const_expr(v.pingpong):
                 ptx.wait(places.turn + 8 * warpgroup, (number - 1) >> 1 & 1)
             multiply(acc, places, me, tile, done, v.widths, v)
-            slot = store_tile(acc, places, sink, tile, warpgroup, slot, v)
+            count = store_tile(acc, places, sink, tile, warpgroup, count, v)
         done += steps_of(tile, v)
         number += 1
         tile = receive(places, number)
@@ -76,11 +87,14 @@ def _run_consumer(places: Places, sink: Sink, warpgroup: Int32, v: Constexpr) ->
 def gemm(
     a_map: GridConstant[TensorMap],
     b_map: GridConstant[TensorMap],
-    first_out_map: GridConstant[TensorMap],
-    last_out_map: GridConstant[TensorMap],
+    map_0: GridConstant[TensorMap],
+    map_1: GridConstant[TensorMap],
+    map_2: GridConstant[TensorMap],
+    map_3: GridConstant[TensorMap],
     problem: Problem,
     order: Order,
     streaming: Int32,
+    outputs: Any,
     captures: Any,
     scalars: Any,
     v: Constexpr,
@@ -92,14 +106,16 @@ def gemm(
     places = places_from(base, v)
     a = Source(ptx.address_of(a_map), ptx.cache_policy(streaming & STREAM_A != 0))
     b = Source(ptx.address_of(b_map), ptx.cache_policy(streaming & STREAM_B != 0))
-    outs = (ptx.address_of(first_out_map), ptx.address_of(last_out_map))[: len(v.graph.outputs)]
-    sink = Sink(outs, ptx.cache_policy(streaming & STREAM_OUT != 0), captures, scalars, problem.n)
+    maps = tuple(map(ptx.address_of, (map_0, map_1, map_2, map_3)[: v.maps]))
+    policy = ptx.cache_policy(streaming & STREAM_OUT != 0)
+    sink = Sink(maps, policy, outputs, captures, scalars, problem.n)
 
     if warp == 0:
         with cute.arch.elect_one():
             ptx.prefetch_tensor_map(a.tensor_map)
             ptx.prefetch_tensor_map(b.tensor_map)
-            ptx.prefetch_tensor_map(outs[0])
+            for slot in cutlass.range_constexpr(v.maps):
+                ptx.prefetch_tensor_map(maps[slot])
             _init_barriers(places, v)
     if const_expr(v.form.startswith("ragged")):
         group = 8 * cute.arch.thread_idx()[0]  # one 32-byte sector each

@@ -11,47 +11,70 @@ from cutlass.experimental.cuda import (
     create_tensor_map_tiled,
 )
 
+from gemmtune.core.dtypes import ITEM_BYTES
+from gemmtune.core.epilogue import Halves
 from gemmtune.kernels.cute.device.gemm import THREADS, gemm, reset_counter
 from gemmtune.kernels.cute.device.schedule import Order
 from gemmtune.kernels.cute.device.shared import RAGGED_LINES, Problem
+from gemmtune.kernels.cute.planes import MAX_MAPS, Plane
 from gemmtune.kernels.cute.variant import SLAB, Operand, Variant
 
-_SWIZZLES = {64: TensorMapSwizzle.s128b, 32: TensorMapSwizzle.s64b, 16: TensorMapSwizzle.s32b}
+_SWIZZLES = {
+    128: TensorMapSwizzle.s128b,
+    64: TensorMapSwizzle.s64b,
+    32: TensorMapSwizzle.s32b,
+    16: TensorMapSwizzle.none,
+}
+_ITEMS = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Uint32}
 _ANY_INDEX = 0x7FFF0000
 
 
 def _tensor_map(
-    tensor: tuple[Int64, Int64, Int64], shape: tuple[Any, ...], box: tuple[int, int], ragged: bool
+    tensor: tuple[Any, ...], shape: tuple[Any, ...], box: tuple[int, int], ragged: bool, size: int
 ) -> TensorMap:
-    """`tensor` is (address, group stride, line stride); `shape` is (groups, lines, columns)."""
+    """`shape` is (groups, lines, columns), of items of `size` bytes.
+
+    `tensor` is the address and the strides between groups, lines and, if it has them, halves.
+    """
     groups, lines, columns = shape
-    group_stride, line_stride = (stride >> 3 for stride in tensor[1:])  # in units of 16 bytes
+    group_stride, line_stride, *half = (stride * size >> 4 for stride in tensor[1:])
     if ragged:
         sizes = [columns, RAGGED_LINES, _ANY_INDEX, _ANY_INDEX]
         strides = [line_stride, line_stride, (1 << 30) - line_stride]
     else:
         sizes, strides = [columns, lines, groups], [line_stride, group_stride]
+    sizes += [2] * len(half)
     return create_tensor_map_tiled(
         tensor[0],
-        cutlass.Uint16,
-        [Int64(size) for size in sizes],
-        strides,
-        [box[1], box[0], 1, 1][: len(sizes)],
-        swizzle=_SWIZZLES[box[1]],
+        _ITEMS[size],
+        [Int64(length) for length in sizes],
+        strides + half,  # in units of 16 bytes
+        [box[1], box[0], 1, 1, 1][: len(sizes)],
+        swizzle=_SWIZZLES[box[1] * size],
         l2_promotion=TensorMapL2Promotion.l2_256b,
     )
 
 
-def _operand_map(tensor: Any, size: Int32, problem: Problem, operand: Operand) -> TensorMap:
+def _operand_map(
+    tensor: Any, size: Int32, problem: Problem, operand: Operand, gate: Halves | None = None
+) -> TensorMap:
+    address, group_stride, line_stride = tensor
+    if gate == "interleaved":
+        tensor = address, group_stride, 2 * line_stride, line_stride
+    elif gate:
+        tensor = *tensor, Int64(size) * (line_stride if operand.k_major else 1)
     matrix = (size, problem.k) if operand.k_major else (problem.k, size)
     shape = (problem.groups if operand.grouped else 1, *matrix)
-    return _tensor_map(tensor, shape, (operand.box_lines, SLAB), operand.ragged)
+    return _tensor_map(tensor, shape, (operand.box_lines, SLAB), operand.ragged, 2)
 
 
-def _output_map(address: Int64, row_stride: Int64, problem: Problem, v: Variant) -> TensorMap:
-    tensor = address, row_stride * Int64(problem.m), row_stride
-    shape = problem.groups if v.out_grouped else 1, problem.m, problem.n
-    return _tensor_map(tensor, shape, v.out_box, v.form == "ragged_m" or v.trim > 0)
+def _plane_map(tensor: Any, plane: Plane, problem: Problem, v: Variant) -> TensorMap:
+    size = ITEM_BYTES[plane.dtype]
+    if plane.half is not None:
+        tensor = *tensor, Int64(problem.n)
+    shape = problem.groups if v.out_grouped else 1, problem.m, problem.n >> int(plane.bits == 4)
+    box = v.turned((SLAB, v.strip))[0], v.row_bytes(plane) // size
+    return _tensor_map(tensor, shape, box, v.form == "ragged_m", size)
 
 
 class Call(NamedTuple):
@@ -63,8 +86,8 @@ class Call(NamedTuple):
     b: Int64
     b_group_stride: Int64
     b_line_stride: Int64
-    first_out: Int64
-    last_out: Int64
+    out: Int64
+    out_group_stride: Int64
     out_row_stride: Int64
     groups: Int32
     m: Int32
@@ -76,23 +99,32 @@ class Call(NamedTuple):
     band: Int32
     mix: Int32
     streaming: Int32
-    captures: Any
+    others: Any  # as `out`: the other outputs, then the captured tensors
     scalars: Any
 
 
 def kernel_arguments(call: Call, v: Variant) -> tuple[Any, ...]:
     problem = Problem(call.groups, call.m, call.n, call.k, call.offs)
-    outs = (call.first_out, call.last_out)[: len(v.graph.outputs)]
-    out_maps = [_output_map(out, call.out_row_stride, problem, v) for out in outs]
+    flat = (*call[6:9], *(call.others or ()))
+    tensors = tuple(flat[i : i + 3] for i in range(0, len(flat), 3))
+    outputs, captures = tensors[: len(v.graph.outputs)], tensors[len(v.graph.outputs) :]
+    a_map = _operand_map(call[0:3], call.m, problem, v.a)
+    maps = [
+        _plane_map(among[plane.number], plane, problem, v)
+        for among, planes in ((outputs, v.stored), (captures, v.staged))
+        for plane in planes
+        if not plane.half
+    ]
     return (
-        _operand_map(call[0:3], call.m, problem, v.a),
-        _operand_map(call[3:6], call.n, problem, v.b),
-        out_maps[0],
-        out_maps[-1],
+        a_map,
+        _operand_map(call[3:6], call.n, problem, v.b, v.graph.gate),
+        *maps,
+        *[a_map] * (MAX_MAPS - len(maps)),
         problem,
         Order(call.band, call.mix, call.counter),
         call.streaming,
-        call.captures,
+        outputs,
+        captures,
         call.scalars,
     )
 
@@ -116,10 +148,10 @@ def compile_variant(v: Variant, options: str = "") -> Any:
     """Needs no GPU. The result takes a `Call`, as a plain tuple, and a stream."""
     gemm.set_name_prefix("gemmtune")
     numbers = [kind(0) for kind in Call.__annotations__.values() if kind is not Any]
-    captures, scalars = (Int64(0),) * 4 * len(v.graph.captures), (Float32(0),) * v.graph.scalars
+    others, scalars = (Int64(0),) * v.other_arguments, (Float32(0),) * v.graph.scalars
     return cute.compile(
         launch,
-        Call(*numbers, captures or None, scalars or None),
+        Call(*numbers, others or None, scalars or None),
         cute.runtime.make_fake_stream(),
         v,
         options=f"--enable-tvm-ffi --gpu-arch sm_90a {options}",

@@ -1,6 +1,6 @@
 """The loader warp: fills the ring of stages by TMA."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
@@ -11,6 +11,7 @@ from gemmtune.kernels.cute.device.shared import (
     Tile,
     box_at,
     ceil_div,
+    floor_div,
     next_stage,
     receive,
     steps_of,
@@ -27,6 +28,14 @@ class Source(NamedTuple):
     policy: Int64
 
 
+def _in_halves(first: Int32, at: Int32 | int, operand: Operand) -> tuple[Int32, Any]:
+    """What a tile holds `at` so far along: a place in the tensor, and which of its halves."""
+    if not operand.piece:
+        return first + at, None
+    piece = at // operand.piece if isinstance(at, int) else floor_div(at, operand.piece)
+    return first + at - (piece - (piece >> 1)) * operand.piece, piece & 1
+
+
 def _fetch(
     source: Source, tile: Tile, first: Int32, k: Int32, box: Int32, to: tuple, operand: Operand
 ) -> None:
@@ -35,10 +44,11 @@ def _fetch(
     group = tile.group if operand.grouped else 0
     line = box * operand.box_lines
     for block in range(operand.blocks):
+        place, half = _in_halves(first, line if operand.k_major else block * SLAB, operand)
         if operand.k_major:
-            at = box_at(k + block * SLAB, first + line, tile.m1, group, operand.ragged)
+            at = box_at(k + block * SLAB, place, tile.m1, group, operand.ragged, half)
         else:
-            at = box_at(first + block * SLAB, k + line, tile.k1, group, operand.ragged)
+            at = box_at(place, k + line, tile.k1, group, operand.ragged, half)
         address = stage + (operand.offset + block * operand.block_bytes) + line * LINE_BYTES
         ptx.load_box(address, source.tensor_map, at, barrier, source.policy, operand.sharers)
 
@@ -61,10 +71,11 @@ def run_loader(places: Places, a: Source, b: Source, rank: Int32, v: Constexpr) 
                 to = places.stages + stage * v.stage_bytes, places.full + 8 * stage
                 k = tile.k0 + step * v.block_k
                 ptx.arrive_expecting(to[1], size_bytes)
-                _fetch(b, tile, tile.n0, k, b_box, to, v.b)
+                for box in cutlass.range_constexpr(0, v.b.lines // v.b.box_lines, v.b.sharers):
+                    _fetch(b, tile, tile.n0, k, b_box + box, to, v.b)
                 if const_expr(v.a.trimmed):
-                    for box in cutlass.range(a_box, a_boxes, v.a.sharers, unroll=1):
-                        _fetch(a, tile, tile.m0, k, box, to, v.a)
+                    for own in cutlass.range(a_box, a_boxes, v.a.sharers, unroll=1):
+                        _fetch(a, tile, tile.m0, k, own, to, v.a)
                 else:
                     _fetch(a, tile, tile.m0, k, a_box, to, v.a)
                 ptx.arrive(places.wanted, step == cutlass.max(steps - LEAD_STEPS, 0))

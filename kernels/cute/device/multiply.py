@@ -38,12 +38,8 @@ def _descriptor(address: Int32, operand: Operand) -> Int32:
     return ((address + operand.offset) >> 4 & 0x3FFF) + (between_blocks << 16)
 
 
-def first_slab(warpgroup: Int32, v: Variant) -> Int32:
-    return warpgroup * (0 if v.pingpong else v.slabs)
-
-
 def make_consumer(places: Places, warpgroup: Int32, v: Variant) -> Consumer:
-    tall = places.stages + first_slab(warpgroup, v) * _slab_bytes(v.tall)
+    tall = places.stages + warpgroup * (0 if v.pingpong else v.slabs) * _slab_bytes(v.tall)
     empty = places.empty
     if v.cluster > 1:
         empty = ptx.in_block(empty, cute.arch.lane_idx() & (v.cluster - 1))

@@ -1,17 +1,14 @@
-"""An epilogue graph on one element of the accumulator, unrolled as the kernel is traced."""
+"""The epilogue graph's pointwise ops."""
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, cute
 
-from gemmtune.core.dtypes import ITEM_BYTES
-from gemmtune.core.epilogue import Epilogue, Node
 from gemmtune.kernels.cute.device import ptx
-from gemmtune.kernels.cute.device.shared import Tile
 
 
 def _instruction(name: str) -> Callable[..., Float32]:
@@ -24,6 +21,7 @@ def _instruction(name: str) -> Callable[..., Float32]:
 
 _abs, _exp2, _log2 = map(_instruction, ("abs.f32", "ex2.approx.ftz.f32", "lg2.approx.f32"))
 _reciprocal = _instruction("rcp.approx.ftz.f32")
+exact_quotient = _instruction("div.rn.f32")
 
 
 def _where(condition: Boolean, x: Float32, y: Float32) -> Float32:
@@ -60,7 +58,7 @@ def _log1p(x: Float32) -> Float32:
     return _where(_abs(x) < 0.03125, series, _log(1.0 + x))
 
 
-_OPS: dict[str, Callable[..., Any]] = {
+OPS: dict[str, Callable[..., Any]] = {
     "neg": _instruction("neg.f32"),
     "abs": _abs,
     "exp": _exp,
@@ -93,62 +91,3 @@ _OPS: dict[str, Callable[..., Any]] = {
     "float": lambda x: _where(x, Float32(1), Float32(0)),
     "where": _where,
 }
-
-
-def _widen(bits: Int32, dtype: str) -> Float32 | Boolean:
-    if dtype == "bool":
-        return bits != 0
-    text = {
-        "float32": "mov.b32 $0, $1;",
-        "bfloat16": "shl.b32 $0, $1, 16;",
-        "float16": "{ .reg .b16 low, high; mov.b32 {low, high}, $1; cvt.f32.f16 $0, low; }",
-    }[dtype]
-    return ptx.asm(text, bits, results=[Float32], pure=True)
-
-
-class Evaluator:
-    """Loads are pure, so the compiler merges those that the elements of a row or column share."""
-
-    def __init__(
-        self,
-        graph: Epilogue,
-        captures: Sequence[Int64],
-        scalars: Sequence[Float32],
-        tile: Tile,
-        n: Int32,
-        grouped: bool,
-    ) -> None:
-        self._graph, self._captures, self._scalars = graph, captures, scalars
-        self._tile, self._n, self._grouped = tile, n, grouped
-
-    def __call__(self, acc: Float32, row: Int32, column: Int32) -> list[Float32]:
-        """Each output's value at this place."""
-        values: list[Any] = []
-        for node in self._graph.nodes:
-            args = [values[arg] for arg in node.args]
-            values.append(acc if node.op == "acc" else self._value(node, args, row, column))
-        return [values[output.node] for output in self._graph.outputs]
-
-    def _value(self, node: Node, args: list[Any], row: Int32, column: Int32) -> Any:
-        match node.op, node.index:
-            case "capture", int(index):
-                return self._load(index, row, column)
-            case "scalar", int(index):
-                return self._scalars[index]
-            case "constant", _:
-                return Float32(node.value)
-            case "cast", _:
-                return _widen(ptx.pack(args[0], args[0], str(node.dtype)), str(node.dtype))
-        return _OPS[node.op](*args)
-
-    def _load(self, index: int, row: Int32, column: Int32) -> Float32 | Boolean:
-        capture = self._graph.captures[index]
-        base, group_stride, row_stride = self._captures[4 * index : 4 * index + 3]
-        offset = Int64(self._tile.group) * group_stride if self._grouped else Int64(0)
-        inside = Boolean(True)
-        if capture.extent in ("column", "full"):
-            offset, inside = offset + Int64(row) * row_stride, inside & (row < self._tile.m1)
-        if capture.extent in ("row", "full"):
-            offset, inside = offset + Int64(column), inside & (column < self._n)
-        size = ITEM_BYTES[capture.dtype]
-        return _widen(ptx.load_global(base + offset * size, inside, 8 * size), capture.dtype)

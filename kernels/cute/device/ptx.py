@@ -115,8 +115,18 @@ def load_global(address: Int64, when: Boolean, bits: int = 32) -> Int32:
     return asm(text, address, when, results=[Int32], pure=True)
 
 
-def prefetch(address: Int64, when: Boolean) -> None:
-    asm("@$1 prefetch.global.L2 [$0];", address, when)
+def store_global(address: Int64, word: Int32, when: Boolean, bits: int) -> None:
+    asm(f"@$2 st.global.u{bits} [$0], $1;", address, word, when)
+
+
+def store_shared(address: Int32, words: Sequence[Int32], bits: int) -> None:
+    """The low `bits` of one word, or of each of two."""
+    shape, sources = (".v2", _operands(1, 2)) if len(words) == 2 else ("", "$1")
+    asm(f"st.shared{shape}.u{bits} [$0], {sources};", address, *words)
+
+
+def prefetch(address: Int64, when: Boolean, cache: str = "L2") -> None:
+    asm(f"@$1 prefetch.global.{cache} [$0];", address, when)
 
 
 def fetch_and_increment(address: Int64, when: Boolean) -> Int32:
@@ -137,9 +147,10 @@ def store_matrices(address: Int32, pairs: Sequence[Int32], transposed: bool) -> 
     asm(f"stmatrix.sync.aligned.{shape}.shared.b16 [$0], {_operands(1, 4)};", address, *pairs)
 
 
-def pack(low: Float32, high: Float32, dtype: str) -> Int32:
-    text = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $0, $2, $1;"
-    return asm(text, low, high, results=[Int32], pure=True)
+def load_matrices(address: Int32, transposed: bool) -> list[Int32]:
+    shape = "m8n8.x4.trans" if transposed else "m8n8.x4"
+    text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {_operands(0, 4)}, [$4];"
+    return asm(text, address, results=[Int32] * 4)
 
 
 # TMA. Coordinates are innermost first.

@@ -44,7 +44,7 @@ def _bounds(problem: Problem, group: Int32, length: Int32) -> tuple[Int32, Int32
 
 
 def _tile_counts(rows: Int32, problem: Problem, v: Variant) -> tuple[Int32, Int32]:
-    return ceil_div(rows, v.block_m * v.cluster_m), ceil_div(problem.n, v.block_n * v.cluster_n)
+    return ceil_div(rows, v.block_m * v.cluster_m), ceil_div(problem.n, v.columns * v.cluster_n)
 
 
 def _window(problem: Problem, first: Int32, before: Int32, v: Variant) -> _Window:
@@ -78,7 +78,7 @@ def _place(
         rows = ceil_div(ceil_div(end - start, cutlass.max(tiles_m, 1)), v.trim) * v.trim
         rows = cutlass.min(rows, v.block_m)
     m0 = start + row * rows
-    return m0, cutlass.min(m0 + rows, end), column * v.block_n
+    return m0, cutlass.min(m0 + rows, end), column * v.columns
 
 
 def _group_or_end(group: Int32, exists: cutlass.Boolean) -> Int32:

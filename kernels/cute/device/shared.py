@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64
+from cutlass import Float32, Int32, Int64, cute
 
 from gemmtune.kernels.cute.device import ptx
 from gemmtune.kernels.cute.variant import MAX_STAGES, RECORD_BYTES, RING_SLOTS, Variant
@@ -12,6 +12,8 @@ RAGGED_LINES = 1 << 30
 
 
 class Problem(NamedTuple):
+    """`n` is the width of the epilogue's domain, which a gate halves."""
+
     groups: Int32
     m: Int32
     n: Int32
@@ -30,17 +32,30 @@ class Tile(NamedTuple):
     k1: Int32
 
 
+class Sink(NamedTuple):
+    """The epilogue's arguments. A tensor is its address, its group stride and its row stride."""
+
+    tensor_maps: tuple[Int64, ...]
+    policy: Int64
+    outputs: tuple[tuple[Int64, ...], ...]
+    captures: tuple[tuple[Int64, ...], ...]
+    scalars: tuple[Float32, ...]
+    n: Int32
+
+
 class Places(NamedTuple):
     """Addresses. Barriers of one kind are 8 bytes apart."""
 
     stages: Int32
     buffers: Int32
+    staging: Int32
     ring: Int32
     posted: Int32
     full: Int32
     empty: Int32
     turn: Int32
     wanted: Int32
+    fetched: Int32
 
 
 def places_from(base: Int32, v: Variant) -> Places:
@@ -49,7 +64,13 @@ def places_from(base: Int32, v: Variant) -> Places:
     full = posted + 8 * RING_SLOTS
     empty = full + 8 * MAX_STAGES
     turn = empty + 8 * MAX_STAGES
-    return Places(base, base + v.stages * v.stage_bytes, ring, posted, full, empty, turn, turn + 16)
+    buffers = base + v.stages * v.stage_bytes
+    staging = buffers + 2 * v.buffers * v.buffer_bytes
+    return Places(base, buffers, staging, ring, posted, full, empty, turn, turn + 16, turn + 24)
+
+
+def warp_in_group() -> Int32:
+    return cute.arch.thread_idx()[0] >> 5 & 3
 
 
 def receive(places: Places, number: Int32) -> Tile:
@@ -79,12 +100,13 @@ def next_stage(stage: Int32, parity: Int32, v: Variant) -> tuple[Int32, Int32]:
     return Int32(cutlass.select_(wraps, Int32(0), stage + 1)), parity ^ Int32(wraps)
 
 
-def box_at(column: Int32, line: Int32, end: Int32, group: Any, ragged: bool) -> tuple[Any, ...]:
+def box_at(
+    column: Int32, line: Int32, end: Int32, group: Any, ragged: bool, half: Any = None
+) -> tuple[Any, ...]:
     """A box's coordinates. In a ragged tensor map, the lines from `end` on are out of bounds.
 
     Such a map declares 2^30 lines, behind two more axes whose strides undo any shift modulo 2^64.
     Shifting `end` onto the declared end makes the hardware zero-fill loads and clip stores there.
     """
-    if ragged:
-        return column, RAGGED_LINES - end + line, end, RAGGED_LINES
-    return column, line, group
+    at = (column, RAGGED_LINES - end + line, end, RAGGED_LINES) if ragged else (column, line, group)
+    return at if half is None else (*at, half)

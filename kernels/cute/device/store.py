@@ -1,100 +1,197 @@
-"""From accumulators to memory: the epilogue, then strips of the tile through a ring of buffers.
+"""From accumulators to memory: the epilogue, in steps of one strip of one unit.
 
-Of each 8 columns of a slab, a thread holds two adjacent ones, in two rows that lie 8 apart. Under
-swap-AB those rows are the output's columns, and `stmatrix` transposes them back.
+Each warpgroup has a ring of buffers for the planes that it stores, and another for the captured
+planes that it fetches a few steps ahead. The first of those are asked for before the mainloop.
+Steps run along the wide axis last, so those that a trimmed tile skips are always its final ones.
 """
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
-from gemmtune.kernels.cute.device import ptx
-from gemmtune.kernels.cute.device.multiply import first_slab
-from gemmtune.kernels.cute.device.pointwise import Evaluator
-from gemmtune.kernels.cute.device.shared import Places, Tile, box_at
-from gemmtune.kernels.cute.variant import SLAB, Variant
+from gemmtune.core.dtypes import ITEM_BYTES
+from gemmtune.core.epilogue import FINE
+from gemmtune.kernels.cute.device import ptx, strips
+from gemmtune.kernels.cute.device.coarse import store_blocks
+from gemmtune.kernels.cute.device.evaluate import Evaluator, Key, keys_in, origin_of
+from gemmtune.kernels.cute.device.shared import (
+    Places,
+    Sink,
+    Tile,
+    box_at,
+    floor_div,
+    warp_in_group,
+)
+from gemmtune.kernels.cute.planes import Plane, is_tiled
+from gemmtune.kernels.cute.variant import MAX_AHEAD, SLAB, Variant
 
 
-class Sink(NamedTuple):
-    """Each output's tensor map, and each captured tensor's address and three strides."""
-
-    tensor_maps: tuple[Int64, ...]
-    policy: Int64
-    captures: tuple[Int64, ...]
-    scalars: tuple[cutlass.Float32, ...]
-    n: Int32
+def _corner(step: int, v: Variant) -> Key:
+    return step % v.units * SLAB, step // v.units * v.strip
 
 
-def _warp() -> Int32:
-    return cute.arch.thread_idx()[0] >> 5 & 3
-
-
-def _matrix_row_offset(sixteen: int, v: Variant) -> Int32:
-    """Where this lane's row of a strip's `sixteen`-th 16 x 16 square goes in a buffer."""
-    lane = cute.arch.lane_idx()
-    tall, wide = 2 * _warp() + (lane >> 3 & 1), 2 * sixteen + (lane >> 4)
-    down, across = (wide, tall) if v.swap_ab else (tall, wide)
-    row_bytes = 2 * v.out_box[1]
-    offset = (8 * down + (lane & 7)) * row_bytes + 16 * across
-    return offset ^ (offset >> 7 & row_bytes // 16 - 1) << 4
-
-
-def _corner(tile: Tile, warpgroup: Int32, slab: int, strip: int, v: Variant) -> tuple[Int32, Int32]:
-    tall, wide = (first_slab(warpgroup, v) + slab) * SLAB, strip * v.strip
-    return (tile.m0 + wide, tile.n0 + tall) if v.swap_ab else (tile.m0 + tall, tile.n0 + wide)
-
-
-def _write_strip(
-    acc: Any, first: int, corner: tuple[Int32, Int32], buffer: Int32, apply: Evaluator, v: Variant
-) -> None:
-    lane = cute.arch.lane_idx()
-    mine = 16 * _warp() + (lane >> 2), 2 * (lane & 3)
-    row, column = (base + own for base, own in zip(corner, mine[:: 1 - 2 * v.swap_ab], strict=True))
-    sums = ptx.pin([acc[first + i] for i in range(v.strip // 2)])  # not before the WGMMAs end
-    for sixteen in range(v.strip // 16):
-        values = []
-        for i in range(8):
-            tall, wide = 4 * (i & 2), 16 * sixteen + 2 * (i & 4) + (i & 1)
-            down, across = (wide, tall) if v.swap_ab else (tall, wide)
-            values.append(apply(sums[8 * sixteen + i], row + down, column + across))
-        for number, output in enumerate(v.graph.outputs):
-            own = [value[number] for value in values]
-            pairs = [ptx.pack(own[i], own[i + 1], output.dtype) for i in range(0, 8, 2)]
-            address = buffer + number * v.strip_bytes + _matrix_row_offset(sixteen, v)
-            ptx.store_matrices(address, pairs, transposed=v.swap_ab)
-
-
-def _send_strip(
-    sink: Sink, tile: Tile, corner: tuple[Int32, Int32], buffer: Int32, v: Variant
-) -> None:
+def _box(tile: Tile, warpgroup: Int32, step: int, plane: Plane, v: Variant) -> tuple[Any, ...]:
+    origin, corner = origin_of(tile, warpgroup, v), _corner(step, v)
+    row, column = v.turned((origin[0] + corner[0], origin[1] + corner[1]))
     group = tile.group if v.out_grouped else 0
-    at = box_at(corner[1], corner[0], tile.m1, group, v.form == "ragged_m" or v.trim > 0)
-    for number, tensor_map in enumerate(sink.tensor_maps):
-        ptx.store_box(buffer + number * v.strip_bytes, tensor_map, at, sink.policy)
+    column >>= int(plane.bits == 4)
+    return box_at(column, row, tile.m1, group, v.form == "ragged_m", plane.half)
+
+
+def _is_taken(tile: Tile, step: int, v: Variant) -> Any:
+    wide = _corner(step, v)[1]
+    return tile.m0 + wide < tile.m1 if v.trim and 0 < wide < v.span else wide < v.span
+
+
+def _within(buffer: Int32, planes: tuple[Plane, ...], v: Variant) -> list[tuple[Plane, Int32]]:
+    return [(plane, buffer + v.strips_bytes(planes[:i])) for i, plane in enumerate(planes)]
+
+
+def _stored_at(places: Places, warpgroup: Int32, count: Int32, v: Variant) -> list:
+    slot = count - floor_div(count, v.buffers) * v.buffers
+    return _within(places.buffers + (warpgroup * v.buffers + slot) * v.buffer_bytes, v.stored, v)
+
+
+def _staged_at(places: Places, warpgroup: Int32, count: Int32, v: Variant) -> tuple[list, Int32]:
+    """The planes' strips, and their barrier."""
+    slot = warpgroup * v.ahead + (count & v.ahead - 1)
+    buffer = places.staging + slot * v.strips_bytes(v.staged)
+    return _within(buffer, v.staged, v), places.fetched + 8 * slot
+
+
+def _fetch(
+    places: Places, sink: Sink, tile: Tile, warpgroup: Int32, count: Int32, step: int, v: Variant
+) -> None:
+    planes, barrier = _staged_at(places, warpgroup, count, v)
+    ptx.arrive_expecting(barrier, v.strips_bytes(v.staged))
+    for plane, buffer in planes:
+        at = _box(tile, warpgroup, step, plane, v)
+        ptx.load_box(buffer, sink.tensor_maps[plane.slot], at, barrier, sink.policy, 1)
+
+
+def _send(
+    places: Places, sink: Sink, tile: Tile, warpgroup: Int32, count: Int32, step: int, v: Variant
+) -> None:
+    for plane, buffer in _stored_at(places, warpgroup, count, v):
+        at = _box(tile, warpgroup, step, plane, v)
+        ptx.store_box(buffer, sink.tensor_maps[plane.slot], at, sink.policy)
     ptx.commit_stores()
 
 
 @cute.jit
-def store_tile(
-    acc: Any, places: Places, sink: Sink, tile: Tile, warpgroup: Int32, slot: Int32, v: Constexpr
+def _move(
+    places: Places,
+    sink: Sink,
+    tile: Tile,
+    warpgroup: Int32,
+    count: Int32,
+    step: Constexpr,
+    v: Constexpr,
+) -> None:
+    """One thread sends the step's strips, and fetches into the buffer that the step has read."""
+    if cute.arch.make_warp_uniform(warp_in_group()) == 0:
+        with cute.arch.elect_one():
+            if const_expr(step >= 0 and len(v.stored) > 0):
+                _send(places, sink, tile, warpgroup, count, step, v)
+            if _is_taken(tile, step + v.ahead, v) if const_expr(len(v.staged) > 0) else False:
+                _fetch(places, sink, tile, warpgroup, count, step + v.ahead, v)
+
+
+def _prefetch_vectors(sink: Sink, tile: Tile, v: Variant) -> None:
+    """Brings a tile's part of each captured row or column near, while the mainloop runs."""
+    thread = cute.arch.thread_idx()[0] & 127
+    for capture, (address, group_stride, row_stride) in zip(
+        v.graph.captures, sink.captures, strict=True
+    ):
+        if capture.by_row == capture.by_column or capture.grain != FINE:
+            continue
+        start = Int64(tile.group) * group_stride * int(v.out_grouped or capture.per_group)
+        if capture.by_row:
+            row = tile.m0 + 2 * thread
+            offset, inside = Int64(row) * row_stride, row < tile.m1
+        else:
+            column = tile.n0 + 2 * (thread & 63 if capture.halves else thread)
+            inside = column < cutlass.min(sink.n, tile.n0 + v.columns)
+            if capture.halves == "interleaved":
+                column *= 2
+            elif capture.halves:
+                column += (thread >> 6) * sink.n
+            offset = Int64(column)
+        ptx.prefetch(address + (start + offset) * ITEM_BYTES[capture.dtype], inside, "L1")
+
+
+def begin_tile(
+    places: Places, sink: Sink, tile: Tile, warpgroup: Int32, count: Int32, v: Variant
+) -> None:
+    """Asks for what the epilogue will read first."""
+    _prefetch_vectors(sink, tile, v)
+    for step in range(v.ahead if v.staged else 0):
+        _move(places, sink, tile, warpgroup, count + step, step - v.ahead, v)
+
+
+def _value_from(values: Evaluator, node: int, corner: Key, key: Key) -> Any:
+    return values.value(node, (corner[0] + key[0], corner[1] + key[1]))
+
+
+def _blocks_ending_in(corner: Key, grain: Key, v: Variant) -> list[Key]:
+    first, end = corner[1] & -grain[1], (corner[1] + v.strip) & -grain[1]
+    return keys_in((corner[0], first), (SLAB, end - first), grain)
+
+
+def _run_steps(
+    acc: Any,
+    places: Places,
+    sink: Sink,
+    tile: Tile,
+    warpgroup: Int32,
+    count: Int32,
+    steps: range,
+    v: Variant,
 ) -> Int32:
-    """Uses the warpgroup's buffers from `slot` on, and returns the next free one."""
-    apply = Evaluator(v.graph, sink.captures, sink.scalars, tile, sink.n, v.out_grouped)
-    sender = cute.arch.make_warp_uniform(_warp()) == 0
-    for slab in cutlass.range_constexpr(v.slabs):
-        for strip in cutlass.range_constexpr(v.wide.size // v.strip):
-            corner = _corner(tile, warpgroup, slab, strip, v)
-            if corner[0] < tile.m1 if const_expr(v.trim and strip) else True:
-                buffer = places.buffers + (warpgroup * v.buffers + slot) * v.buffer_bytes
-                first = slab * v.slab_registers + strip * v.strip // 2
-                _write_strip(acc, first, corner, buffer, apply, v)
-                ptx.fence_before_store()
-                # One barrier says both that this buffer is written and that the next is free.
-                ptx.wait_for_store_reads(v.buffers - 2)
-                ptx.sync_warpgroup(warpgroup)
-                if sender:
-                    with cute.arch.elect_one():
-                        _send_strip(sink, tile, corner, buffer, v)
-                slot = Int32(cutlass.select_(slot == v.buffers - 1, Int32(0), slot + 1))
-    return slot
+    values, outputs = Evaluator(acc, sink, tile, warpgroup, v), v.graph.outputs
+    blocks: dict[int, list[Key]] = {i: [] for i, out in enumerate(outputs) if not is_tiled(out)}
+    for step in steps:
+        corner = _corner(step, v)
+        if v.staged:
+            planes, barrier = _staged_at(places, warpgroup, count, v)
+            ptx.wait(barrier, count >> v.ahead.bit_length() - 1 & 1)
+            for plane, buffer in planes:
+                values.staged[plane.number, plane.half] = strips.reader(buffer, corner, plane, v)
+        stored = _stored_at(places, warpgroup, count, v)
+        for wide in range(0, v.strip, 16):
+            for plane, buffer in stored:
+                node = outputs[plane.number].nodes[plane.half or 0]
+                value = functools.partial(_value_from, values, node, corner)
+                strips.write_sixteen(buffer, wide, value, plane, v)
+        for number, keys in blocks.items():
+            for key in _blocks_ending_in(corner, v.turned(outputs[number].grain), v):
+                keys.append(key)
+                for node in outputs[number].nodes:
+                    values.value(node, key)  # while this step's captured strips are there
+        if v.stored or v.staged:
+            ptx.fence_before_store()
+            # One barrier says both that this buffer is written and that the next is free.
+            ptx.wait_for_store_reads(v.buffers - 2)
+            ptx.sync_warpgroup(warpgroup)
+            _move(places, sink, tile, warpgroup, count, step, v)
+        count = Int32(cutlass.select_(count == 2 * MAX_AHEAD * v.buffers - 1, Int32(0), count + 1))
+    for number, keys in blocks.items():
+        store_blocks(values, sink, tile, number, keys, v)
+    return count
+
+
+@cute.jit
+def store_tile(
+    acc: Any, places: Places, sink: Sink, tile: Tile, warpgroup: Int32, count: Int32, v: Constexpr
+) -> Int32:
+    """`count` is the steps that the warpgroup has taken, modulo a period of both its rings."""
+    for first in cutlass.range_constexpr(0, v.steps, v.units if v.trim else v.steps):
+        if _is_taken(tile, first, v):
+            count = _run_steps(acc, places, sink, tile, warpgroup, count, _run_from(first, v), v)
+    return count
+
+
+def _run_from(first: int, v: Variant) -> range:
+    return range(first, first + v.units if v.trim else v.steps)

@@ -41,6 +41,8 @@ def decode(bits, kind):
         return bits.astype(np.uint32).view(np.float32)
     if kind in _FLOATS:
         return torch.from_numpy(bits.astype(np.int16)).view(_FLOATS[kind]).float().numpy()
+    if kind in _FP8:
+        return torch.from_numpy(bits.astype(np.uint8)).view(_FP8[kind]).float().numpy()
     if kind == "pred":
         return bits != 0
     return bits.astype(f"{'i' if kind[0] == 's' else 'u'}{int(kind[1:]) // 8}")
@@ -60,6 +62,9 @@ def encode(value, kind):
 
 def _convert(parts, sources):
     to, source = parts[-2:]
+    if source[:-2] in _FP8:
+        pair = (sources[0] >> np.uint64(shift) for shift in (8, 0))
+        sources, source = [bits.astype(np.uint8) for bits in pair], source[:-2]
     values = [decode(bits, source) for bits in sources]
     for mode, rounding in (
         ("rmi", np.floor),

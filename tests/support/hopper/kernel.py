@@ -12,8 +12,9 @@ from gemmtune.kernels.cache import cached
 from gemmtune.kernels.contract import Resources
 from gemmtune.kernels.cute import binary, launch
 from gemmtune.kernels.cute.kernel import CuteKernel
-from gemmtune.kernels.cute.variant import variant_for
+from gemmtune.kernels.cute.variant import passes_for, variant_for
 from gemmtune.kernels.source import source_digest
+from gemmtune.kernels.tl.launch import completed
 from support.hopper.grid import Grid
 from support.hopper.memory import GlobalMemory, TensorMap
 from support.hopper.parse import parse
@@ -84,4 +85,4 @@ class ModelledCuteKernel(CuteKernel):
             ):
                 return launch.Gemm(site, config, SMALL_HOPPER)(operands, recording)
 
-        return run
+        return completed(run, site, passes_for(site, config), device)
