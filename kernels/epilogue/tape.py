@@ -355,9 +355,9 @@ def _record_power(tape: Tape, op: Any, args: Any, kwargs: dict[str, Any] | None)
     return tape.record(op, args, kwargs)
 
 
-def _first_proxy(args: Any) -> "Proxy | None":
+def first_proxy(args: Any) -> "Proxy | None":
     for arg in args:
-        found = _first_proxy(arg) if isinstance(arg, list | tuple) else arg
+        found = first_proxy(arg) if isinstance(arg, list | tuple) else arg
         if type(found) is Proxy:
             return found
     return None
@@ -378,7 +378,7 @@ class Proxy:
     ) -> Any:
         proxy = args[0] if args else None
         if type(proxy) is not Proxy:
-            proxy = _first_proxy([*args, *(kwargs or {}).values()])
+            proxy = first_proxy([*args, *(kwargs or {}).values()])
             assert proxy is not None
         if func is torch.pow:
             return _record_power(proxy.tape, func, args, kwargs)

@@ -46,7 +46,7 @@ Trace = tuple[str, list[Tensor], list[float], Any, str]
 _SEEN_CLEAN: set[Any] = set()
 
 
-class _RefuseChanges(TorchFunctionMode):
+class RefuseChanges(TorchFunctionMode):
     """Sees the ops that involve no proxy, and stops an in-place one before it happens."""
 
     def __torch_function__(
@@ -61,7 +61,7 @@ class _RefuseChanges(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-_REFUSE_CHANGES = _RefuseChanges()
+_REFUSE_CHANGES = RefuseChanges()
 
 
 def trace(
@@ -71,18 +71,19 @@ def trace(
     device: torch.device,
     compiling: bool = False,
     offs: Tensor | None = None,
+    watch: RefuseChanges | None = None,
 ) -> Trace:
     """Run `function` on a stand-in for a product of this shape, dtype and device.
 
     The captured tensors' extents are all "full": a site narrows them, from their shapes. `offs`
-    is given if it splits the rows.
+    is given if it splits the rows. `watch` sees every torch function that is called.
     """
     autocast = any_autocast() and device.type == "cuda" and torch.is_autocast_enabled("cuda")
     context = (dtype, len(shape), torch.get_default_dtype(), autocast, 0)
     tape = Tape(shape, device, context, compiling, offs)
     result, refusal = None, ""
     try:
-        result = _run(function, tape)
+        result = _run(function, tape, watch)
     except StopRecordingError:
         refusal = "it needs the whole product"
     except InputError:
@@ -160,7 +161,7 @@ def _viewed(out: Tensor, final: Any, shape: tuple[int, ...]) -> Tensor:
     return out if sizes is None else out.reshape(sizes_at(sizes, shape))
 
 
-def _run(function: Callable[..., Any], tape: Tape) -> Any:
+def _run(function: Callable[..., Any], tape: Tape, watch: RefuseChanges | None) -> Any:
     """Captured tensors are read after the function returns, so it must not change them.
 
     Watching every op is slow, so after a function's first call the version counters take over.
@@ -176,8 +177,8 @@ def _run(function: Callable[..., Any], tape: Tape) -> Any:
                 if writes or writes_first_argument(name):
                     raise InputError(CHANGES_A_TENSOR.format(name))
     code = getattr(function, "__code__", None) or type(function)
-    if code not in _SEEN_CLEAN or tape.compiling or torch.is_inference_mode_enabled():
-        push_function_mode(_REFUSE_CHANGES)
+    if watch or code not in _SEEN_CLEAN or tape.compiling or torch.is_inference_mode_enabled():
+        push_function_mode(watch or _REFUSE_CHANGES)
         try:
             result = function(Proxy(tape, 0))
         finally:

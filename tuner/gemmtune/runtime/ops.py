@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gemmtune.core import settings
 from gemmtune.core.errors import InputError, UnsupportedError
+from gemmtune.kernels.epilogue.recall import recalled_trace
 from gemmtune.kernels.epilogue.trace import packed, trace
 from gemmtune.kernels.layout import output_layout, product_dtype
 from gemmtune.runtime.backward import live_mask, padded
@@ -135,8 +136,10 @@ def _trace(
     fixed_n: bool = True,
 ) -> Any:
     # Outside Dynamo, symbolic sizes come with a subclass: a fake tensor.
-    compiling = torch.compiler.is_dynamo_compiling() or type(a) not in PLAIN_TYPES
-    traced = trace(function, shape, product_dtype(a.dtype), a.device, compiling, offs)
+    if torch.compiler.is_dynamo_compiling() or type(a) not in PLAIN_TYPES:
+        traced = trace(function, shape, product_dtype(a.dtype), a.device, True, offs)
+    else:
+        traced = recalled_trace(function, shape, product_dtype(a.dtype), a.device, offs)
     if not fixed_n and pairs_columns(traced[0]):
         traced = (*traced[:-1], "it pairs columns, which the offsets split")
     if traced[-1] and kernel is not None:

@@ -1,0 +1,141 @@
+"""Skips the recording of an epilogue when nothing that it can read has changed.
+
+Recording costs more host time than the rest of a call. A function's trace depends only on its code
+and on what it reads, provided that those are numbers, plain functions and tensors that it hands to
+ops untouched. Any other function is recorded on every call.
+"""
+
+import math
+from collections.abc import Callable
+from types import BuiltinFunctionType, CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmtune.kernels.epilogue import functions
+from gemmtune.kernels.epilogue.reads import Read, reads_of
+from gemmtune.kernels.epilogue.tape import first_proxy
+from gemmtune.kernels.epilogue.trace import MAX_TAPES, RefuseChanges, Trace, trace
+from gemmtune.torch_compat import any_autocast
+
+MAX_DEPTH = 4  # of functions that call one another
+
+_TENSORS = (Tensor, torch.nn.Parameter)
+_CONSTANTS = {bool, int, str, type(None), torch.dtype, torch.device}
+_PURE = {
+    *(functions.mx_scale, functions.nvfp4_scale, functions.pack_fp4, functions.to_blocked),
+    *(abs, min, max, len, int, float, range, tuple, functions.traced),
+    *(value for value in vars(math).values() if callable(value)),
+}
+# What a key holds of a tensor.
+_DESCRIPTIONS = {Tensor.dim, Tensor.size} | {
+    getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "device", "is_cpu")
+}
+
+# By the identity of a code object, which is kept alive: hashing one is slow.
+_reads: dict[int, tuple[CodeType, tuple[Read, ...] | None]] = {}
+# The graph, where each captured tensor is among those read, the numbers and the packing.
+_traces: dict[tuple[Any, ...], tuple[str, list[int], list[float], Any]] = {}
+
+
+class _Watch(RefuseChanges):
+    """Notes the torch functions applied to the product, and any work on tensors without it."""
+
+    def __init__(self) -> None:
+        self.applied: set[Any] = set()
+        self.meddled = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if first_proxy([*args, *(kwargs or {}).values()]) is not None:
+            self.applied.add(func)
+        elif func not in _DESCRIPTIONS:
+            self.meddled = True
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _describe(function: Any, key: list[Any], tensors: list[Tensor], depth: int) -> bool:
+    """Adds what the function reads to the lists. False if a key cannot stand for that."""
+    code = function.__code__
+    if id(code) not in _reads:
+        if len(_reads) >= MAX_TAPES:
+            return False
+        _reads[id(code)] = code, reads_of(code)
+    reads = _reads[id(code)][1]
+    if reads is None or function.__kwdefaults__ or depth > MAX_DEPTH:
+        return False
+    key.append(id(code))
+    values = list(function.__defaults__ or ())
+    for read in reads:
+        values.append(read(function))
+    for value in values:
+        kind = type(value)
+        if kind in _TENSORS:
+            for place, known in enumerate(tensors):
+                if known is value:
+                    key.append((Tensor, place))
+                    break
+            else:
+                tensors.append(value)
+                key.append((value.shape, value.dtype, value.device))
+        elif kind is float:
+            key.append(value.hex())  # which tells 0.0 from -0.0
+        elif kind in _CONSTANTS:
+            key.append((kind, value))
+        elif kind is FunctionType and not value.__module__.startswith(("torch.", "gemmtune.k")):
+            if not _describe(value, key, tensors, depth + 1):
+                return False
+        elif kind is FunctionType or kind is BuiltinFunctionType or kind is type:
+            key.append(value)
+        else:
+            return False
+    return True
+
+
+def _key_of(function: Any, tensors: list[Tensor], *call: Any) -> tuple[Any, ...] | None:
+    if type(function) is not FunctionType:
+        return None
+    autocast = any_autocast() and torch.is_autocast_enabled("cuda")
+    key = [call, autocast, torch.is_grad_enabled(), torch.get_default_dtype()]
+    try:
+        return tuple(key) if _describe(function, key, tensors, 0) else None
+    except Exception:  # in a branch that is not taken, a name need not exist
+        return None
+
+
+def recalled_trace(
+    function: Callable[..., Any],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    offs: Tensor | None,
+) -> Trace:
+    """`trace`, for an eager call on plain tensors."""
+    tensors: list[Tensor] = []
+    key = _key_of(function, tensors, shape, dtype, device, offs is None)
+    if key is None:
+        return trace(function, shape, dtype, device, offs=offs)
+    known = _traces.get(key)
+    if known is not None:
+        text, places, scalars, packing = known
+        return text, [*map(tensors.__getitem__, places)], scalars, packing, ""
+
+    watch = _Watch()
+    found = text, captures, scalars, packing, refusal = trace(
+        function, shape, dtype, device, offs=offs, watch=watch
+    )
+    places_by_id = {id(tensor): place for place, tensor in enumerate(tensors)}
+    if len(_traces) >= MAX_TAPES:
+        _traces.clear()
+    if (
+        not (refusal or watch.meddled)
+        and all(id(capture) in places_by_id for capture in captures)
+        and all(part in _PURE or part in watch.applied for part in key if callable(part))
+        and key == _key_of(function, [], shape, dtype, device, offs is None)
+    ):
+        _traces[key] = text, [places_by_id[id(capture)] for capture in captures], scalars, packing
+    else:
+        _reads[id(function.__code__)] = function.__code__, None
+    return found

@@ -1,0 +1,103 @@
+"""A recalled trace is always the one that recording would give."""
+
+import math
+import random
+import types
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gemmtune
+from gemmtune.core.errors import InputError
+from gemmtune.kernels.epilogue import recall
+from gemmtune.kernels.epilogue.trace import trace
+
+CALL = (4, 8), torch.float32, torch.device("cpu")
+SCALE = 2.0
+state = types.SimpleNamespace(bias=None, other=None, alpha=None, act=None, flag=None, items=None)
+
+
+def helper(x):
+    return x * state.alpha
+
+
+def aliased(x):
+    tensor = state.bias
+    return x * tensor.gain
+
+
+def quantised(x):
+    blocks = x.float().view(x.shape[0], -1, 4)
+    return gemmtune.mx_scale(blocks.abs().amax(-1)), x
+
+
+RECALLED = {
+    "attributes": lambda x: F.silu(x + state.bias) * state.alpha,
+    "aliases": lambda x: state.bias * x - state.other,
+    "a global": lambda x: x * SCALE / math.sqrt(x.shape[-1]),
+    "an activation by name": lambda x: state.act(x),
+    "a branch": lambda x: x.relu() if state.flag else x + state.bias,
+    "a helper": lambda x: helper(x) + 1,
+    "an exponent": lambda x: x**state.alpha,
+    "views": quantised,
+}
+RECORDED = {
+    "work on a tensor": lambda x: x + state.bias * 2,
+    "a tensor's value": lambda x: x * float(state.bias[0]),
+    "a list": lambda x: x * state.items[0],
+    "an attribute of a local": aliased,
+    "chance": lambda x: x * random.random(),
+    "a random tensor": lambda x: x * torch.rand(8),
+    "torch's state": lambda x: x * torch.get_num_threads() * torch.initial_seed(),
+    "a nested function": lambda x: (lambda: x * state.alpha)(),
+}
+
+
+def change_everything(generator):
+    global SCALE
+    SCALE = generator.choice([2.0, 3.0])
+    state.bias = torch.randn(8).to(generator.choice([torch.float32, torch.bfloat16]))
+    state.bias.gain = generator.random()
+    state.other = generator.choice([state.bias, torch.randn(8)])
+    state.alpha = generator.choice([2, 2.0, 0.0, -0.0, 0.5])
+    state.act = generator.choice([F.gelu, torch.tanh])
+    state.flag = generator.random() < 0.5
+    state.items = [generator.random()]
+
+
+@pytest.mark.parametrize("name", RECALLED | RECORDED)
+def test_it_follows_whatever_the_function_reads(name):
+    function, generator, calls = (RECALLED | RECORDED)[name], random.Random(0), 300
+
+    def seeded(tracer, seed):
+        random.seed(seed)
+        torch.manual_seed(seed)
+        text, captures, scalars, packing, refusal = tracer(function, *CALL, offs=None)
+        return text, [c.tolist() for c in captures], repr(scalars), packing, refusal
+
+    with mock.patch.object(recall, "trace", wraps=trace) as recorded:
+        for seed in range(calls):
+            change_everything(generator)
+            assert seeded(recall.recalled_trace, seed) == seeded(trace, seed)
+    if name in RECORDED:
+        assert recorded.call_count == calls
+    else:
+        assert recorded.call_count <= 15
+
+
+def test_closures_of_one_code_keep_their_own_tensors_and_numbers():
+    a, b = torch.randn(4, 3), torch.randn(3, 8)
+    for alpha in (1.0, 2.0, 1.0):
+        bias, gain = torch.randn(8), torch.randn(4, 1)
+        got = gemmtune.mm(a, b, (lambda t, k, g: lambda x, g=g: (x + t) * k * g)(bias, alpha, gain))
+        torch.testing.assert_close(got, (a @ b + bias) * alpha * gain)
+
+
+def test_a_change_to_a_captured_tensor_is_still_refused():
+    bias = torch.zeros(8)
+    for _ in range(3):
+        with pytest.raises(InputError, match="add_"):
+            recall.recalled_trace(lambda x: x + bias.add_(1), *CALL, None)
+    assert not bias.any()
