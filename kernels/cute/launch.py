@@ -1,7 +1,6 @@
 """Turns operands into a `device.host.Call`. This is the call path."""
 
-import functools
-import math
+from collections.abc import Sequence
 from ctypes import c_void_p
 from typing import Any
 
@@ -11,11 +10,27 @@ from torch import Tensor
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
-from gemmtune.kernels.contract import Allocate, Operands
-from gemmtune.kernels.cute.binary import host_function
+from gemmtune.kernels.contract import Allocate, Launch, Operands
+from gemmtune.kernels.cute.binary import SIZE_ARGUMENTS, host_function
 from gemmtune.kernels.cute.variant import Operand, variant_for
-from gemmtune.kernels.layout import DTYPES, capture_strides, layout_of
+from gemmtune.kernels.layout import capture_strides
+from gemmtune.kernels.recipes import (
+    FIRST_CAPTURE,
+    OFFS,
+    A,
+    B,
+    Blank,
+    Fresh,
+    RecipeLaunch,
+    fresh_outputs,
+)
 from gemmtune.torch_compat import current_raw_stream
+
+_COUNTER = Fresh((1,), (1,), torch.int32)
+
+
+def _address(tensor: int) -> Blank:
+    return Blank(tensor, Tensor.data_ptr)
 
 
 def _strides(tensor: Tensor, line_axis: int, operand: Operand) -> tuple[int, int]:
@@ -24,64 +39,57 @@ def _strides(tensor: Tensor, line_axis: int, operand: Operand) -> tuple[int, int
     return tensor.stride(0) if operand.grouped and tensor.size(0) > 1 else line, line
 
 
-class Gemm:
-    """The `Launch` of one config at one site."""
+def launch_for(site: Site, config: Config, device: Device) -> Launch:
+    gemm = Gemm(site, config, device)
+
+    def without_counter(operands: Operands, allocate: Allocate) -> list[Tensor]:
+        return gemm(operands, allocate)[:-1]
+
+    return without_counter if config["dynamic"] else gemm
+
+
+class Gemm(RecipeLaunch):
+    """The GEMM of one config at one site, with as much of the epilogue as its tile holds."""
 
     def __init__(self, site: Site, config: Config, device: Device) -> None:
+        super().__init__()
         v = self._variant = variant_for(site, config)
         self._function = host_function(v)
-        self._form, self._groups = site.form, site.groups
-        self._outputs = functools.lru_cache(maxsize=64)(self._plan_outputs)
+        self._site, self._form, self._groups = site, site.form, site.groups
         self._dynamic = bool(config["dynamic"])
         self._options = int(config["band"]), int(config["mix"]), int(config["streaming"])
         self._clusters = device.sms // v.cluster
         self._device_index = torch.cuda.current_device()
 
-    def __call__(self, operands: Operands, allocate: Allocate) -> list[Tensor]:
-        v, (a, b, offs, captures, scalars) = self._variant, operands
-        m, k = a.shape[-2:]
-        n, device = b.size(-1), a.device
-        plans, blocks = self._outputs(m, n)
-        outs, tensors = [], []
-        for shape, strides, dtype, padded, steps in plans:
-            out = allocate(shape, strides, dtype=dtype, device=device)
-            if padded:
-                out.view(torch.uint8).zero_()
-            outs.append(out)
-            tensors += out.data_ptr(), *steps
-        for capture in captures:
-            tensors += capture.data_ptr(), *capture_strides(capture)[:2]
-        counter = allocate((1,), (1,), dtype=torch.int32, device=device) if self._dynamic else None
-        call = (
-            a.data_ptr(),
+    def recipe(self, operands: Operands) -> tuple[list[Fresh], list[Any], int]:
+        v, (a, b, offs, captures) = self._variant, operands[:4]
+        (m, k), n = a.shape[-2:], b.size(-1)
+        outputs, first = fresh_outputs(self._site, v.graph, m, n), FIRST_CAPTURE + len(captures)
+        tensors: list[Any] = []
+        for number, output in enumerate(outputs, first):
+            tensors += _address(number), *output.steps
+        for number, capture in enumerate(captures, FIRST_CAPTURE):
+            tensors += _address(number), *capture_strides(capture)[:2]
+        blocks = min(self._most_tiles(m, n), self._clusters) * v.cluster
+        arguments = [
+            _address(A),
             *_strides(a, -2 if v.a_k_major else -1, v.a),
-            b.data_ptr(),
+            _address(B),
             *_strides(b, -1 if v.b_k_major else -2, v.b),
             *tensors[:3],
-            self._groups,
-            m,
-            v.graph.width(n),
-            k,
-            0 if offs is None else offs.data_ptr(),
-            0 if counter is None else counter.data_ptr(),
+            *(self._groups, m, v.graph.width(n), k),
+            0 if offs is None else _address(OFFS),
+            _address(first + len(outputs)) if self._dynamic else 0,
             blocks,
             *self._options,
-            tensors[3:] or None,
-            [float(scalar) for scalar in scalars] or None,
-        )
-        self._function(call, c_void_p(current_raw_stream(self._device_index)))
-        return outs
+            *tensors[3:],
+        ]
+        return outputs + [_COUNTER] * self._dynamic, arguments, blocks
 
-    def _plan_outputs(self, m: int, n: int) -> tuple[list[tuple[Any, ...]], int]:
-        """How to make each output, and the blocks to launch."""
-        v, plans = self._variant, []
-        for output in v.graph.outputs:
-            shape, strides = layout_of(v.graph, output, self._form, self._groups, m, n)
-            # The padding of blocked scales must be zero, and no tile need cover it.
-            padded = output.blocked and shape[-1] != math.prod(v.graph.shape_of(output, m, n))
-            steps = strides[0] if v.out_grouped else 0, 0 if output.blocked else strides[-2]
-            plans.append((shape, strides, DTYPES[output.dtype], padded, steps))
-        return plans, min(self._most_tiles(m, n), self._clusters) * v.cluster
+    def run(self, blocks: int, arguments: list[Any], scalars: Sequence[float]) -> None:
+        others = arguments[SIZE_ARGUMENTS:] or None
+        arguments[SIZE_ARGUMENTS:] = others, [*map(float, scalars)] if scalars else None
+        self._function(tuple(arguments), c_void_p(current_raw_stream(self._device_index)))
 
     def _most_tiles(self, m: int, n: int) -> int:
         v = self._variant

@@ -68,6 +68,10 @@ def _config(site: Site, tile: _Tile, swap_ab: bool, cluster: tuple[int, int] = (
         "cluster_n": cluster[1],
         "trim": TRIM if swap_ab and site.form == "ragged_m" else 0,
         "strip": _strip(site, wide, swap_ab),
+        "band": 8,
+        "mix": 1,
+        "dynamic": False,
+        "streaming": 0,
     }
 
 

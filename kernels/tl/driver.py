@@ -9,7 +9,7 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
 from typing import Any
 
@@ -29,10 +29,21 @@ _FORMATS = {"i32": "i", "i64": "q", "fp32": "f"}
 _MAP_BYTES = 128
 
 
+class _LaunchConfig(ctypes.Structure):
+    """CUlaunchConfig. One pointer to it is quicker for ctypes to pass than eight numbers."""
+
+    _fields_ = (
+        *((name, c_uint) for name in ("blocks", "blocks_y", "blocks_z")),
+        *((name, c_uint) for name in ("threads", "threads_y", "threads_z", "shared_bytes")),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint),
+    )
+
+
 @functools.cache
 def _driver() -> ctypes.CDLL:
     cuda = ctypes.CDLL("libcuda.so.1")
-    cuda.cuLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
     cuda.cuGetErrorString.argtypes = [c_int, POINTER(c_char_p)]
     return cuda
 
@@ -128,7 +139,7 @@ class CudaProgram:
     def __init__(self, entry: Entry, binary: Binary) -> None:
         self._device_index = torch.cuda.current_device()
         self._function, self.blocks_per_sm = _load(binary, self._device_index)
-        self._shape = (1, 1, binary.threads, 1, 1, binary.shared_bytes)
+        self._config = _LaunchConfig(1, 1, 1, binary.threads, 1, 1, binary.shared_bytes)
         self._encoders = [
             _TensorMapEncoder(layout, self._device_index).encode for layout in binary.tensor_maps
         ]
@@ -140,24 +151,26 @@ class CudaProgram:
             packed += code or ""
             end = start + struct.calcsize(packed)
             addresses.append(end - struct.calcsize(code) if code else zero)
-        self._parameters = (c_void_p * len(addresses))(*addresses)
-        self._launch = _driver().cuLaunchKernel
+        parameters = (c_void_p * len(addresses))(*addresses)
+        self._call = byref(self._config), self._function, parameters, None
+        self._launch = _driver().cuLaunchKernelEx
         self._lock = threading.Lock()
 
-    def descriptor(
-        self, slot: int, tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]
-    ) -> bytes:
-        return self._encoders[slot](tensor.data_ptr(), shape, strides)
+    def describer(
+        self, slot: int, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> Callable[[Tensor], bytes]:
+        encode = self._encoders[slot]
+        return lambda tensor: encode(tensor.data_ptr(), shape, strides)
 
     def launch(self, blocks: int, arguments: Sequence[Any]) -> None:
-        stream = current_raw_stream(self._device_index)
-        call = (self._function, blocks, *self._shape, stream, self._parameters, None)
+        config = self._config
         with self._lock:
+            config.blocks, config.stream = blocks, current_raw_stream(self._device_index)
             self._format.pack_into(self._buffer, self._offset, *arguments)
-            status = self._launch(*call)
+            status = self._launch(*self._call)
             if status == _INVALID_CONTEXT:
                 _bind_context(self._device_index)
-                status = self._launch(*call)
+                status = self._launch(*self._call)
         if status:
             _check(status, "launching a kernel")
 

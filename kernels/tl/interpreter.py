@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,12 +56,13 @@ class InterpretedProgram:
         tensor = tensor.detach()
         return as_bytes(tensor) if tensor.is_floating_point() else tensor
 
-    def descriptor(
-        self, slot: int, tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]
-    ) -> Any:
+    def describer(
+        self, slot: int, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> Callable[[Tensor], Any]:
         from triton.tools.tensor_descriptor import TensorDescriptor
 
-        return TensorDescriptor(self.pointer(tensor), [*shape], [*strides], [*self._blocks[slot]])
+        block = self._blocks[slot]
+        return lambda tensor: TensorDescriptor(self.pointer(tensor), [*shape], [*strides], [*block])
 
     def launch(self, blocks: int, arguments: Sequence[Any]) -> None:
         entry = self._entry

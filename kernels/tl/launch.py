@@ -5,28 +5,34 @@ This is the call path, so whatever depends only on the site and the config is wo
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gemmtune.core.epilogue import REDUCTIONS, Epilogue
+from gemmtune.core.epilogue import REDUCTIONS
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.epilogue.evaluate import combined, in_blocks
-from gemmtune.kernels.epilogue.formats import as_bytes
 from gemmtune.kernels.epilogue.passes import Passes, Sweep
 from gemmtune.kernels.layout import (
-    BLOCK_COLUMNS,
-    BLOCK_ROWS,
     DTYPE_NAMES,
-    DTYPES,
     capture_strides,
-    layout_of,
     output_layout,
+)
+from gemmtune.kernels.recipes import (
+    FIRST_CAPTURE,
+    OFFS,
+    A,
+    B,
+    Blank,
+    Fresh,
+    RecipeLaunch,
+    allocated,
+    fresh_outputs,
 )
 from gemmtune.kernels.tl.program import Program, load_program
 from gemmtune.kernels.tl.route import finish_passes, fused_site, gemm_passes
@@ -45,80 +51,35 @@ _RAGGED_SHAPE = (0x7FFF0000, 0x7FFF0000, 1 << 30)
 _WRAP = 1 << 34
 
 
-def _describe(
+def _described(
     program: Program,
     slot: int,
-    tensor: Tensor,
     shape: tuple[int, int, int],
     strides: tuple[int, int],
     ragged: bool,
-) -> Any:
-    """The descriptor of a tensor whose (groups, outer, inner) sizes and two strides are given."""
+) -> Callable[[Tensor], Any]:
+    """Describes tensors that have these (groups, outer, inner) sizes and these two strides."""
     group_stride, outer_stride = strides
     if shape[1] == 1:
         outer_stride = 16  # never followed, and torch leaves it arbitrary
     if ragged:
         all_strides = (_WRAP - outer_stride, outer_stride, outer_stride, 1)
-        return program.descriptor(slot, tensor, (*_RAGGED_SHAPE, shape[2]), all_strides)
+        return program.describer(slot, (*_RAGGED_SHAPE, shape[2]), all_strides)
     group_stride = group_stride if shape[0] > 1 else outer_stride
-    return program.descriptor(slot, tensor, shape, (group_stride, outer_stride, 1))
+    return program.describer(slot, shape, (group_stride, outer_stride, 1))
 
 
-def _describe_halves(
-    program: Program, b: Tensor, shape: tuple[int, int, int], strides: tuple[int, int]
-) -> Any:
+def _described_in_halves(
+    program: Program, shape: tuple[int, int, int], strides: tuple[int, int]
+) -> Callable[[Tensor], Any]:
     """K-major weights as [G, 2, N / 2, K], so that one box holds a strip of each half."""
     (groups, n, k), (group_stride, row_stride) = shape, strides
     all_strides = (group_stride if groups > 1 else row_stride, n // 2 * row_stride, row_stride, 1)
-    return program.descriptor(1, b, (groups, 2, n // 2, k), all_strides)
+    return program.describer(1, (groups, 2, n // 2, k), all_strides)
 
 
-def _epilogue_arguments(program: Program, operands: Operands) -> list[Any]:
-    arguments: list[Any] = []
-    for capture in operands.captures:
-        arguments += (program.pointer(capture), *capture_strides(capture))
-    arguments += operands.scalars
-    return arguments
-
-
-class _Outputs:
-    """Allocates a graph's outputs. `fills` has a first value for those that need one."""
-
-    def __init__(self, site: Site, graph: Epilogue, fills: dict[int, float] | None = None) -> None:
-        self._site, self._graph, self._fills = site, graph, fills or {}
-        self._form, self._groups = site.form, site.groups
-        self._plain = [DTYPES[output.dtype] for output in graph.outputs] if graph.plain else None
-        self._layouts = functools.lru_cache(maxsize=1024)(self._work_out)
-
-    def _work_out(self, m: int, n: int) -> list[tuple[Any, ...]]:
-        site, graph, layouts = self._site, self._graph, []
-        for number, output in enumerate(graph.outputs):
-            shape, strides = layout_of(graph, output, site.form, site.groups, m, n)
-            rows, columns = graph.shape_of(output, m, n)
-            fill = self._fills.get(number)
-            if output.blocked and (rows % BLOCK_ROWS or columns % BLOCK_COLUMNS):
-                fill = 0
-            steps = (shape[-1], 0) if output.blocked else (rows * strides[-2], strides[-2])
-            layouts.append((shape, strides, DTYPES[output.dtype], fill, *steps))
-        return layouts
-
-    def __call__(
-        self, m: int, n: int, device: torch.device, allocate: Allocate
-    ) -> list[tuple[Tensor, int, int]]:
-        """Each output, with its group stride and its row stride."""
-        outs = []
-        if self._plain is not None:  # as quick as the cache, and at any row count
-            for dtype in self._plain:
-                shape, strides = output_layout(self._form, self._groups, m, n, dtype.itemsize)
-                out = allocate(shape, strides, dtype=dtype, device=device)
-                outs.append((out, m * strides[-2], strides[-2]))
-            return outs
-        for shape, strides, dtype, fill, group_stride, row_stride in self._layouts(m, n):
-            out = allocate(shape, strides, dtype=dtype, device=device)
-            if fill is not None:
-                as_bytes(out).fill_(fill)
-            outs.append((out, group_stride, row_stride))
-        return outs
+def _from_column(describe: Callable[[Tensor], Any], column: int) -> Callable[[Tensor], Any]:
+    return (lambda tensor: describe(tensor[..., column:])) if column else describe
 
 
 def sweep_entries(site: Site, sweeps: Sequence[Sweep], device: Device, dtype: str) -> list[Entry]:
@@ -136,7 +97,9 @@ class _SweepLaunch:
         self._variant, self._groups = entry.variant, site.groups
         self._stacked = site.groups if entry.variant.out_grouped else 1
         self._program = load_program(entry, device)
-        self._outputs = _Outputs(site, entry.graph)
+        self._outputs = functools.lru_cache(256)(
+            functools.partial(fresh_outputs, site, entry.graph)
+        )
 
     def __call__(
         self, source: Tensor, splits: int, m: int, n: int, operands: Operands, allocate: Allocate
@@ -146,12 +109,15 @@ class _SweepLaunch:
         arguments = [program.pointer(source), m * row_stride, row_stride]
         arguments += (program.pointer(source if offs is None else offs), splits)
         arguments += (self._groups, m, n, 1)
-        outs = self._outputs(m, n, source.device, allocate)
-        for out, group_stride, out_row_stride in outs:
-            arguments += (program.pointer(out), group_stride, out_row_stride)
-        arguments += _epilogue_arguments(program, operands)
+        fresh = self._outputs(m, n)
+        outs = allocated(fresh, source.device, allocate)
+        for out, layout in zip(outs, fresh, strict=True):
+            arguments += (program.pointer(out), *layout.steps)
+        for capture in operands.captures:
+            arguments += (program.pointer(capture), *capture_strides(capture))
+        arguments += operands.scalars
         program.launch(self._stacked * -(-m // v.block_m) * -(-n // v.block_n), arguments)
-        return [out[0] for out in outs]
+        return outs
 
 
 class Completion:
@@ -226,13 +192,13 @@ def later_entries_for(site: Site, config: Config, device: Device) -> list[Entry]
 
 def launch_for(site: Site, config: Config, device: Device, tma: bool) -> Launch:
     gemm, passes = Gemm(site, config, device, tma), gemm_passes(site)
-    if config["split_k"] != 1 or (passes and passes.single):
-        return gemm
-    if passes is None:
+    splits = int(config["split_k"])
+    if passes is None or splits > 1:
         finish = Finish(site, device, "float32")
 
         def through_memory(operands: Operands, allocate: Allocate) -> list[Tensor]:
-            return finish(gemm(Operands(*operands[:3]), allocate)[0], 1, operands, allocate)
+            sums = gemm(operands._replace(captures=(), scalars=()), allocate)[0]
+            return finish(sums, splits, operands, allocate)
 
         return through_memory
     return completed(gemm, site, passes, device)
@@ -258,80 +224,83 @@ def tail_fills(site: Site, sweep: Sweep) -> dict[int, float]:
     return {fold.output: REDUCTIONS[fold.op][1] for fold in down}
 
 
-class Gemm:
+class Gemm(RecipeLaunch):
     """The GEMM of one config at one site, with as much of the epilogue as its tile holds."""
 
     def __init__(self, site: Site, config: Config, device: Device, tma: bool) -> None:
+        super().__init__()
         entry = gemm_entry_for(site, config, device, tma)
         v = self._variant = entry.variant
-        self._form, self._groups = site.form, site.groups
+        self._site, self._graph, self._form, self._groups = (
+            site,
+            entry.graph,
+            site.form,
+            site.groups,
+        )
         self._program = load_program(entry, device)
         self._band, self._splits = int(config["band"]), int(config["split_k"])
-        passes = gemm_passes(site)
-        fills = tail_fills(site, passes.sweeps[0]) if passes else None
-        self._outputs = _Outputs(site, entry.graph, fills)
-        self._boxes = [
-            (2 if output.halves == "concatenated" else 1) * (v.tma_store and stores_by_tma(output))
-            for output in entry.graph.outputs
-        ]
-        self._paired_box = v.gate == "concatenated" and not v.two_dots
-        self._finish = Finish(site, device, "float32") if v.partials else None
         resident = device.sms * self._program.blocks_per_sm
         self._most_blocks = resident if config["persistent"] else (1 << 31) - 1
-        self._a_groups = site.groups if v.a_grouped else 1
-        self._b_groups = site.groups if v.b_grouped else 1
         self._out_groups = site.groups if v.out_grouped else 1
 
-    def __call__(self, operands: Operands, allocate: Allocate) -> list[Tensor]:
-        program, v, form = self._program, self._variant, self._form
-        a, b, offs = operands[:3]
-        m, k = a.shape[-2:]
-        n = b.shape[-1]
-        a_strides, b_strides = a.stride(), b.stride()
-        a_strides = a_strides[0], a_strides[-2 if v.a_k_major else -1]
-        b_strides = b_strides[0], b_strides[-1 if v.b_k_major else -2]
-        if v.tma_load:
-            shape = (self._a_groups, m, k) if v.a_k_major else (self._a_groups, k, m)
-            source_a = _describe(program, 0, a, shape, a_strides, form in _RAGGED_A)
-            shape = (self._b_groups, n, k) if v.b_k_major else (self._b_groups, k, n)
-            if self._paired_box:
-                source_b = _describe_halves(program, b, shape, b_strides)
-            else:
-                source_b = _describe(program, 1, b, shape, b_strides, form in _RAGGED_B)
-        else:
-            source_a, source_b = program.pointer(a), program.pointer(b)
-        arguments = [source_a, *a_strides, source_b, *b_strides]
-        arguments += (program.pointer(a if offs is None else offs), self._band, self._splits)
+    def recipe(self, operands: Operands) -> tuple[list[Fresh], list[Any], int]:
+        pointer, (a, b, offs, captures) = self._program.pointer, operands[:4]
+        (m, k), n = a.shape[-2:], b.shape[-1]
+        arguments = self._operands(a, b)
+        arguments += (Blank(A if offs is None else OFFS, pointer), self._band, self._splits)
         arguments += (self._groups, m, n, k)
-        blocks = min(self._most_tiles(m, n) * self._splits, self._most_blocks)
+        fresh = self._fresh(m, n)
+        arguments += self._sinks(fresh, m, FIRST_CAPTURE + len(captures))
+        for number, capture in enumerate(captures, FIRST_CAPTURE):
+            arguments += (Blank(number, pointer), *capture_strides(capture))
+        return fresh, arguments, min(self._most_tiles(m, n) * self._splits, self._most_blocks)
 
-        if self._finish is not None:
-            row = output_layout(form, 1, m, n, 4)[1][-2]
+    def run(self, blocks: int, arguments: list[Any], scalars: Sequence[float]) -> None:
+        arguments += scalars
+        self._program.launch(blocks, arguments)
+
+    def _operands(self, a: Tensor, b: Tensor) -> list[Any]:
+        program, v, form = self._program, self._variant, self._form
+        (m, k), n = a.shape[-2:], b.shape[-1]
+        a_strides = a.stride(0), a.stride(-2 if v.a_k_major else -1)
+        b_strides = b.stride(0), b.stride(-1 if v.b_k_major else -2)
+        make_a: Callable[[Tensor], Any] = program.pointer
+        make_b = make_a
+        if v.tma_load:
+            groups = self._groups if v.a_grouped else 1
+            shape = (groups, m, k) if v.a_k_major else (groups, k, m)
+            make_a = _described(program, 0, shape, a_strides, form in _RAGGED_A)
+            groups = self._groups if v.b_grouped else 1
+            shape = (groups, n, k) if v.b_k_major else (groups, k, n)
+            if v.gate == "concatenated" and not v.two_dots:
+                make_b = _described_in_halves(program, shape, b_strides)
+            else:
+                make_b = _described(program, 1, shape, b_strides, form in _RAGGED_B)
+        return [Blank(A, make_a), *a_strides, Blank(B, make_b), *b_strides]
+
+    def _fresh(self, m: int, n: int) -> list[Fresh]:
+        if self._variant.partials:
+            row = output_layout(self._form, 1, m, n, 4)[1][-2]
             slabs = (self._out_groups * self._splits, m, n)
-            sums = allocate(slabs, (m * row, row, 1), dtype=torch.float32, device=a.device)
-            program.launch(blocks, [*arguments, program.pointer(sums), m * row, row])
-            return self._finish(sums, self._splits, operands, allocate)
+            return [Fresh(slabs, (m * row, row, 1), torch.float32, None, (m * row, row))]
+        fresh, passes = fresh_outputs(self._site, self._graph, m, n), gemm_passes(self._site)
+        for number, fill in tail_fills(self._site, passes.sweeps[0]).items() if passes else ():
+            fresh[number] = fresh[number]._replace(fill=fill)
+        return fresh
 
-        outs: list[Tensor] = []
-        slot = 2
-        for out, group_stride, row_stride in self._outputs(m, n, a.device, allocate):
-            boxes = self._boxes[len(outs)]
-            outs.append(out)
-            if not boxes:
-                arguments += (program.pointer(out), group_stride, row_stride)
+    def _sinks(self, fresh: Sequence[Fresh], m: int, first: int) -> list[Any]:
+        program, arguments, slot = self._program, [], 2
+        for number, (output, out) in enumerate(zip(self._graph.outputs, fresh, strict=True), first):
+            if not (self._variant.tma_store and stores_by_tma(output)):
+                arguments += [Blank(number, program.pointer), *out.steps]
                 continue
-            shape, strides = (
-                (self._out_groups, m, out.size(-1) // boxes),
-                (group_stride, row_stride),
-            )
-            for part in (out,) if boxes == 1 else (out, out[..., shape[2] :]):
-                sink = _describe(program, slot, part, shape, strides, form == "ragged_m")
-                arguments += (sink, group_stride, row_stride)
+            width = out.shape[-1] // (2 if output.halves == "concatenated" else 1)
+            for column in range(0, out.shape[-1], width):
+                shape = self._out_groups, m, width
+                describe = _described(program, slot, shape, out.steps, self._form == "ragged_m")
+                arguments += [Blank(number, _from_column(describe, column)), *out.steps]
                 slot += 1
-        if operands.captures or operands.scalars:
-            arguments += _epilogue_arguments(program, operands)
-        program.launch(blocks, arguments)
-        return outs
+        return arguments
 
     def _most_tiles(self, m: int, n: int) -> int:
         """Any grid gives the right result. This one has a block for each tile, at any load."""

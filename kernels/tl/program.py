@@ -1,6 +1,6 @@
 """A kernel that is ready to launch, on the GPU or in Triton's interpreter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -20,10 +20,10 @@ class Program(Protocol):
     def pointer(self, tensor: Tensor) -> Any:
         """The argument for a pointer."""
 
-    def descriptor(
-        self, slot: int, tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]
-    ) -> Any:
-        """The argument for the entry's `slot`-th TMA descriptor. The last stride is 1."""
+    def describer(
+        self, slot: int, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> Callable[[Tensor], Any]:
+        """Makes the argument for the entry's `slot`-th TMA descriptor. The last stride is 1."""
 
     def launch(self, blocks: int, arguments: Sequence[Any]) -> None:
         """Run on the current stream."""
