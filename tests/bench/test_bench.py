@@ -91,6 +91,8 @@ def test_the_summary_takes_the_best_peer_case_by_case():
     [
         (["--peers", "cudnn"], "no peer 'cudnn'"),
         (["--budget", "-1"], "--budget"),
+        (["--kernel", "cudnn"], "no family 'cudnn'"),
+        (["--kernel", "triton", "--budget", "0"], "tunes afresh"),
         pytest.param([], "needs a CUDA GPU", marks=pytest.mark.skipif(ON_GPU, reason="has a GPU")),
     ],
 )

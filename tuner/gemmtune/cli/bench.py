@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,11 +25,13 @@ from gemmtune.core.errors import InputError
 
 if TYPE_CHECKING:
     from gemmtune.bench.case import Case, Measurement
+    from gemmtune.kernels.contract import Kernel
 
 SECONDS_A_CASE = 10.0
 
 
 def bench(
+    context: typer.Context,
     suite: Annotated[str | None, typer.Argument(help="A suite. Default: all of them.")] = None,
     cases: Annotated[
         str | None,
@@ -45,6 +48,13 @@ def bench(
             help="For tuning the cases that have no winner; 0 for none. Default: 10 for each.",
         ),
     ] = None,
+    kernel: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FAMILY",
+            help="Tune only this family, in a database that is then deleted: triton or cute.",
+        ),
+    ] = None,
     db: DbOption = None,
     json_output: JsonOption = False,
 ) -> None:
@@ -58,15 +68,19 @@ def bench(
     chosen, rivals = select_cases(suite, cases), _peers(peers)
     if budget is not None and not 0 <= budget < float("inf"):
         raise InputError(f"--budget is {budget}: give 0 or more seconds")
+    kernels = _kernels(kernel, db, budget)
     if not torch.cuda.is_available():
         raise InputError("bench needs a CUDA GPU, and torch sees none: try `gemmtune demo`")
     # The ops must read the winners from the database that is tuned here.
+    if kernels:
+        folder = context.with_resource(tempfile.TemporaryDirectory(prefix="gemmtune-bench-"))
+        db = f"sqlite:///{folder}/bench.db"
     os.environ["GEMMTUNE_DB"] = db or settings.database_url()
-    for name in ("GEMMTUNE_URL", "GEMMTUNE_DISABLE"):
+    for name in ("GEMMTUNE_URL", "GEMMTUNE_SNAPSHOT", "GEMMTUNE_DISABLE"):
         os.environ.pop(name, None)
 
     if budget != 0:
-        _tune(chosen, budget)
+        _tune(chosen, budget, kernels)
     device, measurements = torch.device("cuda", 0), []
     with contextlib.redirect_stdout(sys.stderr):  # peers print as they tune
         rates = measure_rates(device)
@@ -95,11 +109,24 @@ def _peers(text: str | None) -> Sequence[str]:
     return names
 
 
-def _tune(cases: Sequence[Case], budget_s: float | None) -> None:
+def _kernels(family: str | None, db: str | None, budget: float | None) -> list[Kernel] | None:
+    from gemmtune.kernels.registry import all_kernels
+
+    if family is None:
+        return None
+    if db is not None or budget == 0:
+        raise InputError("--kernel tunes afresh, so it takes neither --db nor --budget 0")
+    if kernels := [kernel for kernel in all_kernels() if kernel.family == family.lower()]:
+        return kernels
+    families = sorted({kernel.family for kernel in all_kernels()})
+    raise InputError(f"there is no family {family!r} here: use {', '.join(families)}")
+
+
+def _tune(cases: Sequence[Case], budget_s: float | None, kernels: list[Kernel] | None) -> None:
     from gemmtune.db.store import Store
     from gemmtune.search.tuner import Tuner
 
-    with Store(settings.database_url()) as store, Tuner(store, "cuda:0") as tuner:
+    with Store(settings.database_url()) as store, Tuner(store, "cuda:0", kernels=kernels) as tuner:
         every = {task.problem: task for case in cases for task in case.tasks()}
         tasks = [task for task in every.values() if not store.winner(task.problem, tuner.target)]
         tuner.prefetch(tasks)
