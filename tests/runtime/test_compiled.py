@@ -123,9 +123,10 @@ def test_unbacked_rows(backend):
     def layer(offs):
         rows = offs[-1].item()
         torch._check(rows >= 0)
-        picked = torch.arange(rows, device=DEVICE)
-        scale = weights[picked]
-        hidden = multiply(tokens[picked], up.mT, offs, lambda y: F.gelu(y + bias) * scale)
+        torch._check(rows <= 40)
+        # Inductor's kernel for the gradient of an index divides by zero when there are no rows.
+        picked, scale = tokens.narrow(0, 0, rows), weights.narrow(0, 0, rows)
+        hidden = multiply(picked, up.mT, offs, lambda y: F.gelu(y + bias) * scale)
         return gemmtune.mm(hidden, down, lambda y: y / 8)
 
     fast, counter = compiled(layer, backend)

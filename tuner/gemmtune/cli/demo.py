@@ -102,12 +102,16 @@ def _show(client: Client, folder: Path, budget_s: float | None, as_json: bool) -
             _print_served(served)
 
     lines = client.metrics().splitlines()
-    metrics = [line for line in lines if line.startswith(KEY_METRICS)]
+    metrics = [line for line in lines if line.startswith(KEY_METRICS) and not _is_unused(line)]
     if not as_json:
         heading(f"3. The daemon's /metrics, {len(metrics)} lines of {len(lines)}.")
         for line in metrics:
             print_line(line)
     return {"ok": ok, "job": to_data(job), "served": served, "metrics": metrics}
+
+
+def _is_unused(line: str) -> bool:
+    return line.startswith("gemmtune_trials_total") and line.endswith(" 0.0")
 
 
 def _run_served(job: JobDetail, url: str, folder: Path) -> tuple[list[dict[str, Any]], bool]:
