@@ -33,6 +33,8 @@ def tiling(site: Site, config: Config, device: Device, tma: bool) -> Tiling:
 def _spills(site: Site, config: Config, accumulators: int, tma: bool) -> bool:
     """A heavy epilogue or masked stores spill beside the largest accumulators."""
     graph = site.epilogue
+    if not site.aligned and max(int(config["block_m"]), int(config["block_n"])) > 128:
+        return True  # every element has an address of its own
     if graph is None:
         return accumulators >= 128 and not (site.aligned and can_store_by_tma(site))
     light = len(graph.captures) + len(graph.outputs) <= 2

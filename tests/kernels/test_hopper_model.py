@@ -32,7 +32,9 @@ def drop(instruction):
 )
 def test_a_missing_synchronisation_is_caught(text, change):
     kernel, site = modelled.ModelledCuteKernel(), site_of("ragged_m", k=520, groups=2)
-    config = kernel.default(site, 4096, modelled.SMALL_HOPPER)
+    wanted = {"block_m": 256, "block_n": 128, "swap_ab": True, "cluster_n": 2, "dynamic": True}
+    space = kernel.space(site, modelled.SMALL_HOPPER)
+    config = next(config for config in space if wanted.items() <= config.items())
     program = modelled.program_of(modelled.variant_for(site, config))
     broken = [change(i) if text in i.text else i for i in program.instructions]
     assert broken != program.instructions
