@@ -77,10 +77,10 @@ def test_a_shipped_winner_is_the_default_and_a_seed_even_after_a_setting_is_adde
 
 
 def test_a_shipped_winner_that_has_left_the_space_is_never_used(ship):
-    ship()
-    before = default_candidate(SITE, TASK.problem.bucket, H100)
     winners = ship(TMA.space(SITE, H100)[0] | {"stages": 64}, {"unknown": 1})
-    assert default_candidate(SITE, TASK.problem.bucket, H100) == before
+    default = default_candidate(SITE, TASK.problem.bucket, H100)
+    assert kernel_named(default.kernel).accepts(SITE, default.config, H100)
+    assert default.config["block_m"] < TMA.space(SITE, H100)[0]["block_m"]  # nor is its like
     assert shipped_seeds(TASK.problem, H100, Space(TASK, [TMA], H100), winners) == []
 
 
