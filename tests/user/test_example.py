@@ -140,6 +140,7 @@ def test_a_daemon_tunes_a_jobs_miss_from_the_modules_that_it_was_given(
         assert "Users' kernels: scale_bare@" in status
         assert "float32 128x256" in status
         assert "checked only against one another" in command("explain", won["key"])[1]
+        assert "scale_bare@" in daemon.http.get("/").text
         metrics = daemon.http.get("/metrics").text
         assert 'gemmtune_winners{family="user"} 1.0' in metrics
         assert 'gemmtune_trials_total{family="user",outcome="ok"}' in metrics
@@ -186,3 +187,20 @@ def test_a_module_that_does_not_import_is_refused(command):
     code, _, err = command("tune", "scaling.yaml", "--kernels", "absent.py")
     assert code == 2
     assert re.search(r"cannot import the kernels in \S+absent.py \(FileNotFoundError", err)
+
+
+def test_nor_does_a_daemon_start_with_it(tmp_path):
+    (file := tmp_path / "broken.py").write_text("raise RuntimeError('no licence')")
+    with Daemon("--kernels", str(file), log=tmp_path / "log") as daemon:
+        assert daemon.process.wait(240) == 2
+    assert "broken.py (RuntimeError: no licence)" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.interpreter
+def test_a_record_of_a_run_is_a_source(command, example, monkeypatch, tmp_path):
+    monkeypatch.setenv("GEMMTUNE_RECORD", record := str(tmp_path / "sites.json"))
+    for rows in (20, 30):
+        example["scale"](torch.ones(rows, 256), 2.0)
+    table._state.reporter.finish()
+    problems = json.loads(command("plan", record, "--json")[1])
+    assert [problem["shapes"]["out"] for problem in problems] == [[20, 256], [30, 256]]

@@ -28,7 +28,8 @@ def _use(node: Node, sizes: Sizes) -> Iterator[Use]:
     from gemmtune.runtime.user.traced import recipes
 
     parts: Any = torch.fx.node.map_arg(node.args, value_of)
-    recipe, read, written, numbers = recipes[parts[0]], *parts[1:]
+    name, read, written, numbers = parts
+    recipe = recipes[name]
     fakes = [*read, *written]
     texts = [str(expression_of(size)) for fake in fakes for size in fake.shape]
     # Together, so that a symbol has one value in every tensor.
