@@ -50,8 +50,8 @@ class Tally:
     log_sum: float | None
 
 
-def current_winners(database: Database, limit: int, before: int | None = None) -> list[Promotion]:
-    """The latest winner of each problem and target: the newest, or those below the id `before`."""
+def is_current() -> ColumnElement[bool]:
+    """Whether a winner stands, and is the latest that does of its problem and target."""
     later = winners.alias()
     replaced = exists().where(
         later.c.problem_key == winners.c.problem_key,
@@ -59,7 +59,12 @@ def current_winners(database: Database, limit: int, before: int | None = None) -
         later.c.id > winners.c.id,
         later.c.retracted.is_(None),
     )
-    statement = _promotions().where(clock.served(), ~replaced).limit(limit)
+    return clock.served() & ~replaced
+
+
+def current_winners(database: Database, limit: int, before: int | None = None) -> list[Promotion]:
+    """The latest winner of each problem and target: the newest, or those below the id `before`."""
+    statement = _promotions().where(is_current()).limit(limit)
     if before is not None:
         statement = statement.where(winners.c.id < before)
     return _read_promotions(database, statement)
@@ -96,9 +101,17 @@ def tallies(database: Database, target: Target) -> list[Tally]:
 
 def known_targets(database: Database) -> list[KnownTarget]:
     """The targets that have winners, the most recently tuned first."""
-    count = func.count(winners.c.problem_key.distinct()).label("winners")
-    tuned = select(winners.c.target_key, count, func.max(winners.c.id).label("newest"))
-    counts = tuned.where(clock.served()).group_by(winners.c.target_key).subquery()
+    # This lets SQLite read only an index. PostgreSQL would take quadratic time over `NOT IN`.
+    c, gone = winners.c, winners.alias()
+    stands = c.id.not_in(select(gone.c.id).where(gone.c.retracted.is_not(None)))
+    each = (
+        select(c.target_key, func.max(c.id).label("id"))
+        .where(stands if database.path else clock.served())
+        .group_by(c.problem_key, c.target_key)
+        .subquery()
+    )
+    sums = func.count().label("winners"), func.max(each.c.id).label("newest")
+    counts = select(each.c.target_key, *sums).group_by(each.c.target_key).subquery()
     statement = select(targets, counts.c.winners).join(counts, counts.c.target_key == targets.c.key)
     with database.read() as connection:
         found = connection.execute(statement.order_by(counts.c.newest.desc()))

@@ -7,12 +7,14 @@ was served at any tick can be read for ever.
 from sqlalchemy import ColumnElement, Connection, select
 
 from gemmtune.core.errors import InputError
+from gemmtune.db.database import Database
 from gemmtune.db.models import clock, winners
 
 # The bits above these tell one database's stamps from another's. The whole fits in a JSON number.
 _TICK_BITS = 33
 
 _READ = select(clock.c.origin, clock.c.tick)
+_READ_SQL = str(_READ)
 
 
 def advance(connection: Connection, ticks: int = 1) -> int:
@@ -24,8 +26,17 @@ def advance(connection: Connection, ticks: int = 1) -> int:
 
 def stamp(connection: Connection) -> int:
     """The stamp of now."""
-    origin, tick = connection.execute(_READ).one()
-    return int((origin << _TICK_BITS) + tick)
+    return _stamp_of(*connection.execute(_READ).one())
+
+
+def glance(database: Database) -> int | None:
+    """The stamp of now, if that needs no wait."""
+    row = database.glance(_READ_SQL)
+    return _stamp_of(*row) if row else None
+
+
+def _stamp_of(origin: int, tick: int) -> int:
+    return (origin << _TICK_BITS) + tick
 
 
 def chosen(now: int, wanted: int | None) -> int:

@@ -43,6 +43,8 @@ class Database:
         self._read_only = read_only
         # SQLite's busy handler polls, so threads take their turns here instead.
         self._writing = threading.Lock()
+        self._glancing = threading.Lock()
+        self._glancer: sqlite3.Connection | None = None
         self.name = self._url.set(query={}).render_as_string(hide_password=True)
         self.path: Path | None = None
         with self._reporting("open"):
@@ -88,6 +90,20 @@ class Database:
                 connection.execution_options(isolation_level="REPEATABLE READ")
             yield connection
 
+    def glance(self, sql: str) -> Any:
+        """A statement's first row, if a SQLite file gives it with no wait. Otherwise `None`."""
+        if self.path is None or not self._glancing.acquire(blocking=False):
+            return None
+        try:
+            self._glancer = self._glancer or sqlite3.connect(
+                f"{self.path.as_uri()}?mode=ro", uri=True, timeout=0, check_same_thread=False
+            )
+            return next(iter(self._glancer.execute(sql).fetchall()), None)
+        except sqlite3.Error:
+            return None  # `read` waits, or says what is wrong
+        finally:
+            self._glancing.release()
+
     @contextmanager
     def write(self) -> Iterator[Connection]:
         """One transaction. Writers run one at a time, so one may check a row and then change it."""
@@ -98,6 +114,10 @@ class Database:
             yield connection
 
     def close(self) -> None:
+        with self._glancing:  # first, since only a writer can fold the log into the file
+            if self._glancer:
+                self._glancer.close()
+            self._glancer = None
         self._engine.dispose()
 
     def _sqlite_engine(self) -> Engine:

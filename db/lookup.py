@@ -13,6 +13,7 @@ from gemmtune.core.buckets import bucket_of
 from gemmtune.core.target import Target
 from gemmtune.core.wire import Answer, LookupRequest, LookupResponse, from_data, untuned_reason
 from gemmtune.db import clock, rows
+from gemmtune.db.database import Database
 from gemmtune.db.models import sites, targets, winners
 from gemmtune.db.recall import Entries, Recall
 
@@ -26,16 +27,18 @@ class Reply:
     """A response whose answers have no `winners`, and beside it each one's winners as JSON."""
 
     bare: LookupResponse
-    winners: Sequence[str]
+    winners: Sequence[bytes]
 
-    def json(self) -> str:
-        parts = ['{"answers":[']
+    def json(self) -> bytes:
+        parts = [b'{"answers":[']
         for answer, held in zip(self.bare.answers, self.winners, strict=True):
-            head = '{"hit":true,"reason":null,"job":null}'
+            head = b'{"hit":true,"reason":null,"job":null,"winners":'
             if not answer.hit:
-                head = json.dumps({"hit": False, "reason": answer.reason, "job": answer.job})
-            parts += "," if len(parts) > 1 else "", head[:-1], ',"winners":', held, "}"
-        return "".join([*parts, f'],"stamp":{json.dumps(self.bare.stamp)}}}'])
+                fields = json.dumps({"hit": False, "reason": answer.reason, "job": answer.job})
+                head = f'{fields[:-1]},"winners":'.encode()
+            parts += head, held, b"},"
+        parts[-1] = parts[-1].removesuffix(b",")
+        return b"".join([*parts, f'],"stamp":{json.dumps(self.bare.stamp)}}}'.encode()])
 
     def response(self) -> LookupResponse:
         return from_data(LookupResponse, json.loads(self.json()))
@@ -69,6 +72,20 @@ def answer(
             answers[key, bucket] = Answer(hit=False, reason=reason)
     bare = LookupResponse(tuple([answers.get(place, _HIT) for place in places]), stamp)
     return Reply(bare, [held[key].json for key, _ in places])
+
+
+def from_memory(
+    database: Database, request: LookupRequest, validated: bool, recall: Recall
+) -> Reply | None:
+    """What `answer` would give, if all are hits that are in memory. It never waits."""
+    if (now := clock.glance(database)) is None or now != recall.stamp:
+        return None
+    stamp, keys = clock.chosen(now, request.stamp), [query.site.key for query in request.queries]
+    held = recall.get(keys, (request.target.key, validated), stamp)
+    for key, query in zip(keys, request.queries, strict=True):
+        if key not in held or bucket_of(query.rows) not in held[key].buckets:
+            return None
+    return Reply(LookupResponse((_HIT,) * len(keys), stamp), [held[key].json for key in keys])
 
 
 def recalled(
@@ -121,7 +138,7 @@ def _entries(
             entry = f'{{"bucket":{bucket},"candidate":{candidate},"time_us":{time_us!r}}}'
             by_site[site_key][bucket] = entry
     return {
-        site_key: Entries(tuple(texts), f"[{','.join(texts.values())}]")
+        site_key: Entries(tuple(texts), f"[{','.join(texts.values())}]".encode())
         for site_key, texts in by_site.items()
     }
 

@@ -20,7 +20,7 @@ class Entries(NamedTuple):
     """A site's winners as they are sent. As objects, they would slow each garbage collection."""
 
     buckets: tuple[int, ...]
-    json: str
+    json: bytes
 
 
 class Recall:
@@ -35,6 +35,11 @@ class Recall:
         self._sites: OrderedDict[str, dict[View, tuple[int, Entries]]] = OrderedDict()
         self._size = 0
         self.clearings = 0  # how many times everything has been dropped
+
+    @property
+    def stamp(self) -> int:
+        """The latest that it has caught up with."""
+        return self._stamp
 
     @property
     def is_half_full(self) -> bool:

@@ -11,7 +11,7 @@ from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Load, Problem, Task
 from gemmtune.core.results import Winner
 from gemmtune.core.target import Target
-from gemmtune.db import clock, rows
+from gemmtune.db import catalog, clock, rows
 from gemmtune.db.database import Database
 from gemmtune.db.models import jobs, rechecks, sites, targets, tasks, trials, winners
 
@@ -85,20 +85,16 @@ def note_check(connection: Connection, winner_id: int, winner: Winner, task: Tas
 
 def regressions(database: Database, since: float = 0.0) -> list[Regression]:
     """The standing winners whose latest check, after `since`, found them slower. Worst first."""
-    later = winners.alias()
-    replaced = exists().where(
-        later.c.problem_key == winners.c.problem_key,
-        later.c.target_key == winners.c.target_key,
-        later.c.id > winners.c.id,
-        later.c.retracted.is_(None),
+    c, checks = rechecks.c, rechecks.alias().c
+    # As a list of ids, since SQLite would otherwise start from a scan of all the winners.
+    slower = select(checks.winner_id).where(
+        checks.latest_us > REGRESSION * checks.first_us, checks.checked_at > since
     )
-    c = rechecks.c
     statement = (
         rows.select_winners()
         .join(rechecks, c.winner_id == winners.c.id)
         .add_columns(c.first_us, c.latest_us, c.checked_at)
-        .where(c.latest_us > REGRESSION * c.first_us, c.checked_at > since)
-        .where(clock.served(), ~replaced)
+        .where(winners.c.id.in_(slower), catalog.is_current())
         .order_by(c.first_us / c.latest_us)
     )
     with database.read() as connection:

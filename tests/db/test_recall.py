@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from gemmtune.core.results import Candidate
 from gemmtune.core.wire import LookupRequest, Query
 from gemmtune.db import recall as module
-from gemmtune.db import snapshots
+from gemmtune.db import lookup, snapshots
 from gemmtune.db.recall import Recall
 from support.stored import FAST, FASTER, GPU, UPGRADED, served, site, stamp_of, winner
 
@@ -16,6 +16,7 @@ QUERIES = tuple(Query(site(n), 64) for n in range(1, 6))
 def test_any_history_reads_the_same_at_any_stamp(store, monkeypatch):
     monkeypatch.setattr(module, "MAX_ENTRIES", 60)
     chance, recall, stamps, promoted = random.Random(0), Recall(), [stamp_of(store)], []
+    quick_ones = 0
     for step in range(120):
         if (draw := chance.random()) < 0.8 or not promoted:
             candidate = Candidate("triton.tma", {"step": step})
@@ -32,8 +33,13 @@ def test_any_history_reads_the_same_at_any_stamp(store, monkeypatch):
             request = LookupRequest(chance.choice((GPU, UPGRADED)), QUERIES, stamp=stamp)
             options = {"validated": chance.random() < 0.3}
             expected = store.lookup(request, **options)
-            assert store.lookup(request, recall=recall, **options) == expected
+            for _ in range(2):
+                quick = lookup.from_memory(store.database, request, options["validated"], recall)
+                quick_ones += quick is not None
+                assert quick is None or quick.response() == expected
+                assert store.lookup(request, recall=recall, **options) == expected
         assert recall._size <= 60
+    assert bool(quick_ones) == bool(store.database.path)
 
 
 def test_a_promotion_drops_only_its_own_site(store, sql):

@@ -181,7 +181,7 @@ class Bench:
         figures["memory_mib"] = self.daemon.memory_mib()
         figures["one_job"] = self.one_job(clients)
         figures["many_jobs"] = self.crowd([self.body() for _ in range(clients)])
-        repeats = {"/v1/status": 3, "/metrics": 2, "/": 2, "/v1/snapshot": 1}
+        repeats = {"/v1/status": 3, "/metrics": 2, "/": 2, "/v1/snapshot": 2}
         figures["beside_scrapes"] = self.lookups_beside("/metrics", "/", "/v1/status")
         figures["cpu_s"] = {path: self.route_cpu_s(path, count) for path, count in repeats.items()}
         figures["trials_meanwhile"] = self.trials() - trials

@@ -20,6 +20,7 @@ from gemmtune.daemon.service import Service
 from gemmtune.db.lookup import Reply
 
 READERS = 4  # threads of their own, so that no slow route or write is ever ahead of a hit
+SMALL_BYTES = 64 << 10  # read on the event loop, which costs less than going to a thread
 
 _PATH = "/v1/lookup"
 
@@ -76,23 +77,27 @@ class SharedLookups:
         return await response(scope, receive, send)
 
     async def _work(self, body: bytes, may_queue: bool) -> tuple[Reply, Response] | None:
-        read = await asyncio.get_running_loop().run_in_executor(self._readers, self._read, body)
-        if read is None:
+        service, in_thread = self._service, asyncio.get_running_loop().run_in_executor
+        if len(body) > SMALL_BYTES:
+            request = await run_in_threadpool(self._parse, body)
+        else:
+            request = self._parse(body)
+        if request is None:
             return None
-        request, reply = read
+        reply = service.from_memory(request) if len(body) <= SMALL_BYTES else None
+        reply = reply or await in_thread(self._readers, service.read, request)
         if may_queue and request.queue and not all(answer.hit for answer in reply.bare.answers):
-            reply = await run_in_threadpool(self._service.queue_misses, request, reply)
+            reply = await run_in_threadpool(service.queue_misses, request, reply)
         return reply, _response(reply)
 
-    def _read(self, body: bytes) -> tuple[LookupRequest, Reply] | None:
+    def _parse(self, body: bytes) -> LookupRequest | None:
         try:
             data = from_json(body, cache_strings="keys")
             for query in data["queries"][:MAX_QUERIES]:
                 query["site"] = self._service.sites.read(query["site"])
-            request = from_data(LookupRequest, data)
+            return from_data(LookupRequest, data)
         except (InputError, LookupError, TypeError, ValueError):
             return None
-        return request, self._service.read(request)
 
 
 router = new_router()

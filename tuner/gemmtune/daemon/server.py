@@ -17,6 +17,7 @@ from gemmtune.daemon.service import Service
 
 DRAIN_S = 5
 SWITCH_S = 0.0002  # the longest that a lookup waits, each time, for a busy thread
+YOUNG_OBJECTS = 10_000  # more than a lookup makes, so that it starts no garbage collection
 
 log = logging.getLogger(__name__)
 
@@ -105,6 +106,7 @@ def serve(
         signal.signal(number, server.handle_exit)
     sys.setswitchinterval(SWITCH_S)
     gc.freeze()  # or each full collection would walk all the libraries, and hold lookups up
+    gc.set_threshold(YOUNG_OBJECTS)
     with service:
         announce(url)
         log.info("listening", extra={"event": "started", "url": url})

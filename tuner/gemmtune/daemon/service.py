@@ -188,6 +188,10 @@ class Service:
     def lookup(self, request: LookupRequest) -> LookupResponse:
         return self.queue_misses(request, self.read(request)).response()
 
+    def from_memory(self, request: LookupRequest) -> Reply | None:
+        database, validated = self.store.database, self.policy.validated_only
+        return lookup.from_memory(database, request, validated, self._recall)
+
     def read(self, request: LookupRequest) -> Reply:
         """The part of a lookup that never waits for a writer."""
         with self.store.database.read() as connection:
