@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from gemmtune.core.results import Candidate
 from gemmtune.core.wire import LookupRequest, Query
-from gemmtune.db import recall as module
 from gemmtune.db import lookup, snapshots
+from gemmtune.db import recall as module
 from gemmtune.db.recall import Recall
 from support.stored import FAST, FASTER, GPU, UPGRADED, served, site, stamp_of, winner
 
