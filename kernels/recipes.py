@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemmtune.core.epilogue import Epilogue
+from gemmtune.core.epilogue import REDUCTIONS, Epilogue
 from gemmtune.core.problem import Site
 from gemmtune.kernels.contract import Allocate, Operands
 from gemmtune.kernels.epilogue.formats import as_bytes
+from gemmtune.kernels.epilogue.passes import Sweep
 from gemmtune.kernels.layout import BLOCK_COLUMNS, BLOCK_ROWS, DTYPES, layout_of
 
 MAX_RECIPES = 2048  # for one config at one site
@@ -45,6 +46,15 @@ def fresh_outputs(site: Site, graph: Epilogue, m: int, n: int) -> list[Fresh]:
         padded = output.blocked and (rows % BLOCK_ROWS or columns % BLOCK_COLUMNS)
         steps = (shape[-1], 0) if output.blocked else (rows * strides[-2], strides[-2])
         outputs.append(Fresh(shape, strides, DTYPES[output.dtype], 0 if padded else None, steps))
+    return outputs
+
+
+def gemm_outputs(site: Site, sweep: Sweep, m: int, n: int) -> list[Fresh]:
+    """No tile covers the rows past the last offset, so their partials must start as nothing."""
+    outputs = fresh_outputs(site, sweep.graph, m, n)
+    for fold in sweep.folds:
+        if site.form == "ragged_m" and fold.grain[0] > 1:
+            outputs[fold.output] = outputs[fold.output]._replace(fill=REDUCTIONS[fold.op][1])
     return outputs
 
 

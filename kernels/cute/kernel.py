@@ -31,10 +31,8 @@ def _epilogue_fault(site: Site) -> str | None:
         return "it does not interleave the halves of an output"
     if sum(map(is_tiled, graph.outputs)) > MAX_MAPS:
         return f"it stores at most {MAX_MAPS} outputs as large as the product"
-    for plane in stored_planes(graph) + staged_planes(graph):
-        padded = site.ragged and plane.half is None
-        if width * plane.bits % 128 and not padded:
-            return "TMA needs rows, and halves of rows, that are multiples of 16 bytes"
+    if any(width * plane.bits % 128 for plane in stored_planes(graph) + staged_planes(graph)):
+        return "TMA needs rows, and halves of rows, that are multiples of 16 bytes"
     return None
 
 

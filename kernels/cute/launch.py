@@ -12,7 +12,7 @@ from gemmtune.core.results import Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.cute.binary import SIZE_ARGUMENTS, host_function
-from gemmtune.kernels.cute.variant import Operand, variant_for
+from gemmtune.kernels.cute.variant import Operand, passes_for, variant_for
 from gemmtune.kernels.layout import capture_strides
 from gemmtune.kernels.recipes import (
     FIRST_CAPTURE,
@@ -22,7 +22,7 @@ from gemmtune.kernels.recipes import (
     Blank,
     Fresh,
     RecipeLaunch,
-    fresh_outputs,
+    gemm_outputs,
 )
 from gemmtune.torch_compat import current_raw_stream
 
@@ -56,6 +56,7 @@ class Gemm(RecipeLaunch):
         v = self._variant = variant_for(site, config)
         self._function = host_function(v)
         self._site, self._form, self._groups = site, site.form, site.groups
+        self._sweep = passes_for(site, config).sweeps[0]
         self._dynamic = bool(config["dynamic"])
         self._options = int(config["band"]), int(config["mix"]), int(config["streaming"])
         self._clusters = device.sms // v.cluster
@@ -64,7 +65,7 @@ class Gemm(RecipeLaunch):
     def recipe(self, operands: Operands) -> tuple[list[Fresh], list[Any], int]:
         v, (a, b, offs, captures) = self._variant, operands[:4]
         (m, k), n = a.shape[-2:], b.size(-1)
-        outputs, first = fresh_outputs(self._site, v.graph, m, n), FIRST_CAPTURE + len(captures)
+        outputs, first = gemm_outputs(self._site, self._sweep, m, n), FIRST_CAPTURE + len(captures)
         tensors: list[Any] = []
         for number, output in enumerate(outputs, first):
             tensors += _address(number), *output.steps

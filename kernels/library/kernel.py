@@ -16,7 +16,7 @@ from gemmtune.kernels.layout import layout_of, output_layout
 from gemmtune.kernels.source import source_digest, triton_version
 from gemmtune.kernels.tl.binary import EPILOGUE_SOURCES, binary_for
 from gemmtune.kernels.tl.launch import Finish, finish_entries_for
-from gemmtune.torch_compat import aten_fp8_mm, aten_grouped_mm
+from gemmtune.torch_compat import any_autocast, aten_fp8_mm, aten_grouped_mm
 
 MAX_GROUPS = 1023
 
@@ -89,6 +89,8 @@ def _gpu_product(site: Site) -> Callable[[Operands, Allocate], Tensor]:
 
     def product(operands: Operands, allocate: Allocate) -> Tensor:
         a, b = operands[:2]
+        if allocate is torch.empty_strided and not any_autocast():  # the same, with less host time
+            return multiply(a, b)
         shape, strides = output_layout(site.form, site.groups, a.shape[-2], b.shape[-1], a.itemsize)
         return multiply(a, b, out=allocate(shape, strides, dtype=a.dtype, device=a.device))
 

@@ -33,6 +33,7 @@ from gemmtune.kernels.recipes import (
     RecipeLaunch,
     allocated,
     fresh_outputs,
+    gemm_outputs,
 )
 from gemmtune.kernels.tl.program import Program, load_program
 from gemmtune.kernels.tl.route import finish_passes, fused_site, gemm_passes
@@ -218,12 +219,6 @@ def completed(gemm: Launch, site: Site, passes: Passes, device: Device) -> Launc
     return through_partials
 
 
-def tail_fills(site: Site, sweep: Sweep) -> dict[int, float]:
-    """No tile covers the rows past the last offset, so their partials must start as nothing."""
-    down = [fold for fold in sweep.folds if site.form == "ragged_m" and fold.grain[0] > 1]
-    return {fold.output: REDUCTIONS[fold.op][1] for fold in down}
-
-
 class Gemm(RecipeLaunch):
     """The GEMM of one config at one site, with as much of the epilogue as its tile holds."""
 
@@ -283,10 +278,9 @@ class Gemm(RecipeLaunch):
             row = output_layout(self._form, 1, m, n, 4)[1][-2]
             slabs = (self._out_groups * self._splits, m, n)
             return [Fresh(slabs, (m * row, row, 1), torch.float32, None, (m * row, row))]
-        fresh, passes = fresh_outputs(self._site, self._graph, m, n), gemm_passes(self._site)
-        for number, fill in tail_fills(self._site, passes.sweeps[0]).items() if passes else ():
-            fresh[number] = fresh[number]._replace(fill=fill)
-        return fresh
+        if passes := gemm_passes(self._site):
+            return gemm_outputs(self._site, passes.sweeps[0], m, n)
+        return fresh_outputs(self._site, self._graph, m, n)
 
     def _sinks(self, fresh: Sequence[Fresh], m: int, first: int) -> list[Any]:
         program, arguments, slot = self._program, [], 2

@@ -61,10 +61,10 @@ def can_store_by_tma(site: Site) -> bool:
     if site.form == "ragged_n" or not large or any(out.dtype == "bool" for out in large):
         return False
     for output in large:
-        # The second of two concatenated halves starts in the middle of a row.
+        # TMA writes whole units of 16 bytes, so the last row's padding would lie past the output.
         halves = 2 if output.halves == "concatenated" else 1
         items = site.graph.shape_of(output, 1, site.n or 1)[1] // halves
-        if (halves == 2 or not site.ragged) and items * min(ITEM_BYTES[output.dtype], 2) % 16:
+        if items * min(ITEM_BYTES[output.dtype], 2) % 16:
             return False
     return True
 

@@ -41,6 +41,7 @@ CASES = [
     ("nvfp4", DENSE, False),
     ("gated mxfp8", FORWARD, False),
     ("delayed fp8", DENSE, True),
+    ("delayed fp8", FORWARD, False),
 ]
 
 

@@ -235,6 +235,8 @@ class Warp:
     def _tma_store(self, parts, tensor, shared, *_):
         addresses, inside, places = self._box(tensor, shared)
         data = self.block.shared[places]
+        units = inside.reshape(-1, 16 // places.shape[1])  # the hardware clips no finer
+        inside = units.any(axis=1).repeat(units.shape[1])
 
         def finish():
             require((self.block.shared[places] == data).all(), "a buffer changed under its store")
