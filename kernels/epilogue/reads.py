@@ -1,14 +1,14 @@
 """Everything from outside that a Python function can read, found in its bytecode."""
 
+import builtins
 import dis
-import operator
 from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
 from gemmtune.kernels.epilogue.tape import Proxy
 
-Read = Callable[[FunctionType], Any]
+Reader = Callable[[FunctionType], tuple[Any, ...]]
 
 _WRITES = ("STORE_", "DELETE_")
 _OPAQUE = ("IMPORT_", "MAKE_", "LOAD_NAME", "LOAD_SUPER", "LOAD_FROM", "LOAD_BUILD", "RETURN_GEN")
@@ -16,27 +16,8 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _OF_A_PRODUCT = {*dir(Proxy), "values"}
 
 
-def _cell(index: int) -> Read:
-    return lambda function: function.__closure__[index].cell_contents  # type: ignore[index]
-
-
-def _global(name: str) -> Read:
-    def read(function: FunctionType) -> Any:
-        names = function.__globals__
-        return names[name] if name in names else function.__builtins__[name]
-
-    return read
-
-
-def _followed(root: Read, attributes: tuple[str, ...]) -> Read:
-    if not attributes:
-        return root
-    follow = operator.attrgetter(".".join(attributes))
-    return lambda function: follow(root(function))
-
-
-def reads_of(code: CodeType) -> tuple[Read, ...] | None:
-    """A getter for each free or global name, with the attributes that follow it, as `self.bias`.
+def reader_of(code: CodeType) -> Reader | None:
+    """Gives a function's defaults, then each outer name with the attributes that follow it.
 
     `None` if the code may change something outside itself, or read it in any other way.
     """
@@ -55,9 +36,16 @@ def reads_of(code: CodeType) -> tuple[Read, ...] | None:
             return None
         elif op != "EXTENDED_ARG":
             following = False
-    return tuple(
-        _followed(
-            _global(name) if op == "LOAD_GLOBAL" else _cell(code.co_freevars.index(name)), rest
-        )
-        for op, name, rest in dict.fromkeys((p[0], p[1], tuple(p[2:])) for p in paths)
-    )
+    if not all(name.isidentifier() for path in paths for name in path[1:]):
+        return None
+    reads = [".".join([_root(code, op, name), *rest]) for op, name, *rest in paths]
+    # One expression, since a call for each name would double the time.
+    return eval(f"lambda f: (*(f.__defaults__ or ()), {', '.join(dict.fromkeys(reads))})", {})
+
+
+def _root(code: CodeType, op: str, name: str) -> str:
+    if op == "LOAD_DEREF":
+        return f"f.__closure__[{code.co_freevars.index(name)}].cell_contents"
+    if hasattr(builtins, name):
+        return f"f.__globals__.get({name!r}, f.__builtins__[{name!r}])"
+    return f"f.__globals__[{name!r}]"

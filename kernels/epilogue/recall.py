@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gemmtune.kernels.epilogue import functions
-from gemmtune.kernels.epilogue.reads import Read, reads_of
+from gemmtune.kernels.epilogue.reads import Reader, reader_of
 from gemmtune.kernels.epilogue.tape import first_proxy
 from gemmtune.kernels.epilogue.trace import MAX_TAPES, RefuseChanges, Trace, trace
 from gemmtune.torch_compat import any_autocast
@@ -28,13 +28,19 @@ _PURE = {
     *(abs, min, max, len, int, float, range, tuple, functions.traced),
     *(value for value in vars(math).values() if callable(value)),
 }
+# Python functions that are ops, and are not looked into.
+_LEAVES = {
+    id(value): value
+    for value in (*_PURE, *vars(torch.nn.functional).values())
+    if type(value) is FunctionType
+}
 # What a key holds of a tensor.
 _DESCRIPTIONS = {Tensor.dim, Tensor.size} | {
     getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "device", "is_cpu")
 }
 
 # By the identity of a code object, which is kept alive: hashing one is slow.
-_reads: dict[int, tuple[CodeType, tuple[Read, ...] | None]] = {}
+_reads: dict[int, tuple[CodeType, Reader | None]] = {}
 # The graph, where each captured tensor is among those read, the numbers and the packing.
 _traces: dict[tuple[Any, ...], tuple[str, list[int], list[float], Any]] = {}
 
@@ -58,19 +64,16 @@ class _Watch(RefuseChanges):
 
 def _describe(function: Any, key: list[Any], tensors: list[Tensor], depth: int) -> bool:
     """Adds what the function reads to the lists. False if a key cannot stand for that."""
-    code = function.__code__
-    if id(code) not in _reads:
+    code = id(function.__code__)
+    if code not in _reads:
         if len(_reads) >= MAX_TAPES:
             return False
-        _reads[id(code)] = code, reads_of(code)
-    reads = _reads[id(code)][1]
-    if reads is None or function.__kwdefaults__ or depth > MAX_DEPTH:
+        _reads[code] = function.__code__, reader_of(function.__code__)
+    reader = _reads[code][1]
+    if reader is None or function.__kwdefaults__ or depth > MAX_DEPTH:
         return False
-    key.append(id(code))
-    values = list(function.__defaults__ or ())
-    for read in reads:
-        values.append(read(function))
-    for value in values:
+    key.append(code)
+    for value in reader(function):
         kind = type(value)
         if kind in _TENSORS:
             for place, known in enumerate(tensors):
@@ -80,15 +83,15 @@ def _describe(function: Any, key: list[Any], tensors: list[Tensor], depth: int) 
             else:
                 tensors.append(value)
                 key.append((value.shape, value.dtype, value.device))
+        elif kind is BuiltinFunctionType or kind is type or id(value) in _LEAVES:
+            key.append(value)
         elif kind is float:
             key.append(value.hex())  # which tells 0.0 from -0.0
         elif kind in _CONSTANTS:
             key.append((kind, value))
-        elif kind is FunctionType and not value.__module__.startswith(("torch.", "gemmtune.k")):
+        elif kind is FunctionType:
             if not _describe(value, key, tensors, depth + 1):
                 return False
-        elif kind is FunctionType or kind is BuiltinFunctionType or kind is type:
-            key.append(value)
         else:
             return False
     return True
