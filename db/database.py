@@ -18,6 +18,7 @@ from gemmtune.core.errors import StoreError, first_line
 WRITER_WAIT_S = 30.0
 READER_WAIT_S = 0.2  # a user's job would rather run its default than wait
 
+_IF_DAMAGED = "; restore it, move it away, or name another"
 _SMALLEST_SQLITE_BYTES = 512
 _POSTGRES_WRITE_LOCK = 0x67656D6D
 # Without these, a server or a peer that has vanished is waited for as long as TCP likes.
@@ -63,6 +64,15 @@ class Database:
         if self.path:
             with self._reporting("create"):
                 self.path.parent.mkdir(parents=True, exist_ok=True)
+
+    def check(self) -> None:
+        """Refuse a SQLite file with a damaged page, which a write could make worse."""
+        if self.path:
+            with self.read() as connection:
+                verdict = connection.exec_driver_sql("PRAGMA quick_check(1)").scalar_one()
+            if verdict != "ok":
+                cause = verdict.splitlines()[-1]
+                raise StoreError(f"the database {self.name} is damaged ({cause}){_IF_DAMAGED}")
 
     def use_wal(self) -> None:
         """Let readers and the writer work at once. This changes the file, so check it first."""
@@ -170,7 +180,7 @@ class Database:
             if self._url.password:
                 cause = cause.replace(self._url.password, "***")
             if "not a database" in cause or "malformed" in cause:
-                cause += "; restore it, move it away, or name another"
+                cause += _IF_DAMAGED
             raise StoreError(f"cannot {verb} the database {self.name}: {cause}") from None
 
 

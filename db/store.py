@@ -23,12 +23,14 @@ RECENT_WINNERS = 256
 class Store:
     """The record of tuning, safe to share between threads. Each write is one transaction."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, check: bool = False) -> None:
         """Open the database at a SQLAlchemy URL, creating or upgrading it if need be."""
         self.database = Database(url)
         try:
             self.database.make_folder()
             revision = schema.revision_of(self.database)
+            if check:
+                self.database.check()
             self.database.use_wal()
             if revision != schema.REVISIONS[-1]:
                 schema.migrate(self.database)

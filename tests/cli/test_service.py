@@ -167,3 +167,23 @@ def test_the_manual_names_every_command_and_each_of_serves_flags():
     assert [name for name in names if f"`{name}" not in manual] == []
     flags = [option.opts[0] for option in root.commands["serve"].params]
     assert [flag for flag in flags if f"`{flag}" not in manual] == []
+
+
+def test_a_database_that_is_damaged_inside_is_refused_and_untouched(gemmtune, serve, tmp_path):
+    path = tmp_path / "damaged.db"
+    with Store(f"sqlite:///{path}") as store, store.database.read() as connection:
+        root = "SELECT rootpage FROM sqlite_master WHERE name = 'winners'"
+        page = connection.exec_driver_sql(root).scalar_one()
+    content = bytearray(path.read_bytes())
+    content[(page - 1) * 4096 : page * 4096] = b"\xff" * 4096
+    path.write_bytes(content)
+    for command in (["serve"], ["tune", "mixtral"]):
+        ran = gemmtune(*command, "--db", f"sqlite:///{path}")
+        assert (ran.code, path.read_bytes()) == (2, content)
+        assert "restore it" in ran.err
+
+
+def test_settings_take_any_case_and_the_home_folder(gemmtune, serve, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (path := tmp_path / "settings.toml").write_text('log_format = "JSON"\ntls_cert = "~/cert.pem"')
+    assert f"certificate {tmp_path}/cert.pem" in gemmtune("serve", "--config", str(path)).err

@@ -110,3 +110,11 @@ def test_a_pin_is_a_file_or_a_name(tmp_path, monkeypatch):
 def test_it_needs_neither_torch_nor_sql():
     code = "import sys, gemmtune.core.snapshot; assert not {'torch', 'sqlalchemy'} & {*sys.modules}"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_files_head_may_have_floats_and_its_faults_are_named():
+    data = json.loads(snapshot.encode(snapshot.Snapshot("monday", 1.0, ())))
+    floated = json.dumps(data | {"gemmtune_snapshot": 1.0}).encode()
+    assert snapshot.decode(floated, "it").name == "monday"
+    with pytest.raises(InputError, match="created_at: "):
+        snapshot.decode(json.dumps(data | {"created_at": None}).encode(), "it")

@@ -101,3 +101,17 @@ def test_the_client_knows_another_server_from_a_daemon():
         ):
             client.status()
     assert "secret" not in str(caught.value)
+
+
+def test_a_wrong_route_or_field_is_named(daemon):
+    for response, status, cause in [
+        (daemon.get("/v1/job"), 404, "no route GET /v1/job"),
+        (daemon.get("/v1/lookup"), 405, "no route GET /v1/lookup"),
+        (daemon.post("/v1/validations", json={"snapshots": "monday"}), 422, "snapshots: "),
+    ]:
+        assert response.status_code == status
+        assert cause in response.json()["detail"]
+
+
+def test_a_load_balancer_may_probe_with_head(daemon):
+    assert daemon.head("/healthz").status_code == 200

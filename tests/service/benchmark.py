@@ -77,8 +77,10 @@ class Bench:
             return connection.exec_driver_sql("SELECT count(*) FROM trials").scalar()
 
     def start_tuning(self):
-        tokens = [1, 4, 16, 64, 128]
-        job = {"source": "qwen3-30b", "tokens": tokens, "backward": True, "budget": 86400}
+        """A search ends when it expects no gain, so it takes many to last through a soak."""
+        sizes = itertools.product((16, 32, 64, 128), range(40, 129, 8), range(40, 129, 8))
+        problems = [{"op": "mm", "m": m, "n": n, "k": k} for m, n, k in sizes]
+        job = {"problems": problems, "budget": 86400}
         self.daemon.http.post("/v1/jobs", json=job).raise_for_status()
         until(self.trials, 600)
 
@@ -175,6 +177,9 @@ class Bench:
             times_s.append(self.daemon.cpu_s() - cpu_s)
         return min(times_s)
 
+    def _is_tuning(self):
+        return self.daemon.get("/v1/status")["workers"][0]["state"] == "tuning"
+
     def measure(self, winners, lookups, clients):
         new, trials = self.grow_to(winners), self.trials()
         figures = {"first_reads": self.first_reads(new), "lookups": self.lookups(lookups)}
@@ -185,7 +190,7 @@ class Bench:
         figures["beside_scrapes"] = self.lookups_beside("/metrics", "/", "/v1/status")
         figures["cpu_s"] = {path: self.route_cpu_s(path, count) for path, count in repeats.items()}
         figures["trials_meanwhile"] = self.trials() - trials
-        figures["tuning"] = self.daemon.get("/v1/status")["workers"][0]["state"] == "tuning"
+        figures["tuning"] = figures["trials_meanwhile"] > 0 or self._is_tuning()
         return figures
 
     def soak(self, seconds):

@@ -185,7 +185,7 @@ def test_the_api_page_links_every_type_and_keeps_text_as_text(daemon, visit, chr
     run = chromium.execute_script
     assert run("return document.title") == "gemmtune API"
     assert run("return document.querySelectorAll('script, #x').length") == 0
-    assert run("return document.body.innerText").count(MARKUP) == 6
+    assert run("return document.body.innerText").count(MARKUP) == 8
     assert run("return document.documentElement.scrollWidth") <= 420
     links = run("return [...document.links].filter(a => a.hash).map(a => a.hash.slice(1))")
     anchors = run("return [...document.querySelectorAll('section')].map(s => s.id)")

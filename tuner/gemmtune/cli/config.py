@@ -78,5 +78,5 @@ def _checked(context: typer.Context, option: Any, value: Any, source: str) -> An
     try:
         option.process_value(context, texts)
     except typer.BadParameter as error:
-        raise InputError(f"{source}: {error.message}") from None
+        raise InputError(f"{source}: {error.message.removeprefix('Value error, ')}") from None
     return texts

@@ -75,7 +75,7 @@ def serve(
     tls_cert: Annotated[Path | None, _file("A PEM certificate, to serve HTTPS.")] = None,
     tls_key: Annotated[Path | None, _file("Its key, unless that is in the same file.")] = None,
     served: Annotated[
-        Served, typer.Option("--serve", help="Which winners lookups get.")
+        Served, typer.Option("--serve", case_sensitive=False, help="Which winners lookups get.")
     ] = Served.all,
     validate_winners: Annotated[
         bool, typer.Option("--validate-winners", help="Validate after new winners.")
@@ -84,7 +84,9 @@ def serve(
     workload: WorkloadOption = None,
     recheck_days: Annotated[float, _period("Days until a winner is checked again, when idle.")] = 7,
     keep_days: Annotated[float, _period("Days until old trials and jobs are pruned.")] = 30,
-    log_format: Annotated[LogFormat, typer.Option(help="Of standard error.")] = LogFormat.text,
+    log_format: Annotated[
+        LogFormat, typer.Option(case_sensitive=False, help="Of standard error.")
+    ] = LogFormat.text,
     as_json: JsonOption = False,
 ) -> None:
     """Run the daemon: it tunes jobs and lookups' misses, and serves the winners."""
@@ -104,7 +106,7 @@ def serve(
 
     if tls_key and not tls_cert:
         raise InputError("--tls-key needs a certificate: give --tls-cert too")
-    tls = (tls_cert, tls_key or tls_cert) if tls_cert else None
+    tls = (tls_cert.expanduser(), (tls_key or tls_cert).expanduser()) if tls_cert else None
     access = Access(token_of("read", read_token_file), token_of("write", write_token_file), tls)
     validated_only = served is Served.validated
     if ray is not None and (validated_only or validate_winners or validate_hours):
@@ -128,5 +130,9 @@ def serve(
         if ray is None
         else on_ray(ray, python or (), share_gpu=share_gpu)
     )
-    with server.listen(host, port, access) as listener, where as layout, Store(database) as store:
+    with (
+        server.listen(host, port, access) as listener,
+        where as layout,
+        Store(database, check=True) as store,
+    ):
         server.serve(Service(store, layout, policy), host, listener, access, announce)

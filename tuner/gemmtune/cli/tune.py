@@ -90,7 +90,7 @@ def _tune_here(order: Order, db: str | None, device: str) -> JobDetail:
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with (
-            Store(db or settings.database_url()) as store,
+            Store(db or settings.database_url(), check=True) as store,
             Service(store, open_tuner, local=True) as service,
         ):
             return follow(submit, fetch)

@@ -87,6 +87,12 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
+class _Head:
+    name: str
+    created_at: Annotated[float, Field(ge=0, lt=1e11)]
+
+
+@dataclass(frozen=True)
 class _Tables:
     sites: tuple[Site, ...]
     targets: tuple[Target, ...]
@@ -186,7 +192,7 @@ def decode(content: bytes, source: str) -> Snapshot:
     except (ValueError, RecursionError):
         raise InputError(f"{source} is cut short, or is not a snapshot: {fix}") from None
     version = data.get("gemmtune_snapshot") if isinstance(data, dict) else None
-    if not isinstance(version, int):
+    if not isinstance(version, int | float):
         raise InputError(f"{source} is not a snapshot: `gemmtune snapshot export` writes one")
     if version != FORMAT:
         raise InputError(f"{source} has snapshot format {version}, not {FORMAT}: upgrade gemmtune")
@@ -194,11 +200,8 @@ def decode(content: bytes, source: str) -> Snapshot:
         tables = {key: data.get(key) for key in _Tables.__annotations__}
         if _digest(tables) != data.get("digest"):
             raise InputError("its digest does not match")
-        name, created_at = from_data(
-            tuple[str, Annotated[float, Field(ge=0, lt=1e11)]],
-            (data.get("name"), data.get("created_at")),
-        )
-        return Snapshot(name, created_at, _winners(from_data(_Tables, tables)))
+        head = from_data(_Head, data)
+        return Snapshot(head.name, head.created_at, _winners(from_data(_Tables, tables)))
     except (InputError, RecursionError) as error:
         raise InputError(f"{source} is damaged ({first_line(error)}): {fix}") from None
 

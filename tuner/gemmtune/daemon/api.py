@@ -7,6 +7,7 @@ from fastapi import Body, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
 
 from gemmtune.core.errors import GemmtuneError
 from gemmtune.core.wire import (
@@ -74,6 +75,8 @@ def create_app(
     app.add_exception_handler(GemmtuneError, _refuse_error)
     app.add_exception_handler(RequestValidationError, _refuse_invalid)
     app.add_exception_handler(400, _refuse_unreadable)
+    for code in (404, 405):
+        app.add_exception_handler(code, _refuse_route)
     return app
 
 
@@ -133,6 +136,7 @@ async def explain(service: Daemon, question: reports.Question) -> list[reports.E
     return await run_in_threadpool(reports.explain, service.store, question, target)
 
 
+@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz")
 def health(service: Daemon) -> Health:
     tuner: Literal["starting", "ready"] = "ready" if service.target() else "starting"
@@ -146,6 +150,14 @@ def metrics(service: Daemon) -> Response:
 
 async def _refuse_error(request: Request, error: Exception) -> Response:
     return refusal_of(error)
+
+
+async def _refuse_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    route = f"{request.method} {request.scope['path'][:200]}"
+    response = refusal(error.status_code, f"there is no route {route}: /docs lists them")
+    response.headers.update(error.headers or {})
+    return response
 
 
 async def _refuse_invalid(request: Request, error: Exception) -> Response:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from fastapi import Path, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from pydantic import Field
+from pydantic import ConfigDict, Field, with_config
 
 from gemmtune.core import snapshot as files
 from gemmtune.daemon.routes import Before, Daemon, Id, Limit, new_router, started
@@ -27,6 +27,7 @@ class Block:
     reason: Annotated[str, Field(min_length=1, max_length=1000)]
 
 
+@with_config(ConfigDict(extra="forbid"))  # a misspelt `snapshot` would validate other winners
 @dataclass(frozen=True)
 class NewValidation:
     """By default, the daemon's own workloads on the winners that it has."""
