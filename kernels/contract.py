@@ -15,10 +15,22 @@ from gemmtune.core.results import Config
 from gemmtune.core.target import Device
 
 
+class Routing(NamedTuple):
+    """Which token each row is, both ways, in int32.
+
+    `sources` [M] holds each row's token, up to the last offset. `places` [T, k] holds the rows of
+    each token, or -1.
+    """
+
+    sources: Tensor
+    places: Tensor
+
+
 class Operands(NamedTuple):
     """One call's arguments, shaped as the site's form says.
 
-    Captured tensors are shaped as `core.epilogue.Capture` says. None of M, N and K is 0.
+    Captured tensors are shaped as `core.epilogue.Capture` says. None of M, N and K is 0. A site
+    with a `top_k` has `routing`, and its `a` holds the tokens.
     """
 
     a: Tensor
@@ -26,6 +38,7 @@ class Operands(NamedTuple):
     offs: Tensor | None = None
     captures: Sequence[Tensor] = ()
     scalars: Sequence[float] = ()
+    routing: Routing | None = None
 
 
 class Allocate(Protocol):

@@ -112,6 +112,7 @@ class Tiling(NamedTuple):
     stream_out: Any = False
     counter: Any = False
     sorts: Any = False
+    gathers: Any = False  # it reads a site's tokens itself, with no pass that copies them to rows
 
 
 def stacked(tilings: Sequence[Tiling]) -> Tiling:
@@ -178,6 +179,9 @@ def predict_us(site: Site, load: Load, t: Tiling, device: Device, r: Rates = RAT
     busy_us = most_us * sum((us / most_us) ** norm for us in bounds) ** (1 / norm)
     solo_us = r.solo_tail * (feed_us + waiting_us) / c.tiles
     launches_us = r.launch_us + r.reset_us * t.counter + r.finish_us * (t.split_k > 1)
+    if site.top_k:
+        rows_bytes = load.live_rows * (site.k or 0) * ITEM_BYTES[site.dtype]
+        launches_us += (1 - t.gathers) * (r.finish_us + rows_bytes / bandwidth)
     return launches_us + busy_us + solo_us
 
 

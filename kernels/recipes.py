@@ -18,6 +18,7 @@ MAX_RECIPES = 2048  # for one config at one site
 
 # A call's tensors are numbered: these, then the captured ones, then those that it allocates.
 A, B, OFFS, FIRST_CAPTURE = range(4)
+SOURCES = -1  # of the routing, which come last
 
 
 class Fresh(NamedTuple):
@@ -81,13 +82,16 @@ class RecipeLaunch(abc.ABC):
     def run(self, blocks: int, arguments: list[Any], scalars: Sequence[float]) -> None: ...
 
     def __call__(self, operands: Operands, allocate: Allocate) -> list[Tensor]:
-        a, b, offs, captures, scalars = operands
+        a, b, offs, captures, scalars, routing = operands
         key: tuple[Any, ...] = (a.shape, a.stride(), b.shape, b.stride())
+        sources = None if routing is None else routing.sources
+        if sources is not None:
+            key += (sources.shape,)
         for capture in captures:
             key += (capture.shape, capture.stride())
         fresh, template, blanks, blocks = self._recipes.get(key) or self._learn(key, operands)
         outs = allocated(fresh, a.device, allocate)
-        tensors, arguments = (a, b, offs, *captures, *outs), template.copy()
+        tensors, arguments = (a, b, offs, *captures, *outs, sources), template.copy()
         for place, number, make in blanks:
             arguments[place] = make(tensors[number])
         self.run(blocks, arguments, scalars)

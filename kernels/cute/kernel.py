@@ -11,6 +11,7 @@ from gemmtune.kernels.cute import binary, cost, space
 from gemmtune.kernels.cute.launch import launch_for
 from gemmtune.kernels.cute.planes import MAX_MAPS, is_tiled, staged_planes, stored_planes
 from gemmtune.kernels.cute.variant import passes_for, variant_for
+from gemmtune.kernels.moe.rows import after_gather
 from gemmtune.kernels.source import source_digest
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.kernels.tl.binary import binary_for
@@ -77,4 +78,5 @@ class CuteKernel(TiledKernel):
         return binary.resources_of(variant_for(site, config))
 
     def load(self, site: Site, config: Config, device: Device) -> Launch:
-        return completed(launch_for(site, config, device), site, passes_for(site, config), device)
+        gemm = completed(launch_for(site, config, device), site, passes_for(site, config), device)
+        return after_gather(gemm, site, device)

@@ -109,7 +109,7 @@ def derive(
     dtypes.append("bool")
     inputs = [builder.add(Node("capture", index=number)) for number in range(len(dtypes))]
     seeds = inputs[1 + len(graph.captures) : -1]
-    gradients = _backpropagate(
+    gradients = backpropagate(
         graph,
         lambda number, half: inputs[number],
         given,
@@ -159,7 +159,7 @@ def _derive_shaped(
     def read(number: int, half: int | None) -> Value:
         return builder.add(Node("capture", index=number, half=half))
 
-    gradients = _backpropagate(graph, read, given)
+    gradients = backpropagate(graph, read, given)
     outputs: list[Output] = []
     results: list[int | None] = []
     for number, (is_wanted, tensor) in enumerate(zip(wanted, tensors, strict=False)):
@@ -185,7 +185,7 @@ def _derive_shaped(
     return Derivative(backward, (0 if 0 in numbers else None, *reads), tuple(results))
 
 
-def _backpropagate(
+def backpropagate(
     graph: Epilogue, read: Callable[[int, int | None], Value], given: Sequence[bool]
 ) -> dict[tuple[int, int | None], Value]:
     """The gradient of each input, by the number and the half that `read` takes."""

@@ -1,5 +1,6 @@
 """cuBLAS or ATen as a candidate. It alone may store the product and so round it once."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 
@@ -13,6 +14,7 @@ from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Allocate, Kernel, Launch, Operands, Resources
 from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
 from gemmtune.kernels.layout import layout_of, output_layout
+from gemmtune.kernels.moe.rows import after_gather
 from gemmtune.kernels.source import source_digest, triton_version
 from gemmtune.kernels.tl.binary import EPILOGUE_SOURCES, binary_for
 from gemmtune.kernels.tl.launch import Finish, finish_entries_for
@@ -59,6 +61,9 @@ class LibraryKernel(Kernel):
         return Resources()
 
     def load(self, site: Site, config: Config, device: Device) -> Launch:
+        if site.top_k:
+            launch = self.load(dataclasses.replace(site, top_k=0), config, device)
+            return after_gather(launch, site, device, in_torch=not device.is_gpu)
         if not device.is_gpu:
             return lambda operands, allocate: _on_cpu(site, operands, allocate)
         multiply = _gpu_product(site)

@@ -73,7 +73,8 @@ def device_function(entry: Entry) -> Any:
 
 def binary_for(entry: Entry, arch: int) -> Binary:
     """From the cache, or compiled into it."""
-    key = content_key((entry, arch, triton_version(), source_digest(*GEMM_SOURCES)))
+    digest = source_digest(*GEMM_SOURCES, f"tl/device/{entry.function.partition('.')[0]}.py")
+    key = content_key((entry, arch, triton_version(), digest))
     facts, cubin = cached("triton", key, lambda: _extract(compile_entry(entry, arch)))
     return Binary(**facts, cubin=cubin)
 

@@ -27,6 +27,7 @@ def tiling(site: Site, config: Config, device: Device, tma: bool) -> Tiling:
         resident=max(resident, 1),
         split_k=config["split_k"],
         sorts=config["order"] != 0,
+        gathers=config.get("gather", False),
     )
 
 

@@ -8,12 +8,13 @@ from gemmtune.core.results import Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Launch, Resources
 from gemmtune.kernels.cost import Tiling
+from gemmtune.kernels.moe.rows import after_gather
 from gemmtune.kernels.source import source_digest, triton_version
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.kernels.tl import cost, space
 from gemmtune.kernels.tl.binary import GEMM_SOURCES, binary_for
 from gemmtune.kernels.tl.launch import gemm_entry_for, later_entries_for, launch_for
-from gemmtune.kernels.tl.route import fused_site
+from gemmtune.kernels.tl.route import fused_site, gemm_passes
 
 MAX_GROUPS = 4096  # a block holds all the offsets in registers
 
@@ -53,7 +54,12 @@ class TritonKernel(TiledKernel):
         return None
 
     def space(self, site: Site, device: Device) -> list[Config]:
-        return space.space(fused_site(site), device, self.tma)
+        configs = space.space(fused_site(site), device, self.tma)
+        if not site.top_k or self.tma:
+            return configs
+        passes = gemm_passes(site)
+        choices = (True, False) if passes and passes.single else (False,)
+        return [config | {"gather": gather} for gather in choices for config in configs]
 
     def tiling(self, site: Site, config: Config, device: Device) -> Tiling:
         return cost.tiling(fused_site(site), config, device, self.tma)
@@ -69,4 +75,5 @@ class TritonKernel(TiledKernel):
         return binary_for(gemm_entry_for(site, config, device, self.tma), device.arch).resources
 
     def load(self, site: Site, config: Config, device: Device) -> Launch:
-        return launch_for(site, config, device, self.tma)
+        gemm = launch_for(site, config, device, self.tma)
+        return gemm if config.get("gather") else after_gather(gemm, site, device)

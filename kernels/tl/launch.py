@@ -26,6 +26,7 @@ from gemmtune.kernels.layout import (
 from gemmtune.kernels.recipes import (
     FIRST_CAPTURE,
     OFFS,
+    SOURCES,
     A,
     B,
     Blank,
@@ -242,6 +243,10 @@ class Gemm(RecipeLaunch):
         pointer, (a, b, offs, captures) = self._program.pointer, operands[:4]
         (m, k), n = a.shape[-2:], b.shape[-1]
         arguments = self._operands(a, b)
+        if self._variant.gather:
+            assert operands.routing is not None
+            m = len(operands.routing.sources)
+            arguments.insert(3, Blank(SOURCES, pointer))
         arguments += (Blank(A if offs is None else OFFS, pointer), self._band, self._splits)
         arguments += (self._groups, m, n, k)
         fresh = self._fresh(m, n)

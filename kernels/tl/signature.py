@@ -99,6 +99,7 @@ def gemm_entry(v: Variant, graph: Epilogue) -> Entry:
         return _described(dtype, v.block_k, size, v.ragged_k)
 
     a = operand(v.block_m, v.a_k_major, v.ragged_m)
+    a += (Argument("*i32"),) * v.gather
     b = operand(v.block_n // 2 if v.two_dots else v.block_n, v.b_k_major, v.ragged_n)
     if v.gate == "concatenated" and v.tma_load and not v.two_dots:
         b = _boxed(dtype, (1, 2, v.block_n // 2, v.block_k))

@@ -40,6 +40,16 @@ class Variant:
     soft_fp8: bool = False  # there is no instruction that converts to it
     reads_product: bool = True
     finds_groups: bool = False  # a tile's rows may belong to several
+    gather: bool = False  # the rows of A are read through a table
+    top_k: int = 0
+
+    @property
+    def chunk_bits(self) -> int:
+        return self.block_m.bit_length() - 1
+
+    @property
+    def choices_in_flight(self) -> int:
+        return self.top_k if self.top_k <= 16 else 8
 
     @property
     def strip(self) -> int:
@@ -145,6 +155,7 @@ def gemm_variant(site: Site, config: Config, device: Device, tma: bool) -> Varia
         order=int(config["order"]),
         gate=site.graph.gate or "",
         soft_fp8=_soft_fp8(site.graph, device),
+        gather=bool(config.get("gather")),
     )
 
 

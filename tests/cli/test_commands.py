@@ -40,9 +40,9 @@ def test_tune_stores_winners_that_status_and_explain_show(gemmtune):
     job = ran.json()
     assert (ran.code, job["state"], job["shrunk"], job["budget_s"]) == (0, "done", True, 0.5)
     assert "No GPU" in ran.err
-    assert "2/2" in ran.err
+    assert "3/3" in ran.err
     winners = {result["key"]: result["winner"] for result in job["results"]}
-    assert len(winners) == 2
+    assert len(winners) == 3
     assert all(winner["time_us"] > 0 for winner in winners.values())
     assert {
         p["key"]: p["winner"] for p in gemmtune("status", "--json").json()["winners"]
@@ -79,7 +79,7 @@ def test_explain_gives_the_evidence_by_key(gemmtune):
 def test_explain_says_why_each_problem_misses(gemmtune):
     seed(H100)
     explained = gemmtune("explain", "mixtral", "--tokens", "16", "--device", "cpu", "--json").json()
-    misses = [f"tuned on {H100.name}, but this is cpu", "never tuned"]
+    misses = [f"tuned on {H100.name}, but this is cpu", "never tuned", "never tuned"]
     assert [explanation["miss"] for explanation in explained] == misses
 
 

@@ -43,8 +43,10 @@ def test_plan_lists_a_models_problems(run):
     assert shapes(out) == [
         ("grouped_mm", 128, 768, 2048, 16),
         ("grouped_mm", 128, 2048, 384, 16),
+        ("grouped_mm", 128, 768, 2048, 16),
         ("grouped_mm", 32768, 768, 2048, 16),
         ("grouped_mm", 32768, 2048, 384, 16),
+        ("grouped_mm", 32768, 768, 2048, 16),
     ]
 
 

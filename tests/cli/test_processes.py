@@ -60,7 +60,7 @@ def test_a_job_outlives_sigterm_and_sigkill(start, gemmtune):
     os.killpg(daemon.pid, signal.SIGTERM)  # as a service manager does: the workers' parent too
     assert daemon.wait(240) == 0
     stopped = first_job()
-    assert [result.state for result in stopped.results] == ["queued", "queued"]
+    assert [result.state for result in stopped.results] == ["queued"] * 3
 
     daemon, url = serve()
     until(lambda: first_job().results[0].trials > stopped.results[0].trials)
@@ -73,11 +73,11 @@ def test_a_job_outlives_sigterm_and_sigkill(start, gemmtune):
         connection.exec_driver_sql("UPDATE jobs SET budget_s = 1")  # so that it ends soon
     daemon, url = serve()
     ran = gemmtune("tune", "qwen3-30b", "--tokens", "16", "--budget", "0.2", "--url", url)
-    assert (ran.code, ran.out.count("library.aten")) == (0, 2)
+    assert (ran.code, ran.out.count("library.aten")) == (0, 3)
     assert "No GPU" in ran.out
     until(lambda: first_job().state == "done")
     assert "tuning on cpu" in gemmtune("status", "--url", url).out
-    assert gemmtune("explain", "qwen3-30b", "--tokens", "16", "--url", url).out.count("Why:") == 2
+    assert gemmtune("explain", "qwen3-30b", "--tokens", "16", "--url", url).out.count("Why:") == 3
 
 
 def test_an_interrupted_tune_keeps_its_trials_and_leaves_nothing_queued(start):
@@ -86,7 +86,7 @@ def test_an_interrupted_tune_keeps_its_trials_and_leaves_nothing_queued(start):
     tune.terminate()
     assert tune.wait(240) == 130
     job = first_job()
-    assert [result.state for result in job.results] == ["cancelled", "cancelled"]
+    assert [result.state for result in job.results] == ["cancelled"] * 3
     assert job.results[0].trials > 0
 
 

@@ -39,7 +39,7 @@ def test_a_page_of_another_origin_cannot_drive_it(daemon, headers, status):
 def test_a_saved_file_sent_by_curl_is_read(daemon, encoding):
     form = {"content-type": "application/x-www-form-urlencoded"}
     response = daemon.post("/v1/jobs", content=json.dumps(JOB).encode(encoding), headers=form)
-    assert (response.status_code, response.json()["total"]) == (202, 2)
+    assert (response.status_code, response.json()["total"]) == (202, 3)
 
 
 def test_a_malformed_body_gets_a_4xx_with_one_line(daemon):

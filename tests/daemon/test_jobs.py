@@ -27,16 +27,16 @@ def scrape(daemon):
 
 def test_a_job_is_tuned_and_shows_everywhere(daemon, tuner):
     job = daemon.ended(daemon.submit(DECODE))
-    assert (job["state"], job["name"], job["budget_s"]) == ("done", "qwen3-30b", 20)
-    assert (job["gpu"], job["shrunk"], len(tuner.budgets_s)) == (True, False, 2)
+    assert (job["state"], job["name"], job["budget_s"]) == ("done", "qwen3-30b", 30)
+    assert (job["gpu"], job["shrunk"], len(tuner.budgets_s)) == (True, False, 3)
     assert 10 < tuner.budgets_s[0] < 15  # gate_up has twice the weights of down
-    assert [(r["trials"], r["winner"]["time_us"]) for r in job["results"]] == [(3, 10), (3, 10)]
+    assert [(r["trials"], r["winner"]["time_us"]) for r in job["results"]] == [(3, 10)] * 3
     winners = daemon.get("/v1/winners").json()["winners"]
     assert [w["key"] for w in winners] == [r["key"] for r in reversed(job["results"])]
-    assert daemon.get("/v1/status").json()["queue"]["done"] == 2
+    assert daemon.get("/v1/status").json()["queue"]["done"] == 3
     metrics = scrape(daemon)
-    assert metrics["trials_total", "triton", "wrong"] == 2
-    assert (metrics["winners", "triton"], metrics["winners", "library"]) == (2, 0)
+    assert metrics["trials_total", "triton", "wrong"] == 3
+    assert (metrics["winners", "triton"], metrics["winners", "library"]) == (3, 0)
     assert metrics["speedup", "geomean"] == pytest.approx(2)
     assert (metrics["jobs", "done"], metrics["queue_depth",]) == (1, 0)
 
@@ -112,7 +112,7 @@ def test_a_task_that_raises_costs_only_itself(daemon, tuner):
     tuner.faults.append(ZeroDivisionError("oops"))
     job = daemon.ended(daemon.submit(DECODE))
     outcomes = [(result["state"], result["error"]) for result in job["results"]]
-    assert outcomes == [("failed", "ZeroDivisionError: oops"), ("done", None)]
+    assert outcomes == [("failed", "ZeroDivisionError: oops"), ("done", None), ("done", None)]
 
 
 def test_a_task_waits_out_a_database_that_is_away(daemon, tuner, monkeypatch):
@@ -128,11 +128,11 @@ def test_a_stopped_job_resumes_after_a_restart(running, store, tuner, until):
         job_id = daemon.submit(DECODE)
         until(lambda: daemon.job(job_id)["results"][0]["trials"])
     stopped = jobs.job_detail(store.database, job_id)
-    assert [(r.state, r.trials) for r in stopped.results] == [("queued", 3), ("queued", 0)]
+    assert [(r.state, r.trials) for r in stopped.results] == [("queued", 3), *[("queued", 0)] * 2]
     tuner.may_end.set()
     with running() as daemon:
         job = daemon.ended(job_id)
-    assert [(r["state"], r["trials"]) for r in job["results"]] == [("done", 6), ("done", 3)]
+    assert [(r["state"], r["trials"]) for r in job["results"]] == [("done", 6), *[("done", 3)] * 2]
     assert tuner.budgets_s[1] < tuner.budgets_s[0]
 
 

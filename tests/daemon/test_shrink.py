@@ -18,4 +18,4 @@ def test_every_task_shrinks_once_and_keeps_its_kind(model):
 
 def test_decode_stays_apart_from_training_and_repeats_merge():
     tasks = shrink_all(plan("qwen3-30b", PlanOptions((16, 4096, 8192))))
-    assert [task.loads[0].rows for task in tasks] == [8, 8, 128, 128]
+    assert [task.loads[0].rows for task in tasks] == [8, 8, 8, 128, 128, 128]

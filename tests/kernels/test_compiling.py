@@ -54,3 +54,13 @@ def test_the_flat_triton_loop_is_pipelined(reports):
     for report in flat:
         # The prologue loads both operands for every stage but one; the loop loads them once more.
         assert report["tma_loads"] >= 2 * (report["config"]["stages"] - 1), report
+
+
+def test_the_layers_kernels_move_16_bytes_at_a_time(tmp_path):
+    found = compile_in_child("layer", tmp_path)
+    assert not any(report["spill_bytes"] for report in found)
+    *_, gather, combine, gemm = found
+    assert (gather["LDG.E.128"], gather["STG.E.128"]) == (1, 8)
+    assert (combine["LDG.E.128"], combine["STG.E.128"]) == (8, 1)
+    assert gemm["config"]["gather"]
+    assert {name for name in gemm if name.startswith("LDGSTS")} == {"LDGSTS.E.BYPASS.128"}

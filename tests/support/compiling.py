@@ -2,17 +2,26 @@
 
 import dataclasses
 import json
+import re
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
+
+import torch
 
 from gemmtune.core.target import H100
 from gemmtune.kernels import cubin
 from gemmtune.kernels.cute.binary import compile_to_files
 from gemmtune.kernels.cute.variant import variant_for
+from gemmtune.kernels.moe import rows
+from gemmtune.kernels.moe.route import route_entries
+from gemmtune.kernels.registry import default_candidate
 from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.driver import parameter_formats
 from gemmtune.kernels.tl.launch import gemm_entry_for
+from gemmtune.workloads.experts import layer_sites
+from gemmtune.workloads.models import BUILT_IN
 from support.epilogues import EPILOGUES, with_epilogue
 from support.kernels import BUSY_EPILOGUE, KERNELS, covering, site_of
 
@@ -74,6 +83,31 @@ def reports(kernel):
                 yield report(kernel, site, config, default=False)
 
 
-if __name__ == "__main__":
+def layer_reports():
+    """The kernels that route and move rows, and a GEMM that gathers and gates."""
+    tokens = rows.Tokens("bfloat16", 2048, 8)
+    site = layer_sites(BUILT_IN["qwen3-30b"], "bfloat16", 128, backward=False)["gate_up forward"]
+    config = default_candidate(site, 128, H100).config
+    entries = [
+        *route_entries(torch.int64, 512, H100),
+        rows.gather_entry(tokens, H100, "bfloat16"),
+        rows.combine_entry(tokens, H100, "bfloat16", "float32"),
+        gemm_entry_for(site, config, H100, tma=False),
+    ]
+    for entry in entries:
+        binary = binary_for(entry, H100.arch)
+        parameter_formats(entry, binary)
+        sass = cubin.dump(binary.cubin, "-sass")
+        accesses = Counter(re.findall(r"\b(?:LDG|STG|LDGSTS)\.[.\w]+", sass))
+        yield {
+            "name": entry.function,
+            "spill_bytes": binary.spill_bytes,
+            "config": config,
+        } | accesses
+
+
+if __name__ == "__main__" and sys.argv[1] == "layer":
+    print(json.dumps(list(layer_reports())))
+elif __name__ == "__main__":
     kernels = [kernel for kernel in KERNELS.values() if kernel.family == sys.argv[1]]
     print(json.dumps([found for kernel in kernels for found in reports(kernel)]))

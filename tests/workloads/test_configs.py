@@ -18,6 +18,7 @@ def weights(config, **options):
         task.label.split(" ", 1)[1].split(" forward")[0]: (site.groups, site.n, site.k)
         for task in plan(config, PlanOptions(tokens=(16,), **options))
         for site in [task.problem.site]
+        if not site.epilogue
     }
 
 
@@ -127,10 +128,22 @@ def test_dtype(stated, option, expected):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_built_in_model_routes_every_token_with_skew(name):
     model = BUILT_IN[name]
-    decode, _, training, _ = (task.loads[0] for task in plan(name.upper()))
+    decode, training = dict.fromkeys(task.loads[0] for task in plan(name.upper()))
     assert (sum(decode.sizes), sum(training.sizes)) == (16 * model.top_k, 4096 * model.top_k)
     assert max(decode.sizes) <= 16
     assert max(training.sizes) > 1.3 * training.rows / model.experts
+
+
+@pytest.mark.parametrize(("ep", "top_k"), [(1, 2), (2, 0)])
+def test_the_fused_layer_adds_its_own_sites_and_gathers_unless_ranks_have(ep, top_k):
+    tasks = plan(MOE, PlanOptions(tokens=(64,), backward=True, tp=2, ep=ep))
+    fused = {task.label: task.problem.site for task in tasks if task.problem.site.epilogue}
+    assert {label: (s.groups, s.n, s.k, s.top_k) for label, s in fused.items()} == {
+        "model moe gate_up forward, 64 tokens": (8 // ep, 96, 256, top_k),
+        "model moe gate_up training, 64 tokens": (8 // ep, 96, 256, top_k),
+        "model moe down dgrad, 64 tokens": (8 // ep, 48, 256, 0),
+    }
+    assert len(tasks) == 9
 
 
 def test_backward_adds_both_gradients_on_the_same_load():

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from gemmtune import huggingface
+
 if TYPE_CHECKING:
     from gemmtune.kernels.epilogue.functions import (
         mx_scale,
@@ -11,6 +13,7 @@ if TYPE_CHECKING:
         per_group,
         to_blocked,
     )
+    from gemmtune.runtime.moe.ops import grouped_moe, moe
     from gemmtune.runtime.ops import explain, grouped_mm, mm
     from gemmtune.runtime.table import refresh
     from gemmtune.runtime.user.autotune import autotune
@@ -19,7 +22,9 @@ __all__ = [
     "autotune",
     "explain",
     "grouped_mm",
+    "grouped_moe",
     "mm",
+    "moe",
     "mx_scale",
     "nvfp4_scale",
     "pack_fp4",
@@ -32,6 +37,7 @@ __all__ = [
 _HOMES = {"grouped_mm": "runtime.ops", "mm": "runtime.ops", "refresh": "runtime.table"}
 _HOMES["autotune"] = "runtime.user.autotune"
 _HOMES["explain"] = "runtime.ops"
+_HOMES |= dict.fromkeys(("grouped_moe", "moe"), "runtime.moe.ops")
 _HOMES |= dict.fromkeys(
     ("mx_scale", "nvfp4_scale", "pack_fp4", "per_group", "to_blocked"), "kernels.epilogue.functions"
 )
@@ -46,3 +52,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+huggingface.register()

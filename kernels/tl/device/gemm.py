@@ -124,6 +124,15 @@ def _multiply(acc, a, b, group, m0, n0, k0, end, sizes, V: tl.constexpr):
 
 
 @triton.jit
+def _gathered(a, m0, end, V: tl.constexpr):
+    """`a` ends with each row's token. As an operand, a tile of it is a pointer to each row."""
+    source, _, token_stride, sources = a
+    rows = m0 + tl.arange(0, V.block_m)[:, None]
+    tokens = tl.load(sources + rows, rows < end, other=0)
+    return source + tokens.to(tl.int64) * token_stride, 0, 0
+
+
+@triton.jit
 def _zeros(V: tl.constexpr):
     width: tl.constexpr = V.block_n // 2 if V.two_dots else V.block_n
     if V.swap_ab:
@@ -191,8 +200,9 @@ def _run_nested(
             steps = tl.minimum(share, steps - split * share)
             slab = slab * splits + split
         acc = _zeros(V)
+        rows = _gathered(a, m0, end, V) if V.gather else a
         for step in tl.range(steps):
-            acc = _multiply(acc, a, b, group, m0, n0, k0 + step * V.block_k, end, sizes, V)
+            acc = _multiply(acc, rows, b, group, m0, n0, k0 + step * V.block_k, end, sizes, V)
         _store(acc, sink, group, slab, m0, n0, end, sizes, V, EPILOGUE)
 
 

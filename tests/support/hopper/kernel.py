@@ -13,6 +13,7 @@ from gemmtune.kernels.contract import Resources
 from gemmtune.kernels.cute import binary, launch
 from gemmtune.kernels.cute.kernel import CuteKernel
 from gemmtune.kernels.cute.variant import passes_for, variant_for
+from gemmtune.kernels.moe.rows import after_gather
 from gemmtune.kernels.source import source_digest
 from gemmtune.kernels.tl.launch import completed
 from support.hopper.grid import Grid
@@ -85,4 +86,5 @@ class ModelledCuteKernel(CuteKernel):
             ):
                 return launch.launch_for(site, config, SMALL_HOPPER)(operands, recording)
 
-        return completed(run, site, passes_for(site, config), device)
+        gemm = completed(run, site, passes_for(site, config), device)
+        return after_gather(gemm, site, device, in_torch=True)

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -17,12 +17,13 @@ class Race:
     """A case's contenders on one set of inputs.
 
     `fault` says what is wrong with a contender's result, if anything is. `kernel` describes what
-    gemmtune runs.
+    gemmtune runs, and `saved_bytes` what a contender keeps for its backward pass.
     """
 
     contenders: dict[str, Callable[[], Any]]
     fault: Callable[[str, Any], str | None]
     kernel: Callable[[], str]
+    saved_bytes: Callable[[str], int] | None = None
 
 
 class Case(abc.ABC):
@@ -55,3 +56,4 @@ class Measurement:
     times_us: dict[str, float]
     kernel: str
     errors: dict[str, str]
+    saved_bytes: dict[str, int] = field(default_factory=dict)

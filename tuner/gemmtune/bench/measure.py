@@ -39,6 +39,7 @@ def measure(case: Case, device: torch.device, peers: Collection[str], rates: Rat
         {name: statistics.median(times) for name, times in zip(replays, samples_us, strict=True)},
         race.kernel(),
         errors,
+        {name: race.saved_bytes(name) for name in replays} if race.saved_bytes else {},
     )
 
 

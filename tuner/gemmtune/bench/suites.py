@@ -3,13 +3,14 @@
 import fnmatch
 from collections.abc import Callable
 
-from gemmtune.bench import dense, grouped, unbacked
+from gemmtune.bench import dense, grouped, layer, unbacked
 from gemmtune.bench.case import Case
 from gemmtune.core.errors import InputError
 
 SUITES: dict[str, Callable[[], list[Case]]] = {
     "grouped": grouped.cases,
     "dense": dense.cases,
+    "layer": layer.cases,
     "unbacked": unbacked.cases,
 }
 

@@ -12,6 +12,8 @@ def summarise(measurements: Sequence[Measurement]) -> Iterator[tuple[str, str, i
     for measured in measurements:
         if "gemmtune" in measured.times_us:
             size = "decode" if measured.kind == "decode" else "training"
+            if measured.suite == "layer" and size == "training":
+                size = measured.kind  # its backward cases hold the forward ones
             classes.setdefault(f"{measured.suite} {size}", []).append(measured)
     for name, members in classes.items():
         for rival, speedups in _speedups(members).items():

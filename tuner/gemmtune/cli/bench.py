@@ -154,3 +154,11 @@ def print_measurements(measurements: Sequence[Measurement]) -> None:
         [(*row[:3], f"{row[3]:.3f}x", f"{row[4]:.3f}x") for row in summarise(measurements)],
         "Speed of gemmtune",
     )
+    if saving := [measured for measured in measurements if measured.saved_bytes]:
+        names = list(dict.fromkeys(name for measured in saving for name in measured.saved_bytes))
+        kept = [
+            (m.case, *(m.saved_bytes[n] >> 20 if n in m.saved_bytes else None for n in names))
+            for m in saving
+        ]
+        print_line()
+        print_table(("case", *names), kept, "MiB kept for the backward pass")

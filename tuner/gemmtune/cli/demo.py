@@ -73,7 +73,10 @@ def demo(
 
 def _show(client: Client, folder: Path, budget_s: float | None, as_json: bool) -> dict[str, Any]:
     from gemmtune.cli import progress
+    from gemmtune.cli.plan import problem_entry
     from gemmtune.core.wire import to_data
+    from gemmtune.daemon.orders import order_body
+    from gemmtune.workloads.sources import PlanOptions, plan
 
     def heading(text: str) -> None:
         if as_json:
@@ -83,7 +86,8 @@ def _show(client: Client, folder: Path, budget_s: float | None, as_json: bool) -
 
     def submit() -> JobDetail:
         default_s = None if client.target().device.is_gpu else CPU_BUDGET_S
-        return client.submit({"source": MODEL, "budget": budget_s or default_s})
+        plain = [problem_entry(task) for task in plan(MODEL) if not task.problem.site.epilogue]
+        return client.submit(order_body(MODEL, plain, PlanOptions(), budget_s or default_s))
 
     heading(f"1. A daemon at {client.name} tunes {MODEL}'s expert GEMMs.")
     job = progress.follow(submit, client.job)

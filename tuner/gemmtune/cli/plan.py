@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,6 +10,7 @@ import typer
 
 from gemmtune.cli.kernels import KernelsOption, read_with_kernels
 from gemmtune.cli.output import JsonOption, print_json, print_line, print_table
+from gemmtune.core.keys import canonical_json
 
 if TYPE_CHECKING:
     from gemmtune.core.problem import Task
@@ -82,7 +84,7 @@ def plan(
     options = plan_options(tokens, tp, ep, backward, dtype, load)
     tasks = sources.plan(*read_with_kernels(source, options))
     if as_json:
-        print_json([_entry(task) for task in tasks])
+        print_json([problem_entry(task) for task in tasks])
         return
     rows = [(task.label, *_cells(task)) for task in tasks]
     columns = ("problem", "op", "dtype", "m", "n", "k", "groups", "layout", "empty", "max/mean")
@@ -121,7 +123,7 @@ def _solved_entry(name: str, solution: Solution) -> dict[str, Any]:
     }
 
 
-def _entry(task: Task) -> dict[str, Any]:
+def problem_entry(task: Task) -> dict[str, Any]:
     site = task.problem.site
     if site.call:
         rows = task.loads[0].rows
@@ -149,6 +151,8 @@ def _entry(task: Task) -> dict[str, Any]:
         "bucket": task.problem.bucket,
         "key": task.problem.key,
         "load": [load.sizes for load in task.loads] if site.ragged else None,
+        "epilogue": json.loads(canonical_json(site.epilogue)),
+        "gather": site.top_k or None,
     }
 
 

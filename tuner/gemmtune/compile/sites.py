@@ -12,8 +12,10 @@ from gemmtune.compile.products import product_sizes
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Site
-from gemmtune.runtime import library  # noqa: F401  # defines the ops
 from gemmtune.runtime.checks import checked_form
+from gemmtune.runtime.moe import library  # noqa: F401  # defines the ops, and imports the others
+from gemmtune.runtime.moe.checks import Tensors
+from gemmtune.runtime.moe.layer import sites_of
 from gemmtune.runtime.sites import site_of
 from gemmtune.torch_compat_compile import expression_of, value_of, without_fake_tensors
 
@@ -32,6 +34,8 @@ def uses_in(graph: Graph, sizes: Sizes) -> Iterator[Use]:
     """The ops that the backend put there, and those that the user called."""
     ops = torch.ops.gemmtune
     for node in graph.nodes:
+        if node.target is ops.moe.default or node.target is ops.moe_backward.default:
+            yield from _layer_uses(node.args, sizes)
         if node.target is not ops.mm.default and node.target is not ops.grouped_mm.default:
             continue
         arguments: list[Any] = list(node.args)
@@ -44,6 +48,21 @@ def uses_in(graph: Graph, sizes: Sizes) -> Iterator[Use]:
         except InputError:
             continue  # it has no product, or its call will say what is wrong
         yield Use(site, rows, str(a.device), family)
+
+
+def _layer_uses(arguments: Sequence[Any], sizes: Sizes) -> list[Use]:
+    count = len(Tensors._fields)
+    t = Tensors(*map(value_of, arguments[:count]))
+    text, scalars, interleaved, family, *_, last = arguments[count:]
+    saving, needs = (last, ()) if isinstance(last, bool) else (True, last)
+    with without_fake_tensors():
+        like: list[Any] = [None if fake is None else _like(fake, sizes) for fake in t]
+        try:
+            sites = sites_of(Tensors(*like), (text, scalars, interleaved, family), saving, needs)
+        except InputError:
+            return []  # its sizes are symbols that were guessed apart
+    rows = expression_of(t.x.shape[0] if t.expert_ids is None else t.expert_ids.numel())
+    return [Use(site, str(rows), str(t.x.device), family) for site in sites]
 
 
 def site_at(

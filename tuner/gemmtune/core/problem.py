@@ -45,7 +45,7 @@ class Site:
 
     An operand's major axis is the one with stride 1: weights stored [N, K] have `b_major="k"`.
     `aligned` says that all pointers and outer strides, of captured tensors too, are multiples of
-    16 bytes.
+    16 bytes. With a `top_k`, `a` holds tokens, and the product has that many rows for each.
 
     A user's kernel is a site with a `call`. Its other fields stand for one column of rows.
     """
@@ -60,6 +60,7 @@ class Site:
     b_major: Literal["k", "n"] = "k"
     aligned: bool = True
     epilogue: Epilogue | None = None
+    top_k: int = 0
     call: Call | None = None
 
     @classmethod
@@ -87,6 +88,9 @@ class Site:
             raise InputError(f"groups is {self.groups}: a {self.form} site has 1 to {most}")
         if self.call and (self.form, self.n, self.k, self.epilogue) != ("dense", 1, 1, None):
             raise InputError("a site with a call is dense, with n and k of 1 and no epilogue")
+        most = MAX_GROUPS if self.form == "ragged_m" and self.a_major == "k" else 0
+        if not 0 <= self.top_k <= most:
+            raise InputError(f"top_k is {self.top_k}: this site gathers 0 to {most} rows a token")
         if self.epilogue:
             self._check_epilogue(self.epilogue)
 
@@ -138,6 +142,8 @@ class Site:
         words.append(self.a_major + self.b_major)
         if not self.aligned:
             words.append("unaligned")
+        if self.top_k:
+            words.append(f"gather:{self.top_k}")
         if self.epilogue:
             words.append(f"epilogue:{content_key(self.epilogue)[:6]}")
         return " ".join(words)

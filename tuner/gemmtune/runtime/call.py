@@ -7,6 +7,7 @@ So nothing in a plan may depend on the exact count.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from gemmtune.core.buckets import bucket_of
 from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import Form, Site
-from gemmtune.kernels.contract import Allocate, Launch, Operands
+from gemmtune.kernels.contract import Allocate, Launch, Operands, Routing
 from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
 from gemmtune.kernels.layout import DTYPE_NAMES, DTYPES, layout_of, output_layout, product_dtype
 from gemmtune.kernels.tl.launch import clear_tail
@@ -41,8 +42,12 @@ def run(
     scalars: Sequence[float],
     family: str | None,
     zero_tail: bool = False,
+    routing: Routing | None = None,
 ) -> list[Tensor]:
-    """Every output of the epilogue, which is JSON, or "" for none. Autograd sees nothing."""
+    """Every output of the epilogue, which is JSON, or "" for none. Autograd sees nothing.
+
+    With `routing`, `a` holds tokens, no size is 0, and no captured tensor has a value for each row.
+    """
     try:
         a_shape, a_strides, b_shape = a.shape, a.stride(), b.shape
         sizes: tuple[Any, ...]
@@ -63,6 +68,8 @@ def run(
         # fmt: on
         if offs is not None:
             key += (offs.shape, offs.stride(), offs.dtype, offs.device)
+        if routing is not None:
+            key += (top_k := routing.places.shape[1], bucket_of(m * top_k))
         for c in captures:
             shape = c.shape
             width = shape[1] if len(shape) == 2 and shape[0] == m else shape
@@ -74,13 +81,13 @@ def run(
     if plan is None:
         if len(plans) >= MAX_PLANS:
             plans.clear()
-        plan, row_axis = _plan(a, b, offs, epilogue, captures, family, zero_tail)
+        plan, row_axis = _plan(a, b, offs, epilogue, captures, family, zero_tail, routing)
         plans[key if row_axis == axis else (key, a_shape, b_shape)] = plan
     launch, index, meter = plan
     if index is not None and index != current_device():
         with torch.cuda.device(index):
-            return run(a, b, offs, epilogue, captures, scalars, family, zero_tail)
-    outs = launch(_new_tuple(Operands, (a, b, offs, captures, scalars)), _allocate)
+            return run(a, b, offs, epilogue, captures, scalars, family, zero_tail, routing)
+    outs = launch(_new_tuple(Operands, (a, b, offs, captures, scalars, routing)), _allocate)
     if meter is not None:
         meter.calls += 1
         if meter.calls >= meter.due:
@@ -122,6 +129,7 @@ def _plan(
     captures: Sequence[Tensor],
     family: str | None,
     zero_tail: bool,
+    routing: Routing | None,
 ) -> tuple[table.Plan, str | None]:
     """The plan, and the site's row axis if there is a product."""
     form, groups = checked_call(a, b, offs, epilogue, captures)
@@ -131,6 +139,8 @@ def _plan(
     if a.is_meta or groups == 0 or a.numel() == 0 or b.numel() == 0:
         return (_without_product(form, groups, graph_for(epilogue, a.dtype)), None, None), None
     site, rows = site_of(form, groups, a, b, epilogue, captures)
+    if routing is not None:
+        site, rows = replace(site, top_k=routing.places.shape[1]), routing.sources.shape[0]
     launch = table.launch_for(site, rows, device, family)
     if offs is not None:
         launch = _with_tidy_strides(launch, site, a, b)

@@ -49,7 +49,7 @@ def checked_form(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[Form, int]:
         if form == "batched" and surely(a_shape[0] != b_shape[0]):
             raise InputError(f"{_shapes(a, b)}: give them the same batch size")
         return form, a_shape[0] if form == "batched" else 1
-    _check_offsets(offs, a.device)
+    check_offsets(offs, a.device)
     groups = offs.shape[0]
     stacked = a_shape if form == "ragged_n" else b_shape
     if form != "ragged_k" and surely(stacked[0] != groups):
@@ -64,7 +64,7 @@ def _shapes(a: Tensor, b: Tensor) -> str:
     return f"a is {list(a.shape)} and b is {list(b.shape)}"
 
 
-def _check_offsets(offs: Tensor, device: torch.device) -> None:
+def check_offsets(offs: Tensor, device: torch.device) -> None:
     if offs.dim() != 1 or offs.dtype != torch.int32:
         raise InputError(
             f"offs is {offs.dim()}-D {offs.dtype}, but must be 1-D int32: "

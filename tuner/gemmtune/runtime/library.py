@@ -186,8 +186,11 @@ def _register() -> None:
         _library.impl(name, hidden_from_dynamo(adapt(run)), "CompositeExplicitAutograd")
         _library.impl(name, hidden_from_dynamo(adapt(_autograd_kernel)), "Autograd")
         torch.library.register_fake(f"gemmtune::{name}", adapt(_fake_kernel), lib=_library)
-    packets = [torch.ops.gemmtune.mm, torch.ops.gemmtune.grouped_mm]
-    flop_counter.register_flop_formula(packets)(_flops)
+    count_flops([torch.ops.gemmtune.mm, torch.ops.gemmtune.grouped_mm], _flops)
+
+
+def count_flops(packets: list[Any], formula: Any) -> None:
+    flop_counter.register_flop_formula(packets)(formula)
     # The first call imports this module, and a counter that is running has copied the formulas.
     for mode in dispatch_modes():
         counter = getattr(mode, "counter", None)

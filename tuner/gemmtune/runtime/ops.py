@@ -46,7 +46,7 @@ def mm(a: Tensor, b: Tensor, epilogue: Function | None = None, *, kernel: str | 
         out = _widened(a) @ _widened(b)
         return out if epilogue is None else epilogue(out)
     if any_autocast():
-        a, b = _autocast(a), _autocast(b)
+        a, b = autocast(a), autocast(b)
     a_dims, b_dims = a.dim(), b.dim()
     if a_dims != 2 or b_dims != 2:
         if a_dims > 2 and b_dims == 2:
@@ -73,7 +73,7 @@ def grouped_mm(
     """
     check_arguments(a, b, offs, epilogue, kernel)
     if any_autocast():
-        a, b = _autocast(a), _autocast(b)
+        a, b = autocast(a), autocast(b)
     if DISABLED:
         out = aten_grouped_mm(_widened(a), _widened(b), offs)
         return out if epilogue is None else epilogue(out)
@@ -110,7 +110,7 @@ def _widened(operand: Tensor) -> Tensor:
     return operand.to(product_dtype(operand.dtype))
 
 
-def _autocast(operand: Tensor) -> Tensor:
+def autocast(operand: Tensor) -> Tensor:
     kind = operand.device.type
     if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)

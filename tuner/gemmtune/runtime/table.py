@@ -125,7 +125,7 @@ def sample_rows(meter: Meter, rows: int, offs: Tensor | None, on_gpu: bool) -> N
 
 def rows_of(site: Site, a: Tensor, b: Tensor) -> int:
     axis = site.row_axis
-    return b.shape[-1] if axis == "n" else a.shape[-2 if axis == "m" else -1]
+    return b.shape[-1] if axis == "n" else a.shape[-2 if axis == "m" else -1] * (site.top_k or 1)
 
 
 def announce(sites: Sequence[tuple[Site, int | None, str | None]], model: Device) -> None:

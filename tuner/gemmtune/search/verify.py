@@ -132,7 +132,8 @@ class Expected:
     def _compute_bounds(self) -> list[tuple[Tensor, Tensor]]:
         site, load, operands = self.site, self.load, self.operands
         with _exact_products(site, operands.a.device):
-            whole = product(site, operands.a, operands.b, load.offsets if site.ragged else None)
+            a = operands.a if operands.routing is None else operands.a[operands.routing.sources]
+            whole = product(site, a, operands.b, load.offsets if site.ragged else None)
         acc = whole[self._live]
         if not site.graph.plain:
             delta = torch.zeros_like(whole)
@@ -167,6 +168,7 @@ class Expected:
         watched = [("operand a", operands.a), ("operand b", operands.b)]
         if operands.offs is not None:
             watched.append(("the offsets", operands.offs))
+        watched += [("the routing", table) for table in operands.routing or ()]
         watched += [(f"captured tensor {i}", tensor) for i, tensor in enumerate(operands.captures)]
         # A wild store into the bounds would otherwise be blamed on the kernels that follow.
         return watched + [("unrelated memory", bound) for pair in self._bounds for bound in pair]

@@ -9,7 +9,7 @@ from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import MAX_GROUPS, MAX_SIZE
 from gemmtune.workloads import families as keys
 from gemmtune.workloads.fields import DTYPES, folded, shown, whole, with_folded_keys
-from gemmtune.workloads.models import Attention, LatentAttention, Model
+from gemmtune.workloads.models import GPT_OSS, Attention, ExpertStyle, LatentAttention, Model
 
 _MAX_NESTING = 3
 
@@ -97,8 +97,17 @@ def read_config(document: dict[str, Any]) -> Model:
             config.size(keys.SHARED_WIDTH) or config.size(keys.SHARED_EXPERTS) * width
         ),
         dense_intermediate=_dense_width(config),
+        style=_expert_style(config),
         **common,
     )
+
+
+def _expert_style(config: _Config) -> ExpertStyle:
+    if config.family.startswith("gpt_oss"):
+        return GPT_OSS
+    if not _is_gated(config):
+        return ExpertStyle("relu2")
+    return ExpertStyle(keys.GATES.get(folded(config.first(keys.ACTIVATION) or ""), "swiglu"))
 
 
 def _is_mixture(config: _Config) -> bool:

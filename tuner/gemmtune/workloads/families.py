@@ -56,6 +56,7 @@ ACTIVATION = (
     *("feed_forward_proj", "mlp_hidden_act", "hidden_act", "hidden_activation"),
     *("activation_function", "activation", "activation_type", "dense_act_fn"),
 )
+GATES = {"gelu": "geglu", "gelu_pytorch_tanh": "geglu_tanh"}  # any other is taken for SwiGLU
 
 # The width that these state is that of the gate and the up projection together.
 DOUBLED_WIDTH = ("qwen", "recurrent_gemma", "moshi")

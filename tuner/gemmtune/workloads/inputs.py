@@ -9,7 +9,7 @@ from torch import Tensor
 from gemmtune.core.dtypes import LARGEST
 from gemmtune.core.epilogue import Capture, Epilogue, Node, blocks_in
 from gemmtune.core.problem import Load, Site
-from gemmtune.kernels.contract import Operands
+from gemmtune.kernels.contract import Operands, Routing
 from gemmtune.kernels.layout import DTYPES
 
 ALIGNMENT_BYTES = 16
@@ -33,7 +33,8 @@ def make_operands(
     if share is not None and site.row_axis == "n":
         a = share.a
     else:
-        a = _empty(site, (*a_groups, m, k), site.dtype, device, transposed=site.a_major == "m")
+        height = -(-m // (site.top_k or 1))
+        a = _empty(site, (*a_groups, height, k), site.dtype, device, transposed=site.a_major == "m")
         _fill_normal(a, a_std, generator)
     if share is not None and site.row_axis == "m":
         b = share.b
@@ -48,9 +49,24 @@ def make_operands(
         torch.tensor(load.offsets, dtype=torch.int32, device=device) if site.ragged else None,
         tuple(_capture(site, capture, m, n, generator) for capture in graph.captures),
         _scalars(graph),
+        _routing(site, load, generator) if site.top_k else None,
     )
     _poison_tail(site, operands, load.live_rows)
     return operands
+
+
+def _routing(site: Site, load: Load, generator: torch.Generator) -> Routing:
+    """Each group takes random tokens, in rising order, as it does after a stable sort."""
+    device, live = generator.device, load.live_rows
+    slots = -(-load.rows // site.top_k) * site.top_k
+    groups = torch.repeat_interleave(torch.tensor(load.sizes, device=device), output_size=live)
+    chosen = torch.randperm(slots, generator=generator, device=device)[:live]
+    chosen = (groups * slots + chosen).sort().values % slots
+    places = torch.full((slots,), -1, dtype=torch.int32, device=device)
+    places[chosen] = torch.arange(live, dtype=torch.int32, device=device)
+    sources = torch.zeros(load.rows, dtype=torch.int32, device=device)
+    sources[:live] = chosen // site.top_k
+    return Routing(sources, places.view(-1, site.top_k))
 
 
 def _scalars(graph: Epilogue) -> tuple[float, ...]:
@@ -132,7 +148,7 @@ def _poison_tail(site: Site, operands: Operands, live: int) -> None:
     floats = [(tensor, kind) for tensor, kind in pairs if kind.dtype != "bool"]
     tails = []
     if site.form == "ragged_m":
-        tails = [operands.a[live:]]
+        tails = [] if site.top_k else [operands.a[live:]]
         tails += [t[blocks_in(live, kind.grain[0]) :] for t, kind in floats if kind.by_row]
     elif site.form == "ragged_n":
         tails = [operands.b[:, live:]]

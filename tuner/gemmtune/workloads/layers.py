@@ -1,11 +1,12 @@
 """The GEMMs of a model's layers, as one rank runs them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from gemmtune.core.dtypes import InputDtype
+from gemmtune.core.dtypes import QUANTISED, InputDtype
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import MAX_SIZE, Form, Load, Problem, Task
+from gemmtune.workloads.experts import layer_sites
 from gemmtune.workloads.loads import rank_load, recorded_mix
 from gemmtune.workloads.models import Attention, LatentAttention, Model
 from gemmtune.workloads.options import DEFAULT_TOKENS, PlanOptions
@@ -24,12 +25,16 @@ class _Linear:
 
 
 def model_tasks(model: Model, options: PlanOptions) -> Iterator[Task]:
-    """One task for each token count, weight and pass."""
+    """One task for each token count, weight and pass, and for what the fused layer adds."""
     local_experts = _local_experts(model, options)
     linears = list(_linears(model, options.tp))
     dtype = options.dtype or model.dtype
     if model.experts and options.tp > 1:
         _check_shards(model, dtype, options)
+
+    def label(name: str, tokens: int) -> str:
+        return f"{model.name} {name}, {tokens} token{'s' * (tokens > 1)}"
+
     for tokens in options.tokens or DEFAULT_TOKENS:
         routed = _routed_loads(model, tokens, options) if model.experts else ()
         for linear in linears:
@@ -40,8 +45,14 @@ def model_tasks(model: Model, options: PlanOptions) -> Iterator[Task]:
             if options.backward:
                 sites |= gradient_sites(sites["forward"], rows)
             for step, site in sites.items():
-                label = f"{model.name} {linear.name} {step}, {tokens} token{'s' * (tokens > 1)}"
-                yield Task(Problem.at(site, rows), loads, label)
+                yield Task(Problem.at(site, rows), loads, label(f"{linear.name} {step}", tokens))
+        if routed and dtype not in QUANTISED:
+            width, rows = model.intermediate // options.tp, routed[0].rows
+            own = replace(model, experts=local_experts, intermediate=width)
+            # Across ranks, an all-to-all has grouped the rows.
+            fused = layer_sites(own, dtype, rows, backward=options.backward, grouped=options.ep > 1)
+            for name, site in fused.items():
+                yield Task(Problem.at(site, rows), routed, label(f"moe {name}", tokens))
 
 
 def _local_experts(model: Model, options: PlanOptions) -> int:

@@ -83,13 +83,20 @@ def apportion(shares: NDArray[np.number], total: int) -> tuple[int, ...]:
 
 
 def _route(tokens: int, experts: int, top_k: int, sigma: float, seed: int) -> NDArray[np.int64]:
+    chosen = routed_ids(min(tokens, _MAX_DRAWS // experts), experts, top_k, sigma, seed)
+    return np.bincount(chosen.ravel(), minlength=experts)
+
+
+def routed_ids(
+    tokens: int, experts: int, top_k: int, sigma: float = SIGMA, seed: int = 0
+) -> NDArray[np.int64]:
+    """The choices [tokens, top_k] that `routed_load` counts."""
     generator = np.random.default_rng(seed)
     weights = generator.lognormal(0.0, sigma, experts)
     # The first k arrivals of a race at rates `weights` are k draws without replacement.
-    arrivals = generator.standard_exponential((min(tokens, _MAX_DRAWS // experts), experts))
+    arrivals = generator.standard_exponential((tokens, experts))
     arrivals /= weights
-    chosen = np.argpartition(arrivals, top_k - 1, axis=1)[:, :top_k]
-    return np.bincount(chosen.ravel(), minlength=experts)
+    return np.argpartition(arrivals, top_k - 1, axis=1)[:, :top_k].copy()
 
 
 def _rescale(counts: NDArray[np.float64], rows: int) -> tuple[int, ...]:

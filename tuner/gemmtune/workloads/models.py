@@ -29,6 +29,19 @@ class LatentAttention:
 
 
 @dataclass(frozen=True)
+class ExpertStyle:
+    """How `moe` is called for the routed experts. `transposed` weights are stored [K, N]."""
+
+    activation: str = "swiglu"
+    interleaved: bool = False
+    transposed: bool = False
+    biased: bool = False
+
+
+GPT_OSS = ExpertStyle("clamped_swiglu", interleaved=True, transposed=True, biased=True)
+
+
+@dataclass(frozen=True)
 class Model:
     """A mixture-of-experts model or, with no `experts`, a dense one.
 
@@ -49,6 +62,7 @@ class Model:
     dense_intermediate: int = 0
     attention: Attention | LatentAttention | None = None
     dtype: InputDtype = "bfloat16"
+    style: ExpertStyle = ExpertStyle()
 
 
 # Routed experts only: a model's config.json also gives its shared experts and dense layers.
@@ -58,7 +72,7 @@ BUILT_IN: dict[str, Model] = {
         Model("dsv2-lite", hidden=2048, intermediate=1408, experts=64, top_k=6),
         Model("qwen3-30b", hidden=2048, intermediate=768, experts=128, top_k=8),
         Model("qwen3-next", hidden=2048, intermediate=512, experts=512, top_k=10),
-        Model("gpt-oss-20b", hidden=2880, intermediate=2880, experts=32, top_k=4),
+        Model("gpt-oss-20b", hidden=2880, intermediate=2880, experts=32, top_k=4, style=GPT_OSS),
         Model("mixtral", hidden=4096, intermediate=14336, experts=8, top_k=2),
     )
 }

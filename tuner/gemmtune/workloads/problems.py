@@ -1,12 +1,14 @@
 """Problems as files and requests write them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 from gemmtune.core.dtypes import InputDtype
+from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import MAX_GROUPS, Form, Load, Problem, Site, Task, row_axis
+from gemmtune.core.wire import from_data
 from gemmtune.workloads import fields
 from gemmtune.workloads.fields import choice, shown, suggestion, whole, with_folded_keys
 from gemmtune.workloads.files import naming
@@ -24,7 +26,7 @@ TOTAL_TIME_LIMIT_S = 30.0
 
 KEYS = (
     *("op", "m", "n", "k", "groups", "dtype", "name", "form", "a_major", "b_major"),
-    *("hints", "constraints", "observed", "workload", "top_k", "load"),
+    *("hints", "constraints", "observed", "workload", "top_k", "load", "epilogue", "gather"),
 )
 # Notes for people and editors, and what `plan --json` adds, so that its output is a problem file.
 _UNREAD = ("$schema", "comment", "description", "bucket", "key")
@@ -52,6 +54,8 @@ class Statement:
     workload: dict[str, int]
     top_k: int | None
     records: Records
+    epilogue: Epilogue | None
+    gather: int
 
     @property
     def row_axis(self) -> str:
@@ -144,8 +148,9 @@ def _tasks(statement: Statement, sizes: dict[str, int], options: PlanOptions) ->
     s = statement
     m, n, k = (whole(sizes[axis], axis) for axis in "mnk")
     dtype, rows = options.dtype or s.dtype, sizes[s.row_axis]
-    site = contiguous_site(s.form, dtype, m, n, k, s.groups, s.a_major, s.b_major)
-    loads = _loads(site, rows, s.top_k, options.loads or s.records)
+    site = contiguous_site(s.form, dtype, m, n, k, s.groups, s.a_major, s.b_major, s.epilogue)
+    site = replace(site, top_k=s.gather)
+    loads = _loads(site, rows, s.top_k or s.gather, options.loads or s.records)
     yield Task(Problem.at(site, rows), loads, s.name)
     if options.backward:
         for step, gradient in gradient_sites(site, rows).items():
@@ -185,7 +190,14 @@ def _statement(entry: dict[str, Any], place: str) -> Statement:
         sizes_by_name(entry, "workload"),
         whole(entry["top_k"], "top_k", most=MAX_GROUPS) if "top_k" in entry else None,
         checked_records(records_in(entry["load"])) if "load" in entry else (),
+        _epilogue(entry["epilogue"]) if "epilogue" in entry else None,
+        whole(entry.get("gather", 0), "gather", 0, MAX_GROUPS),
     )
+
+
+def _epilogue(value: object) -> Epilogue:
+    with naming("epilogue"):
+        return from_data(Epilogue, value)
 
 
 def _check_keys(entry: dict[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""The expert layer below its ops: its epilogues, its routing, and moving its rows."""

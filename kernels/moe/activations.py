@@ -1,0 +1,55 @@
+"""The activations that have names. Each is an epilogue from the first product to one output."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from gemmtune.core.dtypes import InputDtype
+from gemmtune.core.epilogue import Epilogue, Halves, Node, Output
+from gemmtune.kernels.epilogue.builder import Builder, Value
+
+# gpt-oss's
+ALPHA = 1.702
+LIMIT = 7.0
+
+
+def _gelu(x: Value) -> Value:
+    return x * 0.5 * ((x * math.sqrt(0.5))("erf") + 1)
+
+
+def _gelu_tanh(x: Value) -> Value:
+    scale = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(z)) / 2 is sigmoid(2 z)
+    return x * (x * (x * x * (0.044715 * scale) + scale))("sigmoid")
+
+
+def _clamped_swiglu(gate: Value, up: Value) -> Value:
+    gate = (gate > LIMIT).where(LIMIT, gate)
+    up = (up > LIMIT).where(LIMIT, (up < -LIMIT).where(-LIMIT, up))
+    return gate * (gate * ALPHA)("sigmoid") * (up + 1)
+
+
+def _relu2(x: Value) -> Value:
+    positive = (x <= 0).where(0, x)
+    return positive * positive
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "swiglu": lambda gate, up: gate * gate("sigmoid") * up,
+    "geglu": lambda gate, up: _gelu(gate) * up,
+    "geglu_tanh": lambda gate, up: _gelu_tanh(gate) * up,
+    "clamped_swiglu": _clamped_swiglu,
+    "relu2": _relu2,
+}
+NAMES = tuple(_FUNCTIONS)
+UNGATED = ("relu2",)
+
+
+@functools.cache
+def named_activation(name: str, interleaved: bool, dtype: InputDtype) -> Epilogue:
+    builder = Builder()
+    gate: Halves | None = None
+    if name not in UNGATED:
+        gate = "interleaved" if interleaved else "concatenated"
+    parts = [builder.add(Node("acc", half=half)) for half in ((0, 1) if gate else (None,))]
+    return builder.graph([Output(_FUNCTIONS[name](*parts).place, dtype)], (), 0, gate)

@@ -1,0 +1,89 @@
+"""The epilogues of the layer's GEMMs, from its activation f.
+
+    up        H = X W1 + b1          stores A = f(H) and, for training, H
+    down      Y = A W2 + b2          times the routing weight s, if no combine follows
+    gradient  G = dY W2^T, loads H   stores dH = s G f'(H), s A, and the row sums of G A
+
+The row sums are the routing weights' gradient, so neither Y nor A is kept. H is stored with its
+halves concatenated, however the weights have them, since every kernel can read that.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+from gemmtune.core.dtypes import InputDtype
+from gemmtune.core.epilogue import FINE, WHOLE, Capture, Epilogue, Halves, Node, Output
+from gemmtune.kernels.epilogue.builder import Builder, Value
+from gemmtune.kernels.epilogue.derivative import backpropagate
+
+SUM_ROWS = 8  # the biases' sums are products, with the least size that keeps them aligned
+
+_ROW_WEIGHTS = Capture("float32", "column")
+
+
+def up_graph(activation: Epilogue, dtype: InputDtype, biased: bool, saving: bool) -> Epilogue:
+    builder, gate = Builder(), activation.gate
+
+    def product(half: int | None) -> Value:
+        acc = builder.add(Node("acc", half=half))
+        return acc + builder.add(Node("capture", index=0, half=half)) if biased else acc
+
+    outputs = [Output(_applied(activation, builder, product).place, dtype)]
+    if saving:
+        outputs.append(_joined([product(h) for h in _halves(gate)], dtype, _as_saved(gate)))
+    captures = [Capture(dtype, "row", halves=gate, per_group=True)] * biased
+    return builder.graph(outputs, captures, activation.scalars, gate)
+
+
+def down_graph(dtype: InputDtype, biased: bool, weighted: bool) -> Epilogue | None:
+    builder = Builder()
+    value = builder.add(Node("acc"))
+    if biased:
+        value += builder.add(Node("capture", index=0))
+    if weighted:
+        value *= builder.add(Node("capture", index=int(biased)))
+    captures = [Capture(dtype, "row", per_group=True)] * biased + [_ROW_WEIGHTS] * weighted
+    return builder.finish([(value, dtype)], captures, 0) if captures else None
+
+
+def gradient_graph(activation: Epilogue, dtype: InputDtype, weighted: bool) -> Epilogue:
+    builder, gate = Builder(), activation.gate
+    acc = builder.add(Node("acc"))
+
+    def saved(half: int | None) -> Value:
+        return builder.add(Node("capture", index=0, half=half))
+
+    def scaled(value: Value) -> Value:
+        return value * builder.add(Node("capture", index=1)) if weighted else value
+
+    found = backpropagate(activation, lambda n, half: scaled(acc) if n else saved(half), [True])
+    activated = _applied(activation, builder, saved)
+    outputs = [
+        _joined([builder.value(found.get((0, half), 0)) for half in _halves(gate)], dtype, gate),
+        Output(scaled(activated).place, dtype),
+    ]
+    if weighted:
+        row = (1, WHOLE)
+        outputs.append(Output((acc * activated).reduce("sum", FINE, row).place, "float32", row))
+    captures = [Capture(dtype, "full", halves=_as_saved(gate))] + [_ROW_WEIGHTS] * weighted
+    return builder.graph(outputs, captures, activation.scalars)
+
+
+def _halves(gate: Halves | None) -> tuple[int | None, ...]:
+    return (0, 1) if gate else (None,)
+
+
+def _as_saved(gate: Halves | None) -> Halves | None:
+    return "concatenated" if gate else None
+
+
+def _joined(parts: list[Value], dtype: InputDtype, halves: Halves | None) -> Output:
+    return Output(parts[0].place, dtype, FINE, halves, parts[1].place if halves else None)
+
+
+def _applied(activation: Epilogue, builder: Builder, read: Callable[[int | None], Value]) -> Value:
+    values: list[Value] = []
+    for node in activation.nodes:
+        copy = dataclasses.replace(node, args=tuple(values[arg].place for arg in node.args))
+        values.append(read(node.half) if node.op == "acc" else builder.add(copy))
+    return values[activation.outputs[0].node]

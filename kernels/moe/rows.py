@@ -1,0 +1,135 @@
+"""Copying tokens to their rows, and adding the rows up again.
+
+A matrix has a last stride of 1. `places` and the weights of the choices are contiguous [T, k].
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmtune.core.dtypes import ITEM_BYTES, InputDtype
+from gemmtune.core.epilogue import Epilogue
+from gemmtune.core.problem import Site
+from gemmtune.core.target import Device
+from gemmtune.kernels.contract import Allocate, Launch, Operands
+from gemmtune.kernels.layout import output_layout
+from gemmtune.kernels.tl.program import load_program
+from gemmtune.kernels.tl.signature import Argument, Entry
+from gemmtune.kernels.tl.variant import Variant
+
+WARPS = 4
+BLOCK_BYTES = 2048  # 16 for each thread
+STREAM_ROWS = False
+
+_POINTERS = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32"}
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Their matrix. `aligned` is said of the source's pointer and stride, as it is of a site."""
+
+    dtype: InputDtype
+    width: int
+    top_k: int
+    aligned: bool = True
+
+
+def _entry(name: str, tokens: Tokens, device: Device, *optional: tuple[str, ...]) -> Entry:
+    """Each of `optional` gives the dtypes of an argument's tensors, or is empty."""
+    step = 16 // ITEM_BYTES[tokens.dtype]
+    step = step if tokens.aligned and tokens.width % step == 0 else 1
+    block = BLOCK_BYTES // ITEM_BYTES[tokens.dtype]
+    columns = min(block, 1 << (tokens.width - 1).bit_length())
+    variant = Variant(
+        "dense",
+        tokens.dtype,
+        step > 1,
+        not device.is_gpu,
+        (1, 1, 1),
+        block_m=block // columns * (1 if device.is_gpu else 16),
+        block_n=columns,
+        block_k=1 << (tokens.top_k - 1).bit_length(),
+        warps=WARPS,
+        stream_b=STREAM_ROWS,
+        top_k=tokens.top_k,
+    )
+    matrix = Argument(_POINTERS[tokens.dtype], 16 if step > 1 else 1), Argument("i64", step)
+    others = (tuple(Argument(_POINTERS[dtype]) for dtype in dtypes) for dtypes in optional)
+    sizes = Argument("i32"), Argument("i32", step)
+    arguments = (matrix, matrix, Argument("*i32"), *others, sizes)
+    return Entry(f"rows.{name}", arguments, variant, Epilogue.identity("float32"))
+
+
+def gather_entry(tokens: Tokens, device: Device, weights: InputDtype | None = None) -> Entry:
+    return _entry("gather", tokens, device, (weights, "float32") if weights else ())
+
+
+def combine_entry(
+    tokens: Tokens, device: Device, weights: InputDtype | None, sums: InputDtype | None
+) -> Entry:
+    optional = (weights,) if weights else (), ("float32", sums) if sums else ()
+    return _entry("combine", tokens, device, *optional)
+
+
+class Move:
+    """The launcher of a gather or a combine. `others` are its optional tensors, in order."""
+
+    def __init__(self, entry: Entry, device: Device) -> None:
+        self._program = load_program(entry, device)
+        self._height, self._width = entry.variant.block_m, entry.variant.block_n
+
+    def __call__(self, source: Tensor, out: Tensor, places: Tensor, *others: Tensor) -> None:
+        pointer, count, width = self._program.pointer, places.shape[0], source.shape[1]
+        arguments: list[Any] = [pointer(source), source.stride(0), pointer(out), out.stride(0)]
+        arguments += (pointer(places), *map(pointer, others), count, width)
+        self._program.launch(-(-count // self._height) * -(-width // self._width), arguments)
+
+
+def gather_in_torch(source: Tensor, out: Tensor, places: Tensor, *weights: Tensor) -> None:
+    tokens, choices = (places >= 0).nonzero().unbind(1)
+    rows = places[tokens, choices]
+    out[rows] = source[tokens]
+    if weights:
+        weights[1][rows, 0] = weights[0][tokens, choices].float()
+
+
+def combine_in_torch(source: Tensor, out: Tensor, places: Tensor, *others: Tensor) -> None:
+    total = torch.zeros_like(out, dtype=torch.float32)
+    for choice, rows in enumerate(places.unbind(1)):
+        term = source[rows].float()
+        if len(others) % 2:
+            term *= others[0][:, choice, None]
+        total += term.where(rows[:, None] >= 0, 0)
+    out.copy_(total)
+    if len(others) > 1:
+        others[-1].copy_(of_choices(others[-2], places))
+
+
+def of_choices(by_row: Tensor, places: Tensor) -> Tensor:
+    """[rows, 1] to [T, k], with 0 for a choice that has no row."""
+    return by_row[:, 0][places].where(places >= 0, 0)
+
+
+def empty_rows(tokens: Tensor, rows: int, allocate: Allocate = torch.empty_strided) -> Tensor:
+    layout = output_layout("ragged_m", 1, rows, tokens.shape[1], tokens.itemsize)
+    return allocate(*layout, dtype=tokens.dtype, device=tokens.device)
+
+
+def after_gather(inner: Launch, site: Site, device: Device, in_torch: bool = False) -> Launch:
+    """`inner`, which takes rows. At a site that has tokens, a pass first copies them to rows."""
+    if not site.top_k:
+        return inner
+    assert site.k is not None
+    entry = gather_entry(Tokens(site.dtype, site.k, site.top_k, site.aligned), device)
+    gather = gather_in_torch if in_torch else Move(entry, device)
+
+    def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
+        assert operands.routing is not None
+        sources, places = operands.routing
+        rows = empty_rows(operands.a, sources.shape[0], allocate)
+        gather(operands.a, rows, places)
+        return inner(Operands(rows, *operands[1:5]), allocate)
+
+    return launch

@@ -1,0 +1,104 @@
+"""A stable counting sort of assignments by expert. Assignment i is choice i % k of token i // k.
+
+It writes `offs` [E], each expert's last row; `sources` [rows], each row's token; and `places`
+[assignments], each assignment's row, or -1 if its id is no expert's. Rows past the last offset get
+no source. `V.block_m` is the ids in a chunk, and `V.block_groups` the bins of a histogram.
+
+Few assignments take `by_expert` alone. More take `sort_chunks`, then `place_chunks`.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _expert_of(ids, index, count, experts, NONE: tl.constexpr):
+    """Compared at its own width, so that no int64 id wraps into range."""
+    given = tl.load(ids + index, index < count, other=-1)
+    return tl.where((given >= 0) & (given < experts), given, NONE).to(tl.int32)
+
+
+@triton.jit
+def by_expert(ids, sizes, tables, V: tl.constexpr, EPILOGUE: tl.constexpr):
+    """Each block reads all the ids, which fit one chunk, and places one expert's."""
+    count, top_k, experts = sizes
+    offs, sources, places = tables
+    mine = tl.program_id(0)
+    index = tl.arange(0, V.block_m)
+    expert = _expert_of(ids, index, count, experts, 1 << 30)
+    chosen = expert == mine
+    # One sum gives both the rows before this expert's and its own.
+    packed = tl.sum(tl.where(expert < mine, 1 << 16, chosen.to(tl.int32)))
+    start = packed >> 16
+    row = start + tl.cumsum(chosen.to(tl.int32), 0) - 1
+    tl.store(offs + mine, start + (packed & 0xFFFF))
+    tl.store(sources + row, index // top_k, chosen)
+    unrouted = (expert >= experts) & (index < tl.where(mine == 0, count, 0))
+    tl.store(places + index, tl.where(chosen, row, -1), chosen | unrouted)
+
+
+@triton.jit
+def _sorted(keys, BITS: tl.constexpr):
+    """A bitonic network, with an axis for each bit of a position.
+
+    A key's partner is their sum less itself. `tl.sort` takes a xor, which is interpreted in Python.
+    """
+    position = tl.arange(0, 1 << BITS).reshape([2] * BITS)
+    keys = keys.reshape([2] * BITS)
+    for run in tl.static_range(1, BITS + 1):
+        for bit in tl.static_range(run - 1, -1, -1):
+            partner = tl.sum(keys, BITS - 1 - bit, keep_dims=True) - keys
+            upper = (position >> bit ^ position >> run) & 1 == 1
+            keys = tl.where(upper, tl.maximum(keys, partner), tl.minimum(keys, partner))
+    return keys.reshape(1 << BITS)
+
+
+@triton.jit
+def sort_chunks(ids, sizes, scratch, V: tl.constexpr, EPILOGUE: tl.constexpr):
+    """For each chunk, its histogram and its sorted keys: expert x chunk length + position."""
+    count, _, experts = sizes
+    keys, counts = scratch
+    chunk = tl.program_id(0)
+    lane = tl.arange(0, V.block_m)
+    expert = _expert_of(ids, chunk * V.block_m + lane, count, experts, V.block_groups)
+    found = tl.histogram(expert % V.block_groups, V.block_groups, expert < experts)
+    bins = tl.arange(0, V.block_groups)
+    tl.store(counts + chunk.to(tl.int64) * V.block_groups + bins, found.to(tl.int16))
+    tl.store(keys + chunk * V.block_m + lane, _sorted(expert * V.block_m + lane, V.chunk_bits))
+
+
+@triton.jit
+def place_chunks(scratch, sizes, tables, V: tl.constexpr, EPILOGUE: tl.constexpr):
+    """Each block sums all the histograms, `V.block_n` at a time, then places a run of chunks."""
+    keys, counts = scratch
+    count, top_k, experts = sizes
+    offs, sources, places = tables
+    chunks = tl.cdiv(count, V.block_m)
+    share = tl.cdiv(chunks, tl.num_programs(0))
+    first = tl.program_id(0) * share
+    bins = tl.arange(0, V.block_groups)
+
+    totals = tl.zeros((V.block_groups,), tl.int32)
+    earlier = tl.zeros((V.block_groups,), tl.int32)
+    for base in tl.range(0, chunks, V.block_n):
+        some = base + tl.arange(0, V.block_n)[:, None]
+        address = counts + some.to(tl.int64) * V.block_groups + bins[None, :]
+        found = tl.load(address, some < chunks, other=0).to(tl.int32)
+        totals += tl.sum(found, 0)
+        earlier += tl.sum(tl.where(some < first, found, 0), 0)
+    ends = tl.cumsum(totals, 0)
+    tl.store(offs + bins, ends, bins < tl.where(first == 0, experts, 0))
+
+    next_rows = ends - totals + earlier
+    lane = tl.arange(0, V.block_m)
+    for step in tl.range(first, tl.minimum(first + share, chunks)):
+        chunk = tl.cast(step, tl.int32)
+        own = tl.load(counts + chunk.to(tl.int64) * V.block_groups + bins).to(tl.int32)
+        key = tl.load(keys + chunk * V.block_m + lane)
+        expert, index = key // V.block_m, chunk * V.block_m + key % V.block_m
+        shifts = next_rows - (tl.cumsum(own, 0) - own)
+        row = lane + tl.gather(shifts, expert % V.block_groups, 0)
+        routed = expert < experts
+        tl.store(sources + row, index // top_k, routed)
+        tl.store(places + index, tl.where(routed, row, -1), index < count)
+        next_rows += own

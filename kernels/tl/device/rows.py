@@ -1,0 +1,78 @@
+"""From tokens to their k rows and back. Both go token by token, so skew costs them nothing.
+
+`places` [T, k] holds each choice's row, or -1. A matrix is (pointer, row stride). `V.top_k` is k,
+and a block takes `V.block_m` tokens and `V.block_n` columns. An optional argument is a tuple, which
+is empty if it is absent.
+"""
+
+import triton
+import triton.language as tl
+
+from gemmtune.kernels.tl.device.elementwise import narrow
+
+
+@triton.jit
+def _block(sizes, V: tl.constexpr):
+    """Its tokens and columns, which of each exist, and whether it is its tokens' first block."""
+    count, width = sizes
+    across = tl.cdiv(width, V.block_n)
+    part = tl.program_id(0) % across
+    tokens = tl.program_id(0) // across * V.block_m + tl.arange(0, V.block_m)[:, None]
+    columns = part * V.block_n + tl.arange(0, V.block_n)[None, :]
+    return tokens, columns, tokens < count, columns < width, part == 0
+
+
+@triton.jit
+def _at(matrix, rows, columns):
+    return matrix[0] + rows.to(tl.int64) * matrix[1] + columns
+
+
+@triton.jit
+def gather(source, out, places, weights, sizes, V: tl.constexpr, EPILOGUE: tl.constexpr):
+    """Read each token once, and write its copies.
+
+    `weights` is ([T, k], fp32 [rows]): each choice's weight goes to its row too.
+    """
+    tokens, columns, live, inside, first = _block(sizes, V)
+    values = tl.load(_at(source, tokens, columns), live & inside)
+    for choice in tl.range(V.top_k, loop_unroll_factor=V.choices_in_flight):
+        row = tl.load(places + tokens * V.top_k + choice, live, other=-1)
+        tl.store(_at(out, row, columns), values, (row >= 0) & inside)
+    if len(weights) > 0:  # noqa: SIM102
+        if first:
+            rows, slots = _choices(places, tokens, live, V)
+            tl.store(weights[1] + rows, tl.load(weights[0] + slots, rows >= 0), rows >= 0)
+
+
+@triton.jit
+def _choices(places, tokens, live, V: tl.constexpr):
+    """The rows of all the tokens' choices, with -2 where there is no such choice."""
+    choices = tl.arange(0, V.block_k)[None, :]
+    slots = tokens * V.top_k + choices
+    return tl.load(places + slots, live & (choices < V.top_k), other=-2), slots
+
+
+@triton.jit
+def combine(source, out, places, weights, sums, sizes, V: tl.constexpr, EPILOGUE: tl.constexpr):
+    """Add each token's rows in fp32, in the order of its choices, times `weights` ([T, k],).
+
+    `sums` is (fp32 [rows], [T, k]): each row's number goes back to its choice too, or 0 does.
+    """
+    tokens, columns, live, inside, first = _block(sizes, V)
+    policy: tl.constexpr = "evict_first" if V.stream_b else ""
+    total = tl.zeros((V.block_m, V.block_n), tl.float32)
+    for choice in tl.range(V.top_k, loop_unroll_factor=V.choices_in_flight):
+        slot = tokens * V.top_k + choice
+        row = tl.load(places + slot, live, other=-1)
+        address = _at(source, row, columns)
+        term = tl.load(address, (row >= 0) & inside, other=0.0, eviction_policy=policy)
+        term = term.to(tl.float32)
+        if len(weights) > 0:
+            term *= tl.load(weights[0] + slot, row >= 0, other=0.0).to(tl.float32)
+        total += term
+    tl.store(_at(out, tokens, columns), narrow(total, out[0].dtype.element_ty, V), live & inside)
+    if len(sums) > 0:  # noqa: SIM102
+        if first:
+            rows, slots = _choices(places, tokens, live, V)
+            found = tl.load(sums[0] + rows, rows >= 0, other=0.0)
+            tl.store(sums[1] + slots, narrow(found, sums[1].dtype.element_ty, V), rows >= -1)

@@ -1,0 +1,86 @@
+"""The kernels between the layer's GEMMs, and the sites that gather."""
+
+import pytest
+import torch
+
+from gemmtune.kernels.moe import route, rows
+from gemmtune.workloads.experts import layer_sites
+from gemmtune.workloads.models import Model
+from support.experts import routed
+from support.kernels import KERNELS, TORCH_DEVICE, covering, device, fault_of, load_of, site_of
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "top_k", "routing", "dtype"),
+    [
+        (1, 1, 1, "even", torch.int32),
+        (64, 9, 8, "padded", torch.int64),
+        (512, 3, 8, "one expert", torch.int32),
+        (700, 33, 3, "padded", torch.int32),
+        (1367, 5, 3, "padded", torch.int64),
+        (2560, 4, 2, "one expert", torch.int64),
+        (2100, 4, 2, "empty", torch.int32),
+        (1100, 4096, 5, "skewed", torch.int64),
+        pytest.param(8192, 512, 10, "skewed", torch.int64, marks=pytest.mark.gpu),
+        pytest.param(100_000, 60, 7, "padded", torch.int32, marks=pytest.mark.gpu),
+    ],
+)
+def test_routing_is_a_stable_sort(tokens, experts, top_k, routing, dtype):
+    ids = routed(routing, tokens, experts, top_k).to(dtype)
+    if dtype == torch.int64:
+        ids[0, 0] = 2**32
+    flat = ids.flatten().tolist()
+    order = sorted((i for i, e in enumerate(flat) if 0 <= e < experts), key=flat.__getitem__)
+    expected = torch.full((len(flat),), -1)
+    expected[order] = torch.arange(len(order))
+    sizes = ids.flatten()[order].bincount(minlength=experts)
+
+    ids = ids.to(TORCH_DEVICE)
+    for offs, (sources, places) in (
+        route.Router(dtype, experts, device())(ids),
+        route.route_in_torch(ids, experts),
+    ):
+        assert offs.tolist() == sizes.cumsum(0).tolist()
+        assert places.flatten().tolist() == expected.tolist()
+        assert sources[: len(order)].tolist() == [i // top_k for i in order]
+
+
+@pytest.mark.parametrize(("width", "top_k"), [(1, 1), (40, 3), (1030, 2), (2880, 19)])
+def test_rows_go_out_and_come_back(width, top_k):
+    count, tokens = 21, rows.Tokens("bfloat16", width, top_k)
+    ids = routed("padded", count, 20, top_k).to(TORCH_DEVICE)
+    offs, (sources, places) = route.route_in_torch(ids, 20)
+    live, used = int(offs[-1]), places >= 0
+    x = rows.empty_rows(torch.empty(1, width, device=TORCH_DEVICE).bfloat16(), count).normal_()
+    weights = torch.randn(count, top_k, device=TORCH_DEVICE)
+    copies = rows.empty_rows(x, count * top_k).fill_(torch.nan)
+    by_row = torch.full((count * top_k, 1), torch.nan, device=TORCH_DEVICE)
+
+    entry = rows.gather_entry(tokens, device(), "float32")
+    rows.Move(entry, device())(x, copies, places, weights, by_row)
+    assert torch.equal(copies[:live], x[sources[:live]])
+    assert copies[live:].isnan().all()
+    assert torch.equal(by_row[places[used], 0], weights[used])
+
+    out, back = x.new_full(x.shape, torch.nan), torch.full_like(weights, torch.nan)
+    entry = rows.combine_entry(tokens, device(), "float32", "float32")
+    rows.Move(entry, device())(copies, out, places, weights, by_row, back)
+    assert torch.equal(back, weights * used)
+    torch.testing.assert_close(out, (x * back.sum(1, keepdim=True)).bfloat16())
+
+
+@pytest.mark.parametrize("step", ["gate_up training", "down dgrad"])
+@pytest.mark.parametrize("name", KERNELS)
+def test_every_kernel_takes_the_layers_sites(name, step):
+    model = Model("small", hidden=128, intermediate=64, experts=4, top_k=3)
+    kernel, site = KERNELS[name], layer_sites(model, "bfloat16", 85, backward=True)[step]
+    assert kernel.declines(site, device()) is None
+    config = kernel.default(site, 4000, device())
+    assert fault_of(kernel, site, config, load_of(site, (9, 0, 70, 1), tail=5)) is None
+
+
+def test_the_pointer_kernel_gathers_in_its_loads_or_after_a_pass():
+    kernel, site = KERNELS["triton.pointer"], site_of("ragged_m", top_k=3)
+    configs = covering([c for c in kernel.space(site, device()) if c["gather"]], most=3)
+    for config in (*configs, configs[0] | {"gather": False}):
+        assert fault_of(kernel, site, config, load_of(site, (9, 0, 70, 1), tail=5)) is None

@@ -1,0 +1,122 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from gemmtune.core.problem import Problem
+from gemmtune.runtime import table
+from gemmtune.workloads import sources
+from gemmtune.workloads.options import PlanOptions
+from support.products import DEVICE, assert_near
+
+transformers = pytest.importorskip("transformers", "5.17")
+
+COMMON = {
+    "vocab_size": 50,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "initializer_range": 0.3,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+QWEN = {"num_experts": 4, "moe_intermediate_size": 24}
+MODELS = {
+    "qwen3_moe": ("qwen3_moe", QWEN),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {"n_routed_experts": 4, "n_group": 2, "topk_group": 2, "first_k_dense_replace": 0}
+        | {"moe_intermediate_size": 24, "kv_lora_rank": 16, "q_lora_rank": 16},
+    ),
+    "gpt_oss": ("gpt_oss", {"num_local_experts": 4, "head_dim": 16, "initializer_range": 0.8}),
+    "geglu": ("qwen3_moe", QWEN | {"hidden_act": "gelu_pytorch_tanh", "is_gated_act": True}),
+    "no gate": (
+        "nemotron_h",
+        {"layers_block_type": ["moe"], "n_routed_experts": 4, "moe_intermediate_size": 24},
+    ),
+    "traced": ("qwen3_moe", QWEN | {"hidden_act": "quick_gelu"}),
+}
+
+
+def build(name, dtype=torch.float32):
+    family, own = MODELS[name]
+    config = transformers.AutoConfig.for_model(family, **COMMON | own)
+    options = {"experts_implementation": "gemmtune", "dtype": dtype}
+    model = transformers.AutoModelForCausalLM.from_config(config, **options).to(DEVICE)
+    for parameter_name, parameter in model.named_parameters():
+        if parameter_name.endswith("proj_bias"):
+            torch.nn.init.normal_(parameter)
+    return model
+
+
+def step(model):
+    model.zero_grad()
+    ids = torch.arange(24, device=DEVICE).view(2, 12)
+    out = model(input_ids=ids, labels=ids, use_cache=False)
+    out.loss.backward()
+    return {"logits": out.logits, **{name: p.grad for name, p in model.named_parameters()}}
+
+
+def assert_same_as_its_own_experts(model, compiled=False):
+    block = model.model.layers[0].mlp if compiled else None
+    if block:
+        block.forward = torch.compile(block.forward, fullgraph=True, backend="aot_eager")
+    found = step(model)
+    if block:
+        del block.forward
+    assert table.records()
+    model.set_experts_implementation("eager")
+    for name, expected in step(model).items():
+        assert_near(found[name], expected, 1e-3)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_and_gradients(name):
+    assert_same_as_its_own_experts(build(name))
+
+
+def test_a_gate_of_the_models_own():
+    model = build("gpt_oss")
+    model.model.layers[0].mlp.experts.limit = 2.0
+    assert_same_as_its_own_experts(model)
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "traced"])
+def test_compiled(name):
+    torch.compiler.reset()
+    assert_same_as_its_own_experts(build(name), compiled=True)
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "traced"])
+def test_plan_lists_the_sites_that_the_model_runs(name):
+    model = build(name, torch.bfloat16)
+    with torch.no_grad():
+        model(input_ids=torch.arange(24, device=DEVICE)[None], use_cache=False)
+    step(model)
+    ran = {Problem.at(record.site, record.rows) for record in table.records()}
+    tasks = sources.plan(model.config.to_dict(), PlanOptions(tokens=(24,), backward=True))
+    assert {task.problem for task in tasks if " moe " in task.label} <= ran
+    assert ran <= {task.problem for task in tasks}
+
+
+def test_importing_gemmtune_first_registers_it_and_loads_nothing(tmp_path):
+    """With a stand-in for transformers, which takes seconds to import."""
+    (folder := tmp_path / "transformers" / "integrations").mkdir(parents=True)
+    (folder.parent / "__init__.py").touch()
+    registry = "class R(dict): register = dict.__setitem__\nALL_EXPERTS_FUNCTIONS = R()"
+    (folder / "moe.py").write_text(registry)
+    load = "from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS as known"
+    check = "assert 'gemmtune' in known and 'torch' not in sys.modules"
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    for script in (
+        f"import sys, gemmtune; assert 'transformers' not in sys.modules; {load}; {check}",
+        f"{load}; import sys, gemmtune; {check}",
+    ):
+        subprocess.run([sys.executable, "-c", script], check=True, env={"PYTHONPATH": path})

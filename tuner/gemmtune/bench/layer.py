@@ -1,0 +1,181 @@
+"""The `layer` suite: the whole expert block, from tokens and their routing to the output."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+import gemmtune
+from gemmtune.bench.case import Case, Kind, Race
+from gemmtune.bench.grouped import describe_choice
+from gemmtune.core.problem import Load, Problem, Site, Task
+from gemmtune.torch_compat import aten_grouped_mm
+from gemmtune.workloads.experts import layer_sites
+from gemmtune.workloads.loads import routed_ids, routed_load
+from gemmtune.workloads.models import BUILT_IN, Model
+
+DECODE = (
+    ("dsv2-lite", 16),
+    ("dsv2-lite", 256),
+    ("qwen3-30b", 16),
+    ("qwen3-30b", 256),
+    ("qwen3-next", 64),
+)
+TRAINING = (("dsv2-lite", 4096), ("qwen3-30b", 8192), ("qwen3-next", 8192))
+
+# Of a row's norm, or of a typical row's if that is larger. Rounding to bf16 leaves under 0.01.
+TOLERANCE = 0.03
+RESULTS = ("the output", "x", "w_gate_up", "w_down", "expert_weights")
+
+Layer = Callable[..., Tensor]
+
+
+def plain_layer(x: Tensor, w_up: Tensor, w_down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """What `compiled` compiles."""
+    by_expert, order = ids.flatten().sort()
+    experts = torch.arange(w_up.shape[0], device=x.device)
+    offs = torch.searchsorted(by_expert, experts, right=True, out_int32=True)
+    gate, up = aten_grouped_mm(x[order // ids.shape[1]], w_up.mT, offs).chunk(2, 1)
+    rows = aten_grouped_mm(silu(gate) * up, w_down.mT, offs)
+    places = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))
+    return (rows[places.view_as(ids)] * weights[..., None]).sum(1).to(x.dtype)
+
+
+def _exact_layer(x: Tensor, w_up: Tensor, w_down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """A loop over the experts, in fp32."""
+    order = ids.flatten().argsort()
+    tokens = order // ids.shape[1]
+    sizes = ids.flatten().bincount(minlength=len(w_up)).tolist()
+    outs = []
+    for rows, first, second in zip(x.float()[tokens].split(sizes), w_up, w_down, strict=True):
+        gate, up = (rows @ first.float().T).chunk(2, 1)
+        outs.append((silu(gate) * up) @ second.float().T)
+    terms = torch.cat(outs) * weights.flatten()[order, None]
+    return torch.zeros_like(x, dtype=torch.float32).index_add(0, tokens, terms)
+
+
+@dataclass
+class LayerCase(Case):
+    """`backward` times the forward pass too."""
+
+    name: str
+    kind: Kind
+    model: Model
+    tokens: int
+    suite: str = "layer"
+
+    @functools.cached_property
+    def load(self) -> Load:
+        return routed_load(self.tokens, self.model.experts, self.model.top_k)
+
+    def sites(self) -> dict[str, Site]:
+        training = self.kind == "backward"
+        sites = layer_sites(self.model, "bfloat16", self.load.rows, backward=training)
+        unused = "gate_up forward" if training else None
+        return {name: site for name, site in sites.items() if name != unused}
+
+    def tasks(self) -> list[Task]:
+        return [
+            Task(Problem.at(site, self.load.rows), (self.load,), f"{self.name} {name}")
+            for name, site in self.sites().items()
+        ]
+
+    def work(self) -> tuple[int, int]:
+        """Only the layer's arguments, results and gradients must move."""
+        expert = 3 * self.model.hidden * self.model.intermediate
+        used = sum(size > 0 for size in self.load.sizes)
+        flops, items = (
+            2 * self.load.rows * expert,
+            used * expert + 2 * self.tokens * self.model.hidden,
+        )
+        if self.kind == "backward":
+            return 3 * flops, 2 * (2 * items + self.model.experts * expert)
+        return flops, 2 * items
+
+    def arguments(self, device: torch.device) -> list[Tensor]:
+        model, generator = self.model, torch.Generator(device).manual_seed(1)
+
+        def normal(*shape: int, std: float = 1.0) -> Tensor:
+            values = torch.empty(shape, dtype=torch.bfloat16, device=device)
+            return values.normal_(0.0, std, generator=generator)
+
+        experts, hidden, inner = model.experts, model.hidden, model.intermediate
+        return [
+            normal(self.tokens, hidden),
+            normal(experts, 2 * inner, hidden, std=hidden**-0.5),
+            normal(experts, hidden, inner, std=inner**-0.5),
+            torch.tensor(routed_ids(self.tokens, experts, model.top_k), device=device),
+            normal(self.tokens, model.top_k).softmax(1),
+        ]
+
+    def race(self, device: torch.device, peers: Collection[str]) -> Race:
+        arguments = self.arguments(device)
+        seed = arguments[0].roll(1, 1) if self.kind == "backward" else None
+        layers: dict[str, Layer] = {"gemmtune": gemmtune.moe}
+        if "compiled" in peers:
+            layers["compiled"] = torch.compile(plain_layer, dynamic=False, fullgraph=True)
+        expected = step(_exact_layer, arguments, seed)
+
+        def kernels() -> str:
+            choices = (describe_choice(s, self.load.rows, device) for s in self.sites().values())
+            return " | ".join(choices)
+
+        return Race(
+            {name: functools.partial(step, f, arguments, seed) for name, f in layers.items()},
+            lambda _, results: _fault(results, expected),
+            kernels,
+            None if seed is None else lambda name: saved_bytes(layers[name], arguments),
+        )
+
+
+def _leaves(arguments: Sequence[Tensor]) -> list[Tensor]:
+    """New ones for each call, or autograd would tie a captured call to an earlier one's stream."""
+    return [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in arguments]
+
+
+def step(layer: Layer, arguments: Sequence[Tensor], seed: Tensor | None) -> list[Tensor]:
+    """The output and, given its gradient, those of the arguments."""
+    if seed is None:
+        return [layer(*arguments)]
+    out = layer(*(leaves := _leaves(arguments)))
+    wanted = [leaf for leaf in leaves if leaf.requires_grad]
+    return [out.detach(), *torch.autograd.grad(out, wanted, seed.to(out.dtype))]
+
+
+def saved_bytes(layer: Layer, arguments: Sequence[Tensor]) -> int:
+    """What autograd keeps for the backward pass, the experts' weights aside."""
+    kept: dict[int, torch.UntypedStorage] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        layer(*_leaves(arguments))
+    weights = {weight.untyped_storage().data_ptr() for weight in arguments[1:3]}
+    return sum(storage.nbytes() for address, storage in kept.items() if address not in weights)
+
+
+def _fault(results: Sequence[Tensor], expected: Sequence[Tensor]) -> str | None:
+    for name, found, exact in zip(RESULTS, results, expected, strict=False):
+        sizes = exact.norm(dim=-1, dtype=torch.float32)
+        errors = (found - exact).norm(dim=-1, dtype=torch.float32)
+        wrong = ~(errors <= TOLERANCE * sizes.clamp(min=sizes.mean()))
+        if wrong.any():
+            what = name if name == RESULTS[0] else f"the gradient of {name}"
+            return f"{int(wrong.sum())} of {wrong.numel()} rows of {what} are wrong"
+    return None
+
+
+def cases() -> list[Case]:
+    found: list[Case] = [
+        LayerCase(f"{model}/{tokens}", "decode", BUILT_IN[model], tokens)
+        for model, tokens in DECODE
+    ]
+    kinds: tuple[Kind, ...] = ("forward", "backward")
+    for model, tokens in TRAINING:
+        found += [LayerCase(f"{model}/{tokens}/{k}", k, BUILT_IN[model], tokens) for k in kinds]
+    return found

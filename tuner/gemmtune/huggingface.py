@@ -1,0 +1,107 @@
+"""`experts_implementation="gemmtune"` for Hugging Face transformers.
+
+transformers has no entry point for this, so importing gemmtune registers it: at once if
+transformers' registry is loaded, and otherwise when it is. Neither torch nor transformers is
+imported here.
+"""
+
+import importlib.util
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import gemmtune
+
+NAME = "gemmtune"
+_REGISTRY = "transformers.integrations.moe"
+
+# By the class of `act_fn`. A model's other activations are traced.
+_GATED = {
+    "SiLU": "swiglu",
+    "SiLUActivation": "swiglu",
+    "GELUActivation": "geglu",
+    "GELUTanh": "geglu_tanh",
+}
+_UNGATED = {"ReLUSquaredActivation": "relu2"}
+_GPT_OSS = (1.702, 7.0)
+
+
+def experts_forward(experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+    """The forward pass of any module that `use_experts_implementation` decorates."""
+    name = "gate_up_proj" if experts.has_gate else "up_proj"
+    first, second = getattr(experts, name), experts.down_proj
+    if experts.is_transposed:
+        first, second = first.mT, second.mT
+    out = gemmtune.moe(
+        hidden_states.to(first.dtype),
+        first,
+        second,
+        top_k_index,
+        top_k_weights,
+        activation=_activation(experts),
+        interleaved=not experts.is_concatenated,
+        gate_up_bias=getattr(experts, f"{name}_bias") if experts.has_bias else None,
+        down_bias=experts.down_proj_bias if experts.has_bias else None,
+    )
+    return out.to(hidden_states.dtype)
+
+
+def _activation(experts: Any) -> Any:
+    """A name where there is one, since those are the sites that `gemmtune tune` plans."""
+    if not experts.has_gate:
+        return _UNGATED.get(type(experts.act_fn).__name__, experts.act_fn)
+    gate = experts._apply_gate
+    function = getattr(getattr(gate, "__func__", None), "__qualname__", "")
+    if function == "_default_apply_gate" and experts.is_concatenated:
+        return _GATED.get(type(experts.act_fn).__name__, gate)
+    if function == "GptOssExperts._apply_gate" and (experts.alpha, experts.limit) == _GPT_OSS:
+        return "clamped_swiglu"
+    return gate
+
+
+def _add_to(registry: ModuleType) -> None:
+    if (functions := getattr(registry, "ALL_EXPERTS_FUNCTIONS", None)) is not None:
+        functions.register(NAME, experts_forward)
+
+
+class _Watcher:
+    """An import hook that finds nothing itself, and registers once the registry has loaded."""
+
+    def __init__(self) -> None:
+        self._searching = False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != _REGISTRY or self._searching:
+            return None
+        self._searching = True  # Python holds its import lock around a finder
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._inner
+        self._inner.exec_module(module)
+        _add_to(module)
+
+
+def register() -> None:
+    if _REGISTRY in sys.modules:
+        _add_to(sys.modules[_REGISTRY])
+    else:
+        sys.meta_path.insert(0, _Watcher())

@@ -1,0 +1,105 @@
+"""`moe` and `grouped_moe`: what stands between the user's arguments and the op in `library.py`.
+
+Dynamo traces this file, so it keeps to plain Python and adds no guard on the token count.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gemmtune.core.errors import InputError, UnsupportedError
+from gemmtune.kernels.epilogue.trace import trace
+from gemmtune.kernels.moe.activations import NAMES
+from gemmtune.runtime import ops
+from gemmtune.runtime.checks import PLAIN_TYPES
+from gemmtune.runtime.moe.checks import FLOATS, Tensors, check_kinds, check_types, checked_rows
+from gemmtune.runtime.moe.library import layer
+from gemmtune.runtime.moe.stock import stock_layer
+from gemmtune.torch_compat import any_autocast
+
+Activation = str | Callable[[Tensor], Tensor]
+
+
+def moe(
+    x: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    *,
+    activation: Activation = "swiglu",
+    interleaved: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    kernel: str | None = None,
+) -> Tensor:
+    """For each token, the weighted sum of its experts' MLPs.
+
+    `x` is [T, H], `w_gate_up` [E, 2I, H] and `w_down` [E, H, I]; ids and weights are [T, k]. An id
+    outside 0 to E - 1 contributes nothing. The gate's rows come first, or with `interleaved` are
+    the even ones. `activation` is a name, or a function of the first product.
+    """
+    tensors = Tensors(
+        x, w_gate_up, w_down, expert_weights, gate_up_bias, down_bias, expert_ids, None
+    )
+    check_kinds(tensors, ("expert_ids", "expert_weights"), kernel)
+    return _run(tensors, activation, interleaved, kernel)
+
+
+def grouped_moe(
+    x: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    offs: Tensor,
+    expert_weights: Tensor | None = None,
+    *,
+    activation: Activation = "swiglu",
+    interleaved: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    kernel: str | None = None,
+) -> Tensor:
+    """`moe` for rows that are already grouped by expert, as they are after an all-to-all.
+
+    `offs` holds each expert's end as int32, and `expert_weights` one number for each row. Rows past
+    the last offset give zeros.
+    """
+    tensors = Tensors(x, w_gate_up, w_down, expert_weights, gate_up_bias, down_bias, None, offs)
+    check_kinds(tensors, ("offs",), kernel)
+    return _run(tensors, activation, interleaved, kernel)
+
+
+def _run(t: Tensors, activation: Activation, interleaved: bool, kernel: str | None) -> Tensor:
+    if not callable(activation) and not (isinstance(activation, str) and activation in NAMES):
+        raise InputError(f"activation is {activation!r}: use {', '.join(NAMES)}, or a function")
+    if any_autocast():
+        t = _autocast(t)
+    if ops.DISABLED:
+        _check(t)
+        return stock_layer(t, activation, interleaved)
+    if isinstance(activation, str):
+        return layer(t, activation, [], bool(interleaved), kernel)
+    if t.x.dtype not in FLOATS or t.w_gate_up.dim() != 3:
+        _check(t)  # raises
+    compiling = torch.compiler.is_dynamo_compiling() or type(t.x) not in PLAIN_TYPES
+    shape = (2, t.w_gate_up.shape[1])  # an activation that may be fused does not see its rows
+    text, captures, scalars, packing, refusal = trace(
+        activation, shape, t.x.dtype, t.x.device, compiling
+    )
+    if refusal or captures or packing is not None:
+        why = refusal or ("it captures a tensor" if captures else "it returns no single matrix")
+        raise UnsupportedError(f"activation cannot be fused, because {why}: use grouped_mm")
+    return layer(t, text, scalars, False, kernel)
+
+
+def _check(t: Tensors) -> None:
+    check_types(t)
+    checked_rows(t, None)
+
+
+def _autocast(t: Tensors) -> Tensors:
+    """The routing weights keep their dtype, since they are applied in fp32."""
+    x, w_gate_up, w_down = [ops.autocast(tensor) for tensor in t[:3]]
+    first, second = [None if bias is None else ops.autocast(bias) for bias in t[4:6]]
+    return Tensors(x, w_gate_up, w_down, t.expert_weights, first, second, t.expert_ids, t.offs)

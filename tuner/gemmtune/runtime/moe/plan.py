@@ -1,0 +1,150 @@
+"""All that follows from a call's metadata, so that a later call costs one key and one lookup."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmtune.core.epilogue import FINE, Epilogue
+from gemmtune.core.errors import UnsupportedError
+from gemmtune.core.keys import canonical_json
+from gemmtune.kernels.contract import Routing
+from gemmtune.kernels.layout import DTYPE_NAMES
+from gemmtune.kernels.moe import graphs, rows
+from gemmtune.kernels.moe.activations import NAMES, named_activation
+from gemmtune.kernels.moe.route import Router, route_entries, route_in_torch
+from gemmtune.kernels.tl.binary import binary_for
+from gemmtune.kernels.tl.signature import Entry
+from gemmtune.runtime.call import run
+from gemmtune.runtime.devices import loading_on, model_of
+from gemmtune.runtime.moe.checks import Tensors, check_types, checked_rows
+from gemmtune.runtime.sites import graph_of
+
+MAX_PLANS = 1024
+
+# The activation, as a name or a graph's JSON; its scalars; `interleaved`; the forced family.
+Options = tuple[str, Sequence[float], bool, str | None]
+
+
+@dataclass(frozen=True)
+class Moves:
+    """The kernels between the GEMMs, as `kernels/moe/rows.py` describes them."""
+
+    route: Callable[[Tensor], tuple[Tensor, Routing]]
+    gather: Callable[..., None]
+    gather_with_weights: Callable[..., None]
+    combine: Callable[..., None]
+    combine_with_sums: Callable[..., None]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The epilogues are JSON. `moves` is `None` if no row is routed. No token count is in here."""
+
+    up: str
+    up_saving: str
+    down: str
+    gradient: str
+    moves: Moves | None
+    gpu: int | None
+    multiply: Callable[..., list[Tensor]] = run
+
+
+@functools.lru_cache(maxsize=MAX_PLANS)
+def _activation(text: str, interleaved: bool, dtype: torch.dtype) -> Epilogue:
+    if text in NAMES:
+        return named_activation(text, interleaved, DTYPE_NAMES[dtype])
+    graph = graph_of(text) if text else Epilogue.identity(DTYPE_NAMES[dtype])
+    output, *others = graph.outputs
+    shaped = graph.reach != FINE or output.grain != FINE or output.halves or output.blocked
+    uses_rows = any(node.op == "rows" for node in graph.nodes)
+    if shaped or others or uses_rows or graph.captures or output.dtype == "bool":
+        raise UnsupportedError(
+            "activation is not pointwise in the product, or in its two halves: use grouped_mm"
+        )
+    return graph
+
+
+def checked_call(t: Tensors, options: Options) -> int:
+    """The rows of a valid call's GEMMs."""
+    check_types(t)
+    return checked_rows(t, _activation(options[0], options[2], t.x.dtype).gate is not None)
+
+
+_plans: dict[Any, Plan] = {}
+
+
+def plan_for(t: Tensors, options: Options) -> Plan:
+    x, w_up, w_down, weights, up_bias, down_bias, ids, offs = t
+    key: Any = (options[0], options[2], options[3])
+    try:
+        tokens = x.shape[:1]
+        for tensor in (x, weights, ids):
+            if tensor is not None:
+                shape = tensor.shape
+                key += (shape[:1] == tokens, len(shape), shape[1:], tensor.layout)
+            key += (None,) if tensor is None else (tensor.dtype, tensor.device)
+        for tensor in (w_up, w_down, up_bias, down_bias, offs):
+            if tensor is not None:
+                key += (tensor.shape, tensor.stride(), tensor.layout)
+            key += (None,) if tensor is None else (tensor.dtype, tensor.device)
+    except RuntimeError:  # a tensor is sparse or nested, as the checks will say
+        return new_plan(t, options)
+    if (plan := _plans.get(key)) is None:
+        if len(_plans) >= MAX_PLANS:
+            _plans.clear()
+        plan = _plans[key] = new_plan(t, options)
+    return plan
+
+
+def new_plan(t: Tensors, options: Options) -> Plan:
+    checked_call(t, options)
+    (text, _, interleaved, family), x, ids, weights = options, t.x, t.expert_ids, t.expert_weights
+    activation, dtype = _activation(text, interleaved, x.dtype), DTYPE_NAMES[x.dtype]
+    moves = None
+    if ids is not None and weights is not None and ids.shape[1] and not x.is_meta:
+        tokens = rows.Tokens(dtype, x.shape[1], ids.shape[1])
+        in_torch = x.is_cpu and family != "triton"
+        moves = _moves(tokens, len(t.w_down), ids.dtype, weights.dtype, x.device, in_torch)
+    biased, weighted = t.gate_up_bias is not None, weights is not None
+    down = graphs.down_graph(dtype, t.down_bias is not None, weighted and ids is None)
+    return Plan(
+        canonical_json(graphs.up_graph(activation, dtype, biased, saving=False)),
+        canonical_json(graphs.up_graph(activation, dtype, biased, saving=True)),
+        canonical_json(down) if down else "",
+        canonical_json(graphs.gradient_graph(activation, dtype, weighted)),
+        moves,
+        x.get_device() if x.is_cuda else None,
+    )
+
+
+@functools.lru_cache(maxsize=MAX_PLANS)
+def _moves(
+    tokens: rows.Tokens,
+    experts: int,
+    id_dtype: torch.dtype,
+    weight_dtype: torch.dtype,
+    device: torch.device,
+    in_torch: bool,
+) -> Moves:
+    if in_torch:
+        route = functools.partial(route_in_torch, experts=experts)
+        return Moves(route, *[rows.gather_in_torch] * 2, *[rows.combine_in_torch] * 2)
+    model, weights = model_of(device), DTYPE_NAMES[weight_dtype]
+    entries: list[Entry] = [
+        rows.gather_entry(tokens, model),
+        rows.gather_entry(tokens, model, weights),
+        rows.combine_entry(tokens, model, weights=weights, sums=None),
+        rows.combine_entry(tokens, model, weights=None, sums=weights),
+    ]
+    if model.is_gpu:
+        every = [*route_entries(id_dtype, experts, model), *entries]
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "gemmtune-compile") as pool:
+            list(pool.map(functools.partial(binary_for, arch=model.arch), every))
+    with loading_on(device):
+        return Moves(Router(id_dtype, experts, model), *(rows.Move(e, model) for e in entries))

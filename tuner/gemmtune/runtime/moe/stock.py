@@ -1,0 +1,54 @@
+"""The layer in stock torch, for `GEMMTUNE_DISABLE`."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, relu, silu
+
+from gemmtune.kernels.epilogue.evaluate import group_of_rows
+from gemmtune.kernels.moe.activations import ALPHA, LIMIT
+from gemmtune.kernels.moe.route import route_in_torch
+from gemmtune.runtime.moe.checks import Tensors
+from gemmtune.torch_compat import aten_grouped_mm
+
+
+def _activated(h: Tensor, name: str, interleaved: bool) -> Tensor:
+    if name == "relu2":
+        return relu(h).square()
+    gate, up = (h[:, ::2], h[:, 1::2]) if interleaved else h.chunk(2, 1)
+    if name == "clamped_swiglu":
+        gate = gate.clamp(max=LIMIT)
+        return gate * torch.sigmoid(gate * ALPHA) * (up.clamp(-LIMIT, LIMIT) + 1)
+    if name == "swiglu":
+        return silu(gate) * up
+    return gelu(gate, approximate="tanh" if name == "geglu_tanh" else "none") * up
+
+
+def stock_layer(
+    t: Tensors, activation: str | Callable[[Tensor], Tensor], interleaved: bool
+) -> Tensor:
+    rows, offs, places = t.x, t.offs, None
+    if t.expert_ids is not None:
+        offs, (sources, places) = route_in_torch(t.expert_ids, t.w_down.shape[0])
+        rows = t.x[sources]
+    assert offs is not None
+    live = torch.arange(rows.shape[0], device=rows.device)[:, None] < offs[-1]
+
+    def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # ATen leaves the tail unwritten, in the product and in its input's gradient.
+        out = aten_grouped_mm(inputs.where(live, 0), weight.mT, offs)
+        if bias is not None:
+            out = out + bias[group_of_rows(offs, rows.shape[0])]
+        return out.where(live, 0)
+
+    h = linear(rows, t.w_gate_up, t.gate_up_bias)
+    a = _activated(h, activation, interleaved) if isinstance(activation, str) else activation(h)
+    y, weights = linear(a.to(h.dtype), t.w_down, t.down_bias), t.expert_weights
+    if weights is None:
+        return y
+    if places is None:
+        return (y * weights[:, None].where(live, 0).float()).to(y.dtype)
+    routed = places[..., None] >= 0
+    terms = y[places].where(routed, 0) * weights[..., None].where(routed, 0).float()
+    return terms.sum(1).to(y.dtype)

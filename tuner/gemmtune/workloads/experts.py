@@ -1,0 +1,58 @@
+"""The sites that `moe` and `grouped_moe` run for a model's routed experts."""
+
+import dataclasses
+from typing import Any
+
+from gemmtune.core.dtypes import InputDtype
+from gemmtune.core.epilogue import Epilogue
+from gemmtune.core.problem import Site
+from gemmtune.kernels.moe.activations import named_activation
+from gemmtune.kernels.moe.graphs import SUM_ROWS, down_graph, gradient_graph, up_graph
+from gemmtune.workloads.models import Model
+from gemmtune.workloads.sites import contiguous_site
+
+
+def layer_sites(
+    model: Model, dtype: InputDtype, rows: int, *, backward: bool, grouped: bool = False
+) -> dict[str, Site]:
+    """By name, in the order in which they run. `model` has one rank's experts and width.
+
+    `grouped` is `grouped_moe` with no weights.
+    """
+    hidden, inner, style = model.expert_hidden or model.hidden, model.intermediate, model.style
+    activation = named_activation(style.activation, style.interleaved, dtype)
+    name, width = ("gate_up", 2 * inner) if activation.gate else ("up", inner)
+    stored, flipped = ("n", "k") if style.transposed else ("k", "n")
+
+    def by_rows(n: int, k: int, b_major: Any, epilogue: Epilogue | None = None) -> Site:
+        return contiguous_site("ragged_m", dtype, rows, n, k, model.experts, "k", b_major, epilogue)
+
+    def by_group(m: int, n: int) -> Site:
+        return contiguous_site("ragged_k", dtype, m, n, rows, model.experts, "m", "n")
+
+    def of_weight(n: int, k: int) -> Site:
+        return by_group(k, n) if style.transposed else by_group(n, k)
+
+    def first(saving: bool) -> Site:
+        site = by_rows(width, hidden, stored, up_graph(activation, dtype, style.biased, saving))
+        return dataclasses.replace(site, top_k=0 if grouped else model.top_k)
+
+    sites = {
+        f"{name} forward": first(saving=False),
+        "down forward": by_rows(hidden, inner, stored, down_graph(dtype, style.biased, False)),
+    }
+    if backward:
+        gradient = gradient_graph(activation, dtype, weighted=not grouped)
+        sites |= {
+            f"{name} training": first(saving=True),
+            "down dgrad": by_rows(inner, hidden, flipped, gradient),
+            "down wgrad": of_weight(hidden, inner),
+            f"{name} dgrad": by_rows(hidden, width, flipped),
+            f"{name} wgrad": of_weight(width, hidden),
+        }
+    if backward and style.biased:
+        sites["down bias gradient"] = by_group(SUM_ROWS, hidden)
+        sites[f"{name} bias gradient"] = by_group(SUM_ROWS, width)
+        if not grouped:
+            sites["routing weights' gradient"] = by_rows(SUM_ROWS, hidden, "k")
+    return sites
