@@ -42,7 +42,7 @@ def describe_device(device: torch.device) -> Device:
         gpu.name,
         gpu.major * 10 + gpu.minor,
         gpu.multi_processor_count,
-        gpu.shared_memory_per_block_optin,
+        gpu.shared_memory_per_block_optin,  # type: ignore[attr-defined]
     )
 
 

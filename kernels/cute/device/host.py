@@ -151,7 +151,7 @@ def compile_variant(v: Variant, options: str = "") -> Any:
     others, scalars = (Int64(0),) * v.other_arguments, (Float32(0),) * v.graph.scalars
     return cute.compile(
         launch,
-        Call(*numbers, others or None, scalars or None),
+        Call._make([*numbers, others or None, scalars or None]),
         cute.runtime.make_fake_stream(),
         v,
         options=f"--enable-tvm-ffi --gpu-arch sm_90a {options}",

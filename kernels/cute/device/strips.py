@@ -37,7 +37,7 @@ def write_sixteen(
     """The 16 places of the wide axis from `wide`. Keys count from the strip's corner."""
     pairs = [[value((tall, wide + at + i)) for i in (0, 1)] for tall, at in _PAIRS]
     if plane.bits == 16:
-        words = [formats.narrow_pair(*pair, plane.dtype) for pair in pairs]
+        words = [formats.narrow_pair(low, high, plane.dtype) for low, high in pairs]
         ptx.store_matrices(_square_address(buffer, wide, plane, v), words, transposed=v.swap_ab)
         return
     own = _offset(own_place(), plane, v)
