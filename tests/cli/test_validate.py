@@ -7,6 +7,7 @@ import torch
 from gemmtune.core.wire import to_data
 from gemmtune.validate.moe.shapes import default_model
 from gemmtune.validate.ranks import launch
+from gemmtune.workloads.fields import listed
 from validate.winners import promote_winners
 
 
@@ -25,6 +26,13 @@ def test_cp(gemmtune):
     assert (work["none"], work["head-tail"], work["round-robin"]) == ([20, 68], [52, 36], [])
     assert bool(report["warnings"]) == (work["torch-per-document"] == [26, 62])
     assert report["recommended"] == "per-document"
+
+
+@pytest.mark.parametrize(
+    "text", ["4,120", "4; 120;", "\ufeff4\r\n120\r\n", '["4", "120",]', "4\t120", "4\uff0c120"]
+)
+def test_lengths_read_the_same_however_they_are_pasted(text):
+    assert listed(text, "--docs") == ["4", "120"]
 
 
 def test_a_failed_check_exits_1_and_says_why(gemmtune):
@@ -52,6 +60,7 @@ def test_moe(gemmtune):
     [
         (("cp", "--docs", ""), "no documents"),
         (("cp", "--docs", "4,,12"), "document 2 is ''"),
+        (("cp", "--docs", "1,024\n2,048"), "'1,024', which would be read as two"),
         (("cp", "--docs", "4,0"), "document 2 is '0'"),
         (("cp", "--docs", "-4,12"), "document 1 is '-4'"),
         (("cp", "--docs", "4,twelve"), "document 2 is 'twelve'"),

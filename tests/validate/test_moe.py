@@ -9,6 +9,7 @@ import torch
 import gemmtune
 from gemmtune.core.errors import InputError
 from gemmtune.core.wire import from_data, to_data
+from gemmtune.runtime import table
 from gemmtune.validate import MoeReport, MoeSpec, validate_moe
 from gemmtune.validate.compare import row_errors
 from gemmtune.validate.compiled import Compiled
@@ -103,6 +104,18 @@ def test_winners_that_cannot_be_read_are_not_taken_for_none(tmp_path, damaged, s
     assert winners.status == status
     assert ("cannot get winners from the database" in winners.detail) == damaged
     assert kernels.detail.startswith("no grouped GEMM ran")
+
+
+def test_made_up_routings_are_not_reported_as_traffic(monkeypatch, tmp_path):
+    monkeypatch.setenv("GEMMTUNE_RECORD", str(tmp_path / "sites.json"))
+    a, b, offs = torch.randn(8, 8), torch.randn(2, 8, 8), torch.tensor([8, 8], dtype=torch.int32)
+    with Audit().watching():
+        gemmtune.grouped_mm(a, b, offs)
+        assert [record.meters for record in table.records()] == [{}]
+    gemmtune.grouped_mm(a, b, offs)
+    [record] = table.records()
+    table.clear()
+    assert record.meters
 
 
 def test_zeros_and_nans_cannot_pass():

@@ -1,6 +1,8 @@
 import os
+import re
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import pytest
 import torch
 
 from gemmtune.core.errors import InputError
-from gemmtune.validate.ranks import launch
+from gemmtune.validate.ranks import activity, launch
 from gemmtune.validate.ranks.launch import RankError, run_ranks
 from gemmtune.validate.ranks.placement import Placement, place
 from validate import planted
@@ -65,17 +67,50 @@ def test_the_rank_at_fault_is_named(tmp_path, how, cause):
     assert_nothing_is_left(tmp_path)
 
 
-def test_a_hung_rank_ends_at_the_deadline(tmp_path, monkeypatch):
+def test_a_hung_rank_ends_at_the_deadline(tmp_path, monkeypatch, caplog):
     wait = launch._wait
 
     def once_it_hangs(supervisor, folder, world, _):
-        wait_until(lambda: launch._stage(folder, 1) == "misbehaving")
+        wait_until(lambda: activity.stage_of(folder, 2) == "misbehaving")
         wait(supervisor, folder, world, 0.5)
 
     monkeypatch.setattr(launch, "_wait", once_it_hangs)
-    with pytest.raises(RankError, match=r"hung.* 0.5 s \(rank 0: waiting; rank 1: misbehaving\)"):
-        run_ranks(planted.misbehave, ("hang", tmp_path), place(2, "cpu"), PATIENCE_S)
-    assert_nothing_is_left(tmp_path)
+    monkeypatch.setattr(launch, "PROGRESS_S", 0.1)
+    with caplog.at_level("INFO", "gemmtune.validate"), pytest.raises(RankError) as raised:
+        run_ranks(planted.misbehave, ("hang", tmp_path), place(3, "cpu"), PATIENCE_S)
+    assert re.match(
+        r"a rank hung.* 0.5 s; ranks 0, 1: waiting, in barrier \(distributed/\S+\) < .*"
+        r"misbehave \(validate/planted.py:\d+\); rank 2: misbehaving, with no answer",
+        str(raised.value),
+    )
+    assert caplog.messages[0].endswith("ranks 0, 1: waiting; rank 2: misbehaving")
+    assert_nothing_is_left(tmp_path, 3)
+
+
+def test_a_backward_pass_is_found_in_its_own_thread():
+    def thread(*frames):
+        lines = (f'  File "{path}", line 7 in {function}' for path, function in frames)
+        return "\n".join(["Thread 0x1 (most recent call first):", *lines])
+
+    idle = thread((threading.__file__, "wait"), ("/p/runtime/reporting.py", "_run"))
+    backward = thread(
+        (threading.__file__, "wait"),
+        ("/p/runtime/ahead.py", "wait_for"),
+        ("/p/torch/autograd/function.py", "apply"),
+    )
+    main = thread(("/p/torch/autograd/graph.py", "_engine_run_backward"))
+    assert activity._place("\n\n".join([idle, backward, main])) == (
+        "in wait_for (runtime/ahead.py:7) < apply (autograd/function.py:7)"
+    )
+    assert activity._place(f"{idle}\n\n{main}") == "in _engine_run_backward (autograd/graph.py:7)"
+
+
+def test_ranks_share_the_cpus(monkeypatch):
+    monkeypatch.setattr(launch, "_cpus", lambda: 16)
+    monkeypatch.delenv("TORCHINDUCTOR_COMPILE_THREADS", raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
+    environment = launch._environment(place(4, "cpu"))
+    assert environment["TORCHINDUCTOR_COMPILE_THREADS"] == environment["LOCAL_WORLD_SIZE"] == "4"
 
 
 def test_nothing_survives_a_killed_parent(tmp_path):

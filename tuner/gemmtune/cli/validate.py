@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import re
+import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -81,7 +82,8 @@ def moe(
     if source is not None:
         model, its_tokens = layer_of(read_source(source), spec.world)
         spec = dataclasses.replace(spec, model=model, tokens=spec.tokens or its_tokens)
-    report = validate.validate_moe(spec)
+    with _progress_shown():
+        report = validate.validate_moe(spec)
     if not as_json:
         model = report.model
         _print_heading(
@@ -112,16 +114,18 @@ def cp(
 ) -> int:
     """Check FlexAttention under context parallelism, and compare load balancers."""
     from gemmtune import validate
+    from gemmtune.workloads.fields import listed
 
     spec = validate.CpSpec(
-        docs=None if docs is None else _lengths(docs),  # type: ignore[arg-type]
+        docs=None if docs is None else listed(docs, "--docs"),  # type: ignore[arg-type]
         world=world,
         balancer=balancer,
         device=device,
         backend=backend,
         timeout_s=timeout,
     )
-    report = validate.validate_cp(spec)
+    with _progress_shown():
+        report = validate.validate_cp(spec)
     if not as_json:
         tokens = f"{sum(report.docs)} tokens in {len(report.docs)} documents"
         _print_heading(report, f"Context parallelism, {tokens}, balancer {report.balancer}")
@@ -129,10 +133,18 @@ def cp(
     return _finish(report, as_json)
 
 
-def _lengths(text: str) -> list[str]:
-    """The items of `4,12`, `4 12` or `[4, 12]`."""
-    items = text.strip().strip("[]()").strip().removesuffix(",")
-    return re.split(r"\s*,\s*|\s+", items) if items else []
+@contextlib.contextmanager
+def _progress_shown() -> Iterator[None]:
+    """Compiling can take minutes, which would otherwise look like a hang."""
+    log, handler = logging.getLogger("gemmtune.validate"), logging.StreamHandler()
+    level = log.level
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
 
 
 def _print_heading(report: Report, what: str) -> None:

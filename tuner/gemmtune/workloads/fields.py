@@ -81,6 +81,18 @@ def whole(value: object, name: str, least: int = 1, most: int = MAX_SIZE) -> int
     return number
 
 
+def listed(text: str, name: str) -> list[str]:
+    """The items of `4,12`, `4;12`, `4 12`, `[4, 12]` or a pasted column of numbers."""
+    text = unicodedata.normalize("NFKC", text).replace("\ufeff", "")
+    text = text.strip().strip("[]()").strip().rstrip(",;")
+    if grouped := re.search(r"(?<![0-9])[0-9]{1,3}[, ]0[0-9]{2}(?![0-9])", text):
+        raise InputError(
+            f"{name} has {grouped[0]!r}, which would be read as two numbers: leave out thousands "
+            "separators"
+        )
+    return [item.strip("\"'") for item in re.split(r"\s*[,;]\s*|\s+", text)] if text else []
+
+
 def with_folded_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
     """`mapping` with its keys folded, and without its nulls."""
     return unique_keys((folded(key), value) for key, value in mapping.items() if value is not None)

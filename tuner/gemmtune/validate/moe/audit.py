@@ -65,7 +65,7 @@ class Audit:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        launch_for = table.launch_for
+        launch_for, meter_for = table.launch_for, table.meter_for
 
         def watched(site: Site, rows: int, device: torch.device, family: str | None) -> Launch:
             self._look_up(site, rows, device)
@@ -75,10 +75,12 @@ class Audit:
 
         table.clear()
         table.launch_for = watched
+        # Made-up routings must not reach a daemon as traffic, which it would then tune for.
+        table.meter_for = lambda site, rows, device: None
         try:
             yield
         finally:
-            table.launch_for = launch_for
+            table.launch_for, table.meter_for = launch_for, meter_for
             table.clear()
 
     def uses(self) -> tuple[KernelUse, ...]:

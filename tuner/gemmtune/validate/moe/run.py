@@ -124,9 +124,10 @@ class _Trainer:
         rank, model = self._rank, self._job.model
         name = f"step {index + 1} ({routing_of(index)}, local_map {self._region})"
         x, dy, bias = self._batch(index)
-        rank.stage(f"running the forward pass of {name}")
+        doing = "running" if index else "compiling and running"
+        rank.stage(f"{doing} the forward pass of {name}")
         leaf, y, my_ids = self._forward(x, bias, len(x) * model.top_k)
-        rank.stage(f"running the backward pass of {name}")
+        rank.stage(f"{doing} the backward pass of {name}")
         y.backward(self._placed(dy, SHARDED))
         gradients = {"x": _local_gradient(leaf)}
         gradients |= {key: _local_gradient(weight) for key, weight in self._weights.items()}

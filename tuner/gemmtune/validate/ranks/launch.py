@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import logging
+import math
 import os
 import pickle
 import select
@@ -10,19 +12,24 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gemmtune.core.errors import GemmtuneError
+from gemmtune.validate.ranks.activity import stage_of, stages, whereabouts
 from gemmtune.validate.ranks.placement import Placement
 
 if TYPE_CHECKING:
     from gemmtune.validate.ranks.rank import Rank
 
 EXIT_WAIT_S = 30.0  # a GPU's memory is free only once its process is gone
+PROGRESS_S = 20.0
 
 R = TypeVar("R")
+
+_log = logging.getLogger("gemmtune.validate")
 
 
 class RankError(GemmtuneError):
@@ -65,10 +72,11 @@ def _start(folder: Path, placement: Placement) -> subprocess.Popen[bytes]:
 
 
 def _environment(placement: Placement) -> dict[str, str]:
-    share = str(max(1, len(os.sched_getaffinity(0)) // placement.world))
+    share = str(max(1, _cpus() // placement.world))
     defaults = {"OMP_NUM_THREADS": share, "TORCHINDUCTOR_COMPILE_THREADS": share}
     fixed = {
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        "LOCAL_WORLD_SIZE": str(placement.world),  # or each rank's compilers take every CPU
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
     }
@@ -77,15 +85,27 @@ def _environment(placement: Placement) -> dict[str, str]:
     return defaults | dict(os.environ) | fixed
 
 
+def _cpus() -> int:
+    cpus = len(os.sched_getaffinity(0))
+    # A container may see all of its host's CPUs, and have a quota of a few.
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cpus = min(cpus, math.ceil(int(quota) / int(period)))
+    return cpus
+
+
 def _wait(supervisor: subprocess.Popen[bytes], folder: Path, world: int, timeout_s: float) -> None:
     assert supervisor.stdout is not None
     answer = select.poll()
     answer.register(supervisor.stdout, select.POLLIN)
-    if not answer.poll(timeout_s * 1000):
-        stages = "; ".join(f"rank {rank}: {_stage(folder, rank)}" for rank in range(world))
-        raise RankError(
-            f"a rank hung, or needs more than the timeout of {timeout_s:g} s ({stages})"
-        )
+    started, waited_s = time.monotonic(), 0.0
+    while not answer.poll(min(PROGRESS_S, timeout_s - waited_s) * 1000):
+        if (waited_s := time.monotonic() - started) >= timeout_s:
+            raise RankError(
+                f"a rank hung, or needs more than the timeout of {timeout_s:g} s; "
+                + whereabouts(folder, world, supervisor.pid)
+            )
+        _log.info("After %.0f s of at most %g, %s", waited_s, timeout_s, stages(folder, world))
     line = supervisor.stdout.readline()
     if not line:
         raise RankError(f"the ranks' supervisor died{_last_words(folder / 'supervisor.log')}")
@@ -104,15 +124,10 @@ def _cause(folder: Path, failed: list[int], exits: dict[int, int]) -> str:
             code = exits[rank]
             how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             words = _last_words(folder / f"{rank}.log")
-            return f"rank {rank} died ({how}) while {_stage(folder, rank)}{words}"
+            return f"rank {rank} died ({how}) while {stage_of(folder, rank)}{words}"
         errors.append((*json.loads(path.read_text()), rank))
     _, error, rank = min(errors)
-    return f"rank {rank} failed while {_stage(folder, rank)}: {error}"
-
-
-def _stage(folder: Path, rank: int) -> str:
-    path = folder / f"{rank}.stage"
-    return path.read_text() if path.exists() else "starting"
+    return f"rank {rank} failed while {stage_of(folder, rank)}: {error}"
 
 
 def _last_words(log: Path) -> str:

@@ -61,17 +61,20 @@ def main(folder: Path, index: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     try:
         function, argument, placement, timeout_s = pickle.loads((folder / "job").read_bytes())
-        result = function(_join(folder, index, placement, timeout_s), argument)
+        rank = _join(folder, index, placement, timeout_s)
+        result = function(rank, argument)
         _write(folder / f"{index}.result", pickle.dumps(result))
     except Exception as error:
         _write(folder / f"{index}.error", json.dumps([time.monotonic(), _describe(error)]).encode())
         raise
+    rank.stage("waiting for the other ranks to finish")
     # Leaving now could cut off a peer's last collective. If a peer has failed, it says so itself.
     with contextlib.suppress(RuntimeError):
         dist.barrier()
 
 
 def _join(folder: Path, index: int, placement: Placement, timeout_s: float) -> Rank:
+    _write(folder / f"{index}.stage", b"joining the other ranks")
     device = torch.device(placement.devices[index])
     nccl = placement.transport == "nccl"
     if placement.on_gpu:

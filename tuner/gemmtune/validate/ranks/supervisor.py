@@ -6,6 +6,7 @@ Anything on its standard input, or the end of it, makes it kill what is left and
 
 import contextlib
 import ctypes
+import faulthandler
 import importlib
 import json
 import os
@@ -16,6 +17,8 @@ import sys
 import time
 import traceback
 from pathlib import Path
+
+from gemmtune.validate.ranks.activity import STACK_SIGNAL
 
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
@@ -55,6 +58,8 @@ def _fork(folder: Path, rank: int) -> int:
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             os.dup2(log, 1)
             os.dup2(log, 2)
+            stack = os.open(folder / f"{rank}.stack", os.O_WRONLY | os.O_CREAT)
+            faulthandler.register(STACK_SIGNAL, stack)  # it works while the GIL is held
             importlib.import_module(RANK_MODULE).main(folder, rank)
             os._exit(0)  # exit handlers could wait for ever on a peer that has gone
     except BaseException:
