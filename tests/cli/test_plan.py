@@ -113,6 +113,7 @@ def test_the_solvers_own_printing_stays_out_of_the_json(tmp_path):
         (["plan", "missing.json"], "missing.json: No such file"),
         (["plan", "."], "config.json: No such file"),
         (["plan", "mixtral", "--tokens", "16,many"], "tokens is 'many'"),
+        (["plan", "mixtral", "--tokens", "16,4,096"], "'4,096', which would be read as two"),
         (["plan", "mixtral", "--tokens", "0"], "tokens is '0'"),
         (["plan", "mixtral", "--tokens", ""], "tokens is ''"),
         (["plan", "mixtral", "--tp", "0"], "tp is 0"),

@@ -57,10 +57,11 @@ def plan_options(
     load: Path | None = None,
 ) -> PlanOptions:
     """The values of the options above, checked, with the load file read."""
+    from gemmtune.workloads.fields import listed
     from gemmtune.workloads.sources import PlanOptions, read_load_file
 
     fields: dict[str, Any] = {
-        "tokens": () if tokens is None else tokens.replace(",", " ").split() or [tokens],
+        "tokens": () if tokens is None else listed(tokens, "--tokens") or [tokens],
         "dtype": dtype,
         "loads": () if load is None else read_load_file(load),
     }

@@ -20,6 +20,7 @@ LABEL = re.compile(
     rf"{RECORD.pattern}|(ep_)?(rank|gpu|device){_ID}|id|index|unnamed_0|time(stamp)?"
 )
 SUMMARY = re.compile(r"(grand_|sub_?)?(total|sum|mean|average|avg|max|min|std)s?(_tokens|_count)?")
+_NO_VALUE = re.compile(r"|nan|-?inf(inity)?|n/a|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 _SHARE = re.compile(r"share|percent|pct|frac|ratio")
 _NUMERAL = re.compile(r"[+-]?[.,]?[0-9][0-9.,' _\u2019\u202f\u2009]{0,40}([eE][+-]?[0-9]+)? ?%?")
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:([., ])[0-9]{3}(?:\1[0-9]{3})*)")
@@ -78,8 +79,9 @@ def table_records(
     keys = [i for i, name in enumerate(names) if RECORD.fullmatch(name)]
     records: dict[object, dict[int, float]] = defaultdict(dict)
     seen: Counter[object] = Counter()
-    for row, values in zip(rows, counts, strict=True):
-        key = tuple(row.cells[i] for i in keys)
+    labels = [_labels(names[i], i, rows) for i in keys]
+    for place, (row, values) in enumerate(zip(rows, counts, strict=True)):
+        key = tuple(column[place] for column in labels)
         index = seen[key] if expert is None else _expert_number(row, expert)
         seen[key] += 1
         seen[key, index] += 1  # an expert that comes again starts another record
@@ -96,6 +98,18 @@ def filled(records: Sequence[dict[int, float]]) -> list[list[float]]:
         raise InputError(f"there is an expert {last}: number them from 0 to {MAX_GROUPS - 1}")
     check_counts(len(records) * (last + 1 - first))
     return [[record.get(index, 0) for index in range(first, last + 1)] for record in records]
+
+
+def _labels(name: str, column: int, rows: Sequence[Row]) -> list[str]:
+    """Which record each row is of. An empty cell repeats the one above, as merged cells do."""
+    labels: list[str] = []
+    is_used = any(row.cells[column] for row in rows)
+    for row in rows:
+        label = row.cells[column] or (labels[-1] if labels else "")
+        if is_used and _NO_VALUE.fullmatch(label):
+            raise InputError(f"{row.place} has the {name} {shown(label)}: give each row its {name}")
+        labels.append(label)
+    return labels
 
 
 def _guessed_names(rows: Sequence[Row]) -> list[str]:
