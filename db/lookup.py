@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Text, cast, func, select
+from sqlalchemy import BigInteger, ColumnElement, Connection, Text, bindparam, cast, func, select
 
 from gemmtune.core.buckets import bucket_of
 from gemmtune.core.target import Target
@@ -44,14 +44,15 @@ class Reply:
         return from_data(LookupResponse, json.loads(self.json()))
 
 
-def current_ids(
-    site_keys: Collection[str], target: Target, tick: int | None = None, validated: bool = False
-) -> rows.AnySelect:
+def current_ids(site_keys: Collection[str], target: Target) -> rows.AnySelect:
     """For each bucket of these sites, the id of the latest winner that holds on the target."""
+    return _latest_ids(site_keys, rows.family_keys(target), clock.served())
+
+
+def _latest_ids(site_keys: Any, family_keys: Any, served: ColumnElement[bool]) -> rows.AnySelect:
     return (
         select(func.max(winners.c.id))
-        .where(winners.c.site_key.in_(site_keys))
-        .where(winners.c.family_key.in_(rows.family_keys(target)), clock.served(tick, validated))
+        .where(winners.c.site_key.in_(site_keys), winners.c.family_key.in_(family_keys), served)
         .group_by(winners.c.site_key, winners.c.bucket)
     )
 
@@ -121,15 +122,20 @@ def site_data(connection: Connection, site_keys: Collection[str]) -> list[Any]:
     return list(connection.scalars(select(sites.c.site).where(sites.c.key.in_(site_keys))))
 
 
+@functools.cache  # building it costs more than running it
+def _select_entries(validated: bool) -> rows.AnySelect:
+    served = clock.served(bindparam("tick", type_=BigInteger), validated)
+    ids = _latest_ids(bindparam("site_keys"), bindparam("family_keys"), served)
+    config = cast(winners.c.config, Text).label("config")
+    columns = select(*winners.c["site_key", "bucket", "kernel", "time_us"], config)
+    return columns.where(winners.c.id.in_(ids)).order_by(winners.c.bucket)
+
+
 def _entries(
     connection: Connection, site_keys: Collection[str], target: Target, tick: int, validated: bool
 ) -> dict[str, Entries]:
-    config = cast(winners.c.config, Text).label("config")
-    found = connection.execute(
-        select(*winners.c["site_key", "bucket", "kernel", "time_us"], config)
-        .where(winners.c.id.in_(current_ids(site_keys, target, tick, validated)))
-        .order_by(winners.c.bucket)
-    )
+    values = {"site_keys": [*site_keys], "family_keys": rows.family_keys(target), "tick": tick}
+    found = connection.execute(_select_entries(validated), values)
     by_site: dict[str, dict[int, str]] = {site_key: {} for site_key in site_keys}
     read: Sequence[Any] = found.all()
     for site_key, bucket, kernel, time_us, text in read:

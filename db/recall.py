@@ -5,13 +5,14 @@ from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, bindparam, select
 
 from gemmtune.db import clock
 from gemmtune.db.models import winners
 
 MAX_ENTRIES = 400_000
 _VIEWS_A_SITE = 16
+_PROMOTED = select(winners.c.site_key).where(winners.c.id > bindparam("tick"))
 
 View = tuple[str, bool]  # a target's key, and whether only validated winners count
 
@@ -53,8 +54,7 @@ class Recall:
             return now
         promoted: list[str] = []
         if known and 0 < now - known <= MAX_ENTRIES:
-            new = select(winners.c.site_key).where(winners.c.id > clock.tick_of(known))
-            promoted += connection.scalars(new)
+            promoted += connection.scalars(_PROMOTED, {"tick": clock.tick_of(known)})
         with self._lock:
             if len(promoted) != now - known:  # a retraction, a validation or a restored database
                 self._sites.clear()

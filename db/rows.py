@@ -23,6 +23,8 @@ AnySelect = Select[*tuple[Any, ...]]
 
 _BATCH = 4096  # well under the parameters that one statement may have
 
+_family_key = functools.lru_cache(maxsize=256)(Target.family_key)
+
 
 def batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
     for start in range(0, len(values), _BATCH):
@@ -31,7 +33,7 @@ def batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
 
 def family_keys(target: Target) -> list[str]:
     """A result holds on `target` exactly when its family key is among these."""
-    return [target.family_key(family) for family in target.families]
+    return [_family_key(target, family) for family in target.families]
 
 
 def put_problem(connection: Connection, problem: Problem) -> str:
@@ -109,7 +111,7 @@ def _result(result: Trial | Winner) -> dict[str, Any]:
     return {
         "problem_key": result.problem.key,
         "target_key": result.target.key,
-        "family_key": result.target.family_key(result.candidate.family),
+        "family_key": _family_key(result.target, result.candidate.family),
         "kernel": result.candidate.kernel,
         "config": result.candidate.config,
         "time_us": result.time_us,

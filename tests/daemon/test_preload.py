@@ -1,5 +1,6 @@
+from gemmtune.core.problem import Site
 from gemmtune.core.wire import to_data
-from gemmtune.daemon import sites
+from gemmtune.daemon import known as module
 from gemmtune.daemon.preload import Preloader
 from gemmtune.db import lookup
 from gemmtune.db.recall import Recall
@@ -7,14 +8,14 @@ from support.stored import FAST, FASTER, GPU, served, site, winner
 
 
 def test_a_first_lookup_reads_no_winner_and_checks_no_site(store, monkeypatch):
-    recall, known = Recall(), sites.KnownSites()
+    recall, known = Recall(), module.Known(Site)
     preloader = Preloader(store.database, recall, known, lambda: [GPU], validated=False)
 
     def after_preloading():
         preloader.catch_up()
         with monkeypatch.context() as patch:
             patch.delattr(lookup, "_entries")
-            patch.delattr(sites, "from_data")
+            patch.delattr(module, "from_data")
             assert known.read(to_data(site(2))) == site(2)
             return [served(store, n, recall=recall) for n in (1, 2)]
 

@@ -38,6 +38,10 @@ SETTLE_S = 2.0  # between storing the winners and the first lookup
 CROWD_PROCESSES = min(8, len(os.sched_getaffinity(0)))
 
 
+def note(stage):
+    print(time.strftime("%H:%M:%S"), stage, file=sys.stderr, flush=True)
+
+
 def site_of(number):
     epilogue = SILU if number % 4 == 0 else None
     return Site("ragged_m", "bfloat16", None, 256 + 8 * number, 2048, 64, epilogue=epilogue)
@@ -82,7 +86,6 @@ class Bench:
         problems = [{"op": "mm", "m": m, "n": n, "k": k} for m, n, k in sizes]
         job = {"problems": problems, "budget": 86400}
         self.daemon.http.post("/v1/jobs", json=job).raise_for_status()
-        until(self.trials, 600)
 
     def body(self, numbers=None, more=()):
         numbers = numbers or self.chance.sample(range(len(self.sites)), SITES_A_LOOKUP)
@@ -181,11 +184,15 @@ class Bench:
         return self.daemon.get("/v1/status")["workers"][0]["state"] == "tuning"
 
     def measure(self, winners, lookups, clients):
-        new, trials = self.grow_to(winners), self.trials()
+        note(f"storing {winners} winners")
+        new, trials = self.grow_to(winners), until(self.trials, 600)
+        note("lookups")
         figures = {"first_reads": self.first_reads(new), "lookups": self.lookups(lookups)}
         figures["memory_mib"] = self.daemon.memory_mib()
+        note("crowds")
         figures["one_job"] = self.one_job(clients)
         figures["many_jobs"] = self.crowd([self.body() for _ in range(clients)])
+        note("other routes")
         repeats = {"/v1/status": 3, "/metrics": 2, "/": 2, "/v1/snapshot": 2}
         figures["beside_scrapes"] = self.lookups_beside("/metrics", "/", "/v1/status")
         figures["cpu_s"] = {path: self.route_cpu_s(path, count) for path, count in repeats.items()}
@@ -254,10 +261,12 @@ def measure(sizes, lookups, clients, soak_s):
     with tempfile.TemporaryDirectory(prefix="gemmtune-benchmark-") as folder:
         url, log = f"sqlite:///{folder}/bench.db", Path(folder, "log")
         with Store(url) as store, Daemon("--db", url, log=log) as daemon:
+            note("starting")
             bench = Bench(daemon.listening(), store)
             bench.start_tuning()
             figures = [bench.measure(winners, lookups, clients) for winners in sizes]
             if soak_s:
+                note("soak")
                 figures[-1]["soak"] = bench.soak(soak_s)
             return figures
 

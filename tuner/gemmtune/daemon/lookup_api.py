@@ -13,8 +13,10 @@ from pydantic_core import from_json
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gemmtune.core.errors import GemmtuneError, InputError
+from gemmtune.core.target import Target
 from gemmtune.core.wire import MAX_QUERIES, LookupRequest, LookupResponse, from_data
 from gemmtune.daemon.guard import refusal_of, replay
+from gemmtune.daemon.known import Known
 from gemmtune.daemon.routes import Daemon, new_router
 from gemmtune.daemon.service import Service
 from gemmtune.db.lookup import Reply
@@ -60,6 +62,7 @@ class SharedLookups:
         self._app, self._service = app, service
         self._sharing: Sharing[tuple[Reply, Response] | None] = Sharing()
         self._readers = ThreadPoolExecutor(READERS, "lookup")
+        self._targets = Known(Target)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or (scope["method"], scope["path"]) != ("POST", _PATH):
@@ -93,8 +96,9 @@ class SharedLookups:
     def _parse(self, body: bytes) -> LookupRequest | None:
         try:
             data = from_json(body, cache_strings="keys")
+            data["target"], read = self._targets.read(data["target"]), self._service.sites.read
             for query in data["queries"][:MAX_QUERIES]:
-                query["site"] = self._service.sites.read(query["site"])
+                query["site"] = read(query["site"])
             return from_data(LookupRequest, data)
         except (InputError, LookupError, TypeError, ValueError):
             return None

@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from gemmtune.core.errors import InputError, StoreError
+from gemmtune.core.problem import Site
 from gemmtune.core.target import Target
-from gemmtune.daemon.sites import KnownSites
+from gemmtune.daemon.known import Known
 from gemmtune.db import clock, lookup
 from gemmtune.db.database import Database
 from gemmtune.db.recall import Recall
@@ -23,7 +24,7 @@ class Preloader:
         self,
         database: Database,
         recall: Recall,
-        sites: KnownSites,
+        sites: Known[Site],
         targets: Callable[[], Sequence[Target]],
         validated: bool,
     ) -> None:

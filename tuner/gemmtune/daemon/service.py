@@ -13,6 +13,7 @@ from gemmtune.daemon.fleet.fleet import Fleet, Layout
 from gemmtune.daemon.fleet.local import LocalDevice
 from gemmtune.daemon.fleet.routing import RoutedMisses
 from gemmtune.daemon.fleet.station import Station, WorkerState
+from gemmtune.daemon.known import Known
 from gemmtune.daemon.metrics import Metrics
 from gemmtune.daemon.misses import Misses
 from gemmtune.daemon.orders import PROBLEM_BUDGET_S, Order
@@ -20,7 +21,6 @@ from gemmtune.daemon.policy import Policy
 from gemmtune.daemon.preload import Preloader
 from gemmtune.daemon.scheduler import OpenTuner, Scheduler
 from gemmtune.daemon.shrink import shrink_all
-from gemmtune.daemon.sites import KnownSites
 from gemmtune.daemon.upkeep import Upkeep
 from gemmtune.daemon.validation.launch import Launcher
 from gemmtune.daemon.validation.workloads import checked_workloads
@@ -93,7 +93,7 @@ class Service:
         self._upkeep = Upkeep(
             store.database, self.policy, self.targets, self._scheduler.wake, self._refusal
         )
-        self.sites = KnownSites()
+        self.sites = Known(Site)
         self._preloader = Preloader(
             store.database, self._recall, self.sites, self.targets, self.policy.validated_only
         )
