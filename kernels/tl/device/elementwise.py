@@ -5,22 +5,22 @@ import triton.language as tl
 
 
 @triton.jit
-def _larger(x, y):
+def _larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return tl.maximum(x, y, tl.PropagateNan.ALL)
 
 
 @triton.jit
-def _smaller(x, y):
+def _smaller(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return tl.minimum(x, y, tl.PropagateNan.ALL)
 
 
 @triton.jit
-def _times(x, y):
+def _times(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return x * y
 
 
 @triton.jit
-def combine(x, AXIS: tl.constexpr, OP: tl.constexpr, V: tl.constexpr):
+def combine(x: tl.tensor, AXIS: tl.constexpr, OP: tl.constexpr, V: tl.constexpr) -> tl.tensor:
     """A reduction that keeps its axis, and propagates NaN."""
     if OP == "sum":
         y = tl.sum(x, AXIS)
@@ -42,7 +42,7 @@ def combine(x, AXIS: tl.constexpr, OP: tl.constexpr, V: tl.constexpr):
 
 
 @triton.jit
-def narrow(x, DTYPE: tl.constexpr, V: tl.constexpr):
+def narrow(x: tl.tensor, DTYPE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
     """Round fp32 to the nearest value of `DTYPE`, ties to even."""
     if V.interpreted and DTYPE == tl.bfloat16:
         # The interpreter truncates.
@@ -55,12 +55,12 @@ def narrow(x, DTYPE: tl.constexpr, V: tl.constexpr):
 
 
 @triton.jit
-def _instruction(TEXT: tl.constexpr, x):
+def _instruction(TEXT: tl.constexpr, x: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise(TEXT, "=f,f", [x], tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit
-def sigmoid(x, V: tl.constexpr):
+def sigmoid(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
     if V.interpreted:
         y = 1.0 / (1.0 + tl.exp(-x))
     else:
@@ -71,7 +71,7 @@ def sigmoid(x, V: tl.constexpr):
 
 
 @triton.jit
-def quick_sigmoid(x, V: tl.constexpr):
+def quick_sigmoid(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """Within 2^-12, with one special-function instruction where `sigmoid` has two."""
     if V.interpreted:
         y = sigmoid(x, V)
@@ -84,18 +84,18 @@ def quick_sigmoid(x, V: tl.constexpr):
 
 
 @triton.jit
-def tanh(x, V: tl.constexpr):
+def tanh(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
     series = x + x * x * x * (x * x * (2.0 / 15.0) - 1.0 / 3.0)
     return tl.where(tl.abs(x) < 0.125, series, 2.0 * sigmoid(2.0 * x, V) - 1.0)
 
 
 @triton.jit
-def expm1(x):
+def expm1(x: tl.tensor) -> tl.tensor:
     series = x + x * x * (0.5 + x * (1.0 / 6.0 + x * (1.0 / 24.0)))
     return tl.where(tl.abs(x) < 0.0625, series, tl.exp(x) - 1.0)
 
 
 @triton.jit
-def log1p(x):
+def log1p(x: tl.tensor) -> tl.tensor:
     series = x + x * x * (x * (1.0 / 3.0 - x * 0.25) - 0.5)
     return tl.where(tl.abs(x) < 0.03125, series, tl.log(1.0 + x))

@@ -9,17 +9,19 @@ import triton.language as tl
 
 
 @triton.jit
-def _bits(x):
+def _bits(x: tl.tensor) -> tl.tensor:
     return x.to(tl.int32, bitcast=True)
 
 
 @triton.jit
-def _float(bits):
+def _float(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _code(x, MANTISSA: tl.constexpr, LEAST_EXPONENT: tl.constexpr, LARGEST: tl.constexpr):
+def _code(
+    x: tl.tensor, MANTISSA: tl.constexpr, LEAST_EXPONENT: tl.constexpr, LARGEST: tl.constexpr
+) -> tl.tensor:
     """The exponent and mantissa bits of the nearest value. NaN gives the largest."""
     size = tl.abs(x)
     size = tl.where(size < LARGEST, size, LARGEST)
@@ -31,7 +33,7 @@ def _code(x, MANTISSA: tl.constexpr, LEAST_EXPONENT: tl.constexpr, LARGEST: tl.c
 
 
 @triton.jit
-def encode(x, DTYPE: tl.constexpr, V: tl.constexpr):
+def encode(x: tl.tensor, DTYPE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
     """fp32 to fp8, saturating."""
     if V.soft_fp8:
         code = _code(x, 3, -6, 448.0) if DTYPE == "float8_e4m3fn" else _code(x, 2, -14, 57344.0)
@@ -44,7 +46,7 @@ def encode(x, DTYPE: tl.constexpr, V: tl.constexpr):
 
 
 @triton.jit
-def decode(byte, DTYPE: tl.constexpr):
+def decode(byte: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     bits = byte.to(tl.int32)
     if DTYPE == "float8_e8m0fnu":
         x = _float(tl.where((bits == 0) | (bits == 255), 0x400000, 0) | bits << 23)
@@ -57,7 +59,7 @@ def decode(byte, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def round_to(x, DTYPE: tl.constexpr, V: tl.constexpr):
+def round_to(x: tl.tensor, DTYPE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
     byte = encode(x, DTYPE, V)
     if V.soft_fp8 or DTYPE != "float8_e4m3fn":
         y = decode(byte, DTYPE)
@@ -67,7 +69,7 @@ def round_to(x, DTYPE: tl.constexpr, V: tl.constexpr):
 
 
 @triton.jit
-def pack_fp4(x, V: tl.constexpr):
+def pack_fp4(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
     if V.interpreted:
         x = tl.where(x != x, 6.0, x)  # a GPU's arithmetic makes no NaN with the sign bit set
     codes = _code(x, 1, 0, 6.0) | (_bits(x) >> 28 & 8)
@@ -76,7 +78,9 @@ def pack_fp4(x, V: tl.constexpr):
 
 
 @triton.jit
-def mx_scale(amax, POWER: tl.constexpr, MANTISSA: tl.constexpr, UP: tl.constexpr):
+def mx_scale(
+    amax: tl.tensor, POWER: tl.constexpr, MANTISSA: tl.constexpr, UP: tl.constexpr
+) -> tl.tensor:
     """For elements whose largest has this exponent and these 23 bits of mantissa."""
     bits = _bits(amax) & 0x7FFFFFFF
     if UP:
@@ -91,12 +95,12 @@ def mx_scale(amax, POWER: tl.constexpr, MANTISSA: tl.constexpr, UP: tl.constexpr
 
 
 @triton.jit
-def mx_byte(scale):
+def mx_byte(scale: tl.tensor) -> tl.tensor:
     return (_bits(scale) >> 23).to(tl.uint8)
 
 
 @triton.jit
-def mx_reciprocal(scale):
+def mx_reciprocal(scale: tl.tensor) -> tl.tensor:
     """Exact, so that a product with it is the quotient."""
     inverse = tl.maximum(0x7F000000 - (_bits(scale) & 0x7F800000), 0x400000)
     return tl.where(scale != scale, scale, _float(inverse))

@@ -21,16 +21,16 @@ from gemmtune.kernels.tl.device.tiles import locate, make_plan, steps_of, steps_
 
 @triton.jit
 def _load_block(
-    operand,
-    group,
-    outer,
-    inner,
+    operand: tl.tuple,
+    group: tl.tensor,
+    outer: tl.tuple,
+    inner: tl.tuple,
     OUTER: tl.constexpr,
     INNER: tl.constexpr,
     RAGGED: tl.constexpr,
     EVICTION: tl.constexpr,
     V: tl.constexpr,
-):
+) -> tl.tensor:
     """A block in memory order. `outer` and `inner` are each (first index, end)."""
     source, group_stride, outer_stride = operand
     if V.tma_load and RAGGED:
@@ -48,7 +48,15 @@ def _load_block(
 
 
 @triton.jit
-def _load_b(b, group, along_n, along_k, WIDTH: tl.constexpr, POLICY: tl.constexpr, V: tl.constexpr):
+def _load_b(
+    b: tl.tuple,
+    group: tl.tensor,
+    along_n: tl.tuple,
+    along_k: tl.tuple,
+    WIDTH: tl.constexpr,
+    POLICY: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tensor:
     if V.b_k_major:
         y = _load_block(b, group, along_n, along_k, WIDTH, V.block_k, V.ragged_n, POLICY, V).T
     else:
@@ -57,7 +65,15 @@ def _load_b(b, group, along_n, along_k, WIDTH: tl.constexpr, POLICY: tl.constexp
 
 
 @triton.jit
-def _load_gated(b, group, along_k, n0, n, EVICTION: tl.constexpr, V: tl.constexpr):
+def _load_gated(
+    b: tl.tuple,
+    group: tl.tensor,
+    along_k: tl.tuple,
+    n0: tl.tensor,
+    n: tl.tensor,
+    EVICTION: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tensor:
     """A [K, N] block: a strip of the first half of N, then the same strip of the second."""
     source, group_stride, outer_stride = b
     if V.tma_load:
@@ -77,7 +93,7 @@ def _load_gated(b, group, along_k, n0, n, EVICTION: tl.constexpr, V: tl.constexp
 
 
 @triton.jit
-def _widened(block, V: tl.constexpr):
+def _widened(block: tl.tensor, V: tl.constexpr) -> tl.tensor:
     if V.interpreted and V.dtype == "float8_e4m3fn":
         block = decode(block, V.dtype)
     elif V.interpreted:
@@ -86,7 +102,7 @@ def _widened(block, V: tl.constexpr):
 
 
 @triton.jit
-def _dot(x, y, acc, V: tl.constexpr):
+def _dot(x: tl.tensor, y: tl.tensor, acc: tl.tensor, V: tl.constexpr) -> tl.tensor:
     # WGMMA's M is fixed at 64 while its N can be small, so few rows go on N.
     if V.swap_ab:
         x, y = y.T, x.T
@@ -98,7 +114,18 @@ def _dot(x, y, acc, V: tl.constexpr):
 
 
 @triton.jit
-def _multiply(acc, a, b, group, m0, n0, k0, end, sizes, V: tl.constexpr):
+def _multiply(
+    acc: "tl.tensor | tl.tuple",
+    a: tl.tuple,
+    b: tl.tuple,
+    group: tl.tensor,
+    m0: tl.tensor,
+    n0: tl.tensor,
+    k0: tl.tensor,
+    end: tl.tensor,
+    sizes: tl.tuple,
+    V: tl.constexpr,
+) -> "tl.tensor | tl.tuple":
     """Add one K step to `acc`, which is transposed under swap-AB."""
     _, m, n, k = sizes
     along_m = (m0, end if V.ragged_m else m)
@@ -124,7 +151,7 @@ def _multiply(acc, a, b, group, m0, n0, k0, end, sizes, V: tl.constexpr):
 
 
 @triton.jit
-def _gathered(a, m0, end, V: tl.constexpr):
+def _gathered(a: tl.tuple, m0: tl.tensor, end: tl.tensor, V: tl.constexpr) -> tl.tuple:
     """`a` ends with each row's token. As an operand, a tile of it is a pointer to each row."""
     source, _, token_stride, sources = a
     rows = m0 + tl.arange(0, V.block_m)[:, None]
@@ -133,7 +160,7 @@ def _gathered(a, m0, end, V: tl.constexpr):
 
 
 @triton.jit
-def _zeros(V: tl.constexpr):
+def _zeros(V: tl.constexpr) -> "tl.tensor | tl.tuple":
     width: tl.constexpr = V.block_n // 2 if V.two_dots else V.block_n
     if V.swap_ab:
         acc = tl.zeros((width, V.block_m), tl.float32)
@@ -143,7 +170,18 @@ def _zeros(V: tl.constexpr):
 
 
 @triton.jit
-def _store(acc, sink, group, slab, m0, n0, end, sizes, V: tl.constexpr, EPILOGUE: tl.constexpr):
+def _store(
+    acc: "tl.tensor | tl.tuple",
+    sink: tl.tuple,
+    group: tl.tensor,
+    slab: tl.tensor,
+    m0: tl.tensor,
+    n0: tl.tensor,
+    end: tl.tensor,
+    sizes: tl.tuple,
+    V: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+) -> None:
     _, m, n, _ = sizes
     along_m = (m0, end if V.ragged_m else m)
     along_n = (n0 // 2, n // 2) if V.gate != "" else (n0, end if V.ragged_n else n)
@@ -156,7 +194,17 @@ def _store(acc, sink, group, slab, m0, n0, end, sizes, V: tl.constexpr, EPILOGUE
 
 
 @triton.jit
-def _run_flat(a, b, sink, plan, tiles, sizes, band, V: tl.constexpr, EPILOGUE: tl.constexpr):
+def _run_flat(
+    a: tl.tuple,
+    b: tl.tuple,
+    sink: tl.tuple,
+    plan: tl.tuple,
+    tiles: tl.tensor,
+    sizes: tl.tuple,
+    band: tl.tensor,
+    V: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+) -> None:
     """One loop over all the K steps of all this block's tiles.
 
     The pipeline then loads the next tile during the epilogue. Triton's own `flatten` needs every
@@ -181,8 +229,17 @@ def _run_flat(a, b, sink, plan, tiles, sizes, band, V: tl.constexpr, EPILOGUE: t
 
 @triton.jit
 def _run_nested(
-    a, b, sink, plan, tiles, sizes, band, splits, V: tl.constexpr, EPILOGUE: tl.constexpr
-):
+    a: tl.tuple,
+    b: tl.tuple,
+    sink: tl.tuple,
+    plan: tl.tuple,
+    tiles: tl.tensor,
+    sizes: tl.tuple,
+    band: tl.tensor,
+    splits: tl.tensor,
+    V: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+) -> None:
     """Tile by tile. Under split-K, each split stores its sums to its own slab of a workspace."""
     if V.partials:
         tiles *= splits
@@ -208,18 +265,18 @@ def _run_nested(
 
 @triton.jit
 def gemm(
-    a,
-    b,
-    offs,
-    band,
-    splits,
-    sizes,
-    outs,
-    captures,
-    scalars,
+    a: tl.tuple,
+    b: tl.tuple,
+    offs: tl.tensor,
+    band: tl.tensor,
+    splits: tl.tensor,
+    sizes: tl.tuple,
+    outs: tl.tuple,
+    captures: tl.tuple,
+    scalars: tl.tuple,
     V: tl.constexpr,
     EPILOGUE: tl.constexpr,
-):
+) -> None:
     """`sizes` is (groups, M, N, K)."""
     plan, tiles = make_plan(offs, sizes, V)
     sink = (outs, captures, scalars)

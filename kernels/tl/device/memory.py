@@ -10,8 +10,12 @@ from triton.tools.ragged_tma import to_ragged_indices
 
 @triton.jit
 def indices(
-    along, AXIS: tl.constexpr, COUNT: tl.constexpr, GRAIN: tl.constexpr, DIVIDES: tl.constexpr
-):
+    along: tl.tuple,
+    AXIS: tl.constexpr,
+    COUNT: tl.constexpr,
+    GRAIN: tl.constexpr,
+    DIVIDES: tl.constexpr,
+) -> tl.tuple:
     """A strip's indices at a grain, as a column or a row, and whether each is inside."""
     first, end = along
     if GRAIN > 1:
@@ -22,13 +26,20 @@ def indices(
 
 
 @triton.jit
-def live(axis, end, GRAIN: tl.constexpr):
+def live(axis: tl.tuple, end: tl.tensor, GRAIN: tl.constexpr) -> tl.tensor:
     """Which of these indices take part in a reduction."""
     return axis[0] < tl.cdiv(end, GRAIN)
 
 
 @triton.jit
-def load_capture(capture, group, rows, columns, start, UNIT_STRIDE: tl.constexpr):
+def load_capture(
+    capture: tl.tuple,
+    group: tl.tensor,
+    rows: "tl.tuple | None",
+    columns: "tl.tuple | None",
+    start: tl.tensor,
+    UNIT_STRIDE: tl.constexpr,
+) -> tl.tensor:
     """A captured tensor's share of a strip, from column `start` on. `None` is a broadcast axis."""
     source, group_stride, row_stride, column_stride = capture
     address = source + group.to(tl.int64) * group_stride + tl.zeros((1, 1), tl.int32)
@@ -44,17 +55,24 @@ def load_capture(capture, group, rows, columns, start, UNIT_STRIDE: tl.constexpr
 
 
 @triton.jit
-def load_pairs(loaded):
+def load_pairs(loaded: tl.tensor) -> tl.tuple:
     return loaded.reshape(loaded.shape[0], loaded.shape[1] // 2, 2).split()
 
 
 @triton.jit
-def interleave(even, odd):
+def interleave(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
     return tl.join(even, odd).reshape(even.shape[0], 2 * even.shape[1])
 
 
 @triton.jit
-def store_box(value, output, group, along_m, column, V: tl.constexpr):
+def store_box(
+    value: tl.tensor,
+    output: tl.tuple,
+    group: tl.tensor,
+    along_m: tl.tuple,
+    column: tl.tensor,
+    V: tl.constexpr,
+) -> None:
     """By TMA, which leaves out what lies past the tensor's or the group's end."""
     if V.ragged_m:
         i, j, row = to_ragged_indices(along_m[0], along_m[1] - along_m[0], 0)
@@ -65,7 +83,9 @@ def store_box(value, output, group, along_m, column, V: tl.constexpr):
 
 
 @triton.jit
-def _store(address, value, rows, columns, first):
+def _store(
+    address: tl.tensor, value: tl.tensor, rows: tl.tuple, columns: tl.tuple, first: tl.tensor
+) -> None:
     inside = rows[1] & columns[1]
     if first is not None:
         inside &= first
@@ -73,14 +93,30 @@ def _store(address, value, rows, columns, first):
 
 
 @triton.jit
-def store_masked(value, output, group, rows, columns, first, start):
+def store_masked(
+    value: tl.tensor,
+    output: tl.tuple,
+    group: tl.tensor,
+    rows: tl.tuple,
+    columns: tl.tuple,
+    first: tl.tensor,
+    start: tl.tensor,
+) -> None:
     out, group_stride, row_stride = output
     address = out + group.to(tl.int64) * group_stride + rows[0].to(tl.int64) * row_stride
     _store(address + (start + columns[0]), value, rows, columns, first)
 
 
 @triton.jit
-def store_blocked(value, output, group, rows, columns, first, width):
+def store_blocked(
+    value: tl.tensor,
+    output: tl.tuple,
+    group: tl.tensor,
+    rows: tl.tuple,
+    columns: tl.tuple,
+    first: tl.tensor,
+    width: tl.tensor,
+) -> None:
     """In tiles of 128 x 4, for a matrix of `width` columns."""
     out, group_stride, _ = output
     i, j = rows[0], columns[0]

@@ -12,14 +12,18 @@ import triton.language as tl
 
 
 @triton.jit
-def _expert_of(ids, index, count, experts, NONE: tl.constexpr):
+def _expert_of(
+    ids: tl.tensor, index: tl.tensor, count: tl.tensor, experts: tl.tensor, NONE: tl.constexpr
+) -> tl.tensor:
     """Compared at its own width, so that no int64 id wraps into range."""
     given = tl.load(ids + index, index < count, other=-1)
     return tl.where((given >= 0) & (given < experts), given, NONE).to(tl.int32)
 
 
 @triton.jit
-def by_expert(ids, sizes, tables, V: tl.constexpr, EPILOGUE: tl.constexpr):
+def by_expert(
+    ids: tl.tensor, sizes: tl.tuple, tables: tl.tuple, V: tl.constexpr, EPILOGUE: tl.constexpr
+) -> None:
     """Each block reads all the ids, which fit one chunk, and places one expert's."""
     count, top_k, experts = sizes
     offs, sources, places = tables
@@ -38,7 +42,7 @@ def by_expert(ids, sizes, tables, V: tl.constexpr, EPILOGUE: tl.constexpr):
 
 
 @triton.jit
-def _sorted(keys, BITS: tl.constexpr):
+def _sorted(keys: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """A bitonic network, with an axis for each bit of a position.
 
     A key's partner is their sum less itself. `tl.sort` takes a xor, which is interpreted in Python.
@@ -54,7 +58,9 @@ def _sorted(keys, BITS: tl.constexpr):
 
 
 @triton.jit
-def sort_chunks(ids, sizes, scratch, V: tl.constexpr, EPILOGUE: tl.constexpr):
+def sort_chunks(
+    ids: tl.tensor, sizes: tl.tuple, scratch: tl.tuple, V: tl.constexpr, EPILOGUE: tl.constexpr
+) -> None:
     """For each chunk, its histogram and its sorted keys: expert x chunk length + position."""
     count, _, experts = sizes
     keys, counts = scratch
@@ -68,7 +74,9 @@ def sort_chunks(ids, sizes, scratch, V: tl.constexpr, EPILOGUE: tl.constexpr):
 
 
 @triton.jit
-def place_chunks(scratch, sizes, tables, V: tl.constexpr, EPILOGUE: tl.constexpr):
+def place_chunks(
+    scratch: tl.tuple, sizes: tl.tuple, tables: tl.tuple, V: tl.constexpr, EPILOGUE: tl.constexpr
+) -> None:
     """Each block sums all the histograms, `V.block_n` at a time, then places a run of chunks."""
     keys, counts = scratch
     count, top_k, experts = sizes

@@ -12,7 +12,7 @@ from gemmtune.kernels.tl.device.elementwise import narrow
 
 
 @triton.jit
-def _block(sizes, V: tl.constexpr):
+def _block(sizes: tl.tuple, V: tl.constexpr) -> tl.tuple:
     """Its tokens and columns, which of each exist, and whether it is its tokens' first block."""
     count, width = sizes
     across = tl.cdiv(width, V.block_n)
@@ -23,12 +23,20 @@ def _block(sizes, V: tl.constexpr):
 
 
 @triton.jit
-def _at(matrix, rows, columns):
+def _at(matrix: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     return matrix[0] + rows.to(tl.int64) * matrix[1] + columns
 
 
 @triton.jit
-def gather(source, out, places, weights, sizes, V: tl.constexpr, EPILOGUE: tl.constexpr):
+def gather(
+    source: tl.tuple,
+    out: tl.tuple,
+    places: tl.tensor,
+    weights: tl.tuple,
+    sizes: tl.tuple,
+    V: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+) -> None:
     """Read each token once, and write its copies.
 
     `weights` is ([T, k], fp32 [rows]): each choice's weight goes to its row too.
@@ -45,7 +53,7 @@ def gather(source, out, places, weights, sizes, V: tl.constexpr, EPILOGUE: tl.co
 
 
 @triton.jit
-def _choices(places, tokens, live, V: tl.constexpr):
+def _choices(places: tl.tensor, tokens: tl.tensor, live: tl.tensor, V: tl.constexpr) -> tl.tuple:
     """The rows of all the tokens' choices, with -2 where there is no such choice."""
     choices = tl.arange(0, V.block_k)[None, :]
     slots = tokens * V.top_k + choices
@@ -53,7 +61,16 @@ def _choices(places, tokens, live, V: tl.constexpr):
 
 
 @triton.jit
-def combine(source, out, places, weights, sums, sizes, V: tl.constexpr, EPILOGUE: tl.constexpr):
+def combine(
+    source: tl.tuple,
+    out: tl.tuple,
+    places: tl.tensor,
+    weights: tl.tuple,
+    sums: tl.tuple,
+    sizes: tl.tuple,
+    V: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+) -> None:
     """Add each token's rows in fp32, in the order of its choices, times `weights` ([T, k],).
 
     `sums` is (fp32 [rows], [T, k]): each row's number goes back to its choice too, or 0 does.

@@ -10,12 +10,12 @@ import triton.language as tl
 
 
 @triton.jit
-def _halves(tile):
+def _halves(tile: tl.tensor) -> tl.tuple:
     return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
 
 @triton.jit
-def parts_of(tile, V: tl.constexpr):
+def parts_of(tile: tl.tensor, V: tl.constexpr) -> tl.tuple:
     if V.gate == "concatenated":
         first, second = _halves(tile)
         parts = (first, second)
@@ -29,16 +29,16 @@ def parts_of(tile, V: tl.constexpr):
 
 @triton.jit
 def store_tile(
-    parts,
-    sink,
-    group,
-    along_m,
-    along_n,
-    context,
+    parts: tl.tuple,
+    sink: tl.tuple,
+    group: tl.tensor,
+    along_m: tl.tuple,
+    along_n: tl.tuple,
+    context: tl.tuple,
     STRIPS: tl.constexpr,
     V: tl.constexpr,
     EPILOGUE: tl.constexpr,
-):
+) -> None:
     """Store in strips of columns. Narrow strips leave more shared memory to the pipeline."""
     if STRIPS == 1:
         EPILOGUE(parts, sink, group, along_m, along_n, context, V)
@@ -55,7 +55,14 @@ def store_tile(
 
 
 @triton.jit
-def _sum_of_slabs(source, splits, group, rows, columns, inside):
+def _sum_of_slabs(
+    source: tl.tuple,
+    splits: tl.tensor,
+    group: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tensor:
     slabs, slab_stride, row_stride = source
     address = slabs + group.to(tl.int64) * splits * slab_stride
     address += rows.to(tl.int64) * row_stride + columns
@@ -67,7 +74,7 @@ def _sum_of_slabs(source, splits, group, rows, columns, inside):
 
 
 @triton.jit
-def _groups_of(rows, offs, groups):
+def _groups_of(rows: tl.tensor, offs: tl.tensor, groups: tl.tensor) -> tl.tensor:
     """Each row's group, by bisection. Any offsets give one that exists."""
     low, count = rows * 0, groups
     while count > 1:
@@ -79,8 +86,16 @@ def _groups_of(rows, offs, groups):
 
 @triton.jit
 def finish(
-    source, offs, splits, sizes, outs, captures, scalars, V: tl.constexpr, EPILOGUE: tl.constexpr
-):
+    source: tl.tuple,
+    offs: tl.tensor,
+    splits: tl.tensor,
+    sizes: tl.tuple,
+    outs: tl.tuple,
+    captures: tl.tuple,
+    scalars: tl.tuple,
+    V: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+) -> None:
     """Sum `splits` consecutive slabs of `source` in a fixed order, then apply the epilogue."""
     groups, m, n, _ = sizes
     width = n // 2 if V.gate != "" else n
@@ -110,7 +125,15 @@ def finish(
 
 
 @triton.jit
-def clear_tail(out, row_stride, last_offset, m, n, V: tl.constexpr, EPILOGUE: tl.constexpr):
+def clear_tail(
+    out: tl.tensor,
+    row_stride: tl.tensor,
+    last_offset: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    V: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+) -> None:
     """Zero the rows, or for ragged N the columns, that lie past the last offset."""
     live = tl.maximum(tl.load(last_offset), 0)
     first_row = live * 0 if V.ragged_n else tl.minimum(live, m)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _bounds(offs, group, groups, length):
+def _bounds(offs: tl.tensor, group: tl.tensor, groups: tl.tensor, length: tl.tensor) -> tl.tuple:
     # Clamped, so that offsets that decrease or overshoot never lead out of bounds.
     live = group < groups
     start = tl.load(offs + group - 1, live & (group > 0), other=0)
@@ -20,7 +20,7 @@ def _bounds(offs, group, groups, length):
 
 
 @triton.jit
-def _plan_ragged_k(offs, sizes, V: tl.constexpr):
+def _plan_ragged_k(offs: tl.tensor, sizes: tl.tuple, V: tl.constexpr) -> tl.tuple:
     groups, m, n, k = sizes
     rank = tl.arange(0, V.block_groups)
     group = rank
@@ -40,7 +40,7 @@ def _plan_ragged_k(offs, sizes, V: tl.constexpr):
 
 
 @triton.jit
-def make_plan(offs, sizes, V: tl.constexpr):
+def make_plan(offs: tl.tensor, sizes: tl.tuple, V: tl.constexpr) -> tl.tuple:
     """The plan, and the number of tiles."""
     groups, m, n, _ = sizes
     if V.ragged_k:
@@ -64,7 +64,9 @@ def make_plan(offs, sizes, V: tl.constexpr):
 
 
 @triton.jit
-def locate(tile, plan, sizes, band, V: tl.constexpr):
+def locate(
+    tile: tl.tensor, plan: tl.tuple, sizes: tl.tuple, band: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
     """A tile's group, its first row, column and K index, and where the ragged axis ends."""
     _, m, n, _ = sizes
     tiles_m = tl.cdiv(m, V.block_m)
@@ -102,7 +104,7 @@ def locate(tile, plan, sizes, band, V: tl.constexpr):
 
 
 @triton.jit
-def steps_of(k0, end, k, V: tl.constexpr):
+def steps_of(k0: tl.tensor, end: tl.tensor, k: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """K steps in a tile. An empty group takes one, over zeros, so that it is still stored."""
     if V.ragged_k:
         steps = tl.maximum(tl.cdiv(end - k0, V.block_k), 1)
@@ -112,7 +114,7 @@ def steps_of(k0, end, k, V: tl.constexpr):
 
 
 @triton.jit
-def steps_of_block(plan, tiles, k, V: tl.constexpr):
+def steps_of_block(plan: tl.tuple, tiles: tl.tensor, k: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """K steps in all the tiles that this block takes, which is every `num_programs`-th."""
     blocks = tl.num_programs(0)
     lead = blocks - 1 - tl.program_id(0)
