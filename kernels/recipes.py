@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +10,11 @@ from torch import Tensor
 
 from gemmtune.core.epilogue import REDUCTIONS, Epilogue
 from gemmtune.core.problem import Site
-from gemmtune.kernels.contract import Allocate, Operands
+from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.epilogue.formats import as_bytes
 from gemmtune.kernels.epilogue.passes import Sweep
 from gemmtune.kernels.layout import BLOCK_COLUMNS, BLOCK_ROWS, DTYPES, layout_of
+from gemmtune.torch_compat import empty_on_current_gpu
 
 MAX_RECIPES = 2048  # for one config at one site
 
@@ -69,10 +71,11 @@ def allocated(fresh: Sequence[Fresh], device: torch.device, allocate: Allocate) 
 
 
 class RecipeLaunch(abc.ABC):
-    """A `Launch` that returns all that it allocates."""
+    """A `Launch` that returns all that it allocates, but for the last `workspaces` tensors."""
 
-    def __init__(self) -> None:
-        self._recipes: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+    def __init__(self, workspaces: int = 0) -> None:
+        self._workspaces = workspaces
+        self._bound: dict[tuple[Any, ...], Launch] = {}
 
     @abc.abstractmethod
     def recipe(self, operands: Operands) -> tuple[list[Fresh], list[Any], int]:
@@ -82,25 +85,39 @@ class RecipeLaunch(abc.ABC):
     def run(self, blocks: int, arguments: list[Any], scalars: Sequence[float]) -> None: ...
 
     def __call__(self, operands: Operands, allocate: Allocate) -> list[Tensor]:
-        a, b, offs, captures, scalars, routing = operands
+        a, b, _, captures, _, routing = operands
         key: tuple[Any, ...] = (a.shape, a.stride(), b.shape, b.stride())
-        sources = None if routing is None else routing.sources
-        if sources is not None:
-            key += (sources.shape,)
+        if routing is not None:
+            key += (routing.sources.shape,)
         for capture in captures:
             key += (capture.shape, capture.stride())
-        fresh, template, blanks, blocks = self._recipes.get(key) or self._learn(key, operands)
-        outs = allocated(fresh, a.device, allocate)
-        tensors, arguments = (a, b, offs, *captures, *outs, sources), template.copy()
-        for place, number, make in blanks:
-            arguments[place] = make(tensors[number])
-        self.run(blocks, arguments, scalars)
-        return outs
+        launch = self._bound.get(key)
+        if launch is None:
+            if len(self._bound) >= MAX_RECIPES:
+                self._bound.clear()
+            launch = self._bound[key] = self.bound_to(operands)
+        return launch(operands, allocate)
 
-    def _learn(self, key: tuple[Any, ...], operands: Operands) -> tuple[Any, ...]:
-        if len(self._recipes) >= MAX_RECIPES:
-            self._recipes.clear()
+    def bound_to(self, operands: Operands) -> Launch:
+        """A quicker launch, which takes only tensors with the sizes and strides of these."""
         fresh, template, blocks = self.recipe(operands)
         blanks = [(place, *item) for place, item in enumerate(template) if type(item) is Blank]
-        recipe = self._recipes[key] = fresh, template, blanks, blocks
-        return recipe
+        run, kept, device = self.run, len(fresh) - self._workspaces, operands.a.device
+        plain = device.type == "cuda" and all(tensor.fill is None for tensor in fresh)
+        layouts = [(tuple(tensor.shape), tuple(tensor.strides), tensor.dtype) for tensor in fresh]
+        usual = torch.empty_strided if plain else None
+
+        def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
+            a, b, offs, captures, scalars, routing = operands
+            if allocate is usual:
+                outs = [*starmap(empty_on_current_gpu, layouts)]
+            else:
+                outs = allocated(fresh, device, allocate)
+            tensors = (a, b, offs, *captures, *outs, routing and routing.sources)
+            arguments = template.copy()
+            for place, number, make in blanks:
+                arguments[place] = make(tensors[number])
+            run(blocks, arguments, scalars)
+            return outs[:kept]
+
+        return launch

@@ -8,7 +8,7 @@ from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Launch, Resources
 from gemmtune.kernels.cost import Tiling
 from gemmtune.kernels.cute import binary, cost, space
-from gemmtune.kernels.cute.launch import launch_for
+from gemmtune.kernels.cute.launch import Gemm
 from gemmtune.kernels.cute.planes import MAX_MAPS, is_tiled, staged_planes, stored_planes
 from gemmtune.kernels.cute.variant import passes_for, variant_for
 from gemmtune.kernels.moe.rows import after_gather
@@ -78,5 +78,5 @@ class CuteKernel(TiledKernel):
         return binary.resources_of(variant_for(site, config))
 
     def load(self, site: Site, config: Config, device: Device) -> Launch:
-        gemm = completed(launch_for(site, config, device), site, passes_for(site, config), device)
+        gemm = completed(Gemm(site, config, device), site, passes_for(site, config), device)
         return after_gather(gemm, site, device)

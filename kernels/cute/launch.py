@@ -10,7 +10,7 @@ from torch import Tensor
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
-from gemmtune.kernels.contract import Allocate, Launch, Operands
+from gemmtune.kernels.contract import Operands
 from gemmtune.kernels.cute.binary import SIZE_ARGUMENTS, host_function
 from gemmtune.kernels.cute.variant import Operand, passes_for, variant_for
 from gemmtune.kernels.layout import capture_strides
@@ -39,20 +39,11 @@ def _strides(tensor: Tensor, line_axis: int, operand: Operand) -> tuple[int, int
     return tensor.stride(0) if operand.grouped and tensor.size(0) > 1 else line, line
 
 
-def launch_for(site: Site, config: Config, device: Device) -> Launch:
-    gemm = Gemm(site, config, device)
-
-    def without_counter(operands: Operands, allocate: Allocate) -> list[Tensor]:
-        return gemm(operands, allocate)[:-1]
-
-    return without_counter if config["dynamic"] else gemm
-
-
 class Gemm(RecipeLaunch):
     """The GEMM of one config at one site, with as much of the epilogue as its tile holds."""
 
     def __init__(self, site: Site, config: Config, device: Device) -> None:
-        super().__init__()
+        super().__init__(workspaces=int(config["dynamic"]))
         v = self._variant = variant_for(site, config)
         self._function = host_function(v)
         self._site, self._form, self._groups = site, site.form, site.groups

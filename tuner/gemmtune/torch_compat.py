@@ -12,9 +12,17 @@ from torch.autograd import forward_ad
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def current_raw_stream(device_index: int) -> int:
-    """The current stream's handle, without building a `torch.cuda.Stream`."""
-    return torch._C._cuda_getCurrentRawStream(device_index)
+# These are on the call path, so they are not wrapped. Builds without CUDA lack the first two.
+# The current GPU's index. CUDA must have started.
+current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+# The handle of a GPU's current stream, without building a `torch.cuda.Stream`.
+current_raw_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
+# `empty_strided` without the dispatcher, as Inductor calls it. Sizes and strides are plain tuples.
+empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor] = (
+    torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+)
 
 
 def aten_grouped_mm(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor | None) -> torch.Tensor:
@@ -25,11 +33,6 @@ def aten_fp8_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """The unscaled product, in bfloat16."""
     one = torch.ones((), dtype=torch.float32, device=a.device)
     return torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16)
-
-
-def current_device() -> int:
-    """The current GPU's index. CUDA must have started."""
-    return torch._C._cuda_getDevice()
 
 
 def surely(condition: bool | torch.SymBool) -> bool:

@@ -84,7 +84,7 @@ class ModelledCuteKernel(CuteKernel):
                 mock.patch.object(launch, "current_raw_stream", return_value=0),
                 mock.patch("torch.cuda.current_device", return_value=0),
             ):
-                return launch.launch_for(site, config, SMALL_HOPPER)(operands, recording)
+                return launch.Gemm(site, config, SMALL_HOPPER)(operands, recording)
 
         gemm = completed(run, site, passes_for(site, config), device)
         return after_gather(gemm, site, device, in_torch=True)

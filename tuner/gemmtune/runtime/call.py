@@ -20,6 +20,7 @@ from gemmtune.core.problem import Form, Site
 from gemmtune.kernels.contract import Allocate, Launch, Operands, Routing
 from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
 from gemmtune.kernels.layout import DTYPE_NAMES, DTYPES, layout_of, output_layout, product_dtype
+from gemmtune.kernels.recipes import MAX_RECIPES, RecipeLaunch
 from gemmtune.kernels.tl.launch import clear_tail
 from gemmtune.runtime import table
 from gemmtune.runtime.checks import check_graph_captures, check_offset_values, checked_form
@@ -83,16 +84,27 @@ def run(
             plans.clear()
         plan, row_axis = _plan(a, b, offs, epilogue, captures, family, zero_tail, routing)
         plans[key if row_axis == axis else (key, a_shape, b_shape)] = plan
-    launch, index, meter = plan
+    launch, by_shape, index, meter = plan
     if index is not None and index != current_device():
         with torch.cuda.device(index):
             return run(a, b, offs, epilogue, captures, scalars, family, zero_tail, routing)
-    outs = launch(_new_tuple(Operands, (a, b, offs, captures, scalars, routing)), _allocate)
+    operands = _new_tuple(Operands, (a, b, offs, captures, scalars, routing))
+    outs = (by_shape.get(a_shape) or _bound(launch, by_shape, operands))(operands, _allocate)
     if meter is not None:
         meter.calls += 1
         if meter.calls >= meter.due:
             table.sample(meter, a, b, offs)
     return outs
+
+
+def _bound(launch: Launch, by_shape: dict[torch.Size, Launch], operands: Operands) -> Launch:
+    """A plan's key and the shape of `a` settle every size and stride but the routing's."""
+    if len(by_shape) >= MAX_RECIPES:
+        by_shape.clear()
+    if isinstance(launch, RecipeLaunch) and operands.routing is None:
+        launch = launch.bound_to(operands)
+    by_shape[operands.a.shape] = launch
+    return launch
 
 
 def checked_call(
@@ -137,7 +149,7 @@ def _plan(
     if not (a.is_cuda or a.is_cpu or a.is_meta):
         raise UnsupportedError(f"a and b are on {device}: move them to a CUDA device or the CPU")
     if a.is_meta or groups == 0 or a.numel() == 0 or b.numel() == 0:
-        return (_without_product(form, groups, graph_for(epilogue, a.dtype)), None, None), None
+        return (_without_product(form, groups, graph_for(epilogue, a.dtype)), {}, None, None), None
     site, rows = site_of(form, groups, a, b, epilogue, captures)
     if routing is not None:
         site, rows = replace(site, top_k=routing.places.shape[1]), routing.sources.shape[0]
@@ -149,7 +161,7 @@ def _plan(
         if a.is_cpu:
             launch = _with_checked_offsets(launch, site)
     index = device.index if a.is_cuda else None
-    return (launch, index, table.meter_for(site, rows, device)), site.row_axis
+    return (launch, {}, index, table.meter_for(site, rows, device)), site.row_axis
 
 
 def _without_product(form: Form, groups: int, graph: Epilogue) -> Launch:

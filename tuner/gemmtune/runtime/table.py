@@ -31,7 +31,8 @@ from gemmtune.runtime.sampling import Meter
 from gemmtune.runtime.switching import Record, Switch, is_fixed, name_of
 from gemmtune.torch_compat import inside_autograd
 
-Plan = tuple[Launch, int | None, Meter | None]  # with the index of the GPU that must be current
+# A launch, its quicker forms by the shape of `a`, the GPU that must be current, and the meter.
+Plan = tuple[Launch, dict[torch.Size, Launch], int | None, Meter | None]
 
 # The call path's cache. It is derived from the records, so it is replaced whenever they change.
 plans: dict[Hashable, Plan] = {}
