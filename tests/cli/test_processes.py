@@ -102,6 +102,7 @@ def check_demo(demo, tmp_path):
     assert [(s["kernel"], s["tuned"]) for s in report["served"]] == [(k, True) for k in kernels]
     metrics = dict(line.rsplit(" ", 1) for line in report["metrics"])
     assert float(metrics['gemmtune_lookups_total{result="hit"}']) > 0
+    assert float(metrics["gemmtune_queue_depth"]) == 0
     assert not [*tmp_path.glob("gemmtune-demo-*"), *tmp_path.glob("*.db")]
     return report["job"]
 

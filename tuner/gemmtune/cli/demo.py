@@ -124,7 +124,8 @@ def _run_served(job: JobDetail, url: str, folder: Path) -> tuple[list[dict[str, 
 
     tasks = json.dumps([to_data(result.task) for result in job.results])
     environment = _environment(folder) | {"GEMMTUNE_URL": url}
-    with _child(["gemmtune.bench.served"], environment, stdin=subprocess.PIPE) as child:
+    command = ["-c", f"import {__name__} as demo; demo.second_process()"]
+    with _child(command, environment, stdin=subprocess.PIPE) as child:
         try:
             served = json.loads(child.communicate(tasks, SERVED_S)[0])
         except subprocess.TimeoutExpired:
@@ -139,6 +140,15 @@ def _run_served(job: JobDetail, url: str, folder: Path) -> tuple[list[dict[str, 
     if untuned:
         print_note(f"gemmtune: the second process got no winner for {'; '.join(untuned)}")
     return served, not untuned
+
+
+def second_process() -> None:
+    """It reports no traffic, for which the daemon would tune again, on the GPU being timed."""
+    from gemmtune.bench import served
+    from gemmtune.runtime import table
+
+    table.meter_for = lambda site, rows, device: None
+    served.main()
 
 
 def _print_served(served: list[dict[str, Any]]) -> None:
@@ -164,7 +174,7 @@ def _daemon(folder: Path) -> Iterator[str]:
 
     log = folder / "daemon.log"
     database = f"sqlite:///{folder / 'demo.db'}"
-    command = ["gemmtune", "serve", "--port", "0", "--db", database, "--share-gpu", "--json"]
+    command = ["-m", "gemmtune", "serve", "--port=0", "--db", database, "--share-gpu", "--json"]
     with log.open("w") as errors, _child(command, _environment(folder), stderr=errors) as child:
         assert child.stdout is not None
         try:
@@ -185,17 +195,20 @@ def _environment(folder: Path) -> dict[str, str]:
         for name, value in os.environ.items()
         if name == "GEMMTUNE_CACHE" or not name.startswith("GEMMTUNE_")
     }
-    return kept | {"GEMMTUNE_DB": f"sqlite:///{folder / 'unused.db'}"}
+    return kept | {
+        "GEMMTUNE_DB": f"sqlite:///{folder / 'unused.db'}",
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+    }
 
 
 @contextlib.contextmanager
 def _child(
-    module: list[str], environment: dict[str, str], **streams: Any
+    arguments: list[str], environment: dict[str, str], **streams: Any
 ) -> Iterator[subprocess.Popen[str]]:
-    """`python -m`, ended with this block or, should this process be killed, by the system."""
+    """A Python process, ended with this block or, should this process be killed, by the system."""
     prctl = ctypes.CDLL(None).prctl
     with subprocess.Popen(
-        [sys.executable, "-m", *module],
+        [sys.executable, "-P", *arguments],  # -P: files in the user's folder shadow no module
         env=environment,
         stdout=subprocess.PIPE,
         text=True,
