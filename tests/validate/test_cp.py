@@ -6,7 +6,7 @@ import torch
 from gemmtune.core.wire import from_data, to_data
 from gemmtune.validate import CpReport, CpSpec, validate_cp
 from gemmtune.validate.cp import attention, checks
-from gemmtune.validate.cp.layouts import torch_layout_warning
+from gemmtune.validate.cp.layouts import Layout, recommend, torch_layout_warning
 from gemmtune.validate.cp.run import Job
 from gemmtune.validate.ranks.launch import run_ranks
 from gemmtune.validate.ranks.placement import place
@@ -111,3 +111,20 @@ def test_a_ragged_last_block_on_a_gpu():
     report = validate_cp(CpSpec(docs=(1025,), world=1, device="cuda"))
     assert {check.status for check in report.checks} == {"passed"}, report.checks
     assert min(report.time_us_per_rank) > 0
+
+
+@pytest.mark.parametrize(
+    ("times_us", "expected"),
+    [
+        (((), ()), "few blocks"),
+        (((90, 102), (100, 100)), "few blocks"),
+        (((90, 120), (100, 100)), "even"),
+    ],
+)
+def test_measured_times_outrank_blocks_unless_they_tie(times_us, expected):
+    compared = [
+        Layout("few blocks", (1, 9), (2, 3), times_us[0]),
+        Layout("even", (5, 5), (4, 4), times_us[1]),
+        Layout("other", unavailable="it cannot take the documents"),
+    ]
+    assert recommend(compared) == expected

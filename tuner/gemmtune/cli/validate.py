@@ -173,7 +173,8 @@ def _print_layouts(report: CpReport) -> None:
     for layout in report.layouts:
         if layout.unavailable:
             print_line(f"Not compared: {layout.unavailable}")
-    print_line(f"Recommended: {report.recommended}, whose busiest rank has the least to compute")
+    why = "takes the least time" if report.time_us_per_rank else "computes the fewest blocks"
+    print_line(f"Recommended: {report.recommended}, whose busiest rank {why}")
     print_line()
 
 

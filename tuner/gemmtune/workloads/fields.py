@@ -84,7 +84,7 @@ def whole(value: object, name: str, least: int = 1, most: int = MAX_SIZE) -> int
 def listed(text: str, name: str) -> list[str]:
     """The items of `4,12`, `4;12`, `4 12`, `[4, 12]` or a pasted column of numbers."""
     text = unicodedata.normalize("NFKC", text).replace("\ufeff", "")
-    text = text.strip().strip("[]()").strip().rstrip(",;")
+    text = text.strip().strip("[]()").lstrip().rstrip(",; \t\r\n")
     if grouped := re.search(r"(?<![0-9])[0-9]{1,3}[, ]0[0-9]{2}(?![0-9])", text):
         raise InputError(
             f"{name} has {grouped[0]!r}, which would be read as two numbers: leave out thousands "

@@ -13,6 +13,7 @@ from gemmtune.core.errors import UnsupportedError
 from gemmtune.validate.cp.balancer import PerDocumentBalancer, places
 
 BLOCK = 128  # FlexAttention skips or computes whole blocks of this many queries and keys
+TIE = 1.03  # times this close to the best may differ only by noise
 
 
 class FixedOrder(compat.LoadBalancer):
@@ -94,8 +95,11 @@ def _used_blocks(docs: Sequence[int], order: Tensor, world: int) -> Tensor:
 
 
 def recommend(layouts: Sequence[Layout]) -> str:
-    """The balancer whose busiest rank computes the fewest blocks and, after that, pairs."""
+    """The balancer whose busiest rank takes the least time, if timed; then blocks; then pairs."""
     usable = [layout for layout in layouts if not layout.unavailable]
+    if all(layout.time_us_per_rank for layout in usable):
+        best_us = min(max(layout.time_us_per_rank) for layout in usable)
+        usable = [layout for layout in usable if max(layout.time_us_per_rank) <= TIE * best_us]
     return min(usable, key=lambda it: (max(it.blocks_per_rank), max(it.work_per_rank))).balancer
 
 

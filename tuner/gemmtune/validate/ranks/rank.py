@@ -62,6 +62,7 @@ def main(folder: Path, index: int) -> None:
     try:
         function, argument, placement, timeout_s = pickle.loads((folder / "job").read_bytes())
         rank = _join(folder, index, placement, timeout_s)
+        rank.stage("setting up")
         result = function(rank, argument)
         _write(folder / f"{index}.result", pickle.dumps(result))
     except Exception as error:
