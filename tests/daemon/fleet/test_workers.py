@@ -51,7 +51,7 @@ def test_each_gpu_tunes_in_its_own_process_at_the_same_time(fleet, script, until
     assert not any(map(script.running, pids))
 
 
-def test_a_busy_gpu_pauses_and_hands_its_task_on(fleet, script, until):
+def test_a_busy_gpu_pauses_and_hands_its_task_on(fleet, script, until, caplog):
     script.set("hold")
     script.set("busy-cuda:1")
     with fleet("cuda:0,cuda:1") as service:
@@ -65,6 +65,8 @@ def test_a_busy_gpu_pauses_and_hands_its_task_on(fleet, script, until):
         script.clear("busy-cuda:1")
         assert service.ended(job.id).state == "done"
     assert [event["device"] for event in script.events("tune")] == ["cuda:0", "cuda:1"]
+    paused = {r.worker for r in caplog.records if vars(r).get("event") == "worker_paused"}
+    assert paused == {"cuda:0", "cuda:1"}
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])

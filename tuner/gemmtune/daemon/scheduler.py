@@ -136,7 +136,7 @@ class Scheduler:
         except GemmtuneError as error:
             self.failure = error
         except Exception as error:
-            log.exception("the tuner failed")
+            log.exception("the tuner failed", extra={"event": "tuner_failed"})
             self.failure = GemmtuneError(f"the tuner failed: {first_line(error)}")
         finally:
             self._ended.set()
@@ -218,7 +218,7 @@ class Scheduler:
                 raise  # the task goes back, for this worker later or for another now
             return None, first_line(error)
         except Exception as error:
-            log.exception("task %d failed", claim.id)
+            log.exception("task %d failed", claim.id, extra={"event": "task_failed"})
             return None, f"{type(error).__name__}: {first_line(error)}"
         self._metrics.promotions.inc(result.promoted)
         return result.winner, result.error

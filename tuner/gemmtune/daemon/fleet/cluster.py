@@ -39,7 +39,10 @@ def on_ray(
 
     try:
         if not ray.cluster_resources().get("GPU"):
-            log.warning("the Ray cluster has no GPU: tuning starts when one joins")
+            log.warning(
+                "the Ray cluster has no GPU: tuning starts when one joins",
+                extra={"event": "no_gpu"},
+            )
         yield Layout(find, [*dict.fromkeys(pythons)] or [None])
     finally:
         ray.shutdown()

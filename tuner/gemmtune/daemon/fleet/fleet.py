@@ -111,7 +111,7 @@ class Fleet:
         except GemmtuneError as error:
             self.failure = error
         except Exception as error:
-            log.exception("the fleet failed")
+            log.exception("the fleet failed", extra={"event": "tuner_failed"})
             self.failure = GemmtuneError(f"the fleet failed: {first_line(error)}")
 
     def _add(self, place: Place) -> None:

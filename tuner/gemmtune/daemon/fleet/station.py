@@ -204,9 +204,12 @@ class Station:
         if activity == before.state or self._stop.is_set():
             return
         if reason:
-            log.warning("%s is %s: %s", before.name, activity, reason)
+            fields = {"event": f"worker_{activity}", "worker": before.name}
+            log.warning("%s is %s: %s", before.name, activity, reason, extra=fields)
         elif before.reason:
-            log.info("%s is back", before.name)
+            log.info(
+                "%s is back", before.name, extra={"event": "worker_back", "worker": before.name}
+            )
 
 
 def _combined(results: dict[str | None, Result], name_them: bool) -> Result:
