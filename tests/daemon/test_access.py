@@ -78,8 +78,10 @@ def test_off_loopback_it_needs_a_token_before_it_opens_a_socket(monkeypatch):
 
 
 def test_a_token_file_reads_as_editors_save_it(tmp_path):
-    (path := tmp_path / "token").write_bytes(f"{READ}\r\n".encode("utf-8-sig"))
-    assert token_of("read", path) == READ
+    path = tmp_path / "token"
+    for encoding in ("utf-8-sig", "utf-16"):
+        path.write_bytes(f"{READ}\r\n".encode(encoding))
+        assert token_of("read", path) == READ
     for text in ("", "short", f"{READ} {READ}"):
         path.write_text(text)
         with pytest.raises(InputError, match="16 to 1024"):

@@ -30,6 +30,8 @@ def apply(context: typer.Context, path: Path | None) -> Path | None:
     for key, value in (_read(path) if path else {}).items():
         if (folded := key.lower().replace("-", "_")) not in options:
             raise InputError(f"{path} has no setting {shown(key)}: {suggestion(key, [*options])}")
+        if folded in given:
+            raise InputError(f"{path} sets {folded} twice: keep one")
         given[folded] = value, f"{key} in {path}"
     for key in options:
         name = _OWN_VARIABLES.get(key, PREFIX + key.upper())

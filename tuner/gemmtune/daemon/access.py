@@ -54,9 +54,11 @@ def token_of(right: Right, path: Path | None) -> str | None:
         source = str(path)
         try:
             with path.expanduser().open("rb") as file:
-                text = file.read(4 * MOST_TOKEN).decode("utf-8-sig", errors="replace")
+                content = file.read(4 * MOST_TOKEN)
         except OSError as error:
             raise InputError(f"cannot read the {right} token {path}: {error.strerror}") from None
+        wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))  # as PowerShell's `>` writes
+        text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     elif not text.strip():
         return None
     if not re.fullmatch(f"[!-~]{{{LEAST_TOKEN},{MOST_TOKEN}}}", text.strip()):
