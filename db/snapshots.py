@@ -29,12 +29,16 @@ class Listing:
 
 @dataclass(frozen=True)
 class Rollback:
-    """How many of the snapshot's winners stood already, came back, or are blocked."""
+    """How many of the snapshot's winners stood already, came back, or are blocked.
+
+    `undo` names a snapshot of what was served before, unless that was the same.
+    """
 
     kept: int
     restored: int
     blocked: int
     withdrawn: int
+    undo: str | None
 
 
 def standing(connection: Connection, tick: int | None = None) -> dict[int, Winner]:
@@ -117,7 +121,8 @@ def load(database: Database, name: str) -> Snapshot:
 
 def roll_back(database: Database, name: str) -> Rollback:
     """Serve the snapshot's winners and no others, but never one that has failed since."""
-    wanted, validated = load(database, name).winners, listing(database, name).validated
+    wanted, known = load(database, name).winners, listing(database, name)
+    undo = _keep_served(database, unless=known.digest)
     with database.write() as connection:
         banned = blocks.bans(connection)
         sound = [w for w in wanted if _ban_of(w) not in banned]
@@ -125,11 +130,24 @@ def roll_back(database: Database, name: str) -> Rollback:
         others = sorted(set(connection.scalars(_live())) - set(kept))
         blocks.retract(connection, others, f"rolled back to the snapshot {name}")
         restored = rows.put_winners(connection, missing)
-        if validated:
+        if known.validated:
             mark_validated(connection, [*kept, *restored])
         if others:
             _reopen(connection)
-    return Rollback(len(kept), len(missing), len(wanted) - len(sound), len(others))
+    return Rollback(len(kept), len(missing), len(wanted) - len(sound), len(others), undo)
+
+
+def _keep_served(database: Database, unless: str) -> str | None:
+    """The name of a snapshot of what is served, which is made if there is none."""
+    now = capture(database, "now")
+    if now.digest == unless:
+        return None
+    for known in listed(database):
+        if known.digest == now.digest:
+            return known.name
+    name = f"before-rollback-{now.digest[:8]}"
+    add(database, Snapshot(name, now.created_at, now.winners))
+    return name
 
 
 def mark_validated(connection: Connection, ids: list[int]) -> None:

@@ -23,8 +23,11 @@ RECENT_WINNERS = 256
 class Store:
     """The record of tuning, safe to share between threads. Each write is one transaction."""
 
-    def __init__(self, url: str, *, check: bool = False) -> None:
-        """Open the database at a SQLAlchemy URL, creating or upgrading it if need be."""
+    def __init__(self, url: str, *, check: bool = True) -> None:
+        """Open the database at a SQLAlchemy URL, creating or upgrading it if need be.
+
+        `check` reads a SQLite file whole, so that a damaged one is never written to.
+        """
         self.database = Database(url)
         try:
             self.database.make_folder()
@@ -42,12 +45,15 @@ class Store:
     def open_existing(cls, url: str, *, writable: bool = False) -> Self | None:
         """Open without creating or upgrading. `None` if there is no database yet.
 
-        Unless it is `writable`, it never waits long for a lock.
+        Unless it is `writable`, it is not read whole, and never waits long for a lock.
         """
         database = Database(url, read_only=not writable)
         revision = None
         try:
-            revision = None if database.absent() else schema.revision_of(database)
+            found = None if database.absent() else schema.revision_of(database)
+            if found and writable:
+                database.check()
+            revision = found
         finally:
             if revision != schema.REVISIONS[-1]:
                 database.close()

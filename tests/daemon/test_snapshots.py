@@ -5,6 +5,9 @@ import json
 import pytest
 
 from gemmtune.cli import main
+from gemmtune.core import settings
+from gemmtune.core import snapshot as files
+from gemmtune.db import snapshots
 from support.stored import FAST, FASTER, GPU, served, site, winner
 
 
@@ -32,6 +35,7 @@ def test_create_diff_export_import_and_roll_back(run, daemon, store, tmp_path):
     assert [bool(change["before"]) for change in changes] == [True, False]
 
     run("snapshot", "export", "v1", tmp_path / "file")
+    assert run("snapshot", "export", "v1", f"{tmp_path}/new/")["file"] == f"{tmp_path}/new/v1.json"
     assert run("snapshot", "import", tmp_path / "file", "--name", "copy")["digest"] == digest
     assert {entry["name"] for entry in run("snapshot", "list")} == {"v1", "copy"}
     assert run("snapshot", "rollback", "copy")["withdrawn"] == 2
@@ -45,6 +49,49 @@ def test_create_diff_export_import_and_roll_back(run, daemon, store, tmp_path):
 def test_a_bad_name_is_one_line(run, name, cause):
     for command in ("export", "rollback"):
         assert cause in run("snapshot", command, name)
+
+
+def test_a_snapshot_whose_local_copy_fails_says_that_it_is_stored(run, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(settings, "snapshot_directory", lambda url: tmp_path / "file" / "under")
+    assert "stored all the same" in run("snapshot", "create", "v1")
+    assert [entry["name"] for entry in run("snapshot", "list")] == ["v1"]
+
+
+def test_a_mistyped_database_gives_no_empty_snapshot(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["snapshot", "create", "v1", "--db", f"sqlite:///{tmp_path}/typo.db"])
+    assert "there is no database" in capsys.readouterr().err
+    assert not list(tmp_path.glob("typo*"))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "snapshot create v2 --db {url}",
+        "snapshot import {folder}/v1.json --name v2 --db {url}",
+        "snapshot rollback v1 --db {url}",
+        "block 1 --db {url}",
+        "cancel 1 --db {url}",
+        "copy-db {url} sqlite:///{folder}/copy.db",
+    ],
+)
+def test_no_command_writes_to_a_database_with_a_damaged_page(store, tmp_path, capsys, command):
+    store.promote(winner())
+    files.write(snapshot := snapshots.capture(store.database, "v1"), tmp_path / "v1.json")
+    snapshots.add(store.database, snapshot)
+    with store.database.read() as connection:
+        query = "SELECT rootpage FROM sqlite_master WHERE name = 'rechecks'"
+        start = 4096 * (connection.exec_driver_sql(query).scalar() - 1)
+    store.close()
+    damaged = bytearray((path := store.database.path).read_bytes())
+    damaged[start : start + 8] = b"\xff" * 8
+    path.write_bytes(damaged)
+    with pytest.raises(SystemExit, match="2"):
+        main(command.format(url=f"sqlite:///{path}", folder=tmp_path).split())
+    assert f"{path} is damaged" in capsys.readouterr().err
+    assert path.read_bytes() == damaged
+    assert not (tmp_path / "copy.db").exists()
 
 
 def test_a_damaged_upload_is_refused(daemon, store):

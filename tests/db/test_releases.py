@@ -65,16 +65,15 @@ def test_a_rollback_serves_the_snapshot_and_can_be_undone(store):
     create(store, "old")
     store.promote(winner(FASTER))
     store.promote(winner(FASTER, n=8))
-    create(store, "new")
-    before = stamp_of(store)
-    assert snapshots.roll_back(store.database, "old") == Rollback(2, 0, 0, 2)
+    before, digest = stamp_of(store), snapshots.capture(store.database, "now").digest
+    undo = f"before-rollback-{digest[:8]}"
+    assert snapshots.roll_back(store.database, "old") == Rollback(2, 0, 0, 2, undo)
     assert (served(store), served(store, 8), served(store, stamp=before)) == (FAST, None, FASTER)
     assert answer(store, 8).reason == "its winner was withdrawn: rolled back to the snapshot old"
-    assert snapshots.roll_back(store.database, "new") == Rollback(1, 2, 0, 1)
-    assert (
-        snapshots.capture(store.database, "now").digest
-        == snapshots.load(store.database, "new").digest
-    )
+    assert snapshots.roll_back(store.database, undo) == Rollback(1, 2, 0, 1, "old")
+    assert snapshots.capture(store.database, "now").digest == digest
+    assert snapshots.roll_back(store.database, undo) == Rollback(3, 0, 0, 0, None)
+    assert len(snapshots.listed(store.database)) == 2
 
 
 def test_a_rollback_keeps_the_order_between_families(store):

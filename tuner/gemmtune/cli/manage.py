@@ -70,8 +70,10 @@ def copy_db(
     from gemmtune.db.copying import copy
     from gemmtune.db.store import Store
 
-    with existing(source, writable=False) as reader, Store(destination) as writer:
-        counts = copy(reader.database, writer.database)
+    with existing(source, writable=False) as reader:
+        reader.database.check()
+        with Store(destination) as writer:
+            counts = copy(reader.database, writer.database)
     if as_json:
         print_json(counts)
     else:

@@ -133,6 +133,6 @@ def serve(
     with (
         server.listen(host, port, access) as listener,
         where as layout,
-        Store(database, check=True) as store,
+        Store(database) as store,
     ):
         server.serve(Service(store, layout, policy), host, listener, access, announce)

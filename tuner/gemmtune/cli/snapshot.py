@@ -54,11 +54,11 @@ def create(
     from gemmtune.core import snapshot as files
 
     path = files.path_of(name, db)
-    with _shelf(url, db, "create") as shelf:
+    with _shelf(url, db, "write") as shelf:
         if os.path.lexists(path) and all(known.name != name for known in shelf.snapshots()):
             raise InputError(f"{path} is another database's: move it away, or choose another name")
         listing = shelf.create_snapshot(name)
-        files.write(shelf.snapshot(name), path)
+        _keep_copy(shelf.snapshot(name), path)
     _print_kept(listing, path, as_json)
 
 
@@ -129,7 +129,7 @@ def diff(
 def export(
     name: NameArgument,
     file: Annotated[
-        Path | None,
+        str | None,
         typer.Argument(metavar="[FILE]", help="Default: where GEMMTUNE_SNAPSHOT=NAME looks."),
     ] = None,
     url: UrlOption = None,
@@ -139,8 +139,9 @@ def export(
     """Write a snapshot as one file, which a job can pin with no daemon and no database."""
     from gemmtune.core import snapshot as files
 
-    path = file or files.path_of(name, db)
-    path = path / f"{name}.json" if os.path.isdir(path) else path
+    path = Path(file) if file else files.path_of(name, db)
+    if file and (file.endswith(os.sep) or os.path.isdir(file)):
+        path /= f"{name}.json"
     with _shelf(url, db, "read") as shelf:
         files.write(shelf.snapshot(name), path)
         listing = next(known for known in shelf.snapshots() if known.name == name)
@@ -164,7 +165,7 @@ def import_(
     files.check_free(snapshot, path)
     with _shelf(url, db, "create") as shelf:
         listing = shelf.add_snapshot(snapshot)
-    files.write(snapshot, path)
+    _keep_copy(snapshot, path)
     _print_kept(listing, path, as_json)
 
 
@@ -178,8 +179,10 @@ def rollback(
     if as_json:
         print_json(vars(done))
     else:
-        counts = ", ".join(f"{count} {what}" for what, count in vars(done).items())
+        counts = ", ".join(f"{n} {what}" for what, n in vars(done).items() if what != "undo")
         print_line(f"Rolled back to {name}. Winners: {counts}.")
+        if done.undo:
+            print_line(f"To undo it: gemmtune snapshot rollback {done.undo}")
 
 
 @app.command()
@@ -281,6 +284,18 @@ def _shelf(
     else:
         with Store(db or settings.database_url()) if need == "create" else existing(db) as store:
             yield Shelf(store.database)
+
+
+def _keep_copy(snapshot: Snapshot, path: Path) -> None:
+    from gemmtune.core import snapshot as files
+
+    try:
+        files.write(snapshot, path)
+    except InputError as error:
+        raise InputError(
+            f"{error}; it is stored all the same, so `gemmtune snapshot export {snapshot.name} "
+            "FILE` gives its file"
+        ) from None
 
 
 def _side(winner: Winner | None) -> tuple[str | None, str | None]:

@@ -103,7 +103,7 @@ class _Session:
             return RelayedStore(self._ask)
         from gemmtune.db.store import Store
 
-        return self._opened.enter_context(Store(url))
+        return self._opened.enter_context(Store(url, check=False))  # the daemon has
 
     def _ask(self, ask: Ask) -> Done | Failed:
         self._send(ask)
