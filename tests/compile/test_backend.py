@@ -7,10 +7,13 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.backends import registry
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 import gemmtune
+from gemmtune.compile import named
+from gemmtune.compile.backend import backend
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate
 from gemmtune.kernels.tl.kernel import TritonKernel
@@ -56,6 +59,30 @@ def test_the_entry_point_needs_no_import():
     code = "import torch; print(type(torch._dynamo.lookup_backend('gemmtune')).__module__)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout.strip() == "gemmtune.compile.backend", done.stderr
+
+
+WITHOUT_ENTRY_POINT = """
+import importlib.metadata as metadata, sys
+metadata.entry_points = lambda **_: metadata.EntryPoints()
+import gemmtune
+assert "torch" not in sys.modules
+import torch._dynamo
+assert "gemmtune.compile.backend" not in sys.modules
+print(type(torch._dynamo.lookup_backend("gemmtune")).__module__)
+"""
+
+
+def test_with_no_entry_point_importing_gemmtune_is_enough():
+    command = [sys.executable, "-c", WITHOUT_ENTRY_POINT]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout.strip() == "gemmtune.compile.backend", done.stderr
+
+
+def test_with_no_entry_point_dynamo_may_be_imported_first(monkeypatch):
+    monkeypatch.setattr(registry, "_BACKENDS", {})
+    monkeypatch.setattr(registry, "_COMPILER_FNS", {})
+    named.register()
+    assert registry.lookup_backend("gemmtune") is backend
 
 
 def test_each_graph_is_one_request_and_calls_make_none(daemon):

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from gemmtune import huggingface
+from gemmtune.compile import named as _named
 
 if TYPE_CHECKING:
     from gemmtune.kernels.epilogue.functions import (
@@ -55,3 +56,4 @@ def __dir__() -> list[str]:
 
 
 huggingface.register()
+_named.register()
