@@ -32,6 +32,7 @@ TENSOR = "tensor"  # capture index
 NUMBER = "number"  # scalar index, whether it is a float
 SYMBOL = "symbol"  # capture index, whether it is a float: a number held in a 0-d tensor
 LITERAL = "literal"  # the value
+FLAG = "flag"  # a bool where a size could be: as a literal, False would share a tape with 0
 SHAPE = "shape"  # its sizes: each an integer, or (divisor, leading axes that are multiplied, is 1)
 VARIABLES = "variables"  # their numbers
 OTHER = "other"  # what it is, in words
@@ -61,7 +62,10 @@ _CASTS = {
     "bool": torch.bool,
 }
 _IN_PLACE_OPERATORS = "add sub mul truediv div floordiv mod matmul pow and or xor lshift rshift"
-_IN_PLACE = {f"__i{op}__": op for op in _IN_PLACE_OPERATORS.split()} | {"__setitem__": "indexing"}
+_IN_PLACE = {f"__i{op}__": op for op in _IN_PLACE_OPERATORS.split()} | {
+    "__setitem__": "indexing",
+    "__set__": "assignment",
+}
 
 
 Sizes = tuple[ax.Size, ...]
@@ -303,7 +307,7 @@ class _Lowering:
         if isinstance(operand, int):
             return self.variables[operand]
         kind, *details = operand
-        if kind == LITERAL:
+        if kind in (LITERAL, FLAG):
             return details[0]
         if kind == VARIABLES:
             return [self.variables[variable] for variable in details[0]]

@@ -25,6 +25,7 @@ def reader_of(code: CodeType) -> Reader | None:
     following = False
     for instruction in dis.get_instructions(code):
         op, name = instruction.opname, instruction.argval
+        following &= not instruction.is_jump_target  # as in `(a if c else b).name`
         if op.startswith(_OPAQUE) or (op.startswith(_WRITES) and "FAST" not in op):
             return None
         if op in ("LOAD_GLOBAL", "LOAD_DEREF"):
@@ -41,6 +42,11 @@ def reader_of(code: CodeType) -> Reader | None:
     reads = [".".join([_root(code, op, name), *rest]) for op, name, *rest in paths]
     # One expression, since a call for each name would double the time.
     return eval(f"lambda f: (*(f.__defaults__ or ()), {', '.join(dict.fromkeys(reads))})", {})
+
+
+def hides_attributes(value: Any) -> bool:
+    """Whether a local that holds this may be read, as in `t.mean`, with no reader knowing."""
+    return not _OF_A_PRODUCT.isdisjoint(vars(value))
 
 
 def _root(code: CodeType, op: str, name: str) -> str:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gemmtune.kernels.epilogue import functions
-from gemmtune.kernels.epilogue.reads import Reader, reader_of
+from gemmtune.kernels.epilogue.reads import Reader, hides_attributes, reader_of
 from gemmtune.kernels.epilogue.tape import first_proxy
 from gemmtune.kernels.epilogue.trace import MAX_TAPES, RefuseChanges, Trace, trace
 from gemmtune.torch_compat import any_autocast
@@ -90,7 +90,7 @@ def _describe(function: Any, key: list[Any], tensors: list[Tensor], depth: int) 
         elif kind in _CONSTANTS:
             key.append((kind, value))
         elif kind is FunctionType:
-            if not _describe(value, key, tensors, depth + 1):
+            if hides_attributes(value) or not _describe(value, key, tensors, depth + 1):
                 return False
         else:
             return False
@@ -133,7 +133,7 @@ def recalled_trace(
     if len(_traces) >= MAX_TAPES:
         _traces.clear()
     if (
-        not (refusal or watch.meddled)
+        not (refusal or watch.meddled or any(map(hides_attributes, tensors)))
         and all(id(capture) in places_by_id for capture in captures)
         and all(part in _PURE or part in watch.applied for part in key if callable(part))
         and key == _key_of(function, [], shape, dtype, device, offs is None)

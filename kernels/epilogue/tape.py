@@ -22,6 +22,7 @@ from gemmtune.core.errors import InputError
 from gemmtune.kernels.epilogue import lower
 from gemmtune.kernels.epilogue.axes import MAX_DIMS
 from gemmtune.kernels.epilogue.lower import (
+    FLAG,
     LITERAL,
     NUMBER,
     OTHER,
@@ -56,6 +57,7 @@ class Tape:
         "steps",
         "training",
         "versions",
+        "views",
     )
 
     def __init__(
@@ -72,6 +74,8 @@ class Tape:
         self.captures: list[Tensor] = []
         self.versions: list[tuple[Tensor, int]] | None = None  # noted only if this is a list
         self.scalars: list[float] = []
+        # Of each view: the variable before it, the one that it views, a dim and the sizes.
+        self.views: list[tuple[int, int, int | None, Sequence[Any]]] = []
         self.training = torch.is_grad_enabled()
         self.depth = dynamo_function_depth() if compiling else 0
         self.open = True
@@ -122,7 +126,7 @@ class Tape:
             if all(type(item) is Proxy and item.tape is self for item in arg):
                 return VARIABLES, tuple([item.variable for item in arg])
             return OTHER, "an argument that is not computed from the product"
-        return LITERAL, self._literal(arg)
+        return (FLAG, arg) if type(arg) is bool else (LITERAL, self._literal(arg))
 
     def _literal(self, arg: Any) -> Any:
         if arg is None or arg is Ellipsis or (type(arg) is int and not self.compiling):
@@ -131,9 +135,9 @@ class Tape:
             return SLICE, self._literal(arg.start), self._literal(arg.stop), self._literal(arg.step)
         if isinstance(arg, _SEQUENCES):
             return tuple([self._literal(item) for item in arg])
-        if isinstance(arg, _LITERALS):
+        if isinstance(arg, _LITERALS) and type(arg) is not bool:
             return arg
-        if not isinstance(arg, _NUMBERS):
+        if type(arg) is bool or not isinstance(arg, _NUMBERS):
             self.stop("indexing by a tensor" if _is_tensor(arg) else "an argument that is no size")
         return specialized(arg)
 
@@ -156,6 +160,28 @@ class Tape:
                 axis = axes[-1] + 1
             found.append(self._literal(size) if share is None else (share, axes, surely(size == 1)))
         return Fixed(SHAPE, tuple(found))
+
+    def note_view(self, viewed: Any, dim: int | None, sizes: Sequence[Any]) -> None:
+        if not self.compiling and type(viewed) is Proxy:
+            self.views.append((len(self.steps), viewed.variable, dim, sizes))
+
+    def check_views(self) -> None:
+        """Lowering cannot see the rows, so to it an impossible view is one that it cannot fuse."""
+        for last, variable, dim, sizes in self.views:
+            try:  # after an op with no rule, no shape can be trusted
+                _, shape = Proxy(self, last).shape, Proxy(self, variable).shape
+            except StopRecordingError:
+                return
+            if any(type(size) is not int for size in sizes) or (dim or 0) >= len(shape):
+                return
+            whole = math.prod(shape) if dim is None else shape[dim]
+            known = math.prod(size for size in sizes if size != -1)
+            if whole % max(known, 1) if -1 in sizes else whole != known:
+                viewed = list(shape) if dim is None else f"{whole} rows"
+                raise InputError(
+                    f"the epilogue views {viewed} as {list(sizes)}, but those groups do not divide "
+                    "it: choose a divisor, or pad the operands"
+                )
 
     def described(self) -> tuple[lower.Captured, ...]:
         """What lowering needs of each captured tensor, read late, when no mode slows it."""
@@ -260,11 +286,13 @@ def _record_view(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | None) 
     sizes = args[1] if len(args) == 2 and isinstance(args[1], _SEQUENCES) else args[1:]
     if kwargs or not sizes or isinstance(sizes[0], torch.dtype):
         return tape.record_shaped(op, args, kwargs)
+    tape.note_view(args[0], None, sizes)
     return tape.record_shaped(op, (args[0], tape.sizes(sizes, -len(tape.shape))))
 
 
 def _record_unflatten(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | None) -> "Proxy":
     if len(args) == 3 and type(args[1]) is int and 0 <= args[1] < len(tape.shape) - 1:
+        tape.note_view(args[0], args[1], args[2])
         args = (args[0], args[1], tape.sizes(args[2], args[1] - len(tape.shape)))
     return tape.record_shaped(op, args, kwargs)
 
@@ -367,6 +395,7 @@ class Proxy:
     """Stands in for the product, or for a value computed from it. It has a tensor's methods."""
 
     __slots__ = ("tape", "variable")
+    __array_ufunc__ = None  # so that `np.sqrt(2) * acc` is left to `__rmul__`
 
     def __init__(self, tape: Tape, variable: int) -> None:
         self.tape = tape

@@ -1,7 +1,9 @@
 """From a user's function to an epilogue graph and its run-time arguments."""
 
 import functools
+import gc
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,6 +46,7 @@ MAX_TAPES = 4096
 Trace = tuple[str, list[Tensor], list[float], Any, str]
 
 _SEEN_CLEAN: set[Any] = set()
+_CYCLIC: set[Any] = set()  # their proxies live until a collection, which is too slow to repeat
 
 
 class RefuseChanges(TorchFunctionMode):
@@ -82,6 +85,7 @@ def trace(
     context = (dtype, len(shape), torch.get_default_dtype(), autocast, 0)
     tape = Tape(shape, device, context, compiling, offs)
     result, refusal = None, ""
+    holders = 0 if compiling else sys.getrefcount(tape)
     try:
         result = _run(function, tape, watch)
     except StopRecordingError:
@@ -101,9 +105,21 @@ def trace(
         container, outputs = type(result), _variables(result, tape)
         if not outputs and not refusal:
             refusal = "it returns something that is not computed from the product"
+    del result
+    # Each proxy holds the tape, so any that is still alive has been kept somewhere.
+    if not compiling and sys.getrefcount(tape) > holders and _code_of(function) not in _CYCLIC:
+        gc.collect()
+        if sys.getrefcount(tape) > holders:
+            raise InputError(
+                "the epilogue keeps a value that is computed from the product, but it must have "
+                "no side effects: return the value instead"
+            )
+        _CYCLIC.add(_code_of(function))
     lowered = _lowered_as_constant if compiling else _lowered
     steps = tuple(tape.steps)
     text, reason, binding = lowered(steps, outputs, tape.described(), tape.context, tape.training)
+    if not compiling and (reason or refusal):
+        tape.check_views()
     if not binding or refusal:
         return text, tape.captures, tape.scalars, container, reason or refusal
     return _bound(text, tape, container, binding)
@@ -176,7 +192,7 @@ def _run(function: Callable[..., Any], tape: Tape, watch: RefuseChanges | None) 
             for name, writes in dynamo_ops_since(mark):
                 if writes or writes_first_argument(name):
                     raise InputError(CHANGES_A_TENSOR.format(name))
-    code = getattr(function, "__code__", None) or type(function)
+    code = _code_of(function)
     if watch or code not in _SEEN_CLEAN or tape.compiling or torch.is_inference_mode_enabled():
         push_function_mode(watch or _REFUSE_CHANGES)
         try:
@@ -193,6 +209,10 @@ def _run(function: Callable[..., Any], tape: Tape, watch: RefuseChanges | None) 
         if version_of(tensor) != version:
             raise InputError(CHANGES_A_TENSOR.format("one that it has used"))
     return result
+
+
+def _code_of(function: Callable[..., Any]) -> Any:
+    return getattr(function, "__code__", None) or type(function)
 
 
 def _variables(result: Any, tape: Tape) -> tuple[int, ...]:

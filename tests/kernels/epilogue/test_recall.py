@@ -28,6 +28,11 @@ def aliased(x):
     return x * tensor.gain
 
 
+def hidden(x):
+    settings = state.settings
+    return x * settings.mean
+
+
 def quantised(x):
     blocks = x.float().view(x.shape[0], -1, 4)
     return gemmtune.mx_scale(blocks.abs().amax(-1)), x
@@ -48,6 +53,8 @@ RECORDED = {
     "a tensor's value": lambda x: x * float(state.bias[0]),
     "a list": lambda x: x * state.items[0],
     "an attribute of a local": aliased,
+    "an attribute with a method's name": hidden,
+    "an attribute of a choice": lambda x: x * (state.bias if SCALE else helper).gain,
     "chance": lambda x: x * random.random(),
     "a random tensor": lambda x: x * torch.rand(8),
     "torch's state": lambda x: x * torch.get_num_threads() * torch.initial_seed(),
@@ -59,7 +66,9 @@ def change_everything(generator):
     global SCALE
     SCALE = generator.choice([2.0, 3.0])
     state.bias = torch.randn(8).to(generator.choice([torch.float32, torch.bfloat16]))
-    state.bias.gain = generator.random()
+    state.bias.gain, helper.gain = generator.random(), 1.0
+    state.settings = generator.choice([lambda: None, torch.zeros(1)])
+    state.settings.mean = generator.random()
     state.other = generator.choice([state.bias, torch.randn(8)])
     state.alpha = generator.choice([2, 2.0, 0.0, -0.0, 0.5])
     state.act = generator.choice([F.gelu, torch.tanh])

@@ -305,6 +305,7 @@ def test_a_side_effect_is_refused_before_it_happens():
 
 def test_a_value_that_escapes_cannot_be_used():
     leaked = []
-    refusal_of(lambda x: leaked.append(x) or x)
+    with pytest.raises(InputError, match="side effects"):
+        refusal_of(lambda x: leaked.append(x) or x)
     with pytest.raises(InputError, match="after it returned"):
         leaked[0] + 1

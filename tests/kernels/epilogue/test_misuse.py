@@ -1,0 +1,98 @@
+"""Functions that a tape could get wrong in silence."""
+
+import gc
+import types
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import gemmtune
+from gemmtune.core.errors import InputError
+
+A, B = torch.randn(8, 4), torch.randn(4, 16)
+
+
+def assert_like_eager(function):
+    torch.testing.assert_close(gemmtune.mm(A, B, function), function(A @ B))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, first: x.std(first),
+        lambda x, first: x.unflatten(-1, (-1, 2))[..., first],
+    ],
+)
+def test_a_bool_is_not_the_number_that_it_equals(function):
+    for value in (0, False, True, 1):
+        assert_like_eager(lambda x, value=value: function(x, value))
+
+
+@pytest.mark.parametrize("kernel", [None, "library"])
+@pytest.mark.parametrize("rest", [torch.relu, lambda x: x.softmax(-1)])
+@pytest.mark.parametrize("returned", [False, True])
+def test_keeping_a_value_is_a_side_effect(kernel, rest, returned):
+    state = types.SimpleNamespace()
+
+    def observed(x):
+        state.amax = x.abs().amax()
+        return (rest(x), state.amax) if returned else rest(x)
+
+    with pytest.raises(InputError, match="side effects"):
+        gemmtune.mm(A, B, observed, kernel=kernel)
+
+
+def test_setting_a_tensors_data_is_a_side_effect():
+    amax = torch.zeros(())
+
+    def observed(x):
+        amax.data = x.amax()
+        return x
+
+    with pytest.raises(InputError, match="side effects"):
+        gemmtune.mm(A, B, observed)
+    assert amax == 0
+
+
+def test_a_reference_cycle_is_no_side_effect_and_costs_one_collection():
+    def horner(x):
+        def terms(count):
+            return x * terms(count - 1) + 1 if count else x
+
+        return terms(2)
+
+    with mock.patch.object(gc, "collect", wraps=gc.collect) as collect:
+        for _ in range(3):
+            assert_like_eager(horner)
+    assert collect.call_count <= 1
+
+
+@pytest.mark.parametrize("kernel", [None, "library"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.view(-1, 3, 16).sum(1),
+        lambda x: x.float().view(8 // 7, 7, 16).sum(1),
+        lambda x: x.unflatten(0, (-1, 3)).sum(1),
+        lambda x: x.reshape(-1, 5).amax(-1),
+    ],
+)
+def test_a_group_of_any_size_must_divide_its_axis(function, kernel):
+    with pytest.raises(InputError, match="do not divide"):
+        gemmtune.mm(A, B, function, kernel=kernel)
+
+
+def test_a_view_that_follows_an_unfused_op_is_left_to_torch():
+    narrow = torch.randn(16, 2)
+    assert_like_eager(lambda x: (x @ narrow).view(-1, 4, 2).sum(1))
+    assert_like_eager(lambda x: x.view(8, (x @ narrow).shape[-1], 8).sum(1))
+
+
+def test_a_numpy_number_may_come_first():
+    def scaled(x):
+        return 1 / np.sqrt(2) * x
+
+    assert gemmtune.explain(A, B, scaled) == "fused"
+    assert_like_eager(scaled)
