@@ -52,6 +52,21 @@ def test_operands_with_no_unit_stride_are_copied(graphs):
     assert (len(graphs.ops()), graphs.left()) == (1, [])
 
 
+def test_halves_that_are_stacked_are_interleaved(graphs):
+    def function(x, w):
+        return torch.stack((x @ w).chunk(2, -1), -1).flatten(-2)
+
+    check(function, tensor(24, 16), tensor(16, 32))
+
+
+@pytest.mark.parametrize("other", [lambda r: r.expand(3, 8, 32), torch.sigmoid])
+def test_a_sum_has_as_many_terms_as_in_the_graph(graphs, other):
+    def function(x, w, r):
+        return ((x @ w).amax(-1, keepdim=True) * other(r)).sum(-1)
+
+    check(function, tensor(3, 8, 16).float(), tensor(16, 32).float(), tensor(3, 8, 1).float())
+
+
 FUSED = {
     "gelu": lambda x, w, v, r: F.gelu(F.linear(x, w, v)),
     "tanh gelu": lambda x, w, v, r: F.gelu(x @ w.T, approximate="tanh"),

@@ -138,6 +138,7 @@ class _Replay:
             self._step(node)
         results: list[Any] = []
         for node in self._outputs:
+            self._check_shape(node)
             value = self._values[node]
             if not any(value is result for result in results):
                 results.append(value)
@@ -164,6 +165,20 @@ class _Replay:
         ):
             raise UnsupportedError(f"{op_name(node)} broadcasts the product")
         self._values[node], self._regrouped[node] = self._apply(node, regrouped), regrouped
+        if not is_pointwise(node):
+            for each in (*sources, node):
+                self._check_shape(each)
+
+    def _check_shape(self, node: Node) -> None:
+        """A skipped `expand` or an inlined op may broadcast otherwise than in the graph. That would
+        change a sum, and the reshape of a result would hide it.
+        """
+        value, regrouped = value_of(node), self._regrouped[node]
+        if isinstance(value, Tensor):
+            rest = value.shape[len(self._axes(regrouped)) :]
+            wanted = (*self._leading, *rest) if regrouped else value.shape
+            if not same_sizes(self._values[node].shape, wanted):
+                self._tape.stop("a broadcast of that shape")
 
     def _only_regroups(self, after: Tensor, before: Tensor, regrouped: Node | None) -> bool:
         if self._product.form in ("ragged_n", "ragged_k") or after.dim() < 2:
@@ -215,6 +230,7 @@ class _Replay:
         """Only an axis after the regrouped ones is the same axis of the product."""
         assert isinstance(node.target, OpOverload)
         names, rank = argument_names(node.target), value_of(node.all_input_nodes[0]).dim()
+        rank += op_name(node) in ("unsqueeze", "stack")  # their `dim` is one of the result's
         place = names.index("dim") if "dim" in names else len(args)
         dims = args[place] if place < len(args) else None
         listed = [dim % rank for dim in ([dims] if isinstance(dims, int) else dims or ())]
