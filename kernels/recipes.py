@@ -113,6 +113,7 @@ class RecipeLaunch(abc.ABC):
                 outs = [*starmap(empty_on_current_gpu, layouts)]
             else:
                 outs = allocated(fresh, device, allocate)
+            tensors: tuple[Any, ...]
             tensors = (a, b, offs, *captures, *outs, routing and routing.sources)
             arguments = template.copy()
             for place, number, make in blanks:

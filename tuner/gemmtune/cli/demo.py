@@ -145,10 +145,10 @@ def _run_served(job: JobDetail, url: str, folder: Path) -> tuple[list[dict[str, 
 def second_process() -> None:
     """It reports no traffic, for which the daemon would tune again, on the GPU being timed."""
     from gemmtune.bench import served
-    from gemmtune.runtime import table
+    from gemmtune.runtime import reporting
 
-    table.meter_for = lambda site, rows, device: None
-    served.main()
+    with reporting.muted():
+        served.main()
 
 
 def _print_served(served: list[dict[str, Any]]) -> None:

@@ -18,6 +18,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future, wait
 from pathlib import Path
 
+from gemmtune.core.cpus import cpus_of_this_rank
 from gemmtune.core.errors import first_line
 from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Site
@@ -120,8 +121,7 @@ def _mark(key: str) -> None:
 
 def _add_drivers(wanted: int) -> None:
     global _drivers
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    cpus = len(os.sched_getaffinity(0)) // max(int(ranks) if ranks.isdigit() else 1, 1)
+    cpus = cpus_of_this_rank()
     while _drivers < min(wanted, max(cpus - 1, 1), MAX_WORKERS):
         threading.Thread(target=_drive, name="gemmtune-compile", daemon=True).start()
         _drivers += 1

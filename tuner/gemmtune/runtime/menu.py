@@ -1,6 +1,5 @@
 """What one site runs at every row count, and making those kernels ready to launch."""
 
-import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from gemmtune.core.buckets import bucket_of
+from gemmtune.core.cpus import cpus_of_this_rank
 from gemmtune.core.errors import UnsupportedError, first_line
 from gemmtune.core.problem import MAX_SIZE, Site
 from gemmtune.core.results import Candidate
@@ -130,7 +130,7 @@ def _load(
     failures: dict[Candidate, BaseException | None] = {}
     ahead.wait_for(site, candidates, model)
     if model.is_gpu and len(candidates) > 1:
-        workers = min(MAX_COMPILERS, len(os.sched_getaffinity(0)))
+        workers = min(MAX_COMPILERS, cpus_of_this_rank())
         with ThreadPoolExecutor(workers, "gemmtune-compile") as pool:
             jobs = {c: pool.submit(_kernel(c).compile, site, c.config, model) for c in candidates}
         failures = {candidate: job.exception() for candidate, job in jobs.items()}

@@ -40,6 +40,8 @@ BATCH = 32
 
 T = TypeVar("T")
 
+_muted = False
+
 
 def record_path() -> str | None:
     """`GEMMTUNE_RECORD`: where to write the job's sites when it ends."""
@@ -47,7 +49,18 @@ def record_path() -> str | None:
 
 
 def is_wanted() -> bool:
-    return bool(settings.daemon_url() or record_path())
+    return not _muted and bool(settings.daemon_url() or record_path())
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Problems that are first called meanwhile are not metered: their traffic is made up."""
+    global _muted
+    before, _muted = _muted, True
+    try:
+        yield
+    finally:
+        _muted = before
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,5 @@
 """Compiling candidates ahead of time, in parallel, with no GPU."""
 
-import contextlib
-import math
 import os
 import statistics
 import threading
@@ -10,8 +8,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from gemmtune.core.cpus import usable_cpus
 from gemmtune.core.problem import Site, Task
 from gemmtune.core.results import Candidate, Config, Outcome
 from gemmtune.core.target import Device
@@ -237,9 +235,4 @@ class CompilePool:
 
 
 def _spare_cpus(tuners: int) -> int:
-    cpus = len(os.sched_getaffinity(0))
-    # A container may see all of its host's CPUs, and have a quota of a few.
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cpus = min(cpus, math.ceil(int(quota) / int(period)))
-    return min(cpus // tuners - SPARE_CPUS, MAX_WORKERS)
+    return min(usable_cpus() // tuners - SPARE_CPUS, MAX_WORKERS)

@@ -1,7 +1,6 @@
 """All that follows from a call's metadata, so that a later call costs one key and one lookup."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmtune.core.cpus import cpus_of_this_rank
 from gemmtune.core.epilogue import FINE, Epilogue
 from gemmtune.core.errors import UnsupportedError
 from gemmtune.core.keys import canonical_json
@@ -144,7 +144,7 @@ def _moves(
     ]
     if model.is_gpu:
         every = [*route_entries(id_dtype, experts, model), *entries]
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "gemmtune-compile") as pool:
+        with ThreadPoolExecutor(cpus_of_this_rank(), "gemmtune-compile") as pool:
             list(pool.map(functools.partial(binary_for, arch=model.arch), every))
     with loading_on(device):
         return Moves(Router(id_dtype, experts, model), *(rows.Move(e, model) for e in entries))

@@ -16,7 +16,7 @@ from gemmtune.core.wire import Query
 from gemmtune.kernels import reference, registry
 from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.epilogue.evaluate import evaluate
-from gemmtune.runtime import table
+from gemmtune.runtime import reporting, table
 from gemmtune.runtime.client import Client
 from gemmtune.runtime.devices import model_of
 from gemmtune.validate.compare import off_by, row_errors
@@ -65,7 +65,7 @@ class Audit:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        launch_for, meter_for = table.launch_for, table.meter_for
+        launch_for = table.launch_for
 
         def watched(site: Site, rows: int, device: torch.device, family: str | None) -> Launch:
             self._look_up(site, rows, device)
@@ -75,12 +75,11 @@ class Audit:
 
         table.clear()
         table.launch_for = watched
-        # Made-up routings must not reach a daemon as traffic, which it would then tune for.
-        table.meter_for = lambda site, rows, device: None
         try:
-            yield
+            with reporting.muted():  # or a daemon would tune for these made-up routings
+                yield
         finally:
-            table.launch_for, table.meter_for = launch_for, meter_for
+            table.launch_for = launch_for
             table.clear()
 
     def uses(self) -> tuple[KernelUse, ...]:

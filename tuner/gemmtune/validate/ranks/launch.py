@@ -3,7 +3,6 @@
 import contextlib
 import json
 import logging
-import math
 import os
 import pickle
 import select
@@ -17,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from gemmtune.core.cpus import usable_cpus
 from gemmtune.core.errors import GemmtuneError
 from gemmtune.validate.ranks.activity import stage_of, stages, whereabouts
 from gemmtune.validate.ranks.placement import Placement
@@ -72,7 +72,7 @@ def _start(folder: Path, placement: Placement) -> subprocess.Popen[bytes]:
 
 
 def _environment(placement: Placement) -> dict[str, str]:
-    share = str(max(1, _cpus() // placement.world))
+    share = str(max(1, usable_cpus() // placement.world))
     defaults = {"OMP_NUM_THREADS": share, "TORCHINDUCTOR_COMPILE_THREADS": share}
     fixed = {
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
@@ -83,15 +83,6 @@ def _environment(placement: Placement) -> dict[str, str]:
     if not placement.on_gpu:
         fixed["CUDA_VISIBLE_DEVICES"] = ""
     return defaults | dict(os.environ) | fixed
-
-
-def _cpus() -> int:
-    cpus = len(os.sched_getaffinity(0))
-    # A container may see all of its host's CPUs, and have a quota of a few.
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cpus = min(cpus, math.ceil(int(quota) / int(period)))
-    return cpus
 
 
 def _wait(supervisor: subprocess.Popen[bytes], folder: Path, world: int, timeout_s: float) -> None:
