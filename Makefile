@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# With no bytecode cache, each of the many processes would compile torch's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-newest lint
 
