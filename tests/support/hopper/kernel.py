@@ -1,5 +1,6 @@
 """The CuTe kernel, with the model in place of the GPU."""
 
+import contextlib
 import dataclasses
 import functools
 import tempfile
@@ -23,14 +24,35 @@ from support.hopper.parse import parse
 SMALL_HOPPER = dataclasses.replace(H100, sms=2)
 
 
+@contextlib.contextmanager
+def _every_number_kept():
+    """DSL 4.9 drops a kernel's unused parameters, and the model could not tell which are left."""
+    from cutlass._mlir import ir
+    from cutlass._mlir.dialects import llvm
+
+    from gemmtune.kernels.cute.device import ptx
+
+    address_of = ptx.address_of
+
+    def after_a_use_of_each(tensor_map):
+        for parameter in ir.InsertionPoint.current.block.arguments:
+            if constraint := {"i32": "r", "i64": "l", "f32": "f"}.get(str(parameter.type)):
+                llvm.inline_asm(None, [parameter], "// $0", constraint, has_side_effects=True)
+        return address_of(tensor_map)
+
+    with mock.patch.object(ptx, "address_of", after_a_use_of_each):
+        yield
+
+
 @functools.cache
 def program_of(variant):
     def compile_():
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, _every_number_kept():
             binary.compile_to_files(variant, Path(folder), "gemm")
             return {}, next(Path(folder).glob("*.ptx")).read_bytes()
 
-    key = content_key((variant, binary.tool_versions(), source_digest(*binary.SOURCES)))
+    sources = source_digest(*binary.SOURCES), Path(__file__).read_text()
+    key = content_key((variant, binary.tool_versions(), sources))
     return parse(cached("cute-ptx", key, compile_)[1].decode().rstrip("\0"))
 
 
@@ -58,7 +80,10 @@ def _run(variant, tensors, arguments, stream):
     for tensor in tensors:
         if tensor.data_ptr() == call.counter:
             tensor.zero_()
-    grid = Grid(program_of(variant), flat, GlobalMemory(tensors), variant.cluster, seed=call.m)
+    program = program_of(variant)
+    if len(flat) > len(program.parameters):  # DSL 4.9 passes a repeated tensor map once
+        flat = [flat[0], *(value for value in flat[1:] if value is not flat[0])]
+    grid = Grid(program, flat, GlobalMemory(tensors), variant.cluster, seed=call.m)
     grid.run(call.blocks, host.THREADS, variant.shared_bytes)
 
 
