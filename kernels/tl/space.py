@@ -54,6 +54,7 @@ _FP8: list[_Tile] = [
 ]
 
 _RESERVED_BYTES = 1024  # barriers, and scratch for reductions
+_MAX_WORKSPACE_BYTES = 16 << 30
 
 
 def can_store_by_tma(site: Site) -> bool:
@@ -102,6 +103,12 @@ def _reduction_bytes(site: Site, config: Config, strip: int) -> int:
     return max(sizes, default=0)
 
 
+def _least_sum_bytes(site: Site) -> int:
+    """Of one split's fp32 sums. Only a weight gradient's size is wholly known from its site."""
+    stacked = site.groups if site.form in ("batched", "ragged_k") else 1
+    return 4 * stacked * (site.m or 1) * (site.n or 1)
+
+
 def _schedules(site: Site, tile: _Tile, tma: bool) -> Iterator[Config]:
     def schedule(flatten: bool, persistent: bool, parts: int = 0, split_k: int = 1) -> Config:
         return {
@@ -123,7 +130,8 @@ def _schedules(site: Site, tile: _Tile, tma: bool) -> Iterator[Config]:
         yield schedule(flatten=False, persistent=False, parts=1)
     if tile in _SMALL + _FP32 or tile[:4] == (128, 128, 64, 4):
         for split_k in (2, 4, 8):
-            if site.k is None or site.k >= 2 * split_k * tile[2]:
+            fits = split_k * _least_sum_bytes(site) <= _MAX_WORKSPACE_BYTES
+            if fits and (site.k is None or site.k >= 2 * split_k * tile[2]):
                 yield schedule(flatten=False, persistent=False, split_k=split_k)
 
 

@@ -214,6 +214,11 @@ def test_a_tensor_past_two_to_the_31_elements(kernel, what):
     assert_right(kernel, site, load_of(site, rows), most=2)
 
 
+def test_no_config_asks_for_a_workspace_as_large_as_the_card(kernel):
+    site = site_of(*WGRAD, **HUGE["gradient"][1])
+    assert {config.get("split_k", 1) for config in kernel.space(site, device())} == {1}
+
+
 def test_a_config_from_outside_the_space_is_not_accepted(kernel):
     site = site_of(*FORWARD)
     (config,) = configs_for(kernel, site, most=1)
