@@ -44,6 +44,17 @@ def exact_operands(form, m=64, n=128, ends=ENDS, dtype=torch.float32):
     return (a * 32).round() / 32, (b * 32).round() / 32, offs
 
 
+def runs_here(kernel, form, dtype):
+    """On a GPU, ATen takes only bfloat16 in groups, and not these tests' ragged N or K."""
+    grouped = kernel == "library" and DEVICE != "cpu" and form.startswith("ragged")
+    return not grouped or (form, dtype) == ("ragged_m", torch.bfloat16)
+
+
+def skip_unless_it_runs(kernel, form):
+    if not runs_here(kernel, form, torch.float32):
+        pytest.skip("on a GPU, ATen takes no grouped float32")
+
+
 def assert_same(got, expected, tolerance=1e-4):
     got, expected = listed(got), listed(expected)
     assert [(t.shape, t.dtype) for t in got] == [(t.shape, t.dtype) for t in expected]
@@ -59,6 +70,7 @@ def assert_same(got, expected, tolerance=1e-4):
 )
 @pytest.mark.parametrize("name", EPILOGUES)
 def test_results_match_eager_torch(name, form, kernel):
+    skip_unless_it_runs(kernel, form)
     a, b, offs = exact_operands(form)
     product = reference(a, b, offs)
     tensors = Captured(product.shape)
@@ -75,6 +87,7 @@ def gradients(result, inputs):
 @pytest.mark.parametrize("kernel", FAMILIES)
 @pytest.mark.parametrize(("name", "form"), GRADIENTS)
 def test_gradients_match_eager_torch(name, form, kernel):
+    skip_unless_it_runs(kernel, form)
     function = DIFFERENTIABLE.get(name, expert_bias)
     a, b, offs = exact_operands(form, n=64 if form == "ragged_n" else 128)
     product = reference(a.requires_grad_(), b.requires_grad_(), offs)
@@ -149,7 +162,7 @@ def test_random_epilogues_and_shapes_match_eager_torch(seed):
     product = reference(a, b, offs)
     function = random_epilogue(rng, Captured(product.shape), m, n)
     expected = function(product)
-    for kernel in FAMILIES:
+    for kernel in [kernel for kernel in FAMILIES if runs_here(kernel, form, a.dtype)]:
         got = multiply(a, b, offs, lambda x: function(x.float()), kernel)
         # On a GPU the library rounds the product.
         assert_same(got, expected, 0.03 if kernel == "library" and DEVICE != "cpu" else 2e-3)
@@ -259,6 +272,15 @@ def test_what_is_not_fused_still_runs_and_says_why(function, named, caplog):
     assert named in gemmtune.explain(a, b, function)
     with pytest.raises(UnsupportedError, match=named):
         gemmtune.mm(a, b, function, kernel="triton")
+
+
+@pytest.mark.parametrize("leading", [(8,), (2, 8)])
+def test_explain_refuses_what_the_call_would(leading):
+    a, b, bias = randn(*leading, 16), randn(16, 32), randn(31)
+    with pytest.raises(InputError, match="31"):
+        gemmtune.explain(a, b, lambda acc: acc + bias)
+    with pytest.raises(InputError, match="no epilogue"):
+        gemmtune.explain(a, b, None)
 
 
 def test_explain_says_that_a_gate_is_fused():

@@ -18,6 +18,7 @@ from gemmtune.kernels.epilogue.recall import recalled_trace
 from gemmtune.kernels.epilogue.trace import packed, trace
 from gemmtune.kernels.layout import output_layout, product_dtype
 from gemmtune.runtime.backward import live_mask, padded
+from gemmtune.runtime.call import checked_call
 from gemmtune.runtime.checks import (
     INPUT_DTYPES,
     PLAIN_TYPES,
@@ -87,13 +88,20 @@ def grouped_mm(
 def explain(a: Tensor, b: Tensor, epilogue: Function, offs: Tensor | None = None) -> str:
     """Whether `mm`, or `grouped_mm` with `offs`, would fuse this epilogue; and if not, why not."""
     check_arguments(a, b, offs, epilogue, None)
+    if epilogue is None:
+        raise InputError("there is no epilogue to explain: pass a function of the product")
     if offs is None and a.dim() > 2 and b.dim() == 2:
-        traced = _trace(epilogue, (*a.shape[:-1], b.shape[1]), a, None)
+        shape = (*a.shape[:-1], b.shape[1])
+        text, captures, *_, refusal = _trace(epilogue, shape, a, None)
+        if not (refusal or has_shapes(text)):
+            check_captures(captures, shape, a.device)
     else:
         a, b = _broadcast(a, b) if offs is None else (a, b)
         checked_form(a, b, offs)
-        traced = _trace_product(a, b, offs, epilogue, None)
-    return f"unfused, because {traced[-1]}" if traced[-1] else "fused"
+        text, captures, *_, refusal = _trace_product(a, b, offs, epilogue, None)
+        if not refusal:
+            checked_call(a, b, offs, text, captures)
+    return f"unfused, because {refusal}" if refusal else "fused"
 
 
 @constant_under_dynamo
