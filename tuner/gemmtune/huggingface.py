@@ -5,14 +5,11 @@ transformers' registry is loaded, and otherwise when it is. Neither torch nor tr
 imported here.
 """
 
-import importlib.util
-import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 import gemmtune
+from gemmtune.core.imports import when_imported
 
 NAME = "gemmtune"
 _REGISTRY = "transformers.integrations.moe"
@@ -66,42 +63,5 @@ def _add_to(registry: ModuleType) -> None:
         functions.register(NAME, experts_forward)
 
 
-class _Watcher:
-    """An import hook that finds nothing itself, and registers once the registry has loaded."""
-
-    def __init__(self) -> None:
-        self._searching = False
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != _REGISTRY or self._searching:
-            return None
-        self._searching = True  # Python holds its import lock around a finder
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
-        return spec
-
-
-class _Loader:
-    def __init__(self, inner: Any) -> None:
-        self._inner = inner
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._inner
-        self._inner.exec_module(module)
-        _add_to(module)
-
-
 def register() -> None:
-    if _REGISTRY in sys.modules:
-        _add_to(sys.modules[_REGISTRY])
-    else:
-        sys.meta_path.insert(0, _Watcher())
+    when_imported(_REGISTRY, _add_to)
