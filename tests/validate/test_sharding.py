@@ -11,7 +11,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from gemmtune.core.errors import InputError
-from gemmtune.workloads.sharding import Operand, check_sharding
+from gemmtune.validate import Operand, check_sharding
 from gemmtune.workloads.sources import PlanOptions, plan
 
 R = "replicate"
