@@ -78,7 +78,7 @@ def test_a_disturbance_that_comes_round_regularly_favours_neither_call(period, m
     """As time slices do on a shared GPU. In the order ABBA, a period of 4 always strikes A."""
     launches = itertools.count()
 
-    def time_us(call):
+    def time_us(call, before):
         number = next(launches)
         return 100 + 50 * (number % period == 0) + (number % 4 == 3)
 

@@ -16,6 +16,7 @@ from gemmtune.search.trials import by_round, passes
 from gemmtune.search.user.survey import holds_at
 
 IN_CONTENTION = 1.08  # times the search's best
+HOPELESS = 10.0  # as is a default that Triton interprets
 
 Samples = dict[Candidate, list[list[float]]]  # by load, then round
 
@@ -48,7 +49,10 @@ class Final:
         field = sorted((c for c in times_us if c in working), key=times_us.__getitem__)
         close = [c for c in field if times_us[c] <= IN_CONTENTION * times_us[field[0]]]
         finalists = close[: Effort.on(self.ledger.target.device).finalists]
-        return list(dict.fromkeys([*(c for c in self.holders if c in working), *finalists]))
+        holders = [c for c in self.holders if c in working]
+        most_us = HOPELESS * min(working.values(), default=0.0)
+        others = [c for c in holders[1:] if c.family == LIBRARY or working[c] <= most_us]
+        return list(dict.fromkeys([*holders[:1], *others, *finalists]))
 
     def _race(self, contenders: list[Candidate]) -> Samples | None:
         """Everyone's samples, or `None` if a contender fails."""
