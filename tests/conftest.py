@@ -3,10 +3,18 @@ import os
 import pytest
 import torch
 
+from support import sampling
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when it is first imported.
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (HAS_GPU or sampling.FULL) and (left_out := set(sampling.left_out(items))):
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):

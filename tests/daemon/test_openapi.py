@@ -11,9 +11,9 @@ import pytest
 
 from gemmtune.core.wire import LookupRequest, Query, Sample, Solved, to_data
 from gemmtune.daemon.validation.launch import Launcher
+from support.sampling import FULL
 from support.stored import EVEN, GPU, SITE, report, task, winner
 
-FULL = os.environ.get("GEMMTUNE_TEST_FULL") == "1"
 EXAMPLES = 200 if FULL else 8
 CHECKS = "not_a_server_error,status_code_conformance,response_schema_conformance"
 

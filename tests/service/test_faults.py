@@ -27,8 +27,7 @@ from gemmtune.db import models
 from gemmtune.db.store import Store
 from service.daemons import Daemon, descendants, parents, until
 from support.postgres import Postgres
-
-FULL = os.environ.get("GEMMTUNE_TEST_FULL") == "1"
+from support.sampling import FULL
 
 pytestmark = pytest.mark.timeout(7200 if FULL else 600)
 
