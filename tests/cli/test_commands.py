@@ -97,7 +97,7 @@ def test_reading_creates_no_database(gemmtune, tmp_path):
         ("tune mixtral --budget inf", "budget is inf"),
         ("tune mixtral --budget soon", "--budget"),
         ("tune mixtral --ep 3", "does not divide"),
-        ("tune mixtral --device gpu", "use auto, cpu, cuda:N"),
+        ("tune mixtral --device gpu", "use auto, cpu or cuda:N"),
         ("tune mixtral --url ftp://127.0.0.1", "http://127.0.0.1:PORT"),
         ("tune mixtral --url 127.0.0.1:0 --db sqlite://", "give one"),
         ("tune mixtral --url 127.0.0.1:0 --device cpu", "its own device"),
