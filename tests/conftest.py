@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -15,6 +16,10 @@ def pytest_collection_modifyitems(config, items):
     if not (HAS_GPU or sampling.FULL) and (left_out := set(sampling.left_out(items))):
         config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that the tests have imported
 
 
 def pytest_runtest_setup(item):

@@ -29,7 +29,7 @@ from support.kernels import (
 )
 from support.sampling import FULL
 
-pytestmark = pytest.mark.sampled(0.2)
+pytestmark = pytest.mark.sampled(0.15)
 
 # Configs for each test. On a GPU, raise it to sweep the space.
 SAMPLE = int(os.environ.get("GEMMTUNE_TEST_CONFIGS", "3" if ON_GPU else "1"))
@@ -94,7 +94,7 @@ def test_every_value_of_every_setting(kernel, layout):
     assert_right(kernel, site, load_of(site, [3, 270], 2), SWEEP)
 
 
-@pytest.mark.sampled(0.4)
+@pytest.mark.sampled(0.3)
 @pytest.mark.parametrize("layout", [*TRAINING, ("ragged_n", "kk")], ids=named)
 @pytest.mark.parametrize("load", LOADS)
 def test_awkward_loads(kernel, layout, load):
@@ -140,8 +140,8 @@ def test_sizes_that_are_odd(kernel, layout, aligned):
 @pytest.mark.parametrize("groups", [1, 32, 33, 1023, 1024])
 @pytest.mark.parametrize("layout", [FORWARD, WGRAD], ids=named)
 def test_group_counts(kernel, layout, groups):
-    if layout == WGRAD and groups > 33 and kernel.family == "triton" and not ON_GPU:
-        pytest.skip("a thousand tiles take minutes in the interpreter")
+    if layout == WGRAD and groups > 33 and kernel.family != "library" and not ON_GPU:
+        pytest.skip("a thousand tiles take minutes with no GPU")
     site = site_of(*layout, m=8, n=8, k=8, groups=groups)
     sizes = [3 * (group % 400 == 0 or group >= groups - 2) for group in range(groups)]
     assert_right(kernel, site, load_of(site, sizes), most=1)

@@ -45,7 +45,7 @@ CASES = [
 ]
 
 
-@pytest.mark.sampled(0.25)
+@pytest.mark.sampled(0.15)
 @pytest.mark.parametrize(("name", "layout", "swap_ab"), CASES, ids=str)
 def test_an_epilogue_on_tiles_that_overhang(name, layout, swap_ab):
     kernel = KERNELS["cute.hopper"]

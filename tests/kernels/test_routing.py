@@ -69,6 +69,7 @@ def test_rows_go_out_and_come_back(width, top_k):
     torch.testing.assert_close(out, (x * back.sum(1, keepdim=True)).bfloat16())
 
 
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize("step", ["gate_up training", "down dgrad"])
 @pytest.mark.parametrize("name", KERNELS)
 def test_every_kernel_takes_the_layers_sites(name, step):

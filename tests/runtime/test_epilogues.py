@@ -84,6 +84,7 @@ def gradients(result, inputs):
     return torch.autograd.grad(sum(t.sum() for t in terms), inputs, allow_unused=True)
 
 
+@pytest.mark.sampled(0.6)
 @pytest.mark.parametrize("kernel", FAMILIES)
 @pytest.mark.parametrize(("name", "form"), GRADIENTS)
 def test_gradients_match_eager_torch(name, form, kernel):

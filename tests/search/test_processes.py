@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 from gemmtune.db.store import Store
+from gemmtune.search.limits import Limits
 from gemmtune.search.tuner import Tuner
 from gemmtune.workloads.loads import synthetic_task
 from gemmtune.workloads.sites import contiguous_site
@@ -25,7 +26,7 @@ with Tuner(store, "cpu") as tuner:
 trials = store.trials(task.problem, tuner.target)
 print(*sorted({f"{t.candidate.family}:{t.outcome}" for t in trials}), flush=True)
 kernel = Planted([config("hang"), config("compiler_hang")], folder / "log")
-Tuner(store, "cpu", kernels=[kernel]).tune(task, 300)
+Tuner(store, "cpu", kernels=[kernel], limits=Limits(compile_workers=2)).tune(task, 300)
 """
 
 

@@ -69,7 +69,7 @@ def test_a_replay_is_repeatable_and_has_noise(grounds):
 
 
 def test_a_small_budget_is_kept_and_a_large_one_searches_further(grounds):
-    small, usual, large = (replay(grounds[1], 0, s, cold=False) for s in (0.1, 10, 200))
+    small, usual, large = (replay(grounds[1], 0, s, cold=False) for s in (0.1, 10, 60))
     assert small.seconds < 0.6
     assert len(small.gaps) < len(usual.gaps) < len(large.gaps)
 

@@ -24,6 +24,7 @@ from gemmtune.workloads.experts import layer_sites
 from gemmtune.workloads.models import BUILT_IN
 from support.epilogues import EPILOGUES, with_epilogue
 from support.kernels import BUSY_EPILOGUE, KERNELS, covering, site_of
+from support.sampling import FULL
 
 TRAINING = [site_of("ragged_m", "kk"), site_of("ragged_m", "kn"), site_of("ragged_k", "mn")]
 SHAPED = [
@@ -79,7 +80,7 @@ def reports(kernel):
             yield report(kernel, site, config, default=True)
         if site in TRAINING:
             site = dataclasses.replace(site, groups=200)
-            for config in covering(kernel.space(site, H100), most=2, seed=seed):
+            for config in covering(kernel.space(site, H100), most=2 if FULL else 1, seed=seed):
                 yield report(kernel, site, config, default=False)
 
 

@@ -43,6 +43,7 @@ def failures(found):
 
 
 @pytest.mark.parametrize("case", ["causal, on", "ragged", "whole blocks", "plain collectives"])
+@pytest.mark.xdist_group("cp ranks")
 def test_sharded_attention_matches_unsharded(checked, case):
     assert {name: check.status for name, check in checked[case].items()} == {
         **dict.fromkeys(["restore", "balance", "outputs", "gradients"], "passed"),
@@ -50,17 +51,20 @@ def test_sharded_attention_matches_unsharded(checked, case):
     }
 
 
+@pytest.mark.xdist_group("cp ranks")
 def test_right_values_do_not_excuse_lopsided_work(checked):
     assert failures(checked["causal, off"]) == {
         "balance": "rank 1 does 1.47x the mean: work per rank is 36, 100"
     }
 
 
+@pytest.mark.xdist_group("cp ranks")
 def test_attention_that_did_not_run_is_skipped(checked):
     statuses = [check.status for check in checked["round-robin"].values()]
     assert statuses == ["passed", "passed", "skipped", "skipped"]
 
 
+@pytest.mark.xdist_group("cp ranks")
 def test_torchs_layout_by_document_fails(checked):
     if not torch_layout_warning():
         assert not failures(checked["torch"])
@@ -68,6 +72,7 @@ def test_torchs_layout_by_document_fails(checked):
     assert "26, 62; this torch lays tokens out by document" in failures(checked["torch"])["balance"]
 
 
+@pytest.mark.xdist_group("cp ranks")
 def test_planted_faults_are_named(checked):
     assert list(failures(checked["bad restore"])) == ["restore"]
     assert failures(checked["bad mask"])["outputs"].startswith("the output of token")

@@ -51,6 +51,7 @@ def failures(request, tmp_path_factory):
     return found
 
 
+@pytest.mark.xdist_group("moe ranks")
 def test_a_wrong_winner_is_named(failures):
     assert re.fullmatch(
         r"the winner \w+\.\w+.* is wrong on ragged_m bfloat16 \d+x96x64 g4 kk: "
@@ -59,6 +60,7 @@ def test_a_wrong_winner_is_named(failures):
     )
 
 
+@pytest.mark.xdist_group("moe ranks")
 def test_a_dropped_token_is_named(failures):
     assert "kernels" not in failures["dropped token"]
     assert re.fullmatch(
@@ -67,11 +69,13 @@ def test_a_dropped_token_is_named(failures):
     )
 
 
+@pytest.mark.xdist_group("moe ranks")
 def test_one_experts_wrong_gradient_is_named(failures):
     assert list(failures["wrong gradient"]) == ["gradients"]
     assert "expert 6's gate_up gradient is off by" in failures["wrong gradient"]["gradients"]
 
 
+@pytest.mark.xdist_group("moe ranks")
 def test_right_values_do_not_excuse_the_rest(failures):
     found = failures["sloppy"]
     assert set(found) == {"winners", "routing", "one graph", "size check"}

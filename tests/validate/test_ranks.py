@@ -106,7 +106,7 @@ def test_a_backward_pass_is_found_in_its_own_thread():
 
 
 def test_ranks_share_the_cpus(monkeypatch):
-    monkeypatch.setattr(launch, "_cpus", lambda: 16)
+    monkeypatch.setattr(launch, "usable_cpus", lambda: 16)
     monkeypatch.delenv("TORCHINDUCTOR_COMPILE_THREADS", raising=False)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
     environment = launch._environment(place(4, "cpu"))
