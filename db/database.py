@@ -100,7 +100,7 @@ class Database:
                 connection.execution_options(isolation_level="REPEATABLE READ")
             yield connection
 
-    def glance(self, sql: str) -> Any:
+    def glance(self, sql: str, *values: int) -> Any:
         """A statement's first row, if a SQLite file gives it with no wait. Otherwise `None`."""
         if self.path is None or not self._glancing.acquire(blocking=False):
             return None
@@ -108,7 +108,7 @@ class Database:
             self._glancer = self._glancer or sqlite3.connect(
                 f"{self.path.as_uri()}?mode=ro", uri=True, timeout=0, check_same_thread=False
             )
-            return next(iter(self._glancer.execute(sql).fetchall()), None)
+            return next(iter(self._glancer.execute(sql, values).fetchall()), None)
         except sqlite3.Error:
             return None  # `read` waits, or says what is wrong
         finally:

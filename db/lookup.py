@@ -79,7 +79,7 @@ def from_memory(
     database: Database, request: LookupRequest, validated: bool, recall: Recall
 ) -> Reply | None:
     """What `answer` would give, if all are hits that are in memory. It never waits."""
-    if (now := clock.glance(database)) is None or now != recall.stamp:
+    if (now := recall.catch_up_at_a_glance(database)) is None:
         return None
     stamp, keys = clock.chosen(now, request.stamp), [query.site.key for query in request.queries]
     held = recall.get(keys, (request.target.key, validated), stamp)

@@ -8,11 +8,14 @@ from typing import NamedTuple
 from sqlalchemy import Connection, bindparam, select
 
 from gemmtune.db import clock
+from gemmtune.db.database import Database
 from gemmtune.db.models import winners
 
 MAX_ENTRIES = 400_000
 _VIEWS_A_SITE = 16
 _PROMOTED = select(winners.c.site_key).where(winners.c.id > bindparam("tick"))
+_PROMOTED_SQL = "SELECT group_concat(site_key) FROM winners WHERE id > ? AND id <= ?"
+_FEW = 64
 
 View = tuple[str, bool]  # a target's key, and whether only validated winners count
 
@@ -38,11 +41,6 @@ class Recall:
         self.clearings = 0  # how many times everything has been dropped
 
     @property
-    def stamp(self) -> int:
-        """The latest that it has caught up with."""
-        return self._stamp
-
-    @property
     def is_half_full(self) -> bool:
         return 2 * self._size > MAX_ENTRIES
 
@@ -65,6 +63,23 @@ class Recall:
             for site_key in promoted:
                 self._drop(site_key)
             self._stamp = max(self._stamp, now)
+        return now
+
+    def catch_up_at_a_glance(self, database: Database) -> int | None:
+        """The stamp of now, if that needs no wait, and only a few promotions are new."""
+        known, now = self._stamp, clock.glance(database)
+        if now is None or now == known:
+            return now
+        if not (known and 0 < now - known <= _FEW):
+            return None
+        row = database.glance(_PROMOTED_SQL, clock.tick_of(known), clock.tick_of(now))
+        promoted = row[0].split(",") if row and row[0] else []
+        with self._lock:
+            if len(promoted) != now - known or self._stamp != known:
+                return None
+            for site_key in promoted:
+                self._drop(site_key)
+            self._stamp = now
         return now
 
     def get(self, site_keys: Collection[str], view: View, stamp: int) -> dict[str, Entries]:

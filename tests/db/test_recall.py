@@ -51,6 +51,17 @@ def test_a_promotion_drops_only_its_own_site(store, sql):
     assert (served(store, 1, recall=recall), served(store, 2, recall=recall)) == (FAST, FASTER)
 
 
+def test_another_sites_promotion_leaves_a_hit_in_memory(store):
+    recall, request = Recall(), LookupRequest(GPU, QUERIES[:1])
+    store.promote(winner(FAST, n=1))
+    store.lookup(request, recall=recall)
+    store.promote(winner(FAST, n=2))
+    quick = lookup.from_memory(store.database, request, False, recall)
+    assert (quick and quick.response()) == (store.database.path and store.lookup(request))
+    store.promote(winner(FASTER, n=1))
+    assert lookup.from_memory(store.database, request, False, recall) is None
+
+
 def test_a_restored_database_is_read_again(store, sql):
     recall = Recall()
     for candidate in (FAST, FASTER):

@@ -27,6 +27,7 @@ from support.planted import config
 
 FOLDER = Path(__file__).parents[2] / "recordings"
 HELD_OUT = ("dsv2-lite-gate_up-forward-4096", "qwen3-30b-gate_up-forward-1")
+pytestmark = pytest.mark.xdist_group("replay")  # so that the rates are fitted once
 needs_cute = pytest.mark.skipif(not kernel_named("cute.hopper"), reason="needs the cute extra")
 
 
