@@ -27,22 +27,37 @@ _GPT_OSS = (1.702, 7.0)
 
 def experts_forward(experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
     """The forward pass of any module that `use_experts_implementation` decorates."""
+    if not getattr(experts, "has_post_expert_norm", False):
+        return _layer(experts, hidden_states, top_k_index, top_k_weights)
+    # The norm comes before the weighted sum, so each choice goes through as a token of its own.
+    tokens, top_k = top_k_index.shape
+    ids, weights = top_k_index.reshape(-1, 1), top_k_weights.reshape(-1, 1)
+    choices = hidden_states.repeat_interleave(top_k, 0)
+    rows = _layer(experts, choices, ids, weights.new_ones(weights.shape))
+    routed = (ids >= 0) & (ids < experts.down_proj.shape[0])
+    rows = experts._apply_post_expert_norm(rows, ids.where(routed, 0)[:, 0])
+    terms = rows.where(routed, 0) * weights.where(routed, 0).float()
+    return terms.unflatten(0, (tokens, top_k)).sum(1).to(hidden_states.dtype)
+
+
+def _layer(experts: Any, x: Any, ids: Any, weights: Any) -> Any:
     name = "gate_up_proj" if experts.has_gate else "up_proj"
     first, second = getattr(experts, name), experts.down_proj
     if experts.is_transposed:
         first, second = first.mT, second.mT
+    activation = _activation(experts)
     out = gemmtune.moe(
-        hidden_states.to(first.dtype),
+        x.to(first.dtype),
         first,
         second,
-        top_k_index,
-        top_k_weights,
-        activation=_activation(experts),
-        interleaved=not experts.is_concatenated,
+        ids,
+        weights,
+        activation=activation,
+        interleaved=isinstance(activation, str) and not experts.is_concatenated,
         gate_up_bias=getattr(experts, f"{name}_bias") if experts.has_bias else None,
         down_bias=experts.down_proj_bias if experts.has_bias else None,
     )
-    return out.to(hidden_states.dtype)
+    return out.to(x.dtype)
 
 
 def _activation(experts: Any) -> Any:

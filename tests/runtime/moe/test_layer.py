@@ -61,6 +61,26 @@ def test_an_activation_that_is_a_function(kernel):
     assert_as_close_as_torch(arguments(activation=limited, dtype=torch.float32, kernel=kernel))
 
 
+@pytest.mark.parametrize("tokens", [0, 1, 19])
+@pytest.mark.parametrize(("routing", "top_k"), [("padded", 1), ("padded", 3), ("grouped", 1)])
+def test_a_function_sees_the_first_products_shape(routing, top_k, tokens):
+    def paired(h):
+        shapes.append(h.shape)
+        gate, up = h.view(h.shape[0], 40, 2).unbind(2)
+        return gate.sigmoid() * up
+
+    shapes = []
+    call = arguments(routing, tokens, top_k=top_k, dtype=torch.float32, activation=paired)
+    out = ours(**call)
+    assert shapes == [(tokens * top_k, 80)]
+    torch.testing.assert_close(out, looped(**call))
+
+
+def test_interleaved_is_refused_with_a_function():
+    with pytest.raises(InputError, match=r"^interleaved "):
+        ours(**arguments(activation=F.glu, interleaved=True))
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -179,6 +199,8 @@ def test_disabled(routing, options, monkeypatch):
     expected = results(looped, call)
     for name, value in results(ours, call).items():
         assert_near(value, expected[name], 1e-4)
+    with pytest.raises(InputError, match=r"^w_down "):
+        ours(**call | {"w_down": call["w_down"][..., :8]})
 
 
 @pytest.mark.parametrize(

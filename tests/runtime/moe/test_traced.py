@@ -81,6 +81,17 @@ def test_grouped_rows_and_a_function_with_dynamic_sizes():
     assert counter.frame_count == 2
 
 
+def test_a_function_whose_numbers_change():
+    def limited(h):
+        gate, up = h.chunk(2, -1)
+        return F.silu(gate).clamp(max=limit) * up
+
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    call = arguments(activation=limited)
+    for limit in (0.25, 0.5, 0.125):  # noqa: B007
+        assert_same(compiled, call)
+
+
 def test_export():
     class Layer(torch.nn.Module):
         def forward(self, call):

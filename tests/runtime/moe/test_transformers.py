@@ -1,14 +1,17 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from gemmtune.core.problem import Problem
+from gemmtune.huggingface import experts_forward
 from gemmtune.runtime import table
 from gemmtune.workloads import sources
 from gemmtune.workloads.options import PlanOptions
+from support.experts import arguments, results
 from support.products import DEVICE, assert_near
 
 transformers = pytest.importorskip("transformers", "5.17")
@@ -86,6 +89,30 @@ def test_a_gate_of_the_models_own():
     model = build("gpt_oss")
     model.model.layers[0].mlp.experts.limit = 2.0
     assert_same_as_its_own_experts(model)
+
+
+def test_a_norm_between_the_experts_and_their_sum():
+    def norm(rows, ids):
+        return torch.nn.functional.rms_norm(rows, (48,), eps=1e-5) * gains[ids]
+
+    def through_transformers(x, w_gate_up, w_down, expert_ids, expert_weights):
+        flags = {"has_bias": False, "is_transposed": False, "is_concatenated": True}
+        experts = SimpleNamespace(up_proj=w_gate_up, down_proj=w_down, has_gate=False, **flags)
+        experts.act_fn, experts._apply_post_expert_norm = lambda h: h.relu() ** 2, norm
+        experts.has_post_expert_norm = True
+        return experts_forward(experts, x, expert_ids, expert_weights)
+
+    def by_expert(x, w_gate_up, w_down, expert_ids, expert_weights):
+        rows = (x @ w_gate_up.mT).relu() ** 2 @ w_down.mT
+        shares = [(expert_weights * (expert_ids == e)).sum(1, keepdim=True) for e in range(5)]
+        return sum(norm(rows[e], e) * share for e, share in enumerate(shares))
+
+    gains = torch.randn(5, 48, device=DEVICE)
+    call = arguments("padded", dtype=torch.float32, activation="relu2")
+    del call["activation"]
+    found = results(through_transformers, call)
+    for name, expected in results(by_expert, call).items():
+        assert_near(found[name], expected, 1e-3)
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "traced"])

@@ -5,15 +5,13 @@ Dynamo traces this file, so it keeps to plain Python and adds no guard on the to
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
-from gemmtune.core.errors import InputError, UnsupportedError
-from gemmtune.kernels.epilogue.trace import trace
-from gemmtune.kernels.moe.activations import NAMES
+from gemmtune.core.errors import InputError
+from gemmtune.kernels.moe.activations import NAMES, UNGATED
 from gemmtune.runtime import ops
-from gemmtune.runtime.checks import PLAIN_TYPES
 from gemmtune.runtime.moe.checks import FLOATS, Tensors, check_kinds, check_types, checked_rows
+from gemmtune.runtime.moe.functions import traced_activation
 from gemmtune.runtime.moe.library import layer
 from gemmtune.runtime.moe.stock import stock_layer
 from gemmtune.torch_compat import any_autocast
@@ -73,29 +71,27 @@ def grouped_moe(
 def _run(t: Tensors, activation: Activation, interleaved: bool, kernel: str | None) -> Tensor:
     if not callable(activation) and not (isinstance(activation, str) and activation in NAMES):
         raise InputError(f"activation is {activation!r}: use {', '.join(NAMES)}, or a function")
+    if interleaved and not isinstance(activation, str):
+        raise InputError(
+            "interleaved is for a named activation, and a function sees the columns as they are "
+            "stored: leave it out, and split with h[:, ::2] and h[:, 1::2]"
+        )
     if any_autocast():
         t = _autocast(t)
     if ops.DISABLED:
-        _check(t)
+        _check(t, activation not in UNGATED if isinstance(activation, str) else None)
         return stock_layer(t, activation, interleaved)
     if isinstance(activation, str):
         return layer(t, activation, [], bool(interleaved), kernel)
-    if t.x.dtype not in FLOATS or t.w_gate_up.dim() != 3:
-        _check(t)  # raises
-    compiling = torch.compiler.is_dynamo_compiling() or type(t.x) not in PLAIN_TYPES
-    shape = (2, t.w_gate_up.shape[1])  # an activation that may be fused does not see its rows
-    text, captures, scalars, packing, refusal = trace(
-        activation, shape, t.x.dtype, t.x.device, compiling
-    )
-    if refusal or captures or packing is not None:
-        why = refusal or ("it captures a tensor" if captures else "it returns no single matrix")
-        raise UnsupportedError(f"activation cannot be fused, because {why}: use grouped_mm")
+    if t.x.dtype not in FLOATS or t.x.dim() != 2 or t.w_gate_up.dim() != 3:
+        _check(t, None)  # raises
+    text, scalars = traced_activation(activation, t)
     return layer(t, text, scalars, False, kernel)
 
 
-def _check(t: Tensors) -> None:
+def _check(t: Tensors, gated: bool | None) -> None:
     check_types(t)
-    checked_rows(t, None)
+    checked_rows(t, gated)
 
 
 def _autocast(t: Tensors) -> Tensors:

@@ -1,0 +1,41 @@
+"""An activation that is the user's function. Dynamo traces this file."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gemmtune.core.errors import UnsupportedError
+from gemmtune.kernels.epilogue.tape import Proxy, Tape
+from gemmtune.kernels.epilogue.trace import trace
+from gemmtune.runtime.checks import PLAIN_TYPES
+from gemmtune.runtime.moe.checks import Tensors
+from gemmtune.torch_compat import specialized
+
+_FLOATS = (float, torch.SymFloat)
+
+
+class _Pinning(Tape):
+    """Has the compiled graph guard on each float, so that the next tape sees it as a number."""
+
+    __slots__ = ()
+
+    def operand(self, arg: Any) -> Any:
+        return super().operand(specialized(arg) if isinstance(arg, _FLOATS) else arg)
+
+
+def traced_activation(function: Callable[..., Any], t: Tensors) -> tuple[str, list[float]]:
+    """Its graph as JSON, and its numbers."""
+    x = t.x
+    compiling = torch.compiler.is_dynamo_compiling() or type(x) not in PLAIN_TYPES
+    shape = (x.shape[0] if t.expert_ids is None else t.expert_ids.numel(), t.w_gate_up.shape[1])
+    text, captures, scalars, packing, refusal = trace(function, shape, x.dtype, x.device, compiling)
+    if compiling and captures and not refusal:
+        # A float that Dynamo has made symbolic is recorded as a tensor, which the op cannot take.
+        context = (x.dtype, len(shape), torch.get_default_dtype(), False, 0)
+        function(Proxy(_Pinning(shape, x.device, context, True, None), 0))
+        text, captures, scalars, packing, refusal = trace(function, shape, x.dtype, x.device, True)
+    if refusal or captures or packing is not None:
+        why = refusal or ("it captures a tensor" if captures else "it returns no single matrix")
+        raise UnsupportedError(f"activation cannot be fused, because {why}: use grouped_mm")
+    return text, scalars
