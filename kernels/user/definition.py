@@ -123,6 +123,12 @@ class Definition:
         for option in ("key", "reset_to_zero", "restore_value"):
             if isinstance(names := getattr(self, option), str):
                 raise InputError(f"{option} of {self.name} is a string: write [{names!r}]")
+        for config in self.listed:
+            if not hasattr(config, "all_kwargs"):
+                raise InputError(f"a config of {self.name} is {config!r:.80}: use triton.Config")
+        for option in ("reference", "inputs"):
+            if (hook := getattr(self, option)) is not None and not callable(hook):
+                raise InputError(f"{option} of {self.name} must be a function of the arguments")
         # Triton 3.6 passes over a `key` that names no argument, so working kernels have them.
         for name in (*self.reset_to_zero, *self.restore_value):
             if name not in self.arg_names:

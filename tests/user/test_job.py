@@ -197,6 +197,8 @@ def test_disabled_it_is_tritons_own(monkeypatch):
         ({"space": {"BLOCK": 64}}, "needs a list of values for BLOCK"),
         ({"space": {"BLOCK": range(999), "STEP": range(999)}}, "998001 configs: keep to 20000"),
         ({"prune_configs_by": {"top_k": 2.5}}, "top_k is 2.5"),
+        ({"configs": [{"BLOCK": 64}]}, "use triton.Config"),
+        ({"reference": {"x": 1}}, "reference of add_one must be a function"),
         ({"tolerance": 5}, "tolerance is 5"),
     ],
 )

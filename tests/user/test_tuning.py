@@ -10,6 +10,7 @@ from gemmtune.core.problem import Site
 from gemmtune.db.store import Store
 from gemmtune.kernels.tl.interpreter import mend_loop_bounds
 from gemmtune.kernels.user.sites import site_of
+from gemmtune.search.ledger import Ledger
 from gemmtune.search.limits import Limits
 from gemmtune.search.tuner import Tuner
 from gemmtune.workloads.loads import synthetic_task
@@ -68,6 +69,17 @@ def test_a_config_that_hangs_is_killed(tune_planted):
     result, failed = tune_planted("hanging")
     assert result.winner.candidate.config["FAULT"] == kernels.FINE
     assert failed[kernels.HANGS].outcome == "hang"
+
+
+@pytest.mark.interpreter
+@on_cpu_only
+@pytest.mark.parametrize("name", ["all ragged", "unrefereed"])
+def test_a_spent_budget_is_no_failure_when_only_the_first_config_is_bad(tuner, store, name):
+    definition, x = kernels.PLANTED[name].definition, torch.empty(256, device="meta")
+    site, _ = site_of(definition, {"x": x, "out": x, "n": 256}, kernels.by_blocks(256))
+    task, (first, second, *_) = synthetic_task(site, 256), definition.candidates
+    Ledger(store, task, tuner.target, None).add_failure(first, "search", "hang", "took the budget")
+    assert tuner.tune(task, 1e-6).winner.candidate == second
 
 
 def test_with_no_reference_the_configs_that_agree_outvote_the_first(tune_planted):

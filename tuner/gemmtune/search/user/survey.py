@@ -19,6 +19,7 @@ from gemmtune.search.user.verify import UserExpected
 
 VOTERS = 8  # working configs, among which two must agree
 WITNESSES = 2
+UNBUDGETED = 16  # configs that are tried, whatever the budget, to find one that works
 
 
 def loaded_kernels() -> list[tuple[str, str]]:
@@ -45,8 +46,14 @@ def survey(
     if not allowed:
         raise SetupError("the kernel's space is empty, or its pruning leaves no config")
     assert task.problem.site.call is not None
-    if not task.problem.site.call.has_reference:
-        kernel = dataclasses.replace(kernel, peer=_elect(measurer, ledger, kernel, stop))
+    if task.problem.site.call.has_reference:
+        working = _first_working(measurer, ledger, kernel, stop)
+    else:
+        working = _elect(measurer, ledger, kernel, stop)
+        kernel = dataclasses.replace(kernel, peer=working)
+    if working is not None:
+        # The first is measured whatever the budget, all of which one hang can take.
+        kernel = dataclasses.replace(kernel, candidates=tuple(dict.fromkeys([working, *allowed])))
     measurer.adopt(kernel)
     return kernel, [candidate for candidate, is_listed in allowed.items() if is_listed]
 
@@ -70,6 +77,20 @@ def holds_at(measurer: Measurer, ledger: Ledger, candidate: Candidate, edge: Loa
     reason = f"at {edge.rows} rows, {failure.reason}"
     ledger.add_failure(candidate, "final", failure.outcome, reason, load=edge)
     return False
+
+
+def _first_working(
+    measurer: Measurer, ledger: Ledger, kernel: UserKernel, stop: threading.Event
+) -> Candidate | None:
+    measurer.adopt(kernel)
+    for candidate in [c for c in kernel.candidates if c not in ledger.failures][:UNBUDGETED]:
+        if stop.is_set():
+            raise SetupError("stopped before the search")
+        if candidate in ledger.times_us or passes(
+            measurer, ledger, candidate, "search", ledger.task.loads
+        ):
+            return candidate
+    return None
 
 
 def _elect(
