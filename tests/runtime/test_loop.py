@@ -17,7 +17,7 @@ from gemmtune.core.problem import Problem, Site
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.kernels import registry
 from gemmtune.kernels.tl.kernel import TritonKernel
-from gemmtune.runtime import ahead, sampling, table
+from gemmtune.runtime import ahead, ranks, sampling, table
 from gemmtune.runtime.devices import model_of
 from support.mock_daemon import eventually, warnings_in
 from support.products import DEVICE, randn
@@ -67,6 +67,19 @@ def test_samples_are_rare_and_their_memory_is_bounded(monkeypatch):
             sampler.sample(meter, 8, offs)
     assert 100_000 / 40 < taken < 100_000 / 25
     assert len(meter.loads) == sampling.KEPT_LOADS
+
+
+@pytest.mark.parametrize(("given", "folder"), [("new/sites.json", "new"), ("", "")])
+def test_a_rank_records_under_its_number_after_its_group_is_gone(
+    given, folder, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("GEMMTUNE_RECORD", str(tmp_path / given))
+    with monkeypatch.context() as in_group:
+        in_group.setattr(ranks, "rank", lambda: 3)
+        call()
+    table._state.reporter.finish()
+    (seen,) = json.loads((tmp_path / folder / "sites-rank3.json").read_text())["sites"]
+    assert seen["samples"][0]["rows"] == 16
 
 
 def test_with_nobody_to_tell_nothing_is_sampled():

@@ -125,7 +125,7 @@ def test_nonsense_costs_one_request_and_one_warning(daemon, misbehave, caplog):
     assert len(daemon.requests) == 1
     gemmtune.refresh()
     (warning,) = warnings_in(caplog)
-    assert "\n" not in warning
+    assert warning.isprintable()
     daemon.misbehave, daemon.winners = None, {16: Candidate("library.aten", {})}
     gemmtune.refresh()
     assert table.choice_for(SITE, 16, model())[1]
@@ -151,6 +151,20 @@ def test_a_slow_daemon_is_waited_for_once(daemon, stall, monkeypatch, caplog):
     monkeypatch.setenv("GEMMTUNE_URL", f"http://127.0.0.1:{daemon.server_port}")
     daemon.misbehave, daemon.winners = None, {16: Candidate("library.aten", {})}
     daemon.closing.set()
+    eventually(lambda: gemmtune.refresh() or table.choice_for(SITE, 16, model())[1])
+
+
+def test_failures_that_come_just_in_time_do_not_stall_every_refresh(daemon, monkeypatch):
+    daemon.misbehave = lambda handler: time.sleep(0.1) or handler.reply(b"{}", 502)
+    waits, result = [], client.Future.result
+    monkeypatch.setattr(client, "NETWORK_WAIT_S", 0.19)
+    monkeypatch.setattr(client.Future, "result", lambda f, s=None: waits.append(s) or result(f, s))
+    call(16)
+    eventually(lambda: gemmtune.refresh() or len(daemon.requests) >= 5)
+    assert waits.count(0.19) <= 2
+
+    monkeypatch.setattr(client, "NETWORK_WAIT_S", 30)
+    daemon.misbehave, daemon.winners = None, {16: Candidate("library.aten", {})}
     eventually(lambda: gemmtune.refresh() or table.choice_for(SITE, 16, model())[1])
 
 

@@ -54,6 +54,7 @@ class Client:
         self.stamp: int | None = None  # the moment as of which lookups are answered
         self._failed = False
         self._slow = False
+        self._wasted_s = 0.0  # waiting for failures, since the last answer
         self._warned = False
         self._pinned = functools.cache(snapshot.pinned)
         self.forget_threads()
@@ -90,7 +91,9 @@ class Client:
         # A log record, since a warnings filter set to "error" would end the job.
         if not self._warned:
             self._warned = True
-            _log.warning("gemmtune: %s; default kernels run where no winner is known", problem)
+            # It may quote whatever a daemon sent, which must not steer a terminal.
+            shown = "".join(c if c.isprintable() else "?" for c in problem)
+            _log.warning("gemmtune: %s; default kernels run where no winner is known", shown)
 
     def _bounded(self, work: Callable[[Ask], LookupResponse]) -> LookupResponse | None:
         try:
@@ -101,16 +104,27 @@ class Client:
             if self._slow:
                 self._probe_in_background(lambda: work(ask), wait_s)
                 return None
-            try:
-                response = _start(lambda: work(ask)).result(wait_s)
-            except TimeoutError:
-                self._slow = True
-                raise DaemonError(f"no answer within {wait_s:.1f} s") from None
+            response = self._wait_for(lambda: work(ask), wait_s)
         except Exception as error:
             self._failed = True
             self.warn(f"cannot get winners from {_source_name()} ({first_line(error)})")
             return None
         self._failed = False
+        return response
+
+    def _wait_for(self, work: Callable[[], LookupResponse], wait_s: float) -> LookupResponse:
+        """Failures that come just in time add up, or each refresh would stall for one."""
+        start_s = time.monotonic()
+        try:
+            response = _start(work).result(wait_s)
+        except TimeoutError:
+            self._slow = True
+            raise DaemonError(f"no answer within {wait_s:.1f} s") from None
+        except Exception:
+            self._wasted_s += time.monotonic() - start_s
+            self._slow = self._wasted_s >= wait_s
+            raise
+        self._wasted_s = 0.0
         return response
 
     def _from_snapshot(self, request: LookupRequest) -> LookupResponse:
@@ -131,7 +145,7 @@ class Client:
         deadline = time.monotonic() + wait_s
 
         def judge(probe: Future[LookupResponse]) -> None:
-            self._slow = time.monotonic() > deadline
+            self._slow = probe.exception() is not None or time.monotonic() > deadline
 
         self._probe = _start(work)
         self._probe.add_done_callback(judge)

@@ -80,6 +80,7 @@ class Reporter:
         self._misses: list[tuple[Target, tuple[Query, float]]] = []
         self._expected: list[_Expected] = []
         self._closed = self._failing = False
+        self._rank = 0
         self.forget_threads()
 
     def forget_threads(self) -> None:
@@ -94,6 +95,7 @@ class Reporter:
 
     def watch(self, meter: Meter) -> None:
         self._meters.append(meter)
+        self._rank = ranks.rank() or self._rank  # by the exit, the process group may be gone
         self._hurry()
 
     def miss(self, target: Target, query: Query) -> None:
@@ -200,12 +202,15 @@ class Reporter:
                 self._expected.remove(expected)
 
     def _write_record(self, path: Path) -> None:
-        if number := ranks.rank():
+        if os.path.isdir(path):
+            path /= "sites.json"
+        if number := ranks.rank() or self._rank:
             path = path.with_stem(f"{path.stem}-rank{number}")
         self.sampler.collect()
         seen = [Observation(m.site, m.samples(0, m.calls)) for m in self._meters if m.calls]
         draft = path.with_name(f".{path.name}.{os.getpid()}")
         try:
+            path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_text(json.dumps(sites_document(seen)))
             draft.replace(path)
         except OSError as error:
