@@ -79,7 +79,7 @@ def record(
 
     rows: list[dict[str, object]] = []
     names: set[str] = set()
-    for recording in sweep(tasks, all_kernels(), device, limit):
+    for recording in sweep(tasks, all_kernels(), device, limit, needs_gpu=not sources):
         task, times_us = recording.task, recording.times_us()
         if not recording.entries:
             continue
@@ -190,10 +190,10 @@ def ship(
 
 def _read_all(folder: Path) -> dict[Path, Recording]:
     from gemmtune.search.lab.recorded import carried_over
-    from gemmtune.search.lab.recording import read_recording
+    from gemmtune.search.lab.recording import read_recording, recordings_in
 
     recordings = {}
-    for path in sorted(folder.rglob("*.t4.json*")):
+    for path in recordings_in(folder):
         recordings[path] = carried_over(read_recording(path))
         timed = (c for c, entry in recordings[path].entries.items() if entry.samples_us)
         if all(candidate.family == "library" for candidate in timed):

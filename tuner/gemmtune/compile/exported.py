@@ -1,6 +1,7 @@
 """The sites of a `torch.export` program: what the backend would make of it, with nothing run."""
 
 import logging
+import warnings
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,7 +29,9 @@ def load_program(path: Path) -> ExportedProgram:
     log = logging.getLogger("torch.export")
     was_disabled, log.disabled = log.disabled, True  # it logs a traceback before it raises
     try:
-        return torch.export.load(path)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given buffer is not writable")  # none is written
+            return torch.export.load(path)
     except Exception as error:
         cause = first_line(error)
         raise InputError(

@@ -30,6 +30,8 @@ def site_tasks(document: dict[str, Any], options: PlanOptions) -> list[Task]:
     for it in seen:
         for rows in _row_counts(it.solved, options.tokens, deadline) if it.solved else ():
             tasks.append(_unseen_task(it.site, rows, options))
+    if not tasks:
+        raise InputError("no site ran on any rows: record a job that has data")
     distinct: dict[Problem, Task] = {}
     for task in tasks:
         distinct.setdefault(task.problem, task)
@@ -43,6 +45,9 @@ def _observations(document: dict[str, Any]) -> list[Observation]:
     if not isinstance(sites, list) or not 1 <= len(sites) <= MAX_QUERIES:
         raise InputError(f"sites must be a list of 1 to {MAX_QUERIES} sites: record it again")
     seen = from_data(dict[str, list[Observation]], {"sites": sites})["sites"]
+    for number, it in enumerate(seen):
+        if not it.samples and not it.solved:
+            raise InputError(f'sites.{number} has no samples: give some, like [{{"rows": 4096}}]')
     if sum(len(it.samples) for it in seen) > 8 * MAX_SAMPLES:
         raise InputError(f"the sites have over {8 * MAX_SAMPLES} samples: split them up")
     return seen

@@ -5,7 +5,7 @@ import lzma
 import math
 import statistics
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,16 @@ SUFFIX = ".t4.json.xz"
 MAX_BYTES = 64 << 20  # of JSON
 POLISHES = 6
 
+_MALFORMED = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+    EOFError,
+    lzma.LZMAError,
+)
 _INVALIDITY: dict[Outcome, str] = {
     "ok": "correct",
     "pruned": "constraints",
@@ -108,6 +118,15 @@ def write_recording(recording: Recording, path: Path) -> None:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
+def recordings_in(folder: Path) -> list[Path]:
+    """Without backups, hidden files, and the packed twin of a file that was unpacked."""
+    unpacked = set(folder.rglob(f"[!.]*{SUFFIX.removesuffix('.xz')}"))
+    packed = (
+        path for path in folder.rglob(f"[!.]*{SUFFIX}") if path.with_suffix("") not in unpacked
+    )
+    return sorted([*unpacked, *packed])
+
+
 def read_recording(path: Path) -> Recording:
     """The file may have been unpacked."""
     try:
@@ -119,6 +138,8 @@ def read_recording(path: Path) -> Recording:
             raise ValueError(f"it holds over {MAX_BYTES >> 20} MiB")
         document = json.loads(text)
         about = document["metadata"]
+        if (unit := about.get("timeunit", "milliseconds")) != "milliseconds":
+            raise ValueError(f"its timeunit is {unit!r:.40}, not 'milliseconds'")
         recording = Recording(
             from_data(Task, about["task"]),
             from_data(Device, about["device"]),
@@ -126,9 +147,11 @@ def read_recording(path: Path) -> Recording:
             dict(map(_entry, document["results"])),
             from_data(Overheads, about["overheads"]),
         )
+        if not all(0 <= seconds < math.inf for seconds in astuple(recording.overheads)):
+            raise ValueError("an overhead is negative, or no number")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, LookupError, TypeError, EOFError, RecursionError, lzma.LZMAError) as error:
+    except _MALFORMED as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise InputError(f"{path} is no file of `gemmtune search record`: {cause}") from None
     if not any(entry.samples_us for entry in recording.entries.values()):
@@ -180,4 +203,6 @@ def _entry(result: dict[str, Any]) -> tuple[Candidate, Entry]:
         raise ValueError(f"the samples of {candidate.describe()} do not match its batches")
     if not all(0 < us < math.inf for us in entry.samples_us):
         raise ValueError(f"a time of {candidate.describe()} is not a positive number")
+    if not 0 <= entry.compile_s < math.inf:
+        raise ValueError(f"the compile time of {candidate.describe()} is negative, or no number")
     return candidate, entry

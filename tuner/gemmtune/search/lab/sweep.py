@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
+from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Task
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import Device
@@ -29,7 +30,12 @@ HEATS = ((288, 2), (96, 3), (48, 5), (24, 8), (24, 8))
 
 
 def sweep(
-    tasks: Sequence[Task], kernels: Sequence[Kernel], device_name: str, limit_s: float
+    tasks: Sequence[Task],
+    kernels: Sequence[Kernel],
+    device_name: str,
+    limit_s: float,
+    *,
+    needs_gpu: bool = False,
 ) -> Iterator[Recording]:
     """A recording of each task that is begun within the limit. The last may be partial."""
     deadline = time.monotonic() + limit_s
@@ -37,6 +43,8 @@ def sweep(
     measurer = Measurer(device_name, by_name, limits)
     try:
         device = measurer.describe_device()
+        if needs_gpu and not device.is_gpu:
+            raise InputError("the reference problems need a GPU: on a CPU, name a small SOURCE")
         compilers = CompilePool(by_name, device, limits)
         try:
             queued = [_submit(task, kernels, device, compilers) for task in tasks]
