@@ -9,10 +9,10 @@ from pathlib import Path
 
 SCRIPT = """
 import sys
+import threading
 from pathlib import Path
 
 from gemmtune.db.store import Store
-from gemmtune.search.limits import Limits
 from gemmtune.search.tuner import Tuner
 from gemmtune.workloads.loads import synthetic_task
 from gemmtune.workloads.sites import contiguous_site
@@ -25,8 +25,10 @@ with Tuner(store, "cpu") as tuner:
     tuner.tune(task, 0.01)
 trials = store.trials(task.problem, tuner.target)
 print(*sorted({f"{t.candidate.family}:{t.outcome}" for t in trials}), flush=True)
-kernel = Planted([config("hang"), config("compiler_hang")], folder / "log")
-Tuner(store, "cpu", kernels=[kernel], limits=Limits(compile_workers=2)).tune(task, 300)
+for defect in ("hang", "compiler_hang"):
+    tuner = Tuner(store, "cpu", kernels=[Planted([config(defect)], folder / "log")])
+    threading.Thread(target=tuner.tune, args=(task, 300)).start()
+threading.Event().wait()
 """
 
 
