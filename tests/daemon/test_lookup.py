@@ -1,4 +1,5 @@
 import dataclasses
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -109,3 +110,18 @@ def test_a_bad_lookup_names_its_field(daemon, tuner):
         response = daemon.post("/v1/lookup", json={**body, "queries": queries})
         assert response.status_code == 422
         assert cause in response.json()["detail"]
+
+
+@pytest.mark.parametrize("style", ["usual", "compact", "indented", "sorted", "decoy"])
+def test_any_spelling_of_a_body_gets_the_same_answers(daemon, tuner, style):
+    daemon.ended(daemon.lookup(tuner.target, SITE, 100)["job"])
+    other = dataclasses.replace(SITE, n=64)
+    queries = (Query(other, 128), Query(SITE, 128), Query(SITE, 8))
+    data = to_data(LookupRequest(tuner.target, queries, queue=False))
+    if style == "decoy":
+        data = {"note": data["queries"][1]} | data
+    options = {"compact": {"separators": ",:"}, "indented": {"indent": 1}}.get(style, {})
+    body = json.dumps(data, sort_keys=style == "sorted", **options)
+    answers = daemon.post("/v1/lookup", content=body).json()["answers"]
+    found = [(answer["hit"], len(answer["winners"])) for answer in answers]
+    assert found == [(False, 0), (True, 1), (False, 1)]

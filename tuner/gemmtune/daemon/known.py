@@ -3,9 +3,11 @@
 import marshal
 from typing import Any, Generic, TypeVar
 
+from pydantic_core import from_json
+
 from gemmtune.core.wire import from_data
 
-MAX_BYTES = 16 << 20
+MAX_BYTES = 32 << 20
 
 T = TypeVar("T")
 
@@ -18,11 +20,17 @@ class Known(Generic[T]):
 
     def read(self, data: Any) -> T:
         """As `from_data`."""
-        text = marshal.dumps(data, 2)  # only ever a key; later formats vary with reference counts
-        if (value := self._known.get(text)) is None:
-            value = from_data(self._kind, data)
-            if self._bytes > MAX_BYTES:
-                self._known, self._bytes = {}, 0
-            self._known[text] = value
-            self._bytes += len(text)
+        key = marshal.dumps(data, 2)  # only ever a key; later formats vary with reference counts
+        return self._known.get(key) or self._keep(key, from_data(self._kind, data))
+
+    def read_json(self, text: bytes) -> T:
+        """The same for JSON. Text that was seen before is not even parsed."""
+        key = b"json" + text  # which no marshalled value begins with
+        return self._known.get(key) or self._keep(key, self.read(from_json(text)))
+
+    def _keep(self, key: bytes, value: T) -> T:
+        if self._bytes > MAX_BYTES:
+            self._known, self._bytes = {}, 0
+        self._known[key] = value
+        self._bytes += len(key)
         return value

@@ -1,11 +1,12 @@
 """`POST /v1/lookup`, which every rank of a job sends at the same moment, and waits 200 ms for."""
 
 import asyncio
+import contextlib
 import dataclasses
 import time
 from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -94,14 +95,39 @@ class SharedLookups:
         return reply, _response(reply)
 
     def _parse(self, body: bytes) -> LookupRequest | None:
-        try:
-            data = from_json(body, cache_strings="keys")
-            data["target"], read = self._targets.read(data["target"]), self._service.sites.read
-            for query in data["queries"][:MAX_QUERIES]:
-                query["site"] = read(query["site"])
-            return from_data(LookupRequest, data)
-        except (InputError, LookupError, TypeError, ValueError):
-            return None
+        for read in (self._read_around_sites, self._read_whole):
+            with contextlib.suppress(InputError, LookupError, TypeError, ValueError):
+                data = read(body)
+                data["target"] = self._targets.read(data["target"])
+                return from_data(LookupRequest, data)
+        return None
+
+    def _read_whole(self, body: bytes) -> Any:
+        data = from_json(body, cache_strings="keys")
+        for query in data["queries"][:MAX_QUERIES]:
+            query["site"] = self._service.sites.read(query["site"])
+        return data
+
+    def _read_around_sites(self, body: bytes) -> Any:
+        """For queries spelt `{"site": ..., "rows": ...}`, as the ops do. Sites are most of a body.
+
+        Each site's text must be JSON by itself, so putting a number there changes nothing else.
+        """
+        head, *pieces = body.split(b'{"site":', MAX_QUERIES)
+        parts, sites, read = [head], [], self._service.sites.read_json
+        for number, piece in enumerate(pieces):
+            before, _, rest = piece.rpartition(b'"rows":')
+            text, _, gap = before.rpartition(b",")
+            if gap.strip(b" "):
+                raise ValueError("a query is spelt in another way")
+            sites.append(read(text))
+            parts.append(b'{"site":%d,"rows":%b' % (number, rest))
+        data = from_json(b"".join(parts), cache_strings="keys")
+        for number, (query, site) in enumerate(zip(data["queries"], sites, strict=True)):
+            if query["site"] != number:
+                raise ValueError("a site lies outside the queries")
+            query["site"] = site
+        return data
 
 
 router = new_router()

@@ -10,6 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import ConfigDict, Field, with_config
 
 from gemmtune.core import snapshot as files
+from gemmtune.core.collector import collector_paused
 from gemmtune.daemon.routes import Before, Daemon, Id, Limit, new_router, started
 from gemmtune.daemon.snapshots import NewSnapshot, Shelf
 from gemmtune.db import catalog, snapshots, validations
@@ -58,8 +59,9 @@ def create_snapshot(service: Daemon, body: NewSnapshot) -> snapshots.Listing:
 @router.get("/v1/snapshot", response_class=Response)
 def export_winners(service: Daemon) -> Response:
     """The file that a snapshot made now would have."""
-    now = Shelf(service.store.database).snapshot(None)
-    return Response(files.encode(now), media_type="application/json")
+    with collector_paused():
+        content = files.encode(Shelf(service.store.database).snapshot(None))
+    return Response(content, media_type="application/json")
 
 
 @router.get("/v1/snapshots/{name}", response_class=Response)

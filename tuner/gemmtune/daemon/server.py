@@ -13,6 +13,7 @@ from gemmtune.core.errors import InputError, first_line
 from gemmtune.daemon.access import Access
 from gemmtune.daemon.api import create_app
 from gemmtune.daemon.guard import is_loopback
+from gemmtune.daemon.protocol import Protocol
 from gemmtune.daemon.service import Service
 
 DRAIN_S = 5
@@ -68,6 +69,7 @@ class Server(uvicorn.Server):
         certificate, key = access.tls if access and access.tls else (None, None)
         config = uvicorn.Config(
             create_app(service, names, access),
+            http=Protocol,
             ssl_certfile=certificate,
             ssl_keyfile=key,
             backlog=socket.SOMAXCONN,

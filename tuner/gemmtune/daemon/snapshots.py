@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from gemmtune.core.collector import collector_paused
 from gemmtune.core.errors import ConflictError
 from gemmtune.core.results import Winner
 from gemmtune.core.snapshot import NAME_PATTERN, Snapshot
@@ -33,6 +34,7 @@ class Shelf:
     def snapshots(self) -> list[Listing]:
         return snapshots.listed(self._database)
 
+    @collector_paused()
     def create_snapshot(self, name: str) -> Listing:
         if any(listing.name == name for listing in self.snapshots()):
             raise ConflictError(
@@ -50,6 +52,7 @@ class Shelf:
             return snapshots.capture(self._database, "now")
         return snapshots.load(self._database, name)
 
+    @collector_paused()
     def roll_back(self, name: str) -> Rollback:
         return snapshots.roll_back(self._database, name)
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from gemmtune.search.tuner import Tuner
 
 BEAT_S = 1.0
+NICENESS = 5  # where CPUs are short, lookups come first
 PR_SET_PDEATHSIG = 1
 
 MakeTuner = Callable[[Record, Open, Callable[[Trial], None]], "Tuner"]
@@ -50,6 +51,7 @@ def _user_kernels(modules: tuple[str, ...]) -> list[tuple[str, str]]:
 def main(make_tuner: MakeTuner = real_tuner) -> None:
     # The socket's end is noticed only while the interpreter runs. This also ends a stuck process.
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    os.nice(NICENESS)
     pipe = Connection(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # no child may keep the socket open
     _Session(pipe, make_tuner).run()
