@@ -1,12 +1,15 @@
 import asyncio
+import importlib.util
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from gemmtune.core.results import Candidate
 from gemmtune.core.wire import LookupRequest, Query, to_data
+from gemmtune.daemon import protocol, server
 from gemmtune.daemon.lookup_api import Sharing
 from support.stored import GPU, site, winner
 
@@ -50,12 +53,14 @@ def test_each_rank_gets_the_stores_answer_and_is_counted(daemon, store):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_it_answers_without_httptools(running, store, monkeypatch, encoding):
     monkeypatch.setitem(sys.modules, "httptools", None)
-    monkeypatch.delitem(sys.modules, "uvicorn.protocols.http.auto", raising=False)
+    monkeypatch.delitem(sys.modules, "uvicorn.protocols.http.auto")
+    spec = importlib.util.find_spec(protocol.__name__)
+    spec.loader.exec_module(again := importlib.util.module_from_spec(spec))
+    assert issubclass(again.Protocol, H11Protocol)
+    monkeypatch.setattr(server, "Protocol", again.Protocol)
     store.promote(winner())
     request = LookupRequest(GPU, (Query(site(), 64), Query(site(), 1)), False)
     with running() as daemon:
         answer = daemon.post("/v1/lookup", content=json.dumps(to_data(request)).encode(encoding))
         assert daemon.post("/v1/lookup", content=b" " * (9 << 20)).status_code == 413
     assert answer.json() == to_data(store.lookup(request))
-    parser = sys.modules.pop("uvicorn.protocols.http.auto").AutoHTTPProtocol
-    assert parser.__name__ == "H11Protocol"
