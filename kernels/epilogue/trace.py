@@ -15,6 +15,7 @@ from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError, UnsupportedError, first_line
 from gemmtune.core.keys import canonical_json
 from gemmtune.kernels.epilogue.derivative import derive, is_differentiable, with_product
+from gemmtune.kernels.epilogue.effects import Surroundings
 from gemmtune.kernels.epilogue.lower import (
     CHANGES_A_TENSOR,
     NUMBER,
@@ -46,6 +47,7 @@ MAX_TAPES = 4096
 Trace = tuple[str, list[Tensor], list[float], Any, str]
 
 _SEEN_CLEAN: set[Any] = set()
+_SEEN_STEADY: set[Any] = set()  # they left their Python surroundings as they were
 _CYCLIC: set[Any] = set()  # their proxies live until a collection, which is too slow to repeat
 
 
@@ -81,6 +83,31 @@ def trace(
     The captured tensors' extents are all "full": a site narrows them, from their shapes. `offs`
     is given if it splits the rows. `watch` sees every torch function that is called.
     """
+    if compiling or _code_of(function) in _SEEN_STEADY:
+        return _record(function, shape, dtype, device, compiling, offs, watch)
+    # A change that a second run does not repeat, such as filling a cache, does no harm.
+    for _ in range(2):
+        surroundings = Surroundings(function)
+        found = _record(function, shape, dtype, device, compiling, offs, watch)
+        if (changed := surroundings.changed()) is None:
+            if len(_SEEN_STEADY) < MAX_TAPES:
+                _SEEN_STEADY.add(_code_of(function))
+            return found
+    raise InputError(
+        f"the epilogue changes `{changed}` each time that it runs, but it must have no side "
+        "effects: change it outside the function"
+    )
+
+
+def _record(
+    function: Callable[..., Any],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    compiling: bool,
+    offs: Tensor | None,
+    watch: RefuseChanges | None,
+) -> Trace:
     autocast = any_autocast() and device.type == "cuda" and torch.is_autocast_enabled("cuda")
     context = (dtype, len(shape), torch.get_default_dtype(), autocast, 0)
     tape = Tape(shape, device, context, compiling, offs)
@@ -212,6 +239,8 @@ def _run(function: Callable[..., Any], tape: Tape, watch: RefuseChanges | None) 
 
 
 def _code_of(function: Callable[..., Any]) -> Any:
+    while type(function) is functools.partial:
+        function = function.func
     return getattr(function, "__code__", None) or type(function)
 
 

@@ -1,5 +1,6 @@
 """Functions that a tape could get wrong in silence."""
 
+import functools
 import gc
 import types
 from unittest import mock
@@ -42,6 +43,58 @@ def test_keeping_a_value_is_a_side_effect(kernel, rest, returned):
 
     with pytest.raises(InputError, match="side effects"):
         gemmtune.mm(A, B, observed, kernel=kernel)
+
+
+def changers(rest):
+    count, log, counts, state = 0, list(range(1000)), {"n": 0}, types.SimpleNamespace(step=0.5)
+
+    def counting(x):
+        nonlocal count
+        count += 1
+        return rest(x) * count
+
+    def stepping(x):
+        state.step *= 2
+        return rest(x)
+
+    def tallying(tally, x):
+        tally["n"] += 1
+        return rest(x)
+
+    class Layer(torch.nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return rest(x)
+
+    return [
+        ("count", counting),
+        ("log", lambda x: log.append(1) or rest(x)),
+        ("state.step", lambda x: stepping(x) + 1),
+        ("an argument", functools.partial(tallying, counts)),
+        ("self.calls", Layer()),
+        ("self.calls", Layer().forward),
+    ]
+
+
+@pytest.mark.parametrize("rest", [torch.relu, lambda x: x.softmax(-1)])
+def test_changing_a_python_object_on_every_run_is_a_side_effect(rest):
+    for name, function in changers(rest) * 2:
+        with pytest.raises(InputError, match=f"changes `{name}` each time.*no side effects"):
+            gemmtune.mm(A, B, function)
+
+
+def test_filling_a_cache_is_no_side_effect():
+    cache = {}
+
+    def scaled(x):
+        if "gain" not in cache:
+            cache["gain"] = torch.full((), 3.0)
+        cache["columns"] = x.shape[-1] * 1000
+        return x * cache["gain"]
+
+    assert_like_eager(scaled)
 
 
 def test_setting_a_tensors_data_is_a_side_effect():

@@ -65,14 +65,14 @@ def test_an_activation_that_is_a_function(kernel):
 @pytest.mark.parametrize(("routing", "top_k"), [("padded", 1), ("padded", 3), ("grouped", 1)])
 def test_a_function_sees_the_first_products_shape(routing, top_k, tokens):
     def paired(h):
-        shapes.append(h.shape)
+        shapes.add(h.shape)
         gate, up = h.view(h.shape[0], 40, 2).unbind(2)
         return gate.sigmoid() * up
 
-    shapes = []
+    shapes = set()
     call = arguments(routing, tokens, top_k=top_k, dtype=torch.float32, activation=paired)
     out = ours(**call)
-    assert shapes == [(tokens * top_k, 80)]
+    assert shapes == {(tokens * top_k, 80)}
     torch.testing.assert_close(out, looped(**call))
 
 

@@ -1,0 +1,83 @@
+"""Notices a function that changes the Python objects which it can reach."""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import Tensor
+
+MAX_OBJECTS, MAX_ITEMS = 256, 64  # that are looked into, nearest first; and from each
+
+_OPAQUE = (ModuleType, type, Tensor)
+_SEQUENCES = (list, tuple, deque)
+
+
+class Surroundings:
+    """What a function's names, their items and their attributes are bound to at one moment."""
+
+    def __init__(self, function: Any) -> None:
+        self._held: list[tuple[str, Any, list[tuple[str, Any]]]] = []
+        waiting, seen = deque([("", function)]), set()
+        while waiting and len(self._held) < MAX_OBJECTS:
+            name, value = waiting.popleft()
+            if id(value) not in seen and (parts := _parts(name, value)) is not None:
+                seen.add(id(value))
+                self._held.append((name, value, parts))
+                waiting.extend(parts)
+
+    def changed(self) -> str | None:
+        """The name of something that has changed since."""
+        for name, value, parts in self._held:
+            now = _parts(name, value) or []
+            for old, new in itertools.zip_longest(parts, now):
+                if old is None or new is None or not _same(old[1], new[1]):
+                    return str((new or old)[0])
+        return None
+
+
+def _same(old: Any, new: Any) -> bool:
+    if type(old) is type(new) and type(old) in (int, float, str):
+        return old is new or bool(old == new)
+    return old is new
+
+
+def _parts(name: str, value: Any) -> list[tuple[str, Any]] | None:
+    """`None` for what is not looked into."""
+    kind = type(value)
+    if issubclass(kind, _OPAQUE):
+        return None
+    if kind is FunctionType:
+        return list(_names(value))
+    if kind is MethodType:
+        return [("self", value.__self__), (name, value.__func__)]
+    if kind is functools.partial:
+        given = [("an argument", argument) for argument in value.args]
+        return [(name, value.func), *given, *value.keywords.items()]
+    if issubclass(kind, set):
+        return [(name, len(value))]
+    if issubclass(kind, (dict, *_SEQUENCES)):
+        items = dict.values(value) if issubclass(kind, dict) else value
+        last = list(itertools.islice(reversed(items), MAX_ITEMS))
+        return [(name, item) for item in (len(value), *last)]
+    try:
+        attributes = list(object.__getattribute__(value, "__dict__").items())
+    except AttributeError:
+        return None
+    return [(f"{name or 'self'}.{key}", item) for key, item in attributes[-MAX_ITEMS:]]
+
+
+def _names(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    if str(function.__module__).partition(".")[0] in ("torch", "gemmtune"):
+        return
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:  # not bound yet
+            yield name, None
+    scope = function.__globals__
+    yield from ((name, scope[name]) for name in code.co_names if name in scope)
+    yield from (("a default argument", value) for value in function.__defaults__ or ())
