@@ -161,7 +161,9 @@ def test_failures_that_come_just_in_time_do_not_stall_every_refresh(daemon, monk
     monkeypatch.setattr(client.Future, "result", lambda f, s=None: waits.append(s) or result(f, s))
     call(16)
     eventually(lambda: gemmtune.refresh() or len(daemon.requests) >= 5)
-    assert waits.count(0.19) <= 2
+    first, *rest = [wait for wait in waits if wait is not None]
+    assert first == 0.19
+    assert sum(rest) <= 0.09
 
     monkeypatch.setattr(client, "NETWORK_WAIT_S", 30)
     daemon.misbehave, daemon.winners = None, {16: Candidate("library.aten", {})}

@@ -113,10 +113,10 @@ class Client:
         return response
 
     def _wait_for(self, work: Callable[[], LookupResponse], wait_s: float) -> LookupResponse:
-        """Failures that come just in time add up, or each refresh would stall for one."""
+        """Failures that come just in time share one wait, or each refresh would stall for one."""
         start_s = time.monotonic()
         try:
-            response = _start(work).result(wait_s)
+            response = _start(work).result(wait_s - self._wasted_s)
         except TimeoutError:
             self._slow = True
             raise DaemonError(f"no answer within {wait_s:.1f} s") from None
@@ -145,7 +145,8 @@ class Client:
         deadline = time.monotonic() + wait_s
 
         def judge(probe: Future[LookupResponse]) -> None:
-            self._slow = probe.exception() is not None or time.monotonic() > deadline
+            if probe.exception() is None and time.monotonic() <= deadline:
+                self._wasted_s, self._slow = 0.0, False
 
         self._probe = _start(work)
         self._probe.add_done_callback(judge)
