@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from gemmtune.core.errors import escaped
+
 JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 DbOption = Annotated[
     str | None,
@@ -35,8 +37,7 @@ _GAP = 2
 
 def printable(value: object) -> str:
     """One line with no control characters, so that users' text cannot drive the terminal."""
-    line = " ".join(str(value).splitlines())
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+    return escaped(" ".join(str(value).splitlines()))
 
 
 def print_json(data: Any) -> None:

@@ -5,6 +5,8 @@ import json
 import logging
 from typing import Any
 
+from gemmtune.core.errors import escaped
+
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 
 
@@ -23,11 +25,7 @@ class _Formatter(logging.Formatter):
             head = {"time": time, "level": record.levelname.lower(), "logger": record.name}
             return json.dumps(head | {"message": message} | fields, default=str)
         # Users' text must not start a line of its own.
-        words = [
-            time,
-            record.levelname,
-            "".join(c if c.isprintable() else repr(c)[1:-1] for c in message),
-        ]
+        words = [time, record.levelname, escaped(message)]
         return " ".join(words + [f"{k}={json.dumps(v, default=str)}" for k, v in fields.items()])
 
 

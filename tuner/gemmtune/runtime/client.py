@@ -10,6 +10,7 @@ import functools
 import http.client
 import json
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from typing import TypeVar
 from urllib.parse import unquote, urlsplit
 
 from gemmtune.core import settings, snapshot
-from gemmtune.core.errors import DaemonError, InputError, first_line
+from gemmtune.core.errors import DaemonError, InputError, escaped, first_line
 from gemmtune.core.target import Target
 from gemmtune.core.wire import (
     MAX_QUERIES,
@@ -53,7 +54,6 @@ class Client:
     def __init__(self) -> None:
         self.stamp: int | None = None  # the moment as of which lookups are answered
         self._failed = False
-        self._slow = False
         self._wasted_s = 0.0  # waiting for failures, since the last answer
         self._warned = False
         self._pinned = functools.cache(snapshot.pinned)
@@ -91,8 +91,7 @@ class Client:
         # A log record, since a warnings filter set to "error" would end the job.
         if not self._warned:
             self._warned = True
-            # It may quote whatever a daemon sent, which must not steer a terminal.
-            shown = "".join(c if c.isprintable() else "?" for c in problem)
+            shown = escaped(problem)  # it may quote whatever a daemon sent
             _log.warning("gemmtune: %s; default kernels run where no winner is known", shown)
 
     def _bounded(self, work: Callable[[Ask], LookupResponse]) -> LookupResponse | None:
@@ -101,7 +100,7 @@ class Client:
             if source is None:
                 return None
             ask, wait_s = source
-            if self._slow:
+            if self._wasted_s >= wait_s:
                 self._probe_in_background(lambda: work(ask), wait_s)
                 return None
             response = self._wait_for(lambda: work(ask), wait_s)
@@ -118,11 +117,10 @@ class Client:
         try:
             response = _start(work).result(wait_s - self._wasted_s)
         except TimeoutError:
-            self._slow = True
+            self._wasted_s = math.inf
             raise DaemonError(f"no answer within {wait_s:.1f} s") from None
         except Exception:
             self._wasted_s += time.monotonic() - start_s
-            self._slow = self._wasted_s >= wait_s
             raise
         self._wasted_s = 0.0
         return response
@@ -146,7 +144,7 @@ class Client:
 
         def judge(probe: Future[LookupResponse]) -> None:
             if probe.exception() is None and time.monotonic() <= deadline:
-                self._wasted_s, self._slow = 0.0, False
+                self._wasted_s = 0.0
 
         self._probe = _start(work)
         self._probe.add_done_callback(judge)
