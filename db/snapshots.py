@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from sqlalchemy import Connection, func, select
 
 from gemmtune.core import snapshot as files
+from gemmtune.core.collector import collector_paused
 from gemmtune.core.errors import ConflictError, NotFoundError, StoreError
 from gemmtune.core.results import Winner
 from gemmtune.core.snapshot import Snapshot
@@ -119,6 +120,7 @@ def load(database: Database, name: str) -> Snapshot:
     return files.decode(content(database, name), f"the snapshot {name}")
 
 
+@collector_paused()
 def roll_back(database: Database, name: str) -> Rollback:
     """Serve the snapshot's winners and no others, but never one that has failed since."""
     wanted, known = load(database, name).winners, listing(database, name)

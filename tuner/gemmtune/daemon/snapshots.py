@@ -52,7 +52,6 @@ class Shelf:
             return snapshots.capture(self._database, "now")
         return snapshots.load(self._database, name)
 
-    @collector_paused()
     def roll_back(self, name: str) -> Rollback:
         return snapshots.roll_back(self._database, name)
 
