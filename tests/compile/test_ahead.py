@@ -2,11 +2,9 @@
 
 import dataclasses
 import json
-import lzma
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,11 +20,9 @@ from gemmtune.core.target import H100
 from gemmtune.core.wire import to_data
 from gemmtune.kernels import registry
 from gemmtune.runtime import table
-from gemmtune.search.lab.recording import SUFFIX, read_recording, recordings_in
 from gemmtune.workloads.sources import PlanOptions, plan
 from support.graphs import compiled, expert_arguments, experts, results, tensor
 
-RECORDING = Path(__file__).parents[2] / f"recordings/partial/mixtral-16{SUFFIX}"
 SITE = Site("ragged_m", "bfloat16", None, 64, 64, 4)
 
 
@@ -117,30 +113,6 @@ def test_a_bad_list_of_sites_is_refused(changes, options, cause):
     document = {"gemmtune_sites": 1, "sites": [{"site": to_data(SITE), "samples": [{"rows": 4}]}]}
     with pytest.raises(InputError, match=cause):
         plan(document | changes, PlanOptions(**options))
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "cause"),
-    [
-        ('"milliseconds"', '"seconds"', "timeunit is 'seconds'"),
-        ('"load_s":0.0', '"load_s":-1', "an overhead is negative"),
-        ('"compilation_time":', '"compilation_time":NaN,"was":', "compile time"),
-        ('"space":', '"space":Infinity,"was":', "infinity"),
-    ],
-)
-def test_a_recording_that_would_be_misread_is_refused(tmp_path, old, new, cause):
-    text = lzma.decompress(RECORDING.read_bytes()).decode()
-    (path := tmp_path / "edited.t4.json").write_text(text.replace(old, new))
-    with pytest.raises(InputError, match=cause):
-        read_recording(path)
-
-
-def test_each_recording_of_a_folder_counts_once(tmp_path):
-    wanted = [tmp_path / "a.t4.json", tmp_path / f"b{SUFFIX}"]
-    strays = f"a{SUFFIX}", f"._b{SUFFIX}", f"b{SUFFIX}:Zone.Identifier", "a.t4.json~"
-    for path in (*wanted, *(tmp_path / name for name in strays)):
-        path.touch()
-    assert recordings_in(tmp_path) == wanted
 
 
 def snapshot_of(tmp_path, site, target):

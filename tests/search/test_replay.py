@@ -20,12 +20,13 @@ from gemmtune.search.lab.chart import chart
 from gemmtune.search.lab.compare import compare, summary
 from gemmtune.search.lab.fit import Sample, fit_rates
 from gemmtune.search.lab.recorded import carried_over
-from gemmtune.search.lab.recording import SUFFIX, read_recording, write_recording
+from gemmtune.search.lab.recording import SUFFIX, read_recording, recordings_in, write_recording
 from gemmtune.search.lab.replay import Ground, Memory, replay
 from gemmtune.search.lab.sweep import sweep
 from support.planted import config
 
 FOLDER = Path(__file__).parents[2] / "recordings"
+RECORDING = FOLDER / f"partial/mixtral-16{SUFFIX}"
 HELD_OUT = ("dsv2-lite-gate_up-forward-4096", "qwen3-30b-gate_up-forward-1")
 pytestmark = pytest.mark.xdist_group("replay")  # so that the rates are fitted once
 needs_cute = pytest.mark.skipif(not kernel_named("cute.hopper"), reason="needs the cute extra")
@@ -155,6 +156,30 @@ def test_a_file_that_is_no_recording_is_refused_by_name(tmp_path, content):
     (path := tmp_path / f"bad{SUFFIX}").write_bytes(content)
     with pytest.raises(InputError, match=r"bad\.t4"):
         read_recording(path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"milliseconds"', '"seconds"', "timeunit is 'seconds'"),
+        ('"load_s":0.0', '"load_s":-1', "an overhead is negative"),
+        ('"compilation_time":', '"compilation_time":NaN,"was":', "compile time"),
+        ('"space":', '"space":Infinity,"was":', "infinity"),
+    ],
+)
+def test_a_recording_that_would_be_misread_is_refused(tmp_path, old, new, cause):
+    text = lzma.decompress(RECORDING.read_bytes()).decode()
+    (path := tmp_path / "edited.t4.json").write_text(text.replace(old, new))
+    with pytest.raises(InputError, match=cause):
+        read_recording(path)
+
+
+def test_each_recording_of_a_folder_counts_once(tmp_path):
+    wanted = [tmp_path / "a.t4.json", tmp_path / f"b{SUFFIX}"]
+    strays = f"a{SUFFIX}", f"._b{SUFFIX}", f"b{SUFFIX}:Zone.Identifier", "a.t4.json~"
+    for path in (*wanted, *(tmp_path / name for name in strays)):
+        path.touch()
+    assert recordings_in(tmp_path) == wanted
 
 
 @pytest.mark.parametrize(
