@@ -64,7 +64,7 @@ def test_a_problem_file_has_10500_rows_in_every_tensor_and_the_jobs_site(
 
 
 def test_tuned_ahead_of_time_the_job_runs_the_winner(command, example, device, tmp_path):
-    rows = 10_500 if device == "cuda" else 100
+    rows = 10_500 if device == "cuda" else 1024  # enough for the gain to show on a busy CPU
     (file := tmp_path / "unchecked.yaml").write_text(FILES["scaling.yaml"].partition("hints")[0])
     options = [str(file), "--kernels", "scaling.py", "--tokens", str(rows), "--device", device]
     code, out, _ = command("tune", *options, "--json")
