@@ -59,9 +59,9 @@ class Rates(NamedTuple):
     # Memory.
     l2_bytes_per_us: float = 5.5e4  # for one multiprocessor
     multicast: float = 0.1  # what a block pays for a byte that its peer fetches
-    absent_rows: float = 1.0  # a byte past a group's end that TMA fills with zeros, in real ones
-    absent_tiles: float = 4.0  # likewise past the end of a tensor
-    absent_multicast: float = 2.0  # how much more either costs in a cluster
+    absent: float = 4.0  # a byte past a tensor's end, which TMA fills with zeros, in real ones
+    absent_multicast: float = 2.0  # how much more in a cluster
+    gathered: float = 0.3  # how much more a byte costs that warps copy beside TMA
     latency_us: float = 0.6
     pointer_latency: float = 0.3  # how much more with no TMA
     bytes_per_us: float = 3.1e6
@@ -71,6 +71,7 @@ class Rates(NamedTuple):
     drift_misses: float = 0.1  # more, where uneven tiles are dealt out in turn
     unspecialised_drift_misses: float = 0.05
     streamed_misses: float = 0.2  # of streamed bytes that are needed again
+    streamed_drift_misses: float = 0.2
     streamed_relief: float = 1.0  # how much rarer other misses then are
     streamed_out_relief: float = 0.3
     streamed_loss: float = 0.02  # of bandwidth
@@ -141,8 +142,7 @@ class _Cover(NamedTuple):
     depth: Vector  # summed over a batch, or over ragged groups
     a_bytes: Vector  # that reach shared memory
     b_bytes: Vector
-    past_group_bytes: Vector  # that are filled with zeros
-    past_end_bytes: Vector
+    absent_bytes: Vector  # that TMA fills with zeros
 
 
 def predict_us(site: Site, load: Load, t: Tiling, device: Device, r: Rates = RATES) -> Vector:
@@ -154,9 +154,9 @@ def predict_us(site: Site, load: Load, t: Tiling, device: Device, r: Rates = RAT
 
     l2_bytes = c.a_bytes / t.cluster_n + c.b_bytes / t.cluster_m
     fed_bytes = c.a_bytes + c.b_bytes
-    absent_bytes = r.absent_rows * c.past_group_bytes + r.absent_tiles * c.past_end_bytes
-    absent_bytes *= 1 + r.absent_multicast * (t.cluster_m * t.cluster_n > 1)
-    feed_us = (l2_bytes + r.multicast * (fed_bytes - l2_bytes) + absent_bytes) / r.l2_bytes_per_us
+    slow_bytes = c.absent_bytes * (r.absent + r.absent_multicast * (t.cluster_m * t.cluster_n > 1))
+    slow_bytes += c.a_bytes * t.gathers * t.specialised * r.gathered
+    feed_us = (l2_bytes + r.multicast * (fed_bytes - l2_bytes) + slow_bytes) / r.l2_bytes_per_us
     steps = c.tiles_m * c.tiles_n * c.depth / t.block_k
     resident = np.clip(c.tiles / device.sms, 1, t.resident)
     waiting_us = steps * r.latency_us / ((t.stages - 1) * resident)
@@ -205,15 +205,11 @@ def _cover(site: Site, load: Load, t: Tiling) -> _Cover:
     depth *= 1 if site.ragged else _batch(site)
     columns, line_bytes = tiles_n * t.block_n, depth * ITEM_BYTES[site.dtype]
     tiles = _batch(site) * tiles_m * tiles_n * t.split_k
-    a_bytes = np.where(t.specialised, m, rows) * tiles_n * line_bytes
+    a_bytes = rows * tiles_n * line_bytes
     b_bytes = n * tiles_m * line_bytes
-    # The other kernels read on into the next group.
-    past_group = (
-        t.specialised * (t.row_step == 0) * (site.form == "ragged_m") * (rows - m) * tiles_n
-    )
-    past_end = (columns - n) * tiles_m + (site.form != "ragged_m") * (rows - m) * tiles_n
-    absent = past_group * line_bytes, past_end * t.tma_load * line_bytes
-    return _Cover(tiles_m, tiles_n, tiles, rows, columns, depth, a_bytes, b_bytes, *absent)
+    past_end = (-n % t.block_n) * tiles_m + (site.form != "ragged_m") * (-m % t.block_m) * tiles_n
+    absent_bytes = past_end * t.tma_load * line_bytes
+    return _Cover(tiles_m, tiles_n, tiles, rows, columns, depth, a_bytes, b_bytes, absent_bytes)
 
 
 def _core_us(site: Site, t: Tiling, c: _Cover, work: Vector, width: Vector, r: Rates) -> Vector:
@@ -294,7 +290,7 @@ def _moved_bytes(
     again += stray * (a_shared + b_shared) * kept * lost(a_patch + n * line_bytes + r.l2_bytes)
     again += (
         t.stream_b
-        * r.streamed_misses
+        * (r.streamed_misses + r.streamed_drift_misses * uneven * (1 - t.balanced))
         * b_shared
         * lost(a_patch + across * t.block_n * line_bytes + out_patch)
     )

@@ -20,7 +20,8 @@ from gemmtune.kernels.cute.variant import Variant
 from gemmtune.kernels.source import source_digest
 
 _DEVICE = (
-    "coarse evaluate formats gemm host load multiply pointwise ptx schedule shared store strips"
+    "coarse evaluate formats gather gemm host load multiply pointwise ptx schedule shared store "
+    "strips"
 )
 SOURCES = (
     "cute/planes.py",
@@ -28,7 +29,7 @@ SOURCES = (
     "epilogue/formats.py",
     *(f"cute/device/{name}.py" for name in _DEVICE.split()),
 )
-SIZE_ARGUMENTS = 19  # the integers that `device.host.Call` begins with
+SIZE_ARGUMENTS = 20  # the integers that `device.host.Call` begins with
 
 _DSL_LOCK = threading.Lock()  # the DSL is not thread-safe
 # A failed load leaves a lock held in the DSL's runtime, and the next one would wait for ever.

@@ -79,4 +79,4 @@ class CuteKernel(TiledKernel):
 
     def load(self, site: Site, config: Config, device: Device) -> Launch:
         gemm = completed(Gemm(site, config, device), site, passes_for(site, config), device)
-        return after_gather(gemm, site, device)
+        return gemm if config.get("gather") else after_gather(gemm, site, device)

@@ -17,6 +17,7 @@ from gemmtune.kernels.layout import capture_strides
 from gemmtune.kernels.recipes import (
     FIRST_CAPTURE,
     OFFS,
+    SOURCES,
     A,
     B,
     Blank,
@@ -56,6 +57,9 @@ class Gemm(RecipeLaunch):
     def recipe(self, operands: Operands) -> tuple[list[Fresh], list[Any], int]:
         v, (a, b, offs, captures) = self._variant, operands[:4]
         (m, k), n = a.shape[-2:], b.size(-1)
+        if v.gather:
+            assert operands.routing is not None
+            m = len(operands.routing.sources)
         outputs, first = gemm_outputs(self._site, self._sweep, m, n), FIRST_CAPTURE + len(captures)
         tensors: list[Any] = []
         for number, output in enumerate(outputs, first):
@@ -71,6 +75,7 @@ class Gemm(RecipeLaunch):
             *tensors[:3],
             *(self._groups, m, v.graph.width(n), k),
             0 if offs is None else _address(OFFS),
+            _address(SOURCES) if v.gather else 0,
             _address(first + len(outputs)) if self._dynamic else 0,
             blocks,
             *self._options,

@@ -42,6 +42,7 @@ _SMALL: list[_Tile] = [
     for tall, block_k in ((64, 128), (64, 256), (128, 64), (128, 128), (256, 64))
     for wide in (16, 32, 64)
 ]
+_CLUSTERS = (1, 1), (1, 2), (2, 1)
 
 
 def _strip(site: Site, wide: int, swap_ab: bool) -> int:
@@ -109,14 +110,22 @@ def _fits(site: Site, config: Config) -> bool:
     return _stores_fit(v) and v.stages >= LEAST_STAGES
 
 
+def _can_gather(site: Site, config: Config) -> bool:
+    """Threads copy 16 bytes at a time, and only to their own block."""
+    whole = (site.k or 0) % 8 == 0
+    return whole and config["cluster_n"] == 1 and passes_for(site, config).single
+
+
 def _shapes(site: Site) -> Iterator[Config]:
-    rows_on_m = site.row_axis == "m"
-    clusters = [(1, 1), (1, 2)] + ([] if site.form == "ragged_m" else [(2, 1)])
-    for tile, cluster in itertools.product(_LARGE, clusters):
-        yield _config(site, tile, False, cluster)
-        if site.form == "ragged_m" or site.graph.reach[0] > 1:
-            yield _config(site, tile, True, cluster)
-    if rows_on_m:
+    tiles = _LARGE
+    if site.form == "ragged_k":  # a group's last step takes a whole stage, however few its rows
+        tiles = [(tall, wide, 32, pingpong) for tall, wide, _, pingpong in _LARGE]
+    for tile, cluster in itertools.product(tiles, _CLUSTERS):
+        # Only trimmed tiles give both blocks of a cluster a share of every group's rows.
+        if site.form != "ragged_m" or cluster[0] == 1:
+            yield _config(site, tile, False, cluster)
+        yield _config(site, tile, True, cluster)
+    if site.row_axis == "m":
         yield from (_config(site, tile, True) for tile in _SMALL)
 
 
@@ -124,9 +133,12 @@ def _shapes(site: Site) -> Iterator[Config]:
 def binaries(site: Site) -> list[Config]:
     """One config for each binary. Where some tiles hold every reduction, only those."""
     configs = [config for config in _shapes(site) if _fits(site, config)]
-    if site.graph.reach == FINE:
+    if site.graph.reach != FINE:
+        configs = [c for c in configs if not passes_for(site, c).sweeps[0].folds] or configs
+    if not site.top_k:
         return configs
-    return [config for config in configs if not passes_for(site, config).sweeps[0].folds] or configs
+    gathering = [config | {"gather": True} for config in configs if _can_gather(site, config)]
+    return [config | {"gather": False} for config in configs] + gathering
 
 
 @functools.lru_cache(maxsize=256)

@@ -21,6 +21,7 @@ from gemmtune.kernels.epilogue.shortcuts import shortened
 
 SLAB = 64  # WGMMA's M, and the 16-bit elements in a swizzled line
 LINE_BYTES = 128
+MMA_K = 16
 SHARED_BYTES = 232_448
 MAX_STAGES = 12
 MAX_AHEAD = 4  # steps by which captured strips are fetched early
@@ -49,10 +50,14 @@ class Operand:
     k_major: bool
     sharers: int
     grouped: bool
-    ragged: bool  # along its lines
     trimmed: bool  # only the boxes that hold live rows are fetched
     offset: int
     piece: int = 0  # under a gate, the tile takes this much from each half in turn
+    is_tail: bool = False  # it comes 16 lines at a time, with zeros past the group's end
+
+    @property
+    def tail(self) -> "Operand":
+        return dataclasses.replace(self, is_tail=True)
 
     @property
     def lines(self) -> int:
@@ -74,6 +79,8 @@ class Operand:
     def box_lines(self) -> int:
         if self.piece and self.k_major:
             return self.piece
+        if self.is_tail:
+            return MMA_K // self.sharers
         return math.gcd(self.lines, 32) if self.trimmed else self.lines // self.sharers
 
 
@@ -96,6 +103,7 @@ class Variant:
     trim: int  # a tile with few rows narrows its WGMMA, in steps of this many; 0 for never
     strip: int  # how much of the wide axis is stored at a time
     ragged_edge: bool = False  # whether a reduction can reach past the last column
+    gather: bool = False  # the rows of `a` are read through a table
 
     @property
     def cluster(self) -> int:
@@ -103,17 +111,16 @@ class Variant:
 
     @cached_property
     def a(self) -> Operand:
-        grouped, ragged = self.form == "batched", self.form.startswith("ragged")
         shape = self.block_m, self.block_k, self.a_k_major
-        return Operand(*shape, self.cluster_n, grouped, ragged, self.trim > 0, offset=0)
+        return Operand(*shape, self.cluster_n, self.form == "batched", self.trim > 0, offset=0)
 
     @cached_property
     def b(self) -> Operand:
-        grouped, ragged = self.form in ("batched", "ragged_m"), self.form == "ragged_k"
+        grouped = self.form in ("batched", "ragged_m")
         shape = self.block_n, self.block_k, self.b_k_major
         # Either way, a thread gets the same place of both halves.
         piece = (SLAB if self.swap_ab else self.columns) if self.graph.gate else 0
-        return Operand(*shape, self.cluster_m, grouped, ragged, False, self.a.stage_bytes, piece)
+        return Operand(*shape, self.cluster_m, grouped, False, self.a.stage_bytes, piece)
 
     @property
     def tall(self) -> Operand:
@@ -282,4 +289,5 @@ def outline_of(site: Site, config: Config) -> Variant:
         cluster_n=int(config["cluster_n"]),
         trim=int(config["trim"]),
         strip=int(config["strip"]),
+        gather=bool(config.get("gather")),
     )

@@ -20,6 +20,10 @@ def drop(instruction):
     return instruction._replace(parts=("fence",))
 
 
+def arrive_at_once(instruction):
+    return instruction._replace(parts=("mbarrier", "arrive"), operands=("_", *instruction.operands))
+
+
 @pytest.mark.parametrize(
     ("text", "change"),
     [
@@ -31,8 +35,18 @@ def drop(instruction):
     ],
 )
 def test_a_missing_synchronisation_is_caught(text, change):
-    kernel, site = modelled.ModelledCuteKernel(), site_of("ragged_m", k=520, groups=2)
     wanted = {"block_m": 256, "block_n": 128, "swap_ab": True, "cluster_n": 2, "dynamic": True}
+    assert fault_with(text, change, site_of("ragged_m", k=520, groups=2), wanted)
+
+
+def test_a_gatherer_that_arrives_before_its_copies_is_caught():
+    site = site_of("ragged_m", k=520, groups=2, top_k=2)
+    wanted = {"block_m": 128, "block_n": 256, "gather": True}
+    assert fault_with("cp.async.mbarrier.arrive", arrive_at_once, site, wanted)
+
+
+def fault_with(text, change, site, wanted):
+    kernel = modelled.ModelledCuteKernel()
     space = kernel.space(site, modelled.SMALL_HOPPER)
     config = next(config for config in space if wanted.items() <= config.items())
     program = modelled.program_of(modelled.variant_for(site, config))
@@ -42,7 +56,6 @@ def test_a_missing_synchronisation_is_caught(text, change):
         modelled, "program_of", return_value=program._replace(instructions=broken)
     ):
         try:
-            fault = fault_of(kernel, site, config, load_of(site, [250, 3]))
+            return fault_of(kernel, site, config, load_of(site, [250, 3]))
         except ModelFaultError as error:
-            fault = error
-    assert fault
+            return error

@@ -5,9 +5,19 @@ import torch
 
 from gemmtune.kernels.moe import route, rows
 from gemmtune.workloads.experts import layer_sites
+from gemmtune.workloads.inputs import make_operands
 from gemmtune.workloads.models import Model
 from support.experts import routed
-from support.kernels import KERNELS, TORCH_DEVICE, covering, device, fault_of, load_of, site_of
+from support.kernels import (
+    KERNELS,
+    ON_GPU,
+    TORCH_DEVICE,
+    covering,
+    device,
+    fault_of,
+    load_of,
+    site_of,
+)
 
 
 @pytest.mark.parametrize(
@@ -80,8 +90,34 @@ def test_every_kernel_takes_the_layers_sites(name, step):
     assert fault_of(kernel, site, config, load_of(site, (9, 0, 70, 1), tail=5)) is None
 
 
-def test_the_pointer_kernel_gathers_in_its_loads_or_after_a_pass():
-    kernel, site = KERNELS["triton.pointer"], site_of("ragged_m", top_k=3)
-    configs = covering([c for c in kernel.space(site, device()) if c["gather"]], most=3)
+@pytest.mark.parametrize("name", sorted(KERNELS.keys() & {"triton.pointer", "cute.hopper"}))
+def test_a_kernel_gathers_in_its_loads_or_after_a_pass(name):
+    kernel, site = KERNELS[name], site_of("ragged_m", top_k=3)
+    load = load_of(site, (530, 0, 257, 1) if ON_GPU else (9, 0, 70, 1), tail=5)
+    gathering = [config for config in kernel.space(site, device()) if config["gather"]]
+    configs = covering(gathering, most=None if ON_GPU else 3)
     for config in (*configs, configs[0] | {"gather": False}):
-        assert fault_of(kernel, site, config, load_of(site, (9, 0, 70, 1), tail=5)) is None
+        assert fault_of(kernel, site, config, load) is None, config
+
+
+@pytest.mark.skipif("cute.hopper" not in KERNELS, reason="needs the cute extra")
+def test_cute_does_not_gather_rows_that_end_inside_16_bytes():
+    space = KERNELS["cute.hopper"].space(site_of("ragged_m", k=75, top_k=3), device())
+    assert {config["gather"] for config in space} == {False}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", sorted(KERNELS.keys() & {"triton.pointer", "cute.hopper"}))
+def test_gathering_many_tiles_a_block_gives_the_same_bits_every_time(name):
+    model = Model("wide", hidden=1096, intermediate=776, experts=40, top_k=3)
+    kernel, site = (
+        KERNELS[name],
+        layer_sites(model, "bfloat16", 9, backward=True)["gate_up training"],
+    )
+    load = load_of(site, [(group * 173) % 611 * (group % 5 > 0) for group in range(40)], 9)
+    operands = make_operands(site, load, TORCH_DEVICE)
+    for config in covering([c for c in kernel.space(site, device()) if c["gather"]], most=8):
+        assert fault_of(kernel, site, config, load, operands) is None, config
+        launch = kernel.load(site, config, device())
+        first, *others = (launch(operands, torch.empty_strided)[0][:-9] for _ in range(6))
+        assert all(torch.equal(first, other) for other in others), config

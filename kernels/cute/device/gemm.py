@@ -4,6 +4,7 @@
 |-------|-----------|--------------------------------------------------------------------|
 | 0     | loader    | TMA into a ring of stages, multicast within a cluster              |
 | 1     | scheduler | finds tiles and posts them; only in a cluster's first block        |
+| 2-3   | gatherers | at a site with tokens, may copy `a` in the loader's place          |
 | 4-11  | consumers | two warpgroups: WGMMA, the epilogue, TMA stores                    |
 
 The warpgroups share each tile or, under ping-pong, take alternate ones, so that one stores while
@@ -13,7 +14,7 @@ the other multiplies.
 |--------------|----------------------------------------------|-----------|
 | posted[slot] | the scheduler                                | all       |
 | wanted       | the loader, near the end of a tile           | scheduler |
-| full[stage]  | the loader, and the bytes                    | consumers |
+| full[stage]  | the loader, the bytes, and any gatherers     | consumers |
 | empty[stage] | each warp in the cluster that read the stage | loader    |
 | turn[group]  | the other warpgroup's warps, under ping-pong | consumers |
 | fetched[..]  | a consumer, and a captured strip's bytes     | consumers |
@@ -25,7 +26,7 @@ import cutlass
 from cutlass import Constexpr, Float32, GridConstant, Int32, Int64, const_expr, cute
 from cutlass.experimental.cuda import TensorMap
 
-from gemmtune.kernels.cute.device import ptx
+from gemmtune.kernels.cute.device import gather, ptx
 from gemmtune.kernels.cute.device.load import Source, run_loader
 from gemmtune.kernels.cute.device.multiply import make_consumer, multiply
 from gemmtune.kernels.cute.device.schedule import Order, run_scheduler
@@ -45,7 +46,7 @@ THREADS = 384
 
 def _init_barriers(places: Places, v: Variant) -> None:
     for stage in range(v.stages):
-        ptx.init_barrier(places.full + 8 * stage, 1)
+        ptx.init_barrier(places.full + 8 * stage, 1 + v.gather * gather.THREADS)
         ptx.init_barrier(places.empty + 8 * stage, (4 if v.pingpong else 8) * v.cluster)
     for slot in range(RING_SLOTS):
         ptx.init_barrier(places.posted + 8 * slot, 1)
@@ -87,11 +88,14 @@ def _run_consumer(places: Places, sink: Sink, warpgroup: Int32, v: Constexpr) ->
 def gemm(
     a_map: GridConstant[TensorMap],
     b_map: GridConstant[TensorMap],
+    a_tail: GridConstant[TensorMap],
+    b_tail: GridConstant[TensorMap],
     map_0: GridConstant[TensorMap],
     map_1: GridConstant[TensorMap],
     map_2: GridConstant[TensorMap],
     map_3: GridConstant[TensorMap],
     problem: Problem,
+    tokens: gather.Tokens,
     order: Order,
     streaming: Int32,
     outputs: Any,
@@ -104,8 +108,8 @@ def gemm(
     # The shuffle keeps the base in a register. Otherwise every step reads a special register.
     base = cute.arch.shuffle_sync(Int32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint()), 0)
     places = places_from(base, v)
-    a = Source(ptx.address_of(a_map), ptx.cache_policy(streaming & STREAM_A != 0))
-    b = Source(ptx.address_of(b_map), ptx.cache_policy(streaming & STREAM_B != 0))
+    a = Source(*map(ptx.address_of, (a_map, a_tail)), ptx.cache_policy(streaming & STREAM_A != 0))
+    b = Source(*map(ptx.address_of, (b_map, b_tail)), ptx.cache_policy(streaming & STREAM_B != 0))
     maps = tuple(map(ptx.address_of, (map_0, map_1, map_2, map_3)[: v.maps]))
     policy = ptx.cache_policy(streaming & STREAM_OUT != 0)
     sink = Sink(maps, policy, outputs, captures, scalars, problem.n)
@@ -125,9 +129,12 @@ def gemm(
     if warp < 4:
         cute.arch.setmaxregister_decrease(v.registers[0])
         if warp == 0:
-            run_loader(places, a, b, rank, v)
+            run_loader(places, a, b, problem.n, rank, v)
         elif (warp == 1) & (rank == 0):
-            run_scheduler(places, problem, order, v)
+            run_scheduler(places, problem, tokens, order, v)
+        if const_expr(v.gather):  # noqa: SIM102
+            if warp >= gather.FIRST_WARP:
+                gather.run_gatherer(places, tokens, v)
     else:
         cute.arch.setmaxregister_increase(v.registers[1])
         _run_consumer(places, sink, (warp >> 2) - 1, v)

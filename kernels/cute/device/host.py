@@ -13,6 +13,7 @@ from cutlass.experimental.cuda import (
 
 from gemmtune.core.dtypes import ITEM_BYTES
 from gemmtune.core.epilogue import Halves
+from gemmtune.kernels.cute.device.gather import Tokens
 from gemmtune.kernels.cute.device.gemm import THREADS, gemm, reset_counter
 from gemmtune.kernels.cute.device.schedule import Order
 from gemmtune.kernels.cute.device.shared import RAGGED_LINES, Problem
@@ -51,7 +52,7 @@ def _tensor_map(
         strides + half,  # in units of 16 bytes
         [box[1], box[0], 1, 1, 1][: len(sizes)],
         swizzle=_SWIZZLES[box[1] * size],
-        l2_promotion=TensorMapL2Promotion.l2_256b,
+        l2_promotion=TensorMapL2Promotion.l2_128b,  # 256 costs grouped GEMMs about 3%
     )
 
 
@@ -65,7 +66,7 @@ def _operand_map(
         tensor = *tensor, Int64(size) * (line_stride if operand.k_major else 1)
     matrix = (size, problem.k) if operand.k_major else (problem.k, size)
     shape = (problem.groups if operand.grouped else 1, *matrix)
-    return _tensor_map(tensor, shape, (operand.box_lines, SLAB), operand.ragged, 2)
+    return _tensor_map(tensor, shape, (operand.box_lines, SLAB), operand.is_tail, 2)
 
 
 def _plane_map(tensor: Any, plane: Plane, problem: Problem, v: Variant) -> TensorMap:
@@ -94,6 +95,7 @@ class Call(NamedTuple):
     n: Int32
     k: Int32
     offs: Int64
+    sources: Int64
     counter: Int64
     blocks: Int32  # with none, the call only makes the DSL's runtime load the kernel
     band: Int32
@@ -108,7 +110,11 @@ def kernel_arguments(call: Call, v: Variant) -> tuple[Any, ...]:
     flat = (*call[6:9], *(call.others or ()))
     tensors = tuple(flat[i : i + 3] for i in range(0, len(flat), 3))
     outputs, captures = tensors[: len(v.graph.outputs)], tensors[len(v.graph.outputs) :]
-    a_map = _operand_map(call[0:3], call.m, problem, v.a)
+    b_map = _operand_map(call[3:6], call.n, problem, v.b, v.graph.gate)
+    operand_maps = [b_map if v.gather else _operand_map(call[0:3], call.m, problem, v.a), b_map]
+    if v.form == "ragged_k":
+        operand_maps.append(_operand_map(call[0:3], call.m, problem, v.a.tail))
+        operand_maps.append(_operand_map(call[3:6], call.n, problem, v.b.tail))
     maps = [
         _plane_map(among[plane.number], plane, problem, v)
         for among, planes in ((outputs, v.stored), (captures, v.staged))
@@ -116,11 +122,12 @@ def kernel_arguments(call: Call, v: Variant) -> tuple[Any, ...]:
         if not plane.half
     ]
     return (
-        a_map,
-        _operand_map(call[3:6], call.n, problem, v.b, v.graph.gate),
+        *operand_maps,
+        *[b_map] * (4 - len(operand_maps)),
         *maps,
-        *[a_map] * (MAX_MAPS - len(maps)),
+        *[b_map] * (MAX_MAPS - len(maps)),
         problem,
+        Tokens(call.a, call.a_line_stride, call.sources),
         Order(call.band, call.mix, call.counter),
         call.streaming,
         outputs,

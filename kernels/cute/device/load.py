@@ -1,4 +1,8 @@
-"""The loader warp: fills the ring of stages by TMA."""
+"""The loader warp: fills the ring of stages by TMA.
+
+TMA fills in zeros several times more slowly than it loads, so it is asked for as few as can be.
+Under ragged M a box reads on into the next group, whose rows are never stored.
+"""
 
 from typing import Any, NamedTuple
 
@@ -12,11 +16,12 @@ from gemmtune.kernels.cute.device.shared import (
     box_at,
     ceil_div,
     floor_div,
+    last_parts,
     next_stage,
     receive,
     steps_of,
 )
-from gemmtune.kernels.cute.variant import LINE_BYTES, SLAB, Operand
+from gemmtune.kernels.cute.variant import LINE_BYTES, MMA_K, SLAB, Operand, Variant
 
 # The next tile is claimed this many steps before the loads of the present one end. That hides the
 # scheduler's latency, and claiming any sooner would balance the blocks less well.
@@ -25,6 +30,7 @@ LEAD_STEPS = 4
 
 class Source(NamedTuple):
     tensor_map: Int64
+    tail_map: Int64  # under ragged K
     policy: Int64
 
 
@@ -42,43 +48,78 @@ def _fetch(
     """The `box`-th box of each of the operand's blocks. `first` is the tile's first m or n."""
     stage, barrier = to
     group = tile.group if operand.grouped else 0
+    tensor_map = source.tail_map if operand.is_tail else source.tensor_map
     line = box * operand.box_lines
     for block in range(operand.blocks):
         place, half = _in_halves(first, line if operand.k_major else block * SLAB, operand)
         if operand.k_major:
-            at = box_at(k + block * SLAB, place, tile.m1, group, operand.ragged, half)
+            at = box_at(k + block * SLAB, place, tile.m1, group, False, half)
         else:
-            at = box_at(place, k + line, tile.k1, group, operand.ragged, half)
+            at = box_at(place, k + line, tile.k1, group, operand.is_tail, half)
         address = stage + (operand.offset + block * operand.block_bytes) + line * LINE_BYTES
-        ptx.load_box(address, source.tensor_map, at, barrier, source.policy, operand.sharers)
+        ptx.load_box(address, tensor_map, at, barrier, source.policy, operand.sharers)
+
+
+def _with_work(tile: Tile, n: Int32, v: Variant) -> Tile:
+    """A cluster's last block may have no tile. It then loads the first one again."""
+    m0 = tile.m0 * Int32(tile.m0 < tile.m1) if v.cluster_m > 1 and not v.trim else tile.m0
+    return tile._replace(m0=m0, n0=tile.n0 * Int32(tile.n0 < n) if v.cluster_n > 1 else tile.n0)
+
+
+def _boxes_of_a(tile: Tile, v: Variant) -> Int32:
+    if v.a.trimmed and not v.gather:
+        return ceil_div(cutlass.max(tile.m1 - tile.m0, 0), v.a.box_lines)
+    return Int32(0 if v.gather else v.a.sharers)
+
+
+def _own_box(rank: Int32, operand: Operand) -> Int32:
+    return rank if operand.sharers > 1 else Int32(0)
 
 
 @cute.jit
-def run_loader(places: Places, a: Source, b: Source, rank: Int32, v: Constexpr) -> None:
-    a_box = rank if const_expr(v.a.sharers > 1) else Int32(0)
-    b_box = rank if const_expr(v.b.sharers > 1) else Int32(0)
+def _fill(a: Source, b: Source, tile: Tile, k: Int32, to: tuple, rank: Int32, v: Constexpr) -> None:
+    a_boxes = _boxes_of_a(tile, v)
+    ptx.arrive_expecting(to[1], v.b.stage_bytes + a_boxes * v.a.blocks * v.a.box_lines * LINE_BYTES)
+    for box in cutlass.range_constexpr(0, v.b.lines // v.b.box_lines, v.b.sharers):
+        _fetch(b, tile, tile.n0, k, _own_box(rank, v.b) + box, to, v.b)
+    if const_expr(v.a.trimmed and not v.gather):
+        for own in cutlass.range(_own_box(rank, v.a), a_boxes, v.a.sharers, unroll=1):
+            _fetch(a, tile, tile.m0, k, own, to, v.a)
+    elif const_expr(not v.gather):
+        _fetch(a, tile, tile.m0, k, _own_box(rank, v.a), to, v.a)
+
+
+@cute.jit
+def _fill_tail(
+    a: Source, b: Source, tile: Tile, k: Int32, to: tuple, rank: Int32, v: Constexpr
+) -> None:
+    """A group's last step under ragged K: only the 16s that hold rows."""
+    parts = last_parts(tile, v)
+    ptx.arrive_expecting(to[1], parts * (v.stage_bytes * MMA_K // v.block_k))
+    for part in cutlass.range(parts, unroll=1):
+        _fetch(b, tile, tile.n0, k, part * v.b.sharers + _own_box(rank, v.b), to, v.b.tail)
+        _fetch(a, tile, tile.m0, k, part * v.a.sharers + _own_box(rank, v.a), to, v.a.tail)
+
+
+@cute.jit
+def run_loader(places: Places, a: Source, b: Source, n: Int32, rank: Int32, v: Constexpr) -> None:
     number, stage, parity = Int32(0), Int32(0), Int32(1)
     tile = receive(places, number)
     while tile.group >= 0:
-        steps = steps_of(tile, v)
-        a_boxes = Int32(v.a.sharers)
-        if const_expr(v.a.trimmed):
-            a_boxes = ceil_div(cutlass.max(tile.m1 - tile.m0, 0), v.a.box_lines)
-        size_bytes = v.b.stage_bytes + a_boxes * (v.a.blocks * v.a.box_lines * LINE_BYTES)
-        for step in cutlass.range(steps, unroll=1):
+        steps, loaded = steps_of(tile, v), _with_work(tile, n, v)
+        for step in cutlass.range(steps - int(v.form == "ragged_k"), unroll=1):
             ptx.wait(places.empty + 8 * stage, parity)
             with cute.arch.elect_one():
                 to = places.stages + stage * v.stage_bytes, places.full + 8 * stage
-                k = tile.k0 + step * v.block_k
-                ptx.arrive_expecting(to[1], size_bytes)
-                for box in cutlass.range_constexpr(0, v.b.lines // v.b.box_lines, v.b.sharers):
-                    _fetch(b, tile, tile.n0, k, b_box + box, to, v.b)
-                if const_expr(v.a.trimmed):
-                    for own in cutlass.range(a_box, a_boxes, v.a.sharers, unroll=1):
-                        _fetch(a, tile, tile.m0, k, own, to, v.a)
-                else:
-                    _fetch(a, tile, tile.m0, k, a_box, to, v.a)
+                _fill(a, b, loaded, tile.k0 + step * v.block_k, to, rank, v)
                 ptx.arrive(places.wanted, step == cutlass.max(steps - LEAD_STEPS, 0))
+            stage, parity = next_stage(stage, parity, v)
+        if const_expr(v.form == "ragged_k"):
+            ptx.wait(places.empty + 8 * stage, parity)
+            with cute.arch.elect_one():
+                to = places.stages + stage * v.stage_bytes, places.full + 8 * stage
+                _fill_tail(a, b, loaded, tile.k0 + (steps - 1) * v.block_k, to, rank, v)
+                ptx.arrive(places.wanted, steps == 1)
             stage, parity = next_stage(stage, parity, v)
         number += 1
         tile = receive(places, number)

@@ -9,14 +9,12 @@ from gemmtune.kernels.cute.device import ptx
 from gemmtune.kernels.cute.device.shared import (
     Places,
     Tile,
-    ceil_div,
     floor_div,
+    last_parts,
     next_stage,
     steps_of,
 )
-from gemmtune.kernels.cute.variant import LINE_BYTES, SLAB, Operand, Variant
-
-MMA_K = 16
+from gemmtune.kernels.cute.variant import LINE_BYTES, MMA_K, SLAB, Operand, Variant
 
 
 class Consumer(NamedTuple):
@@ -97,10 +95,8 @@ def _run_steps(
         previous = stage
         stage, parity = next_stage(stage, parity, v)
     if const_expr(v.form == "ragged_k"):
-        # A group's last step is half empty on average, so stop at its last live 16.
-        parts = cutlass.max(ceil_div(tile.k1 - tile.k0 - whole * v.block_k, MMA_K), 1)
         ptx.wait(places.full + 8 * stage, parity)
-        for part in cutlass.range(parts, unroll=1):
+        for part in cutlass.range(last_parts(tile, v), unroll=1):
             _issue(acc, me, stage, (part,), whole + part > 0, width, v)
             ptx.wgmma_wait(1)
             _free(me, previous, (whole > 0) & (part == 0), v)

@@ -80,6 +80,11 @@ def in_block(address: Int32, rank: Int32) -> Int32:
     return asm("mapa.shared::cluster.u32 $0, $1, $2;", address, rank, results=[Int32], pure=True)
 
 
+def shuffle_in_eights(value: Int32, lane: int) -> Int32:
+    """The value of the `lane`-th of the eight lanes that this one is among."""
+    return asm(f"shfl.sync.idx.b32 $0, $1, {lane}, 0x181F, -1;", value, results=[Int32])
+
+
 def sync_warpgroup(warpgroup: Int32) -> None:
     asm("bar.sync $0, 128;", warpgroup + 1)
 
@@ -123,6 +128,19 @@ def store_shared(address: Int32, words: Sequence[Int32], bits: int) -> None:
     """The low `bits` of one word, or of each of two."""
     shape, sources = (".v2", _operands(1, 2)) if len(words) == 2 else ("", "$1")
     asm(f"st.shared{shape}.u{bits} [$0], {sources};", address, *words)
+
+
+def copy_or_zero(address: Int32, source: Int64, zero: Boolean) -> None:
+    """16 bytes, in the background."""
+    asm("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", address, source, zero)
+
+
+def arrive_after_copies(barrier: Int32) -> None:
+    asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
+
+
+def wait_for_copies() -> None:
+    asm("cp.async.wait_all;")
 
 
 def prefetch(address: Int64, when: Boolean, cache: str = "L2") -> None:

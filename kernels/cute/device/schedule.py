@@ -14,6 +14,7 @@ import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
 from gemmtune.kernels.cute.device import ptx
+from gemmtune.kernels.cute.device.gather import Tokens, prefetch_sources
 from gemmtune.kernels.cute.device.shared import Places, Problem, Tile, ceil_div, floor_div
 from gemmtune.kernels.cute.variant import RECORD_BYTES, RING_SLOTS, Variant
 
@@ -75,8 +76,8 @@ def _place(
     column = column * v.cluster_n + (rank if v.cluster_n > 1 else 0)
     rows = Int32(v.block_m)
     if v.trim:  # equal tiles, rather than full ones and a sliver
-        rows = ceil_div(ceil_div(end - start, cutlass.max(tiles_m, 1)), v.trim) * v.trim
-        rows = cutlass.min(rows, v.block_m)
+        rows = ceil_div(ceil_div(end - start, cutlass.max(tiles_m, 1) * v.cluster_m), v.trim)
+        rows = cutlass.min(rows * v.trim, v.block_m)
     m0 = start + row * rows
     return m0, cutlass.min(m0 + rows, end), column * v.columns
 
@@ -124,7 +125,9 @@ def _post(places: Places, number: Int32, tile: Tile, v: Constexpr) -> None:
 
 
 @cute.jit
-def run_scheduler(places: Places, problem: Problem, order: Order, v: Constexpr) -> None:
+def run_scheduler(
+    places: Places, problem: Problem, tokens: Tokens, order: Order, v: Constexpr
+) -> None:
     """Post tiles to every block of the cluster, each when the loader asks for it."""
     lane = cute.arch.lane_idx()
     clusters = floor_div(cute.arch.grid_dim()[0], v.cluster)
@@ -143,6 +146,8 @@ def run_scheduler(places: Places, problem: Problem, order: Order, v: Constexpr) 
         else:
             tile = _uniform_tile(problem, index, order, v)
         _post(places, number, tile, v)
+        if const_expr(v.gather):
+            prefetch_sources(tokens, tile)
         group = tile.group
         if group >= 0:
             ptx.wait(places.wanted, number & 1)

@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
 from gemmtune.kernels.cute.device import ptx
-from gemmtune.kernels.cute.variant import MAX_STAGES, RECORD_BYTES, RING_SLOTS, Variant
+from gemmtune.kernels.cute.variant import MAX_STAGES, MMA_K, RECORD_BYTES, RING_SLOTS, Variant
 
 RAGGED_LINES = 1 << 30
 
@@ -93,6 +93,12 @@ def floor_div(value: Int32, divisor: Int32 | int) -> Int32:
 def steps_of(tile: Tile, v: Variant) -> Int32:
     """An empty group takes one step, over zeros, so that its tile is still stored."""
     return cutlass.max(ceil_div(tile.k1 - tile.k0, v.block_k), 1)
+
+
+def last_parts(tile: Tile, v: Variant) -> Int32:
+    """Under ragged K, how many 16s of the last step hold rows. It is half of them on average."""
+    rest = tile.k1 - tile.k0 - (steps_of(tile, v) - 1) * v.block_k
+    return cutlass.max(ceil_div(rest, MMA_K), 1)
 
 
 def next_stage(stage: Int32, parity: Int32, v: Variant) -> tuple[Int32, Int32]:

@@ -82,7 +82,8 @@ def _run(variant, tensors, arguments, stream):
             tensor.zero_()
     program = program_of(variant)
     if len(flat) > len(program.parameters):  # DSL 4.9 passes a repeated tensor map once
-        flat = [flat[0], *(value for value in flat[1:] if value is not flat[0])]
+        maps = {id(value): value for value in flat if isinstance(value, TensorMap)}
+        flat = [*maps.values(), *(value for value in flat if id(value) not in maps)]
     grid = Grid(program, flat, GlobalMemory(tensors), variant.cluster, seed=call.m)
     grid.run(call.blocks, host.THREADS, variant.shared_bytes)
 
@@ -96,7 +97,7 @@ class ModelledCuteKernel(CuteKernel):
 
     def load(self, site, config, device):
         def run(operands, allocate):
-            tensors = _flat([operands.a, operands.b, operands.offs, list(operands.captures)])
+            tensors = _flat([*operands[:4], operands.routing])
 
             def recording(*arguments, **options):
                 tensors.append(allocate(*arguments, **options))
@@ -112,4 +113,4 @@ class ModelledCuteKernel(CuteKernel):
                 return launch.Gemm(site, config, SMALL_HOPPER)(operands, recording)
 
         gemm = completed(run, site, passes_for(site, config), device)
-        return after_gather(gemm, site, device, in_torch=True)
+        return gemm if config.get("gather") else after_gather(gemm, site, device, in_torch=True)

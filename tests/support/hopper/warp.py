@@ -30,7 +30,7 @@ class Warp:
             "%nctaid.x": _wide(len(self.grid.blocks)),
             "__dynamic_shmem__0": _wide(block.rank << RANK_SHIFT | SHARED_BASE),
         }
-        self._waiting_for = None
+        self._waiting_for, self._copies = None, []
         self._mmas, self._stores = collections.deque([[]]), collections.deque([[]])
 
     def describe(self):
@@ -105,8 +105,9 @@ class Warp:
 
     # Across lanes and warps
 
-    def _shfl(self, parts, target, value, lane, *_):
-        lane = self.read(lane).astype(np.int64) & 31
+    def _shfl(self, parts, target, value, lane, limits, _):
+        kept = self.read(limits).astype(np.int64) >> 8 & 31
+        lane = self.read(lane).astype(np.int64) & 31 & ~kept | LANES & kept
         self.write(target, self.read(value)[LANES ^ lane if "bfly" in parts else lane])
 
     def _vote(self, parts, target, predicate, _):
@@ -204,7 +205,9 @@ class Warp:
             self.write(target, word)
 
     def _cp(self, parts, *operands):
-        if "commit_group" in parts:
+        if "bulk" not in parts:
+            self._thread_copy(parts, *operands)
+        elif "commit_group" in parts:
             self._stores.append([])
         elif "wait_group" in parts:  # as late as the hardware may read
             while len(self._stores) > int(operands[0]) + 1:
@@ -213,6 +216,24 @@ class Warp:
         elif "prefetch" not in parts:
             require(self.active.sum() == 1, "several lanes issue one TMA copy")
             (self._tma_store if parts[5] == "global" else self._tma_load)(parts, *operands)
+
+    def _thread_copy(self, parts, *operands):
+        """Copies land as late as they may: just before the arrival that says so."""
+        if "mbarrier" in parts:
+            copies, self._copies = self._copies, []
+            self.grid.later(self._land, copies, next(self._each(*operands))[0], self.active.sum())
+        elif "wait_all" not in parts:
+            shared, source, _, zero = map(self.read, operands)
+            places, data = self.block.places(shared[self.active], 16), np.zeros((32, 16), np.uint8)
+            if (read := self.active & (zero == 0)).any():
+                data[read] = self.grid.memory.read(source[read], 16)
+            self.block.shared[places] = 0xFF
+            self._copies.append((places, data[self.active]))
+
+    def _land(self, copies, barrier, arrivals):
+        for places, data in copies:
+            self.block.shared[places] = data
+        self.block.barrier(barrier).update(arrivals)
 
     def _box(self, tensor, shared):
         ((handle, *at),) = self._each(tensor[0], *tensor[1])

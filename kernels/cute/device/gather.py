@@ -1,0 +1,75 @@
+"""The gathering warps: copy each row's token into the stages, where TMA would have put the row.
+
+Hopper's TMA cannot gather, so eight threads copy each line, 16 bytes apiece. The two warps fill
+eight lines at a time, which is the period of the swizzle.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Constexpr, Int32, Int64, cute
+
+from gemmtune.kernels.cute.device import ptx
+from gemmtune.kernels.cute.device.shared import Places, Tile, next_stage, receive, steps_of
+from gemmtune.kernels.cute.variant import LINE_BYTES, SLAB, Variant
+
+FIRST_WARP = 2
+THREADS = 64
+
+
+class Tokens(NamedTuple):
+    """Their matrix, and the table of each row's token."""
+
+    address: Int64
+    stride: Int64
+    sources: Int64
+
+
+def prefetch_sources(tokens: Tokens, tile: Tile) -> None:
+    """For the scheduler, which knows a tile well before the gathering warps begin it."""
+    row = tile.m0 + 8 * cute.arch.lane_idx()
+    ptx.prefetch(tokens.sources + 4 * Int64(row), row < tile.m1, "L1")
+
+
+def _own_line() -> Int32:
+    return cute.arch.thread_idx()[0] >> 3 & 7
+
+
+def _held_tokens(tokens: Tokens, tile: Tile, v: Variant) -> list[Int32]:
+    """Of each 64 rows, a line's eight threads hold the eight tokens that they will copy."""
+    first = tile.m0 + 8 * (cute.arch.lane_idx() & 7) + _own_line()
+    rows = (first + start for start in range(0, v.block_m, SLAB))
+    return [ptx.load_global(tokens.sources + 4 * Int64(row), row < tile.m1) for row in rows]
+
+
+def _copy_rows(
+    tokens: Tokens, held: Int32, start: int, tile: Tile, k: Int32, to: Int32, v: Variant
+) -> None:
+    """Up to 64 from `start`. Rows past the tile's end are copies of token 0, and never stored."""
+    for line in range(start, min(start + SLAB, v.block_m), 8):
+        token = ptx.shuffle_in_eights(held, (line - start) // 8)
+        source = tokens.address + 2 * Int64(k) + Int64(cutlass.Uint32(token)) * (2 * tokens.stride)
+        for block in range(v.a.blocks):
+            place = block * v.a.block_bytes + line * LINE_BYTES
+            ptx.copy_or_zero(to + place, source + block * LINE_BYTES, k + block * SLAB >= tile.k1)
+
+
+@cute.jit
+def run_gatherer(places: Places, tokens: Tokens, v: Constexpr) -> None:
+    part = cute.arch.lane_idx() & 7
+    own = places.stages + _own_line() * LINE_BYTES + 16 * (part ^ _own_line())
+    number, stage, parity = Int32(0), Int32(0), Int32(1)
+    tile = receive(places, number)
+    while tile.group >= 0:
+        held = _held_tokens(tokens, tile, v)
+        for step in cutlass.range(steps_of(tile, v), unroll=1):
+            ptx.wait(places.empty + 8 * stage, parity)
+            k, to = step * v.block_k + 8 * part, own + stage * v.stage_bytes
+            for start in cutlass.range_constexpr(0, v.block_m, SLAB):
+                if tile.m0 + start < tile.m1:
+                    _copy_rows(tokens, held[start // SLAB], start, tile, k, to, v)
+            ptx.arrive_after_copies(places.full + 8 * stage)
+            stage, parity = next_stage(stage, parity, v)
+        number += 1
+        tile = receive(places, number)
+    ptx.wait_for_copies()
