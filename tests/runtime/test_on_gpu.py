@@ -1,3 +1,4 @@
+import statistics
 import subprocess
 import sys
 import time
@@ -7,9 +8,15 @@ import torch
 import torch.nn.functional as F
 
 import gemmtune
+from gemmtune.kernels.cute import binary
+from gemmtune.kernels.cute.variant import variant_for
+from support.kernels import KERNELS, device, site_of
 from support.products import assert_near, offsets, operands, randn, reference
 
 pytestmark = pytest.mark.gpu
+
+NEEDS_CUTE = pytest.mark.skipif("cute.hopper" not in KERNELS, reason="needs the cute extra")
+FAMILIES = [None, pytest.param("cute", marks=[pytest.mark.hopper, NEEDS_CUTE])]
 
 
 def expert_layer():
@@ -34,11 +41,12 @@ for out in (grouped, dense):
     subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
 
 
-def test_a_graph_replays_with_new_offsets_and_captured_values():
+@pytest.mark.parametrize("kernel", FAMILIES)
+def test_a_graph_replays_with_new_offsets_and_captured_values(kernel):
     a, b, offs = expert_layer()
     bias, graph = randn(128), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = gemmtune.grouped_mm(a, b, offs, lambda acc: F.silu(acc + bias))
+        out = gemmtune.grouped_mm(a, b, offs, lambda acc: F.silu(acc + bias), kernel=kernel)
     bias.normal_()
     offs.copy_(offsets([0, 7, 256]))
     gemmtune.refresh()
@@ -70,14 +78,18 @@ def test_no_memory_beyond_the_output():
 
 
 @pytest.mark.parametrize("inference", [False, True])
-@pytest.mark.parametrize("case", ["grouped", "dense", "epilogue"])
-def test_host_time_is_at_most_25_us(case, inference):
+@pytest.mark.parametrize("case", ["grouped", "wgrad", "dense", "epilogue"])
+@pytest.mark.parametrize("kernel", FAMILIES)
+def test_host_time_is_at_most_25_us(kernel, case, inference):
     a, b, offs = expert_layer()
-    bias, w = randn(128), b[0]
+    bias, w, turned = randn(128), b[0], a.T
     call = {
-        "grouped": lambda: gemmtune.grouped_mm(a, b, offs),
-        "dense": lambda: gemmtune.mm(a, w),
-        "epilogue": lambda: gemmtune.grouped_mm(a, b, offs, lambda acc: F.silu(acc + bias)),
+        "grouped": lambda: gemmtune.grouped_mm(a, b, offs, kernel=kernel),
+        "wgrad": lambda: gemmtune.grouped_mm(turned, a, offs, kernel=kernel),
+        "dense": lambda: gemmtune.mm(a, w, kernel=kernel),
+        "epilogue": lambda: gemmtune.grouped_mm(
+            a, b, offs, lambda y: F.silu(y + bias), kernel=kernel
+        ),
     }[case]
     times_us = []
     with torch.inference_mode(inference):
@@ -87,8 +99,23 @@ def test_host_time_is_at_most_25_us(case, inference):
             for _ in range(100):
                 call()
             times_us.append((time.perf_counter() - start) * 1e4)
-    print(f"host time, {case}, inference={inference}: {min(times_us):.1f} us")
+    print(f"host time, {kernel}, {case}, inference={inference}: {min(times_us):.1f} us")
     assert min(times_us) <= 25
+
+
+@NEEDS_CUTE
+@pytest.mark.hopper
+def test_a_cached_cute_kernel_loads_in_milliseconds():
+    kernel, site = KERNELS["cute.hopper"], site_of("ragged_m")
+    config = kernel.default(site, 4000, device())
+    kernel.load(site, config, device())
+    times_ms = []
+    for _ in range(5):
+        start = time.perf_counter()
+        binary.host_function.__wrapped__(variant_for(site, config))
+        times_ms.append((time.perf_counter() - start) * 1e3)
+    print(f"loading a cached kernel: {statistics.median(times_ms):.1f} ms")
+    assert statistics.median(times_ms) <= 50
 
 
 def test_a_call_runs_on_its_tensors_device():

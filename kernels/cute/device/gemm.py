@@ -58,6 +58,10 @@ def _init_barriers(places: Places, v: Variant) -> None:
     cute.arch.mbarrier_init_fence()
 
 
+def _source(tensor_map: TensorMap, tail_map: TensorMap, streaming: Any) -> Source:
+    return Source(ptx.address_of(tensor_map), ptx.address_of(tail_map), ptx.cache_policy(streaming))
+
+
 def _sync_all(v: Variant) -> None:
     if v.cluster > 1:
         ptx.sync_cluster()
@@ -108,8 +112,8 @@ def gemm(
     # The shuffle keeps the base in a register. Otherwise every step reads a special register.
     base = cute.arch.shuffle_sync(Int32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint()), 0)
     places = places_from(base, v)
-    a = Source(*map(ptx.address_of, (a_map, a_tail)), ptx.cache_policy(streaming & STREAM_A != 0))
-    b = Source(*map(ptx.address_of, (b_map, b_tail)), ptx.cache_policy(streaming & STREAM_B != 0))
+    a = _source(a_map, a_tail, streaming & STREAM_A != 0)
+    b = _source(b_map, b_tail, streaming & STREAM_B != 0)
     maps = tuple(map(ptx.address_of, (map_0, map_1, map_2, map_3)[: v.maps]))
     policy = ptx.cache_policy(streaming & STREAM_OUT != 0)
     sink = Sink(maps, policy, outputs, captures, scalars, problem.n)
