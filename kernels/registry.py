@@ -10,6 +10,7 @@ from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import CPU, Device, Target
 from gemmtune.kernels.contract import Kernel
+from gemmtune.kernels.cute.tools import why_absent
 from gemmtune.kernels.defaults import default_of
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.kernels.user.kernel import UserKernel
@@ -21,7 +22,6 @@ _USERS = UserKernel()  # stands for all of users' kernels, which take no GEMM
 def all_kernels() -> tuple[Kernel, ...]:
     """The built-in kernels. Listing them imports no compiler."""
     from gemmtune.kernels.cute.kernel import CuteKernel
-    from gemmtune.kernels.cute.tools import why_absent
     from gemmtune.kernels.library.kernel import LibraryKernel
     from gemmtune.kernels.tl.kernel import TritonKernel
 
@@ -69,5 +69,5 @@ def default_candidate(
             kin = (k for k in kernels if k.family == kernel.family and not k.declines(site, device))
             return default_of(tuple(kin), site, rows, device)
         reasons.append(f"{kernel.name}: {reason}")
-    why = "; ".join(reasons) or f"the {family} family is not installed"
-    raise UnsupportedError(f"no kernel takes {site.describe(rows)} ({why})")
+    why = "; ".join(reasons) or why_absent() or f"there is no {family} family"
+    raise UnsupportedError(f"no kernel takes {site.describe()} ({why})")

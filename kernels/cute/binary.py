@@ -10,6 +10,7 @@ from collections.abc import Callable
 from ctypes import c_void_p
 from pathlib import Path
 
+from gemmtune.core.cpus import instruction_set
 from gemmtune.core.errors import CompileError, LaunchError, first_line
 from gemmtune.core.keys import content_key
 from gemmtune.kernels.cache import Compiled, cached
@@ -65,7 +66,8 @@ def compile_to_files(v: Variant, folder: Path, symbol: str) -> tuple[bytes, byte
 
 
 def _binary(v: Variant) -> Compiled:
-    key = content_key((v, tool_versions(), source_digest(*SOURCES)))
+    # The host function is native code, and the DSL takes no other target for it under TVM-FFI.
+    key = content_key((v, tool_versions(), source_digest(*SOURCES), instruction_set()))
 
     def compile_() -> Compiled:
         symbol = f"gemmtune_{key}"

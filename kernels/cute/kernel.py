@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+from gemmtune.core.cpus import instruction_set
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
@@ -10,6 +11,7 @@ from gemmtune.kernels.cost import Tiling
 from gemmtune.kernels.cute import binary, cost, space
 from gemmtune.kernels.cute.launch import Gemm
 from gemmtune.kernels.cute.planes import MAX_MAPS, is_tiled, staged_planes, stored_planes
+from gemmtune.kernels.cute.tools import HOPPER
 from gemmtune.kernels.cute.variant import passes_for, variant_for
 from gemmtune.kernels.moe.rows import after_gather
 from gemmtune.kernels.source import source_digest
@@ -46,7 +48,7 @@ class CuteKernel(TiledKernel):
 
     def declines(self, site: Site, device: Device) -> str | None:
         graph = site.graph
-        if device.arch != 90:
+        if device.arch != HOPPER:
             return f"it needs a Hopper GPU, not {device.name}"
         if site.dtype not in _SIXTEEN_BITS:
             return "it takes 16-bit inputs"
@@ -60,7 +62,11 @@ class CuteKernel(TiledKernel):
             return reason
         if inexact := _INEXACT & {node.op for node in graph.nodes}:
             return f"it has no exact {min(inexact)}"
-        return None if space.binaries(site) else "no tile holds this epilogue"
+        if space.binaries(site):
+            return None
+        if site.form == "ragged_m" and graph.reach[0] > 1:
+            return "no tile holds a reduction over rows that the offsets split"
+        return "no tile holds this epilogue's reductions, or has room for its outputs"
 
     def space(self, site: Site, device: Device) -> list[Config]:
         return space.space(site)
@@ -69,7 +75,7 @@ class CuteKernel(TiledKernel):
         return cost.tiling(site, config)
 
     def binary_key(self, site: Site, config: Config, device: Device) -> Hashable:
-        return variant_for(site, config)
+        return variant_for(site, config), instruction_set()
 
     def compile(self, site: Site, config: Config, device: Device) -> Resources:
         later = passes_for(site, config).sweeps[1:]

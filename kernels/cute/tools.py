@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 
+HOPPER = 90
 _LEAST_VERSION = (4, 7)
 
 

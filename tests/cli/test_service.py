@@ -14,6 +14,7 @@ import typer
 
 from gemmtune import cli
 from gemmtune.core import snapshot
+from gemmtune.core.target import Device, Target
 from gemmtune.core.wire import LookupRequest, Query
 from gemmtune.daemon import logs, reports, server
 from gemmtune.daemon.fleet.station import WorkerState
@@ -114,6 +115,15 @@ def test_status_says_why_a_worker_is_paused_and_cute_is_absent(gemmtune, store, 
     out = gemmtune("status").out
     assert "Worker cuda:0: paused (another process is using the GPU)" in out
     assert "No cute kernels: a worker's environment lacks CuTe DSL" in out
+
+
+@pytest.mark.parametrize(
+    ("arch", "absent"), [(90, {}), (80, {"cute": "they need a Hopper GPU, not X"})]
+)
+def test_status_says_that_cute_needs_hopper(store, arch, absent):
+    target = Target(Device("X", arch), {"cute": {}})
+    worker = WorkerState("cuda:0", "idle", None, (target,))
+    assert reports.status(store, target, (worker,)).absent == absent
 
 
 def test_a_pinned_name_ignores_later_promotions(gemmtune, store, monkeypatch):

@@ -2,7 +2,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gemmtune.core.target import H100
 from gemmtune.kernels.cache import cached
+from gemmtune.kernels.cute import binary, kernel
+from support.kernels import site_of
 
 BINARY = ({"registers": 40}, b"\x7fELF\n" * 1000)
 
@@ -44,6 +47,21 @@ def test_concurrent_writers_never_mix_one_binary_with_anothers_facts(folder):
         return cached("cute", str(number % 4), lambda: ({"n": number}, str(number).encode() * 9999))
 
     with ThreadPoolExecutor(16) as pool:
-        for facts, binary in pool.map(use, range(400)):
-            assert binary == str(facts["n"]).encode() * 9999
+        for facts, content in pool.map(use, range(400)):
+            assert content == str(facts["n"]).encode() * 9999
     assert len(list(folder.glob("cute/*"))) == 4
+
+
+def test_a_cute_binary_serves_only_its_own_kind_of_cpu(monkeypatch):
+    cute, site, symbols, keys = kernel.CuteKernel(), site_of("dense"), [], set()
+    config = cute.space(site, H100)[0]
+    monkeypatch.setattr(
+        binary, "compile_to_files", lambda v, _, name: (symbols.append(name) or b"", b"")
+    )
+    monkeypatch.setattr(binary, "register_use", lambda _: (168, 0))
+    for features in ("x86_64 avx2", "x86_64 avx2 avx512f", "x86_64 avx2"):
+        for module in (binary, kernel):
+            monkeypatch.setattr(module, "instruction_set", features.__str__)
+        cute.compile(site, config, H100)
+        keys.add(cute.binary_key(site, config, H100))
+    assert len(symbols) == len(keys) == 2

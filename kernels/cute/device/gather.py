@@ -25,10 +25,12 @@ class Tokens(NamedTuple):
     sources: Int64
 
 
-def prefetch_sources(tokens: Tokens, tile: Tile) -> None:
-    """For the scheduler, which knows a tile well before the gathering warps begin it."""
-    row = tile.m0 + 8 * cute.arch.lane_idx()
-    ptx.prefetch(tokens.sources + 4 * Int64(row), row < tile.m1, "L1")
+def prefetch_sources(tokens: Tokens, tiles: Tile, v: Variant) -> None:
+    """For the scheduler, which knows the tiles well ahead. Each lane holds that rank's."""
+    for rank in range(v.cluster):
+        m0, m1 = (cute.arch.shuffle_sync(row, rank) for row in (tiles.m0, tiles.m1))
+        row = m0 + 8 * cute.arch.lane_idx()
+        ptx.prefetch(tokens.sources + 4 * Int64(row), row < m1, "L2" if rank else "L1")
 
 
 def _own_line() -> Int32:

@@ -89,6 +89,8 @@ def _run_steps(
     whole = steps_of(tile, v) - int(v.form == "ragged_k")
     for step in cutlass.range(whole, unroll=1):
         ptx.wait(places.full + 8 * stage, parity)
+        if const_expr(v.gather):
+            ptx.fence_thread_writes()
         _issue(acc, me, stage, tuple(range(v.block_k // MMA_K)), step > 0, width, v)
         ptx.wgmma_wait(1)
         _free(me, previous, step > 0, v)

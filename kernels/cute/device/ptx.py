@@ -197,7 +197,8 @@ def store_box(address: Int32, tensor_map: Int64, at: Sequence[Any], policy: Int6
     asm(f"{copy} [$1, {_operands(3, len(at))}], [$0], $2;", address, tensor_map, policy, *at)
 
 
-def fence_before_store() -> None:
+def fence_thread_writes() -> None:
+    """Before TMA or WGMMA reads shared memory that threads have written."""
     asm("fence.proxy.async.shared::cta;")
 
 

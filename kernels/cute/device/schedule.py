@@ -147,7 +147,7 @@ def run_scheduler(
             tile = _uniform_tile(problem, index, order, v)
         _post(places, number, tile, v)
         if const_expr(v.gather):
-            prefetch_sources(tokens, tile)
+            prefetch_sources(tokens, tile, v)
         group = tile.group
         if group >= 0:
             ptx.wait(places.wanted, number & 1)

@@ -171,7 +171,7 @@ def _run_steps(
                 for node in outputs[number].nodes:
                     values.value(node, key)  # while this step's captured strips are there
         if v.stored or v.staged:
-            ptx.fence_before_store()
+            ptx.fence_thread_writes()
             # One barrier says both that this buffer is written and that the next is free.
             ptx.wait_for_store_reads(v.buffers - 2)
             ptx.sync_warpgroup(warpgroup)

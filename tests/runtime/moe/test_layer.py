@@ -16,6 +16,7 @@ from support.experts import (
     ours,
     results,
 )
+from support.kernels import KERNELS
 from support.products import DEVICE, assert_near
 
 FAMILIES = pytest.mark.parametrize("kernel", [None, "triton"])
@@ -34,6 +35,17 @@ def dirty_memory():
 @pytest.mark.parametrize("routing", [*ROUTINGS, "grouped"])
 def test_routings(routing, kernel):
     assert_as_close_as_torch(arguments(routing, kernel=kernel))
+
+
+@pytest.mark.hopper
+@pytest.mark.skipif("cute.hopper" not in KERNELS, reason="needs the cute extra")
+@pytest.mark.parametrize("tokens", [19, 1500])
+def test_routings_in_cute(tokens):
+    for routing in (*ROUTINGS, "grouped"):
+        call = arguments(routing, tokens, hidden=264, inner=136, kernel="cute")
+        assert_as_close_as_torch(call)
+        first, second = results(ours, call), results(ours, call)
+        assert all(torch.equal(first[name], second[name]) for name in first)
 
 
 @FAMILIES

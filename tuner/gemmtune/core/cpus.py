@@ -1,8 +1,10 @@
-"""How many CPUs there are to compile on."""
+"""The CPUs that there are to compile on."""
 
 import contextlib
+import functools
 import math
 import os
+import platform
 from pathlib import Path
 
 
@@ -13,6 +15,16 @@ def usable_cpus() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cpus = min(cpus, math.ceil(int(quota) / int(period)))
     return cpus
+
+
+@functools.cache
+def instruction_set() -> str:
+    """Equal on two machines only if native code that is compiled on one runs on the other."""
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open(errors="replace") as lines:
+        for line in lines:
+            if line.startswith(("flags", "Features")):
+                return " ".join([platform.machine(), *sorted(line.partition(":")[2].split())])
+    return platform.machine()
 
 
 def cpus_of_this_rank() -> int:

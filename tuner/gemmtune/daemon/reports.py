@@ -17,7 +17,7 @@ from gemmtune.daemon.shrink import shrink
 from gemmtune.db import catalog, demand, jobs, upgrades, validations
 from gemmtune.db.jobs import Job, State
 from gemmtune.db.store import Store
-from gemmtune.kernels.cute.tools import why_absent
+from gemmtune.kernels.cute.tools import HOPPER, why_absent
 
 STATUS_JOBS = 10
 STATUS_WINNERS = 50
@@ -112,7 +112,8 @@ def _absent(targets: list[Target]) -> dict[str, str]:
     """Of the workers' environments or, with none, of this one."""
     reason = why_absent()
     if targets and all("cute" in target.families for target in targets):
-        return {}
+        others = sorted({t.device.name for t in targets if t.device.arch != HOPPER})
+        return {"cute": f"they need a Hopper GPU, not {' or '.join(others)}"} if others else {}
     if targets and not reason:
         reason = "a worker's environment lacks CuTe DSL 4.7 or TVM-FFI: install the `cute` extra"
     return {"cute": reason} if reason else {}
