@@ -71,10 +71,9 @@ def allocated(fresh: Sequence[Fresh], device: torch.device, allocate: Allocate) 
 
 
 class RecipeLaunch(abc.ABC):
-    """A `Launch` that returns all that it allocates, but for the last `workspaces` tensors."""
+    """A `Launch` that returns all that it allocates."""
 
-    def __init__(self, workspaces: int = 0) -> None:
-        self._workspaces = workspaces
+    def __init__(self) -> None:
         self._bound: dict[tuple[Any, ...], Launch] = {}
 
     @abc.abstractmethod
@@ -102,7 +101,7 @@ class RecipeLaunch(abc.ABC):
         """A quicker launch, which takes only tensors with the sizes and strides of these."""
         fresh, template, blocks = self.recipe(operands)
         blanks = [(place, *item) for place, item in enumerate(template) if type(item) is Blank]
-        run, kept, device = self.run, len(fresh) - self._workspaces, operands.a.device
+        run, device = self.run, operands.a.device
         plain = device.type == "cuda" and all(tensor.fill is None for tensor in fresh)
         layouts = [(tuple(tensor.shape), tuple(tensor.strides), tensor.dtype) for tensor in fresh]
         usual = torch.empty_strided if plain else None
@@ -119,6 +118,6 @@ class RecipeLaunch(abc.ABC):
             for place, number, make in blanks:
                 arguments[place] = make(tensors[number])
             run(blocks, arguments, scalars)
-            return outs[:kept]
+            return outs
 
         return launch

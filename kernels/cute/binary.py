@@ -7,7 +7,6 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from ctypes import c_void_p
 from pathlib import Path
 
 from gemmtune.core.cpus import instruction_set
@@ -30,7 +29,7 @@ SOURCES = (
     "epilogue/formats.py",
     *(f"cute/device/{name}.py" for name in _DEVICE.split()),
 )
-SIZE_ARGUMENTS = 20  # the integers that `device.host.Call` begins with
+SIZE_ARGUMENTS = 21  # the integers that `device.host.Call` begins with
 
 _DSL_LOCK = threading.Lock()  # the DSL is not thread-safe
 # A failed load leaves a lock held in the DSL's runtime, and the next one would wait for ever.
@@ -94,8 +93,7 @@ def host_function(v: Variant) -> Callable[..., None]:
             from cutlass import cute
 
             function = cute.runtime.load_module(file.name, enable_tvm_ffi=True)[facts["symbol"]]
-            others, scalars = [0] * v.other_arguments, [0.0] * v.graph.scalars
-            function((*[0] * SIZE_ARGUMENTS, others or None, scalars or None), c_void_p())
+            function([0] * (SIZE_ARGUMENTS + v.other_arguments) + [0.0] * v.graph.scalars, None)
         except Exception as error:
             _load_failures.append(f"CuTe DSL cannot load a kernel: {first_line(error)}")
             raise LaunchError(_load_failures[0]) from error

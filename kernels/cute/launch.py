@@ -12,6 +12,7 @@ from gemmtune.core.results import Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Operands
 from gemmtune.kernels.cute.binary import SIZE_ARGUMENTS, host_function
+from gemmtune.kernels.cute.counters import counter_for
 from gemmtune.kernels.cute.variant import Operand, passes_for, variant_for
 from gemmtune.kernels.layout import capture_strides
 from gemmtune.kernels.recipes import (
@@ -27,7 +28,7 @@ from gemmtune.kernels.recipes import (
 )
 from gemmtune.torch_compat import current_raw_stream
 
-_COUNTER = Fresh((1,), (1,), torch.int32)
+_COUNTER, _RESETS = SIZE_ARGUMENTS - 2, SIZE_ARGUMENTS - 1
 
 
 def _address(tensor: int) -> Blank:
@@ -44,7 +45,7 @@ class Gemm(RecipeLaunch):
     """The GEMM of one config at one site, with as much of the epilogue as its tile holds."""
 
     def __init__(self, site: Site, config: Config, device: Device) -> None:
-        super().__init__(workspaces=int(config["dynamic"]))
+        super().__init__()
         v = self._variant = variant_for(site, config)
         self._function = host_function(v)
         self._site, self._form, self._groups = site, site.form, site.groups
@@ -76,17 +77,20 @@ class Gemm(RecipeLaunch):
             *(self._groups, m, v.graph.width(n), k),
             0 if offs is None else _address(OFFS),
             _address(SOURCES) if v.gather else 0,
-            _address(first + len(outputs)) if self._dynamic else 0,
             blocks,
             *self._options,
+            *(0, 0),  # the counter
             *tensors[3:],
         ]
-        return outputs + [_COUNTER] * self._dynamic, arguments, blocks
+        return outputs, arguments, blocks
 
     def run(self, blocks: int, arguments: list[Any], scalars: Sequence[float]) -> None:
-        others = arguments[SIZE_ARGUMENTS:] or None
-        arguments[SIZE_ARGUMENTS:] = others, [*map(float, scalars)] if scalars else None
-        self._function(tuple(arguments), c_void_p(current_raw_stream(self._device_index)))
+        stream = current_raw_stream(self._device_index)
+        if self._dynamic:
+            _held, arguments[_COUNTER], arguments[_RESETS] = counter_for(self._device_index, stream)
+        if scalars:
+            arguments += map(float, scalars)
+        self._function(arguments, c_void_p(stream) if stream else None)
 
     def _most_tiles(self, m: int, n: int) -> int:
         v = self._variant

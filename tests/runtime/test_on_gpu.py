@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import gemmtune
-from gemmtune.kernels.cute import binary
+from gemmtune.core.results import Candidate
+from gemmtune.kernels import registry
+from gemmtune.kernels.cute import binary, counters
 from gemmtune.kernels.cute.variant import variant_for
 from support.kernels import KERNELS, device, site_of
 from support.products import assert_near, offsets, operands, randn, reference
@@ -16,7 +18,22 @@ from support.products import assert_near, offsets, operands, randn, reference
 pytestmark = pytest.mark.gpu
 
 NEEDS_CUTE = pytest.mark.skipif("cute.hopper" not in KERNELS, reason="needs the cute extra")
-FAMILIES = [None, pytest.param("cute", marks=[pytest.mark.hopper, NEEDS_CUTE])]
+CUTE = [pytest.param(p, marks=[pytest.mark.hopper, NEEDS_CUTE]) for p in ("cute", "cute dynamic")]
+
+
+@pytest.fixture(params=[None, *CUTE])
+def kernel(request, monkeypatch):
+    """A family to force. Most of CuTe's winners take their tiles from a counter."""
+    if request.param is None:
+        return None
+    default = registry.default_candidate
+
+    def scheduled(*arguments):
+        config = default(*arguments).config | {"dynamic": request.param != "cute"}
+        return Candidate("cute.hopper", config)
+
+    monkeypatch.setattr(registry, "default_candidate", scheduled)
+    return "cute"
 
 
 def expert_layer():
@@ -41,7 +58,6 @@ for out in (grouped, dense):
     subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
 
 
-@pytest.mark.parametrize("kernel", FAMILIES)
 def test_a_graph_replays_with_new_offsets_and_captured_values(kernel):
     a, b, offs = expert_layer()
     bias, graph = randn(128), torch.cuda.CUDAGraph()
@@ -52,6 +68,26 @@ def test_a_graph_replays_with_new_offsets_and_captured_values(kernel):
     gemmtune.refresh()
     graph.replay()
     assert_near(out, F.silu(reference(a, b, offs) + bias))
+
+
+def test_many_tiles_a_block_on_two_streams_and_in_a_graph(kernel, monkeypatch):
+    monkeypatch.setattr(counters, "BATCH", 3)
+    monkeypatch.setattr(counters, "_zeroed", {})
+    a, b, offs = operands("ragged_m", m=9000, n=2048, k=128, ends=[100, 4000, 9000])
+    expected, side, graph = reference(a, b, offs), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = gemmtune.grouped_mm(a, b, offs, kernel=kernel)
+    side.wait_stream(torch.cuda.current_stream())
+    outs = [captured]
+    for _ in range(8):
+        captured.fill_(torch.nan)
+        graph.replay()
+        outs.append(gemmtune.grouped_mm(a, b, offs, kernel=kernel))
+        with torch.cuda.stream(side):
+            outs.append(gemmtune.grouped_mm(a, b, offs, kernel=kernel))
+    torch.cuda.synchronize()
+    for out in outs:
+        assert_near(out, expected)
 
 
 def test_no_host_sync_forward_or_backward():
@@ -79,8 +115,7 @@ def test_no_memory_beyond_the_output():
 
 @pytest.mark.parametrize("inference", [False, True])
 @pytest.mark.parametrize("case", ["grouped", "wgrad", "dense", "epilogue"])
-@pytest.mark.parametrize("kernel", FAMILIES)
-def test_host_time_is_at_most_25_us(kernel, case, inference):
+def test_host_time_is_at_most_25_us(request, kernel, case, inference):
     a, b, offs = expert_layer()
     bias, w, turned = randn(128), b[0], a.T
     call = {
@@ -99,7 +134,7 @@ def test_host_time_is_at_most_25_us(kernel, case, inference):
             for _ in range(100):
                 call()
             times_us.append((time.perf_counter() - start) * 1e4)
-    print(f"host time, {kernel}, {case}, inference={inference}: {min(times_us):.1f} us")
+    print(f"host time, {request.node.callspec.id}: {min(times_us):.1f} us")
     assert min(times_us) <= 25
 
 

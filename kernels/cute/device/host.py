@@ -1,5 +1,6 @@
 """The compiled host function: builds the tensor maps, then launches."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cutlass
@@ -79,7 +80,10 @@ def _plane_map(tensor: Any, plane: Plane, problem: Problem, v: Variant) -> Tenso
 
 
 class Call(NamedTuple):
-    """The host function's arguments. Tensors come as addresses."""
+    """The host function's arguments. Tensors come as addresses.
+
+    They come in one flat sequence, since each nested one costs host time.
+    """
 
     a: Int64
     a_group_stride: Int64
@@ -96,18 +100,24 @@ class Call(NamedTuple):
     k: Int32
     offs: Int64
     sources: Int64
-    counter: Int64
     blocks: Int32  # with none, the call only makes the DSL's runtime load the kernel
     band: Int32
     mix: Int32
     streaming: Int32
+    counter: Int64  # 0 asks for the static schedule
+    resets: Int32  # whether the counter must be zeroed first
     others: Any  # as `out`: the other outputs, then the captured tensors
     scalars: Any
 
 
+def call_of(flat: Sequence[Any], v: Variant) -> Call:
+    first, end = len(Call._fields) - 2, len(flat) - v.graph.scalars
+    return Call._make([*flat[:first], tuple(flat[first:end]), tuple(flat[end:]) or None])
+
+
 def kernel_arguments(call: Call, v: Variant) -> tuple[Any, ...]:
     problem = Problem(call.groups, call.m, call.n, call.k, call.offs)
-    flat = (*call[6:9], *(call.others or ()))
+    flat = (*call[6:9], *call.others)
     tensors = tuple(flat[i : i + 3] for i in range(0, len(flat), 3))
     outputs, captures = tensors[: len(v.graph.outputs)], tensors[len(v.graph.outputs) :]
     b_map = _operand_map(call[3:6], call.n, problem, v.b, v.graph.gate)
@@ -137,9 +147,10 @@ def kernel_arguments(call: Call, v: Variant) -> tuple[Any, ...]:
 
 
 @cute.jit
-def launch(call: Call, stream: Any, v: Constexpr) -> None:
+def launch(flat: Any, stream: Any, v: Constexpr) -> None:
+    call = call_of(flat, v)
     if call.blocks > 0:
-        if call.counter != 0:
+        if call.resets != 0:
             reset_counter(call.counter).launch(grid=1, block=1, stream=stream)
         gemm(*kernel_arguments(call, v), v).launch(
             grid=call.blocks,
@@ -152,13 +163,13 @@ def launch(call: Call, stream: Any, v: Constexpr) -> None:
 
 
 def compile_variant(v: Variant, options: str = "") -> Any:
-    """Needs no GPU. The result takes a `Call`, as a plain tuple, and a stream."""
+    """Needs no GPU. The result takes a flat `Call` and a stream."""
     gemm.set_name_prefix("gemmtune")
     numbers = [kind(0) for kind in Call.__annotations__.values() if kind is not Any]
     others, scalars = (Int64(0),) * v.other_arguments, (Float32(0),) * v.graph.scalars
     return cute.compile(
         launch,
-        Call._make([*numbers, others or None, scalars or None]),
+        (*numbers, *others, *scalars),
         cute.runtime.make_fake_stream(),
         v,
         options=f"--enable-tvm-ffi --gpu-arch sm_90a {options}",

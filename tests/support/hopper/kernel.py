@@ -7,6 +7,8 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 from gemmtune.core.keys import content_key
 from gemmtune.core.target import H100
 from gemmtune.kernels.cache import cached
@@ -74,12 +76,9 @@ def _flat(tree):
 def _run(variant, tensors, arguments, stream):
     from gemmtune.kernels.cute.device import host
 
-    call = host.Call(*arguments)
+    call = host.call_of(arguments, variant)
     with mock.patch.object(host, "create_tensor_map_tiled", _tensor_map):
         flat = _flat(host.kernel_arguments(call, variant))
-    for tensor in tensors:
-        if tensor.data_ptr() == call.counter:
-            tensor.zero_()
     program = program_of(variant)
     if len(flat) > len(program.parameters):  # DSL 4.9 passes a repeated tensor map once
         maps = {id(value): value for value in flat if isinstance(value, TensorMap)}
@@ -103,7 +102,12 @@ class ModelledCuteKernel(CuteKernel):
                 tensors.append(allocate(*arguments, **options))
                 return tensors[-1]
 
+            def counter_for(gpu, stream):
+                counter = recording((1,), (1,), dtype=torch.int32, device=operands.a.device)
+                return counter.zero_(), counter.data_ptr(), False
+
             with (
+                mock.patch.object(launch, "counter_for", counter_for),
                 mock.patch.object(
                     launch, "host_function", lambda v: functools.partial(_run, v, tensors)
                 ),

@@ -172,15 +172,15 @@ def _trace_product(
     a: Tensor, b: Tensor, offs: Tensor | None, function: Function, kernel: str | None
 ) -> Any:
     a_shape, b_shape = a.shape, b.shape
-    if len(a_shape) < 2 or len(b_shape) < 2 or a.dtype not in INPUT_DTYPES:
+    a_dims, b_dims = len(a_shape), len(b_shape)
+    if a_dims < 2 or b_dims < 2 or a.dtype not in INPUT_DTYPES:
         checked_form(a, b, offs)  # raises; the other checks wait for the call path's cache
     shape: tuple[int, ...] = (a_shape[-2], b_shape[-1])
     if offs is None:
-        shape = (a_shape[0], *shape) if len(a_shape) == 3 else shape
-    elif len(a_shape) == len(b_shape):
+        shape = (a_shape[0], *shape) if a_dims == 3 else shape
+    elif a_dims == b_dims:
         shape = (offs.numel(), *shape)
-    by_rows = offs if len(b_shape) == 3 else None
-    return _trace(function, shape, a, kernel, by_rows, len(a_shape) <= len(b_shape))
+    return _trace(function, shape, a, kernel, offs if b_dims == 3 else None, a_dims <= b_dims)
 
 
 def _unfused(a: Tensor, b: Tensor, offs: Tensor | None, function: Function) -> Any:
