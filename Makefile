@@ -21,7 +21,7 @@ lint: .venv-test/.ready
 	.venv-test/bin/mypy
 
 TESTING = -e '.[cute,dev,ray]'
-NEWEST_TESTS = tests/compile tests/runtime/test_ops.py tests/runtime/test_autograd.py \
+NEWEST_TESTS = tests/compile tests/runtime/test_repeats.py tests/runtime/test_ops.py tests/runtime/test_autograd.py \
 	tests/runtime/test_compiled.py tests/runtime/moe/test_traced.py tests/user/test_job.py \
 	tests/kernels/test_compiling.py -k 'not cute'
 

@@ -81,8 +81,8 @@ def _describe(function: Any, key: list[Any], tensors: list[Tensor], depth: int) 
                     key.append((Tensor, place))
                     break
             else:
+                key.append((Tensor, len(tensors)))
                 tensors.append(value)
-                key.append((value.shape, value.dtype, value.device))
         elif kind is BuiltinFunctionType or kind is type or id(value) in _LEAVES:
             key.append(value)
         elif kind is float:
@@ -97,14 +97,26 @@ def _describe(function: Any, key: list[Any], tensors: list[Tensor], depth: int) 
     return True
 
 
-def _key_of(function: Any, tensors: list[Tensor], *call: Any) -> tuple[Any, ...] | None:
+def reads_of(function: Any) -> tuple[list[Any], list[Tensor]] | None:
+    """All that a trace depends on but tensors' metadata, and the tensors that it reads."""
     if type(function) is not FunctionType:
         return None
     autocast = any_autocast() and torch.is_autocast_enabled("cuda")
-    key = [call, autocast, torch.is_grad_enabled(), torch.get_default_dtype()]
+    key = [autocast, torch.is_grad_enabled(), torch.get_default_dtype()]
+    tensors: list[Tensor] = []
     try:
-        return tuple(key) if _describe(function, key, tensors, 0) else None
+        return (key, tensors) if _describe(function, key, tensors, 0) else None
     except Exception:  # in a branch that is not taken, a name need not exist
+        return None
+
+
+def _key_of(function: Any, tensors: list[Tensor], *call: Any) -> tuple[Any, ...] | None:
+    if (reads := reads_of(function)) is None:
+        return None
+    tensors += reads[1]
+    try:
+        return call, *reads[0], *[(t.shape, t.dtype, t.device) for t in tensors]
+    except RuntimeError:  # a nested tensor has no shape
         return None
 
 

@@ -2,7 +2,7 @@
 
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -142,6 +142,16 @@ def dispatch_modes() -> list[Any]:
     from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
     return _get_current_dispatch_mode_stack()
+
+
+def like_tensors(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A native check that others are like these, as Dynamo guards its inputs.
+
+    It compares types, dispatch keys under the thread's modes, dtypes, devices, `requires_grad`,
+    sizes and strides. It holds none of the tensors, and is false if one is given twice.
+    """
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def forward_ad_is_on() -> bool:

@@ -25,6 +25,7 @@ from gemmtune.kernels.tl.launch import clear_tail
 from gemmtune.runtime import table
 from gemmtune.runtime.checks import check_graph_captures, check_offset_values, checked_form
 from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.sampling import Meter
 from gemmtune.runtime.sites import graph_of, site_of, tidy_strides
 from gemmtune.torch_compat import current_device
 
@@ -49,6 +50,38 @@ def run(
 
     With `routing`, `a` holds tokens, no size is 0, and no captured tensor has a value for each row.
     """
+    launch, by_shape, index, meter = plan_for(
+        a, b, offs, epilogue, captures, family, zero_tail, routing
+    )
+    if index is not None and index != current_device():
+        with torch.cuda.device(index):
+            return run(a, b, offs, epilogue, captures, scalars, family, zero_tail, routing)
+    fields = a, b, offs, captures, scalars, routing
+    return launched(
+        by_shape.get(a.shape) or _bound(launch, by_shape, Operands(*fields)), meter, fields
+    )
+
+
+def launched(launch: Launch, meter: Meter | None, fields: tuple[Any, ...]) -> list[Tensor]:
+    """`fields` are those of `Operands`."""
+    outs = launch(_new_tuple(Operands, fields), _allocate)
+    if meter is not None:
+        meter.calls += 1
+        if meter.calls >= meter.due:
+            table.sample(meter, *fields[:3])
+    return outs
+
+
+def plan_for(
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None,
+    epilogue: str,
+    captures: Sequence[Tensor],
+    family: str | None,
+    zero_tail: bool = False,
+    routing: Routing | None = None,
+) -> table.Plan:
     try:
         a_shape, a_strides, b_shape = a.shape, a.stride(), b.shape
         sizes: tuple[Any, ...]
@@ -84,17 +117,7 @@ def run(
             plans.clear()
         plan, row_axis = _plan(a, b, offs, epilogue, captures, family, zero_tail, routing)
         plans[key if row_axis == axis else (key, a_shape, b_shape)] = plan
-    launch, by_shape, index, meter = plan
-    if index is not None and index != current_device():
-        with torch.cuda.device(index):
-            return run(a, b, offs, epilogue, captures, scalars, family, zero_tail, routing)
-    operands = _new_tuple(Operands, (a, b, offs, captures, scalars, routing))
-    outs = (by_shape.get(a_shape) or _bound(launch, by_shape, operands))(operands, _allocate)
-    if meter is not None:
-        meter.calls += 1
-        if meter.calls >= meter.due:
-            table.sample(meter, a, b, offs)
-    return outs
+    return plan
 
 
 def _bound(launch: Launch, by_shape: dict[torch.Size, Launch], operands: Operands) -> Launch:

@@ -53,6 +53,11 @@ def product(
     return run(a, b, offs, epilogue, captures, scalars, kernel, zero_tail)
 
 
+def runs_directly(a: Tensor, b: Tensor, offs: Tensor | None, captures: Sequence[Tensor]) -> bool:
+    """Whether `product` needs neither the dispatcher nor autograd."""
+    return not (_needs_dispatcher(a, b, offs, captures) or _needs_autograd(a, b, captures))
+
+
 def _needs_dispatcher(
     a: Tensor, b: Tensor, offs: Tensor | None, captures: Sequence[Tensor]
 ) -> bool:

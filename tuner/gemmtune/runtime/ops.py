@@ -17,6 +17,7 @@ from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.kernels.epilogue.recall import recalled_trace
 from gemmtune.kernels.epilogue.trace import packed, trace
 from gemmtune.kernels.layout import output_layout, product_dtype
+from gemmtune.runtime import repeats
 from gemmtune.runtime.backward import live_mask, padded
 from gemmtune.runtime.call import checked_call
 from gemmtune.runtime.checks import (
@@ -161,11 +162,18 @@ def _trace(
 def _fused(
     a: Tensor, b: Tensor, offs: Tensor | None, function: Function, kernel: str | None
 ) -> Any:
-    text, captures, scalars, packing, refusal = _trace_product(a, b, offs, function, kernel)
+    eager = not torch.compiler.is_dynamo_compiling()
+    if eager and (result := repeats.replay(a, b, offs, function, kernel)) is not None:
+        return result
+    traced = _trace_product(a, b, offs, function, kernel)
+    text, captures, scalars, packing, refusal = traced
     if refusal:
         _note_unfused(refusal)
         return _unfused(a, b, offs, function)
-    return packed(product(a, b, offs, text, captures, scalars, kernel), packing)
+    outs = product(a, b, offs, text, captures, scalars, kernel)
+    if eager:
+        repeats.note(a, b, offs, function, kernel, traced)
+    return packed(outs, packing)
 
 
 def _trace_product(

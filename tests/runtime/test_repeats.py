@@ -1,0 +1,140 @@
+"""A repeated call skips its checks only while nothing that they read has changed."""
+
+import gc
+import types
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+import torch.autograd.forward_ad as forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+import gemmtune
+from gemmtune.core.errors import InputError, UnsupportedError
+from gemmtune.core.results import Candidate
+from gemmtune.kernels.tl.kernel import TritonKernel
+from gemmtune.runtime import ops, repeats, table
+from gemmtune.runtime.devices import model_of
+from support.products import DEVICE, assert_near, offsets, operands, randn, reference
+
+now = types.SimpleNamespace()
+
+
+def epilogue(acc):
+    return now.act(acc * now.gain + now.bias) - now.other
+
+
+def call():
+    return gemmtune.grouped_mm(now.a, now.b, now.offs, epilogue)
+
+
+def assert_right():
+    assert_near(call(), epilogue(reference(now.a, now.b, now.offs)))
+
+
+def is_repeat():
+    with mock.patch.object(ops, "_trace_product", wraps=ops._trace_product) as trace:
+        call()
+    return not trace.called
+
+
+@pytest.fixture(autouse=True)
+def repeating(daemon):
+    now.a, now.b, now.offs = operands("ragged_m", ends=[5, 5, 24])
+    now.bias, now.other, now.gain, now.act = randn(24), randn(24, 1), 0.5, torch.relu
+    call()
+    call()
+    assert is_repeat()
+
+
+def misaligned(tensor):
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "same"),
+    [
+        ("a", lambda a: a * 2, True),
+        ("offs", lambda _: offsets([0, 20, 24]), True),
+        ("bias", lambda bias: bias + 3, True),
+        ("a", misaligned, False),
+        ("b", lambda b: b.contiguous(), False),
+        ("bias", misaligned, False),
+        ("bias", lambda bias: bias.float(), False),
+        ("bias", lambda bias: bias[:, None], False),
+        ("bias", lambda _: randn(48)[::2], False),
+        ("bias", lambda _: now.other, False),
+        ("gain", lambda _: -3.0, False),
+        ("act", lambda _: torch.tanh, False),
+    ],
+)
+def test_a_change_is_followed(name, change, same):
+    setattr(now, name, change(getattr(now, name)))
+    with mock.patch.object(repeats, "note"):
+        assert is_repeat() == same
+    for _ in range(3):
+        assert_right()
+
+
+@pytest.mark.parametrize("name", ["a", "b", "bias"])
+def test_a_tensor_that_comes_to_need_a_gradient_gets_it(name):
+    leaf = getattr(now, name).requires_grad_()
+    with torch.no_grad():
+        assert not any(call().requires_grad for _ in range(3))
+    (expected,) = torch.autograd.grad(epilogue(reference(now.a, now.b, now.offs)).sum(), leaf)
+    for _ in range(3):
+        assert_near(torch.autograd.grad(call().sum(), leaf)[0], expected, 0.05)
+
+
+def test_a_mode_still_sees_the_op():
+    with FlopCounterMode(display=False) as counter:
+        call()
+    assert counter.get_total_flops() == 2 * 24**3
+
+
+def test_a_tangent_is_still_refused():
+    with forward_ad.dual_level():
+        now.a = forward_ad.make_dual(now.a, now.a)
+        with pytest.raises(Exception, match=r"(?i)forward|jvp"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("offs", lambda offs: offs.long()),
+        ("offs", lambda offs: offs[:2]),
+        ("b", lambda b: b.half()),
+        ("b", lambda b: b.to("meta")),
+        ("a", lambda a: a.to_sparse()),
+    ],
+)
+def test_bad_input_is_still_refused(name, change):
+    setattr(now, name, change(getattr(now, name)))
+    with pytest.raises((InputError, UnsupportedError)):
+        call()
+
+
+def test_a_refresh_switches_the_kernel(daemon, ran):
+    (record,) = table.records()
+    config = TritonKernel(tma=False).space(record.site, model_of(torch.device(DEVICE)))[1]
+    daemon.publish({24: Candidate("triton.pointer", config)})
+    assert gemmtune.refresh(wait=True)
+    for _ in range(3):
+        assert_right()
+    assert ran == [config] * 3
+
+
+def test_a_repeat_is_counted():
+    ((meter,),) = (record.meters.values() for record in table.records())
+    before = meter.calls
+    assert is_repeat()
+    assert meter.calls == before + 1
+
+
+def test_no_tensor_is_kept():
+    tensors = [weakref.ref(getattr(now, name)) for name in ("a", "b", "bias")]
+    now.a = now.b = now.bias = None
+    gc.collect()
+    assert not any(tensor() is not None for tensor in tensors)
