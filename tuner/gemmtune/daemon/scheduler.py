@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 IDLE_RELEASE_S = 60.0
 POLL_S = 1.0  # other processes add tasks too, and leases run out
 COMPLAINT_GAP_S = 60.0
-PREFETCH = 5  # with the task in hand, every pass of both GEMMs of an expert
+PREFETCH = 8  # with the task in hand, every site of an expert layer
 SIGNAL_GRACE_S = 0.5
 LEAST_BUDGET_S = 0.1  # a job that has run over still gets its baselines verified and timed
 

@@ -71,8 +71,8 @@ class _Compiler:
 class CompilePool:
     """Worker processes, started as they are needed, each driven by a thread.
 
-    A compile cannot be interrupted, so a family that is not known to be quick gets only its share
-    of the workers.
+    A compile cannot be interrupted, so a family that is not known to be quick leaves some of the
+    workers to the others.
     """
 
     def __init__(self, kernels: dict[str, Kernel], device: Device, limits: Limits) -> None:
@@ -80,7 +80,7 @@ class CompilePool:
         # Nothing is really compiled for the CPU.
         cpus = _spare_cpus(limits.tuners) if device.is_gpu else 1
         self.size = limits.compile_workers or max(cpus, families)
-        self._share = max(self.size // families, 1)
+        self._families = families
         self._kernels, self._device, self._limits = kernels, device, limits
         self._changed = threading.Condition()
         self._queue: dict[Hashable, _Job] = {}  # the oldest first
@@ -132,8 +132,7 @@ class CompilePool:
             return statistics.median(recent_s) if recent_s else None
 
     def workers_for(self, family: str) -> int:
-        typical_s = self.typical_s(family)
-        return self.size if typical_s is not None and typical_s <= QUICK_S else self._share
+        return share_of(self.size, self._families, self.typical_s(family))
 
     def close(self) -> None:
         with self._changed:
@@ -232,6 +231,14 @@ class CompilePool:
             outcome: Outcome = "hang" if error.outcome == "hang" else "compile_error"
             return Compiled(outcome, f"compiling: {error}", seconds=time.monotonic() - start)
         return Compiled("ok", resources=resources, seconds=time.monotonic() - start)
+
+
+def share_of(workers: int, families: int, typical_s: float | None) -> int:
+    """The most that one family may use, if its compiles take this long."""
+    if typical_s is None:
+        return max(workers // families, 1)
+    left = 0 if typical_s <= QUICK_S else (families - 1) * max(workers // 4, 1)
+    return max(workers - left, 1)
 
 
 def _spare_cpus(tuners: int) -> int:

@@ -24,6 +24,8 @@ BUDGET_WORTH = 0.2  # a whole budget is worth spending on this gain, and a part 
 LEAST_TRIAL_S = 0.04  # more, for choosing and storing a trial, and for its noise
 LEAST_TRIALS = 24  # before any belief may end the search
 PATIENCE_S = 5.0
+VARIETY = 12  # with this many binaries to try, the first trials wait for no other
+IDLE_WORTH = 0.5  # of a second that waits for a compile, beside one that measures
 NEAR_FLOOR = 1.02
 POLL_S = 0.05
 
@@ -55,6 +57,8 @@ class Search:
     def __init__(self, ledger: Ledger, space: Space, study: Study, bench: Bench) -> None:
         self._ledger, self._space, self._study, self._bench = ledger, space, study, bench
         self._compiling: dict[int, Future[Compiled]] = {}  # by the row that it was ordered for
+        self._ordered_at: dict[int, float] = {}  # likewise
+        self._firsts = [rows[0] for rows in space.binaries.values()]  # a row of each binary
         self._built = ~space.everything()  # the rows that need no compile
         self._unpaid_s: dict[int, float] = {}  # by a binary's first row; one trial is charged
         self._required: list[int] = []
@@ -115,10 +119,19 @@ class Search:
             self._try(row)
             return True
         owed |= going and study.tried < LEAST_TRIALS and bool(self._compiling)
-        if owed or any(worthy[self._space.siblings[row]].any() for row in self._compiling):
+        if owed or (going and any(map(self._is_worth_waiting_for, self._compiling))):
             self._bench.clock.wait_for_one(self._compiling.values())
             return True
         return False
+
+    def _is_worth_waiting_for(self, row: int) -> bool:
+        """The GPU idles meanwhile. The binary will serve later tasks, whether or not this waits."""
+        typical_s = self._bench.compilers.typical_s(self._space.candidates[row].family) or 0.0
+        waited_s = self._bench.clock.now() - self._ordered_at[row]
+        wait_s = max(typical_s - waited_s, typical_s / 4)
+        rows = [sibling for sibling in self._space.siblings[row] if self._study.free[sibling]]
+        gain = self._study.gains()[rows].max(initial=0.0)
+        return bool(gain >= self._price * (LEAST_TRIAL_S + IDLE_WORTH * wait_s))
 
     def _is_going(self) -> bool:
         leader = self._study.leader
@@ -128,6 +141,7 @@ class Search:
     def _is_keen(self) -> bool:
         """The first few trials need promise nothing, but they wait a while for ones that do."""
         patient = self._compiling and self._bench.clock.now() < self._began + PATIENCE_S
+        patient = patient and self._built[self._firsts].sum() < VARIETY
         return self._study.tried < LEAST_TRIALS and not patient
 
     def _least_gains(self) -> Vector:
@@ -168,6 +182,7 @@ class Search:
     def _order(self, row: int) -> None:
         if not self._built[row]:
             self._compiling[row] = self._submit(row)
+            self._ordered_at.setdefault(row, self._bench.clock.now())
 
     def _collect(self) -> None:
         for row in [row for row, future in self._compiling.items() if future.done()]:

@@ -19,7 +19,7 @@ from gemmtune.core.problem import Load, Problem, Site, Task
 from gemmtune.core.results import Candidate, Conditions, Trial, Winner
 from gemmtune.core.target import Target
 from gemmtune.kernels.cost import RATES, Rates
-from gemmtune.search.compiling import CACHE_HIT_S, QUICK_S, Compiled, CompilePool
+from gemmtune.search.compiling import CACHE_HIT_S, Compiled, CompilePool, share_of
 from gemmtune.search.lab.recorded import recorded_kernels
 from gemmtune.search.lab.recording import Recording
 from gemmtune.search.limits import Limits
@@ -165,9 +165,8 @@ class SimulatedHost(Clock):
         return statistics.median(seen_s) if (seen_s := self._seen_s[family]) else None
 
     def workers_for(self, family: str) -> int:
-        typical_s, families = self.typical_s(family), self._seen_s.keys() - {LIBRARY}
-        quick = typical_s is not None and typical_s <= QUICK_S
-        return self.size if quick else self.size // max(len(families), 1)
+        families = max(len(self._seen_s.keys() - {LIBRARY}), 1)
+        return share_of(self.size, families, self.typical_s(family))
 
     def use(self, site: Site, loads: Sequence[Load]) -> None:
         if loads != self._loads:
