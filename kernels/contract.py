@@ -77,6 +77,7 @@ class Kernel(abc.ABC):
     """
 
     name: str  # "family.variant"
+    slow_to_start = False  # whether its tools take seconds to import, which a job would wait for
 
     @property
     def family(self) -> str:

@@ -8,24 +8,34 @@ import bisect
 import functools
 import itertools
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from statistics import NormalDist
 
 import numpy as np
 
 from gemmtune.core.problem import MAX_SIZE, Load, Site
-from gemmtune.core.results import Candidate
+from gemmtune.core.results import Candidate, Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel
 from gemmtune.kernels.shipped import Shipped, current_places, shipped_winners
 
 MOST_CONFIGS = 4
 LEAST_GAIN = 0.004  # in the mean log time over the row counts, for one more config
+LEAST_SLOW_GAIN = 0.01  # likewise, for the one binary that a slow-starting kernel may have
+SLOW_ROWS_A_GROUP = 32  # that binary has a large tile, which the model flatters at fewer rows
 ROWS_A_GROUP = (1 / 8, 1, 4, 16, 32, 64, 128, 256, 512, 2048)
 ROWS = (1, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384)  # at a site that is not ragged
 SIGMA = 0.7  # of the log of the groups' sizes
 # What a shipped winner is taken to gain: on the model's choice at its own site, and on its own
 # predicted time at another.
 SHIPPED_GAIN = 0.04
+
+
+def rivals(kernels: Sequence[Kernel], site: Site) -> tuple[Kernel, ...]:
+    """Those that may be the site's default. Only grouped sites, which are few, may start slowly."""
+    quick = [kernel for kernel in kernels if site.ragged or not kernel.slow_to_start]
+    return tuple(quick or kernels)
 
 
 def default_of(
@@ -50,36 +60,66 @@ def _ladder(
     # A split K needs a workspace that grows with the rows, and a second binary.
     spaces = [[c for c in k.space(site, device) if c.get("split_k", 1) == 1] for k in kernels]
     pairs = list(zip(kernels, spaces, strict=True))
-    owners = [(kernel.name, config) for kernel, space in pairs for config in space]
+    owners = [(kernel, config) for kernel, space in pairs for config in space]
     costs = np.log(np.hstack([k.costs_us(site, loads, space, device) for k, space in pairs]))
     costs -= costs.min(axis=1, keepdims=True)
-    predicted, first = costs.copy(), 0
-    for kernel, space in pairs:
-        won = [(s, c.config) for s in shipped for c in s.candidates if c.kernel == kernel.name]
-        places = current_places([config for _, config in won], space)
-        for (each, _), place in zip(won, places, strict=True):
-            rows = each.problem.bucket * site.groups / each.problem.site.groups
-            if place is not None:
-                at = np.abs(np.log(np.divide(counts, rows))).argmin(), first + place
-                believed = -SHIPPED_GAIN if each.problem.site == site else predicted[at]
-                costs[at] = min(costs[at], believed - SHIPPED_GAIN)
-        first += len(space)
+    slow = np.concatenate([np.full(len(space), k.slow_to_start) for k, space in pairs])
+    slow &= not slow.all()  # there is no choice
+    costs[np.ix_(np.less(counts, SLOW_ROWS_A_GROUP * site.groups), slow)] = np.inf
+    predicted = costs.copy()
+    for each, columns in zip(shipped, _columns_of(shipped, pairs), strict=True):
+        rows = each.problem.bucket * site.groups / each.problem.site.groups
+        at = np.abs(np.log(np.divide(counts, rows))).argmin()
+        for column in [column for column in columns if predicted[at, column] < np.inf][:1]:
+            believed = -SHIPPED_GAIN if each.problem.site == site else predicted[at, column]
+            costs[at, column] = min(costs[at, column], believed - SHIPPED_GAIN)
 
-    chosen: list[int] = []
-    covered = np.full((len(counts), 1), np.inf)
-    while len(chosen) < MOST_CONFIGS:
-        means = np.minimum(costs, covered).mean(axis=0).round(9)
+    chosen = _cover(costs, ~slow, [], MOST_CONFIGS)
+    binaries = defaultdict(list)
+    for column in np.flatnonzero(slow).tolist():
+        kernel, config = owners[column]
+        binaries[kernel.name, kernel.binary_key(site, config, device)].append(column)
+    without = costs[:, chosen].min(axis=1)
+
+    def gain(columns: list[int]) -> float:
+        return round((without - costs[:, columns].min(axis=1)).clip(0).mean(), 9)
+
+    if binaries and gain(best := max(binaries.values(), key=gain)) >= LEAST_SLOW_GAIN:
+        chosen = _cover(costs, ~slow, best, MOST_CONFIGS - 1)
+    picks = (owners[chosen[i]] for i in costs[:, chosen].round(9).argmin(axis=1))
+    choices = [Candidate(kernel.name, config) for kernel, config in picks]
+    return [math.sqrt(a * b) for a, b in itertools.pairwise(counts)], choices
+
+
+def _columns_of(
+    shipped: Sequence[Shipped], spaces: Sequence[tuple[Kernel, list[Config]]]
+) -> list[list[int]]:
+    """Where each one's candidates are among all the spaces' configs, if they are."""
+    columns: dict[Candidate, int] = {}
+    first = 0
+    for kernel, space in spaces:
+        own = [c for each in shipped for c in each.candidates if c.kernel == kernel.name]
+        places = zip(own, current_places([c.config for c in own], space), strict=True)
+        columns |= {candidate: first + place for candidate, place in places if place is not None}
+        first += len(space)
+    return [[columns[c] for c in each.candidates if c in columns] for each in shipped]
+
+
+def _cover(costs: np.ndarray, allowed: np.ndarray, chosen: list[int], most: int) -> list[int]:
+    """Add up to `most` columns to those chosen, while one lowers the rows' least costs enough."""
+    for _ in range(most):
+        covered = costs[:, chosen].min(axis=1, keepdims=True, initial=np.inf)
+        means = np.where(allowed, np.minimum(costs, covered).mean(axis=0), np.inf).round(9)
         if covered.mean() - means.min() < LEAST_GAIN:
             break
         chosen.append(int(means.argmin()))
-        covered = costs[:, chosen].min(axis=1, keepdims=True)
-    choices = [Candidate(*owners[chosen[i]]) for i in costs[:, chosen].round(9).argmin(axis=1)]
-    return [math.sqrt(a * b) for a, b in itertools.pairwise(counts)], choices
+    return chosen
 
 
 def _is_like(shipped: Shipped, site: Site, device: Device) -> bool:
     theirs = shipped.problem.site
     same_work = (theirs.form, theirs.row_axis) == (site.form, site.row_axis)
+    same_work &= theirs.epilogue in (None, site.epilogue)
     return same_work and shipped.device.arch == device.arch
 
 

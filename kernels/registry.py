@@ -11,7 +11,7 @@ from gemmtune.core.results import Candidate
 from gemmtune.core.target import CPU, Device, Target
 from gemmtune.kernels.contract import Kernel
 from gemmtune.kernels.cute.tools import why_absent
-from gemmtune.kernels.defaults import default_of
+from gemmtune.kernels.defaults import default_of, rivals
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.kernels.user.kernel import UserKernel
 
@@ -65,9 +65,9 @@ def default_candidate(
         if reason is None:
             if not isinstance(kernel, TiledKernel):
                 return Candidate(kernel.name, kernel.default(site, rows, device))
-            # The first family only: a job would wait seconds for the CuTe DSL to import.
-            kin = (k for k in kernels if k.family == kernel.family and not k.declines(site, device))
-            return default_of(tuple(kin), site, rows, device)
+            tiled = (k for k in kernels if isinstance(k, TiledKernel))
+            takers = [k for k in tiled if not k.declines(site, device)]
+            return default_of(rivals(takers, site), site, rows, device)
         reasons.append(f"{kernel.name}: {reason}")
     why = "; ".join(reasons) or why_absent() or f"there is no {family} family"
     raise UnsupportedError(f"no kernel takes {site.describe()} ({why})")

@@ -3,12 +3,13 @@
 import functools
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from gemmtune.core.problem import Problem, Site
 from gemmtune.core.results import Candidate, Config
 from gemmtune.core.target import Device
+from gemmtune.core.wire import from_data, to_data
 from gemmtune.kernels.source import read_data
 
 
@@ -48,7 +49,7 @@ def shipped_winners() -> tuple[Shipped, ...]:
 def parse_shipped(text: str) -> tuple[Shipped, ...]:
     tables = json.loads(text)
     devices, sites, candidates = (
-        [kind(**fields) for fields in tables[name]]
+        [from_data(kind, fields) for fields in tables[name]]
         for name, kind in (("devices", Device), ("sites", Site), ("candidates", Candidate))
     )
     return tuple(
@@ -58,11 +59,11 @@ def parse_shipped(text: str) -> tuple[Shipped, ...]:
 
 
 def format_shipped(winners: Iterable[Shipped]) -> str:
-    """Each device, site and candidate once, on a line of its own. No site may have an epilogue."""
+    """Each device, site and candidate once, on a line of its own."""
     tables: dict[str, list[Any]] = {"devices": [], "sites": [], "candidates": [], "winners": []}
 
     def place(table: str, value: Device | Site | Candidate) -> int:
-        if (fields := asdict(value)) not in tables[table]:
+        if (fields := to_data(value)) not in tables[table]:
             tables[table].append(fields)
         return tables[table].index(fields)
 

@@ -41,6 +41,7 @@ def _epilogue_fault(site: Site) -> str | None:
 
 class CuteKernel(TiledKernel):
     name = "cute.hopper"
+    slow_to_start = True
 
     def versions(self) -> dict[str, str]:
         digest = source_digest(*binary.SOURCES, "cute/launch.py", "cute/space.py")

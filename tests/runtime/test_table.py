@@ -233,6 +233,23 @@ def test_a_default_that_does_not_load_gives_way_to_the_library_unless_it_was_for
         menu.load_menu(site, cpu, "triton", {}, pytest.fail).launch(4096)
 
 
+@pytest.mark.skipif(not registry.kernel_named("cute.hopper"), reason="needs the cute extra")
+def test_a_cute_default_that_does_not_load_gives_way_to_triton(monkeypatch):
+    def refuse(*args):
+        raise CompileError("no DSL")
+
+    for name in ("compile", "load"):
+        monkeypatch.setattr(type(registry.kernel_named("cute.hopper")), name, refuse)
+        monkeypatch.setattr(TritonKernel, name, lambda *_: print)
+    monkeypatch.setattr(menu, "model_of", lambda device: H100)
+    site, complaints = Site("ragged_m", "bfloat16", None, 2816, 2048, 64), []
+    assert registry.default_candidate(site, 32768, H100).family == "cute"
+    loaded = menu.load_menu(site, torch.device("cpu"), None, {}, complaints.append)
+    assert {candidate.family for candidate, _ in loaded.choices.values()} == {"triton"}
+    assert all(loaded.launch(bucket) is print for bucket in menu.BUCKETS)
+    assert ["no DSL" in complaint for complaint in complaints] == [True]
+
+
 def test_other_threads_compile_but_only_the_caller_loads(monkeypatch):
     threads = {"compile": set(), "load": set()}
     for kind in (TritonKernel, LibraryKernel):

@@ -1,5 +1,6 @@
 """Untuned defaults, and the winners that ship."""
 
+import bisect
 import dataclasses
 import statistics
 from pathlib import Path
@@ -12,12 +13,12 @@ from gemmtune.core.results import Candidate, Trial, Winner
 from gemmtune.core.target import H100
 from gemmtune.kernels import defaults
 from gemmtune.kernels.registry import all_kernels, default_candidate, kernel_named, target_for
-from gemmtune.kernels.shipped import Shipped, parse_shipped, shipped_winners
+from gemmtune.kernels.shipped import Shipped, format_shipped, parse_shipped, shipped_winners
 from gemmtune.search.experience import shipped_seeds
 from gemmtune.search.lab.recorded import carried_over
 from gemmtune.search.lab.recording import read_recording
 from gemmtune.search.lab.shipping import shipped_tasks
-from gemmtune.search.space import Space
+from gemmtune.search.space import Space, binary_of
 from support.kernels import BUSY_EPILOGUE, site_of
 
 ROOT = Path(__file__).parents[2]
@@ -48,12 +49,24 @@ def ship(monkeypatch):
     ],
     ids=lambda site: site.describe(),
 )
-def test_a_site_has_a_few_triton_defaults_over_all_row_counts(site):
+def test_a_site_has_a_few_defaults_and_only_a_grouped_one_waits_for_cute(site):
     chosen = {default_candidate(site, bucket_of(1 << shift), H100) for shift in range(31)}
-    assert len(chosen) <= defaults.MOST_CONFIGS
+    binaries = {binary_of(kernel_named(c.kernel), site, c.config, H100) for c in chosen}
+    assert len(binaries) <= defaults.MOST_CONFIGS
+    assert sum(name == "cute.hopper" for name, _ in binaries) <= site.ragged
     for candidate in chosen:
-        assert candidate.family == "triton"
         assert kernel_named(candidate.kernel).accepts(site, candidate.config, H100)
+
+
+def test_a_shipped_runner_up_does_not_displace_the_winner(monkeypatch):
+    pointer = kernel_named("triton.pointer")
+    best = Candidate(pointer.name, max(pointer.space(SITE, H100), key=lambda c: c["block_m"]))
+    second = Candidate(TMA.name, max(TMA.space(SITE, H100), key=lambda c: c["block_m"]))
+    shipped = [Shipped(TASK.problem, H100, (best, second))]
+    monkeypatch.setattr(defaults, "shipped_winners", lambda: shipped)
+    for kernels, expected in (((TMA, pointer), best), ((TMA,), second)):
+        bounds, choices = defaults._ladder.__wrapped__(kernels, SITE, H100, True)
+        assert choices[bisect.bisect_left(bounds, TASK.problem.bucket)] == expected
 
 
 def test_defaults_are_near_the_recorded_best_with_no_shipped_winner(ship):
@@ -62,7 +75,8 @@ def test_defaults_are_near_the_recorded_best_with_no_shipped_winner(ship):
     for path in ROOT.glob("recordings/*.xz"):
         recording = carried_over(read_recording(path))
         problem, times_us = recording.task.problem, recording.times_us()
-        default = default_candidate(problem.site, problem.bucket, H100)
+        family = None if any(c.family == "cute" for c in times_us) else "triton"
+        default = default_candidate(problem.site, problem.bucket, H100, family)
         ratios += [times_us[default] / min(times_us.values())] if default in times_us else []
     assert len(ratios) >= 7
     assert statistics.geometric_mean(ratios) < 1.10
@@ -101,6 +115,14 @@ def test_shipping_keeps_each_family_s_best_and_other_cards(store, tmp_path):
     assert parse_shipped(path.read_text()) == tuple(
         Shipped(TASK.problem, c, (fast,)) for c in cards
     )
+
+
+def test_every_site_that_ships_reads_back():
+    best = (Candidate("library.aten", {}),)
+    winners = tuple(Shipped(task.problem, H100, best) for task in shipped_tasks())
+    assert len({each.problem for each in winners}) == len(winners)
+    assert any(each.problem.site.epilogue for each in winners)
+    assert parse_shipped(format_shipped(winners)) == winners
 
 
 def test_the_data_is_there_and_stays_small():

@@ -171,7 +171,7 @@ def ship(
         require_seconds("--limit", limit)
     try:
         earlier = parse_shipped(file.read_text(encoding="utf-8")) if file.exists() else ()
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, InputError) as error:
         raise InputError(f"{file} holds no shipped winners: {first_line(error)}") from None
     with Store(db or settings.database_url()) as store:
         for result in tune_models(store, device, limit) if limit else ():

@@ -24,7 +24,7 @@ A code generator need not take reductions wider than its tile, `rows` or `detach
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Literal, get_args
 
 from gemmtune.core.dtypes import E8M0, FP4, QUANTISED, Dtype
@@ -292,6 +292,7 @@ class Epilogue:
             raise InputError(f"{where} cannot be both blocked and joined from halves")
 
     @classmethod
+    @cache
     def identity(cls, dtype: Dtype) -> "Epilogue":
         """Store the product as it is."""
         return cls((Node("acc"),), (Output(0, dtype),))

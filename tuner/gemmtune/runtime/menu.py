@@ -98,29 +98,34 @@ def load_menu(
         broken = {c: e for c in winners.values() if isinstance(e := launches.get(c), Exception)}
         if not broken:
             menu = Menu(choices, launches)
-            return menu if family else _with_library_for_failures(menu, site, device, complain)
+            return menu if family else _with_stand_ins(menu, site, device, complain)
         cause = first_line(next(iter(broken.values())))
         complain(f"winners for {site.describe()} do not load ({cause})")
         winners = {bucket: c for bucket, c in winners.items() if c not in broken}
 
 
-def _with_library_for_failures(
+def _with_stand_ins(
     menu: Menu, site: Site, device: torch.device, complain: Callable[[str], None]
 ) -> Menu:
-    failed = {
-        c: e for c, _ in menu.choices.values() if isinstance(e := menu.launches[c], Exception)
-    }
-    if not failed:
-        return menu
-    try:
-        library = registry.default_candidate(site, 1, model_of(device), "library")
-    except UnsupportedError:
-        return menu
-    complain(
-        f"kernels for {site.describe()} do not load ({first_line(next(iter(failed.values())))})"
-    )
-    choices = {b: (library, False) if c[0] in failed else c for b, c in menu.choices.items()}
-    return Menu(choices, menu.launches | _load(site, device, [library]))
+    """Triton's defaults stand in for others that do not load, and the library for Triton's."""
+    for family in ("triton", "library"):
+        failed = {
+            c: e for c, _ in menu.choices.values() if isinstance(e := menu.launches[c], Exception)
+        }
+        buckets = [b for b, (c, _) in menu.choices.items() if c in failed and c.family != family]
+        try:
+            others = {
+                b: registry.default_candidate(site, b, model_of(device), family) for b in buckets
+            }
+        except UnsupportedError:
+            continue
+        if others:
+            cause = first_line(next(iter(failed.values())))
+            complain(f"kernels for {site.describe()} do not load ({cause})")
+            launches = _load(site, device, set(others.values()) - menu.launches.keys())
+            choices = {bucket: (candidate, False) for bucket, candidate in others.items()}
+            menu = Menu(menu.choices | choices, menu.launches | launches)
+    return menu
 
 
 def _load(

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gemmtune.kernels.cost import Rates
-from gemmtune.kernels.defaults import default_of
+from gemmtune.kernels.defaults import default_of, rivals
+from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.search.explorer import Explorer
 from gemmtune.search.lab.fit import Sample, fit_rates
 from gemmtune.search.lab.recording import Recording
@@ -50,8 +51,9 @@ def held_out(judged: Sequence[Recording], others: Sequence[Recording]) -> Iterat
 def compare(ground: Ground, seeds: int, trials: int = TRIALS) -> Comparison:
     recording = ground.recording
     problem = recording.task.problem
-    first = tuple(kernel for kernel in ground.kernels if kernel.family == ground.kernels[0].family)
-    default = default_of(first, problem.site, problem.bucket, recording.device, shipped=False)
+    tiled = [kernel for kernel in ground.kernels if isinstance(kernel.real, TiledKernel)]
+    kernels = rivals(tiled or ground.kernels[:1], problem.site)
+    default = default_of(kernels, problem.site, problem.bucket, recording.device, shipped=False)
     found = Comparison(recording.task.label, len(recording.entries), ground.gap(default))
     found.warm = [replay(ground, seed, BUDGET_S, cold=False) for seed in range(seeds)]
     found.cold = [replay(ground, seed, BUDGET_S, cold=True) for seed in range(seeds)]

@@ -46,6 +46,10 @@ class RecordedKernel(Kernel):
     def name(self) -> str:  # type: ignore[override]
         return self.real.name
 
+    @property
+    def slow_to_start(self) -> bool:  # type: ignore[override]
+        return self.real.slow_to_start
+
     def versions(self) -> dict[str, str]:
         return {}
 

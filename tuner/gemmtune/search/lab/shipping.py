@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from gemmtune.core.errors import InputError
-from gemmtune.core.problem import Task
+from gemmtune.core.problem import Problem, Task
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.db.store import Store
 from gemmtune.kernels.shipped import Shipped
@@ -23,7 +23,10 @@ AHEAD = 6
 
 def shipped_tasks() -> list[Task]:
     passes = (PlanOptions(tokens, backward=True) for tokens in TOKENS)
-    return [t for options in passes for m in BUILT_IN.values() for t in model_tasks(m, options)]
+    tasks: dict[Problem, Task] = {}  # the layer shares some of its sites with plain grouped GEMMs
+    for task in (t for o in passes for model in BUILT_IN.values() for t in model_tasks(model, o)):
+        tasks.setdefault(task.problem, task)
+    return list(tasks.values())
 
 
 def tune_models(store: Store, device: str, limit_s: float) -> Iterator[Result]:
