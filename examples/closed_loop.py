@@ -67,7 +67,6 @@ def daemon():
                 with httpx.Client(base_url=url, timeout=30, trust_env=False) as api:
                     yield lambda path: api.get(f"/v1/{path}").raise_for_status().json()
             finally:
-                os.environ.pop("GEMMTUNE_URL", None)
                 child.terminate()
 
 

@@ -303,3 +303,16 @@ def test_a_forked_child_looks_up_and_reports(daemon):
         os.kill(child, 9)
         os.waitpid(child, 0)
     assert [request.queries[0].rows for request in daemon.requests] == [4, 100, 4, 1000]
+
+
+def test_a_daemon_that_stops_just_before_the_job_costs_no_warning(daemon, caplog):
+    call(16)
+    eventually(lambda: daemon.observations)
+    daemon.shutdown()
+    daemon.server_close()
+    reporter = table._state.reporter
+    reporter._ending.set()  # so that the next report is the last
+    call(16)
+    reporter.finish()
+    reporter._thread.join(30)
+    assert warnings_in(caplog) == []

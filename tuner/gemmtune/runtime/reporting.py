@@ -154,7 +154,7 @@ class Reporter:
                 self._failing = False
             except Exception as error:
                 self._failing = True
-                if not self._closed:
+                if not (self._closed or last):  # as the job ends, no kernel is left to run
                     self._warn(f"cannot report to the daemon at GEMMTUNE_URL ({first_line(error)})")
             gap_s = min(max(1.25 * gap_s, time.monotonic() - start_s), LONGEST_GAP_S)
 
