@@ -21,6 +21,10 @@ from gemmtune.torch_compat import any_autocast
 
 MAX_DEPTH = 4  # of functions that call one another
 
+Reads = tuple[list[Any], list[Tensor]]
+# The graph, where each captured tensor is among those read, the numbers and the packing.
+Known = tuple[str, list[int], list[float], Any]
+
 _TENSORS = (Tensor, torch.nn.Parameter)
 _CONSTANTS = {bool, int, str, type(None), torch.dtype, torch.device}
 _PURE = {
@@ -41,8 +45,7 @@ _DESCRIPTIONS = {Tensor.dim, Tensor.size} | {
 
 # By the identity of a code object, which is kept alive: hashing one is slow.
 _reads: dict[int, tuple[CodeType, Reader | None]] = {}
-# The graph, where each captured tensor is among those read, the numbers and the packing.
-_traces: dict[tuple[Any, ...], tuple[str, list[int], list[float], Any]] = {}
+_traces: dict[tuple[Any, ...], Known] = {}
 
 
 class _Watch(RefuseChanges):
@@ -97,7 +100,7 @@ def _describe(function: Any, key: list[Any], tensors: list[Tensor], depth: int) 
     return True
 
 
-def reads_of(function: Any) -> tuple[list[Any], list[Tensor]] | None:
+def reads_of(function: Any) -> Reads | None:
     """All that a trace depends on but tensors' metadata, and the tensors that it reads."""
     if type(function) is not FunctionType:
         return None
@@ -110,14 +113,25 @@ def reads_of(function: Any) -> tuple[list[Any], list[Tensor]] | None:
         return None
 
 
-def _key_of(function: Any, tensors: list[Tensor], *call: Any) -> tuple[Any, ...] | None:
-    if (reads := reads_of(function)) is None:
+def _key_of(reads: Reads | None, call: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    if reads is None:
         return None
-    tensors += reads[1]
     try:
-        return call, *reads[0], *[(t.shape, t.dtype, t.device) for t in tensors]
+        return call, *reads[0], *[(t.shape, t.dtype, t.device) for t in reads[1]]
     except RuntimeError:  # a nested tensor has no shape
         return None
+
+
+def known_trace(
+    reads: Reads,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    offs: Tensor | None,
+) -> Known | None:
+    """What was recorded for exactly these reads, whatever the function would read by now."""
+    key = _key_of(reads, (shape, dtype, device, offs is None))
+    return None if key is None else _traces.get(key)
 
 
 def recalled_trace(
@@ -128,10 +142,10 @@ def recalled_trace(
     offs: Tensor | None,
 ) -> Trace:
     """`trace`, for an eager call on plain tensors."""
-    tensors: list[Tensor] = []
-    key = _key_of(function, tensors, shape, dtype, device, offs is None)
-    if key is None:
+    reads, call = reads_of(function), (shape, dtype, device, offs is None)
+    if reads is None or (key := _key_of(reads, call)) is None:
         return trace(function, shape, dtype, device, offs=offs)
+    tensors = reads[1]
     known = _traces.get(key)
     if known is not None:
         text, places, scalars, packing = known
@@ -148,7 +162,7 @@ def recalled_trace(
         not (refusal or watch.meddled or any(map(hides_attributes, tensors)))
         and all(id(capture) in places_by_id for capture in captures)
         and all(part in _PURE or part in watch.applied for part in key if callable(part))
-        and key == _key_of(function, [], shape, dtype, device, offs is None)
+        and key == _key_of(reads_of(function), call)
     ):
         _traces[key] = text, [places_by_id[id(capture)] for capture in captures], scalars, packing
     else:

@@ -34,7 +34,7 @@ def assert_right():
 
 
 def is_repeat():
-    with mock.patch.object(ops, "_trace_product", wraps=ops._trace_product) as trace:
+    with mock.patch.object(ops, "_trace", wraps=ops._trace) as trace:
         call()
     return not trace.called
 
@@ -73,6 +73,35 @@ def test_a_change_is_followed(name, change, same):
     setattr(now, name, change(getattr(now, name)))
     with mock.patch.object(repeats, "note"):
         assert is_repeat() == same
+    for _ in range(3):
+        assert_right()
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second", "seen"),
+    [
+        ("gain", 2.0, -3.0, False),
+        ("gain", 2.0, -3.0, True),
+        ("act", torch.relu, torch.tanh, False),
+        ("act", torch.relu, torch.tanh, True),
+    ],
+)
+def test_a_change_during_a_call_does_not_outlast_it(name, first, second, seen):
+    """As when another thread makes it, while the launch has let go of the interpreter."""
+    if seen:
+        setattr(now, name, second)
+        call()
+    setattr(now, name, first)
+    repeats._repeats.clear()
+    product = ops.product
+
+    def changing(*args):
+        setattr(now, name, second)
+        return product(*args)
+
+    with mock.patch.object(ops, "product", changing):
+        call()
+    assert getattr(now, name) is second
     for _ in range(3):
         assert_right()
 

@@ -165,20 +165,24 @@ def _fused(
     eager = not torch.compiler.is_dynamo_compiling()
     if eager and (result := repeats.replay(a, b, offs, function, kernel)) is not None:
         return result
-    traced = _trace_product(a, b, offs, function, kernel)
-    text, captures, scalars, packing, refusal = traced
+    text, captures, scalars, packing, refusal = _trace_product(a, b, offs, function, kernel)
     if refusal:
         _note_unfused(refusal)
         return _unfused(a, b, offs, function)
     outs = product(a, b, offs, text, captures, scalars, kernel)
     if eager:
-        repeats.note(a, b, offs, function, kernel, traced)
+        repeats.note(a, b, offs, function, kernel, _product_shape(a, b, offs), text)
     return packed(outs, packing)
 
 
 def _trace_product(
     a: Tensor, b: Tensor, offs: Tensor | None, function: Function, kernel: str | None
 ) -> Any:
+    shape, b_dims = _product_shape(a, b, offs), b.dim()
+    return _trace(function, shape, a, kernel, offs if b_dims == 3 else None, a.dim() <= b_dims)
+
+
+def _product_shape(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[int, ...]:
     a_shape, b_shape = a.shape, b.shape
     a_dims, b_dims = len(a_shape), len(b_shape)
     if a_dims < 2 or b_dims < 2 or a.dtype not in INPUT_DTYPES:
@@ -188,7 +192,7 @@ def _trace_product(
         shape = (a_shape[0], *shape) if a_dims == 3 else shape
     elif a_dims == b_dims:
         shape = (offs.numel(), *shape)
-    return _trace(function, shape, a, kernel, offs if b_dims == 3 else None, a_dims <= b_dims)
+    return shape
 
 
 def _unfused(a: Tensor, b: Tensor, offs: Tensor | None, function: Function) -> Any:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from gemmtune.kernels.contract import Launch
-from gemmtune.kernels.epilogue.recall import reads_of
-from gemmtune.kernels.epilogue.trace import Trace, packed
+from gemmtune.kernels.epilogue.recall import Reads, known_trace, reads_of
+from gemmtune.kernels.epilogue.trace import packed
+from gemmtune.kernels.layout import product_dtype
 from gemmtune.runtime import call, table
 from gemmtune.runtime.checks import PLAIN_TYPES
 from gemmtune.runtime.library import runs_directly
@@ -42,14 +43,8 @@ _repeats: dict[tuple[Any, ...], _Repeat] = {}
 _seen_once: set[tuple[Any, ...]] = set()
 
 
-def _key_of(function: Function, tensors: list[Tensor], kernel: str | None) -> Any:
-    """It adds the tensors that the function reads to the operands."""
-    if (reads := reads_of(function)) is None:
-        return None
-    key, read = reads
-    key += (kernel, tensors[0].shape, tensors[1].shape, len(tensors))
-    tensors += read
-    return tuple(key)
+def _key_of(reads: Reads, operands: list[Tensor], kernel: str | None) -> tuple[Any, ...]:
+    return *reads[0], kernel, operands[0].shape, operands[1].shape, len(operands)
 
 
 def _misalignments(tensors: Sequence[Tensor]) -> list[int]:
@@ -65,9 +60,12 @@ def replay(
         return None
     if not _repeats or ops_are_watched() or forward_ad_is_on():
         return None
-    tensors = [a, b] if offs is None else [a, b, offs]
-    if (repeat := _repeats.get(_key_of(function, tensors, kernel))) is None:
+    if (reads := reads_of(function)) is None:
         return None
+    tensors = [a, b] if offs is None else [a, b, offs]
+    if (repeat := _repeats.get(_key_of(reads, tensors, kernel))) is None:
+        return None
+    tensors += reads[1]
     plans, is_like, misalignments, places, scalars, packing, launch, gpu, meter = repeat
     if (
         plans is not table.plans
@@ -82,11 +80,19 @@ def replay(
 
 
 def note(
-    a: Tensor, b: Tensor, offs: Tensor | None, function: Function, kernel: str | None, traced: Trace
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None,
+    function: Function,
+    kernel: str | None,
+    shape: tuple[int, ...],
+    text: str,
 ) -> None:
-    """After a call that fused. Sizes that come only once, as an expert's rows may, cost little."""
-    text, captures, scalars, packing, _ = traced
-    if not runs_directly(a, b, offs, captures):
+    """After a call that fused `text` into a product of this shape.
+
+    Sizes that come only once, as an expert's rows may, cost little.
+    """
+    if not runs_directly(a, b, offs, ()):
         return
     if max(len(_seen_once), len(_repeats)) >= MAX_REPEATS:
         _seen_once.clear()
@@ -94,16 +100,24 @@ def note(
     if (sighting := (text, a.shape, b.shape)) not in _seen_once:
         _seen_once.add(sighting)
         return
-    tensors, plans = [a, b] if offs is None else [a, b, offs], table.plans
-    first = len(tensors)
-    if (key := _key_of(function, tensors, kernel)) is None or not all(map(_is_dense, tensors)):
+    # Another thread may have changed a number since the call's trace, so the key and all that is
+    # kept under it come from one reading.
+    if (reads := reads_of(function)) is None:
         return
-    place_of = {id(tensor): place for place, tensor in enumerate(tensors[first:], first)}
-    if any(id(capture) not in place_of for capture in captures):
+    row_offs = offs if b.dim() == 3 else None
+    known = known_trace(reads, shape, product_dtype(a.dtype), a.device, row_offs)
+    if known is None or known[0] != text:
+        return
+    _, read_places, scalars, packing = known
+    operands, plans = [a, b] if offs is None else [a, b, offs], table.plans
+    tensors = operands + reads[1]
+    places = [len(operands) + place for place in read_places]
+    captures = [tensors[place] for place in places]
+    if not (all(map(_is_dense, tensors)) and runs_directly(a, b, offs, captures)):
         return
     _, by_shape, gpu, meter = call.plan_for(a, b, offs, text, captures, kernel)
     if bound := by_shape.get(a.shape):
-        places = [place_of[id(capture)] for capture in captures]
+        key = _key_of(reads, operands, kernel)
         checks = like_tensors(tensors), _misalignments(tensors)
         _repeats[key] = _Repeat(plans, *checks, places, scalars, packing, bound, gpu, meter)
 
