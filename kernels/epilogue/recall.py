@@ -2,7 +2,7 @@
 
 Recording costs more host time than the rest of a call. A function's trace depends only on its code
 and on what it reads, provided that those are numbers, plain functions and tensors that it hands to
-ops untouched. Any other function is recorded on every call.
+ops untouched or as views. Any other function is recorded on every call.
 """
 
 import math
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gemmtune.kernels.epilogue import functions
 from gemmtune.kernels.epilogue.reads import Reader, hides_attributes, reader_of
+from gemmtune.kernels.epilogue.sources import VIEW_METHODS, Source, captures_from, is_fixed_view
 from gemmtune.kernels.epilogue.tape import first_proxy
 from gemmtune.kernels.epilogue.trace import MAX_TAPES, RefuseChanges, Trace, trace
 from gemmtune.torch_compat import any_autocast
@@ -22,14 +23,13 @@ from gemmtune.torch_compat import any_autocast
 MAX_DEPTH = 4  # of functions that call one another
 
 Reads = tuple[list[Any], list[Tensor]]
-# The graph, where each captured tensor is among those read, the numbers and the packing.
-Known = tuple[str, list[int], list[float], Any]
+Known = tuple[str, list[Source], list[float], Any]  # the graph, captures, numbers and packing
 
 _TENSORS = (Tensor, torch.nn.Parameter)
 _CONSTANTS = {bool, int, str, type(None), torch.dtype, torch.device}
 _PURE = {
     *(functions.mx_scale, functions.nvfp4_scale, functions.pack_fp4, functions.to_blocked),
-    *(abs, min, max, len, int, float, range, tuple, functions.traced),
+    *(abs, min, max, len, int, float, range, tuple, functions.traced, functions.per_group),
     *(value for value in vars(math).values() if callable(value)),
 }
 # Python functions that are ops, and are not looked into.
@@ -51,18 +51,34 @@ _traces: dict[tuple[Any, ...], Known] = {}
 class _Watch(RefuseChanges):
     """Notes the torch functions applied to the product, and any work on tensors without it."""
 
-    def __init__(self) -> None:
+    def __init__(self, tensors: list[Tensor]) -> None:
         self.applied: set[Any] = set()
         self.meddled = False
+        # By the identities of the tensors and their views, which are kept alive.
+        self.sources: dict[int, Source] = {id(t): (place, ()) for place, t in enumerate(tensors)}
+        self._held = list(tensors)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if first_proxy([*args, *(kwargs or {}).values()]) is not None:
             self.applied.add(func)
+        elif not kwargs and is_fixed_view(func, args[1:]) and id(args[0]) in self.sources:
+            return self._viewed(func, args[0], args[1:])
         elif func not in _DESCRIPTIONS:
             self.meddled = True
         return super().__torch_function__(func, types, args, kwargs)
+
+    def _viewed(self, op: Any, tensor: Tensor, arguments: tuple[Any, ...]) -> Any:
+        try:
+            view = op(tensor, *arguments)
+        except RuntimeError:  # for its strides, which no key holds
+            self.meddled = True
+            raise
+        place, views = self.sources[id(tensor)]
+        self.sources.setdefault(id(view), (place, (*views, (op, arguments))))
+        self._held.append(view)
+        return view
 
 
 def _describe(function: Any, key: list[Any], tensors: list[Tensor], depth: int) -> bool:
@@ -78,6 +94,11 @@ def _describe(function: Any, key: list[Any], tensors: list[Tensor], depth: int) 
     key.append(code)
     for value in reader(function):
         kind = type(value)
+        if kind is BuiltinFunctionType and type(value.__self__) in _TENSORS:
+            if value.__name__ not in VIEW_METHODS:
+                return False
+            key.append((Tensor, value.__name__))
+            value, kind = value.__self__, Tensor
         if kind in _TENSORS:
             for place, known in enumerate(tensors):
                 if known is value:
@@ -100,7 +121,7 @@ def _describe(function: Any, key: list[Any], tensors: list[Tensor], depth: int) 
     return True
 
 
-def reads_of(function: Any) -> Reads | None:
+def reads_of(function: Any, offs: Tensor | None) -> Reads | None:
     """All that a trace depends on but tensors' metadata, and the tensors that it reads."""
     if type(function) is not FunctionType:
         return None
@@ -108,9 +129,14 @@ def reads_of(function: Any) -> Reads | None:
     key = [autocast, torch.is_grad_enabled(), torch.get_default_dtype()]
     tensors: list[Tensor] = []
     try:
-        return (key, tensors) if _describe(function, key, tensors, 0) else None
+        if not _describe(function, key, tensors, 0):
+            return None
     except Exception:  # in a branch that is not taken, a name need not exist
         return None
+    for place, tensor in enumerate(tensors):
+        if tensor is offs:  # `per_group` tells the call's own offsets from any others
+            key.append(("offs", place))
+    return key, tensors
 
 
 def _key_of(reads: Reads | None, call: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -142,29 +168,31 @@ def recalled_trace(
     offs: Tensor | None,
 ) -> Trace:
     """`trace`, for an eager call on plain tensors."""
-    reads, call = reads_of(function), (shape, dtype, device, offs is None)
+    reads, call = reads_of(function, offs), (shape, dtype, device, offs is None)
     if reads is None or (key := _key_of(reads, call)) is None:
         return trace(function, shape, dtype, device, offs=offs)
     tensors = reads[1]
     known = _traces.get(key)
     if known is not None:
-        text, places, scalars, packing = known
-        return text, [*map(tensors.__getitem__, places)], scalars, packing, ""
+        text, sources, scalars, packing = known
+        try:
+            return text, captures_from(tensors, sources), scalars, packing, ""
+        except RuntimeError:  # these strides do not allow a view
+            return trace(function, shape, dtype, device, offs=offs)
 
-    watch = _Watch()
+    watch = _Watch(tensors)
     found = text, captures, scalars, packing, refusal = trace(
         function, shape, dtype, device, offs=offs, watch=watch
     )
-    places_by_id = {id(tensor): place for place, tensor in enumerate(tensors)}
     if len(_traces) >= MAX_TAPES:
         _traces.clear()
     if (
         not (refusal or watch.meddled or any(map(hides_attributes, tensors)))
-        and all(id(capture) in places_by_id for capture in captures)
+        and all(id(capture) in watch.sources for capture in captures)
         and all(part in _PURE or part in watch.applied for part in key if callable(part))
-        and key == _key_of(reads_of(function), call)
+        and key == _key_of(reads_of(function, offs), call)
     ):
-        _traces[key] = text, [places_by_id[id(capture)] for capture in captures], scalars, packing
+        _traces[key] = text, [watch.sources[id(capture)] for capture in captures], scalars, packing
     else:
         _reads[id(function.__code__)] = function.__code__, None
     return found

@@ -90,6 +90,17 @@ def test_many_tiles_a_block_on_two_streams_and_in_a_graph(kernel, monkeypatch):
         assert_near(out, expected)
 
 
+@pytest.mark.hopper
+def test_no_counter_lies_in_a_pool_that_its_user_may_discard(monkeypatch):
+    monkeypatch.setattr(counters, "_zeroed", {})
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        theirs = torch.empty(1, device="cuda").data_ptr()
+        ours = counters.counter_for(torch.cuda.current_device(), 0)[1]
+    spans = [range(s["address"], s["address"] + s["total_size"]) for s in pool.snapshot()]
+    assert [any(address in span for span in spans) for address in (theirs, ours)] == [True, False]
+
+
 def test_no_host_sync_forward_or_backward():
     a, b, offs = expert_layer()
     leaves = a.requires_grad_(), b.requires_grad_(), randn(128, grad=True)
@@ -114,14 +125,18 @@ def test_no_memory_beyond_the_output():
 
 
 @pytest.mark.parametrize("inference", [False, True])
-@pytest.mark.parametrize("case", ["grouped", "wgrad", "dense", "epilogue"])
+@pytest.mark.parametrize("case", ["grouped", "wgrad", "dense", "3-D", "epilogue", "per_group"])
 def test_host_time_is_at_most_25_us(request, kernel, case, inference):
     a, b, offs = expert_layer()
-    bias, w, turned = randn(128), b[0], a.T
+    bias, biases, w, turned, stack = randn(128), randn(3, 128), b[0], a.T, a.view(2, 128, 128)
     call = {
         "grouped": lambda: gemmtune.grouped_mm(a, b, offs, kernel=kernel),
         "wgrad": lambda: gemmtune.grouped_mm(turned, a, offs, kernel=kernel),
         "dense": lambda: gemmtune.mm(a, w, kernel=kernel),
+        "3-D": lambda: gemmtune.mm(stack, w, kernel=kernel),
+        "per_group": lambda: gemmtune.grouped_mm(
+            a, b, offs, lambda y: F.silu(y + gemmtune.per_group(biases, offs, y)), kernel=kernel
+        ),
         "epilogue": lambda: gemmtune.grouped_mm(
             a, b, offs, lambda y: F.silu(y + bias), kernel=kernel
         ),

@@ -33,7 +33,7 @@ def assert_right():
     assert_near(call(), epilogue(reference(now.a, now.b, now.offs)))
 
 
-def is_repeat():
+def is_repeat(call=call):
     with mock.patch.object(ops, "_trace", wraps=ops._trace) as trace:
         call()
     return not trace.called
@@ -114,6 +114,52 @@ def test_a_tensor_that_comes_to_need_a_gradient_gets_it(name):
     (expected,) = torch.autograd.grad(epilogue(reference(now.a, now.b, now.offs)).sum(), leaf)
     for _ in range(3):
         assert_near(torch.autograd.grad(call().sum(), leaf)[0], expected, 0.05)
+
+
+def test_values_for_each_group_follow_the_offsets_that_they_are_given():
+    def biased(acc):
+        return acc + gemmtune.per_group(now.table, now.ends, acc) * now.rows[:, None]
+
+    def run():
+        return gemmtune.grouped_mm(now.a, now.b, now.offs, biased)
+
+    for own, ends in [(True, [5, 5, 24]), (True, [0, 9, 24]), (False, [20, 22, 24])]:
+        now.ends = offsets(ends)
+        now.offs = now.ends if own else offsets([1, 2, 24])
+        for _ in range(3):
+            now.table, now.rows = randn(3, 24), randn(24)
+            assert_near(run(), biased(reference(now.a, now.b, now.offs)))
+        assert is_repeat(run) == own
+
+
+@pytest.mark.parametrize(
+    ("leading", "captured", "repeats"),
+    [
+        ((2, 3), (24,), True),
+        ((2, 3), (1, 1, 24), True),
+        ((2, 3), (2, 3, 1), True),
+        ((2, 1, 3), (2, 1, 3, 24), True),
+        ((1, 1), (1, 1, 24), True),
+        ((2, 3), (2, 1, 24), False),
+    ],
+)
+def test_leading_axes_that_run_as_one(leading, captured, repeats):
+    def both(acc):
+        return acc * now.gain + now.bias, acc.unflatten(-1, (3, 8)).sum(-1)
+
+    def run():
+        return gemmtune.mm(now.a, now.b, both)
+
+    now.b = randn(24, 24)
+    for turned in (False, True):
+        for _ in range(4):
+            now.a, now.bias = randn(*leading, 24), randn(*captured)
+            if turned and len(leading) == 2:
+                now.a = now.a.transpose(0, 1).contiguous().transpose(0, 1)
+            for got, expected in zip(run(), both(now.a.float() @ now.b.float()), strict=True):
+                assert got.shape == expected.shape
+                assert_near(got, expected)
+        assert is_repeat(run) == (repeats and now.a.is_contiguous())
 
 
 def test_a_mode_still_sees_the_op():

@@ -47,10 +47,16 @@ RECALLED = {
     "a helper": lambda x: helper(x) + 1,
     "an exponent": lambda x: x**state.alpha,
     "views": quantised,
+    "a tensor's views": lambda x: x * state.bias[None][..., :8] + state.other.view(1, -1)[0],
+    "a chosen element": lambda x: x * state.bias[1 if state.flag else 2],
+    "a reshaped copy": lambda x: x * state.turned.reshape(8),
 }
 RECORDED = {
     "work on a tensor": lambda x: x + state.bias * 2,
     "a tensor's value": lambda x: x * float(state.bias[0]),
+    "a view by a tensor's value": lambda x: x * state.bias[state.index],
+    "a method that is no view": lambda x: x * state.bias.cumsum(0),
+    "a view of work": lambda x: x * (-state.bias)[None],
     "a list": lambda x: x * state.items[0],
     "an attribute of a local": aliased,
     "an attribute with a method's name": hidden,
@@ -74,6 +80,8 @@ def change_everything(generator):
     state.act = generator.choice([F.gelu, torch.tanh])
     state.flag = generator.random() < 0.5
     state.items = [generator.random()]
+    state.index = torch.tensor(generator.randrange(8))
+    state.turned = generator.choice([torch.randn(2, 4), torch.randn(4, 2).T])
 
 
 @pytest.mark.parametrize("name", RECALLED | RECORDED)
@@ -102,6 +110,27 @@ def test_closures_of_one_code_keep_their_own_tensors_and_numbers():
         bias, gain = torch.randn(8), torch.randn(4, 1)
         got = gemmtune.mm(a, b, (lambda t, k, g: lambda x, g=g: (x + t) * k * g)(bias, alpha, gain))
         torch.testing.assert_close(got, (a @ b + bias) * alpha * gain)
+
+
+def test_a_view_that_new_strides_forbid_fails_as_in_torch():
+    a, b = torch.randn(4, 3), torch.randn(3, 8)
+
+    def scaled(scale):
+        return gemmtune.mm(a, b, lambda x: x * scale.view(8))
+
+    for _ in range(3):
+        scale = torch.randn(2, 4)
+        torch.testing.assert_close(scaled(scale), a @ b * scale.view(8))
+    with pytest.raises(RuntimeError, match="view size"):
+        scaled(torch.randn(4, 2).T)
+
+
+def test_gradients_pass_through_a_recalled_view():
+    a, b = torch.randn(4, 3), torch.randn(3, 8)
+    for _ in range(3):
+        gain = torch.randn(2, 4, requires_grad=True)
+        (lambda g: gemmtune.mm(a, b, lambda x: x * g[1, :, None]))(gain).sum().backward()
+        torch.testing.assert_close(gain.grad, torch.stack([torch.zeros(4), (a @ b).sum(1)]))
 
 
 def test_a_change_to_a_captured_tensor_is_still_refused():

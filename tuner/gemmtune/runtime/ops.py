@@ -5,8 +5,7 @@ Dynamo traces this file, so it keeps to plain Python and adds no guard on a size
 
 import functools
 import logging
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,8 +27,9 @@ from gemmtune.runtime.checks import (
     check_not_sharded,
     checked_form,
 )
+from gemmtune.runtime.folding import as_matrix, folded_captures, unfolded
 from gemmtune.runtime.library import product
-from gemmtune.runtime.sites import has_shapes, keeps_rows_apart, pairs_columns
+from gemmtune.runtime.sites import has_shapes, pairs_columns
 from gemmtune.torch_compat import any_autocast, aten_grouped_mm, constant_under_dynamo, surely
 
 Function = Callable[..., Any]
@@ -233,6 +233,13 @@ def _stacked(a: Tensor, b: Tensor, function: Function | None, kernel: str | None
 
 def _folded(a: Tensor, b: Tensor, function: Function | None, kernel: str | None) -> Any:
     """[..., M, K] x [K, N]: as one matrix if that takes no copy, and otherwise as a batch."""
+    eager = not torch.compiler.is_dynamo_compiling() and type(a) in PLAIN_TYPES
+    if eager and function is not None:
+        if (result := repeats.replay(a, b, None, function, kernel)) is not None:
+            return result
+    elif eager and a.layout is torch.strided and not a.is_nested and a.is_contiguous():
+        out = product(a.flatten(0, -2), b, None, "", (), (), kernel)[0]
+        return out.view(*a.shape[:-1], out.shape[1])
     leading = a.shape[:-1]
     shape = (*leading, b.shape[1])
     text, captures, scalars, packing, refusal = "", [], [], None, ""
@@ -246,12 +253,12 @@ def _folded(a: Tensor, b: Tensor, function: Function | None, kernel: str | None)
         check_not_sharded(captures)
         if not has_shapes(text):
             check_captures(captures, shape, a.device)
-    matrix = _as_matrix(a, leading)
-    flat = [_as_broadcast_matrix(capture, leading) for capture in captures]
-    kept = [capture for capture in flat if capture is not None]
-    if matrix is not None and len(kept) == len(flat) and keeps_rows_apart(text):
-        outs = product(matrix, b, None, text, kept, scalars, kernel)
-        return packed([out.view(*leading, out.shape[-1]) for out in outs], packing)
+    matrix, flat = as_matrix(a, leading), folded_captures(captures, leading, text)
+    if matrix is not None and flat is not None:
+        outs = product(matrix, b, None, text, flat, scalars, kernel)
+        if eager and function is not None:
+            repeats.note(a, b, None, function, kernel, shape, text)
+        return packed(unfolded(outs, leading), packing)
     if a.dim() == 3:
         stack = b.expand(a.shape[0], -1, -1)
         return packed(product(a, stack, None, text, captures, scalars, kernel), packing)
@@ -261,29 +268,3 @@ def _folded(a: Tensor, b: Tensor, function: Function | None, kernel: str | None)
         f"a is {a.dim()}-D, and its leading axes, or its epilogue's, do not flatten without a "
         "copy: reshape them to 2-D or 3-D first"
     )
-
-
-def _as_matrix(tensor: Tensor, leading: Sequence[int]) -> Tensor | None:
-    """A view with the leading axes as one, if there is such a view."""
-    expected = None
-    for axis in range(len(leading) - 1, -1, -1):
-        size, stride = tensor.shape[axis], tensor.stride(axis)
-        if surely(size == 0):
-            break
-        if not surely(size == 1):
-            if expected is not None and not surely(stride == expected):
-                return tensor.flatten(0, -2) if tensor.is_contiguous() else None
-            expected = size * stride
-    return tensor.view(math.prod(leading), tensor.shape[-1])
-
-
-def _as_broadcast_matrix(capture: Tensor, leading: Sequence[int]) -> Tensor | None:
-    if capture.dim() < 2:
-        return capture
-    sizes = capture.shape[:-1]
-    if all(surely(size == 1) for size in sizes):
-        return capture.view(capture.shape[-1])
-    own = (1,) * (len(leading) - len(sizes)) + tuple(sizes)
-    if all(surely(size == wanted) for size, wanted in zip(own, leading, strict=True)):
-        return _as_matrix(capture, sizes)
-    return None

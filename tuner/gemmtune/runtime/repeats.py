@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from gemmtune.kernels.contract import Launch
-from gemmtune.kernels.epilogue.recall import Reads, known_trace, reads_of
+from gemmtune.kernels.epilogue.recall import known_trace, reads_of
+from gemmtune.kernels.epilogue.sources import Source, captures_from
 from gemmtune.kernels.epilogue.trace import packed
 from gemmtune.kernels.layout import product_dtype
 from gemmtune.runtime import call, table
 from gemmtune.runtime.checks import PLAIN_TYPES
+from gemmtune.runtime.folding import folded_captures, unfolded
 from gemmtune.runtime.library import runs_directly
 from gemmtune.runtime.sampling import Meter
 from gemmtune.torch_compat import current_device, forward_ad_is_on, like_tensors, ops_are_watched
@@ -26,12 +28,14 @@ Function = Callable[..., Any]
 
 
 class _Repeat(NamedTuple):
-    """It holds no tensor. `places` are the captured ones among `a`, `b`, `offs` and those read."""
+    """It holds no tensor."""
 
     plans: object  # the table's, which a refresh replaces
+    unread_offs: bool  # there are offsets, and they are not among the tensors read
     is_like: Callable[..., bool]
     misalignments: list[int]
-    places: Sequence[int]
+    sources: Sequence[Source]
+    leading: Sequence[int]  # of an `a` that runs as one matrix
     scalars: Sequence[float]
     packing: Any
     launch: Launch
@@ -41,10 +45,6 @@ class _Repeat(NamedTuple):
 
 _repeats: dict[tuple[Any, ...], _Repeat] = {}
 _seen_once: set[tuple[Any, ...]] = set()
-
-
-def _key_of(reads: Reads, operands: list[Tensor], kernel: str | None) -> tuple[Any, ...]:
-    return *reads[0], kernel, operands[0].shape, operands[1].shape, len(operands)
 
 
 def _misalignments(tensors: Sequence[Tensor]) -> list[int]:
@@ -60,13 +60,14 @@ def replay(
         return None
     if not _repeats or ops_are_watched() or forward_ad_is_on():
         return None
-    if (reads := reads_of(function)) is None:
+    if (reads := reads_of(function, offs)) is None:
         return None
-    tensors = [a, b] if offs is None else [a, b, offs]
-    if (repeat := _repeats.get(_key_of(reads, tensors, kernel))) is None:
+    key, tensors = reads
+    if (repeat := _repeats.get((*key, kernel, a.shape, b.shape, offs is None))) is None:
         return None
-    tensors += reads[1]
-    plans, is_like, misalignments, places, scalars, packing, launch, gpu, meter = repeat
+    plans, unread_offs, is_like, misalignments, sources, leading, *rest = repeat
+    scalars, packing, launch, gpu, meter = rest
+    tensors += (a, b, offs) if unread_offs else (a, b)
     if (
         plans is not table.plans
         or not is_like(*tensors)
@@ -75,8 +76,10 @@ def replay(
         return None
     if gpu is not None and gpu != current_device():
         return None
-    captures = [tensors[place] for place in places]
-    return packed(call.launched(launch, meter, (a, b, offs, captures, scalars, None)), packing)
+    a = a.flatten(0, -2) if leading else a
+    fields = a, b, offs, captures_from(tensors, sources), scalars, None
+    outs = call.launched(launch, meter, fields)
+    return packed(unfolded(outs, leading) if leading else outs, packing)
 
 
 def note(
@@ -88,7 +91,7 @@ def note(
     shape: tuple[int, ...],
     text: str,
 ) -> None:
-    """After a call that fused `text` into a product of this shape.
+    """After a call that fused `text` into a product of this shape, and copied no operand.
 
     Sizes that come only once, as an expert's rows may, cost little.
     """
@@ -102,24 +105,37 @@ def note(
         return
     # Another thread may have changed a number since the call's trace, so the key and all that is
     # kept under it come from one reading.
-    if (reads := reads_of(function)) is None:
+    if (reads := reads_of(function, offs)) is None:
         return
     row_offs = offs if b.dim() == 3 else None
     known = known_trace(reads, shape, product_dtype(a.dtype), a.device, row_offs)
     if known is None or known[0] != text:
         return
-    _, read_places, scalars, packing = known
-    operands, plans = [a, b] if offs is None else [a, b, offs], table.plans
-    tensors = operands + reads[1]
-    places = [len(operands) + place for place in read_places]
-    captures = [tensors[place] for place in places]
-    if not (all(map(_is_dense, tensors)) and runs_directly(a, b, offs, captures)):
+    _, sources, scalars, packing = known
+    key = *reads[0], kernel, a.shape, b.shape, offs is None
+    unread = [] if offs is None or any(read is offs for read in reads[1]) else [offs]
+    tensors, plans = [*reads[1], a, b, *unread], table.plans
+    if not all(map(_is_dense, tensors)) or len(set(map(id, tensors))) < len(tensors):
         return
+    captures = captures_from(tensors, sources)
+    if not runs_directly(a, b, offs, captures):
+        return
+    if leading := shape[:-1] if offs is None and b.dim() < a.dim() else ():
+        if (flat := folded_captures(captures, leading, text)) is None:
+            return
+        sources = [_viewed_as(*each) for each in zip(sources, captures, flat, strict=True)]
+        a, captures = a.flatten(0, -2), flat
     _, by_shape, gpu, meter = call.plan_for(a, b, offs, text, captures, kernel)
     if bound := by_shape.get(a.shape):
-        key = _key_of(reads, operands, kernel)
-        checks = like_tensors(tensors), _misalignments(tensors)
-        _repeats[key] = _Repeat(plans, *checks, places, scalars, packing, bound, gpu, meter)
+        checks = bool(unread), like_tensors(tensors), _misalignments(tensors)
+        _repeats[key] = _Repeat(
+            plans, *checks, sources, leading, scalars, packing, bound, gpu, meter
+        )
+
+
+def _viewed_as(source: Source, capture: Tensor, flat: Tensor) -> Source:
+    place, views = source
+    return source if flat is capture else (place, (*views, (Tensor.view, tuple(flat.shape))))
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -1,0 +1,48 @@
+"""[..., M, K] x [K, N] as a product of two matrices. Dynamo traces this file."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from gemmtune.runtime.sites import keeps_rows_apart
+from gemmtune.torch_compat import surely
+
+
+def folded_captures(
+    captures: Sequence[Tensor], leading: Sequence[int], text: str
+) -> list[Tensor] | None:
+    """Views of the captured tensors for one matrix, if the epilogue allows that."""
+    flat = [_as_broadcast_matrix(capture, leading) for capture in captures]
+    kept = [capture for capture in flat if capture is not None]
+    return kept if len(kept) == len(flat) and keeps_rows_apart(text) else None
+
+
+def unfolded(outs: Sequence[Tensor], leading: Sequence[int]) -> list[Tensor]:
+    return [out.view(*leading, out.shape[-1]) for out in outs]
+
+
+def as_matrix(tensor: Tensor, leading: Sequence[int]) -> Tensor | None:
+    """A view with the leading axes as one, if there is such a view."""
+    expected = None
+    for axis in range(len(leading) - 1, -1, -1):
+        size, stride = tensor.shape[axis], tensor.stride(axis)
+        if surely(size == 0):
+            break
+        if not surely(size == 1):
+            if expected is not None and not surely(stride == expected):
+                return tensor.flatten(0, -2) if tensor.is_contiguous() else None
+            expected = size * stride
+    return tensor.view(math.prod(leading), tensor.shape[-1])
+
+
+def _as_broadcast_matrix(capture: Tensor, leading: Sequence[int]) -> Tensor | None:
+    if capture.dim() < 2:
+        return capture
+    sizes = capture.shape[:-1]
+    if all(surely(size == 1) for size in sizes):
+        return capture.view(capture.shape[-1])
+    own = (1,) * (len(leading) - len(sizes)) + tuple(sizes)
+    if all(surely(size == wanted) for size, wanted in zip(own, leading, strict=True)):
+        return as_matrix(capture, sizes)
+    return None
