@@ -5,7 +5,9 @@ graph can capture, a launch takes the next of a batch that was zeroed at once. N
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import repeat
+from threading import Thread
 
 import torch
 from torch import Tensor
@@ -23,11 +25,20 @@ _zeroed: dict[int, Iterator[Counter]] = {}
 
 def counter_for(gpu: int, stream: int) -> Counter:
     """On the current GPU, which is `gpu`, and its current stream."""
-    if stream != _DEFAULT_STREAM:
-        own = empty_on_current_gpu((1,), (1,), torch.int32)
-        return own, own.data_ptr(), True
-    while gpu not in _zeroed or (counter := next(_zeroed[gpu], None)) is None:
-        batch = empty_on_current_gpu((BATCH,), (1,), torch.int32).fill_(0)
+    if stream == _DEFAULT_STREAM:
+        if gpu in _zeroed and (counter := next(_zeroed[gpu], None)):
+            return counter
+        # A memory pool belongs to a thread, and its owner may discard what it holds.
+        with suppress(RuntimeError):  # no thread starts while the interpreter ends
+            (maker := Thread(target=_make_batch, args=(gpu,), name="gemmtune-counters")).start()
+            maker.join()
+    own = empty_on_current_gpu((1,), (1,), torch.int32)
+    return own, own.data_ptr(), True
+
+
+def _make_batch(gpu: int) -> None:
+    """A new thread's stream is the default one. If memory is short, the caller finds that too."""
+    with suppress(RuntimeError):
+        batch = torch.zeros(BATCH, dtype=torch.int32, device=torch.device("cuda", gpu))
         first = batch.data_ptr()
         _zeroed[gpu] = zip(repeat(batch), range(first, first + batch.nbytes, 4), repeat(False))
-    return counter

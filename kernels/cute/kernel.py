@@ -44,7 +44,9 @@ class CuteKernel(TiledKernel):
     slow_to_start = True
 
     def versions(self) -> dict[str, str]:
-        digest = source_digest(*binary.SOURCES, "cute/launch.py", "cute/space.py")
+        digest = source_digest(
+            *binary.SOURCES, "cute/counters.py", "cute/launch.py", "cute/space.py"
+        )
         return binary.tool_versions() | {"source": digest}
 
     def declines(self, site: Site, device: Device) -> str | None:

@@ -96,7 +96,8 @@ def test_no_counter_lies_in_a_pool_that_its_user_may_discard(monkeypatch):
     pool = torch.cuda.MemPool()
     with torch.cuda.use_mem_pool(pool):
         theirs = torch.empty(1, device="cuda").data_ptr()
-        ours = counters.counter_for(torch.cuda.current_device(), 0)[1]
+        _, ours, resets = [counters.counter_for(torch.cuda.current_device(), 0) for _ in "12"][1]
+    assert not resets
     spans = [range(s["address"], s["address"] + s["total_size"]) for s in pool.snapshot()]
     assert [any(address in span for span in spans) for address in (theirs, ours)] == [True, False]
 
