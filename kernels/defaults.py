@@ -23,6 +23,7 @@ from gemmtune.kernels.shipped import Shipped, current_places, shipped_winners
 MOST_CONFIGS = 4
 LEAST_GAIN = 0.004  # in the mean log time over the row counts, for one more config
 LEAST_SLOW_GAIN = 0.01  # likewise, for the one binary that a slow-starting kernel may have
+LEAST_SLOW_GAIN_US = 10.0  # and what it must save in a call, at some row count
 SLOW_ROWS_A_GROUP = 32  # that binary has a large tile, which the model flatters at fewer rows
 ROWS_A_GROUP = (1 / 8, 1, 4, 16, 32, 64, 128, 256, 512, 2048)
 ROWS = (1, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384)  # at a site that is not ragged
@@ -62,7 +63,8 @@ def _ladder(
     pairs = list(zip(kernels, spaces, strict=True))
     owners = [(kernel, config) for kernel, space in pairs for config in space]
     costs = np.log(np.hstack([k.costs_us(site, loads, space, device) for k, space in pairs]))
-    costs -= costs.min(axis=1, keepdims=True)
+    least = costs.min(axis=1)
+    costs -= least[:, None]
     slow = np.concatenate([np.full(len(space), k.slow_to_start) for k, space in pairs])
     slow &= not slow.all()  # there is no choice
     costs[np.ix_(np.less(counts, SLOW_ROWS_A_GROUP * site.groups), slow)] = np.inf
@@ -85,7 +87,9 @@ def _ladder(
         return round((without - costs[:, columns].min(axis=1)).clip(0).mean(), 9)
 
     if binaries and gain(best := max(binaries.values(), key=gain)) >= LEAST_SLOW_GAIN:
-        chosen = _cover(costs, ~slow, best, MOST_CONFIGS - 1)
+        saved_us = np.exp(least + without) - np.exp(least + costs[:, best].min(axis=1))
+        if saved_us.max() >= LEAST_SLOW_GAIN_US:
+            chosen = _cover(costs, ~slow, best, MOST_CONFIGS - 1)
     picks = (owners[chosen[i]] for i in costs[:, chosen].round(9).argmin(axis=1))
     choices = [Candidate(kernel.name, config) for kernel, config in picks]
     return [math.sqrt(a * b) for a, b in itertools.pairwise(counts)], choices

@@ -2,6 +2,7 @@ import os
 import socket
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -248,6 +249,22 @@ def test_a_cute_default_that_does_not_load_gives_way_to_triton(monkeypatch):
     assert {candidate.family for candidate, _ in loaded.choices.values()} == {"triton"}
     assert all(loaded.launch(bucket) is print for bucket in menu.BUCKETS)
     assert ["no DSL" in complaint for complaint in complaints] == [True]
+
+
+@pytest.mark.skipif(not registry.kernel_named("cute.hopper"), reason="needs the cute extra")
+def test_each_family_s_failure_is_named(monkeypatch):
+    for kind, cause in (
+        (type(registry.kernel_named("cute.hopper")), "no DSL"),
+        (TritonKernel, "no cc"),
+    ):
+        monkeypatch.setattr(kind, "compile", mock.Mock(side_effect=CompileError(cause)))
+        monkeypatch.setattr(kind, "load", mock.Mock(side_effect=CompileError(cause)))
+    monkeypatch.setattr(menu, "model_of", lambda device: H100)
+    site, complaints = Site("ragged_m", "bfloat16", None, 2816, 2048, 64), []
+    loaded = menu.load_menu(site, torch.device("cpu"), None, {}, complaints.append)
+    assert loaded.choices[32768][0].family == "library"
+    assert "no DSL" in complaints[0]
+    assert "no cc" in complaints[0]
 
 
 def test_other_threads_compile_but_only_the_caller_loads(monkeypatch):

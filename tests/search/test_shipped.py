@@ -58,6 +58,13 @@ def test_a_site_has_a_few_defaults_and_only_a_grouped_one_waits_for_cute(site):
         assert kernel_named(candidate.kernel).accepts(site, candidate.config, H100)
 
 
+@pytest.mark.skipif(not kernel_named("cute.hopper"), reason="needs the cute extra")
+@pytest.mark.parametrize(("size", "family"), [(256, "triton"), (2048, "cute")])
+def test_a_site_too_small_to_repay_its_compile_has_no_cute_default(size, family):
+    site = site_of("ragged_m", n=size, k=size, groups=8)
+    assert default_candidate(site, 16384, H100).family == family
+
+
 def test_a_shipped_runner_up_does_not_displace_the_winner(monkeypatch):
     pointer = kernel_named("triton.pointer")
     best = Candidate(pointer.name, max(pointer.space(SITE, H100), key=lambda c: c["block_m"]))

@@ -120,7 +120,7 @@ def _with_stand_ins(
         except UnsupportedError:
             continue
         if others:
-            cause = first_line(next(iter(failed.values())))
+            cause = "; ".join(dict.fromkeys(map(first_line, failed.values())))
             complain(f"kernels for {site.describe()} do not load ({cause})")
             launches = _load(site, device, set(others.values()) - menu.launches.keys())
             choices = {bucket: (candidate, False) for bucket, candidate in others.items()}

@@ -65,9 +65,9 @@ def replay(
     key, tensors = reads
     if (repeat := _repeats.get((*key, kernel, a.shape, b.shape, offs is None))) is None:
         return None
-    plans, unread_offs, is_like, misalignments, sources, leading, *rest = repeat
-    scalars, packing, launch, gpu, meter = rest
-    tensors += (a, b, offs) if unread_offs else (a, b)
+    plans, unread_offs, is_like, misalignments, sources, leading, scalars, packing = repeat[:8]
+    launch, gpu, meter = repeat[8:]
+    tensors += (a, b, offs) if unread_offs and offs is not None else (a, b)
     if (
         plans is not table.plans
         or not is_like(*tensors)
