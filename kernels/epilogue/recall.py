@@ -46,6 +46,8 @@ _DESCRIPTIONS = {Tensor.dim, Tensor.size} | {
 # By the identity of a code object, which is kept alive: hashing one is slow.
 _reads: dict[int, tuple[CodeType, Reader | None]] = {}
 _traces: dict[tuple[Any, ...], Known] = {}
+# Another thread may change a value and restore it during a recording, so two must agree.
+_unconfirmed: dict[tuple[Any, ...], Known] = {}
 
 
 class _Watch(RefuseChanges):
@@ -184,15 +186,18 @@ def recalled_trace(
     found = text, captures, scalars, packing, refusal = trace(
         function, shape, dtype, device, offs=offs, watch=watch
     )
-    if len(_traces) >= MAX_TAPES:
+    if len(_traces) + len(_unconfirmed) >= MAX_TAPES:
         _traces.clear()
+        _unconfirmed.clear()
     if (
         not (refusal or watch.meddled or any(map(hides_attributes, tensors)))
         and all(id(capture) in watch.sources for capture in captures)
         and all(part in _PURE or part in watch.applied for part in key if callable(part))
         and key == _key_of(reads_of(function, offs), call)
     ):
-        _traces[key] = text, [watch.sources[id(capture)] for capture in captures], scalars, packing
+        known = text, [watch.sources[id(capture)] for capture in captures], scalars, packing
+        # `repr` tells 0.0 from -0.0, and finds NaN equal to itself.
+        (_traces if repr(_unconfirmed.pop(key, None)) == repr(known) else _unconfirmed)[key] = known
     else:
         _reads[id(function.__code__)] = function.__code__, None
     return found

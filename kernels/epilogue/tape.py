@@ -306,7 +306,7 @@ def _record_clamp(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | None)
             and (not tape.compiling or is_static(arg))
             and abs(arg) in _FP8_LIMITS
         )
-        return Fixed(LITERAL, float(arg)) if is_limit else arg
+        return Fixed(LITERAL, float(specialized(arg))) if is_limit else arg
 
     kwargs = {key: known(arg) for key, arg in kwargs.items()} if kwargs else None
     return tape.record(op, [known(arg) for arg in args], kwargs)

@@ -235,3 +235,22 @@ def test_the_op_passes_torchs_own_checks(form):
     text, *_ = trace(lambda y: F.silu(y + bias) * 2, (24, 12), a.dtype, a.device)
     args = a.requires_grad_(), b, offs, text, [bias], [2.0], None, False
     torch.library.opcheck(torch.ops.gemmtune.grouped_mm.default, args)
+
+
+@pytest.mark.parametrize("leading", [(24,), (2, 12)])
+def test_a_graph_break_in_an_epilogue_is_only_a_graph_break(leading):
+    a, b, bias = randn(*leading, 16, grad=True), randn(16, 8), randn(8, grad=True)
+
+    def broken(acc):
+        shifted = acc + bias
+        torch._dynamo.graph_break()
+        return shifted.relu()
+
+    def function(a, epilogue=broken):
+        return gemmtune.mm(a, b, epilogue) * 2
+
+    fast = torch.compile(function, backend="aot_eager")
+    for _ in range(3):
+        assert_like_eager(function, fast, a, leaves=(a, bias))
+    whole, _ = compiled(lambda a: function(a, lambda acc: (acc + bias).relu()))
+    assert_like_eager(function, whole, a, leaves=(a, bias))

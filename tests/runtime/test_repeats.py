@@ -91,6 +91,7 @@ def test_a_change_during_a_call_does_not_outlast_it(name, first, second, seen):
     if seen:
         setattr(now, name, second)
         call()
+        call()
     setattr(now, name, first)
     repeats._repeats.clear()
     product = ops.product
@@ -140,6 +141,8 @@ def test_values_for_each_group_follow_the_offsets_that_they_are_given():
         ((2, 3), (2, 3, 1), True),
         ((2, 1, 3), (2, 1, 3, 24), True),
         ((1, 1), (1, 1, 24), True),
+        ((4, 1), (4, 1, 24), True),
+        ((2, 3, 1), (2, 3, 1, 1), True),
         ((2, 3), (2, 1, 24), False),
     ],
 )

@@ -129,6 +129,23 @@ def hidden_from_dynamo(function: F) -> F:
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
+def traced_whole_or_not_at_all(function: F) -> F:
+    """After a graph break inside it, Dynamo would compile each function that it calls by itself."""
+    hidden = hidden_from_dynamo(function)
+
+    def call(*args: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            for _ in range(1):  # Dynamo gives up a frame that breaks in a loop
+                result = function(*args)
+            return result
+        return (hidden if _frame_callback() else function)(*args)
+
+    return call  # type: ignore[return-value]
+
+
+_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """How often the tensor has been changed in place. An inference tensor has no count."""
     return tensor._version

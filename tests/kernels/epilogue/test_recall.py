@@ -101,7 +101,7 @@ def test_it_follows_whatever_the_function_reads(name):
     if name in RECORDED:
         assert recorded.call_count == calls
     else:
-        assert recorded.call_count <= 15
+        assert recorded.call_count <= 30
 
 
 def test_closures_of_one_code_keep_their_own_tensors_and_numbers():
@@ -110,6 +110,20 @@ def test_closures_of_one_code_keep_their_own_tensors_and_numbers():
         bias, gain = torch.randn(8), torch.randn(4, 1)
         got = gemmtune.mm(a, b, (lambda t, k, g: lambda x, g=g: (x + t) * k * g)(bias, alpha, gain))
         torch.testing.assert_close(got, (a @ b + bias) * alpha * gain)
+
+
+def test_a_value_that_is_changed_and_restored_during_a_recording_is_not_kept():
+    def scaled(x):
+        return x * state.alpha
+
+    def disturbed(*args, **options):
+        with mock.patch.object(state, "alpha", 3.0):
+            return trace(*args, **options)
+
+    state.alpha = 2.0
+    with mock.patch.object(recall, "trace", disturbed):
+        assert recall.recalled_trace(scaled, *CALL, None)[2] == [3.0]
+    assert [recall.recalled_trace(scaled, *CALL, None)[2] for _ in range(4)] == [[2.0]] * 4
 
 
 def test_a_view_that_new_strides_forbid_fails_as_in_torch():

@@ -260,3 +260,8 @@ def test_bad_offsets(spoil):
     call = arguments("grouped")
     with pytest.raises(InputError, match=r"^offs "):
         gemmtune.grouped_moe(**call | {"offs": spoil(call["offs"])})
+
+
+def test_an_activation_of_the_wrong_width_is_suspected():
+    with pytest.raises(InputError, match=r"^w_down .* an activation that halves its columns"):
+        ours(**arguments("padded") | {"activation": torch.relu})

@@ -175,3 +175,22 @@ def test_a_cuda_graph_follows_new_routings_with_the_same_bits(tokens):
 def test_the_other_families(kernel, routing):
     pytest.importorskip("cutlass") if kernel == "cute" else None
     assert_as_close_as_torch(arguments(routing, 3000, 512, 256, 16, 4, kernel=kernel))
+
+
+def test_a_graph_break_in_an_activation_is_only_a_graph_break():
+    def broken(h):
+        gate, up = h.chunk(2, -1)
+        torch._dynamo.graph_break()
+        return F.silu(gate) * up
+
+    call = arguments("padded") | {"activation": broken}
+    assert_same(torch.compile(ours, backend="aot_eager"), call)
+
+
+def test_a_changing_bound_may_become_that_of_fp8():
+    def clamped(bound):
+        return lambda h: h.chunk(2, -1)[0] * (500 * h.chunk(2, -1)[1]).clamp(max=bound)
+
+    fast = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    for bound in (1.0, 2.0, 448.0):
+        assert_same(fast, arguments("padded") | {"activation": clamped(bound)})

@@ -5,17 +5,19 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from gemmtune.runtime.sites import keeps_rows_apart
+from gemmtune.runtime.sites import keeps_rows_apart, with_rows
 from gemmtune.torch_compat import surely
 
 
-def folded_captures(
-    captures: Sequence[Tensor], leading: Sequence[int], text: str
-) -> list[Tensor] | None:
-    """Views of the captured tensors for one matrix, if the epilogue allows that."""
+def folded_epilogue(
+    text: str, captures: Sequence[Tensor], leading: Sequence[int]
+) -> tuple[str, list[Tensor]] | None:
+    """Its graph and views of its captured tensors, for one matrix, if it allows that."""
     flat = [_as_broadcast_matrix(capture, leading) for capture in captures]
     kept = [capture for capture in flat if capture is not None]
-    return kept if len(kept) == len(flat) and keeps_rows_apart(text) else None
+    if len(kept) < len(flat) or not keeps_rows_apart(text):
+        return None
+    return with_rows(text, tuple([capture.dim() == 2 for capture in kept])), kept
 
 
 def unfolded(outs: Sequence[Tensor], leading: Sequence[int]) -> list[Tensor]:

@@ -27,10 +27,16 @@ from gemmtune.runtime.checks import (
     check_not_sharded,
     checked_form,
 )
-from gemmtune.runtime.folding import as_matrix, folded_captures, unfolded
+from gemmtune.runtime.folding import as_matrix, folded_epilogue, unfolded
 from gemmtune.runtime.library import product
 from gemmtune.runtime.sites import has_shapes, pairs_columns
-from gemmtune.torch_compat import any_autocast, aten_grouped_mm, constant_under_dynamo, surely
+from gemmtune.torch_compat import (
+    any_autocast,
+    aten_grouped_mm,
+    constant_under_dynamo,
+    surely,
+    traced_whole_or_not_at_all,
+)
 
 Function = Callable[..., Any]
 
@@ -136,6 +142,7 @@ def _broadcast(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a, b
 
 
+@traced_whole_or_not_at_all
 def _trace(
     function: Function,
     shape: tuple[int, ...],
@@ -253,9 +260,9 @@ def _folded(a: Tensor, b: Tensor, function: Function | None, kernel: str | None)
         check_not_sharded(captures)
         if not has_shapes(text):
             check_captures(captures, shape, a.device)
-    matrix, flat = as_matrix(a, leading), folded_captures(captures, leading, text)
-    if matrix is not None and flat is not None:
-        outs = product(matrix, b, None, text, flat, scalars, kernel)
+    matrix, folded = as_matrix(a, leading), folded_epilogue(text, captures, leading)
+    if matrix is not None and folded is not None:
+        outs = product(matrix, b, None, *folded, scalars, kernel)
         if eager and function is not None:
             repeats.note(a, b, None, function, kernel, shape, text)
         return packed(unfolded(outs, leading), packing)

@@ -17,7 +17,7 @@ from gemmtune.kernels.epilogue.trace import packed
 from gemmtune.kernels.layout import product_dtype
 from gemmtune.runtime import call, table
 from gemmtune.runtime.checks import PLAIN_TYPES
-from gemmtune.runtime.folding import folded_captures, unfolded
+from gemmtune.runtime.folding import folded_epilogue, unfolded
 from gemmtune.runtime.library import runs_directly
 from gemmtune.runtime.sampling import Meter
 from gemmtune.torch_compat import current_device, forward_ad_is_on, like_tensors, ops_are_watched
@@ -121,8 +121,9 @@ def note(
     if not runs_directly(a, b, offs, captures):
         return
     if leading := shape[:-1] if offs is None and b.dim() < a.dim() else ():
-        if (flat := folded_captures(captures, leading, text)) is None:
+        if (folded := folded_epilogue(text, captures, leading)) is None:
             return
+        text, flat = folded
         sources = [_viewed_as(*each) for each in zip(sources, captures, flat, strict=True)]
         a, captures = a.flatten(0, -2), flat
     _, by_shape, gpu, meter = call.plan_for(a, b, offs, text, captures, kernel)

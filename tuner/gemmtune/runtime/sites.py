@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gemmtune.core.epilogue import FINE, WHOLE, Epilogue, Extent
 from gemmtune.core.errors import InputError, UnsupportedError
+from gemmtune.core.keys import canonical_json
 from gemmtune.core.problem import Form, Site, row_axis
 from gemmtune.core.wire import from_data
 from gemmtune.kernels.layout import DTYPE_NAMES
@@ -57,6 +58,25 @@ def keeps_rows_apart(text: str) -> bool:
         and all(output.grain[0] == 1 and not output.blocked for output in graph.outputs)
         and all(capture.grain[0] in (1, WHOLE) for capture in graph.captures)
     )
+
+
+@constant_under_dynamo
+def with_rows(text: str, varying: tuple[bool, ...]) -> str:
+    """The epilogue, in which these captured tensors have a value for each row.
+
+    One that only varied from matrix to matrix does, once matrices of one row are stacked as one.
+    """
+    return _with_rows(text, varying) if any(varying) else text
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_rows(text: str, varying: tuple[bool, ...]) -> str:
+    graph = graph_of(text)
+    captures = tuple(
+        dataclasses.replace(capture, grain=(1, capture.grain[1])) if varies else capture
+        for capture, varies in zip(graph.captures, varying, strict=True)
+    )
+    return canonical_json(dataclasses.replace(graph, captures=captures))
 
 
 def site_of(

@@ -51,6 +51,8 @@ def checked_rows(t: Tensors, gated: bool | None) -> int:
     if gated and surely(width % 2 != 0):
         raise InputError(f"w_gate_up has {width} rows an expert, but a gate needs an even number")
     inner = None if gated is None else width // 2 if gated else width
+    if gated is not None and t.w_down.dim() == 3 and surely(t.w_down.shape[1] == hidden):
+        flip += f", or an activation that {'does not halve' if gated else 'halves'} its columns"
     _check_shape("w_down", t.w_down, "[E, H, I]", (experts, hidden, inner), flip)
     _check_shape("gate_up_bias", t.gate_up_bias, "[E, 2I]", (experts, width))
     _check_shape("down_bias", t.down_bias, "[E, H]", (experts, hidden))

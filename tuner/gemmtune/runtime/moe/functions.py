@@ -10,7 +10,7 @@ from gemmtune.kernels.epilogue.tape import Proxy, Tape
 from gemmtune.kernels.epilogue.trace import trace
 from gemmtune.runtime.checks import PLAIN_TYPES
 from gemmtune.runtime.moe.checks import Tensors
-from gemmtune.torch_compat import specialized
+from gemmtune.torch_compat import specialized, traced_whole_or_not_at_all
 
 _FLOATS = (float, torch.SymFloat)
 
@@ -24,6 +24,7 @@ class _Pinning(Tape):
         return super().operand(specialized(arg) if isinstance(arg, _FLOATS) else arg)
 
 
+@traced_whole_or_not_at_all
 def traced_activation(function: Callable[..., Any], t: Tensors) -> tuple[str, list[float]]:
     """Its graph as JSON, and its numbers."""
     x = t.x
