@@ -179,11 +179,11 @@ def test_the_other_families(kernel, routing):
 
 def test_a_graph_break_in_an_activation_is_only_a_graph_break():
     def broken(h):
-        gate, up = h.chunk(2, -1)
+        chosen = torch.where(~(h > 0), h * 0.5, h)
         torch._dynamo.graph_break()
-        return F.silu(gate) * up
+        return chosen
 
-    call = arguments("padded") | {"activation": broken}
+    call = arguments("padded", activation="relu2") | {"activation": broken}
     assert_same(torch.compile(ours, backend="aot_eager"), call)
 
 
