@@ -72,7 +72,8 @@ def _ladder(
     for each, columns in zip(shipped, _columns_of(shipped, pairs), strict=True):
         rows = each.problem.bucket * site.groups / each.problem.site.groups
         at = np.abs(np.log(np.divide(counts, rows))).argmin()
-        for column in [column for column in columns if predicted[at, column] < np.inf][:1]:
+        column = next((column for column in columns if predicted[at, column] < np.inf), None)
+        if column is not None:
             believed = -SHIPPED_GAIN if each.problem.site == site else predicted[at, column]
             costs[at, column] = min(costs[at, column], believed - SHIPPED_GAIN)
 
@@ -81,18 +82,30 @@ def _ladder(
     for column in np.flatnonzero(slow).tolist():
         kernel, config = owners[column]
         binaries[kernel.name, kernel.binary_key(site, config, device)].append(column)
+    if best := _worth_a_slow_start(list(binaries.values()), chosen, costs, least):
+        chosen = _cover(costs, ~slow, best, MOST_CONFIGS - 1)
+    picks = (owners[chosen[i]] for i in costs[:, chosen].round(9).argmin(axis=1))
+    choices = [Candidate(kernel.name, config) for kernel, config in picks]
+    return [math.sqrt(a * b) for a, b in itertools.pairwise(counts)], choices
+
+
+def _worth_a_slow_start(
+    binaries: Sequence[list[int]], chosen: list[int], costs: np.ndarray, least: np.ndarray
+) -> list[int]:
+    """The columns of the binary that gains most on those chosen, or none if that is too little.
+
+    `costs` are log times, less each row's `least`.
+    """
+    if not binaries:
+        return []
     without = costs[:, chosen].min(axis=1)
 
     def gain(columns: list[int]) -> float:
         return round((without - costs[:, columns].min(axis=1)).clip(0).mean(), 9)
 
-    if binaries and gain(best := max(binaries.values(), key=gain)) >= LEAST_SLOW_GAIN:
-        saved_us = np.exp(least + without) - np.exp(least + costs[:, best].min(axis=1))
-        if saved_us.max() >= LEAST_SLOW_GAIN_US:
-            chosen = _cover(costs, ~slow, best, MOST_CONFIGS - 1)
-    picks = (owners[chosen[i]] for i in costs[:, chosen].round(9).argmin(axis=1))
-    choices = [Candidate(kernel.name, config) for kernel, config in picks]
-    return [math.sqrt(a * b) for a, b in itertools.pairwise(counts)], choices
+    best = max(binaries, key=gain)
+    saved_us = np.exp(least + without) - np.exp(least + costs[:, best].min(axis=1))
+    return best if gain(best) >= LEAST_SLOW_GAIN and saved_us.max() >= LEAST_SLOW_GAIN_US else []
 
 
 def _columns_of(
@@ -116,7 +129,7 @@ def _cover(costs: np.ndarray, allowed: np.ndarray, chosen: list[int], most: int)
         means = np.where(allowed, np.minimum(costs, covered).mean(axis=0), np.inf).round(9)
         if covered.mean() - means.min() < LEAST_GAIN:
             break
-        chosen.append(int(means.argmin()))
+        chosen = [*chosen, int(means.argmin())]
     return chosen
 
 

@@ -56,9 +56,9 @@ class _Watch(RefuseChanges):
     def __init__(self, tensors: list[Tensor]) -> None:
         self.applied: set[Any] = set()
         self.meddled = False
-        # By the identities of the tensors and their views, which are kept alive.
+        # By the identities of the tensors and of their views.
         self.sources: dict[int, Source] = {id(t): (place, ()) for place, t in enumerate(tensors)}
-        self._held = list(tensors)
+        self._views: list[Tensor] = []  # kept alive, so that no identity is used again
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -79,7 +79,7 @@ class _Watch(RefuseChanges):
             raise
         place, views = self.sources[id(tensor)]
         self.sources.setdefault(id(view), (place, (*views, (op, arguments))))
-        self._held.append(view)
+        self._views.append(view)
         return view
 
 
@@ -197,7 +197,10 @@ def recalled_trace(
     ):
         known = text, [watch.sources[id(capture)] for capture in captures], scalars, packing
         # `repr` tells 0.0 from -0.0, and finds NaN equal to itself.
-        (_traces if repr(_unconfirmed.pop(key, None)) == repr(known) else _unconfirmed)[key] = known
+        if repr(_unconfirmed.pop(key, None)) == repr(known):
+            _traces[key] = known
+        else:
+            _unconfirmed[key] = known
     else:
         _reads[id(function.__code__)] = function.__code__, None
     return found

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, get_args
@@ -222,6 +223,14 @@ class Task:
                 raise InputError(f"{load.rows} rows are outside bucket {self.problem.bucket}")
             if len(load.sizes) != (site.groups if site.ragged else 0):
                 raise InputError(f"{len(load.sizes)} group sizes do not fit {site.describe()}")
+
+
+def distinct_tasks(tasks: Iterable[Task]) -> list[Task]:
+    """Of those with the same problem, the first is kept."""
+    distinct: dict[Problem, Task] = {}
+    for task in tasks:
+        distinct.setdefault(task.problem, task)
+    return list(distinct.values())
 
 
 def flops(site: Site, load: Load) -> int:

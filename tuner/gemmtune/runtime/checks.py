@@ -23,6 +23,11 @@ RAGGED_FORMS: dict[tuple[int, int], Form] = {
 }
 
 
+def is_strided(tensor: Tensor) -> bool:
+    """Neither sparse nor nested."""
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 def checked_form(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[Form, int]:
     """The form of a valid call, and its number of groups."""
     a_shape, b_shape = a.shape, b.shape

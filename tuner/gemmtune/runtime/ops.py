@@ -26,6 +26,7 @@ from gemmtune.runtime.checks import (
     check_captures,
     check_not_sharded,
     checked_form,
+    is_strided,
 )
 from gemmtune.runtime.folding import as_matrix, folded_epilogue, unfolded
 from gemmtune.runtime.library import product
@@ -105,7 +106,8 @@ def explain(a: Tensor, b: Tensor, epilogue: Function, offs: Tensor | None = None
     else:
         a, b = _broadcast(a, b) if offs is None else (a, b)
         checked_form(a, b, offs)
-        text, captures, *_, refusal = _trace_product(a, b, offs, epilogue, None)
+        shape = _product_shape(a, b, offs)
+        text, captures, *_, refusal = _trace_product(a, b, offs, epilogue, None, shape)
         if not refusal:
             checked_call(a, b, offs, text, captures)
     return f"unfused, because {refusal}" if refusal else "fused"
@@ -172,20 +174,26 @@ def _fused(
     eager = not torch.compiler.is_dynamo_compiling()
     if eager and (result := repeats.replay(a, b, offs, function, kernel)) is not None:
         return result
-    text, captures, scalars, packing, refusal = _trace_product(a, b, offs, function, kernel)
+    shape = _product_shape(a, b, offs)
+    text, captures, scalars, packing, refusal = _trace_product(a, b, offs, function, kernel, shape)
     if refusal:
         _note_unfused(refusal)
         return _unfused(a, b, offs, function)
     outs = product(a, b, offs, text, captures, scalars, kernel)
     if eager:
-        repeats.note(a, b, offs, function, kernel, _product_shape(a, b, offs), text)
+        repeats.note(a, b, offs, function, kernel, shape, text)
     return packed(outs, packing)
 
 
 def _trace_product(
-    a: Tensor, b: Tensor, offs: Tensor | None, function: Function, kernel: str | None
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None,
+    function: Function,
+    kernel: str | None,
+    shape: tuple[int, ...],
 ) -> Any:
-    shape, b_dims = _product_shape(a, b, offs), b.dim()
+    b_dims = b.dim()
     return _trace(function, shape, a, kernel, offs if b_dims == 3 else None, a.dim() <= b_dims)
 
 
@@ -244,7 +252,7 @@ def _folded(a: Tensor, b: Tensor, function: Function | None, kernel: str | None)
     if eager and function is not None:
         if (result := repeats.replay(a, b, None, function, kernel)) is not None:
             return result
-    elif eager and a.layout is torch.strided and not a.is_nested and a.is_contiguous():
+    elif eager and is_strided(a) and a.is_contiguous():
         out = product(a.flatten(0, -2), b, None, "", (), (), kernel)[0]
         return out.view(*a.shape[:-1], out.shape[1])
     leading = a.shape[:-1]

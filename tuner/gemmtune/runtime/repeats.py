@@ -7,16 +7,15 @@ of such a call's host time. Here one native check stands for both.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from gemmtune.kernels.contract import Launch
-from gemmtune.kernels.epilogue.recall import known_trace, reads_of
+from gemmtune.kernels.epilogue.recall import Reads, known_trace, reads_of
 from gemmtune.kernels.epilogue.sources import Source, captures_from
 from gemmtune.kernels.epilogue.trace import packed
 from gemmtune.kernels.layout import product_dtype
 from gemmtune.runtime import call, table
-from gemmtune.runtime.checks import PLAIN_TYPES
+from gemmtune.runtime.checks import PLAIN_TYPES, is_strided
 from gemmtune.runtime.folding import folded_epilogue, unfolded
 from gemmtune.runtime.library import runs_directly
 from gemmtune.runtime.sampling import Meter
@@ -47,6 +46,12 @@ _repeats: dict[tuple[Any, ...], _Repeat] = {}
 _seen_once: set[tuple[Any, ...]] = set()
 
 
+def _key_of(
+    reads: Reads, a: Tensor, b: Tensor, offs: Tensor | None, kernel: str | None
+) -> tuple[Any, ...]:
+    return *reads[0], kernel, a.shape, b.shape, offs is None
+
+
 def _misalignments(tensors: Sequence[Tensor]) -> list[int]:
     return [tensor.data_ptr() & 15 for tensor in tensors]
 
@@ -62,11 +67,11 @@ def replay(
         return None
     if (reads := reads_of(function, offs)) is None:
         return None
-    key, tensors = reads
-    if (repeat := _repeats.get((*key, kernel, a.shape, b.shape, offs is None))) is None:
+    if (repeat := _repeats.get(_key_of(reads, a, b, offs, kernel))) is None:
         return None
     plans, unread_offs, is_like, misalignments, sources, leading, scalars, packing = repeat[:8]
     launch, gpu, meter = repeat[8:]
+    tensors = reads[1]
     tensors += (a, b, offs) if unread_offs and offs is not None else (a, b)
     if (
         plans is not table.plans
@@ -112,10 +117,10 @@ def note(
     if known is None or known[0] != text:
         return
     _, sources, scalars, packing = known
-    key = *reads[0], kernel, a.shape, b.shape, offs is None
+    key = _key_of(reads, a, b, offs, kernel)
     unread = [] if offs is None or any(read is offs for read in reads[1]) else [offs]
     tensors, plans = [*reads[1], a, b, *unread], table.plans
-    if not all(map(_is_dense, tensors)) or len(set(map(id, tensors))) < len(tensors):
+    if not all(map(is_strided, tensors)) or len(set(map(id, tensors))) < len(tensors):
         return
     captures = captures_from(tensors, sources)
     if not runs_directly(a, b, offs, captures):
@@ -137,7 +142,3 @@ def note(
 def _viewed_as(source: Source, capture: Tensor, flat: Tensor) -> Source:
     place, views = source
     return source if flat is capture else (place, (*views, (Tensor.view, tuple(flat.shape))))
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested

@@ -58,7 +58,7 @@ class Search:
         self._ledger, self._space, self._study, self._bench = ledger, space, study, bench
         self._compiling: dict[int, Future[Compiled]] = {}  # by the row that it was ordered for
         self._ordered_at: dict[int, float] = {}  # likewise
-        self._firsts = [rows[0] for rows in space.binaries.values()]  # a row of each binary
+        self._one_of_each_binary = [rows[0] for rows in space.binaries.values()]
         self._built = ~space.everything()  # the rows that need no compile
         self._unpaid_s: dict[int, float] = {}  # by a binary's first row; one trial is charged
         self._required: list[int] = []
@@ -111,7 +111,8 @@ class Search:
         ready = (row for row in (firsts if going else self._required) if self._built[row])
         row = next((row for row in ready if study.free[row]), None)
         owed = any(study.free[self._required])
-        worthy = going & study.free & (study.gains() >= self._least_gains())
+        gains = study.gains()
+        worthy = going & study.free & (gains >= self._least_gains())
         if row is None:
             keen = going and self._is_keen()
             row = study.ask(self._built & (worthy if (worthy & self._built).any() else keen))
@@ -119,18 +120,18 @@ class Search:
             self._try(row)
             return True
         owed |= going and study.tried < LEAST_TRIALS and bool(self._compiling)
-        if owed or (going and any(map(self._is_worth_waiting_for, self._compiling))):
+        if owed or (going and any(self._is_worth_waiting_for(r, gains) for r in self._compiling)):
             self._bench.clock.wait_for_one(self._compiling.values())
             return True
         return False
 
-    def _is_worth_waiting_for(self, row: int) -> bool:
+    def _is_worth_waiting_for(self, row: int, gains: Vector) -> bool:
         """The GPU idles meanwhile. The binary will serve later tasks, whether or not this waits."""
         typical_s = self._bench.compilers.typical_s(self._space.candidates[row].family) or 0.0
         waited_s = self._bench.clock.now() - self._ordered_at[row]
         wait_s = max(typical_s - waited_s, typical_s / 4)
         rows = [sibling for sibling in self._space.siblings[row] if self._study.free[sibling]]
-        gain = self._study.gains()[rows].max(initial=0.0)
+        gain = gains[rows].max(initial=0.0)
         return bool(gain >= self._price * (LEAST_TRIAL_S + IDLE_WORTH * wait_s))
 
     def _is_going(self) -> bool:
@@ -141,7 +142,7 @@ class Search:
     def _is_keen(self) -> bool:
         """The first few trials need promise nothing, but they wait a while for ones that do."""
         patient = self._compiling and self._bench.clock.now() < self._began + PATIENCE_S
-        patient = patient and self._built[self._firsts].sum() < VARIETY
+        patient = patient and self._built[self._one_of_each_binary].sum() < VARIETY
         return self._study.tried < LEAST_TRIALS and not patient
 
     def _least_gains(self) -> Vector:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gemmtune.core.errors import InputError
-from gemmtune.core.problem import Load, Problem, Site, Task
+from gemmtune.core.problem import Load, Problem, Site, Task, distinct_tasks
 from gemmtune.core.wire import MAX_QUERIES, MAX_SAMPLES, Observation, Solved, from_data
 from gemmtune.db import mixes
 from gemmtune.workloads.fields import shown
@@ -32,10 +32,7 @@ def site_tasks(document: dict[str, Any], options: PlanOptions) -> list[Task]:
             tasks.append(_unseen_task(it.site, rows, options))
     if not tasks:
         raise InputError("no site ran on any rows: record a job that has data")
-    distinct: dict[Problem, Task] = {}
-    for task in tasks:
-        distinct.setdefault(task.problem, task)
-    return list(distinct.values())
+    return distinct_tasks(tasks)
 
 
 def _observations(document: dict[str, Any]) -> list[Observation]:

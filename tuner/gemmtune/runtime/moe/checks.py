@@ -9,7 +9,7 @@ from torch import Tensor
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import MAX_GROUPS, MAX_SIZE
 from gemmtune.kernels.moe.route import MAX_EXPERTS
-from gemmtune.runtime.checks import FAMILIES, check_offsets
+from gemmtune.runtime.checks import FAMILIES, check_offsets, is_strided
 from gemmtune.torch_compat import surely
 
 
@@ -97,7 +97,7 @@ def check_types(t: Tensors) -> None:
     for name, tensor in zip(_NAMES, t, strict=True):
         if tensor is None:
             continue
-        if tensor.is_nested or tensor.layout != torch.strided:
+        if not is_strided(tensor):
             raise UnsupportedError(f"{name} is sparse or nested: pass a strided tensor")
         if tensor.device != device:
             raise InputError(f"{name} is on {tensor.device} and x is on {device}: move it there")

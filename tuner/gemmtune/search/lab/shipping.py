@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from gemmtune.core.errors import InputError
-from gemmtune.core.problem import Problem, Task
+from gemmtune.core.problem import Task, distinct_tasks
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.db.store import Store
 from gemmtune.kernels.shipped import Shipped
@@ -23,10 +23,8 @@ AHEAD = 6
 
 def shipped_tasks() -> list[Task]:
     passes = (PlanOptions(tokens, backward=True) for tokens in TOKENS)
-    tasks: dict[Problem, Task] = {}  # the layer shares some of its sites with plain grouped GEMMs
-    for task in (t for o in passes for model in BUILT_IN.values() for t in model_tasks(model, o)):
-        tasks.setdefault(task.problem, task)
-    return list(tasks.values())
+    tasks = (t for options in passes for m in BUILT_IN.values() for t in model_tasks(m, options))
+    return distinct_tasks(tasks)  # the layer shares some of its sites with plain grouped GEMMs
 
 
 def tune_models(store: Store, device: str, limit_s: float) -> Iterator[Result]:
