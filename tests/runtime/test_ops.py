@@ -304,3 +304,11 @@ torch.testing.assert_close(f(a), (a @ a).relu())
 )
 def test_the_call_that_imports_the_ops_may_be(code):
     python("import torch, gemmtune; a = torch.randn(8, 8)" + code)
+
+
+def test_operands_that_do_not_fit_are_named_before_a_gate_is_blamed():
+    def gate(acc):
+        return acc.chunk(2, -1)[0] * acc.chunk(2, -1)[1]
+
+    with pytest.raises(InputError, match="pass two 2-D or two 3-D tensors"):
+        gemmtune.mm(randn(2, 2, 16, 16), randn(2, 16, 16), gate, kernel="library")

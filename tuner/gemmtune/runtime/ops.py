@@ -194,7 +194,8 @@ def _trace_product(
     shape: tuple[int, ...],
 ) -> Any:
     b_dims = b.dim()
-    return _trace(function, shape, a, kernel, offs if b_dims == 3 else None, a.dim() <= b_dims)
+    fixed_n = offs is None or a.dim() <= b_dims
+    return _trace(function, shape, a, kernel, offs if b_dims == 3 else None, fixed_n)
 
 
 def _product_shape(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[int, ...]:
