@@ -17,6 +17,7 @@ from torch.fx import GraphModule
 
 from gemmtune.compile.sites import Use
 from gemmtune.core.wire import from_data, to_data
+from gemmtune.runtime.checks import is_strided
 from gemmtune.torch_compat_compile import inductor_cache_directory, value_of
 
 _TRAITS = ("shape", "dtype", "device", "requires_grad", "placements")
@@ -60,4 +61,4 @@ def _description(module: GraphModule) -> Iterator[object]:
     for node in module.graph.find_nodes(op="placeholder"):
         if isinstance(value := value_of(node), torch.Tensor):
             yield [getattr(value, trait, None) for trait in _TRAITS]
-            yield value.layout == torch.strided and not value.is_nested and value.stride()
+            yield is_strided(value) and value.stride()

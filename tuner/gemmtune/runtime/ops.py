@@ -100,14 +100,13 @@ def explain(a: Tensor, b: Tensor, epilogue: Function, offs: Tensor | None = None
         raise InputError("there is no epilogue to explain: pass a function of the product")
     if offs is None and a.dim() > 2 and b.dim() == 2:
         shape = (*a.shape[:-1], b.shape[1])
-        text, captures, *_, refusal = _trace(epilogue, shape, a, None)
+        text, captures, *_, refusal = _trace(epilogue, shape, a, b, None, None)
         if not (refusal or has_shapes(text)):
             check_captures(captures, shape, a.device)
     else:
         a, b = _broadcast(a, b) if offs is None else (a, b)
         checked_form(a, b, offs)
-        shape = _product_shape(a, b, offs)
-        text, captures, *_, refusal = _trace_product(a, b, offs, epilogue, None, shape)
+        text, captures, *_, refusal = _trace(epilogue, _product_shape(a, b, offs), a, b, offs, None)
         if not refusal:
             checked_call(a, b, offs, text, captures)
     return f"unfused, because {refusal}" if refusal else "fused"
@@ -149,16 +148,17 @@ def _trace(
     function: Function,
     shape: tuple[int, ...],
     a: Tensor,
+    b: Tensor,
+    offs: Tensor | None,
     kernel: str | None,
-    offs: Tensor | None = None,
-    fixed_n: bool = True,
 ) -> Any:
+    dtype, row_offs = product_dtype(a.dtype), offs if b.dim() == 3 else None
     # Outside Dynamo, symbolic sizes come with a subclass: a fake tensor.
     if torch.compiler.is_dynamo_compiling() or type(a) not in PLAIN_TYPES:
-        traced = trace(function, shape, product_dtype(a.dtype), a.device, True, offs)
+        traced = trace(function, shape, dtype, a.device, True, row_offs)
     else:
-        traced = recalled_trace(function, shape, product_dtype(a.dtype), a.device, offs)
-    if not fixed_n and pairs_columns(traced[0]):
+        traced = recalled_trace(function, shape, dtype, a.device, row_offs)
+    if offs is not None and a.dim() > b.dim() and pairs_columns(traced[0]):
         traced = (*traced[:-1], "it pairs columns, which the offsets split")
     if traced[-1] and kernel is not None:
         raise UnsupportedError(
@@ -175,7 +175,7 @@ def _fused(
     if eager and (result := repeats.replay(a, b, offs, function, kernel)) is not None:
         return result
     shape = _product_shape(a, b, offs)
-    text, captures, scalars, packing, refusal = _trace_product(a, b, offs, function, kernel, shape)
+    text, captures, scalars, packing, refusal = _trace(function, shape, a, b, offs, kernel)
     if refusal:
         _note_unfused(refusal)
         return _unfused(a, b, offs, function)
@@ -183,19 +183,6 @@ def _fused(
     if eager:
         repeats.note(a, b, offs, function, kernel, shape, text)
     return packed(outs, packing)
-
-
-def _trace_product(
-    a: Tensor,
-    b: Tensor,
-    offs: Tensor | None,
-    function: Function,
-    kernel: str | None,
-    shape: tuple[int, ...],
-) -> Any:
-    b_dims = b.dim()
-    fixed_n = offs is None or a.dim() <= b_dims
-    return _trace(function, shape, a, kernel, offs if b_dims == 3 else None, fixed_n)
 
 
 def _product_shape(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[int, ...]:
@@ -262,7 +249,7 @@ def _folded(a: Tensor, b: Tensor, function: Function | None, kernel: str | None)
     if function is not None:
         if a.dtype not in INPUT_DTYPES:
             checked_form(a.flatten(0, -2), b, None)
-        text, captures, scalars, packing, refusal = _trace(function, shape, a, kernel)
+        text, captures, scalars, packing, refusal = _trace(function, shape, a, b, None, kernel)
         if refusal:
             _note_unfused(refusal)
             return function(_folded(a, b, None, None))
