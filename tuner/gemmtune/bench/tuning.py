@@ -1,0 +1,79 @@
+"""How long tuning takes from nothing, and what the untuned defaults lose to its winners.
+
+Each source is tuned, forward and backward, by a new `gemmtune tune`, which is timed from its start
+to its exit. The first has an empty database and no compiled kernel, and the others inherit its.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from gemmtune.core.results import Winner
+from gemmtune.core.wire import from_data
+from gemmtune.db.jobs import JobDetail
+from gemmtune.db.store import Store
+from gemmtune.kernels.registry import default_candidate
+from gemmtune.kernels.shipped import shipped_winners
+
+
+def default_slowdown(store: Store, winner: Winner) -> float:
+    """The default's time over the winner's, in the final test that both ran."""
+    problem = winner.problem
+    default = default_candidate(problem.site, problem.bucket, winner.target.device)
+    trials = [t for t in store.trials(problem, winner.target) if t.phase == "final"]
+    latest_us = {trial.candidate: trial.time_us for trial in trials}
+    default_us, winner_us = latest_us.get(default), latest_us[winner.candidate]
+    if not (default_us and winner_us):
+        sys.exit(f"the default of {problem.site.describe()} has no time: see `gemmtune explain`")
+    return default_us / winner_us
+
+
+def tune_in(folder: Path, source: str, tokens: str) -> dict[str, Any]:
+    database = f"sqlite:///{folder / 'winners.db'}"
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("GEMMTUNE_")}
+    environment |= {"GEMMTUNE_CACHE": f"{folder}/kernels", "TRITON_CACHE_DIR": f"{folder}/triton"}
+    flags = ["--tokens", tokens, "--backward", "--db", database, "--json"]
+    command = [sys.executable, "-m", "gemmtune", "tune", source, *flags]
+    start_s = time.monotonic()
+    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE)
+    seconds = time.monotonic() - start_s
+    if done.returncode:
+        sys.exit(done.returncode)
+    job = from_data(JobDetail, json.loads(done.stdout))
+    winners = {result.task.label: result.winner for result in job.results if result.winner}
+    with Store(database) as store:
+        slowdowns = {label: default_slowdown(store, winner) for label, winner in winners.items()}
+    shipped = {each.problem.site for each in shipped_winners()}
+    return {
+        "source": source,
+        "device": job.device,
+        "problems": job.total,
+        "at_shipped_sites": sum(winner.problem.site in shipped for winner in winners.values()),
+        "trials": sum(result.trials for result in job.results),
+        "seconds_a_problem": seconds / job.total,
+        "default_slowdown": statistics.geometric_mean(slowdowns.values()),
+        "by_problem": slowdowns,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="as for `gemmtune tune`")
+    parser.add_argument("--tokens", default="1,16,128,1024,4096,8192")
+    parser.add_argument("--folder", type=Path, help="keep the database and the kernels here")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="gemmtune-tuning-") as scratch:
+        folder = (options.folder or Path(scratch)).absolute()
+        for source in options.sources:
+            print(json.dumps(tune_in(folder, source, options.tokens)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
