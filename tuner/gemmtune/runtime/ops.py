@@ -241,8 +241,9 @@ def _folded(a: Tensor, b: Tensor, function: Function | None, kernel: str | None)
         if (result := repeats.replay(a, b, None, function, kernel)) is not None:
             return result
     elif eager and is_strided(a) and a.is_contiguous():
-        out = product(a.flatten(0, -2), b, None, "", (), (), kernel)[0]
-        return out.view(*a.shape[:-1], out.shape[1])
+        *outer, k = a.shape  # slicing a size, and `flatten`, each cost 1 us more
+        out = product(a.view(-1, k) if k else a.flatten(0, -2), b, None, "", (), (), kernel)[0]
+        return out.view(*outer, out.shape[1])
     leading = a.shape[:-1]
     shape = (*leading, b.shape[1])
     text, captures, scalars, packing, refusal = "", [], [], None, ""
