@@ -1,10 +1,10 @@
-"""A compiled MoE starts cold, is tuned by a daemon on its own GPU, and speeds up as it runs.
+"""A compiled MoE in training starts cold, is tuned by a daemon on its own GPU, and speeds up as it runs.
 
     python examples/closed_loop.py
 
-This process plays one expert-parallel rank: it keeps the tokens that are routed to its experts, so
-its row count depends on the data. With no GPU the same loop runs on a tiny model, where nothing
-beats the library.
+This process plays one of four expert-parallel ranks of Qwen3-235B, for which no winner ships. It
+keeps the tokens that are routed to its experts, so its row count depends on the data. With no GPU
+the same loop runs on a tiny model, where nothing beats the library.
 """
 
 import contextlib
@@ -24,8 +24,9 @@ import gemmtune
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-TOKENS, HIDDEN, INNER, TOP_K = (8192, 2048, 1408, 6) if ON_GPU else (72, 64, 32, 2)
-EXPERTS, LOCAL_EXPERTS = (128, 64) if ON_GPU else (8, 4)
+TOKENS, HIDDEN, INNER, TOP_K = (1024, 4096, 1536, 8) if ON_GPU else (72, 64, 32, 2)
+EXPERTS, LOCAL_EXPERTS = (128, 32) if ON_GPU else (8, 4)
+SITES = 6  # two products, and two gradients of each
 PATIENCE_S = 300
 
 
@@ -43,6 +44,16 @@ def moe(x, ids, gates, gate_up, down):
     return torch.zeros_like(x, dtype=torch.float32).index_add(0, slots // TOP_K, out)
 
 
+def training(forward):
+    """A step that returns the gradients of the tokens and of both weights."""
+
+    def step(x, ids, gates, gate_up, down, gradient):
+        out = forward(x, ids, gates, gate_up, down)
+        return torch.autograd.grad(out, (x, gate_up, down), gradient)
+
+    return step
+
+
 def make_batches(count=8):
     """Batches that share their weights and their favourite experts."""
     torch.manual_seed(0)
@@ -52,7 +63,10 @@ def make_batches(count=8):
         gate_up = torch.randn(LOCAL_EXPERTS, 2 * INNER, HIDDEN).bfloat16() / HIDDEN**0.5
         down = torch.randn(LOCAL_EXPERTS, HIDDEN, INNER).bfloat16() / INNER**0.5
         x, gates = torch.randn(TOKENS, HIDDEN).bfloat16(), torch.rand(TOKENS, TOP_K)
-    return [(x, ids, gates, gate_up, down) for ids in routes]
+        gradient = torch.randn(TOKENS, HIDDEN)
+    for leaf in (x, gate_up, down):
+        leaf.requires_grad_()
+    return [(x, ids, gates, gate_up, down, gradient) for ids in routes]
 
 
 @contextlib.contextmanager
@@ -94,7 +108,7 @@ def run_until_tuned(step, batches, get):
         jobs = reversed(get("jobs")["jobs"])
         results = [result for job in jobs for result in get(f"jobs/{job['id']}")["results"]]
         latest = list({result["key"]: result for result in results}.values())
-        if len(latest) >= 2 and all(
+        if len(latest) >= SITES and all(
             result["state"] not in ("queued", "running")
             and result["task"]["loads"][0]["origin"] == "observed"
             for result in latest
@@ -124,32 +138,34 @@ def show(results, batches):
         site, winner = result["task"]["problem"]["site"], result["winner"]
         rows, skew = rows_and_skew(result["task"]["loads"][0]["sizes"])
         outcome = winner["candidate"]["kernel"] if winner else f"failed: {result['error']}"
-        print(f"tuned on: {rows} rows, skew {skew:.2f} (N {site['n']}, K {site['k']}): {outcome}")
+        shape = "x".join(str(site[axis] or "*") for axis in "mnk")
+        print(f"tuned on: {rows} rows, skew {skew:.2f} ({shape}): {outcome}")
         agree &= bool(winner) and rows in true_rows and skew in true_skews
     return agree
 
 
-@torch.no_grad()
 def main():
     start_s, batches = time.monotonic(), make_batches()
-    expected = moe(*batches[0])
+    eager = training(moe)
+    expected = eager(*batches[0])
     with daemon() as get:
-        step = torch.compile(moe, backend="gemmtune", fullgraph=True)
+        step = training(torch.compile(moe, backend="gemmtune", fullgraph=True))
         gemmtune.refresh()  # from now on, winners change only where this is called
         step(*batches[0])
         with torch.compiler.set_stance("fail_on_recompile"):
-            cold_us, cold_eager_us = step_us([step, moe], batches)
+            cold_us, cold_eager_us = step_us([step, eager], batches)
             print(f"cold:     {cold_us:.0f} us a step, eager torch {cold_eager_us:.0f}", flush=True)
             results, switches = run_until_tuned(step, batches, get)
             agree = show(results, batches)
             time.sleep(1)  # the GPU was idle before the cold steps too
-            tuned_us, eager_us = step_us([step, moe], batches)
-            error = float((step(*batches[0]) - expected).norm() / expected.norm())
+            tuned_us, eager_us = step_us([step, eager], batches)
+            pairs = zip(step(*batches[0]), expected, strict=True)
+            error = max(float((got - wanted).norm() / wanted.norm()) for got, wanted in pairs)
     print(f"tuned:    {tuned_us:.0f} us a step, eager torch {eager_us:.0f}")
     print(f"speed-up: {cold_us / tuned_us:.3f}x" if ON_GPU else "speed-up: only a GPU has one")
     print(
         f"{switches} switches and no recompile in {time.monotonic() - start_s:.0f} s, "
-        f"and {error:.1e} from eager's result"
+        f"and {error:.1e} from eager's gradients"
     )
     return 0 if agree and switches and error < 0.02 else 1
 
