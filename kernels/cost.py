@@ -49,8 +49,12 @@ class Rates(NamedTuple):
     stalled_stores: float = 0.5  # and where the same warps also load
     ops_per_us: float = 1.5e5  # of an epilogue
     captured_per_us: float = 2e4  # elements of a whole captured tensor
+    stalled_captures: float = 0.5  # how much longer they take where the same warps also load
     pingpong_exposed: float = 0.1  # the share of the epilogue during which the tensor cores idle
     resident_exposed: float = 0.4
+    crowded_exposed: float = 0.2  # more, where accumulators leave few registers for captured strips
+    shallow_exposed: float = 0.2  # where those strips are fetched late
+    short_exposed: float = 0.1  # and where a strip's rows are a part of a line
     spilling: float = 1.0
     # Balance, in tiles that the last multiprocessor runs on for.
     balanced_tail: float = 0.4
@@ -62,6 +66,8 @@ class Rates(NamedTuple):
     absent: float = 4.0  # a byte past a tensor's end, which TMA fills with zeros, in real ones
     absent_multicast: float = 2.0  # how much more in a cluster
     gathered: float = 0.3  # how much more a byte costs that warps copy beside TMA
+    gathered_loss: float = 0.05  # what those warps cost the mainloop, for each stage that it lacks
+    gathered_multicast: float = 0.05  # and in a cluster, where a peer waits for them too
     latency_us: float = 0.6
     pointer_latency: float = 0.3  # how much more with no TMA
     bytes_per_us: float = 3.1e6
@@ -102,6 +108,9 @@ class Tiling(NamedTuple):
     tma_load: Any = True
     tma_store: Any = True
     spills: Any = False
+    crowding: Any = 0  # accumulators past 128 a thread, in 64s, times the captured planes
+    shallow: Any = False  # captured strips are fetched only two steps early
+    shortness: Any = 0  # how many times a strip's row must double to fill a line of 128 bytes
     row_step: Any = 0  # rows are computed in multiples of this; by default, of `block_m`
     k_step: Any = 0  # likewise
     cluster_m: Any = 1
@@ -217,6 +226,9 @@ def _core_us(site: Site, t: Tiling, c: _Cover, work: Vector, width: Vector, r: R
     # Shared memory must feed each WGMMA its 64 rows and its width, which a narrow one cannot hide.
     feeding = np.maximum(1 + r.issue_columns / width, 0.5 + 32 / width)
     loss = 1 + r.unspecialised * (1 - t.specialised) + r.pointer_loads * (1 - t.tma_load)
+    clustered = t.cluster_m * t.cluster_n > 1
+    copying = r.gathered_loss * np.maximum(6 - t.stages, 0) + r.gathered_multicast * clustered
+    loss += t.gathers * t.specialised * copying
     steps = c.tiles_m * c.tiles_n * c.depth / t.block_k
     mma_us = work * feeding * loss / r.flops_per_us + steps * r.step_us * (1 - t.specialised)
 
@@ -224,13 +236,16 @@ def _core_us(site: Site, t: Tiling, c: _Cover, work: Vector, width: Vector, r: R
     slowness = 1 + r.plain_stores * (1 - t.tma_store) + r.stalled_stores * (1 - t.specialised)
     stores, ops = _per_element(graph)
     element_us = slowness * stores / r.stored_per_us + ops / r.ops_per_us
-    element_us += sum(capture.extent == "full" for capture in graph.captures) / r.captured_per_us
+    wholes = sum(1 + bool(each.halves) for each in graph.captures if each.extent == "full")
+    element_us += wholes * (1 + r.stalled_captures * (1 - t.specialised)) / r.captured_per_us
     epilogue_us = _batch(site) * c.rows * c.columns * t.split_k * element_us
     exposed = np.where(t.resident > 1, r.resident_exposed, 1.0)
     gaps_us = c.tiles * (
         r.tile_us + r.sorting_us * t.sorts + r.refill_us * (1 - t.prefetches) * exposed
     )
     exposed = np.where(t.pingpong, r.pingpong_exposed, exposed)
+    exposed += r.crowded_exposed * t.crowding**2 + r.shallow_exposed * t.shallow
+    exposed += r.short_exposed * t.shortness
     busy_us = np.maximum(mma_us + exposed * epilogue_us, epilogue_us)
     return (busy_us + gaps_us) * (1 + r.spilling * t.spills)
 

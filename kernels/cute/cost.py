@@ -1,11 +1,19 @@
 """A CuTe config in the terms of the cost model."""
 
 import functools
+import math
 
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.kernels.cost import Tiling
-from gemmtune.kernels.cute.variant import STREAM_B, STREAM_OUT, Variant, variant_for
+from gemmtune.kernels.cute.variant import (
+    LINE_BYTES,
+    MAX_AHEAD,
+    STREAM_B,
+    STREAM_OUT,
+    Variant,
+    variant_for,
+)
 
 
 def tiling(site: Site, config: Config) -> Tiling:
@@ -22,6 +30,7 @@ def tiling(site: Site, config: Config) -> Tiling:
 
 @functools.lru_cache(maxsize=1024)
 def _compiled_part(v: Variant) -> Tiling:
+    row_bytes = max(map(v.row_bytes, v.stored + v.staged), default=LINE_BYTES)
     return Tiling(
         v.block_m,
         v.block_n,
@@ -32,6 +41,9 @@ def _compiled_part(v: Variant) -> Tiling:
         balanced=False,
         specialised=True,
         pingpong=v.pingpong,
+        crowding=max(v.slabs * v.slab_registers / 64 - 2, 0) * len(v.staged),
+        shallow=bool(v.staged) and v.ahead < MAX_AHEAD,
+        shortness=math.log2(LINE_BYTES / row_bytes),
         row_step=v.trim,
         k_step=16 if v.form == "ragged_k" else 0,
         cluster_m=v.cluster_m,

@@ -27,8 +27,11 @@ class Sample:
         tilings, timed_us = [], []
         for candidate, time_us in times_us.items():
             if isinstance(kernel := kernel_named(candidate.kernel), TiledKernel):
-                tilings.append(kernel.tiling(site, candidate.config, self._device))
-                timed_us.append(time_us)
+                tiling = kernel.tiling(site, candidate.config, self._device)
+                # Those that did spill were pruned, so the rest would make spilling look cheap.
+                if not tiling.spills:
+                    tilings.append(tiling)
+                    timed_us.append(time_us)
         self._tilings = stacked(tilings)
         # A recording with one sample of each is a rougher guide.
         sampled = max(len(entry.samples_us) for entry in recording.entries.values()) > 1
