@@ -34,8 +34,9 @@ SHIPPED_GAIN = 0.04
 
 
 def rivals(kernels: Sequence[Kernel], site: Site) -> tuple[Kernel, ...]:
-    """Those that may be the site's default. Only grouped sites, which are few, may start slowly."""
-    quick = [kernel for kernel in kernels if site.ragged or not kernel.slow_to_start]
+    """Those that may be the site's default. A plain dense product gains too little to wait."""
+    may_wait = site.ragged or site.epilogue is not None
+    quick = [kernel for kernel in kernels if may_wait or not kernel.slow_to_start]
     return tuple(quick or kernels)
 
 

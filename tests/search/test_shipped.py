@@ -17,6 +17,7 @@ from gemmtune.kernels.shipped import Shipped, format_shipped, parse_shipped, shi
 from gemmtune.search.experience import shipped_seeds
 from gemmtune.search.lab.recorded import carried_over
 from gemmtune.search.lab.recording import read_recording
+from gemmtune.search.lab.reference import reference_tasks
 from gemmtune.search.lab.shipping import shipped_tasks
 from gemmtune.search.space import Space, binary_of
 from support.kernels import BUSY_EPILOGUE, site_of
@@ -49,11 +50,11 @@ def ship(monkeypatch):
     ],
     ids=lambda site: site.describe(),
 )
-def test_a_site_has_a_few_defaults_and_only_a_grouped_one_waits_for_cute(site):
+def test_a_site_has_a_few_defaults_and_at_most_one_waits_for_cute(site):
     chosen = {default_candidate(site, bucket_of(1 << shift), H100) for shift in range(31)}
     binaries = {binary_of(kernel_named(c.kernel), site, c.config, H100) for c in chosen}
     assert len(binaries) <= defaults.MOST_CONFIGS
-    assert sum(name == "cute.hopper" for name, _ in binaries) <= site.ragged
+    assert sum(name == "cute.hopper" for name, _ in binaries) <= 1
     for candidate in chosen:
         assert kernel_named(candidate.kernel).accepts(site, candidate.config, H100)
 
@@ -63,6 +64,13 @@ def test_a_site_has_a_few_defaults_and_only_a_grouped_one_waits_for_cute(site):
 def test_a_site_too_small_to_repay_its_compile_has_no_cute_default(size, family):
     site = site_of("ragged_m", n=size, k=size, groups=8)
     assert default_candidate(site, 16384, H100).family == family
+
+
+@pytest.mark.skipif(not kernel_named("cute.hopper"), reason="needs the cute extra")
+def test_a_large_dense_site_waits_for_cute_only_if_it_has_an_epilogue():
+    fused = next(task for task in reference_tasks() if task.label == "gelu 8192x4096x1024")
+    sites = fused.problem.site, dataclasses.replace(fused.problem.site, epilogue=None)
+    assert [default_candidate(site, 8192, H100).family for site in sites] == ["cute", "library"]
 
 
 def test_a_shipped_runner_up_does_not_displace_the_winner(monkeypatch):
@@ -82,10 +90,9 @@ def test_defaults_are_near_the_recorded_best_with_no_shipped_winner(ship):
     for path in ROOT.glob("recordings/*.xz"):
         recording = carried_over(read_recording(path))
         problem, times_us = recording.task.problem, recording.times_us()
-        family = None if any(c.family == "cute" for c in times_us) else "triton"
-        default = default_candidate(problem.site, problem.bucket, H100, family)
-        ratios += [times_us[default] / min(times_us.values())] if default in times_us else []
-    assert len(ratios) >= 7
+        default = default_candidate(problem.site, problem.bucket, H100)
+        ratios.append(times_us[default] / min(times_us.values()))
+    assert len(ratios) >= 8
     assert statistics.geometric_mean(ratios) < 1.10
 
 
