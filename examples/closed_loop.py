@@ -1,4 +1,4 @@
-"""A compiled MoE in training starts cold, is tuned by a daemon on its own GPU, and speeds up as it runs.
+"""A compiled MoE starts cold, is tuned by a daemon on its own GPU, and speeds up as it trains.
 
     python examples/closed_loop.py
 
