@@ -1,7 +1,7 @@
 """How long tuning takes from nothing, and what the untuned defaults lose to its winners.
 
-Each source is tuned, forward and backward, by a new `gemmtune tune`, which is timed from its start
-to its exit. The first has an empty database and no compiled kernel, and the others inherit its.
+Each source is tuned by a new `gemmtune tune`, which is timed from its start to its exit. The first
+has an empty database and no compiled kernel, and the others inherit its.
 """
 
 import argparse
@@ -35,11 +35,11 @@ def default_slowdown(store: Store, winner: Winner) -> float:
     return default_us / winner_us
 
 
-def tune_in(folder: Path, source: str, tokens: str) -> dict[str, Any]:
+def tune_in(folder: Path, source: str, tokens: str, backward: bool) -> dict[str, Any]:
     database = f"sqlite:///{folder / 'winners.db'}"
     environment = {k: v for k, v in os.environ.items() if not k.startswith("GEMMTUNE_")}
     environment |= {"GEMMTUNE_CACHE": f"{folder}/kernels", "TRITON_CACHE_DIR": f"{folder}/triton"}
-    flags = ["--tokens", tokens, "--backward", "--db", database, "--json"]
+    flags = ["--tokens", tokens, "--db", database, "--json", *["--backward"] * backward]
     command = [sys.executable, "-m", "gemmtune", "tune", source, *flags]
     start_s = time.monotonic()
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE)
@@ -47,7 +47,11 @@ def tune_in(folder: Path, source: str, tokens: str) -> dict[str, Any]:
     if done.returncode:
         sys.exit(done.returncode)
     job = from_data(JobDetail, json.loads(done.stdout))
-    winners = {result.task.label: result.winner for result in job.results if result.winner}
+    winners = {
+        f"{result.task.label} ({result.task.problem.bucket} rows)": result.winner
+        for result in job.results
+        if result.winner
+    }
     with Store(database) as store:
         slowdowns = {label: default_slowdown(store, winner) for label, winner in winners.items()}
     shipped = {each.problem.site for each in shipped_winners()}
@@ -67,12 +71,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help="as for `gemmtune tune`")
     parser.add_argument("--tokens", default="1,16,128,1024,4096,8192")
+    parser.add_argument("--backward", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--folder", type=Path, help="keep the database and the kernels here")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="gemmtune-tuning-") as scratch:
         folder = (options.folder or Path(scratch)).absolute()
         for source in options.sources:
-            print(json.dumps(tune_in(folder, source, options.tokens)), flush=True)
+            figures = tune_in(folder, source, options.tokens, options.backward)
+            print(json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":
