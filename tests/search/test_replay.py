@@ -182,6 +182,18 @@ def test_each_recording_of_a_folder_counts_once(tmp_path):
     assert recordings_in(tmp_path) == wanted
 
 
+def test_a_partial_recording_does_not_replace_a_fuller_one(tmp_path, monkeypatch, capsys):
+    whole = read_recording(RECORDING)
+    few = dataclasses.replace(whole, entries=dict(list(whole.entries.items())[:3]))
+    for recording, status in ((few, "0"), (whole, "0"), (few, "1")):
+        monkeypatch.setattr("gemmtune.search.lab.sweep.sweep", lambda *a, r=recording, **k: [r])
+        with pytest.raises(SystemExit, match=status):
+            main(["search", "record", str(tmp_path), "--cases", "dense 16x"])
+    (path,) = recordings_in(tmp_path)
+    assert read_recording(path).entries.keys() == whole.entries.keys()
+    assert "holds more" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

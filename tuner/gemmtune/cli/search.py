@@ -54,7 +54,7 @@ def record(
 ) -> None:
     """Verify and time every candidate of some problems, into files of T4 results."""
     from gemmtune.kernels.registry import all_kernels
-    from gemmtune.search.lab.recording import SUFFIX, write_recording
+    from gemmtune.search.lab.recording import SUFFIX, is_cut_shorter, write_recording
     from gemmtune.search.lab.reference import reference_tasks
     from gemmtune.search.lab.sweep import sweep
     from gemmtune.search.limits import require_device_name, require_seconds
@@ -86,7 +86,11 @@ def record(
         name = re.sub(r"[^a-z0-9_]+", "-", task.label.lower()).strip("-")[:80]
         name = f"{name}-{len(rows)}" if name in names or not name else name
         names.add(name)
-        write_recording(recording, folder / f"{name}{SUFFIX}")
+        path = folder / f"{name}{SUFFIX}"
+        if is_cut_shorter(recording, path):
+            print_note(f"kept {path}, which holds more of {task.label} than the limit allowed")
+            continue
+        write_recording(recording, path)
         print_note(f"recorded {task.label}")
         rows.append(
             {

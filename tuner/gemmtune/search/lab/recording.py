@@ -118,6 +118,15 @@ def write_recording(recording: Recording, path: Path) -> None:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
+def is_cut_shorter(recording: Recording, path: Path) -> bool:
+    """Whether it is partial, and the file holds a recording with more candidates."""
+    count = len(recording.entries)
+    try:
+        return count < recording.space and count < len(read_recording(path).entries)
+    except InputError:
+        return False
+
+
 def recordings_in(folder: Path) -> list[Path]:
     """Without backups, hidden files, and the packed twin of a file that was unpacked."""
     unpacked = set(folder.rglob(f"[!.]*{SUFFIX.removesuffix('.xz')}"))
