@@ -1,5 +1,6 @@
 """A user's kernel with what its decorator says: configs, pruning, hooks and the reference."""
 
+import copy
 import inspect
 import itertools
 import linecache
@@ -57,6 +58,7 @@ class Definition:
         self.constexprs = {n for n, p in parameters.items() if "constexpr" in str(p.annotation)}
         self._check()
         self.configs = self._all_configs()
+        self._made: dict[Candidate, TritonConfig] = {}
         # Read now, so that a later edit of the file cannot pass for what is running.
         linecache.checkcache(function.__code__.co_filename)
         linecache.getlines(function.__code__.co_filename, function.__globals__)
@@ -104,11 +106,32 @@ class Definition:
             settings["pre_hook"] = self._hooks.index(config.pre_hook)
         return Candidate(NAME, settings)
 
+    def stored(self, config: TritonConfig) -> Candidate:
+        """`candidate_of` a config that pruning returned, which `config_of` must give back."""
+        again = self.config_of(candidate := self.candidate_of(config))
+        if (again.all_kwargs(), again.pre_hook) != (config.all_kwargs(), config.pre_hook):
+            raise InputError(
+                f"pruning made the config {config}: keep to integers, booleans, strings, and the "
+                "values and hooks that `configs` have"
+            )
+        return candidate
+
+    def config_of(self, candidate: Candidate) -> TritonConfig:
+        """Always the same object. Pruning may have made the candidate."""
+        if candidate in self.candidates:
+            return self.candidates[candidate]
+        if candidate not in self._made:
+            settings = {n: self._values.get((n, v), v) for n, v in candidate.config.items()}
+            hook = self._hooks[settings.pop("pre_hook", 0)]
+            self._made[candidate] = _config_with(settings, hook)
+        return self._made[candidate]
+
     def pruned(self, named: Arguments, keywords: Arguments) -> list[TritonConfig]:
         """The configs that Triton would time for these arguments. The first runs untuned."""
         configs = list(self.configs)
         if len(configs) > 1 and (prune := self.pruners.get("early_config_prune")):
-            configs = list(prune(configs, named, **keywords) or ())
+            # It may edit them, and the kernel's digest must not depend on whether it has run.
+            configs = list(prune(list(map(_copied, configs)), named, **keywords) or ())
         top_k = self.pruners.get("top_k", 1.0)
         most = top_k if isinstance(top_k, int) else max(int(len(configs) * top_k), 1)
         if (model := self.pruners.get("perf_model")) and len(configs) > most:
@@ -118,6 +141,12 @@ class Definition:
     @cached_property
     def _hooks(self) -> list[Any]:
         return list(dict.fromkeys(config.pre_hook for config in self.configs))
+
+    @cached_property
+    def _values(self) -> dict[tuple[str, Any], Any]:
+        """What each stored string of a setting stands for."""
+        pairs = (pair for config in self.configs for pair in config.all_kwargs().items())
+        return {(name, _plain(value)): value for name, value in pairs if not isinstance(value, int)}
 
     def _check(self) -> None:
         for option in ("key", "reset_to_zero", "restore_value"):
@@ -156,10 +185,7 @@ class Definition:
         first = configs[0] if configs else triton.Config({})  # has what the space leaves out
         for values in itertools.product(*self.space.values()) if count else ():
             settings = first.all_kwargs() | dict(zip(self.space, values, strict=True))
-            options = {
-                n: settings.pop(n) for n in (*_CONFIG_OPTIONS, "ir_override") if n in settings
-            }
-            configs.append(triton.Config(settings, pre_hook=first.pre_hook, **options))
+            configs.append(_config_with(settings, first.pre_hook))
         return configs
 
 
@@ -170,6 +196,20 @@ def defined() -> list[Definition]:
 
 def definition_for(call: Call) -> Definition | None:
     return next((d for d in defined() if d.name == call.kernel and d.source == call.source), None)
+
+
+def _config_with(settings: Mapping[str, Any], pre_hook: Any) -> TritonConfig:
+    import triton
+
+    own = dict(settings)
+    options = {name: own.pop(name) for name in (*_CONFIG_OPTIONS, "ir_override") if name in own}
+    return triton.Config(own, pre_hook=pre_hook, **options)
+
+
+def _copied(config: TritonConfig) -> TritonConfig:
+    twin = copy.copy(config)
+    twin.kwargs = dict(config.kwargs)
+    return twin
 
 
 def _plain(value: Any) -> bool | int | str:

@@ -89,7 +89,11 @@ class UserKernel(Kernel):
 
     def accepts(self, site: Site, config: Config, device: Device) -> bool:
         definition = definition_for(site.call) if site.call else None
-        return definition is not None and Candidate(NAME, config) in definition.candidates
+        if definition is None:
+            return False
+        # Pruning may make configs. A job runs a winner only if its own pruning returns that one.
+        may_make = bool(definition.pruners.get("early_config_prune"))
+        return may_make or Candidate(NAME, config) in definition.candidates
 
     def cost_us(self, site: Site, load: Load, config: Config, device: Device) -> float:
         return 1.0  # equal costs tell the search that it has no model
@@ -120,8 +124,8 @@ class UserKernel(Kernel):
             from gemmtune.kernels.tl.interpreter import mend_loop_bounds
 
             mend_loop_bounds()
-        peer = UserLaunch(definition, definition.candidates[self.peer]) if self.peer else None
-        return UserLaunch(definition, definition.candidates[Candidate(NAME, config)], peer)
+        peer = UserLaunch(definition, definition.config_of(self.peer)) if self.peer else None
+        return UserLaunch(definition, definition.config_of(Candidate(NAME, config)), peer)
 
 
 @dataclass(frozen=True)

@@ -52,12 +52,25 @@ def broken_reference(args):
     raise KeyError("weight")
 
 
+def edit_and_add(configs, named, **keywords):
+    configs[0].num_stages += 1
+    return [configs[0], triton.Config({"FAULT": FINE, "BLOCK": 512})]
+
+
 PLANTED = {
     "everything": planted(
         [FINE, WRONG, SILENT, MUTATES, OVERRUNS, FAULTS, INVALID], reference=doubled
     ),
     "hanging": planted([FINE, HANGS], reference=doubled),
-    "unrefereed": planted([WRONG, FINE, FINE, MUTATES, SILENT]),
+    "unrefereed": planted([FINE, FINE, WRONG, MUTATES, SILENT]),
+    "outnumbered": planted([FINE, WRONG, WRONG]),
+    "made by pruning": planted(
+        [FINE, FINE], prune_configs_by={"early_config_prune": edit_and_add}, reference=doubled
+    ),
+    "unstorable": planted(
+        [FINE, FINE],
+        prune_configs_by={"early_config_prune": lambda *a, **k: [triton.Config({"BLOCK": 0.5})]},
+    ),
     "discordant": planted([FINE, WRONG]),
     "hopeless": planted([WRONG, SILENT], reference=doubled),
     "ragged": planted([FINE, RAGGED], first=16, growth=6, reference=doubled),
@@ -112,6 +125,21 @@ def count(ids, bins, seen):
     counts = torch.zeros(bins, dtype=torch.int32, device=ids.device)
     count_kernel[by_blocks(len(ids))](ids, counts, seen=seen, rows=len(ids))
     return counts
+
+
+@gemmtune.autotune(
+    [triton.Config({"FAULT": fault, "BLOCK": 256}) for fault in (FINE, OVERRUNS, WRONG)],
+    key=["n"],
+    reset_to_zero=["total"],
+    tolerance=0.01,
+    reference=lambda args: {"total": args["x"].sum(), "places": torch.arange(args["n"])},
+)
+@triton.jit
+def sum_kernel(x, total, places, n, FAULT: tl.constexpr, BLOCK: tl.constexpr):
+    """One config loads past the end, and one is off by one in its indices."""
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.atomic_add(total, tl.sum(tl.load(x + at, (at < n) | (FAULT == 4), 0.0)))
+    tl.store(places + at, at + (FAULT == 1), at < n)
 
 
 def set_blocks(args):

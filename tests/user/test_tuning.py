@@ -9,6 +9,7 @@ import torch
 from gemmtune.core.problem import Site
 from gemmtune.db.store import Store
 from gemmtune.kernels.tl.interpreter import mend_loop_bounds
+from gemmtune.kernels.user.kernel import UserKernel
 from gemmtune.kernels.user.sites import site_of
 from gemmtune.search.ledger import Ledger
 from gemmtune.search.limits import Limits
@@ -82,11 +83,11 @@ def test_a_spent_budget_is_no_failure_when_only_the_first_config_is_bad(tuner, s
     assert tuner.tune(task, 1e-6).winner.candidate == second
 
 
-def test_with_no_reference_the_configs_that_agree_outvote_the_first(tune_planted):
+def test_with_no_reference_the_first_config_is_the_standard(tune_planted):
     result, failed = tune_planted("unrefereed")
     assert result.winner.candidate.config["FAULT"] == kernels.FINE
     assert not result.task.problem.site.call.has_reference
-    assert "out disagrees with the other configs" in failed[kernels.WRONG].error
+    assert "out disagrees with the first config" in failed[kernels.WRONG].error
     assert "modified its input x" in failed[kernels.MUTATES].error
     assert "stored nothing" in failed[kernels.SILENT].error
 
@@ -94,7 +95,9 @@ def test_with_no_reference_the_configs_that_agree_outvote_the_first(tune_planted
 @pytest.mark.parametrize(
     ("name", "reasons"),
     [
-        ("discordant", ["no two of 2 configs agree", "give a reference"]),
+        ("discordant", ["no other config agrees with the first", "give a reference"]),
+        ("outnumbered", ["no other config agrees with the first", "FAULT=0"]),
+        ("unstorable", ["pruning made the config BLOCK: 0.5"]),
         ("hopeless", ["no candidate works: 2 wrong", "disagrees with the reference"]),
         ("pruned away", ["its pruning leaves no config"]),
         ("empty", ["space is empty"]),
@@ -123,6 +126,33 @@ def test_rows_that_no_config_takes_count_against_none(tune_planted):
     result, failed = tune_planted("all ragged")
     assert result.winner is not None
     assert not failed
+
+
+def test_a_stray_load_and_an_index_within_the_tolerance_are_wrong(tuner, store):
+    x, places = (
+        torch.empty(1000, device="meta"),
+        torch.empty(1000, dtype=torch.int32, device="meta"),
+    )
+    arguments = {"x": x, "total": x[:1], "places": places, "n": 1000}
+    site, rows = site_of(kernels.sum_kernel.definition, arguments, kernels.by_blocks(1000))
+    result = tuner.tune(synthetic_task(site, rows), 100)
+    trials = store.trials(result.task.problem, tuner.target)
+    errors = {t.candidate.config["FAULT"]: t.error for t in trials if t.outcome != "ok"}
+    assert errors.keys() == {kernels.OVERRUNS, kernels.WRONG}
+    assert errors[kernels.OVERRUNS].startswith("total disagrees")
+    assert errors[kernels.WRONG].endswith("element [0] is 1, not 0")
+
+
+def test_configs_that_pruning_edits_or_makes_are_tuned(tuner, store, site_run, device):
+    kernel = kernels.PLANTED["made by pruning"]
+    x, out = torch.ones(1024, device=device), torch.empty(1024, device=device)
+    site, rows = site_run(kernel[kernels.by_blocks(1024)], x, out, 1024)
+    result = tuner.tune(synthetic_task(site, rows), 100)
+    trials = store.trials(result.task.problem, tuner.target)
+    timed = {(t.candidate.config["BLOCK"], t.candidate.config["num_stages"]) for t in trials}
+    assert timed == {(128, 4), (512, 3)}
+    assert {trial.outcome for trial in trials} == {"ok"}
+    assert UserKernel().accepts(site, result.winner.candidate.config, tuner.target.device)
 
 
 def test_accumulators_are_reset_and_inputs_are_built(tuner, store, site_run, device):

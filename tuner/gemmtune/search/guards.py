@@ -1,5 +1,6 @@
 """Catching writes that are missing, or that land where they should not."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor
 BAND_BYTES = 256 << 10
 ALIGNMENT_BYTES = 256
 POISON = 0xFF  # NaN in every float type, and no valid boolean
-BAND_PATTERN = 0xA5  # not NaN, which a stray store from a padding row would write
+# Huge numbers of both signs in every float type, so that a stray load spoils a sum, a maximum or a
+# minimum. They are not NaN, which a stray store from a padding row would write.
+BAND_PATTERN = (0x7B,) * 8 + (0xFA,) * 8
 
 
 def span_bytes(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> int:
@@ -38,12 +41,22 @@ class GuardedAllocator:
         memory = torch.empty(total, dtype=torch.uint8, device=device)
         start = BAND_BYTES + -memory.data_ptr() % ALIGNMENT_BYTES
         end = start + length
-        self._bands += [memory[:start].fill_(BAND_PATTERN), memory[end:].fill_(BAND_PATTERN)]
+        self._bands += [band.copy_(_pattern_for(band)) for band in (memory[:start], memory[end:])]
         return memory[start:end].fill_(POISON).view(dtype).as_strided(tuple(size), tuple(stride))
 
     def breaches(self) -> list[Tensor]:
         """For each band, whether it was written, as a boolean on the device."""
-        return [(band != BAND_PATTERN).any() for band in self._bands]
+        return [(band != _pattern_for(band)).any() for band in self._bands]
+
+
+def _pattern_for(band: Tensor) -> Tensor:
+    return _longest_pattern(band.device)[: len(band)]
+
+
+@functools.cache
+def _longest_pattern(device: torch.device) -> Tensor:
+    repeats = (BAND_BYTES + ALIGNMENT_BYTES) // len(BAND_PATTERN)
+    return torch.tensor(BAND_PATTERN, dtype=torch.uint8, device=device).repeat(repeats)
 
 
 def dirty_free_memory(sizes_bytes: Iterable[int], device: torch.device) -> None:

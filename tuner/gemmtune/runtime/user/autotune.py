@@ -154,7 +154,8 @@ class Autotuned:
         named = {name: arguments[name] for name in self.arg_names[:positional]}
         configs = definition.pruned(named, keywords)
         if not configs:
-            raise InputError(f"{definition.name} has no config for these arguments: prune fewer")
+            cure = "prune fewer" if self.configs else "its space is empty"
+            raise InputError(f"{definition.name} has no config for these arguments: {cure}")
         tensors = list(tensors_in(arguments).values())
         if len(self.configs) == 1 or (tensors and tensors[0].numel() == 0):
             return _Choice(configs)

@@ -17,7 +17,7 @@ from gemmtune.search.rig import Rig
 from gemmtune.search.trials import passes
 from gemmtune.search.user.verify import UserExpected
 
-VOTERS = 8  # working configs, among which two must agree
+MOST_DISSENTERS = 16  # working configs, among which one must agree with the first
 WITNESSES = 2
 UNBUDGETED = 16  # configs that are tried, whatever the budget, to find one that works
 
@@ -49,7 +49,7 @@ def survey(
     if task.problem.site.call.has_reference:
         working = _first_working(measurer, ledger, kernel, stop)
     else:
-        working = _elect(measurer, ledger, kernel, stop)
+        working = _standard(measurer, ledger, kernel, stop)
         kernel = dataclasses.replace(kernel, peer=working)
     if working is not None:
         # The first is measured whatever the budget, all of which one hang can take.
@@ -93,12 +93,14 @@ def _first_working(
     return None
 
 
-def _elect(
+def _standard(
     measurer: Measurer, ledger: Ledger, kernel: UserKernel, stop: threading.Event
 ) -> Candidate:
-    """The first config that another agrees with, so that one wrong config condemns no others."""
-    lone: list[Candidate] = []
-    disagreement = None
+    """The first config that works, which jobs run untuned. Tuning must not change their results.
+
+    So no majority overrules it. If the others all disagree with it, nobody can say who is right.
+    """
+    first, disagreements = None, []
     for candidate in kernel.candidates:
         if stop.is_set():
             raise SetupError("stopped before the search")
@@ -107,18 +109,23 @@ def _elect(
             measurer, ledger, candidate, "search", ledger.task.loads
         ):
             continue
-        for peer in lone:
-            measurer.adopt(dataclasses.replace(kernel, peer=peer))
-            if (disagreement := _failure(measurer, candidate)) is None:
-                return peer
-        lone.append(candidate)
-        if len(lone) >= VOTERS:
+        if first is None:
+            first = candidate
+            continue
+        measurer.adopt(dataclasses.replace(kernel, peer=first))
+        if (disagreement := _failure(measurer, candidate)) is None:
+            return first
+        disagreements.append(disagreement)
+        if len(disagreements) >= MOST_DISSENTERS:
             break
-    if not lone:
+    if first is None:
         raise SetupError(f"no candidate works: {ledger.explain_failures()}")
-    if len(lone) > 1:
-        raise SetupError(f"no two of {len(lone)} configs agree ({disagreement}): give a reference")
-    return lone[0]
+    if disagreements:
+        raise SetupError(
+            f"no other config agrees with the first that works, {first.describe()} "
+            f"({disagreements[0]}): give a reference"
+        )
+    return first
 
 
 def _failure(measurer: Measurer, candidate: Candidate) -> CallError | None:
@@ -137,16 +144,16 @@ def _allowed(measurer: Measurer) -> dict[Candidate, bool]:
 
 
 def _prune(rig: Rig) -> dict[Candidate, bool]:
-    """The configs that pruning leaves on every load, and whether each is among `configs`."""
+    """The configs that pruning leaves on every load, and whether each must be timed."""
     kept: list[dict[Candidate, bool]] = []
     for expected in rig.expected:
         assert isinstance(expected, UserExpected)
         definition, (arguments, grid) = expected.definition, expected.operands
         # Whether the job passed an argument by position or by name is not known here.
         keywords = arguments | {"grid": grid, "warmup": False}
-        left = map(definition.candidate_of, definition.pruned(arguments, keywords))
-        listed = set(map(definition.candidate_of, definition.listed))
-        kept.append({c: c in listed for c in left if c in definition.candidates})
+        left = [definition.stored(config) for config in definition.pruned(arguments, keywords)]
+        unlisted = definition.candidates.keys() - map(definition.candidate_of, definition.listed)
+        kept.append({candidate: candidate not in unlisted for candidate in left})
     return {c: kept[0][c] for c in kept[0] if all(c in others for others in kept)}
 
 

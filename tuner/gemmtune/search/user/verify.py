@@ -127,7 +127,7 @@ class UserExpected:
                         "differs: list it in restore_value or reset_to_zero if it may"
                     )
         if peer.config is not launch.config:
-            self._compare(results, self._wanted, "the other configs")
+            self._compare(results, self._wanted, "the first config")
 
     def _run(self, *launches: Callable[[UserOperands], None]) -> Results:
         for launch in launches:
@@ -166,10 +166,12 @@ class UserExpected:
         return None
 
     def _tolerance(self, output: Tensor) -> float:
-        if self.definition.tolerance is not None:
-            return self.definition.tolerance
+        given = self.definition.tolerance
         if not output.is_floating_point():
-            return 0.0
+            # Rounding may move a quantised value, and never an index, a count or a flag.
+            return (given or 0.0) if output.dtype in (torch.int8, torch.uint8) else 0.0
+        if given is not None:
+            return given
         return FLOAT8_TOLERANCE if output.itemsize == 1 else self._coarsest
 
     @functools.cached_property
