@@ -62,7 +62,7 @@ PLANTED = {
         [FINE, WRONG, SILENT, MUTATES, OVERRUNS, FAULTS, INVALID], reference=doubled
     ),
     "hanging": planted([FINE, HANGS], reference=doubled),
-    "unrefereed": planted([FINE, FINE, WRONG, MUTATES, SILENT]),
+    "unrefereed": planted([FINE, FINE, FINE, WRONG, MUTATES, SILENT]),
     "outnumbered": planted([FINE, WRONG, WRONG]),
     "made by pruning": planted(
         [FINE, FINE], prune_configs_by={"early_config_prune": edit_and_add}, reference=doubled
