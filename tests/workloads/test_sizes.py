@@ -299,3 +299,10 @@ def test_element_counts_past_32_bits():
 def test_a_size_that_must_be_negative_is_refused():
     with pytest.raises(InputError, match="m comes to -3"):
         rows("u0 - 8", ["u0 == 5"])
+
+
+@pytest.mark.parametrize("experts", [8, 12])
+def test_a_few_clamped_experts_are_solved_in_time_and_evenly(experts):
+    size = " + ".join(f"max(u{number}, 8)" for number in range(experts))
+    solution = solve_sizes({"m": size}, {}, [f"{total(experts)} == {400 * experts}"])
+    assert set(solution.symbols.values()) == {400}

@@ -15,7 +15,7 @@ from gemmtune.workloads.sizes.system import System, clash, natural_order
 DEFAULT_SIZE = 4096
 MAX_USEFUL_BOUND = 1 << 20  # a larger bound guards against overflow, and says nothing of real sizes
 # Each min, max or != doubles the cases to compare. Past this many, all go the same way.
-MAX_FREE_SIDES = 12
+MAX_FREE_SIDES = 6
 MAX_SYMBOLS = 1024
 MAX_CONSTRAINTS = 4096
 MAX_TOTAL_CHARACTERS = 200_000
