@@ -68,13 +68,22 @@ def test_an_exported_program_has_the_sites_that_its_job_will_run(program, graphs
     assert {task.loads[0].rows for task in tasks} == {96}
 
 
-def test_tokens_and_loads_size_an_exported_programs_open_rows(program, tmp_path, capsys):
+def test_tokens_and_loads_size_an_exported_programs_open_rows(program, tmp_path, capsys, caplog):
     (tmp_path / "load.json").write_text("[1, 0, 3]")
     flags = "--tokens", "32,500", "--load", tmp_path / "load.json"
     _, entries, _ = command(capsys, "plan", program, *flags)
     assert sorted((e["op"], e["m"]) for e in entries) == (
         [("grouped_mm", 32)] * 2 + [("grouped_mm", 96)] * 2 + [("mm", 96)]
     )
+    (warning,) = [r.getMessage() for r in caplog.records if "--tokens" in r.getMessage()]
+    assert "--tokens 500 gives 96 rows" in warning
+
+
+def test_sizes_sends_a_program_or_a_record_to_plan(program, tmp_path, capsys):
+    (tmp_path / "sites.json").write_text('{"gemmtune_sites": 1, "sites": []}')
+    for source in (program, tmp_path / "sites.json"):
+        code, _, errors = command(capsys, "sizes", source)
+        assert (code, "gemmtune plan" in errors) == (2, True)
 
 
 @pytest.mark.parametrize("content", [None, b"", b"PK\x05\x06" + bytes(18)])

@@ -1,9 +1,11 @@
 """A list of sites as a source: what `GEMMTUNE_RECORD` wrote, or an exported program holds."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from gemmtune.core.buckets import bucket_of
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Load, Problem, Site, Task, distinct_tasks
 from gemmtune.core.wire import MAX_QUERIES, MAX_SAMPLES, Observation, Solved, from_data
@@ -16,6 +18,11 @@ from gemmtune.workloads.sizes import clock, solve_sizes
 
 MIX = 3  # every load in a mix multiplies the tuning time
 
+_UNMET = (
+    "gemmtune: --tokens %d gives %d rows, the nearest that the program's constraints allow at its "
+    "example's sizes: record or export it at the sizes that it will run"
+)
+
 
 def is_site_list(document: Any) -> bool:
     return isinstance(document, dict) and "gemmtune_sites" in document
@@ -27,9 +34,15 @@ def site_tasks(document: dict[str, Any], options: PlanOptions) -> list[Task]:
     _check_options(options, seen, document.get("backward") is True)
     tasks = list(_observed_tasks(seen))
     deadline = clock.now() + TOTAL_TIME_LIMIT_S
+    unmet: dict[int, int] = {}
     for it in seen:
-        for rows in _row_counts(it.solved, options.tokens, deadline) if it.solved else ():
-            tasks.append(_unseen_task(it.site, rows, options))
+        if it.solved:
+            counts = _row_counts(it.solved, options.tokens, deadline)
+            tasks += [_unseen_task(it.site, rows, options) for rows in counts]
+            pairs = zip(options.tokens if it.solved.expression else (), counts, strict=False)
+            unmet |= {wish: n for wish, n in pairs if bucket_of(wish) != bucket_of(n)}
+    for wish, rows in unmet.items():
+        logging.getLogger("gemmtune").warning(_UNMET, wish, rows)
     if not tasks:
         raise InputError("no site ran on any rows: record a job that has data")
     return distinct_tasks(tasks)

@@ -78,6 +78,8 @@ def solve(document: Any) -> list[tuple[str, Solution]]:
     """The name and the solved sizes of each problem in a document."""
     if _model(document):
         raise InputError("a model has no sizes to solve: give a problem file, or use gemmtune plan")
+    if is_site_list(document):
+        raise InputError("a record's sizes are solved already: gemmtune plan lists them")
     statements = read_statements(document)
     return list(zip([s.name for s in statements], solve_statements(statements), strict=True))
 
