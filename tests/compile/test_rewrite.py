@@ -67,6 +67,21 @@ def test_a_sum_has_as_many_terms_as_in_the_graph(graphs, other):
     check(function, tensor(3, 8, 16).float(), tensor(16, 32).float(), tensor(3, 8, 1).float())
 
 
+COMPARED = {
+    "abs-max": lambda y: y.float().abs().amax(-1),
+    "after a kink": lambda y: (y.relu(), y.relu().float().amax(-1)),
+    "logsumexp": lambda y: (y.float() * 64).logsumexp(-1),
+}
+
+
+@pytest.mark.parametrize("name", COMPARED)
+def test_a_reduction_agrees_with_the_saved_product_that_its_gradient_reads(graphs, name):
+    # Small integers sum exactly in fp32, in any order, and most of the sums do not fit bfloat16.
+    x, w = ((tensor(*shape) * 32).round() / 16 for shape in ((48, 64), (64, 32)))
+    check(lambda x, w: COMPARED[name](x @ w), x, w.requires_grad_())
+    assert graphs.fused()
+
+
 FUSED = {
     "gelu": lambda x, w, v, r: F.gelu(F.linear(x, w, v)),
     "tanh gelu": lambda x, w, v, r: F.gelu(x @ w.T, approximate="tanh"),
@@ -235,8 +250,9 @@ def test_an_input_that_is_changed_in_place_is_read_in_time(graphs):
     assert torch.equal(state, theirs)
 
 
-def test_a_gemm_whose_other_sizes_change_is_left_with_a_reason(graphs, caplog):
-    check(lambda q: q @ q.mT, tensor(3, 24, 16), dynamic=True)
+@pytest.mark.parametrize("shape", [(3, 24, 16), (24, 16)])
+def test_a_gemm_whose_other_sizes_change_is_left_with_a_reason(graphs, caplog, shape):
+    check(lambda q: q @ q.mT, tensor(*shape), dynamic=True)
     assert (graphs.ops(), len(graphs.left())) == ([], 1)
     assert "may change, and only the rows can" in logged(caplog, "left to Inductor")[0]
 

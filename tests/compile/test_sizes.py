@@ -120,3 +120,15 @@ def test_inductor_sizes_its_own_kernels_from_one_value_for_each_symbol(monkeypat
             torch.tensor([1, 2]), tensor(16, 128)
         )
     assert seen == [64, 300, 128, 300 * 128, 128, 1]
+
+
+def test_rows_read_from_scalar_inputs_are_those_of_the_first_call(expected, monkeypatch):
+    def function(x, w, first, second):
+        a, b = first.item(), second.item()
+        rows = checked(a + b, a >= 0, b >= 0, a % 16 == 0, a + b == x.shape[0])
+        return x.new_ones(rows, 16) @ w
+
+    announced = []
+    monkeypatch.setattr(table, "announce", lambda sites, model: announced.extend(sites))
+    compiled(function)(tensor(600, 16), tensor(16, 16), torch.tensor(96), torch.tensor(504))
+    assert ([rows for _, rows, _ in announced], expected) == ([600], [])

@@ -19,6 +19,7 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 aten = torch.ops.aten
 
@@ -173,6 +174,27 @@ def asserted(graph: Graph) -> Iterator[Any]:
             condition = value_of(node.args[0])
             if isinstance(condition, torch.SymBool):
                 yield condition.node.expr
+
+
+def backed_items(graph: Graph) -> dict[str, Any]:
+    """By node of Dynamo's graph, each `item()` whose example value is known, in SymPy."""
+    items = graph.find_nodes(op="call_method", target="item")
+    values = {node.name: value_of(node) for node in items}
+    return {
+        name: value.node.expr
+        for name, value in values.items()
+        if isinstance(value, torch.SymInt) and not free_unbacked_symbols(value)
+    }
+
+
+def retraced_items(graph: Graph) -> Iterator[tuple[str, Any]]:
+    """For each `item()` of Inductor's graph: the node of Dynamo's that made it, and its symbol."""
+    for node in graph.find_nodes(op="call_function", target=aten._local_scalar_dense.default):
+        origin, sources = None, node.meta.get("from_node")
+        while sources:
+            origin, sources = sources[0].name, sources[0].from_node
+        if origin and isinstance(value := value_of(node), torch.SymInt):
+            yield origin, value.node.expr
 
 
 def shape_env_of(module: GraphModule) -> Any:

@@ -33,7 +33,10 @@ _SOURCES = (
     "kernels/epilogue",
     "core/epilogue.py",
     "kernels/tl/kernel.py",
+    "runtime/checks.py",
     "runtime/library.py",
+    "runtime/sites.py",
+    "torch_compat_compile.py",
 )
 
 _log = logging.getLogger("gemmtune")
@@ -67,6 +70,7 @@ class ReplaceProducts(CustomGraphPass):
                 _log.info("gemmtune: a GEMM inside %s is left to Inductor", role)
             return
         sizes = visit.sizes if visit else Sizes(module)
+        sizes.link(graph)
         rewrite(graph, sizes, self._all_dynamic)
         if visit:
             visit.uses += uses_in(graph, sizes)

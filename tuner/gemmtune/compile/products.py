@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
 from gemmtune.core.errors import UnsupportedError
 from gemmtune.core.problem import Form, row_axis
@@ -146,9 +146,10 @@ def _check_device(operand: Tensor) -> None:
 def _check_sizes(form: Form, groups: Any, a: Tensor, b: Tensor, all_dynamic: bool) -> None:
     """Only the rows of a site may change: any other new size is a new site, to look up and tune."""
     sizes = dict(zip(("M", "N", "K"), product_sizes(a, b), strict=True))
-    del sizes["MNK"[rows_axis(form, a, b)]]
+    rows = sizes.pop("MNK"[rows_axis(form, a, b)])
     # A weight's sizes do not change, even where they are symbols. Attention's do.
     is_weight = form.startswith("ragged") or (all_dynamic and form == "dense")
     for name, size in (sizes | {"group count": groups}).items():
-        if not is_static(size) and (free_unbacked_symbols(size) or not is_weight):
+        follows_rows = form == "dense" and free_symbols(size) & free_symbols(rows)
+        if not is_static(size) and (free_unbacked_symbols(size) or follows_rows or not is_weight):
             raise UnsupportedError(f"its {name}, {size}, may change, and only the rows can")

@@ -133,6 +133,9 @@ class _Replay:
         if product.bias is not None:
             bias = self._outside(product.bias, None)
             acc = acc + bias if product.beta == 1 else torch.add(acc, bias, alpha=product.beta)
+        if self._region:
+            # As in eager mode. A backward graph may compare a saved product with its saved maximum.
+            acc = acc.to(product.value.dtype)
         self._values[product.node], self._regrouped[product.node] = acc, None
         for node in self._region:
             self._step(node)

@@ -17,7 +17,7 @@ from gemmtune.runtime.moe import library  # noqa: F401  # defines the ops, and i
 from gemmtune.runtime.moe.checks import Tensors
 from gemmtune.runtime.moe.layer import sites_of
 from gemmtune.runtime.sites import site_of
-from gemmtune.torch_compat_compile import expression_of, value_of, without_fake_tensors
+from gemmtune.torch_compat_compile import value_of, without_fake_tensors
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ def _layer_uses(arguments: Sequence[Any], sizes: Sizes) -> list[Use]:
             sites = sites_of(Tensors(*like), (text, scalars, interleaved, family), saving, needs)
         except InputError:
             return []  # its sizes are symbols that were guessed apart
-    rows = expression_of(t.x.shape[0] if t.expert_ids is None else t.expert_ids.numel())
-    return [Use(site, str(rows), str(t.x.device), family) for site in sites]
+    rows = sizes.text_of(t.x.shape[0] if t.expert_ids is None else t.expert_ids.numel())
+    return [Use(site, rows, str(t.x.device), family) for site in sites]
 
 
 def site_at(
@@ -80,7 +80,7 @@ def site_at(
         if a_like.numel() == 0 or b_like.numel() == 0:
             raise InputError("a size is 0")
         site, _ = site_of(form, sizes.estimate(groups), a_like, b_like, epilogue, like)
-    return site, str(expression_of(product_sizes(a, b)["mnk".index(site.row_axis)]))
+    return site, sizes.text_of(product_sizes(a, b)["mnk".index(site.row_axis)])
 
 
 def _like(fake: Tensor, sizes: Sizes) -> Tensor:

@@ -10,15 +10,17 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import MAX_SIZE
 from gemmtune.core.wire import Solved
 from gemmtune.torch_compat_compile import (
     asserted,
+    backed_items,
     backed_values,
     expression_of,
+    retraced_items,
     shape_env_of,
     unbacked_ranges,
     user_hints,
@@ -42,12 +44,25 @@ class Sizes:
         graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
         self._asserts = [str(condition) for graph in graphs for condition in asserted(graph)]
         self.hints = backed_values(self.shape_env) if self.shape_env else {}
+        self._items = backed_items(module.graph)
+        self._backed_twins: dict[Any, Any] = {}
+
+    def link(self, graph: Graph) -> None:
+        """Dynamo backs the `item()` of a scalar input, but Inductor's graph has a new symbol."""
+        for name, symbol in retraced_items(graph):
+            if name in self._items:
+                self._backed_twins[symbol] = self._items[name]
+
+    def text_of(self, size: Any) -> str:
+        """In the symbols that the constraints use."""
+        return str(expression_of(size).xreplace(self._backed_twins))
 
     def estimate(self, size: Any) -> int:
         """A size or a stride, from one value for each symbol."""
         if isinstance(size, int):
             return size
-        expression, known = expression_of(size), self.hints | self.values
+        expression = expression_of(size).xreplace(self._backed_twins)
+        known = self.hints | self.values
         values = {s: known.get(str(s), UNKNOWN_SIZE) for s in expression.free_symbols}
         return int(expression.subs(values))
 
