@@ -210,7 +210,8 @@ def test_dynamic_rows_add_no_guard(graphs, dynamic, monkeypatch):
         )
 
     monkeypatch.setattr(passes, "rewrite", spy)
-    function = compiled(block, dynamic=dynamic)
+    # On a GPU, Inductor may pad the 15 rows if that times faster, and nothing fuses past its slice.
+    function = compiled(block, dynamic=dynamic, options={"shape_padding": False})
     for batch, tokens in ((3, 5), (4, 7), (2, 100), (9, 9)):
         x, residual = tensor(batch, tokens, 16), tensor(batch, tokens, 32)
         assert_like_eager(function, block, x, tensor(32, 16), tensor(32), residual)
