@@ -12,6 +12,7 @@ from support.graphs import (
     experts,
     logged,
     offsets,
+    results,
     tensor,
 )
 
@@ -80,6 +81,13 @@ def test_a_reduction_agrees_with_the_saved_product_that_its_gradient_reads(graph
     x, w = ((tensor(*shape) * 32).round() / 16 for shape in ((48, 64), (64, 32)))
     check(lambda x, w: COMPARED[name](x @ w), x, w.requires_grad_())
     assert graphs.fused()
+
+
+def test_a_maximum_of_computed_values_is_left_to_inductor_with_its_gradient(graphs):
+    x, w = tensor(48, 64), tensor(64, 32, grad=True)
+    (gradient,) = results(compiled(lambda x, w: F.gelu(x @ w).float().amax(-1)), x, w)[1:]
+    assert "amax" in [node.name for node in graphs[0].graph.nodes]
+    assert gradient.isfinite().all()
 
 
 FUSED = {

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from gemmtune.compile.extremes import check_extremes
 from gemmtune.compile.products import Product, is_dense, same_layout, same_sizes
 from gemmtune.compile.replay import Replayed, is_pointwise, replay
 from gemmtune.compile.sites import site_at
@@ -93,6 +94,7 @@ class Planner:
         outputs = outputs or [product.node]
         if not all(isinstance(value_of(node), Tensor) for node in outputs):
             raise UnsupportedError("only a part of a split is fused")
+        check_extremes(product.node, region, outputs)
         replayed = replay(product, region, outputs, inlinable)
         anchor = max([product.node, *(capture.node for capture in replayed.captures)])
         self._check_order(product, region, replayed, anchor)
