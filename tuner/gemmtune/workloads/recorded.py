@@ -37,10 +37,9 @@ def site_tasks(document: dict[str, Any], options: PlanOptions) -> list[Task]:
     unmet: dict[int, int] = {}
     for it in seen:
         if it.solved:
-            counts = _row_counts(it.solved, options.tokens, deadline)
-            tasks += [_unseen_task(it.site, rows, options) for rows in counts]
-            pairs = zip(options.tokens if it.solved.expression else (), counts, strict=False)
-            unmet |= {wish: n for wish, n in pairs if bucket_of(wish) != bucket_of(n)}
+            granted = _rows_by_wish(it.solved, options.tokens, deadline)
+            tasks += [_unseen_task(it.site, rows, options) for rows in granted.values()]
+            unmet |= {wish: n for wish, n in granted.items() if bucket_of(wish) != bucket_of(n)}
     for wish, rows in unmet.items():
         logging.getLogger("gemmtune").warning(_UNMET, wish, rows)
     if not tasks:
@@ -95,12 +94,12 @@ def _observed_tasks(seen: list[Observation]) -> Iterator[Task]:
             yield synthetic_task(problem.site, count, label)
 
 
-def _row_counts(solved: Solved, tokens: tuple[int, ...], deadline: float) -> list[int]:
+def _rows_by_wish(solved: Solved, tokens: tuple[int, ...], deadline: float) -> dict[int, int]:
     """`tokens` are wishes for the rows, which backed symbols and constraints outrank."""
     if not (tokens and solved.expression):
-        return [solved.rows]
-    return [
-        solve_sizes(
+        return {solved.rows: solved.rows}
+    return {
+        count: solve_sizes(
             {"rows": solved.expression},
             solved.hints,
             solved.constraints,
@@ -108,7 +107,7 @@ def _row_counts(solved: Solved, tokens: tuple[int, ...], deadline: float) -> lis
             time_limit_s=deadline - clock.now(),
         ).sizes["rows"]
         for count in tokens
-    ]
+    }
 
 
 def _unseen_task(site: Site, rows: int, options: PlanOptions) -> Task:
