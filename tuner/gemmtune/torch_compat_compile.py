@@ -138,6 +138,12 @@ def argument_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    return node.target in RESHAPES or getattr(node.target, "is_view", False)
+
+
 def has_side_effects(node: Node) -> bool:
     target = node.target
     return isinstance(target, OpOverload) and (

@@ -10,6 +10,7 @@ import typer
 
 from gemmtune.cli.kernels import KernelsOption, read_with_kernels
 from gemmtune.cli.output import JsonOption, print_json, print_line, print_table
+from gemmtune.cli.programs import is_program
 from gemmtune.core.errors import InputError
 from gemmtune.core.keys import canonical_json
 
@@ -102,7 +103,7 @@ def sizes(
     """Solve a problem's sizes, and say where each value came from."""
     from gemmtune.workloads import sources
 
-    if file.lower().endswith(".pt2"):
+    if is_program(file):
         raise InputError(f"{file} is a program, not a problem file: gemmtune plan lists its sizes")
     solved = sources.solve(sources.read_source(file))
     if as_json:

@@ -6,8 +6,12 @@ from pathlib import Path
 from typing import Any
 
 
+def is_program(source: str) -> bool:
+    return Path(source).suffix.lower() == ".pt2"
+
+
 def read_source(source: str, backward: bool = False) -> Any:
-    if Path(source).suffix.lower() != ".pt2":
+    if not is_program(source):
         from gemmtune.workloads import sources
 
         return sources.read_source(source)

@@ -7,7 +7,6 @@ where its result must be stored anyway: as an operand of a GEMM, say, or as an o
 import heapq
 import logging
 import math
-import operator
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,10 +27,10 @@ from gemmtune.kernels.epilogue.passes import passes_of
 from gemmtune.kernels.tl.kernel import TritonKernel
 from gemmtune.torch_compat import is_static
 from gemmtune.torch_compat_compile import (
-    RESHAPES,
     has_side_effects,
     is_collective,
     is_generated,
+    is_view,
     value_of,
 )
 
@@ -66,7 +65,7 @@ class Planner:
         best, most = self.bare(product), 0
         following, region = _following(product.node), frozenset[Node]()
         for end in sorted(following):
-            if _is_view(end) or not _is_stored(end):
+            if is_view(end) or not _is_stored(end):
                 continue
             larger = region | _leading_to(end, following)
             try:
@@ -234,14 +233,8 @@ def _holds_tensors(node: Node) -> bool:
     return isinstance(value[0] if isinstance(value, list | tuple) and value else value, Tensor)
 
 
-def _is_view(node: Node) -> bool:
-    if node.target is operator.getitem:
-        return _is_view(node.all_input_nodes[0])
-    return node.target in RESHAPES or getattr(node.target, "is_view", False)
-
-
 def _source_of(node: Node) -> Node:
-    while _is_view(node):
+    while is_view(node):
         node = node.all_input_nodes[0]
     return node
 
@@ -249,7 +242,7 @@ def _source_of(node: Node) -> Node:
 def _readers(node: Node, inside: Collection[Node] = ()) -> Iterator[Node]:
     """The nodes that read this one's values, through any views."""
     for user in node.users:
-        if _is_view(user):
+        if is_view(user):
             yield from _readers(user, inside)
         elif user not in inside and not isinstance(value_of(user), torch.SymInt | int):
             yield user

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from gemmtune.core.errors import UnsupportedError
-from gemmtune.torch_compat_compile import CONVERT, RESHAPES, op_name, value_of
+from gemmtune.torch_compat_compile import CONVERT, is_view, op_name, value_of
 
 _EXTREMES = ("amax", "amin", "max", "min")
 _EXACT = ("abs", "neg", "relu", "clone")
@@ -37,5 +37,6 @@ def _is_exact(node: Node, dtype: torch.dtype) -> bool:
     """On values that fit `dtype`."""
     if node.target is CONVERT:
         return node.args[1] in (dtype, torch.float32)
-    is_view = node.target in (operator.getitem, *RESHAPES) or getattr(node.target, "is_view", False)
-    return is_view or op_name(node) in (*_EXACT, *_EXTREMES)
+    return (
+        node.target is operator.getitem or is_view(node) or op_name(node) in (*_EXACT, *_EXTREMES)
+    )
