@@ -83,6 +83,20 @@ def test_a_spent_budget_is_no_failure_when_only_the_first_config_is_bad(tuner, s
     assert tuner.tune(task, 1e-6).winner.candidate == second
 
 
+@pytest.mark.interpreter
+@on_cpu_only
+def test_listed_configs_that_the_budget_leaves_untimed_are_named(tuner, caplog):
+    definition, x = kernels.PLANTED["unrefereed"].definition, torch.empty(512, device="meta")
+    site, _ = site_of(definition, {"x": x, "out": x, "n": 512}, kernels.by_blocks(512))
+    task, (first, second, *_) = synthetic_task(site, 512), definition.candidates
+    tuner.tune(task, 1e-6)
+    assert f"of its {len(definition.listed)} configs untimed" in caplog.text
+    assert [config.describe() in caplog.text for config in (first, second)] == [False, True]
+    caplog.clear()
+    tuner.tune(task, 100)
+    assert "untimed" not in caplog.text
+
+
 def test_with_no_reference_the_first_config_is_the_standard(tune_planted):
     result, failed = tune_planted("unrefereed")
     assert result.winner.candidate.config["FAULT"] == kernels.FINE

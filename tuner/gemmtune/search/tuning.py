@@ -1,5 +1,6 @@
 """One task from start to end: baselines, search, final test and promotion."""
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from gemmtune.search.space import LIBRARY, Space
 from gemmtune.search.study import Study
 from gemmtune.search.upgrade import earlier_finalists, still_stands
 from gemmtune.search.user.survey import survey
+
+MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,22 @@ class Tuning:
         winner = Final(ledger, self.bench.measurer, estimates_us, holders, current).decide()
         if winner is None:
             raise SetupError(f"no candidate works: {ledger.explain_failures()}")
+        if not carried_over:
+            _warn_of_untimed(ledger, listed)
         return winner
+
+
+def _warn_of_untimed(ledger: Ledger, listed: Sequence[Candidate]) -> None:
+    """Triton's autotuner times every config that a user lists, so they will assume that we did."""
+    if untimed := [c for c in listed if c not in ledger.times_us and c not in ledger.failures]:
+        names = [candidate.describe() for candidate in untimed[:MOST_NAMED]]
+        logging.getLogger("gemmtune").warning(
+            "gemmtune: the search of %s ended with %d of its %d configs untimed, such as %s",
+            ledger.task.problem.site.describe(ledger.task.problem.bucket),
+            len(untimed),
+            len(listed),
+            "; ".join(names),
+        )
 
 
 def baselines(task: Task, space: Space, device: Device, built_in: bool) -> list[Candidate]:
