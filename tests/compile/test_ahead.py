@@ -68,6 +68,15 @@ def test_an_exported_program_has_the_sites_that_its_job_will_run(program, graphs
     assert {task.loads[0].rows for task in tasks} == {96}
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_backward_warns_of_a_program_that_needs_no_gradient(tmp_path, caplog, frozen):
+    block = Block().requires_grad_(not frozen)
+    program = torch.export.export(block, tuple(each.detach() for each in arguments()))
+    torch.export.save(program, path := tmp_path / "block.pt2")
+    tasks = plan(read_source(str(path), True), PlanOptions(backward=True))
+    assert (len(tasks) == 3, "--backward adds no site" in caplog.text) == (frozen, frozen)
+
+
 def test_tokens_and_loads_size_an_exported_programs_open_rows(program, tmp_path, capsys, caplog):
     (tmp_path / "load.json").write_text("[1, 0, 3]")
     flags = "--tokens", "32,500", "--load", tmp_path / "load.json"

@@ -52,6 +52,11 @@ def sites_of(program: ExportedProgram, backward: bool) -> list[Observation]:
         return torch.fx.Interpreter(graph).run
 
     inputs = _inputs(program, backward)
+    if backward and not any(getattr(value, "requires_grad", False) for value in inputs):
+        logging.getLogger("gemmtune").warning(
+            "gemmtune: --backward adds no site, since nothing in the program needs a gradient: "
+            "export it with parameters that require one"
+        )
     try:
         with torch.set_grad_enabled(backward), tracing_only(inputs):
             run_inductor(module, inputs, with_pass({}, all_dynamic=False), trace_only)
