@@ -84,6 +84,7 @@ def _step_figures(steady: dict[str, Any]) -> list[Figure]:
         Figure("step, tuned", steady["tuned"], "x default"),
         Figure("step, sampled", steady["sampled"], "x unsampled", 1.01),
         Figure("host time, compiled op", host_us["compiled"], "us", 25.0),
+        Figure("host time, compiled op, new row count", host_us["new rows"], "us"),
         Figure("host time, eager op", host_us["eager"], "us", 25.0),
         Figure("host time, torch._grouped_mm", host_us["aten"], "us"),
     ]

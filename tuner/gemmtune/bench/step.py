@@ -29,6 +29,7 @@ DEVICE = "cuda" if ON_GPU else "cpu"
 MODEL = BUILT_IN["dsv2-lite"] if ON_GPU else Model("small", 64, 32, experts=4, top_k=2)
 TOKENS = 4096 if ON_GPU else 32
 ROUNDS, STEPS_A_ROUND, HOST_CALLS = (60, 10, 200) if ON_GPU else (5, 2, 5)
+HOST_ROUNDS, FIRST_NEW_ROWS = 15, 4096
 
 Step = Callable[[], Any]
 
@@ -159,13 +160,17 @@ def _host_us() -> dict[str, float]:
     a = torch.ones(64, 64, dtype=torch.bfloat16, device=DEVICE)
     b, offs = a.repeat(4, 1, 1).mT, torch.tensor([8, 8, 40, 64], dtype=torch.int32, device=DEVICE)
     op = torch.ops.gemmtune.grouped_mm.default
+    # Rows that depend on the data seldom repeat. Only the first 64 are in a group.
+    tall = a.new_ones(FIRST_NEW_ROWS + HOST_ROUNDS * HOST_CALLS, 64)
+    unseen = [tall[:rows] for rows in range(len(tall), FIRST_NEW_ROWS, -1)]
     calls = {
         "compiled": lambda: op(a, b, offs, "", [], [], None, False),
+        "new rows": lambda: op(unseen.pop(), b, offs, "", [], [], None, False),
         "eager": lambda: gemmtune.grouped_mm(a, b, offs),
         "aten": lambda: aten_grouped_mm(a, b, offs),
     }
     return {
-        name: 1e6 * statistics.median(_seconds(call, HOST_CALLS) for _ in range(15))
+        name: 1e6 * statistics.median(_seconds(call, HOST_CALLS) for _ in range(HOST_ROUNDS))
         for name, call in calls.items()
     }
 
