@@ -97,6 +97,14 @@ def step_us(functions, batches):
     return [statistics.median(its_us) for its_us in times_us]
 
 
+def report(phase, steps, batches):
+    """Print the steps' times, and return ours over Inductor's, in which drift cancels."""
+    times_us = dict(zip(steps, step_us(steps.values(), batches), strict=True))
+    listed = ", ".join(f"{name} {time_us:.0f}" for name, time_us in times_us.items())
+    print(f"{phase + ':':9} {listed} us a step", flush=True)
+    return times_us["gemmtune"] / times_us["inductor"]
+
+
 def run_until_tuned(step, batches, get):
     """The job goes on while the daemon works. Returns the last result of each problem."""
     deadline, switches = time.monotonic() + PATIENCE_S, 0
@@ -146,23 +154,24 @@ def show(results, batches):
 
 def main():
     start_s, batches = time.monotonic(), make_batches()
-    eager = training(moe)
-    expected = eager(*batches[0])
+    peers = {"inductor": training(torch.compile(moe, fullgraph=True)), "eager": training(moe)}
+    peers["inductor"](*batches[0])
+    expected = peers["eager"](*batches[0])
     with daemon() as get:
         step = training(torch.compile(moe, backend="gemmtune", fullgraph=True))
         gemmtune.refresh()  # from now on, winners change only where this is called
         step(*batches[0])
+        steps = {"gemmtune": step, **peers}
         with torch.compiler.set_stance("fail_on_recompile"):
-            cold_us, cold_eager_us = step_us([step, eager], batches)
-            print(f"cold:     {cold_us:.0f} us a step, eager torch {cold_eager_us:.0f}", flush=True)
+            cold = report("cold", steps, batches)
             results, switches = run_until_tuned(step, batches, get)
             agree = show(results, batches)
             time.sleep(1)  # the GPU was idle before the cold steps too
-            tuned_us, eager_us = step_us([step, eager], batches)
+            tuned = report("tuned", steps, batches)
             pairs = zip(step(*batches[0]), expected, strict=True)
             error = max(float((got - wanted).norm() / wanted.norm()) for got, wanted in pairs)
-    print(f"tuned:    {tuned_us:.0f} us a step, eager torch {eager_us:.0f}")
-    print(f"speed-up: {cold_us / tuned_us:.3f}x" if ON_GPU else "speed-up: only a GPU has one")
+    gains = f"{cold / tuned:.3f}x over the cold step, {1 / tuned:.3f}x over Inductor"
+    print("speed-up:", gains if ON_GPU else "only a GPU has one")
     print(
         f"{switches} switches and no recompile in {time.monotonic() - start_s:.0f} s, "
         f"and {error:.1e} from eager's gradients"
