@@ -77,7 +77,7 @@ class Kernel(abc.ABC):
     """
 
     name: str  # "family.variant"
-    slow_to_start = False  # whether its tools take seconds to import, which a job would wait for
+    slow_to_start = False  # whether it takes seconds to compile, which a job would wait for
 
     @property
     def family(self) -> str:

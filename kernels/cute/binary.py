@@ -8,6 +8,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from gemmtune.core.cpus import instruction_set
 from gemmtune.core.errors import CompileError, LaunchError, first_line
@@ -15,6 +16,7 @@ from gemmtune.core.keys import content_key
 from gemmtune.kernels.cache import Compiled, cached
 from gemmtune.kernels.contract import Resources
 from gemmtune.kernels.cubin import register_use
+from gemmtune.kernels.cute import linking
 from gemmtune.kernels.cute.tools import tool_versions
 from gemmtune.kernels.cute.variant import Variant
 from gemmtune.kernels.source import source_digest
@@ -24,6 +26,7 @@ _DEVICE = (
     "strips"
 )
 SOURCES = (
+    "cute/linking.py",
     "cute/planes.py",
     "cute/variant.py",
     "epilogue/formats.py",
@@ -65,6 +68,7 @@ def compile_to_files(v: Variant, folder: Path, symbol: str) -> tuple[bytes, byte
 
 
 def _binary(v: Variant) -> Compiled:
+    """The host object, and after it the same as a library, if it could be linked."""
     # The host function is native code, and the DSL takes no other target for it under TVM-FFI.
     key = content_key((v, tool_versions(), source_digest(*SOURCES), instruction_set()))
 
@@ -72,7 +76,9 @@ def _binary(v: Variant) -> Compiled:
         symbol = f"gemmtune_{key}"
         with tempfile.TemporaryDirectory() as folder:
             host, cubin = compile_to_files(v, Path(folder), symbol)
-        return {"symbol": symbol, "registers": register_use(cubin)}, host
+            runtime, library = linking.link(Path(folder) / "host.o") or (None, b"")
+        facts = {"symbol": symbol, "registers": register_use(cubin)}
+        return facts | {"runtime": runtime, "object_bytes": len(host)}, host + library
 
     return cached("cute", key, compile_)
 
@@ -81,18 +87,20 @@ def resources_of(v: Variant) -> Resources:
     return Resources(v.shared_bytes, *_binary(v)[0]["registers"])
 
 
+def _opened(facts: dict[str, Any], content: bytes) -> Callable[..., None]:
+    symbol, runtime, split = facts["symbol"], facts["runtime"], facts["object_bytes"]
+    function = linking.open_library(runtime, content[split:], symbol) if runtime else None
+    return linking.open_object(content[:split], symbol) if function is None else function
+
+
 @functools.cache  # never unloaded: a CUDA graph may still hold the kernel
 def host_function(v: Variant) -> Callable[..., None]:
-    facts, host = _binary(v)
-    with _DSL_LOCK, tempfile.NamedTemporaryFile(suffix=".o") as file:
+    compiled = _binary(v)
+    with _DSL_LOCK:
         if _load_failures:
             raise LaunchError(_load_failures[0])
-        file.write(host)
-        file.flush()
         try:
-            from cutlass import cute
-
-            function = cute.runtime.load_module(file.name, enable_tvm_ffi=True)[facts["symbol"]]
+            function = _opened(*compiled)
             function([0] * (SIZE_ARGUMENTS + v.other_arguments) + [0.0] * v.graph.scalars, None)
         except Exception as error:
             _load_failures.append(f"CuTe DSL cannot load a kernel: {first_line(error)}")

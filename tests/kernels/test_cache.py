@@ -58,6 +58,7 @@ def test_a_cute_binary_serves_only_its_own_kind_of_cpu(monkeypatch):
     monkeypatch.setattr(
         binary, "compile_to_files", lambda v, _, name: (symbols.append(name) or b"", b"")
     )
+    monkeypatch.setattr(binary.linking, "link", lambda _: None)
     monkeypatch.setattr(binary, "register_use", lambda _: (168, 0))
     for features in ("x86_64 avx2", "x86_64 avx2 avx512f", "x86_64 avx2"):
         for module in (binary, kernel):

@@ -1,7 +1,7 @@
 """Compiling kernels in subprocesses, so that neither Inductor nor a step waits for them.
 
 A subprocess fills the on-disk cache, and the job later loads from there. An empty file in that
-cache marks each binary that has been through here, so that a warm job starts no process.
+cache marks each binary that a job or a tuner has compiled, so that a warm job starts no process.
 """
 
 import contextlib
@@ -33,8 +33,8 @@ COMPILE_S = 180.0
 IDLE_S = 60.0  # long enough for a backward graph to follow its forward one
 IMPORT_SWITCH_S = 1e-4
 
-# What a family imports when it first loads a kernel, where that takes seconds.
-_LOADERS = {"cute": "cutlass.cute"}
+# What a family imports when it first loads a kernel, where a step would notice the wait.
+_LOADERS = {"cute": "tvm_ffi"}
 
 Outcome = Future[str | None]  # why it failed, if it did
 
