@@ -8,8 +8,8 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TypeVar
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar
 
 from gemmtune.core.dtypes import QUANTISED
 from gemmtune.core.epilogue import Epilogue, Grain
@@ -32,6 +32,11 @@ RING_SLOTS = 16
 RECORD_BYTES = 32
 STREAM_A, STREAM_B, STREAM_OUT = 1, 2, 4  # which tensors L2 should evict first
 _CONTROL_BYTES = 1024  # the ring and the barriers
+# The settings that `outline_of` reads. The others are given at run time.
+_COMPILED = (
+    *("block_m", "block_n", "block_k", "swap_ab", "pingpong"),
+    *("cluster_m", "cluster_n", "trim", "strip", "gather"),
+)
 
 T = TypeVar("T")
 
@@ -264,6 +269,12 @@ def passes_for(site: Site, config: Config) -> Passes:
 
 def variant_for(site: Site, config: Config) -> Variant:
     """The kernel, with as much of the epilogue as its tile can hold."""
+    return _variant_for(site, tuple(map(config.get, _COMPILED)))
+
+
+@lru_cache(maxsize=2048)  # up to 32 configs share a binary
+def _variant_for(site: Site, settings: tuple[Any, ...]) -> Variant:
+    config = dict(zip(_COMPILED, settings, strict=True))
     v = outline_of(site, config)
     if site.epilogue is None:
         return v

@@ -14,6 +14,8 @@ from gemmtune.core.problem import Site, Task
 from gemmtune.core.results import Candidate, Config, Outcome
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel, Resources
+from gemmtune.kernels.registry import kernel_named
+from gemmtune.runtime import ahead
 from gemmtune.search.limits import Limits
 from gemmtune.search.process import CallError, SetupError, Worker, despite_a_kill
 from gemmtune.search.space import LIBRARY, binary_of
@@ -65,7 +67,11 @@ class _Compiler:
         os.nice(NICENESS)
 
     def compile(self, kernel: Kernel, site: Site, config: Config, device: Device) -> Resources:
-        return kernel.compile(site, config, device)
+        resources = kernel.compile(site, config, device)
+        if not site.call and kernel_named(kernel.name):  # a job compiles only these ahead
+            # Or the first job that shares this cache would start a process only to find it there.
+            ahead.note_compiled(site, Candidate(kernel.name, config), device)
+        return resources
 
 
 class CompilePool:
