@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -171,6 +171,24 @@ def like_tensors(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def any_is_lazy(tensors: Sequence[torch.Tensor | None]) -> bool:
+    """Whether a tensor's values are not what its memory holds, so that no kernel may read it.
+
+    A negated view is only marked so. A zero tensor, as the gradient of `sgn` is, has no memory.
+    """
+    for tensor in tensors:
+        if tensor is not None and (tensor.is_neg() or tensor._is_zerotensor()):
+            return True
+    return False
+
+
+def in_memory(tensor: Any) -> Any:
+    """The tensor, or a plain copy of a lazy one. `None` stays."""
+    if not any_is_lazy((tensor,)):
+        return tensor
+    return torch.empty_like(tensor).zero_() if tensor._is_zerotensor() else tensor.resolve_neg()
+
+
 def forward_ad_is_on() -> bool:
     return forward_ad._current_level >= 0
 
@@ -184,6 +202,7 @@ _dynamo_is_tracing = torch.compiler.is_dynamo_compiling
 _dispatch_mode_count = torch._C._len_torch_dispatch_stack
 _function_mode_is_on = torch._C._is_torch_function_mode_enabled
 _functorch_is_on = torch._C._are_functorch_transforms_active
+_profiles_this_thread = torch._C._autograd._profiler_enabled
 _jit_is_tracing = torch._C._is_tracing
 
 
@@ -196,6 +215,11 @@ def ops_are_watched() -> bool:
         or _functorch_is_on()
         or _jit_is_tracing()
     )
+
+
+def profiler_is_on() -> bool:
+    """On this thread, or on all."""
+    return _profiles_this_thread() or profiler._is_profiler_enabled
 
 
 def inside_autograd() -> bool:

@@ -22,7 +22,7 @@ from gemmtune.kernels.tl.launch import Finish
 from gemmtune.runtime.checks import PLAIN_TYPES
 from gemmtune.runtime.devices import loading_on, model_of
 from gemmtune.runtime.sites import captured_layout, graph_of, interned_site
-from gemmtune.torch_compat import ops_are_watched, surely
+from gemmtune.torch_compat import in_memory, ops_are_watched, surely
 
 
 @dataclass(frozen=True)
@@ -181,6 +181,7 @@ def _fused(
     ragged_form: Form | None,
     offs: Tensor | None,
 ) -> list[Tensor]:
+    source, offs, *captures = map(in_memory, (source, offs, *captures))
     m, n = source.shape[-2:]
     groups = source.shape[0] if source.dim() == 3 else 1
     extents, aligned = captured_layout(text, captures, m, n)

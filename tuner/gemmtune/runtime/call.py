@@ -27,7 +27,7 @@ from gemmtune.runtime.checks import check_graph_captures, check_offset_values, c
 from gemmtune.runtime.devices import model_of
 from gemmtune.runtime.sampling import Meter
 from gemmtune.runtime.sites import graph_of, site_of, tidy_strides
-from gemmtune.torch_compat import current_device
+from gemmtune.torch_compat import any_is_lazy, current_device, in_memory
 
 MAX_PLANS = 16_384
 
@@ -50,6 +50,8 @@ def run(
 
     With `routing`, `a` holds tokens, no size is 0, and no captured tensor has a value for each row.
     """
+    if any_is_lazy((a, b, offs, *captures)):
+        a, b, offs, *captures = map(in_memory, (a, b, offs, *captures))
     launch, by_shape, index, meter = plan_for(
         a, b, offs, epilogue, captures, family, zero_tail, routing
     )
@@ -109,7 +111,8 @@ def plan_for(
             width = shape[1] if len(shape) == 2 and shape[0] == m else shape
             key += (width, c.stride(), c.dtype, c.device, c.data_ptr() & 15)
     except RuntimeError:
-        raise UnsupportedError("a tensor is sparse or nested: pass strided tensors") from None
+        cause = "a tensor is sparse or nested, or has no memory of its own"
+        raise UnsupportedError(f"{cause}: pass plain strided tensors") from None
     plans = table.plans  # a refresh replaces it, so a plan made meanwhile is dropped with it
     plan = plans.get(key) or plans.get((key, a_shape, b_shape))
     if plan is None:

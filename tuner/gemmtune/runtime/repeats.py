@@ -19,7 +19,13 @@ from gemmtune.runtime.checks import PLAIN_TYPES, is_strided
 from gemmtune.runtime.folding import folded_epilogue, unfolded
 from gemmtune.runtime.library import runs_directly
 from gemmtune.runtime.sampling import Meter
-from gemmtune.torch_compat import current_device, forward_ad_is_on, like_tensors, ops_are_watched
+from gemmtune.torch_compat import (
+    any_is_lazy,
+    current_device,
+    forward_ad_is_on,
+    like_tensors,
+    ops_are_watched,
+)
 
 MAX_REPEATS = 2048
 
@@ -123,7 +129,7 @@ def note(
     if not all(map(is_strided, tensors)) or len(set(map(id, tensors))) < len(tensors):
         return
     captures = captures_from(tensors, sources)
-    if not runs_directly(a, b, offs, captures):
+    if not runs_directly(a, b, offs, captures) or any_is_lazy([*tensors, *captures]):
         return
     if leading := shape[:-1] if offs is None and b.dim() < a.dim() else ():
         if (folded := folded_epilogue(text, captures, leading)) is None:

@@ -20,7 +20,7 @@ from gemmtune.runtime.backward import is_transposed, live_mask
 from gemmtune.runtime.moe.checks import Tensors
 from gemmtune.runtime.moe.plan import Moves, Options, Plan, checked_call, new_plan, plan_for
 from gemmtune.runtime.sites import site_of
-from gemmtune.torch_compat import current_device
+from gemmtune.torch_compat import any_is_lazy, current_device, in_memory
 
 
 def empty_results(t: Tensors, rows: int, saving: bool) -> list[Tensor]:
@@ -58,6 +58,7 @@ def _empty_matrix(like: Tensor, m: int, n: int) -> Tensor:
 
 def forward(t: Tensors, options: Options, saving: bool) -> list[Tensor]:
     """As `empty_results` lists them."""
+    t = _in_memory(t)
     plan = plan_for(t, options)
     if plan.gpu is not None and plan.gpu != current_device():
         with torch.cuda.device(plan.gpu):
@@ -74,8 +75,13 @@ def backward(
     """As `empty_gradients` lists them. Autograd has made the device current."""
     if saved[0].shape[0] == 0 or t.x.is_meta:
         return [gradient.zero_() for gradient in empty_gradients(t, needs)]
+    t, grad = _in_memory(t), in_memory(grad)
     found = _backward(plan_for(t, options), t, options, grad, saved, needs)
     return [found[name] for name, need in zip(t._fields, needs, strict=False) if need]
+
+
+def _in_memory(t: Tensors) -> Tensors:
+    return Tensors(*map(in_memory, t)) if any_is_lazy(t) else t
 
 
 def _forward(plan: Plan, t: Tensors, options: Options, saving: bool) -> list[Tensor]:
