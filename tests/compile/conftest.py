@@ -48,5 +48,6 @@ def graphs(monkeypatch):
         return compiled
 
     monkeypatch.setattr(backend, "compile_inner", compile_inner)
-    with torch._functorch.config.patch(enable_autograd_cache=False):
+    # The check watches a graph's first call, which then does not take the path of later ones.
+    with torch._functorch.config.patch(enable_autograd_cache=False, check_custom_op_aliasing=False):
         yield seen

@@ -14,6 +14,7 @@ from torch._dynamo import decorators
 from torch._functorch import config as functorch_config
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor import compile_fx, config, custom_graph_pass, lowering
+from torch._inductor.codegen import custom_extern_kernel_codegen as custom_codegen
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.virtualized import V
@@ -65,6 +66,30 @@ def run_inductor(
     takes_name = "compile_region_name" in inspect.signature(compile_fx.compile_fx).parameters
     extra: dict[str, Any] = {"compile_region_name": name} if takes_name else {}
     return compile_fx.compile_fx(module, inputs, inner, patches, **extra)
+
+
+@contextlib.contextmanager
+def calling_instead(ops: Sequence[OpOverload], module: str) -> Iterator[None]:
+    """Python that Inductor writes in this context calls the module's function of each op's name.
+
+    The hook is the whole process's. Were two compiles to overlap, one might keep to the ops.
+    """
+
+    def write(node: Any, writeline: Any) -> None:
+        name, wrapper = node.op_overload._opname, V.graph.wrapper_code
+        alias = f"{node.op_overload.namespace}_{name}"
+        wrapper.add_import_once(f"from {module} import {name} as {alias}")
+        node.python_kernel_name = alias
+        wrapper.generate_fallback_kernel(node)
+
+    writers = custom_codegen.CUSTOM_EXTERN_KERNEL_CODEGEN
+    names = [f"torch.ops.{op}" for op in ops]
+    writers.update(dict.fromkeys(names, custom_codegen.CustomCodegen(python=write)))
+    try:
+        yield
+    finally:
+        for name in names:
+            writers.pop(name, None)
 
 
 def register_unless_installed(name: str, backend: Any) -> None:

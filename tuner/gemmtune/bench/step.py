@@ -157,9 +157,10 @@ def _reporting_seconds() -> float:
 
 def _host_us() -> dict[str, float]:
     """The time to issue a grouped GEMM so small that the GPU is never waited for."""
+    from gemmtune.runtime.direct import grouped_mm as op
+
     a = torch.ones(64, 64, dtype=torch.bfloat16, device=DEVICE)
     b, offs = a.repeat(4, 1, 1).mT, torch.tensor([8, 8, 40, 64], dtype=torch.int32, device=DEVICE)
-    op = torch.ops.gemmtune.grouped_mm.default
     # Rows that depend on the data seldom repeat. Only the first 64 are in a group.
     tall = a.new_ones(FIRST_NEW_ROWS + HOST_ROUNDS * HOST_CALLS, 64)
     unseen = [tall[:rows] for rows in range(len(tall), FIRST_NEW_ROWS, -1)]

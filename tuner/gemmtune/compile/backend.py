@@ -16,10 +16,11 @@ from gemmtune.compile.user_kernels import launches_in
 from gemmtune.core import settings
 from gemmtune.core.errors import first_line
 from gemmtune.core.wire import Solved
-from gemmtune.runtime import ahead, table
+from gemmtune.runtime import ahead, direct, table
 from gemmtune.runtime.devices import model_of
 from gemmtune.torch_compat_compile import (
     all_sizes_are_dynamic,
+    calling_instead,
     compile_inner,
     give_hints,
     inductor_patches,
@@ -33,6 +34,7 @@ from gemmtune.torch_compat_compile import (
 
 EARLY_COMPILERS = 4
 
+_OPS = (torch.ops.gemmtune.mm.default, torch.ops.gemmtune.grouped_mm.default)
 _PRODUCT_ENDINGS = ("mm", "mm.default", "matmul", "linear", "einsum")
 
 _log = logging.getLogger("gemmtune")
@@ -81,8 +83,9 @@ register_unless_installed("gemmtune", backend)
 def _why_stock(patches: dict[str, Any]) -> str | None:
     if settings.disabled():
         return "GEMMTUNE_DISABLE is set"
-    if inductor_setting("cpp_wrapper", patches):
-        return "with cpp_wrapper it calls no Python ops"
+    for wrapper in ("cpp_wrapper", "fx_wrapper"):
+        if inductor_setting(wrapper, patches):
+            return f"with {wrapper} it writes no Python to call the ops from"
     if not inductor_setting("use_post_grad_passes", patches):
         return "use_post_grad_passes is off"
     return None
@@ -118,7 +121,11 @@ class _Compilation:
                 positive = {name: max(value, 1) for name, value in sizes.values.items()}
                 cleanup.callback(give_hints(sizes.shape_env, positive))
 
-        with contextlib.ExitStack() as cleanup, visiting(graph, sizes, found):
+        with (
+            contextlib.ExitStack() as cleanup,
+            visiting(graph, sizes, found),
+            calling_instead(_OPS, direct.__name__),
+        ):
             compiled = compile_inner(graph, inputs, **kwargs)
         if is_backward:
             self.tell_daemon()

@@ -34,6 +34,7 @@ _SOURCES = (
     "core/epilogue.py",
     "kernels/tl/kernel.py",
     "runtime/checks.py",
+    "runtime/direct.py",
     "runtime/library.py",
     "runtime/sites.py",
     "torch_compat_compile.py",

@@ -47,7 +47,7 @@ def product(
     """One of the ops, by the shortest way that nothing in torch can tell from the dispatcher."""
     if _needs_dispatcher(a, b, offs, captures):
         check_not_sharded([a, b, offs, *captures])
-        return _dispatch(a, b, offs, epilogue, captures, scalars, kernel, zero_tail)
+        return dispatch(a, b, offs, epilogue, captures, scalars, kernel, zero_tail)
     if _needs_autograd(a, b, captures):
         return _with_autograd(a, b, offs, epilogue, captures, scalars, kernel, zero_tail)
     return run(a, b, offs, epilogue, captures, scalars, kernel, zero_tail)
@@ -79,7 +79,7 @@ def _needs_autograd(a: Tensor, b: Tensor, captures: Sequence[Tensor]) -> bool:
     return forward_ad_is_on()  # autograd refuses a tangent, where we would silently drop it
 
 
-def _dispatch(a: Tensor, b: Tensor, offs: Tensor | None, *options: Any) -> list[Tensor]:
+def dispatch(a: Tensor, b: Tensor, offs: Tensor | None, *options: Any) -> list[Tensor]:
     epilogue, captures, scalars, kernel, zero_tail = options
     if offs is None:
         return _mm(a, b, epilogue, list(captures), list(scalars), kernel)
@@ -90,7 +90,7 @@ def _without_autograd(a: Tensor, b: Tensor, offs: Tensor | None, *options: Any) 
     if not _needs_dispatcher(a, b, offs, options[1]):
         return run(a, b, offs, *options)
     with below_autograd():
-        return _dispatch(a, b, offs, *options)
+        return dispatch(a, b, offs, *options)
 
 
 def _with_autograd(a: Tensor, b: Tensor, offs: Tensor | None, *options: Any) -> list[Tensor]:

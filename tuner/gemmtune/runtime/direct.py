@@ -1,0 +1,44 @@
+"""What the backend's generated code calls in place of the ops, and with their arguments.
+
+That code holds plain tensors, and runs with neither autograd nor Dynamo. There the dispatcher only
+costs time: between a step's other work, nearly as much as all the rest of the call.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from gemmtune.runtime.call import run
+from gemmtune.runtime.library import dispatch
+from gemmtune.torch_compat import forward_ad_is_on, ops_are_watched, profiler_is_on
+
+
+def mm(
+    a: Tensor,
+    b: Tensor,
+    epilogue: str,
+    captures: Sequence[Tensor],
+    scalars: Sequence[float],
+    kernel: str | None,
+) -> list[Tensor]:
+    call = dispatch if _needs_dispatcher() else run
+    return call(a, b, None, epilogue, captures, scalars, kernel, False)
+
+
+def grouped_mm(
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor,
+    epilogue: str,
+    captures: Sequence[Tensor],
+    scalars: Sequence[float],
+    kernel: str | None,
+    zero_tail: bool,
+) -> list[Tensor]:
+    call = dispatch if _needs_dispatcher() else run
+    return call(a, b, offs, epilogue, captures, scalars, kernel, zero_tail)
+
+
+def _needs_dispatcher() -> bool:
+    """A profile names what it dispatches, and autograd refuses a tangent that we would drop."""
+    return ops_are_watched() or profiler_is_on() or forward_ad_is_on()
