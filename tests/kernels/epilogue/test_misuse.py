@@ -10,7 +10,10 @@ import pytest
 import torch
 
 import gemmtune
+from gemmtune.core.epilogue import Epilogue, Node, Output
 from gemmtune.core.errors import InputError
+from gemmtune.core.keys import canonical_json
+from gemmtune.runtime.sites import graph_of
 
 A, B = torch.randn(8, 4), torch.randn(4, 16)
 
@@ -29,6 +32,25 @@ def assert_like_eager(function):
 def test_a_bool_is_not_the_number_that_it_equals(function):
     for value in (0, False, True, 1):
         assert_like_eager(lambda x, value=value: function(x, value))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, zero: 1 / (x * zero),
+        lambda x, zero: 1 / torch.full_like(x, zero),
+        lambda x, zero: 1 / x.abs().clamp(max=zero),
+    ],
+)
+def test_a_zero_keeps_its_sign(function):
+    for zero in (0.0, -0.0):
+        assert_like_eager(lambda x, zero=zero: function(x, zero))
+
+
+def test_a_graph_cannot_hold_a_zero_whose_sign_it_would_lose():
+    text = canonical_json(Epilogue((Node("constant", value=0.0),), (Output(0, "float32"),)))
+    with pytest.raises(InputError, match=r"node 0 .* is -0\.0, which must be passed as a scalar"):
+        graph_of(text.replace("0.0", "-0.0"))
 
 
 @pytest.mark.parametrize("kernel", [None, "library"])

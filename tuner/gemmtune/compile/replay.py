@@ -78,9 +78,13 @@ def replay(
         raise UnsupportedError("it reads a value that is not in the graph")
     captures = tuple(known[id(tensor)] for tensor in tensors)
     inlined = frozenset(node for node, _ in run.inlined)
-    if text and scalars and all(abs(number) < _LARGEST for number in scalars):
+    if text and scalars and all(map(_may_be_constant, scalars)):
         text, scalars = _with_constants(text, scalars), []
     return Replayed(text, captures, tuple(scalars), run.places, run.groupings, inlined)
+
+
+def _may_be_constant(number: float) -> bool:
+    return abs(number) < _LARGEST and not epilogue.is_negative_zero(number)
 
 
 def _with_constants(text: str, scalars: Sequence[float]) -> str:

@@ -23,6 +23,7 @@ A code generator need not take reductions wider than its tile, `rows` or `detach
 `kernels/epilogue/passes.py` rewrites a graph without them.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Literal, get_args
@@ -71,6 +72,11 @@ def finest(*grains: Grain) -> Grain:
 def blocks_in(size: int, grain: int) -> int:
     """The length of an axis at this grain. The size may be symbolic."""
     return size if grain == 1 else 1 if grain == WHOLE else (size + grain - 1) // grain
+
+
+def is_negative_zero(number: float) -> bool:
+    """No constant may be: its graph would equal the one with 0.0, and share that one's kernels."""
+    return number == 0 and math.copysign(1, number) < 0
 
 
 @dataclass(frozen=True)
@@ -232,6 +238,8 @@ class Epilogue:
     def _result_type(self, node: Node, earlier: str) -> str:
         where = f"epilogue node {len(earlier)} ({node.op[:40]!r})"
         operands, result = self._signature(node, where).split(">")
+        if node.value is not None and is_negative_zero(node.value):
+            raise InputError(f"{where} is -0.0, which must be passed as a scalar")
         if any(not 0 <= arg < len(earlier) for arg in node.args):
             raise InputError(f"{where} may only use earlier nodes")
         if "".join(earlier[arg] for arg in node.args) != operands:
