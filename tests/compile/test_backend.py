@@ -153,6 +153,18 @@ def test_data_dependent_rows_are_queued_at_their_real_size_with_their_constraint
     assert {q.rows for r in daemon.requests if r.queue for q in r.queries} <= {24}
 
 
+def test_a_daemon_that_is_named_after_the_compile_gets_the_constraints(daemon, monkeypatch):
+    function, arguments = compiled(experts), expert_arguments((8, 8, 24))
+    with monkeypatch.context() as earlier:
+        earlier.delenv("GEMMTUNE_URL")
+        function(*arguments)
+    gemmtune.refresh()
+    function(*arguments)
+    eventually(lambda: sum(seen.solved is not None for seen in daemon.observations) == 2)
+    solved = [seen.solved for seen in daemon.observations if seen.solved]
+    assert {(s.rows, s.constraints) for s in solved} == {(24, ("u0 <= 96",))}
+
+
 def test_a_data_dependent_backward_pass_under_inductor():
     function = compiled(experts)
     for ends in ((8, 8, 24), (0, 40, 96)):
@@ -167,6 +179,16 @@ def test_the_users_own_ops_are_looked_up_with_the_graph(daemon):
 
     compiled(function)(tensor(16, 32), tensor(32, 16), tensor(2, 16, 16), offsets(8, 16))
     assert [len(request.queries) for request in daemon.requests] == [2]
+
+
+@pytest.mark.parametrize("number", [0.0, -0.0, float("-inf")])
+def test_a_number_in_an_epilogue_keeps_its_sign(number, caplog):
+    def function(a):
+        return 1 / ((a @ a) * number)
+
+    a = torch.ones_like(tensor(16, 16))
+    assert torch.equal(compiled(function)(a).view(torch.int16), function(a).view(torch.int16))
+    assert not logged(caplog, "with 0 ops fused")
 
 
 @pytest.mark.parametrize("fault", ["hang", "garbage", "foreign config"])

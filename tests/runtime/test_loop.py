@@ -87,6 +87,27 @@ def test_with_nobody_to_tell_nothing_is_sampled():
     assert [meter for *_, meter in table.plans.values()] == [None]
 
 
+def test_a_daemon_that_is_named_late_hears_what_was_being_recorded(daemon, monkeypatch, tmp_path):
+    monkeypatch.setenv("GEMMTUNE_RECORD", str(tmp_path))
+    with monkeypatch.context() as earlier:
+        earlier.delenv("GEMMTUNE_URL")
+        grouped(8, 32)
+    gemmtune.refresh()
+    eventually(lambda: [sample.sizes for sample in samples_of(daemon)] == [(8, 24)])
+
+
+def test_a_daemon_that_is_named_late_hears_of_the_calls_after_a_refresh(daemon, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.delenv("GEMMTUNE_URL")
+        grouped(8, 32)
+    assert not gemmtune.refresh()
+    grouped(2, 30)
+    eventually(lambda: [sample.sizes for sample in samples_of(daemon)] == [(2, 28)])
+    plans = table.plans
+    gemmtune.refresh()
+    assert table.plans is plans
+
+
 @pytest.mark.gpu
 def test_sampling_makes_no_host_sync(daemon):
     a, b, offs = randn(32, 16), randn(2, 16, 16), torch.tensor([8, 30], device=DEVICE).int()

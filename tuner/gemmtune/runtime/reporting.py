@@ -68,7 +68,7 @@ class _Expected:
     target: Target
     site: Site
     solved: Solved
-    due_s: float
+    noted_s: float
 
 
 class Reporter:
@@ -80,7 +80,7 @@ class Reporter:
         self._misses: list[tuple[Target, tuple[Query, float]]] = []
         self._expected: list[_Expected] = []
         self._closed = self._failing = False
-        self._rank = 0
+        self._rank, self._started_s = 0, 0.0
         self.forget_threads()
 
     def forget_threads(self) -> None:
@@ -107,8 +107,12 @@ class Reporter:
 
     def expect(self, target: Target, site: Site, solved: Solved) -> None:
         """Tell of a solved size, unless a call soon shows the real one: then that is told."""
-        if settings.daemon_url():
-            self._expected.append(_Expected(target, site, solved, time.monotonic() + PATIENCE_S))
+        self._expected.append(_Expected(target, site, solved, time.monotonic()))
+        self._hurry()
+
+    def start(self) -> None:
+        """For what was noted before a daemon was named."""
+        if self._thread is None and (self._meters or self._expected):
             self._hurry()
 
     def close(self) -> None:
@@ -131,6 +135,7 @@ class Reporter:
             return
         with self._starting:
             if self._thread is None:
+                self._started_s = time.monotonic()
                 self._thread = threading.Thread(
                     target=self._run, args=(url,), name="gemmtune-report", daemon=True
                 )
@@ -186,10 +191,11 @@ class Reporter:
 
     def _report_expected(self, url: str, last: bool) -> None:
         real = {(m.target, m.site): m.rows for m in list(self._meters) if m.reported}
+        since_s = time.monotonic() - PATIENCE_S
         due = [
             (e.target, e)
             for e in list(self._expected)
-            if last or (e.target, e.site) in real or time.monotonic() > e.due_s
+            if last or (e.target, e.site) in real or max(e.noted_s, self._started_s) < since_s
         ]
         for target, batch in _batches(due):
             sizes = [

@@ -48,6 +48,7 @@ class _State:
         self.switch = Switch(self.records, self.client)
         self.reporter = reporting.Reporter(self.client.warn, self._heard)
         self.by_itself = True  # until the job trains, or calls `refresh`
+        self.unmetered = False  # a call was planned while nobody wanted to know
 
     def refreshes_by_itself(self) -> bool:
         return self.by_itself and ranks.is_alone() and not is_fixed()
@@ -94,6 +95,7 @@ def meter_for(site: Site, rows: int, device: torch.device) -> Meter | None:
     """What counts the calls of a problem that has a launcher, if anybody wants to know."""
     record = _state.records.get(name_of(site, _target_for(model_of(device))))
     if record is None or not reporting.is_wanted():
+        _state.unmetered = True
         return None
     meter = Meter(site, record.target, rows)
     if (known := record.meters.setdefault(bucket_of(rows), meter)) is meter:
@@ -174,6 +176,10 @@ def refresh(group: Any = None, *, wait: bool = False) -> bool:
     """
     with _lock:
         _state.by_itself = False
+        if _state.unmetered and reporting.is_wanted():  # a daemon has been named since
+            _state.unmetered = False
+            _drop_plans(True)
+        _state.reporter.start()
         return _drop_plans(_state.switch.refresh(group, wait))
 
 
