@@ -10,6 +10,7 @@ the same loop runs on a tiny model, where nothing beats the library.
 import contextlib
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -24,9 +25,10 @@ import gemmtune
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-TOKENS, HIDDEN, INNER, TOP_K = (1024, 4096, 1536, 8) if ON_GPU else (72, 64, 32, 2)
+TOKENS, HIDDEN, INNER, TOP_K = (4096, 4096, 1536, 8) if ON_GPU else (72, 64, 32, 2)
 EXPERTS, LOCAL_EXPERTS = (128, 32) if ON_GPU else (8, 4)
 SITES = 6  # two products, and two gradients of each
+ROUNDS = 40 if ON_GPU else 2
 PATIENCE_S = 300
 
 
@@ -71,38 +73,40 @@ def make_batches(count=8):
 
 @contextlib.contextmanager
 def daemon():
-    """A daemon with an empty database. In real use it is already running, and outlives the job."""
-    with tempfile.TemporaryDirectory() as folder:
-        flags = ["--port", "0", "--db", f"sqlite:///{folder}/winners.db", "--share-gpu", "--json"]
-        command = [sys.executable, "-m", "gemmtune", "serve", *flags]
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
-            try:
-                os.environ["GEMMTUNE_URL"] = url = json.loads(child.stdout.readline())["url"]
-                with httpx.Client(base_url=url, timeout=30, trust_env=False) as api:
-                    yield lambda path: api.get(f"/v1/{path}").raise_for_status().json()
-            finally:
-                child.terminate()
+    """In real use it is already running, and outlives the job."""
+    command = [sys.executable, "-m", "gemmtune", "serve", "--port", "0", "--share-gpu", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
+        try:
+            os.environ["GEMMTUNE_URL"] = url = json.loads(child.stdout.readline())["url"]
+            with httpx.Client(base_url=url, timeout=30, trust_env=False) as api:
+                yield lambda path: api.get(f"/v1/{path}").raise_for_status().json()
+        finally:
+            child.terminate()
 
 
-def step_us(functions, batches):
-    """Each function's median time. They take turns, so that they meet the same clocks."""
-    times_us = [[] for _ in functions]
-    for batch in batches * 3:
-        for function, its_us in zip(functions, times_us, strict=True):
-            start_s = time.perf_counter()
-            function(*batch)
-            if ON_GPU:
-                torch.cuda.synchronize()
-            its_us.append(1e6 * (time.perf_counter() - start_s))
-    return [statistics.median(its_us) for its_us in times_us]
+def step_us(step, batches):
+    """By the wall clock, so that the host's share counts."""
+    wait = torch.cuda.synchronize if ON_GPU else lambda: None
+    step(*batches[-1])
+    wait()
+    start_s = time.perf_counter()
+    for batch in batches:
+        step(*batch)
+    wait()
+    return 1e6 * (time.perf_counter() - start_s) / len(batches)
 
 
 def report(phase, steps, batches):
-    """Print the steps' times, and return ours over Inductor's, in which drift cancels."""
-    times_us = dict(zip(steps, step_us(steps.values(), batches), strict=True))
-    listed = ", ".join(f"{name} {time_us:.0f}" for name, time_us in times_us.items())
-    print(f"{phase + ':':9} {listed} us a step", flush=True)
-    return times_us["gemmtune"] / times_us["inductor"]
+    """Print the times, and return Inductor's over ours. Steps take turns, so drift cancels."""
+    rounds = [
+        {name: step_us(steps[name], batches) for name in random.sample(list(steps), len(steps))}
+        for _ in range(ROUNDS)
+    ]
+    listed = ", ".join(f"{name} {statistics.median(r[name] for r in rounds):.0f}" for name in steps)
+    lead = statistics.median(r["inductor"] / r["gemmtune"] for r in rounds)
+    verdict = f", {lead:.3f}x Inductor's speed" if ON_GPU else ""
+    print(f"{phase + ':':9} {listed} us a step{verdict}", flush=True)
+    return lead
 
 
 def run_until_tuned(step, batches, get):
@@ -154,24 +158,22 @@ def show(results, batches):
 
 def main():
     start_s, batches = time.monotonic(), make_batches()
-    peers = {"inductor": training(torch.compile(moe, fullgraph=True)), "eager": training(moe)}
-    peers["inductor"](*batches[0])
-    expected = peers["eager"](*batches[0])
-    with daemon() as get:
-        step = training(torch.compile(moe, backend="gemmtune", fullgraph=True))
-        gemmtune.refresh()  # from now on, winners change only where this is called
-        step(*batches[0])
-        steps = {"gemmtune": step, **peers}
-        with torch.compiler.set_stance("fail_on_recompile"):
-            cold = report("cold", steps, batches)
-            results, switches = run_until_tuned(step, batches, get)
+    steps = {
+        "gemmtune": training(torch.compile(moe, backend="gemmtune", fullgraph=True)),
+        "inductor": training(torch.compile(moe, fullgraph=True)),
+        "eager": training(moe),
+    }
+    gemmtune.refresh()  # from now on, winners change only where this is called
+    *_, expected = [step(*batches[0]) for step in steps.values()]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        cold = report("cold", steps, batches)  # first, or the daemon's work would slow it
+        with daemon() as get:
+            results, switches = run_until_tuned(steps["gemmtune"], batches, get)
             agree = show(results, batches)
-            time.sleep(1)  # the GPU was idle before the cold steps too
             tuned = report("tuned", steps, batches)
-            pairs = zip(step(*batches[0]), expected, strict=True)
+            pairs = zip(steps["gemmtune"](*batches[0]), expected, strict=True)
             error = max(float((got - wanted).norm() / wanted.norm()) for got, wanted in pairs)
-    gains = f"{cold / tuned:.3f}x over the cold step, {1 / tuned:.3f}x over Inductor"
-    print("speed-up:", gains if ON_GPU else "only a GPU has one")
+    print("speed-up:", f"{tuned / cold:.3f}x over the cold step" if ON_GPU else "needs a GPU")
     print(
         f"{switches} switches and no recompile in {time.monotonic() - start_s:.0f} s, "
         f"and {error:.1e} from eager's gradients"
@@ -180,4 +182,7 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as folder:  # so that no earlier winner is found
+        os.environ.update(GEMMTUNE_DB=f"sqlite:///{folder}/winners.db")
+        os.environ.update(GEMMTUNE_URL="", GEMMTUNE_SNAPSHOT="")
+        sys.exit(main())

@@ -1,5 +1,6 @@
 """The example of docs/user-kernels.md, through the command, a daemon and `torch.compile`."""
 
+import dataclasses
 import importlib
 import json
 import re
@@ -16,6 +17,7 @@ from gemmtune.core.wire import LookupRequest, Query, to_data
 from gemmtune.kernels.registry import target_for
 from gemmtune.runtime import client, reporting, table
 from gemmtune.runtime.devices import model_of
+from gemmtune.search import limits
 from service.daemons import Daemon, until
 from support import user_kernels as kernels
 from support.mock_daemon import eventually
@@ -63,7 +65,12 @@ def test_a_problem_file_has_10500_rows_in_every_tensor_and_the_jobs_site(
     assert problem["key"] == Problem.at(site, 10_500).key
 
 
-def test_tuned_ahead_of_time_the_job_runs_the_winner(command, example, device, tmp_path):
+def test_tuned_ahead_of_time_the_job_runs_the_winner(
+    command, example, device, tmp_path, monkeypatch
+):
+    # Of 12 rounds a challenger may lose one, and on a busy CPU it sometimes waits through two.
+    patient = dataclasses.replace(limits._CPU, least_rounds=32, most_rounds=32)
+    monkeypatch.setattr(limits, "_CPU", patient)
     rows = 10_500 if device == "cuda" else 1024  # enough for the gain to show on a busy CPU
     (file := tmp_path / "unchecked.yaml").write_text(FILES["scaling.yaml"].partition("hints")[0])
     options = [str(file), "--kernels", "scaling.py", "--tokens", str(rows), "--device", device]
