@@ -22,12 +22,15 @@ def run(rows_of, counts, *, grad=False, hints=(8, 8)):
         for size in sizes:
             torch._check(size >= 0)
         rows = rows_of(sizes, first.shape[0], second.shape[0])
-        return (w.new_ones(rows, 16) @ w).sum(0)
+        # Inductor drops an input that only an assert reads, and then cannot name its size.
+        return (w.new_ones(rows, 16) @ w).sum(0) + (first.sum() + second.sum())
 
-    first, second = map(torch.empty, hints)
+    first, second = map(tensor, hints)
     for backed in (first, second):
         torch._dynamo.mark_dynamic(backed, 0)
-    out = compiled(function)(torch.tensor(counts), first, second, tensor(16, 16, grad=grad))
+    # On a GPU, Inductor pads a known row count if that happens to time faster.
+    ours = compiled(function, options={"shape_padding": False})
+    out = ours(torch.tensor(counts), first, second, tensor(16, 16, grad=grad))
     if grad:
         out.backward(torch.ones_like(out))
 
