@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from gemmtune.core import settings
 from gemmtune.core.errors import UnsupportedError
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate
@@ -49,6 +50,13 @@ def describe_device(device: torch.device) -> Device:
 def target_for(device: Device, kernels: Sequence[Kernel] | None = None) -> Target:
     kernels = kernels or (*all_kernels(), _USERS)
     return Target(device, {kernel.family: kernel.versions() for kernel in kernels})
+
+
+def preferred_family(site: Site, device: Device) -> str | None:
+    """The family that `GEMMTUNE_KERNEL` names, if one of its kernels takes the site."""
+    family = settings.preferred_family()
+    kernels = (kernel for kernel in all_kernels() if kernel.family == family)
+    return family if any(kernel.declines(site, device) is None for kernel in kernels) else None
 
 
 def default_candidate(

@@ -6,6 +6,10 @@ from urllib.parse import unquote
 
 import platformdirs
 
+from gemmtune.core.errors import InputError
+
+FAMILIES = ("triton", "cute", "library")
+
 
 def database_url() -> str:
     """`GEMMTUNE_DB`, or SQLite in the user's data directory."""
@@ -49,6 +53,14 @@ def kernel_modules() -> tuple[str, ...]:
         for name in names
         if name
     )
+
+
+def preferred_family() -> str | None:
+    """`GEMMTUNE_KERNEL`: the kernel family that runs every GEMM that it can take."""
+    family = os.environ.get("GEMMTUNE_KERNEL", "").strip().lower() or None
+    if family not in (None, *FAMILIES):
+        raise InputError(f"GEMMTUNE_KERNEL is {family!r}: set it to one of {', '.join(FAMILIES)}")
+    return family
 
 
 def disabled() -> bool:

@@ -48,6 +48,7 @@ def choose(
     site: Site, bucket: int, device: Device, family: str | None, winners: Winners
 ) -> tuple[Candidate, bool]:
     """The bucket's candidate, and whether it is a winner."""
+    family = family or registry.preferred_family(site, device)
     near = [
         (max(tuned / bucket, bucket / tuned), -tuned)
         for tuned, candidate in winners.items()
