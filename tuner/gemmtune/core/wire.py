@@ -35,7 +35,8 @@ class Query:
 class LookupRequest:
     """The body of `POST /v1/lookup`. With `queue`, each miss is queued for tuning, once.
 
-    With the `stamp` of an earlier response, it is answered as of that response's moment.
+    With the `stamp` of an earlier response, it is answered as of that response's moment, less
+    the winners that have been blocked since.
     """
 
     target: Target
@@ -54,29 +55,41 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Blocked:
+    """A candidate that must never run at one bucket, as a winner, a neighbour's or a default."""
+
+    bucket: int
+    candidate: Candidate
+
+
+@dataclass(frozen=True)
 class Answer:
     """Every winner of the site that holds on the client's target, by rising bucket.
 
     `hit` says whether the queried bucket is among them. If not, `reason` says why, and `job` is
-    the job that will tune it, if there is one.
+    the job that will tune it, if there is one. `blocked` has every block of the site that holds on
+    the target now, whatever stamp the request carried.
     """
 
     hit: bool
     winners: tuple[Entry, ...] = ()
     reason: str | None = None
     job: int | None = None
+    blocked: tuple[Blocked, ...] = ()
 
 
 @dataclass(frozen=True)
 class LookupResponse:
     """One answer for each query, in order, as of the moment that `stamp` names.
 
-    A database's later stamps are larger, and an unchanged stamp means unchanged winners. A snapshot
-    has none.
+    A database's later stamps are larger, and an unchanged stamp means unchanged winners and blocks.
+    `database` is its random identity, which tells a database that was lost and made anew from one
+    that was rolled back. A snapshot has neither.
     """
 
     answers: tuple[Answer, ...]
     stamp: Annotated[int, Field(ge=0, le=MAX_STAMP)] | None = None
+    database: Annotated[str, Field(max_length=64)] | None = None
 
 
 @dataclass(frozen=True)
@@ -141,10 +154,11 @@ class ObservationRequest:
 
 @dataclass(frozen=True)
 class ObservationResponse:
-    """How many problems the report spoke of, and the stamp that a lookup would get now."""
+    """How many problems the report spoke of, and the `stamp` and `database` of a lookup now."""
 
     problems: int
     stamp: int
+    database: Annotated[str, Field(max_length=64)] | None = None
 
 
 def untuned_reason(bucket: int, held: Sequence[int]) -> str:
