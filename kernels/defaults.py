@@ -41,16 +41,39 @@ def rivals(kernels: Sequence[Kernel], site: Site) -> tuple[Kernel, ...]:
 
 
 def default_of(
-    kernels: tuple[Kernel, ...], site: Site, rows: int, device: Device, *, shipped: bool = True
+    kernels: tuple[Kernel, ...],
+    site: Site,
+    rows: int,
+    device: Device,
+    *,
+    shipped: bool = True,
+    excluded: frozenset[Candidate] = frozenset(),
 ) -> Candidate:
-    """The kernels must all take the site."""
-    bounds, choices = _ladder(kernels, site, device, shipped)
+    """The default among kernels that all take the site, and all have a config outside `excluded`.
+
+    Excluding other candidates than the default does not move it.
+    """
+    bounds, choices = _ladder(kernels, site, device, shipped, frozenset())
+    if choices[bisect.bisect_left(bounds, rows)] in excluded:
+        bounds, choices = _ladder(kernels, site, device, shipped, excluded)
     return choices[bisect.bisect_left(bounds, rows)]
+
+
+def configs_outside(
+    excluded: frozenset[Candidate], kernel: Kernel, site: Site, device: Device
+) -> list[Config]:
+    """The kernel's space at the site, less the excluded candidates."""
+    space = kernel.space(site, device)
+    return [c for c in space if Candidate(kernel.name, c) not in excluded] if excluded else space
 
 
 @functools.lru_cache(maxsize=1024)
 def _ladder(
-    kernels: tuple[Kernel, ...], site: Site, device: Device, use_shipped: bool
+    kernels: tuple[Kernel, ...],
+    site: Site,
+    device: Device,
+    use_shipped: bool,
+    excluded: frozenset[Candidate],
 ) -> tuple[list[float], list[Candidate]]:
     """The row counts at which the choice may change, and the choices on either side of them."""
     shipped = [each for each in shipped_winners() if use_shipped and _is_like(each, site, device)]
@@ -60,8 +83,9 @@ def _ladder(
     loads = [_skewed_load(site, rows) for rows in counts]
 
     # A split K needs a workspace that grows with the rows, and a second binary.
-    spaces = [[c for c in k.space(site, device) if c.get("split_k", 1) == 1] for k in kernels]
-    pairs = list(zip(kernels, spaces, strict=True))
+    whole = [(k, configs_outside(excluded, k, site, device)) for k in kernels]
+    unsplit = [(k, [c for c in space if c.get("split_k", 1) == 1]) for k, space in whole]
+    pairs = [(k, space) for k, space in unsplit if space] or whole
     owners = [(kernel, config) for kernel, space in pairs for config in space]
     costs = np.log(np.hstack([k.costs_us(site, loads, space, device) for k, space in pairs]))
     least = costs.min(axis=1)

@@ -12,7 +12,7 @@ from gemmtune.core.results import Candidate
 from gemmtune.core.target import CPU, Device, Target
 from gemmtune.kernels.contract import Kernel
 from gemmtune.kernels.cute.tools import why_absent
-from gemmtune.kernels.defaults import default_of, rivals
+from gemmtune.kernels.defaults import configs_outside, default_of, rivals
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.kernels.user.kernel import UserKernel
 
@@ -60,22 +60,36 @@ def preferred_family(site: Site, device: Device) -> str | None:
 
 
 def default_candidate(
-    site: Site, rows: int, device: Device, family: str | None = None
+    site: Site,
+    rows: int,
+    device: Device,
+    family: str | None = None,
+    excluded: frozenset[Candidate] = frozenset(),
 ) -> Candidate:
-    """What runs untuned, from `family` if one is named. Raises if no such kernel takes the site."""
+    """What runs untuned: from `family` if one is named, and never one of `excluded`.
+
+    An excluded default gives way to the next best config, and then to the next kernel. The choice
+    is a pure function of the arguments. Raises `UnsupportedError` if nothing is left.
+    """
+
+    def why_not(kernel: Kernel) -> str | None:
+        reason = kernel.declines(site, device)
+        if reason is None and excluded and not configs_outside(excluded, kernel, site, device):
+            return "all of its configs are blocked"
+        return reason
+
     kernels = [kernel for kernel in all_kernels() if family in (None, kernel.family)]
     if not device.is_gpu or (not site.ragged and site.epilogue is None):
         # cuBLAS is hard to beat on a plain GEMM, and the interpreter is only for testing.
         kernels.sort(key=lambda kernel: kernel.family != "library")
     reasons = []
     for kernel in kernels:
-        reason = kernel.declines(site, device)
+        reason = why_not(kernel)
         if reason is None:
             if not isinstance(kernel, TiledKernel):
                 return Candidate(kernel.name, kernel.default(site, rows, device))
-            tiled = (k for k in kernels if isinstance(k, TiledKernel))
-            takers = [k for k in tiled if not k.declines(site, device)]
-            return default_of(rivals(takers, site), site, rows, device)
+            takers = [k for k in kernels if isinstance(k, TiledKernel) and not why_not(k)]
+            return default_of(rivals(takers, site), site, rows, device, excluded=excluded)
         reasons.append(f"{kernel.name}: {reason}")
     why = "; ".join(reasons) or why_absent() or f"there is no {family} family"
     raise UnsupportedError(f"no kernel takes {site.describe()} ({why})")
