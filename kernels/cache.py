@@ -1,26 +1,47 @@
-"""The cache of compiled kernels, which any number of processes may share.
+"""The cache of compiled kernels, which any number of one user's processes may share.
 
 A file is a SHA-256 digest of the rest, one line of JSON, and the binary. It appears whole, by a
 rename, and one that is damaged counts as absent.
+
+A binary is native code, and anyone can compute a digest, so nothing is read from a place that other
+users can write. A private folder among the temporary files then takes the cache's place, since
+compile workers hand their binaries over through it.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
+import logging
 import os
 import tempfile
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from gemmtune.core.keys import content_key
+from gemmtune.core.permissions import make_folders, why_unsafe
 from gemmtune.core.settings import cache_directory
 
 Compiled = tuple[dict[str, Any], bytes]
 
+# Others may read, so that a cache which root fills for an image serves every user of it.
+FOLDER_MODE, FILE_MODE, PRIVATE_MODE = 0o755, 0o644, 0o700
+
+_MARKS = "compiled"
+_TRITON_STAGES = "triton-stages"
+_REMEDY = "delete it, or set GEMMTUNE_CACHE to a folder that only this user or root can write"
+
+_log = logging.getLogger("gemmtune")
+_warned: set[Path] = set()
+
 
 def cached(family: str, key: str, compile_: Callable[[], Compiled]) -> Compiled:
     """A binary and the facts about it: from the cache, or compiled into it."""
-    path = cache_directory() / family / f"{key}.bin"
+    if (folder := _folder(family)) is None:
+        return compile_()
+    path = folder / f"{key}.bin"
     compiled = _read(path)
     if compiled is None:
         compiled = compile_()
@@ -29,8 +50,86 @@ def cached(family: str, key: str, compile_: Callable[[], Compiled]) -> Compiled:
     return compiled
 
 
+def mark(key: str) -> None:
+    """Note that the binary which `key` names has been compiled into the cache."""
+    if folder := _folder(_MARKS):
+        with contextlib.suppress(OSError):
+            (folder / key).touch(FILE_MODE)
+
+
+def is_marked(key: str) -> bool:
+    """Whether `mark` has been called with `key`, by any process."""
+    folder = _folder(_MARKS)
+    return folder is not None and os.path.exists(folder / key)
+
+
+def why_unusable() -> str | None:
+    """Why `GEMMTUNE_CACHE` or a folder in it is passed over, and what to do; else `None`."""
+    root = cache_directory()
+    cause = next(filter(None, map(why_unsafe, (root, *root.glob("*/")))), None)
+    return cause and f"{cause}; {_REMEDY}"
+
+
+def triton_compile(source: Any, **options: Any) -> Any:
+    """`triton.compile`, which takes nothing from Triton's own cache if others can write there.
+
+    A cubin planted in that cache would otherwise be copied into this one, and trusted.
+    """
+    import triton
+
+    knobs = triton.knobs.cache
+    if why_unsafe(Path(knobs.dir)) is None:
+        compiled = triton.compile(source, **options)
+        if not any(why_unsafe(Path(path)) for path in compiled.metadata_group.values()):
+            return compiled
+    with _triton_lock(os.getpid()), tempfile.TemporaryDirectory() as scratch, knobs.scope():
+        # The setting is the whole process's, so a folder that stays is best: another thread's
+        # kernel may go there meanwhile. Triton's files follow the umask, so no one else may enter.
+        folder = _folder(_TRITON_STAGES, PRIVATE_MODE)
+        knobs.dir = str(folder) if folder and os.access(folder, os.W_OK) else scratch
+        return triton.compile(source, **options)
+
+
+@functools.cache
+def _triton_lock(pid: int) -> threading.Lock:
+    """One for each process, since a fork would inherit a held lock."""
+    return threading.Lock()
+
+
+def _folder(name: str, mode: int = FOLDER_MODE) -> Path | None:
+    """The cache's folder of that name or, if that is unsafe, a private one; `None` with neither."""
+    root = cache_directory()
+    with contextlib.suppress(OSError):
+        if (cause := _prepare(root, name, mode)) is None:
+            return root / name
+        if root not in _warned:
+            _warned.add(root)
+            # A log record, since a warnings filter set to "error" would end the job.
+            _log.warning("gemmtune: no kernel is loaded from %s: %s; %s", root, cause, _REMEDY)
+        private = Path(tempfile.gettempdir(), f"gemmtune-{os.geteuid()}")
+        root = private / content_key(str(root.absolute()))
+        make_folders(private, PRIVATE_MODE)
+        if _prepare(root, name, mode) is None:
+            return root / name
+    return None
+
+
+def _prepare(root: Path, name: str, mode: int) -> str | None:
+    """Create the folder `name` in `root`, or say why it is unsafe."""
+    for folder, its_mode in ((root, FOLDER_MODE), (root / name, mode)):
+        if cause := why_unsafe(folder):
+            return cause
+        make_folders(folder, its_mode)
+        if cause := why_unsafe(folder):  # under /tmp, another user may have made it first
+            return cause
+    return None
+
+
 def _read(path: Path) -> Compiled | None:
     try:
+        # Existence comes first: what is missing is not judged, and a link may lead into /tmp.
+        if not path.is_file() or why_unsafe(path):
+            return None
         content = path.read_bytes()
     except OSError:
         return None
@@ -42,8 +141,8 @@ def _read(path: Path) -> Compiled | None:
 
 def _write(path: Path, compiled: Compiled) -> None:
     content = json.dumps(compiled[0]).encode() + b"\n" + compiled[1]
-    path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder) / path.name
+        draft.touch(FILE_MODE)
         draft.write_bytes(hashlib.sha256(content).digest() + content)
         os.replace(draft, path)

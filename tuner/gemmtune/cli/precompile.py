@@ -30,8 +30,11 @@ def precompile(
     os.environ["GEMMTUNE_SNAPSHOT"] = snapshot
     if (frozen := pinned()) is None:
         raise InputError("SNAPSHOT is empty: give a file or a name")
+    from gemmtune.kernels.cache import why_unusable
     from gemmtune.runtime import ahead
 
+    if cause := why_unusable():
+        raise InputError(f"no job would load kernels from GEMMTUNE_CACHE: {cause}")
     kernels, faults = _kernels_of(frozen)
     if not kernels and not faults:
         raise InputError(f"{frozen.name} has no winner for a GPU, so there is nothing to compile")

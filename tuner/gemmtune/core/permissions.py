@@ -1,0 +1,55 @@
+"""Deciding whether other users can change what a path holds, and making folders that they cannot.
+
+Other users are all but this process's user and root. A group counts as other users: who is in it
+cannot be known from here, and an access control list that lets someone write shows as its bit.
+"""
+
+import os
+import stat
+from pathlib import Path
+
+MAX_LINKS = 40  # as in Linux
+
+_SHARED = stat.S_IWGRP | stat.S_IWOTH
+
+
+def why_unsafe(path: Path) -> str | None:
+    """How another user could change or replace `path`, or `None` if none can.
+
+    Every folder and link on the way counts. A sticky folder such as /tmp may lie on the way, since
+    nobody else can replace an entry of ours in it. What does not exist is not judged.
+    """
+    here, ahead, links = Path("/"), [*reversed(path.absolute().parts)], 0
+    while ahead:
+        part = ahead.pop()
+        entry = here.parent if part == ".." else here / part
+        try:
+            status = entry.lstat()
+            target = entry.readlink() if stat.S_ISLNK(status.st_mode) else None
+        except (FileNotFoundError, NotADirectoryError):
+            if ".." not in ahead:
+                return None
+            return f"{entry} does not exist"
+        except OSError as error:
+            return f"{entry} cannot be examined ({error.strerror})"
+        if status.st_uid not in (0, os.geteuid()):
+            return f"{entry} belongs to user {status.st_uid}"
+        if target is not None:
+            if (links := links + 1) > MAX_LINKS:
+                return f"{entry} is a loop of links"
+            ahead += reversed(target.parts)
+        elif status.st_mode & _SHARED and not (ahead and status.st_mode & stat.S_ISVTX):
+            return f"other users can write {entry} (mode {stat.S_IMODE(status.st_mode):o})"
+        else:
+            here = entry
+    return None
+
+
+def make_folders(path: Path, mode: int) -> None:
+    """Create `path` and its missing parents, each with at most `mode`.
+
+    `Path.mkdir` would leave the modes of the parents to the umask.
+    """
+    if not path.is_dir():
+        make_folders(path.parent, mode)
+        path.mkdir(mode, exist_ok=True)
