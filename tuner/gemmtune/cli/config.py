@@ -14,7 +14,11 @@ from gemmtune.core.errors import InputError, first_line
 PREFIX = "GEMMTUNE_SERVE_"
 MAX_BYTES = 1 << 20
 
-_OWN_VARIABLES = {"db": "GEMMTUNE_DB", "kernels": "GEMMTUNE_KERNELS"}
+_OWN_VARIABLES = {
+    "db": "GEMMTUNE_DB",
+    "kernels": "GEMMTUNE_KERNELS",
+    "trusted_network": "GEMMTUNE_TRUSTED_NETWORK",
+}
 _FLAGS_ONLY = ("config", "json", "help")
 
 

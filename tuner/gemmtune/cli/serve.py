@@ -74,6 +74,13 @@ def serve(
     write_token_file: Annotated[Path | None, _file("Default: GEMMTUNE_WRITE_TOKEN.")] = None,
     tls_cert: Annotated[Path | None, _file("A PEM certificate, to serve HTTPS.")] = None,
     tls_key: Annotated[Path | None, _file("Its key, unless that is in the same file.")] = None,
+    trusted_network: Annotated[
+        bool,
+        typer.Option(
+            "--trusted-network",
+            help="Take tokens without TLS off loopback: a proxy or a private network covers them.",
+        ),
+    ] = False,
     served: Annotated[
         Served, typer.Option("--serve", case_sensitive=False, help="Which winners lookups get.")
     ] = Served.all,
@@ -107,7 +114,8 @@ def serve(
     if tls_key and not tls_cert:
         raise InputError("--tls-key needs a certificate: give --tls-cert too")
     tls = (tls_cert.expanduser(), (tls_key or tls_cert).expanduser()) if tls_cert else None
-    access = Access(token_of("read", read_token_file), token_of("write", write_token_file), tls)
+    tokens = token_of("read", read_token_file), token_of("write", write_token_file)
+    access = Access(*tokens, tls, trusted_network)
     validated_only = served is Served.validated
     if ray is not None and (validated_only or validate_winners or validate_hours):
         raise InputError("validations run on the daemon's own GPUs: leave them or --ray out")

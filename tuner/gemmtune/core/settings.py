@@ -27,6 +27,11 @@ def token() -> str | None:
     return os.environ.get("GEMMTUNE_TOKEN", "").strip() or None
 
 
+def trusted_network() -> bool:
+    """Whether `GEMMTUNE_TRUSTED_NETWORK` lets tokens go off loopback without TLS."""
+    return _is_on("GEMMTUNE_TRUSTED_NETWORK")
+
+
 def snapshot() -> str | None:
     """`GEMMTUNE_SNAPSHOT`, if a file or a name is pinned."""
     return os.environ.get("GEMMTUNE_SNAPSHOT", "").strip() or None
@@ -65,4 +70,8 @@ def preferred_family() -> str | None:
 
 def disabled() -> bool:
     """Whether `GEMMTUNE_DISABLE` asks for stock torch."""
-    return os.environ.get("GEMMTUNE_DISABLE", "").lower() in ("1", "true", "yes", "on")
+    return _is_on("GEMMTUNE_DISABLE")
+
+
+def _is_on(name: str) -> bool:
+    return os.environ.get(name, "").strip().lower() in ("1", "true", "yes", "on")

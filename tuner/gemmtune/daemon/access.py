@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from gemmtune.core.errors import InputError, first_line
+from gemmtune.core.tokens import is_loopback, may_carry_token
 
 LEAST_TOKEN, MOST_TOKEN = 16, 1024
 
@@ -18,11 +19,16 @@ Right = Literal["read", "write"]
 
 @dataclass(frozen=True)
 class Access:
-    """With no token, whoever reaches the port may do anything. `tls` is a certificate and key."""
+    """A daemon's tokens, and what protects them on their way.
+
+    With no token, whoever reaches the port may do anything. `tls` is a certificate and its key.
+    `trusted_network` says that a proxy or a private network stands in for TLS.
+    """
 
     read_token: str | None = field(default=None, repr=False)
     write_token: str | None = field(default=None, repr=False)
     tls: tuple[Path, Path] | None = None
+    trusted_network: bool = False
 
     def __post_init__(self) -> None:
         if self.read_token and self.read_token == self.write_token:
@@ -33,6 +39,19 @@ class Access:
     @property
     def has_token(self) -> bool:
         return bool(self.read_token or self.write_token)
+
+    def check_address(self, host: str, address: str) -> None:
+        """Raises `InputError` unless a daemon may listen at `address`, which `host` resolves to."""
+        if not (self.has_token or is_loopback(address)):
+            raise InputError(
+                f"{host} is not loopback, so the daemon needs a token: set GEMMTUNE_WRITE_TOKEN, "
+                "or give --write-token-file"
+            )
+        if not may_carry_token(address, tls=bool(self.tls), trusted_network=self.trusted_network):
+            raise InputError(
+                f"{host} is not loopback, so tokens would cross the network in the clear: give "
+                "--tls-cert, or --trusted-network if a proxy or a private network protects them"
+            )
 
     def right_of(self, authorization: str | None) -> Right | None:
         """What a request with this header may do."""

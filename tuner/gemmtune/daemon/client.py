@@ -7,8 +7,8 @@ from typing import Any, Self, TypeVar
 
 import httpx
 
-from gemmtune.core import settings
 from gemmtune.core import snapshot as files
+from gemmtune.core import tokens
 from gemmtune.core.errors import DaemonError, InputError, first_line
 from gemmtune.core.target import Target
 from gemmtune.core.wire import from_data, to_data
@@ -31,14 +31,14 @@ class Client:
     def __init__(self, url: str) -> None:
         base = _parse(url)
         self.name = str(base.copy_with(userinfo=b"")).rstrip("/")
-        token = settings.token()
-        if token and not (token.isascii() and token.isprintable()):
-            raise InputError("GEMMTUNE_TOKEN is not a token: it has characters other than ASCII")
+        # The rule judges the host as httpx has read it, and must see whether a scheme was given.
+        judged = str(base) if "://" in url else str(base).removeprefix("http://")
         self._http = httpx.Client(
             base_url=base,
-            headers={"authorization": f"Bearer {token}"} if token else None,
+            headers=tokens.authorization(judged),
             verify=ssl.create_default_context(),  # the system's authorities, or SSL_CERT_FILE's
-            trust_env=False,
+            trust_env=False,  # HTTP_PROXY would take a token for loopback off this machine
+            follow_redirects=False,
         )
 
     def __enter__(self) -> Self:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import ipaddress
 import json
 from urllib.parse import urlsplit
 
@@ -18,6 +17,7 @@ from gemmtune.core.errors import (
     NotFoundError,
     QueueFullError,
 )
+from gemmtune.core.tokens import is_loopback
 from gemmtune.daemon.access import Access
 
 MAX_BODY_BYTES = 8 << 20
@@ -33,14 +33,6 @@ _STATUSES = (
     (InputError, 422),
     (GemmtuneError, 503),
 )
-
-
-@functools.lru_cache(maxsize=64)
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def refusal(status: int, cause: str) -> Response:

@@ -12,7 +12,6 @@ import uvicorn
 from gemmtune.core.errors import InputError, first_line
 from gemmtune.daemon.access import Access
 from gemmtune.daemon.api import create_app
-from gemmtune.daemon.guard import is_loopback
 from gemmtune.daemon.protocol import Protocol
 from gemmtune.daemon.service import Service
 
@@ -24,14 +23,10 @@ log = logging.getLogger(__name__)
 
 
 def listen(host: str, port: int, access: Access | None = None) -> socket.socket:
-    """A listening socket. Port 0 takes a free one. Off loopback, `access` must have a token."""
+    """A listening socket. Port 0 takes a free one. `access` must allow the address."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if not is_loopback(str(address[0])) and not (access and access.has_token):
-            raise InputError(
-                f"{host} is not loopback, so the daemon needs a token: set GEMMTUNE_WRITE_TOKEN, "
-                "or give --write-token-file"
-            )
+        (access or Access()).check_address(host, str(address[0]))
         # asyncio turns Nagle's algorithm off only on sockets that name their protocol. Left on, it
         # holds each answer's body back for 40 ms.
         listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -99,10 +94,6 @@ def serve(
     """Run until SIGTERM or SIGINT. The running task goes back to the queue."""
     server = Server(service, allowed_names(host, access), access)
     url = url_of(listener, "https" if access.tls else "http")
-    if not access.tls and not is_loopback(listener.getsockname()[0]):
-        log.warning(
-            "there is no TLS, so tokens cross the network in the clear", extra={"event": "no_tls"}
-        )
     # uvicorn raises the signal again as it ends, which must not cut the scheduler's stop short.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
