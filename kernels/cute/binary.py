@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import re
 import sys
 import tempfile
 import threading
@@ -33,6 +34,7 @@ SOURCES = (
     *(f"cute/device/{name}.py" for name in _DEVICE.split()),
 )
 SIZE_ARGUMENTS = 21  # the integers that `device.host.Call` begins with
+_ABORTS = b"cuda_dialect_assert_success\0"  # a function of the DSL's runtime
 
 _DSL_LOCK = threading.Lock()  # the DSL is not thread-safe
 # A failed load leaves a lock held in the DSL's runtime, and the next one would wait for ever.
@@ -64,7 +66,10 @@ def compile_to_files(v: Variant, folder: Path, symbol: str) -> tuple[bytes, byte
             compiled.export_to_c(str(folder / "host.o"), function_name=symbol)
         except Exception as error:
             raise CompileError(f"CuTe DSL failed: {first_line(error)}") from error
-    return (folder / "host.o").read_bytes(), next(folder.glob("*.cubin")).read_bytes()
+    host = (folder / "host.o").read_bytes()
+    if _ABORTS in host:
+        raise CompileError("this CuTe DSL release would abort the process on a driver error")
+    return host, next(folder.glob("*.cubin")).read_bytes()
 
 
 def _binary(v: Variant) -> Compiled:
@@ -91,6 +96,14 @@ def _opened(facts: dict[str, Any], content: bytes) -> Callable[..., None]:
     symbol, runtime, split = facts["symbol"], facts["runtime"], facts["object_bytes"]
     function = linking.open_library(runtime, content[split:], symbol) if runtime else None
     return linking.open_object(content[:split], symbol) if function is None else function
+
+
+def driver_status(error: Exception) -> int | None:
+    """The CUDA error code behind a host function's exception, if the driver caused it."""
+    # It is a plain RuntimeError unless the DSL has been imported, which has a class for it.
+    message = getattr(error, "raw_tvm_ffi_message", None) or str(error)
+    found = re.match(r"CUDA Error Code: (\d+)", message)
+    return int(found[1]) if found else None
 
 
 @functools.cache  # never unloaded: a CUDA graph may still hold the kernel

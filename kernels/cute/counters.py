@@ -2,6 +2,7 @@
 
 Making one and zeroing it take a third of a call's host time. So on a GPU's default stream, which no
 graph can capture, a launch takes the next of a batch that was zeroed at once. None is used twice.
+Another context, such as a green one, has its own default stream, which would not wait for that.
 """
 
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from threading import Thread
 import torch
 from torch import Tensor
 
+from gemmtune.kernels.cuda import current_context, primary_context
 from gemmtune.torch_compat import empty_on_current_gpu
 
 BATCH = 4096
@@ -25,7 +27,7 @@ _zeroed: dict[int, Iterator[Counter]] = {}
 
 def counter_for(gpu: int, stream: int) -> Counter:
     """On the current GPU, which is `gpu`, and its current stream."""
-    if stream == _DEFAULT_STREAM:
+    if stream == _DEFAULT_STREAM and current_context() == primary_context(gpu):
         if gpu in _zeroed and (counter := next(_zeroed[gpu], None)):
             return counter
         # A memory pool belongs to a thread, and its owner may discard what it holds.

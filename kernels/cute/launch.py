@@ -11,7 +11,8 @@ from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Operands
-from gemmtune.kernels.cute.binary import SIZE_ARGUMENTS, host_function
+from gemmtune.kernels.cuda import bind_if_unbound, check
+from gemmtune.kernels.cute.binary import SIZE_ARGUMENTS, driver_status, host_function
 from gemmtune.kernels.cute.counters import counter_for
 from gemmtune.kernels.cute.variant import Operand, passes_for, variant_for
 from gemmtune.kernels.layout import capture_strides
@@ -90,7 +91,22 @@ class Gemm(RecipeLaunch):
             _held, arguments[_COUNTER], arguments[_RESETS] = counter_for(self._device_index, stream)
         if scalars:
             arguments += map(float, scalars)
-        self._function(arguments, c_void_p(stream) if stream else None)
+        handle = c_void_p(stream) if stream else None
+        try:
+            self._function(arguments, handle)
+        except Exception as error:
+            if driver_status(error) is None:
+                raise
+            self._run_again(arguments, handle)
+
+    def _run_again(self, arguments: list[Any], stream: c_void_p | None) -> None:
+        """A call that the driver refused has not launched the GEMM, and may only lack a context."""
+        bind_if_unbound(self._device_index)
+        try:
+            self._function(arguments, stream)
+        except Exception as error:
+            check(driver_status(error) or 0, f"launching {self._site.describe()}")
+            raise
 
     def _most_tiles(self, m: int, n: int) -> int:
         v = self._variant

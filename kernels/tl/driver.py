@@ -10,23 +10,30 @@ import functools
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
+from ctypes import byref, c_int, c_uint, c_void_p
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gemmtune.core.errors import CompileError, LaunchError
+from gemmtune.core.errors import CompileError
+from gemmtune.kernels.cuda import bind_if_unbound, check, device_handle, driver
 from gemmtune.kernels.tl.binary import Binary
 from gemmtune.kernels.tl.signature import Entry, leaves
 from gemmtune.torch_compat import current_raw_stream
 
-_INVALID_CONTEXT = 201
 _MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _L2_PROMOTION_128B = 2
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # TMA only moves bits, so CUtensorMapDataType by width
 _FORMATS = {"i32": "i", "i64": "q", "fp32": "f"}
 _MAP_BYTES = 128
+
+# Blackwell's drivers fault at random on a tensor map that is not dense, or overlaps itself, over an
+# allocation of under 128 KB. NVIDIA's remedy is to clear bit 85 of the map (the release notes of
+# driver 595.71.05). No driver version is known to be free of it.
+_BLACKWELL = range(100, 130)
+_SMALL_ALLOCATION_BYTES = 128 << 10
+_FAULTY_BYTE, _FAULTY_BIT = divmod(85, 8)
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -39,28 +46,6 @@ class _LaunchConfig(ctypes.Structure):
         ("attributes", c_void_p),
         ("attribute_count", c_uint),
     )
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    cuda = ctypes.CDLL("libcuda.so.1")
-    cuda.cuGetErrorString.argtypes = [c_int, POINTER(c_char_p)]
-    return cuda
-
-
-def _check(status: int, doing: str) -> None:
-    if status:
-        text = c_char_p()
-        _driver().cuGetErrorString(status, byref(text))
-        raise LaunchError(f"CUDA error {status} while {doing}: {(text.value or b'').decode()}")
-
-
-def _bind_context(device_index: int) -> None:
-    """Make torch's context current. A thread that has made no CUDA call yet has none."""
-    cuda, context, device = _driver(), c_void_p(), c_int()
-    _check(cuda.cuDeviceGet(byref(device), device_index), "finding the device")
-    _check(cuda.cuDevicePrimaryCtxRetain(byref(context), device), "getting the context")
-    _check(cuda.cuCtxSetCurrent(context), "binding the context")
 
 
 def _aligned_buffer(size: int) -> tuple[Any, int, int]:
@@ -119,16 +104,27 @@ class _TensorMapEncoder:
     def _encode(self, base: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> bytes:
         # The driver lists axes innermost first, and has no stride for that one.
         byte_strides = [stride * self._item_bytes for stride in strides[-2::-1]]
-        encode, start = _driver().cuTensorMapEncodeTiled, self._offset
+        encode, start = driver().cuTensorMapEncodeTiled, self._offset
         with self._lock:
             self._format.pack_into(self._buffer, start + _MAP_BYTES, *shape[::-1], *byte_strides)
             status = encode(*self._head, c_void_p(base), *self._tail)
-            if status == _INVALID_CONTEXT:
-                _bind_context(self._device_index)
+            if status and bind_if_unbound(self._device_index):
                 status = encode(*self._head, c_void_p(base), *self._tail)
             if status:
-                _check(status, f"describing a tensor of shape {shape} and strides {strides}")
+                check(status, f"describing a tensor of shape {shape} and strides {strides}")
             return self._buffer[start : start + _MAP_BYTES]
+
+
+def _mended_for_blackwell(tensor_map: bytes, tensor: Tensor) -> bytes:
+    """The map, less its faulty bit if the tensor may lie in a small allocation.
+
+    The map's own sizes do not tell: a ragged one declares 2^30 rows.
+    """
+    if min(tensor.nbytes, tensor.untyped_storage().nbytes()) >= _SMALL_ALLOCATION_BYTES:
+        return tensor_map
+    mended = bytearray(tensor_map)
+    mended[_FAULTY_BYTE] &= ~(1 << _FAULTY_BIT)
+    return bytes(mended)
 
 
 class CudaProgram:
@@ -136,8 +132,8 @@ class CudaProgram:
 
     pointer = staticmethod(Tensor.data_ptr)
 
-    def __init__(self, entry: Entry, binary: Binary) -> None:
-        self._device_index = torch.cuda.current_device()
+    def __init__(self, entry: Entry, binary: Binary, arch: int) -> None:
+        self._device_index, self._arch = torch.cuda.current_device(), arch
         self._function, self.blocks_per_sm = _load(binary, self._device_index)
         self._config = _LaunchConfig(1, 1, 1, binary.threads, 1, 1, binary.shared_bytes)
         self._encoders = [
@@ -153,13 +149,15 @@ class CudaProgram:
             addresses.append(end - struct.calcsize(code) if code else zero)
         parameters = (c_void_p * len(addresses))(*addresses)
         self._call = byref(self._config), self._function, parameters, None
-        self._launch = _driver().cuLaunchKernelEx
+        self._launch = driver().cuLaunchKernelEx
         self._lock = threading.Lock()
 
     def describer(
         self, slot: int, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> Callable[[Tensor], bytes]:
         encode = self._encoders[slot]
+        if self._arch in _BLACKWELL:
+            return lambda t: _mended_for_blackwell(encode(t.data_ptr(), shape, strides), t)
         return lambda tensor: encode(tensor.data_ptr(), shape, strides)
 
     def launch(self, blocks: int, arguments: Sequence[Any]) -> None:
@@ -168,30 +166,38 @@ class CudaProgram:
             config.blocks, config.stream = blocks, current_raw_stream(self._device_index)
             self._format.pack_into(self._buffer, self._offset, *arguments)
             status = self._launch(*self._call)
-            if status == _INVALID_CONTEXT:
-                _bind_context(self._device_index)
+            if status and bind_if_unbound(self._device_index):
                 status = self._launch(*self._call)
         if status:
-            _check(status, "launching a kernel")
+            check(status, "launching a kernel")
 
 
 _LOADED: dict[tuple[bytes, int], tuple[c_void_p, int]] = {}
 
 
 def _load(binary: Binary, device_index: int) -> tuple[c_void_p, int]:
-    """The function's handle, and how many of its blocks fit on a multiprocessor."""
+    """The kernel's handle, and how many of its blocks fit on a multiprocessor.
+
+    The handle is a `CUkernel`, which belongs to no context: a launch runs in its stream's context,
+    or for the default stream in the thread's.
+    """
     cubin = binary.cubin
     if (cubin, device_index) not in _LOADED:
-        cuda, module, function, resident = _driver(), c_void_p(), c_void_p(), c_int()
-        _bind_context(device_index)
-        _check(cuda.cuModuleLoadData(byref(module), cubin), "loading a kernel")
-        status = cuda.cuModuleGetFunction(byref(function), module, binary.name.encode())
-        _check(status, "finding a kernel")
-        status = cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED, binary.shared_bytes)
-        _check(status, f"asking for {binary.shared_bytes} bytes of shared memory")
+        cuda, library, kernel, function = driver(), c_void_p(), c_void_p(), c_void_p()
+        bind_if_unbound(device_index)
+        status = cuda.cuLibraryLoadData(byref(library), cubin, None, None, 0, None, None, 0)
+        check(status, "loading a kernel")
+        status = cuda.cuLibraryGetKernel(byref(kernel), library, binary.name.encode())
+        check(status, "finding a kernel")
+        status = cuda.cuKernelSetAttribute(
+            _MAX_DYNAMIC_SHARED, binary.shared_bytes, kernel, device_handle(device_index)
+        )
+        check(status, f"asking for {binary.shared_bytes} bytes of shared memory")
+        check(cuda.cuKernelGetFunction(byref(function), kernel), "loading a kernel")
+        resident = c_int()
         status = cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(
             byref(resident), function, binary.threads, ctypes.c_size_t(binary.shared_bytes)
         )
-        _check(status, "reading a kernel's occupancy")
-        _LOADED[cubin, device_index] = function, max(resident.value, 1)
+        check(status, "reading a kernel's occupancy")
+        _LOADED[cubin, device_index] = kernel, max(resident.value, 1)
     return _LOADED[cubin, device_index]

@@ -31,5 +31,5 @@ class Program(Protocol):
 
 def load_program(entry: Entry, device: Device) -> Program:
     if device.is_gpu:
-        return CudaProgram(entry, binary_for(entry, device.arch))
+        return CudaProgram(entry, binary_for(entry, device.arch), device.arch)
     return InterpretedProgram(entry)

@@ -44,6 +44,15 @@ def tensors_in(arguments: Arguments) -> dict[str, Tensor]:
     return {name: value for name, value in found.items() if isinstance(value, Tensor)}
 
 
+def gpu_of_descriptors(arguments: Arguments) -> int | None:
+    """The GPU that the tensor descriptors lie on, if there are any on an NVIDIA one.
+
+    Triton encodes them before its launcher has given a new thread a CUDA context.
+    """
+    gpus = (v.base.get_device() for v in arguments.values() if is_descriptor(v) and v.base.is_cuda)
+    return None if torch.version.hip else next(gpus, None)
+
+
 def dtype_named(name: str) -> torch.dtype:
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import cuda
 from cutlass.experimental.cuda import (
     TensorMap,
     TensorMapL2Promotion,
@@ -146,13 +148,27 @@ def kernel_arguments(call: Call, v: Variant) -> tuple[Any, ...]:
     )
 
 
+def _return_errors() -> None:
+    """Make the driver calls traced so far return their errors, which reach Python as exceptions.
+
+    The DSL follows each tensor map with an assertion that would abort the process.
+    """
+    for op in list(ir.InsertionPoint.current.block.operations):
+        if op.operation.name == "cuda.result.assert_success":
+            with ir.InsertionPoint(op):
+                cuda.return_if_error([cuda.cast(Int32.mlir_type, op.operands[0])])
+            op.operation.erase()
+
+
 @cute.jit
 def launch(flat: Any, stream: Any, v: Constexpr) -> None:
     call = call_of(flat, v)
     if call.blocks > 0:
+        arguments = kernel_arguments(call, v)
+        _return_errors()
         if call.resets != 0:
             reset_counter(call.counter).launch(grid=1, block=1, stream=stream)
-        gemm(*kernel_arguments(call, v), v).launch(
+        gemm(*arguments, v).launch(
             grid=call.blocks,
             block=THREADS,
             cluster=[v.cluster, 1, 1] if cutlass.const_expr(v.cluster > 1) else None,

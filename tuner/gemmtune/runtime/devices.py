@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from gemmtune.core.target import Device
+from gemmtune.kernels.cuda import driver, on_gpu
 from gemmtune.kernels.registry import describe_device
 
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
@@ -24,12 +25,12 @@ def loading_on(device: torch.device, needs_cublas: bool = False) -> Iterator[Non
     if device.type != "cuda":
         yield
         return
-    with torch.cuda.device(device):
+    with on_gpu(device.index):
         if not torch.cuda.is_current_stream_capturing():
             yield
             return
         # Loading a module and starting cuBLAS both allocate, which would end a strict capture.
-        exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+        exchange = driver().cuThreadExchangeStreamCaptureMode
         mode = ctypes.c_int(_RELAXED)
         exchange(ctypes.byref(mode))
         try:
