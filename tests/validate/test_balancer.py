@@ -113,4 +113,4 @@ def test_work_and_blocks_are_those_of_the_dense_mask(name, docs):
     ],
 )
 def test_the_recommendation_follows_the_documents(docs, best):
-    assert layouts.recommend([layouts.layout_of(name, docs, 2) for name in BALANCERS]) in best
+    assert layouts.recommend([layouts.layout_of(name, docs, 2) for name in BALANCERS])[0] in best

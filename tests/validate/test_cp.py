@@ -132,4 +132,33 @@ def test_measured_times_outrank_blocks_unless_they_tie(times_us, expected):
         Layout("even", (5, 5), (4, 4), times_us[1]),
         Layout("other", unavailable="it cannot take the documents"),
     ]
-    assert recommend(compared) == expected
+    assert recommend(compared)[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "because"),
+    [
+        ((9, 3, 2180.0), (5, 2, 2300.0), "whose slowest rank takes the least time, 2180.0 us"),
+        (
+            (9, 2, 2203.0),
+            (5, 3, 2180.0),
+            "whose busiest rank, among the 2 balancers within 3% of the best time, computes the "
+            "fewest blocks (2); its slowest takes 2203.0 us, and the best time is 2180.0 us, b's",
+        ),
+        ((9, 2), (5, 3), "computes the fewest blocks (2); times were not measured"),
+        ((9, 2, 7.0), (5, 3), "computes the fewest blocks (2); times were not measured"),
+        ((5, 2), (9, 2), "ties for the fewest blocks (2), and of those has the least work"),
+        ((5, 2), (5, 2), "ties with b's for the fewest blocks (2), and in work"),
+        ((5, 2, 7.0), (5, 2, 7.0), "ties with b's for the fewest blocks (2), and in work"),
+        ((5, 2), None, "the only one that can take these documents"),
+    ],
+)
+def test_the_recommendation_says_what_decided_it(first, second, because):
+    def layout(name, work, blocks, *time_us):
+        return Layout(name, (work,), (blocks,), time_us)
+
+    other = layout("b", *second) if second else Layout("b", unavailable="it cannot")
+    name, reason = recommend([layout("a", *first), other])
+    assert name == "a"
+    assert because in reason
+    assert ("least time" in reason) == ("least time" in because)

@@ -26,7 +26,11 @@ CHECKS = ("restore", "balance", "outputs", "gradients")
 
 @dataclass(frozen=True, kw_only=True)
 class CpReport(Report):
-    """`work_per_rank` is what the ranks counted under `balancer`. `layouts` compares them all."""
+    """What `validate cp` found.
+
+    `work_per_rank` is what the ranks counted under `balancer`. `layouts` compares all balancers,
+    and `recommended_because` is a clause that says what set `recommended` apart.
+    """
 
     docs: tuple[int, ...]
     balancer: str
@@ -34,6 +38,7 @@ class CpReport(Report):
     time_us_per_rank: tuple[float, ...]
     layouts: tuple[Layout, ...]
     recommended: str
+    recommended_because: str
 
 
 def validate_cp(spec: CpSpec) -> CpReport:
@@ -57,6 +62,7 @@ def validate_cp(spec: CpSpec) -> CpReport:
         for name in timed:
             times = tuple(result.times_us[name] for result in results)
             layouts[name] = dataclasses.replace(layouts[name], time_us_per_rank=times)
+    recommended, because = recommend(list(layouts.values()))
     return CpReport(
         workload="cp",
         world=spec.world,
@@ -72,7 +78,8 @@ def validate_cp(spec: CpSpec) -> CpReport:
         work_per_rank=tuple(result.work for result in results),
         time_us_per_rank=layouts[spec.balancer].time_us_per_rank,
         layouts=tuple(layouts.values()),
-        recommended=recommend(list(layouts.values())),
+        recommended=recommended,
+        recommended_because=because,
     )
 
 

@@ -94,13 +94,46 @@ def _used_blocks(docs: Sequence[int], order: Tensor, world: int) -> Tensor:
     return used
 
 
-def recommend(layouts: Sequence[Layout]) -> str:
-    """The balancer whose busiest rank takes the least time, if timed; then blocks; then pairs."""
+def recommend(layouts: Sequence[Layout]) -> tuple[str, str]:
+    """The best balancer, and a clause that says why, to follow its name.
+
+    Each is judged by its busiest rank: on time, if all are timed; then on blocks; then on pairs.
+    """
     usable = [layout for layout in layouts if not layout.unavailable]
-    if all(layout.time_us_per_rank for layout in usable):
-        best_us = min(max(layout.time_us_per_rank) for layout in usable)
-        usable = [layout for layout in usable if max(layout.time_us_per_rank) <= TIE * best_us]
-    return min(usable, key=lambda it: (max(it.blocks_per_rank), max(it.work_per_rank))).balancer
+    if len(usable) == 1:
+        return usable[0].balancer, "the only one that can take these documents"
+    if not all(layout.time_us_per_rank for layout in usable):
+        chosen, reason = _least_counted(usable)
+        return chosen.balancer, f"whose busiest rank {reason}; times were not measured"
+    fastest = min(usable, key=_time_us)
+    close = [layout for layout in usable if _time_us(layout) <= TIE * _time_us(fastest)]
+    if len(close) == 1:
+        return fastest.balancer, f"whose slowest rank takes the least time, {_time_us(fastest)} us"
+    chosen, reason = _least_counted(close)
+    return chosen.balancer, (
+        f"whose busiest rank, among the {len(close)} balancers within {TIE - 1:.0%} of the best "
+        f"time, {reason}; its slowest takes {_time_us(chosen)} us, and the best time is "
+        f"{_time_us(fastest)} us, {fastest.balancer}'s"
+    )
+
+
+def _time_us(layout: Layout) -> float:
+    return max(layout.time_us_per_rank)
+
+
+def _least_counted(layouts: Sequence[Layout]) -> tuple[Layout, str]:
+    """Of two or more, the one with the fewest blocks and then pairs, and what set it apart."""
+
+    def counts(layout: Layout) -> tuple[int, int]:
+        return max(layout.blocks_per_rank), max(layout.work_per_rank)
+
+    first, second, *_ = sorted(layouts, key=counts)
+    blocks, work = counts(first)
+    if blocks < counts(second)[0]:
+        return first, f"computes the fewest blocks ({blocks})"
+    if work < counts(second)[1]:
+        return first, f"ties for the fewest blocks ({blocks}), and of those has the least work"
+    return first, f"ties with {second.balancer}'s for the fewest blocks ({blocks}), and in work"
 
 
 def torch_layout_warning() -> str | None:
