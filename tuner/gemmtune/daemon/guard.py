@@ -110,13 +110,17 @@ def _host_name(header: str) -> str:
 async def _body(scope: Scope, headers: Headers, receive: Receive) -> bytes | Response:
     """The body, or the answer that refuses it."""
     limit = MAX_SNAPSHOT_BYTES if scope["method"] == "PUT" else MAX_BODY_BYTES
+    if scope["state"]["right"] is None:
+        limit = 0  # a probe has no body, and a stranger's must take no memory
     body = None
     if int(headers.get("content-length", 0)) <= limit:
         try:
             async with asyncio.timeout(BODY_WAIT_S):
                 body = await _read_body(receive, limit)
         except TimeoutError:
-            return refusal(408, f"the body took over {BODY_WAIT_S:g} s to arrive: send it again")
+            late = refusal(408, f"the body took over {BODY_WAIT_S:g} s to arrive: send it again")
+            late.headers["connection"] = "close"
+            return late
     if body is None:
         return refusal(413, f"the body is over the limit of {limit >> 20} MiB: send less at once")
     return body

@@ -1,5 +1,6 @@
 """Listening on a port, until a signal or the tuner's failure ends it."""
 
+import functools
 import gc
 import logging
 import signal
@@ -12,6 +13,7 @@ import uvicorn
 from gemmtune.core.errors import InputError, first_line
 from gemmtune.daemon.access import Access
 from gemmtune.daemon.api import create_app
+from gemmtune.daemon.connections import Acceptor, Progress, reserve_descriptors
 from gemmtune.daemon.protocol import Protocol
 from gemmtune.daemon.service import Service
 
@@ -63,11 +65,11 @@ class Server(uvicorn.Server):
     ) -> None:
         certificate, key = access.tls if access and access.tls else (None, None)
         config = uvicorn.Config(
-            create_app(service, names, access),
-            http=Protocol,
+            Progress(create_app(service, names, access)),
+            loop="asyncio",  # uvloop would take over the sockets that `Acceptor` shuts down
+            ws="none",  # an upgraded connection would escape its deadlines
             ssl_certfile=certificate,
             ssl_keyfile=key,
-            backlog=socket.SOMAXCONN,
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -77,7 +79,18 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._service = service
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        (listener,) = sockets or ()
+        await super().startup([])  # with none to accept from
+        protocol = functools.partial(Protocol, config=self.config, server_state=self.server_state)
+        self._acceptor = Acceptor(listener, self.config.ssl, protocol, reserve_descriptors())
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._acceptor.stop()
+        await super().shutdown(sockets)
+
     async def on_tick(self, counter: int) -> bool:
+        self._acceptor.close_overdue()
         if self.should_exit:
             self._service.interrupt()  # now, since open requests may take `DRAIN_S`
         self._service.target()

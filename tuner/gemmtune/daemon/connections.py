@@ -1,0 +1,210 @@
+"""Accepting connections, and closing those whose clients keep the daemon waiting.
+
+At any moment a connection waits either for the daemon, which has a whole request to answer, or for
+its client: to finish TLS, to send a request, or to read an answer. Only the second kind is closed:
+at its deadline, or sooner to make room for a newcomer.
+
+asyncio's own server cannot do this. It accepts until the process has no descriptor left, and shows
+a connection to nobody before its TLS handshake has ended.
+"""
+
+import asyncio
+import contextlib
+import errno
+import functools
+import logging
+import math
+import resource
+import socket
+import ssl
+import struct
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+HEAD_WAIT_S = 10.0  # for TLS and the first request's headers
+ANSWER_WAIT_S = 30.0  # to read each piece of an answer, and to send the next request's headers
+PIECE_BYTES = 1 << 16  # a body that moves this far, either way, has made progress
+MAX_CONNECTIONS = 2048  # asyncio holds 256 KiB for each one that uses TLS
+SPARE_DESCRIPTORS = 256  # for the database, the workers and validations
+LOG_EVERY_S = 60.0
+
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+log = logging.getLogger(__name__)
+
+
+def reserve_descriptors() -> int:
+    """Raise the limit on open files as far as is useful. Returns how many connections fit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft = max(soft, min(hard, 2 * MAX_CONNECTIONS))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return min(MAX_CONNECTIONS, max(soft - SPARE_DESCRIPTORS, soft // 2))
+
+
+class Connection:
+    """One accepted socket, and whom it is waiting for."""
+
+    def __init__(self, accepted: socket.socket, acceptor: "Acceptor") -> None:
+        self.socket = accepted
+        self._acceptor = acceptor
+
+    def wait_for_client(self, limit_s: float) -> None:
+        """Start a new wait, after which the connection is closed."""
+        if self in self._acceptor.open:
+            self._acceptor.deadlines[self] = time.monotonic() + limit_s
+            self._acceptor.deadlines.move_to_end(self)
+
+    def wait_for_daemon(self) -> None:
+        """Keep the connection, for however long the daemon takes."""
+        self._acceptor.deadlines.pop(self, None)
+
+    def close(self, *, reset: bool = False) -> None:
+        """End it at any stage. With `reset`, the kernel drops what is still unsent too."""
+        self.forget()
+        with contextlib.suppress(OSError):  # the client has ended it first
+            if reset:
+                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.socket.shutdown(socket.SHUT_RDWR)  # asyncio sees that, and frees the descriptor
+
+    def forget(self) -> None:
+        """Give up the place of a connection that has ended."""
+        self._acceptor.open.discard(self)
+        self._acceptor.deadlines.pop(self, None)
+        self._acceptor.resume()
+
+
+class Acceptor:
+    """Accepts up to `capacity` connections from `listener`, on the running event loop.
+
+    When it is full, a newcomer displaces the connection that has waited longest for its client, but
+    only while over half of them wait so. That one has then been passed by many others, and was not
+    merely part of a crowd. Otherwise the daemon is busy, and newcomers queue in the kernel.
+    """
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        tls: ssl.SSLContext | None,
+        new_protocol: Callable[[Connection], asyncio.Protocol],
+        capacity: int,
+    ) -> None:
+        self.open: set[Connection] = set()
+        # Of those that wait for their clients, the longest wait first.
+        self.deadlines: OrderedDict[Connection, float] = OrderedDict()
+        self._listener, self._tls, self._new_protocol = listener, tls, new_protocol
+        self._capacity = capacity
+        # A request takes four turns of the loop to reach the application. At this pace, at least
+        # eight go by before its connection can be displaced.
+        self._per_turn = max(1, min(capacity // 16, 32))
+        self._loop = asyncio.get_running_loop()
+        self._starting: set[asyncio.Task[None]] = set()
+        self._paused, self._stopped = True, False
+        self._closed: Counter[str] = Counter()
+        self._next_log = -math.inf
+        listener.setblocking(False)
+        self.resume()
+
+    def resume(self) -> None:
+        """Accept again, if that was paused for lack of room."""
+        if self._paused and not self._stopped:
+            self._paused = False
+            self._loop.add_reader(self._listener, self._accept)
+
+    def stop(self) -> None:
+        """Accept no more. Call this before the listener is closed."""
+        self._stopped = True
+        self._pause()
+
+    def close_overdue(self) -> None:
+        """Close the connections that are past their deadlines. Call this often."""
+        now = time.monotonic()
+        for connection in [it for it, deadline in self.deadlines.items() if deadline < now]:
+            connection.close(reset=True)
+            self._closed["overdue"] += 1
+        self.resume()
+        if self._closed and now >= self._next_log:
+            log.warning(
+                "closed connections whose clients did not send or read",
+                extra={"event": "connections_closed", **self._closed},
+            )
+            self._closed.clear()
+            self._next_log = now + LOG_EVERY_S
+
+    def _pause(self) -> None:
+        self._paused = True
+        self._loop.remove_reader(self._listener)
+
+    def _accept(self) -> None:
+        for _ in range(self._per_turn):
+            full = len(self.open) >= self._capacity
+            if full and 2 * len(self.deadlines) <= self._capacity:
+                return self._pause()
+            try:
+                accepted, _ = self._listener.accept()
+            except OSError as error:  # mostly, that nobody else is queued
+                if error.errno in _EXHAUSTED:
+                    self._displace()
+                    self._pause()
+                return None
+            if full:
+                self._displace()
+            connection = Connection(accepted, self)
+            self.open.add(connection)
+            connection.wait_for_client(HEAD_WAIT_S)
+            task = self._loop.create_task(self._start(connection))
+            self._starting.add(task)
+            task.add_done_callback(self._starting.discard)
+        return None
+
+    def _displace(self) -> None:
+        if self.deadlines:
+            next(iter(self.deadlines)).close()
+            self._closed["displaced"] += 1
+
+    async def _start(self, connection: Connection) -> None:
+        new_protocol = functools.partial(self._new_protocol, connection)
+        try:
+            await self._loop.connect_accepted_socket(new_protocol, connection.socket, ssl=self._tls)
+        except OSError:  # the TLS handshake failed, and the protocol will never hear of it
+            connection.forget()
+
+
+class Progress:
+    """ASGI middleware that tells each request's `Connection` whom it is waiting for."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection: Connection = scope["state"]["connection"]
+        received_bytes = 0
+
+        async def receive_noted() -> Message:
+            nonlocal received_bytes
+            message = await receive()
+            received_bytes += len(message.get("body", b""))
+            if message["type"] == "http.request" and not message.get("more_body"):
+                connection.wait_for_daemon()
+            elif received_bytes >= PIECE_BYTES:
+                received_bytes = 0
+                connection.wait_for_client(math.inf)
+            return message
+
+        async def send_in_pieces(message: Message) -> None:
+            # `send` blocks while earlier pieces are unread, so each one that goes is progress.
+            body, more = message.get("body", b""), message.get("more_body", False)
+            for start in range(0, len(body) or 1, PIECE_BYTES):
+                if len(body) > PIECE_BYTES:
+                    end = start + PIECE_BYTES
+                    piece = {"body": body[start:end], "more_body": more or end < len(body)}
+                    message = {**message, **piece}
+                connection.wait_for_client(ANSWER_WAIT_S)
+                await send(message)
+            if more:
+                connection.wait_for_daemon()
+
+        connection.wait_for_client(math.inf)  # the guard limits the time that a body may take
+        await self._app(scope, receive_noted, send_in_pieces)
