@@ -66,7 +66,7 @@ def bind_if_unbound(gpu: int) -> bool:
 @contextlib.contextmanager
 def on_gpu(gpu: int) -> Iterator[None]:
     """`torch.cuda.device`, which would leave the primary context in place of the caller's own."""
-    before = current_context()
+    before = None if torch.version.hip else current_context()
     try:
         with torch.cuda.device(gpu):
             yield

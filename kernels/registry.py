@@ -9,7 +9,7 @@ from gemmtune.core import settings
 from gemmtune.core.errors import UnsupportedError
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate
-from gemmtune.core.target import CPU, Device, Target
+from gemmtune.core.target import CPU, ROCM, Device, Target
 from gemmtune.kernels.contract import Kernel
 from gemmtune.kernels.cute.tools import why_absent
 from gemmtune.kernels.defaults import configs_outside, default_of, rivals
@@ -39,6 +39,8 @@ def describe_device(device: torch.device) -> Device:
     if device.type == "cpu":
         return CPU
     gpu = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Device(gpu.name, ROCM, gpu.multi_processor_count, shared_bytes=0)
     return Device(
         gpu.name,
         gpu.major * 10 + gpu.minor,
@@ -79,8 +81,8 @@ def default_candidate(
         return reason
 
     kernels = [kernel for kernel in all_kernels() if family in (None, kernel.family)]
-    if not device.is_gpu or (not site.ragged and site.epilogue is None):
-        # cuBLAS is hard to beat on a plain GEMM, and the interpreter is only for testing.
+    if not device.is_hopper or (not site.ragged and site.epilogue is None):
+        # Our kernels are tested only on Hopper, and there cuBLAS is hard to beat on a plain GEMM.
         kernels.sort(key=lambda kernel: kernel.family != "library")
     reasons = []
     for kernel in kernels:

@@ -1,7 +1,12 @@
-"""cuBLAS or ATen as a candidate. It alone may store the product and so round it once."""
+"""cuBLAS or ATen as a candidate. It alone may store the product and so round it once.
+
+On Hopper it takes what they have a kernel for, and a Triton kernel applies the epilogue. Everywhere
+else it is the default, so it takes every site, and launches nothing but torch's own ops.
+"""
 
 import dataclasses
-import itertools
+import functools
+import logging
 from collections.abc import Callable
 
 import torch
@@ -14,6 +19,7 @@ from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Allocate, Kernel, Launch, Operands, Resources
 from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
 from gemmtune.kernels.layout import layout_of, output_layout
+from gemmtune.kernels.library.grouped import multiply_in_loop, multiply_in_tiles
 from gemmtune.kernels.moe.rows import after_gather
 from gemmtune.kernels.source import source_digest, triton_version
 from gemmtune.kernels.tl.binary import EPILOGUE_SOURCES, binary_for
@@ -22,28 +28,18 @@ from gemmtune.torch_compat import any_autocast, aten_fp8_mm, aten_grouped_mm
 
 MAX_GROUPS = 1023
 
+Product = Callable[[Operands, Allocate], Tensor]
+
 
 class LibraryKernel(Kernel):
     name = "library.aten"
 
     def versions(self) -> dict[str, str]:
-        digest = source_digest("library/kernel.py", *EPILOGUE_SOURCES)
+        digest = source_digest("library/kernel.py", "library/grouped.py", *EPILOGUE_SOURCES)
         return {"torch": str(torch.__version__), "triton": triton_version(), "source": digest}
 
     def declines(self, site: Site, device: Device) -> str | None:
-        if site.dtype == E4M3 and device.is_gpu:
-            return _declines_fp8(site, device)
-        if not (site.ragged and device.is_gpu):
-            return None
-        if site.dtype != "bfloat16" or device.arch not in (90, 100):
-            return "ATen reads the offsets on the host, except for bfloat16 on sm_90 and sm_100"
-        if not site.aligned:
-            return "ATen needs pointers and strides that are multiples of 16 bytes"
-        if site.groups > MAX_GROUPS:
-            return f"ATen takes at most {MAX_GROUPS} groups, not {site.groups}"
-        if site.form == "ragged_n" or site.row_axis in (site.a_major, site.b_major):
-            return "ATen asserts on the device if a group along the stride-1 axis is unaligned"
-        return None
+        return _why_no_kernel(site, device) if device.is_hopper else None
 
     def space(self, site: Site, device: Device) -> list[Config]:
         return [{}]
@@ -55,7 +51,7 @@ class LibraryKernel(Kernel):
         return {}
 
     def compile(self, site: Site, config: Config, device: Device) -> Resources:
-        if site.epilogue and device.is_gpu:
+        if site.epilogue and device.is_hopper:
             for entry in finish_entries_for(site, device, site.product_dtype):
                 binary_for(entry, device.arch)
         return Resources()
@@ -63,19 +59,40 @@ class LibraryKernel(Kernel):
     def load(self, site: Site, config: Config, device: Device) -> Launch:
         if site.top_k:
             launch = self.load(dataclasses.replace(site, top_k=0), config, device)
-            return after_gather(launch, site, device, in_torch=not device.is_gpu)
+            return after_gather(launch, site, device, in_torch=not device.is_hopper)
         if not device.is_gpu:
             return lambda operands, allocate: _on_cpu(site, operands, allocate)
-        multiply = _gpu_product(site)
+        multiply = _gpu_product(site, device)
         if site.epilogue is None:
             return lambda operands, allocate: [multiply(operands, allocate)]
+        if not device.is_hopper:
+            return lambda operands, allocate: _finished_in_torch(
+                site, multiply(operands, allocate).float(), operands, allocate
+            )
         finish = Finish(site, device, site.product_dtype)
         return lambda operands, allocate: finish(
             multiply(operands, allocate), 1, operands, allocate
         )
 
 
-def _declines_fp8(site: Site, device: Device) -> str | None:
+def _why_no_kernel(site: Site, device: Device) -> str | None:
+    """Why neither cuBLAS nor ATen has one kernel for the site's product on this GPU, if so."""
+    if site.dtype == E4M3:
+        return _why_no_fp8_kernel(site, device)
+    if not site.ragged:
+        return None
+    if site.dtype != "bfloat16" or device.arch // 10 not in (9, 10):
+        return "ATen reads the offsets on the host, except for bfloat16 on sm_90 and sm_10x"
+    if not site.aligned:
+        return "ATen needs pointers and strides that are multiples of 16 bytes"
+    if site.groups > MAX_GROUPS:
+        return f"ATen takes at most {MAX_GROUPS} groups, not {site.groups}"
+    if site.form == "ragged_n" or site.row_axis in (site.a_major, site.b_major):
+        return "ATen asserts on the device if a group along the stride-1 axis is unaligned"
+    return None
+
+
+def _why_no_fp8_kernel(site: Site, device: Device) -> str | None:
     if device.arch < 89:
         return f"{device.name} cannot multiply fp8"
     if site.form != "dense" or site.a_major + site.b_major != "kk":
@@ -85,11 +102,20 @@ def _declines_fp8(site: Site, device: Device) -> str | None:
     return None
 
 
-def _gpu_product(site: Site) -> Callable[[Operands, Allocate], Tensor]:
-    if site.ragged:
-        return lambda operands, _: aten_grouped_mm(*operands[:3])
+def _gpu_product(site: Site, device: Device) -> Product:
+    has_kernel = _why_no_kernel(site, device) is None
     if site.dtype == E4M3:
-        return lambda operands, _: aten_fp8_mm(operands.a, operands.b)
+        if has_kernel:
+            return lambda operands, _: aten_fp8_mm(operands.a, operands.b)
+        # Widening is exact. It may leave the operands with any strides.
+        wide = _gpu_product(dataclasses.replace(site, dtype="bfloat16", aligned=False), device)
+        return lambda operands, allocate: wide(
+            Operands(operands.a.bfloat16(), operands.b.bfloat16(), operands.offs), allocate
+        )
+    if site.ragged and has_kernel:
+        return lambda operands, _: aten_grouped_mm(*operands[:3])
+    if site.ragged:
+        return functools.partial(_by_groups, site, device)
     multiply = torch.bmm if site.form == "batched" else torch.mm
 
     def product(operands: Operands, allocate: Allocate) -> Tensor:
@@ -102,27 +128,50 @@ def _gpu_product(site: Site) -> Callable[[Operands, Allocate], Tensor]:
     return product
 
 
+def _by_groups(site: Site, device: Device, operands: Operands, allocate: Allocate) -> Tensor:
+    a, b, offs = operands[:3]
+    assert offs is not None
+    layout = output_layout(site.form, site.groups, a.shape[-2], b.shape[-1], a.itemsize)
+    out = allocate(*layout, dtype=a.dtype, device=a.device)
+    if not _is_capturing(a):
+        return multiply_in_loop(site.form, a, b, offs, out)
+    _warn_of_tiles(device.name)
+    return multiply_in_tiles(site.form, a, b, offs, out)
+
+
+def _is_capturing(operand: Tensor) -> bool:
+    return operand.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+@functools.cache
+def _warn_of_tiles(gpu: str) -> None:
+    logging.getLogger("gemmtune").warning(
+        "gemmtune: a CUDA graph is capturing a grouped GEMM that torch has no kernel for on %s, "
+        "so it holds a slow, padded one: tune on this card before capturing",
+        gpu,
+    )
+
+
 def _on_cpu(site: Site, operands: Operands, allocate: Allocate) -> list[Tensor]:
-    a, b = operands.a.float(), operands.b.float()
-    with torch.autocast("cpu", enabled=False):
-        acc = a @ b if operands.offs is None else _grouped_on_cpu(site, a, b, operands.offs)
+    a, b, offs = operands.a.float(), operands.b.float(), operands.offs
+    if offs is None:
+        with torch.autocast("cpu", enabled=False):
+            acc = a @ b
+    else:
+        shape, _ = output_layout(site.form, site.groups, a.shape[-2], b.shape[-1], a.itemsize)
+        acc = multiply_in_loop(site.form, a, b, offs, a.new_zeros(shape))
+    return _finished_in_torch(site, acc, operands, allocate)
+
+
+def _finished_in_torch(
+    site: Site, acc: Tensor, operands: Operands, allocate: Allocate
+) -> list[Tensor]:
+    """The site's outputs for the fp32 product `acc`."""
+    with torch.autocast("cuda" if acc.is_cuda else "cpu", enabled=False):
         offsets = Offsets.of(site.form, operands.offs)
         values = evaluate(site.graph, acc, operands.captures, operands.scalars, offsets)
     outs = []
     for output, value in zip(site.graph.outputs, values, strict=True):
         layout = layout_of(site.graph, output, site.form, site.groups, *acc.shape[-2:])
-        outs.append(copied(allocate(*layout, dtype=value.dtype, device=a.device), value))
+        outs.append(copied(allocate(*layout, dtype=value.dtype, device=acc.device), value))
     return outs
-
-
-def _grouped_on_cpu(site: Site, a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
-    spans = [slice(*span) for span in itertools.pairwise([0, *offs.clamp(min=0).tolist()])]
-    if site.form == "ragged_k":
-        return torch.stack([a[:, span] @ b[span] for span in spans])
-    acc = a.new_zeros(a.shape[-2], b.shape[-1])
-    for group, span in enumerate(spans):
-        if site.form == "ragged_m":
-            acc[span] = a[span] @ b[group]
-        else:
-            acc[:, span] = a[group] @ b[:, span]
-    return acc

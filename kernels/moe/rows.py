@@ -14,6 +14,7 @@ from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.problem import Site
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Allocate, Launch, Operands
+from gemmtune.kernels.epilogue.formats import as_bytes
 from gemmtune.kernels.layout import output_layout
 from gemmtune.kernels.tl.program import load_program
 from gemmtune.kernels.tl.signature import Argument, Entry
@@ -88,11 +89,13 @@ class Move:
 
 
 def gather_in_torch(source: Tensor, out: Tensor, places: Tensor, *weights: Tensor) -> None:
-    tokens, choices = (places >= 0).nonzero().unbind(1)
-    rows = places[tokens, choices]
-    out[rows] = source[tokens]
+    """With no host sync. A row that no choice names gets the first token."""
+    rows, flat = out.shape[0], places.flatten().long()
+    numbers = torch.arange(flat.shape[0], device=flat.device)
+    choices = flat.new_zeros(rows + 1).scatter_(0, flat.where(flat >= 0, rows), numbers)[:rows]
+    as_bytes(out).copy_(as_bytes(source)[choices // places.shape[1]])
     if weights:
-        weights[1][rows, 0] = weights[0][tokens, choices].float()
+        weights[1][:, 0] = weights[0].flatten()[choices]
 
 
 def combine_in_torch(source: Tensor, out: Tensor, places: Tensor, *others: Tensor) -> None:
@@ -122,8 +125,8 @@ def after_gather(inner: Launch, site: Site, device: Device, in_torch: bool = Fal
     if not site.top_k:
         return inner
     assert site.k is not None
-    entry = gather_entry(Tokens(site.dtype, site.k, site.top_k, site.aligned), device)
-    gather = gather_in_torch if in_torch else Move(entry, device)
+    tokens = Tokens(site.dtype, site.k, site.top_k, site.aligned)
+    gather = gather_in_torch if in_torch else Move(gather_entry(tokens, device), device)
 
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
         assert operands.routing is not None

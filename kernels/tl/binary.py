@@ -7,7 +7,7 @@ from typing import Any
 
 from gemmtune.core.errors import CompileError
 from gemmtune.core.keys import content_key
-from gemmtune.kernels.cache import Compiled, cached
+from gemmtune.kernels.cache import Compiled, cached, triton_compile
 from gemmtune.kernels.contract import Resources
 from gemmtune.kernels.cubin import register_use
 from gemmtune.kernels.source import source_digest, triton_version
@@ -98,9 +98,10 @@ def compile_entry(entry: Entry, arch: int) -> Any:
             if argument.divisor > 1
         },
     )
-    options = {"num_warps": entry.variant.warps, "num_stages": entry.variant.stages}
+    v = entry.variant
+    options = {"num_warps": v.warps, "num_stages": v.stages, "enable_fp_fusion": True}
     try:
-        return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
+        return triton_compile(source, target=GPUTarget("cuda", arch, 32), options=options)
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__ is not None:

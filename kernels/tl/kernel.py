@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from gemmtune.core.dtypes import E4M3
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
-from gemmtune.core.target import Device
+from gemmtune.core.target import ROCM, Device
 from gemmtune.kernels.contract import Launch, Resources
 from gemmtune.kernels.cost import Tiling
 from gemmtune.kernels.moe.rows import after_gather
@@ -31,6 +31,8 @@ class TritonKernel(TiledKernel):
         return {"triton": triton_version(), "source": digest}
 
     def declines(self, site: Site, device: Device) -> str | None:
+        if device.arch == ROCM:
+            return f"it needs an NVIDIA GPU, not {device.name}"
         if device.is_gpu and device.arch < (90 if self.tma else 80):
             return f"{device.name} is older than {'Hopper' if self.tma else 'Ampere'}"
         if site.ragged and site.groups > MAX_GROUPS:

@@ -17,6 +17,7 @@ from gemmtune.core.results import Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.epilogue.evaluate import combined, in_blocks
+from gemmtune.kernels.epilogue.formats import as_bytes
 from gemmtune.kernels.epilogue.passes import Passes, Sweep
 from gemmtune.kernels.layout import (
     DTYPE_NAMES,
@@ -324,6 +325,10 @@ def _tail_program(form: str, dtype: torch.dtype, device: Device, index: int) -> 
 
 def clear_tail(out: Tensor, offs: Tensor, form: str, device: Device) -> None:
     """Zero what a ragged-M or ragged-N kernel left unwritten. Costs a launch if that is nothing."""
+    if device.is_gpu and not device.is_hopper:  # no tuning verifies this kernel on another card
+        rows = as_bytes(out if form == "ragged_m" else out.mT)
+        rows.masked_fill_(torch.arange(len(rows), device=out.device)[:, None] >= offs[-1], 0)
+        return
     program = _tail_program(form, out.dtype, device, out.get_device())
     arguments = [program.pointer(out), out.stride(0), program.pointer(offs[-1:]), *out.shape]
     program.launch(4 * device.sms, arguments)

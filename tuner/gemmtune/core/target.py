@@ -5,10 +5,13 @@ from functools import cached_property
 
 from gemmtune.core.keys import content_key
 
+# The `arch` of every AMD GPU. Torch's own numbers for them, such as 9.0, would pass for NVIDIA's.
+ROCM = 1
+
 
 @dataclass(frozen=True)
 class Device:
-    """A device model. `arch` is the compute capability times ten, and 0 for the CPU."""
+    """A device model. `arch` is the compute capability times ten, 0 for the CPU, or `ROCM`."""
 
     name: str
     arch: int = 0
@@ -18,6 +21,16 @@ class Device:
     @property
     def is_gpu(self) -> bool:
         return self.arch > 0
+
+    @property
+    def is_hopper(self) -> bool:
+        """Whether our kernels' tests have run on this architecture, so that they run untuned."""
+        return self.arch == 90
+
+    @property
+    def is_left_to_torch(self) -> bool:
+        """Whether this is a GPU that none of our kernels runs on: AMD's, or older than Ampere."""
+        return self.is_gpu and self.arch < 80
 
 
 # Interpreted Triton sees a small Hopper, so that persistent loops make several trips.

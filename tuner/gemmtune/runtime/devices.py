@@ -1,22 +1,55 @@
-"""The device under a call: its model, and loading kernels onto it."""
+"""The device under a call: its model, what runs there by default, and loading kernels onto it."""
 
 import contextlib
 import ctypes
 import functools
+import logging
 from collections.abc import Iterator
 
 import torch
 
+from gemmtune.core import settings
 from gemmtune.core.target import Device
 from gemmtune.kernels.cuda import driver, on_gpu
 from gemmtune.kernels.registry import describe_device
+from gemmtune.torch_compat import constant_under_dynamo
 
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 @functools.cache
 def model_of(device: torch.device) -> Device:
-    return describe_device(device)
+    model = describe_device(device)
+    if model.is_left_to_torch:
+        _warn_of_stock_torch(model.name)
+    return model
+
+
+@functools.cache
+def _warn_of_stock_torch(gpu: str) -> None:
+    logging.getLogger("gemmtune").warning(
+        "gemmtune: %s runs stock torch, since gemmtune's kernels need NVIDIA's Ampere or later", gpu
+    )
+
+
+@constant_under_dynamo
+def left_to_torch(device: torch.device) -> bool:
+    """Whether calls on this device go to stock torch. The first time that they do, it warns."""
+    return device.type == "cuda" and model_of(device).is_left_to_torch
+
+
+def runs_triton(device: torch.device, family: str | None) -> bool:
+    """Whether the work around a GEMM, such as routing, runs in our Triton kernels or in torch ops.
+
+    Tuning verifies none of those kernels, so off Hopper they run only if Triton is asked for: by
+    `family`, the call's own, or by `GEMMTUNE_KERNEL`.
+    """
+    if device.type not in ("cuda", "cpu"):
+        return False
+    model = model_of(device)
+    if model.is_hopper or model.is_left_to_torch:
+        return model.is_hopper
+    return (family or settings.preferred_family()) == "triton"
 
 
 @contextlib.contextmanager
@@ -26,7 +59,7 @@ def loading_on(device: torch.device, needs_cublas: bool = False) -> Iterator[Non
         yield
         return
     with on_gpu(device.index):
-        if not torch.cuda.is_current_stream_capturing():
+        if torch.version.hip or not torch.cuda.is_current_stream_capturing():
             yield
             return
         # Loading a module and starting cuBLAS both allocate, which would end a strict capture.
