@@ -16,17 +16,15 @@ import sys
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, wait
-from pathlib import Path
 
 from gemmtune.core.cpus import cpus_of_this_rank
 from gemmtune.core.errors import first_line
 from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate
-from gemmtune.core.settings import cache_directory
 from gemmtune.core.target import Device
 from gemmtune.core.wire import to_data
-from gemmtune.kernels import registry
+from gemmtune.kernels import cache, registry
 
 MAX_WORKERS = 8
 COMPILE_S = 180.0
@@ -47,7 +45,7 @@ _drivers = 0
 def prepare(site: Site, candidate: Candidate, model: Device, again: bool = False) -> list[Outcome]:
     """Start the candidate's compile, if it needs one. With `again`, no mark is trusted."""
     key = _key(site, candidate, model)
-    if key is None or (_is_marked(key) and not again):
+    if key is None or (cache.is_marked(key) and not again):
         return []
     with _lock:
         if key not in _jobs:
@@ -83,7 +81,7 @@ def wait_for(site: Site, candidates: Iterable[Candidate], model: Device) -> None
 
 def note_compiled(site: Site, candidate: Candidate, model: Device) -> None:
     if key := _key(site, candidate, model):
-        _mark(key)
+        cache.mark(key)
 
 
 def child_environment() -> dict[str, str]:
@@ -103,20 +101,6 @@ def _key(site: Site, candidate: Candidate, model: Device) -> str | None:
     assert kernel is not None
     binary = kernel.binary_key(site, candidate.config, model)
     return content_key((kernel.name, kernel.versions(), model.arch, binary))
-
-
-def _mark_of(key: str) -> Path:
-    return cache_directory() / "compiled" / key
-
-
-def _is_marked(key: str) -> bool:
-    return os.path.exists(_mark_of(key))
-
-
-def _mark(key: str) -> None:
-    with contextlib.suppress(OSError):
-        _mark_of(key).parent.mkdir(parents=True, exist_ok=True)
-        _mark_of(key).touch()
 
 
 def _add_drivers(wanted: int) -> None:
@@ -143,7 +127,7 @@ def _drive() -> None:
                 _drivers -= 1
             return worker.stop()
         if (failure := worker.compile(order)) is None:
-            _mark(key)
+            cache.mark(key)
         outcome.set_result(failure)
 
 

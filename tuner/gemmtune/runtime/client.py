@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import unquote, urlsplit
 
-from gemmtune.core import settings, snapshot
+from gemmtune.core import settings, snapshot, tokens
 from gemmtune.core.errors import DaemonError, InputError, escaped, first_line
 from gemmtune.core.target import Target
 from gemmtune.core.wire import (
@@ -236,15 +236,14 @@ def post(url: str, route: str, request: LookupRequest | ObservationRequest, repl
     }
     if parts.scheme not in kinds or not parts.hostname:
         raise DaemonError("write it as http://HOST:PORT")
+    try:
+        headers = {"Content-Type": "application/json", **tokens.authorization(url)}
+    except InputError as error:
+        raise DaemonError(str(error)) from None
     deadline = time.monotonic() + BACKGROUND_WAIT_S
     kind = kinds[parts.scheme]
     connection = kind(parts.hostname, parts.port or kind.default_port, timeout=BACKGROUND_WAIT_S)
     with contextlib.closing(connection):
-        headers = {"Content-Type": "application/json"}
-        if token := settings.token():
-            if not (token.isascii() and token.isprintable()):  # http.client would quote it
-                raise DaemonError("GEMMTUNE_TOKEN must be printable ASCII")
-            headers["Authorization"] = f"Bearer {token}"
         body = json.dumps(to_data(request)).encode()
         connection.request("POST", f"{parts.path}/v1/{route}", body, headers)
         answers = len(request.queries) if isinstance(request, LookupRequest) else 1

@@ -14,7 +14,8 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from gemmtune.core import settings
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Site
-from gemmtune.kernels.user.arguments import tensors_in
+from gemmtune.kernels.cuda import bind_if_unbound
+from gemmtune.kernels.user.arguments import gpu_of_descriptors, tensors_in
 from gemmtune.kernels.user.definition import Arguments, Definition, TritonConfig
 from gemmtune.kernels.user.sites import is_descriptor, site_of
 from gemmtune.runtime import table
@@ -72,6 +73,7 @@ class _Choice:
     meter: Meter | None = None
     rows: int = 0
     on_gpu: bool = False
+    descriptor_gpu: int | None = None
 
 
 class Autotuned:
@@ -117,6 +119,9 @@ class Autotuned:
         if (choice := self._choices.get(signature)) is None:
             keywords = kwargs | {"grid": grid, "warmup": warmup}
             choice = self._choices[signature] = self._choose(arguments, len(args), keywords)
+            choice.descriptor_gpu = gpu_of_descriptors(arguments)
+        if choice.descriptor_gpu is not None:  # Triton encodes them before it binds a context
+            bind_if_unbound(choice.descriptor_gpu)
         while True:
             config = self.best_config = choice.configs[0]
             chosen = config.all_kwargs()
