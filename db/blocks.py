@@ -1,62 +1,95 @@
-"""Withdrawing winners. What was served before one is served again, from the next tick on."""
+"""Blocks: candidates that must never run on a problem again, and withdrawing their promotions."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from sqlalchemy import Connection, select
 
 from gemmtune.core.problem import Problem
-from gemmtune.core.results import Candidate
-from gemmtune.core.target import Target
-from gemmtune.db import clock, rows
-from gemmtune.db.models import tasks, traffic, trials, winners
+from gemmtune.core.snapshot import Block
+from gemmtune.db import clock, marks, rows
+from gemmtune.db.models import blocks, sites, targets, tasks, traffic, winners
+from gemmtune.db.rows import Choice
 
 # Unlike running out of memory or failing to compile, these could corrupt or stall a job.
 DANGEROUS = ("wrong", "crash", "hang")
 
-Ban = tuple[str, str, str]  # the keys of a problem, a family and a candidate
 
-
-def ban_of(problem: Problem, target: Target, candidate: Candidate) -> Ban:
-    return problem.key, target.family_key(candidate.family), candidate.key
-
-
-def bans(connection: Connection, problem: Problem | None = None) -> dict[Ban, str]:
-    """The candidates that may never be promoted again, on one problem or on any, and why."""
-    columns = trials.c["problem_key", "family_key", "kernel", "config", "outcome", "error"]
-    statement = select(*columns).where(trials.c.outcome.in_(DANGEROUS))
-    if problem:
-        statement = statement.where(trials.c.problem_key == problem.key)
-
-    def read(row: rows.AnyRow) -> tuple[Ban, str]:
-        key = row.problem_key, row.family_key, rows.candidate_of(row).key
-        return key, row.error or row.outcome
-
-    return dict(rows.read_all(connection.execute(statement), read))
-
-
-def withdraw(connection: Connection, ban: Ban, reason: str) -> bool:
-    """Retract each promotion of the candidate, and say whether there was one."""
-    problem_key, family_key, candidate_key = ban
-    found = connection.execute(
-        select(*winners.c["id", "kernel", "config"]).where(
-            winners.c.problem_key == problem_key, winners.c.family_key == family_key, clock.served()
-        )
+def reasons(
+    connection: Connection, site_keys: Collection[str], after_tick: int = 0
+) -> dict[Choice, str]:
+    """What has been blocked at these sites, and why."""
+    statement = select(*rows.choice_columns(blocks), blocks.c.reason).where(
+        blocks.c.id > after_tick
     )
-    keys = rows.read_all(found, lambda row: (row.id, rows.candidate_of(row).key))
-    ids = [winner_id for winner_id, key in keys if key == candidate_key]
-    if not ids:
-        return False
-    retract(connection, ids, reason)
-    # The problem is open again: its next miss, or its traffic, may queue it.
-    tuned = (tasks.c.problem_key == problem_key) & (tasks.c.state == "done")
+    return {
+        choice: row.reason
+        for batch in rows.batches([*site_keys])
+        for row in connection.execute(statement.where(blocks.c.site_key.in_(batch)))
+        if (choice := rows.choice_in(row))
+    }
+
+
+def tick_of(connection: Connection, choice: Choice) -> int | None:
+    """When this was blocked, if it was."""
+    statement = select(blocks.c.id, *rows.choice_columns(blocks))
+    found = connection.execute(statement.where(blocks.c.site_key == choice.site_key))
+    return next((row.id for row in found if rows.choice_in(row) == choice), None)
+
+
+def standing(connection: Connection, tick: int) -> list[Block]:
+    """Every block that was made by `tick`, the oldest first."""
+    statement = (
+        select(*blocks.c["bucket", "kernel", "config"], sites.c.site, targets.c.target)
+        .select_from(blocks.join(sites).join(targets))
+        .where(blocks.c.id <= tick)
+        .order_by(blocks.c.id)
+    )
+    return rows.read_all(
+        connection.execute(statement),
+        lambda row: Block(rows.problem_of(row), rows.target_of(row), rows.candidate_of(row)),
+    )
+
+
+def add(connection: Connection, block: Block, reason: str) -> None:
+    """Block a candidate whose problem and target are stored. A second time changes nothing.
+
+    This takes a tick even if the candidate never won, since jobs may borrow it or default to it.
+    """
+    choice, problem = rows.choice_of(block), block.problem
+    if tick_of(connection, choice) is not None:
+        return
+    tick = clock.advance(connection)
+    values = {
+        "id": tick,
+        "site_key": choice.site_key,
+        "bucket": choice.bucket,
+        "target_key": block.target.key,
+        "family_key": choice.family_key,
+        "kernel": block.candidate.kernel,
+        "config": block.candidate.config,
+        "reason": reason,
+    }
+    connection.execute(blocks.insert(), values)
+    marks.remove(connection, choice)
+    promotions = select(winners.c.id, *rows.choice_columns(winners))
+    found = connection.execute(promotions.where(winners.c.problem_key == problem.key))
+    ids = [row.id for row in found if rows.choice_in(row) == choice]
+    # Those that a rollback withdrew are flagged too, because an old stamp would serve them.
+    connection.execute(winners.update().where(winners.c.id.in_(ids)).values(blocked=tick))
+    if retract(connection, ids, tick, reason):
+        _reopen(connection, problem)
+
+
+def retract(connection: Connection, ids: Sequence[int], tick: int, reason: str) -> int:
+    """Withdraw those of these winners that stand, and count them."""
+    change = winners.update().where(clock.served()).values(retracted=tick, retraction=reason)
+    batches = rows.batches(ids)
+    return sum(connection.execute(change.where(winners.c.id.in_(it))).rowcount for it in batches)
+
+
+def _reopen(connection: Connection, problem: Problem) -> None:
+    """Let the problem's next miss, or its traffic, queue it again."""
+    tuned = (tasks.c.problem_key == problem.key) & (tasks.c.state == "done")
     connection.execute(tasks.update().where(tuned).values(miss_key=None))
-    seen = traffic.c.problem_key == problem_key
+    seen = traffic.c.problem_key == problem.key
     connection.execute(traffic.update().where(seen).values(planned=None, reviewed_at=0.0))
-    return True
-
-
-def retract(connection: Connection, ids: Sequence[int], reason: str) -> None:
-    if ids:
-        change = winners.update().values(retracted=clock.advance(connection), retraction=reason)
-        for batch in rows.batches(ids):
-            connection.execute(change.where(winners.c.id.in_(batch)))

@@ -1,8 +1,10 @@
 """The count of changes to what is served, and the stamps that name one moment of it.
 
-A promotion, a retraction and a validation each take the next tick. Rows keep those ticks, so what
-was served at any tick can be read for ever.
+A promotion, a retraction, a block, a validation and a change of policy each take the next tick.
+Rows keep those ticks, so what was served at any tick can be read for ever.
 """
+
+from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, select
 
@@ -13,8 +15,20 @@ from gemmtune.db.models import clock, winners
 # The bits above these tell one database's stamps from another's. The whole fits in a JSON number.
 _TICK_BITS = 33
 
-_READ = select(clock.c.origin, clock.c.tick)
+_READ = select(*clock.c["origin", "tick", "identity", "validated_only"])
 _READ_SQL = str(_READ)
+
+
+class Moment(NamedTuple):
+    """A database's stamp and identity, and whether it serves only validated winners."""
+
+    stamp: int
+    database: str
+    validated_only: bool
+
+    @property
+    def tick(self) -> int:
+        return tick_of(self.stamp)
 
 
 def advance(connection: Connection, ticks: int = 1) -> int:
@@ -24,29 +38,34 @@ def advance(connection: Connection, ticks: int = 1) -> int:
     return tick
 
 
-def stamp(connection: Connection) -> int:
-    """The stamp of now."""
-    return _stamp_of(*connection.execute(_READ).one())
+def now(connection: Connection) -> Moment:
+    return _moment_of(*connection.execute(_READ).one())
 
 
-def glance(database: Database) -> int | None:
-    """The stamp of now, if that needs no wait."""
+def glance(database: Database) -> Moment | None:
+    """`now`, if that needs no wait."""
     row = database.glance(_READ_SQL)
-    return _stamp_of(*row) if row else None
+    return _moment_of(*row) if row else None
 
 
-def _stamp_of(origin: int, tick: int) -> int:
-    return (origin << _TICK_BITS) + tick
+def set_policy(connection: Connection, validated_only: bool) -> None:
+    """Serve only validated winners from the next tick on, or all of them."""
+    change = clock.update().values(validated_only=validated_only, tick=clock.c.tick + 1)
+    connection.execute(change.where(clock.c.validated_only != validated_only))
 
 
-def chosen(now: int, wanted: int | None) -> int:
-    """`now` or, once it is known to be one of the same database's stamps, `wanted`."""
-    if wanted is not None and not now - tick_of(now) <= wanted <= now:
+def _moment_of(origin: int, tick: int, identity: str, validated_only: int) -> Moment:
+    return Moment((origin << _TICK_BITS) + tick, identity, bool(validated_only))
+
+
+def chosen(latest: int, wanted: int | None) -> int:
+    """`latest` or, once it is known to be one of the same database's stamps, `wanted`."""
+    if wanted is not None and not latest - tick_of(latest) <= wanted <= latest:
         raise InputError(
             f"the stamp {wanted} is from another database, or this one was restored since: "
             "look up with no stamp to get a new one"
         )
-    return now if wanted is None else wanted
+    return latest if wanted is None else wanted
 
 
 def tick_of(stamp: int) -> int:

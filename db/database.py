@@ -100,7 +100,7 @@ class Database:
                 connection.execution_options(isolation_level="REPEATABLE READ")
             yield connection
 
-    def glance(self, sql: str, *values: int) -> Any:
+    def glance(self, sql: str, **values: int) -> Any:
         """A statement's first row, if a SQLite file gives it with no wait. Otherwise `None`."""
         if self.path is None or not self._glancing.acquire(blocking=False):
             return None

@@ -7,15 +7,27 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, Connection, Text, bindparam, cast, func, select
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Executable,
+    Text,
+    bindparam,
+    cast,
+    func,
+    null,
+    select,
+    union_all,
+)
 
 from gemmtune.core.buckets import bucket_of
 from gemmtune.core.target import Target
 from gemmtune.core.wire import Answer, LookupRequest, LookupResponse, from_data, untuned_reason
 from gemmtune.db import clock, rows
 from gemmtune.db.database import Database
-from gemmtune.db.models import sites, targets, winners
-from gemmtune.db.recall import Entries, Recall
+from gemmtune.db.models import blocks, sites, targets, winners
+from gemmtune.db.recall import CHANGED_SITES, Entries, Recall
 
 Place = tuple[str, int]  # a site's key and a bucket
 
@@ -24,7 +36,7 @@ _HIT = Answer(hit=True)
 
 @dataclass(frozen=True)
 class Reply:
-    """A response whose answers have no `winners`, and beside it each one's winners as JSON."""
+    """A response whose answers lack `winners` and `blocked`, and beside it those, as JSON."""
 
     bare: LookupResponse
     winners: Sequence[bytes]
@@ -32,13 +44,14 @@ class Reply:
     def json(self) -> bytes:
         parts = [b'{"answers":[']
         for answer, held in zip(self.bare.answers, self.winners, strict=True):
-            head = b'{"hit":true,"reason":null,"job":null,"winners":'
+            head = b'{"hit":true,"reason":null,"job":null,'
             if not answer.hit:
                 fields = json.dumps({"hit": False, "reason": answer.reason, "job": answer.job})
-                head = f'{fields[:-1]},"winners":'.encode()
+                head = f"{fields[:-1]},".encode()
             parts += head, held, b"},"
         parts[-1] = parts[-1].removesuffix(b",")
-        return b"".join([*parts, f'],"stamp":{json.dumps(self.bare.stamp)}}}'.encode()])
+        stamp, database = map(json.dumps, (self.bare.stamp, self.bare.database))
+        return b"".join([*parts, f'],"stamp":{stamp},"database":{database}}}'.encode()])
 
     def response(self) -> LookupResponse:
         return from_data(LookupResponse, json.loads(self.json()))
@@ -58,9 +71,15 @@ def _latest_ids(site_keys: Any, family_keys: Any, served: ColumnElement[bool]) -
 
 
 def answer(
-    connection: Connection, request: LookupRequest, validated: bool, recall: Recall
+    connection: Connection, request: LookupRequest, validated: bool | None, recall: Recall
 ) -> Reply:
-    stamp = clock.chosen(recall.catch_up(connection), request.stamp)
+    """The winners as of the request's stamp, less those blocked since, and the blocks as of now.
+
+    Only `validated` winners count, or all, or with `None` those that the stored policy serves.
+    """
+    now = recall.catch_up(connection)
+    stamp = clock.chosen(now.stamp, request.stamp)
+    validated = now.validated_only if validated is None else validated
     places = [(query.site.key, bucket_of(query.rows)) for query in request.queries]
     held = recalled(
         connection, {key for key, _ in places}, request.target, stamp, validated, recall
@@ -71,22 +90,27 @@ def answer(
         for key, bucket in missed:
             reason = unserved.get((key, bucket)) or untuned_reason(bucket, held[key].buckets)
             answers[key, bucket] = Answer(hit=False, reason=reason)
-    bare = LookupResponse(tuple([answers.get(place, _HIT) for place in places]), stamp)
+    bare = LookupResponse(
+        tuple([answers.get(place, _HIT) for place in places]), stamp, now.database
+    )
     return Reply(bare, [held[key].json for key, _ in places])
 
 
 def from_memory(
-    database: Database, request: LookupRequest, validated: bool, recall: Recall
+    database: Database, request: LookupRequest, validated: bool | None, recall: Recall
 ) -> Reply | None:
     """What `answer` would give, if all are hits that are in memory. It never waits."""
     if (now := recall.catch_up_at_a_glance(database)) is None:
         return None
-    stamp, keys = clock.chosen(now, request.stamp), [query.site.key for query in request.queries]
+    stamp = clock.chosen(now.stamp, request.stamp)
+    validated = now.validated_only if validated is None else validated
+    keys = [query.site.key for query in request.queries]
     held = recall.get(keys, (request.target.key, validated), stamp)
     for key, query in zip(keys, request.queries, strict=True):
         if key not in held or bucket_of(query.rows) not in held[key].buckets:
             return None
-    return Reply(LookupResponse((_HIT,) * len(keys), stamp), [held[key].json for key in keys])
+    bare = LookupResponse((_HIT,) * len(keys), stamp, now.database)
+    return Reply(bare, [held[key].json for key in keys])
 
 
 def recalled(
@@ -107,14 +131,17 @@ def recalled(
     return entries
 
 
-def promoted_since(connection: Connection, tick: int, targets: Sequence[Target]) -> list[str]:
-    """The keys of the sites with a winner after `tick` for any of the targets, the latest first."""
+def changed_since(connection: Connection, tick: int, targets: Sequence[Target]) -> list[str]:
+    """The keys of the sites that changed after `tick`, and have a winner for any of the targets.
+
+    The one with the latest winner comes first.
+    """
     held = [key for target in targets for key in rows.family_keys(target)]
     c = winners.c
-    # An expression hides the index by site, which SQLite would rather scan whole.
-    site_key = c.site_key + ""
-    new = select(site_key).where(c.id > tick, c.family_key.in_(held)).group_by(site_key)
-    return list(connection.scalars(new.order_by(func.max(c.id).desc())))
+    found = select(c.site_key).where(c.family_key.in_(held)).group_by(c.site_key)
+    if tick:
+        found = found.where(c.site_key.in_(CHANGED_SITES.params(tick=tick)))
+    return list(connection.scalars(found.order_by(func.max(c.id).desc())))
 
 
 def site_data(connection: Connection, site_keys: Collection[str]) -> list[Any]:
@@ -123,30 +150,43 @@ def site_data(connection: Connection, site_keys: Collection[str]) -> list[Any]:
 
 
 @functools.cache  # building it costs more than running it
-def _select_entries(validated: bool) -> rows.AnySelect:
+def _select_entries(validated: bool) -> Executable:
+    """The winners at a tick, and the blocks now, which have a tick of their own and no time."""
+    site_keys, family_keys = bindparam("site_keys"), bindparam("family_keys")
     served = clock.served(bindparam("tick", type_=BigInteger), validated)
-    ids = _latest_ids(bindparam("site_keys"), bindparam("family_keys"), served)
-    config = cast(winners.c.config, Text).label("config")
-    columns = select(*winners.c["site_key", "bucket", "kernel", "time_us"], config)
-    return columns.where(winners.c.id.in_(ids)).order_by(winners.c.bucket)
+    ids = _latest_ids(site_keys, family_keys, served & winners.c.blocked.is_(None))
+    won, banned = (
+        select(*table.c["site_key", "bucket", "kernel"], cast(table.c.config, Text))
+        for table in (winners, blocks)
+    )
+    return union_all(
+        won.add_columns(winners.c.time_us, null().label("block")).where(winners.c.id.in_(ids)),
+        banned.add_columns(null(), blocks.c.id).where(
+            blocks.c.site_key.in_(site_keys), blocks.c.family_key.in_(family_keys)
+        ),
+    ).order_by("bucket", "block")
 
 
 def _entries(
     connection: Connection, site_keys: Collection[str], target: Target, tick: int, validated: bool
 ) -> dict[str, Entries]:
     values = {"site_keys": [*site_keys], "family_keys": rows.family_keys(target), "tick": tick}
-    found = connection.execute(_select_entries(validated), values)
+    read: Sequence[Any] = connection.execute(_select_entries(validated), values).all()
     by_site: dict[str, dict[int, str]] = {site_key: {} for site_key in site_keys}
-    read: Sequence[Any] = found.all()
-    for site_key, bucket, kernel, time_us, text in read:
-        sound = isinstance(bucket, int) and isinstance(time_us, float) and math.isfinite(time_us)
-        if sound and (candidate := _candidate_json(kernel, text)):
+    blocked: dict[str, list[str]] = {site_key: [] for site_key in site_keys}
+    for site_key, bucket, kernel, text, time_us, block in read:
+        if not (isinstance(bucket, int) and (candidate := _candidate_json(kernel, text))):
+            continue
+        if block is not None:
+            blocked[site_key].append(f'{{"bucket":{bucket},"candidate":{candidate}}}')
+        elif isinstance(time_us, float) and math.isfinite(time_us):
             entry = f'{{"bucket":{bucket},"candidate":{candidate},"time_us":{time_us!r}}}'
             by_site[site_key][bucket] = entry
-    return {
-        site_key: Entries(tuple(texts), f"[{','.join(texts.values())}]".encode())
-        for site_key, texts in by_site.items()
-    }
+    entries = {}
+    for key, texts in by_site.items():
+        fields = f'"winners":[{",".join(texts.values())}],"blocked":[{",".join(blocked[key])}]'
+        entries[key] = Entries(tuple(texts), len(blocked[key]), fields.encode())
+    return entries
 
 
 @functools.lru_cache(maxsize=1 << 13)

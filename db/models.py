@@ -18,6 +18,8 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
+    false,
+    text,
 )
 
 metadata = MetaData(
@@ -50,6 +52,15 @@ def _required(name: str, kind: Any, references: str | None = None) -> Column[Any
 
 def _zero(name: str, kind: Any) -> Column[Any]:
     return Column(name, kind, nullable=False, server_default="0")
+
+
+def _false(name: str) -> Column[Any]:
+    return Column(name, Boolean, nullable=False, server_default=false())
+
+
+def _where_set(name: str) -> Index:
+    is_set = text(f"{name} IS NOT NULL")
+    return Index(f"ix_winners_{name}", name, sqlite_where=is_set, postgresql_where=is_set)
 
 
 sites = Table(
@@ -108,16 +119,19 @@ trials = Table(
     Index("ix_trials_load", "load_key"),
 )
 
-# One row. `origin` is random, and tells this database's stamps from another's.
+# One row. `origin` is random, and tells this database's stamps from another's. `identity` does the
+# same for jobs, with more bits. `validated_only` is the serving policy, which every reader obeys.
 clock = Table(
     "clock",
     metadata,
     Column("origin", Integer, primary_key=True, autoincrement=False),
     _required("tick", BigInteger),
+    Column("identity", String(32), nullable=False, server_default=""),
+    _false("validated_only"),
 )
 
-# No row is ever removed. `id`, `validated` and `retracted` are ticks of the clock, each set once,
-# so the table is its own history.
+# No row is ever removed. `id`, `validated`, `retracted` and `blocked` are ticks of the clock, each
+# set once, so the table is its own history.
 winners = Table(
     "winners",
     metadata,
@@ -136,9 +150,37 @@ winners = Table(
     Column("validated", BigInteger),
     Column("retracted", BigInteger),
     Column("retraction", FreeText),
+    Column("blocked", BigInteger),
     Index("ix_winners_site", "site_key", "bucket", "family_key"),
     Index("ix_winners_problem", "problem_key", "target_key"),
+    _where_set("retracted"),
+    _where_set("validated"),
     sqlite_autoincrement=True,
+)
+
+# A candidate that must never run on a problem again. `id` is a tick, and no row is ever removed.
+blocks = Table(
+    "blocks",
+    metadata,
+    Column("id", BigInteger, primary_key=True, autoincrement=False),
+    _required("site_key", Key, "sites.key"),
+    _required("bucket", Integer),
+    _required("target_key", Key, "targets.key"),
+    _required("family_key", Key),
+    _required("kernel", FreeText),
+    _required("config", JSON),
+    _required("reason", FreeText),
+    Index("ix_blocks_site", "site_key"),
+)
+
+# A candidate that a validation has launched on a problem, and passed. It may be in a snapshot only.
+marks = Table(
+    "marks",
+    metadata,
+    Column("site_key", Key, primary_key=True),
+    Column("bucket", Integer, primary_key=True),
+    Column("family_key", Key, primary_key=True),
+    Column("candidate_key", Key, primary_key=True),
 )
 
 # Equal requests have the same `order_key`.
@@ -157,9 +199,9 @@ jobs = Table(
     sqlite_autoincrement=True,
 )
 
-# A task belongs to `worker` until `lease_until`. Only a miss has a `miss_key`, whose uniqueness is
-# what queues it once. `worth` is the microseconds of GPU time that it should save in each second
-# or, in a job that was asked for, that one call takes.
+# A task belongs to `worker` while `lease_until` keeps changing. Only a miss has a `miss_key`, whose
+# uniqueness is what queues it once. `worth` is the microseconds of GPU time that it should save in
+# each second or, in a job that was asked for, that one call takes.
 tasks = Table(
     "tasks",
     metadata,
@@ -228,7 +270,9 @@ rechecks = Table(
     _required("checked_at", Double),
 )
 
-# `content` is the snapshot's file, compressed.
+# `content` is the snapshot's file, compressed. One that was made here also has the `tick` and the
+# policy that it was made at, which are all that a rollback's undo has until its file is asked for.
+# `restored` is the tick at which the latest rollback to it ended, if that served all of it.
 snapshots = Table(
     "snapshots",
     metadata,
@@ -237,9 +281,13 @@ snapshots = Table(
     _required("winners", Integer),
     _required("created_at", Double),
     _required("content", LargeBinary),
+    Column("tick", BigInteger),
+    _false("validated_only"),
+    Column("restored", BigInteger),
 )
 
-# With no `snapshot`, a validation is of the winners as they were at `tick`.
+# With no `snapshot`, a validation is of the winners as they were at `tick`. With one, it is
+# `complete` if every winner of the snapshot had a mark when it ended.
 validations = Table(
     "validations",
     metadata,
@@ -256,6 +304,7 @@ validations = Table(
     Column("verdict", JSON(none_as_null=True)),
     _required("created_at", Double),
     Column("finished_at", Double),
+    _false("complete"),
     Index("ix_validations_state", "state"),
     sqlite_autoincrement=True,
 )

@@ -5,25 +5,39 @@ from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from sqlalchemy import Connection, bindparam, select
+from sqlalchemy import BigInteger, Connection, bindparam, literal_column, select, union_all
 
 from gemmtune.db import clock
 from gemmtune.db.database import Database
-from gemmtune.db.models import winners
+from gemmtune.db.models import blocks, winners
 
 MAX_ENTRIES = 400_000
+MAX_CHANGES = 8192  # rows: after more, forgetting everything delays a lookup less than reading them
+_FEW_CHANGES = 64  # which are read on the event loop
 _VIEWS_A_SITE = 16
-_PROMOTED = select(winners.c.site_key).where(winners.c.id > bindparam("tick"))
-_PROMOTED_SQL = "SELECT group_concat(site_key) FROM winners WHERE id > ? AND id <= ?"
-_FEW = 64
+
+_TICK = bindparam("tick", type_=BigInteger)
+# The site of each row that has changed since a tick. Each part reads an index.
+CHANGED_SITES = union_all(
+    *(
+        select(tick.table.c.site_key).where(tick > _TICK)
+        for tick in (winners.c.id, winners.c.retracted, winners.c.validated, blocks.c.id)
+    )
+)
+_FEW_CHANGED = CHANGED_SITES.limit(literal_column(str(_FEW_CHANGES + 1)))
+_FEW_CHANGED_SQL = f"SELECT coalesce(group_concat(site_key), '') FROM ({_FEW_CHANGED})"
 
 View = tuple[str, bool]  # a target's key, and whether only validated winners count
 
 
 class Entries(NamedTuple):
-    """A site's winners as they are sent. As objects, they would slow each garbage collection."""
+    """A site's winners and blocks as they are sent. As objects, they would slow garbage collection.
+
+    `buckets` are those with a winner, and `json` holds an answer's `winners` and `blocked` fields.
+    """
 
     buckets: tuple[int, ...]
+    blocks: int
     json: bytes
 
 
@@ -44,43 +58,44 @@ class Recall:
     def is_half_full(self) -> bool:
         return 2 * self._size > MAX_ENTRIES
 
-    def catch_up(self, connection: Connection) -> int:
-        """The stamp of now. This must be the first statement of its transaction."""
-        known = self._stamp
-        now = clock.stamp(connection)
-        if now == known:
+    def catch_up(self, connection: Connection) -> clock.Moment:
+        """The moment now. This must be the first statement of its transaction."""
+        known, now = self._stamp, clock.now(connection)
+        if now.stamp == known:
             return now
-        promoted: list[str] = []
-        if known and 0 < now - known <= MAX_ENTRIES:
-            promoted += connection.scalars(_PROMOTED, {"tick": clock.tick_of(known)})
+        changed = None
+        if _follows(now, known):
+            values = {"tick": clock.tick_of(known)}
+            changed = connection.scalars(CHANGED_SITES.limit(MAX_CHANGES + 1), values).all()
         with self._lock:
-            if len(promoted) != now - known:  # a retraction, a validation or a restored database
+            if changed is None or len(changed) > MAX_CHANGES:
                 self._sites.clear()
-                self._stamp, self._size = now, 0
+                self._stamp, self._size = now.stamp, 0
                 self.clearings += 1
-            elif self._stamp < known:  # another thread has just gone back
-                return now
-            for site_key in promoted:
-                self._drop(site_key)
-            self._stamp = max(self._stamp, now)
+            elif self._stamp >= known:  # or else another thread has just gone back
+                self._advance(now, changed)
         return now
 
-    def catch_up_at_a_glance(self, database: Database) -> int | None:
-        """The stamp of now, if that needs no wait, and only a few promotions are new."""
+    def catch_up_at_a_glance(self, database: Database) -> clock.Moment | None:
+        """The moment now, if that needs no wait, and little has changed."""
         known, now = self._stamp, clock.glance(database)
-        if now is None or now == known:
+        if now is None or now.stamp == known:
             return now
-        if not (known and 0 < now - known <= _FEW):
+        if not _follows(now, known):
             return None
-        row = database.glance(_PROMOTED_SQL, clock.tick_of(known), clock.tick_of(now))
-        promoted = row[0].split(",") if row and row[0] else []
+        if (row := database.glance(_FEW_CHANGED_SQL, tick=clock.tick_of(known))) is None:
+            return None
+        changed = row[0].split(",")
         with self._lock:
-            if len(promoted) != now - known or self._stamp != known:
+            if len(changed) > _FEW_CHANGES or self._stamp != known:
                 return None
-            for site_key in promoted:
-                self._drop(site_key)
-            self._stamp = now
+            self._advance(now, changed)
         return now
+
+    def _advance(self, now: clock.Moment, changed: Collection[str]) -> None:
+        for site_key in set(changed):
+            self._drop(site_key)
+        self._stamp = max(self._stamp, now.stamp)
 
     def get(self, site_keys: Collection[str], view: View, stamp: int) -> dict[str, Entries]:
         found = {}
@@ -109,7 +124,11 @@ class Recall:
         return views
 
 
+def _follows(now: clock.Moment, stamp: int) -> bool:
+    """Whether the stamp is an earlier one of the same database, which was not restored since."""
+    return now.stamp - now.tick <= stamp < now.stamp
+
+
 def _size_of(views: Mapping[View, tuple[int, Entries]]) -> int:
-    return sum(
-        4 + len(entries.buckets) for _, entries in views.values()
-    )  # an empty site takes room too
+    # An empty site takes room too.
+    return sum(4 + len(entries.buckets) + entries.blocks for _, entries in views.values())

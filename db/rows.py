@@ -4,15 +4,16 @@ import functools
 import json
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from sqlalchemy import Connection, Row, Select, Table, Text, cast, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, Table, Text, cast, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from gemmtune.core.errors import InputError
 from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Load, Problem, Site
 from gemmtune.core.results import Candidate, Conditions, Evidence, Trial, Winner
+from gemmtune.core.snapshot import Block
 from gemmtune.core.target import Target
 from gemmtune.core.wire import from_data, to_data
 from gemmtune.db import clock, models
@@ -26,6 +27,32 @@ _BATCH = 4096  # well under the parameters that one statement may have
 _family_key = functools.lru_cache(maxsize=256)(Target.family_key)
 
 
+class Choice(NamedTuple):
+    """A candidate on one problem, device and version of its family: what is blocked or marked."""
+
+    site_key: str
+    bucket: int
+    family_key: str
+    candidate_key: str
+
+
+def choice_of(it: Winner | Block) -> Choice:
+    family_key = _family_key(it.target, it.candidate.family)
+    return Choice(it.problem.site.key, it.problem.bucket, family_key, it.candidate.key)
+
+
+def choice_columns(table: Table) -> list[ColumnElement[Any]]:
+    """The columns of a winner or a block that `choice_in` needs."""
+    config = cast(table.c.config, Text).label("text")
+    return [*table.c["site_key", "bucket", "family_key", "kernel"], config]
+
+
+def choice_in(row: AnyRow) -> Choice | None:
+    """The row's choice, or `None` if its config is damaged."""
+    candidate = shared_candidate(row.kernel, row.text)
+    return candidate and Choice(row.site_key, row.bucket, row.family_key, candidate.key)
+
+
 def batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
     for start in range(0, len(values), _BATCH):
         yield values[start : start + _BATCH]
@@ -37,7 +64,8 @@ def family_keys(target: Target) -> list[str]:
 
 
 def put_problem(connection: Connection, problem: Problem) -> str:
-    _put_problems(connection, [problem])
+    for table, values in _problem_values([problem]).items():
+        put_all(connection, table, values)
     return problem.key
 
 
@@ -72,39 +100,50 @@ def put_trial(connection: Connection, trial: Trial) -> None:
 
 def put_winners(connection: Connection, winners: Sequence[Winner]) -> range:
     """Promote them in order, and return their ids."""
-    if not winners:
-        return range(0)
-    _put_problems(connection, {winner.problem.key: winner.problem for winner in winners}.values())
-    for target in {winner.target for winner in winners}:
-        put_target(connection, target)
-    last = clock.advance(connection, len(winners))
-    ids, now = range(last + 1 - len(winners), last + 1), time.time()
-    values = [
-        {
-            **_result(winner),
-            "id": winner_id,
-            "site_key": winner.problem.site.key,
-            "bucket": winner.problem.bucket,
-            "library_us": winner.library_us,
-            "evidence": winner.evidence and to_data(winner.evidence),
-            "promoted_at": now,
-        }
-        for winner_id, winner in zip(ids, winners, strict=True)
-    ]
-    connection.execute(models.winners.insert(), values)
-    return ids
+    return NewWinners(winners).insert(connection)
 
 
-def _put_problems(connection: Connection, problems: Collection[Problem]) -> None:
+class NewWinners:
+    """Winners as the values of their rows, which can be worked out before taking the write lock."""
+
+    def __init__(self, winners: Sequence[Winner]) -> None:
+        self._targets = {winner.target for winner in winners}
+        self._problems = _problem_values({w.problem.key: w.problem for w in winners}.values())
+        self._values = [
+            {
+                **_result(winner),
+                "site_key": winner.problem.site.key,
+                "bucket": winner.problem.bucket,
+                "library_us": winner.library_us,
+                "evidence": winner.evidence and to_data(winner.evidence),
+                "promoted_at": time.time(),
+            }
+            for winner in winners
+        ]
+
+    def insert(self, connection: Connection) -> range:
+        """Promote them in order, and return their ids."""
+        if not self._values:
+            return range(0)
+        for table, values in self._problems.items():
+            put_all(connection, table, values)
+        for target in self._targets:
+            put_target(connection, target)
+        last = clock.advance(connection, len(self._values))
+        ids = range(last + 1 - len(self._values), last + 1)
+        numbered = [row | {"id": number} for number, row in zip(ids, self._values, strict=True)]
+        connection.execute(models.winners.insert(), numbered)
+        return ids
+
+
+def _problem_values(problems: Collection[Problem]) -> dict[Table, list[dict[str, Any]]]:
     sites = {problem.site.key: problem.site for problem in problems}
-    for table, values in (
-        (models.sites, [{"key": key, "site": to_data(site)} for key, site in sites.items()]),
-        (
-            models.problems,
-            [{"key": p.key, "site_key": p.site.key, "bucket": p.bucket} for p in problems],
-        ),
-    ):
-        connection.execute(_insert(connection, table).on_conflict_do_nothing(), values)
+    return {
+        models.sites: [{"key": key, "site": to_data(site)} for key, site in sites.items()],
+        models.problems: [
+            {"key": p.key, "site_key": p.site.key, "bucket": p.bucket} for p in problems
+        ],
+    }
 
 
 def _result(result: Trial | Winner) -> dict[str, Any]:
@@ -119,6 +158,11 @@ def _result(result: Trial | Winner) -> dict[str, Any]:
 
 
 def _put(connection: Connection, table: Table, **values: Any) -> None:
+    put_all(connection, table, [values])
+
+
+def put_all(connection: Connection, table: Table, values: Sequence[dict[str, Any]]) -> None:
+    """Add the rows whose primary key is not taken."""
     connection.execute(_insert(connection, table).on_conflict_do_nothing(), values)
 
 
@@ -150,11 +194,9 @@ def select_winners() -> AnySelect:
 def winners_by_id(connection: Connection, ids: AnySelect) -> dict[int, Winner]:
     """Many winners, by rising id. Each site and target is read once, and shared."""
     winners = models.winners
-    sites = dict(
-        read_all(
-            connection.execute(select(models.sites)), lambda r: (r.key, from_data(Site, r.site))
-        )
-    )
+    used = select(winners.c.site_key).where(winners.c.id.in_(ids))
+    found = connection.execute(select(models.sites).where(models.sites.c.key.in_(used)))
+    sites = dict(read_all(found, lambda r: (r.key, from_data(Site, r.site))))
     targets = dict(
         read_all(connection.execute(select(models.targets)), lambda r: (r.key, target_of(r)))
     )

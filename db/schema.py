@@ -9,7 +9,7 @@ from gemmtune.core.errors import StoreError
 from gemmtune.db.database import Database
 
 # Listed here so that opening a database that is up to date never imports Alembic.
-REVISIONS = ("0001", "0002", "0003")
+REVISIONS = ("0001", "0002", "0003", "0004")
 # Under Alembic's usual name, another program's database would look like a newer one of ours.
 VERSION_TABLE = "gemmtune_version"
 

@@ -1,25 +1,28 @@
-"""Named snapshots in the database, and rolling what is served back to one."""
+"""Named snapshots in the database."""
 
+import contextlib
 import time
 import zlib
-from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from sqlalchemy import Connection, func, select
 
 from gemmtune.core import snapshot as files
+from gemmtune.core.buckets import nearest_tuned
 from gemmtune.core.collector import collector_paused
-from gemmtune.core.errors import ConflictError, NotFoundError, StoreError
+from gemmtune.core.errors import ConflictError, InputError, NotFoundError, StoreError
 from gemmtune.core.results import Winner
-from gemmtune.core.snapshot import Snapshot
+from gemmtune.core.snapshot import Block, Snapshot
 from gemmtune.db import blocks, clock, rows
 from gemmtune.db.database import Database
-from gemmtune.db.models import snapshots, tasks, traffic, validations, winners
+from gemmtune.db.models import snapshots, validations, winners
 
 
 @dataclass(frozen=True)
 class Listing:
-    """`validated` says that the latest validation of the snapshot passed."""
+    """A snapshot's summary. `validated`: its latest validation passed, and all of it has run."""
 
     name: str
     digest: str
@@ -32,7 +35,8 @@ class Listing:
 class Rollback:
     """How many of the snapshot's winners stood already, came back, or are blocked.
 
-    `undo` names a snapshot of what was served before, unless that was the same.
+    `undo` names a snapshot of what was served before, unless nothing changed. Where only validated
+    winners are served, `held_back` of those kept or restored wait for a validation.
     """
 
     kept: int
@@ -40,165 +44,228 @@ class Rollback:
     blocked: int
     withdrawn: int
     undo: str | None
+    held_back: int = 0
 
 
-def standing(connection: Connection, tick: int | None = None) -> dict[int, Winner]:
+@dataclass(frozen=True)
+class Stored:
+    """A snapshot's row, less its file. With no `digest`, the file is yet to be made from `tick`."""
+
+    name: str
+    digest: str
+    winners: int
+    created_at: float
+    tick: int | None
+    validated_only: bool
+
+
+_STORED = select(*snapshots.c[tuple(Stored.__annotations__)])
+
+
+def standing(
+    connection: Connection, tick: int | None = None, validated_only: bool = False
+) -> dict[int, Winner]:
     """By rising id, every winner that some target is served now, or was at `tick`."""
-    latest = select(func.max(winners.c.id)).where(clock.served(tick))
-    return rows.winners_by_id(
-        connection, latest.group_by(winners.c.problem_key, winners.c.family_key)
-    )
+    return rows.winners_by_id(connection, _standing_ids(tick, validated_only))
 
 
 def capture(database: Database, name: str) -> Snapshot:
-    """What is served now. Nothing is stored."""
+    """What is served now, under the stored policy. Nothing is stored."""
     with database.read() as connection:
-        return Snapshot(name, time.time(), tuple(standing(connection).values()))
+        now = clock.now(connection)
+        return _as_of(connection, name, time.time(), now.tick, now.validated_only)
+
+
+def create(database: Database, name: str) -> None:
+    """Store a snapshot of what is served now."""
+    with database.read() as connection:
+        now = clock.now(connection)
+        snapshot = _as_of(connection, name, time.time(), now.tick, now.validated_only)
+    _add(database, snapshot, tick=now.tick, validated_only=now.validated_only)
 
 
 def add(database: Database, snapshot: Snapshot) -> None:
     """Store a snapshot. Adding the same winners under the same name again does nothing."""
-    values = {
-        "name": snapshot.name,
-        "digest": snapshot.digest,
-        "winners": len(snapshot.winners),
-        "created_at": snapshot.created_at,
-        "content": zlib.compress(files.encode(snapshot)),
-    }
-    with database.write() as connection:
-        digest = connection.scalar(
-            select(snapshots.c.digest).where(snapshots.c.name == snapshot.name)
-        )
-        if digest is None:
-            connection.execute(snapshots.insert(), values)
-        elif digest != snapshot.digest:
-            raise ConflictError(
-                f"the snapshot {snapshot.name} exists, and never changes: choose another name"
-            )
+    _add(database, snapshot)
 
 
-def listed(database: Database) -> list[Listing]:
-    """Newest first."""
-    judged = select(validations.c.state).where(
-        validations.c.snapshot == snapshots.c.name, validations.c.state.in_(("passed", "failed"))
-    )
-    state = judged.order_by(validations.c.id.desc()).limit(1).scalar_subquery()
-    statement = select(
-        *snapshots.c["name", "digest", "winners", "created_at"], state.label("state")
-    )
+def name_moment(connection: Connection, moment: clock.Moment) -> str:
+    """The name of a snapshot of this moment, which is made, without its file, if there is none."""
+    c = snapshots.c
+    same = select(c.name).where((c.tick == moment.tick) | (c.restored == moment.tick))
+    if known := connection.scalar(same.order_by(c.name).limit(1)):
+        return str(known)
+    name = f"before-rollback-{moment.tick}"
+    while _find(connection, name):  # another database's undo was imported
+        name += "_"
+    values = {"name": name, "digest": "", "winners": 0, "content": b"", "created_at": time.time()}
+    place = {"tick": moment.tick, "validated_only": moment.validated_only}
+    connection.execute(snapshots.insert(), values | place)
+    return name
+
+
+def note_restored(connection: Connection, name: str) -> None:
+    """Record that exactly this snapshot is served now, so that it can be the next undo."""
+    this = snapshots.update().where(snapshots.c.name == name)
+    connection.execute(this.values(restored=clock.now(connection).tick))
+
+
+def exists(database: Database, name: str) -> bool:
     with database.read() as connection:
-        found = connection.execute(statement.order_by(snapshots.c.created_at.desc()))
-        return [
-            Listing(row.name, row.digest, row.winners, row.created_at, row.state == "passed")
-            for row in found
-        ]
+        return _find(connection, name) is not None
+
+
+def stored(connection: Connection, name: str) -> Stored:
+    files.check_name(name)
+    if found := _find(connection, name):
+        return found
+    raise _unknown(name)
+
+
+def count(connection: Connection, it: Stored) -> int:
+    """How many winners the snapshot has."""
+    if it.digest:
+        return it.winners
+    ids = _standing_ids(it.tick, it.validated_only).subquery()
+    return connection.execute(select(func.count()).select_from(ids)).scalar_one()
+
+
+def listed(database: Database, name: str | None = None) -> list[Listing]:
+    """Every snapshot, newest first, or the one that is named."""
+    c = validations.c
+    judged = select(c.complete).where(
+        c.snapshot == snapshots.c.name, c.state.in_(("passed", "failed"))
+    )
+    validated = judged.order_by(c.id.desc()).limit(1).scalar_subquery().label("validated")
+    statement = _STORED.add_columns(validated).order_by(snapshots.c.created_at.desc())
+    if name is not None:
+        statement = statement.where(snapshots.c.name == name)
+    with database.read() as connection:
+        found = connection.execute(statement).all()
+    listings = []
+    for row in found:
+        file = row._asdict() if row.digest else _make_file(database, row.name)
+        head = row.name, file["digest"], file["winners"], row.created_at
+        listings.append(Listing(*head, bool(row.validated)))
+    return listings
 
 
 def listing(database: Database, name: str) -> Listing:
-    for entry in listed(database):
-        if entry.name == name:
-            return entry
+    for entry in listed(database, name):
+        return entry
     raise _unknown(name)
 
 
 def content(database: Database, name: str) -> bytes:
     """The snapshot's file."""
-    files.check_name(name)
     with database.read() as connection:
-        packed = connection.scalar(select(snapshots.c.content).where(snapshots.c.name == name))
-    if packed is None:
-        raise _unknown(name)
+        if stored(connection, name).digest:
+            return _content(connection, name)
+    return zlib.decompress(_make_file(database, name)["content"])
+
+
+def load(database: Database, name: str) -> Snapshot:
+    with database.read() as connection:
+        return read(connection, name)
+
+
+def read(connection: Connection, name: str) -> Snapshot:
+    """`load`, inside a transaction."""
+    it = stored(connection, name)
+    if it.digest or it.tick is None:
+        return files.decode(_content(connection, name), f"the snapshot {name}")
+    return _as_of(connection, name, it.created_at, it.tick, it.validated_only)
+
+
+def holding(database: Database, block: Block) -> list[str]:
+    """The snapshots that give a pinned job this candidate on this problem, newest first.
+
+    It may be the problem's own winner there, or one that is borrowed from a near bucket.
+    """
+    with database.read() as connection:
+        found = connection.execute(_STORED.order_by(snapshots.c.created_at.desc())).all()
+        blocked_at = blocks.tick_of(connection, rows.choice_of(block))
+        return [
+            row.name
+            for row in found
+            if (row.tick is None or blocked_at is None or row.tick < blocked_at)
+            and _gives(_site_winners(connection, Stored(*row), block), block)
+        ]
+
+
+def _site_winners(connection: Connection, it: Stored, block: Block) -> Iterable[Winner]:
+    site = block.problem.site
+    if it.tick is not None:
+        ids = _standing_ids(it.tick, it.validated_only).where(winners.c.site_key == site.key)
+        return rows.winners_by_id(connection, ids).values()
+    with contextlib.suppress(InputError, StoreError):  # no job can pin a damaged one
+        return files.site_winners(_content(connection, it.name), site)
+    return ()
+
+
+def _gives(site_winners: Iterable[Winner], block: Block) -> bool:
+    held = [w for w in site_winners if not block.target.mismatch(w.target, w.candidate.family)]
+    # Where a family is forced, or the others have changed, only this one's winners count.
+    for among in (held, [w for w in held if w.candidate.family == block.candidate.family]):
+        by_bucket = {winner.problem.bucket: winner.candidate for winner in among}
+        nearest = nearest_tuned(block.problem.bucket, by_bucket)
+        if nearest and by_bucket[nearest] == block.candidate:
+            return True
+    return False
+
+
+def _standing_ids(tick: int | None, validated_only: bool) -> rows.AnySelect:
+    c = winners.c
+    latest = select(func.max(c.id)).where(clock.served(tick, validated_only))
+    return latest.group_by(c.site_key, c.bucket, c.family_key)
+
+
+def _as_of(
+    connection: Connection, name: str, created_at: float, tick: int, validated_only: bool
+) -> Snapshot:
+    held = standing(connection, tick, validated_only).values()
+    return Snapshot(name, created_at, tuple(held), tuple(blocks.standing(connection, tick)))
+
+
+def _find(connection: Connection, name: str) -> Stored | None:
+    row = connection.execute(_STORED.where(snapshots.c.name == name)).first()
+    return Stored(*row) if row else None
+
+
+def _file_values(snapshot: Snapshot) -> dict[str, Any]:
+    packed = zlib.compress(files.encode(snapshot))
+    return {"digest": snapshot.digest, "winners": len(snapshot.winners), "content": packed}
+
+
+def _add(database: Database, snapshot: Snapshot, **place: Any) -> None:
+    values = {"name": snapshot.name, "created_at": snapshot.created_at, **_file_values(snapshot)}
+    with database.write() as connection:
+        if _find(connection, snapshot.name) is None:
+            connection.execute(snapshots.insert(), values | place)
+            return
+    if listing(database, snapshot.name).digest != snapshot.digest:
+        raise ConflictError(
+            f"the snapshot {snapshot.name} exists, and never changes: choose another name"
+        )
+
+
+@collector_paused()
+def _make_file(database: Database, name: str) -> dict[str, Any]:
+    """The columns of an undo's file. They are kept for next time, if the database takes writes."""
+    values = _file_values(load(database, name))
+    with contextlib.suppress(StoreError), database.write() as connection:
+        connection.execute(snapshots.update().where(snapshots.c.name == name).values(values))
+    return values
+
+
+def _content(connection: Connection, name: str) -> bytes:
+    packed = connection.scalar(select(snapshots.c.content).where(snapshots.c.name == name))
     try:
         return zlib.decompress(packed)
     except (zlib.error, TypeError):
         raise StoreError(
             f"the snapshot {name} is damaged in the database: import its file under another name"
         ) from None
-
-
-def load(database: Database, name: str) -> Snapshot:
-    return files.decode(content(database, name), f"the snapshot {name}")
-
-
-@collector_paused()
-def roll_back(database: Database, name: str) -> Rollback:
-    """Serve the snapshot's winners and no others, but never one that has failed since."""
-    wanted, known = load(database, name).winners, listing(database, name)
-    undo = _keep_served(database, unless=known.digest)
-    with database.write() as connection:
-        banned = blocks.bans(connection)
-        sound = [w for w in wanted if _ban_of(w) not in banned]
-        kept, missing = _match(sound, rows.winners_by_id(connection, _live()))
-        others = sorted(set(connection.scalars(_live())) - set(kept))
-        blocks.retract(connection, others, f"rolled back to the snapshot {name}")
-        restored = rows.put_winners(connection, missing)
-        if known.validated:
-            mark_validated(connection, [*kept, *restored])
-        if others:
-            _reopen(connection)
-    return Rollback(len(kept), len(missing), len(wanted) - len(sound), len(others), undo)
-
-
-def _keep_served(database: Database, unless: str) -> str | None:
-    """The name of a snapshot of what is served, which is made if there is none."""
-    now = capture(database, "now")
-    if now.digest == unless:
-        return None
-    for known in listed(database):
-        if known.digest == now.digest:
-            return known.name
-    name = f"before-rollback-{now.digest[:8]}"
-    add(database, Snapshot(name, now.created_at, now.winners))
-    return name
-
-
-def mark_validated(connection: Connection, ids: list[int]) -> None:
-    change = winners.update().where(winners.c.validated.is_(None))
-    change = change.values(validated=clock.advance(connection))
-    for batch in rows.batches(ids):
-        connection.execute(change.where(winners.c.id.in_(batch)))
-
-
-def ids_of(connection: Connection, wanted: list[Winner]) -> list[int]:
-    """The rows, not retracted, that promote the same candidates as these winners."""
-    keys = set(map(_ban_of, wanted))
-    live = rows.winners_by_id(connection, _live())
-    return [winner_id for winner_id, winner in live.items() if _ban_of(winner) in keys]
-
-
-def _ban_of(winner: Winner) -> blocks.Ban:
-    return blocks.ban_of(winner.problem, winner.target, winner.candidate)
-
-
-def _live() -> rows.AnySelect:
-    return select(winners.c.id).where(clock.served())
-
-
-def _match(wanted: list[Winner], live: dict[int, Winner]) -> tuple[list[int], list[Winner]]:
-    """The rows to keep and the winners to add, so that each problem has the wanted order."""
-    ids = defaultdict(list)
-    for winner_id, winner in live.items():
-        ids[winner.problem.key].append(winner_id)
-    kept, missing = [], []
-    for winner in wanted:
-        left = ids[winner.problem.key]
-        while left and live[left[0]] != winner:
-            del left[0]
-        if left:
-            kept.append(left.pop(0))
-        else:
-            missing.append(winner)
-    return kept, missing
-
-
-def _reopen(connection: Connection) -> None:
-    """Let a problem that is left with no winner be queued again."""
-    won = select(winners.c.problem_key).where(clock.served())
-    tuned = (tasks.c.state == "done") & tasks.c.problem_key.not_in(won)
-    connection.execute(tasks.update().where(tuned).values(miss_key=None))
-    connection.execute(
-        traffic.update().where(traffic.c.problem_key.not_in(won)).values(planned=None)
-    )
 
 
 def _unknown(name: str) -> NotFoundError:

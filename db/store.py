@@ -6,6 +6,7 @@ from gemmtune.core.errors import InputError, StoreError
 from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Load, Problem, Site
 from gemmtune.core.results import Trial, Winner
+from gemmtune.core.snapshot import Block
 from gemmtune.core.target import Target
 from gemmtune.core.wire import (
     LookupRequest,
@@ -78,17 +79,16 @@ class Store:
         self.database.close()
 
     def add_trial(self, trial: Trial) -> None:
-        """Store a trial. If it is a winner's, and was wrong, crashed or hung, withdraw that."""
+        """Store a trial. If it was wrong, crashed or hung, block its candidate on its problem."""
         with self.database.write() as connection:
             rows.put_trial(connection, trial)
             if trial.outcome in blocks.DANGEROUS:
-                ban = blocks.ban_of(trial.problem, trial.target, trial.candidate)
-                blocks.withdraw(connection, ban, trial.error or trial.outcome)
+                block = Block(trial.problem, trial.target, trial.candidate)
+                blocks.add(connection, block, trial.error or trial.outcome)
 
-    def block(self, winner: Winner, reason: str) -> None:
-        """Withdraw a winner for good. It is stored as a wrong trial, which no search repeats."""
-        problem = winner.problem
-        head = problem, Load(problem.bucket), winner.target, winner.candidate
+    def block(self, it: Winner | Block, reason: str) -> None:
+        """Stop a candidate for good on one problem, as a wrong trial, which no search repeats."""
+        head = it.problem, Load(it.problem.bucket), it.target, it.candidate
         self.add_trial(Trial(*head, "wrong", "final", reason))
 
     def trials(self, problem: Problem, target: Target) -> list[Trial]:
@@ -104,8 +104,8 @@ class Store:
     def promote(self, winner: Winner) -> None:
         """Make this the problem's winner. Earlier ones stay, as its history."""
         with self.database.write() as connection:
-            ban = blocks.ban_of(winner.problem, winner.target, winner.candidate)
-            if reason := blocks.bans(connection, winner.problem).get(ban):
+            choice = rows.choice_of(winner)
+            if reason := blocks.reasons(connection, [choice.site_key]).get(choice):
                 raise InputError(f"{winner.candidate.describe()} is blocked here: {reason}")
             rows.put_winners(connection, [winner])
 
@@ -142,11 +142,11 @@ class Store:
             return rows.read_all(connection.execute(latest.limit(RECENT_WINNERS)), rows.winner_of)
 
     def lookup(
-        self, request: LookupRequest, *, validated: bool = False, recall: Recall | None = None
+        self, request: LookupRequest, *, validated: bool | None = None, recall: Recall | None = None
     ) -> LookupResponse:
         """Answer as of the request's stamp, or of now. Nothing is queued.
 
-        With `validated`, only winners that a validation has passed count.
+        `validated` says whether only validated winners count. By default the stored policy does.
         """
         with self.database.read() as connection:
             return lookup.answer(connection, request, validated, recall or Recall()).response()
@@ -155,4 +155,16 @@ class Store:
         """Record a job's traffic. Any daemon on this database then tunes for it."""
         with self.database.write() as connection:
             problems = traffic.observe(connection, request)
-            return ObservationResponse(problems, clock.stamp(connection))
+            now = clock.now(connection)
+            return ObservationResponse(problems, now.stamp, now.database)
+
+    def serves_only_validated(self) -> bool:
+        """The stored policy, which lookups, direct readers and new snapshots obey."""
+        with self.database.read() as connection:
+            return clock.now(connection).validated_only
+
+    def set_policy(self, *, validated_only: bool) -> None:
+        """Serve only validated winners from now on, or all of them."""
+        if self.serves_only_validated() != validated_only:
+            with self.database.write() as connection:
+                clock.set_policy(connection, validated_only)

@@ -12,7 +12,7 @@ from gemmtune.core.keys import content_key
 from gemmtune.core.results import Winner
 from gemmtune.core.target import Device, Target
 from gemmtune.core.wire import from_data, to_data
-from gemmtune.db import clock, queue, rows, snapshots
+from gemmtune.db import clock, marks, queue, rows, snapshots
 from gemmtune.db.database import Database
 from gemmtune.db.models import validations, winners
 
@@ -110,7 +110,7 @@ def claim(
         while row := connection.execute(oldest).first():
             found = rows.read_all([row], _validation_of)
             if found and row.attempts < MAX_ATTEMPTS:
-                tick = clock.tick_of(clock.stamp(connection))
+                tick = clock.now(connection).tick
                 held = {"state": "running", "attempts": row.attempts + 1, **queue.lease(worker)}
                 _update(connection, c.id == row.id, tick=tick, **held)
                 return found[0]
@@ -154,9 +154,10 @@ def finish(
 ) -> None:
     """Store the verdict and, in the same transaction, mark the winners of one that passed."""
     with database.write() as connection:
-        ours = _update(connection, _held(validation, worker), **_ending(verdict))
+        ending = _ending(verdict) | {"complete": verdict.state == "passed"}
+        ours = _update(connection, _held(validation, worker), **ending)
         if ours and verdict.state == "passed" and tested:
-            snapshots.mark_validated(connection, snapshots.ids_of(connection, tested))
+            marks.add(connection, [*map(rows.choice_of, tested)])
 
 
 def show(database: Database, validation: int) -> Validation:

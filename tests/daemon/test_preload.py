@@ -9,7 +9,7 @@ from support.stored import FAST, FASTER, GPU, served, site, winner
 
 def test_a_first_lookup_reads_no_winner_and_checks_no_site(store, monkeypatch):
     recall, known = Recall(), module.Known(Site)
-    preloader = Preloader(store.database, recall, known, lambda: [GPU], validated=False)
+    preloader = Preloader(store.database, recall, known, lambda: [GPU])
 
     def after_preloading():
         preloader.catch_up()

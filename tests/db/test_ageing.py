@@ -16,9 +16,20 @@ from gemmtune.core.problem import Load
 from gemmtune.core.results import Trial
 from gemmtune.core.target import CPU, H100, Target
 from gemmtune.core.wire import Sample
-from gemmtune.db import copying, jobs, models, pruning, schema, snapshots, upgrades, validations
+from gemmtune.db import (
+    copying,
+    jobs,
+    marks,
+    models,
+    pruning,
+    schema,
+    snapshots,
+    upgrades,
+    validations,
+)
 from gemmtune.db.database import Database
 from gemmtune.db.queue import NewJob, Queue
+from gemmtune.db.rows import choice_of
 from gemmtune.db.store import Store
 from support.stored import (
     EVEN,
@@ -190,6 +201,9 @@ def test_a_copy_has_every_row_and_goes_on_from_there(store):
     with Store("sqlite://") as source:
         tune(source)
         source.observe(report(Sample(64, EVEN)))
+        source.block(winner(FASTER), "wrong")
+        with source.database.write() as connection:
+            marks.add(connection, [choice_of(winner())])
         snapshots.add(source.database, snapshots.capture(source.database, "v1"))
         validations.submit(source.database, H100, "request", ({"workload": "cp"},), "v1")
         assert all(copying.copy(source.database, store.database).values())

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from gemmtune.core.results import Candidate
 from gemmtune.core.wire import LookupRequest, Query
-from gemmtune.db import lookup, snapshots
+from gemmtune.db import lookup, marks, rows
 from gemmtune.db import recall as module
 from gemmtune.db.recall import Recall
 from support.stored import FAST, FASTER, GPU, UPGRADED, served, site, stamp_of, winner
@@ -26,7 +26,7 @@ def test_any_history_reads_the_same_at_any_stamp(store, monkeypatch):
             store.block(promoted[-1], "wrong")
         else:
             with store.database.write() as connection:
-                snapshots.mark_validated(connection, snapshots.ids_of(connection, promoted))
+                marks.add(connection, [*map(rows.choice_of, promoted)])
         stamps.append(stamp_of(store))
         for _ in range(chance.randrange(4)):
             stamp = chance.choice((None, None, chance.choice(stamps[-4:])))

@@ -10,6 +10,7 @@ from gemmtune.core.results import Trial
 from gemmtune.core.snapshot import Snapshot
 from gemmtune.core.target import CPU, H100
 from gemmtune.db import catalog, queue, snapshots, validations
+from gemmtune.db.rollback import roll_back
 from gemmtune.db.snapshots import Rollback
 from gemmtune.db.validations import Verdict
 from support.stored import (
@@ -29,8 +30,14 @@ from support.stored import (
 MOE = ({"workload": "moe"},)
 
 
-def create(store, name):
-    snapshots.add(store.database, snapshots.capture(store.database, name))
+@pytest.fixture(params=["made here", "imported"])
+def create(request):
+    """A rollback reads only what changed since one that was made here, and all of any other."""
+    if request.param == "made here":
+        return lambda store, name: snapshots.create(store.database, name)
+    return lambda store, name: snapshots.add(
+        store.database, snapshots.capture(store.database, name)
+    )
 
 
 def validate(store, state, snapshot=None, meanwhile=lambda: None):
@@ -41,7 +48,7 @@ def validate(store, state, snapshot=None, meanwhile=lambda: None):
     validations.finish(store.database, held.id, "worker", Verdict(state), tested)
 
 
-def test_a_snapshot_never_changes(store):
+def test_a_snapshot_never_changes(store, create):
     store.promote(winner(LIBRARY))
     store.promote(winner(FAST))
     create(store, "v1")
@@ -59,20 +66,20 @@ def test_a_snapshot_never_changes(store):
         snapshots.load(store.database, "v2")
 
 
-def test_a_rollback_serves_the_snapshot_and_can_be_undone(store):
+def test_a_rollback_serves_the_snapshot_and_can_be_undone(store, create):
     for candidate in (LIBRARY, FAST):
         store.promote(winner(candidate))
     create(store, "old")
     store.promote(winner(FASTER))
     store.promote(winner(FASTER, n=8))
     before, digest = stamp_of(store), snapshots.capture(store.database, "now").digest
-    undo = f"before-rollback-{digest[:8]}"
-    assert snapshots.roll_back(store.database, "old") == Rollback(2, 0, 0, 2, undo)
+    undo = "before-rollback-4"
+    assert roll_back(store.database, "old") == Rollback(2, 0, 0, 2, undo)
     assert (served(store), served(store, 8), served(store, stamp=before)) == (FAST, None, FASTER)
     assert answer(store, 8).reason == "its winner was withdrawn: rolled back to the snapshot old"
-    assert snapshots.roll_back(store.database, undo) == Rollback(1, 2, 0, 1, "old")
+    assert roll_back(store.database, undo) == Rollback(1, 2, 0, 1, "old")
     assert snapshots.capture(store.database, "now").digest == digest
-    assert snapshots.roll_back(store.database, undo) == Rollback(3, 0, 0, 0, None)
+    assert roll_back(store.database, undo) == Rollback(3, 0, 0, 0, None)
     assert len(snapshots.listed(store.database)) == 2
 
 
@@ -81,21 +88,25 @@ def test_a_rollback_keeps_the_order_between_families(store):
     assert served(store) is None
     for candidate in (LIBRARY, FAST):
         store.promote(winner(candidate))
-    snapshots.roll_back(store.database, "imported")
+    roll_back(store.database, "imported")
     assert served(store) == LIBRARY
 
 
-def test_a_blocked_winner_never_comes_back(store):
+def test_a_blocked_winner_never_comes_back(store, create):
     for candidate in (LIBRARY, FAST):
         store.promote(winner(candidate))
     store.promote(winner(FAST, n=8))
     create(store, "v1")
     before = stamp_of(store)
     store.block(winner(FAST), "NaN in step 3")
-    assert (served(store), served(store, 8), served(store, stamp=before)) == (LIBRARY, FAST, FAST)
+    assert (served(store), served(store, 8), served(store, stamp=before)) == (
+        LIBRARY,
+        FAST,
+        LIBRARY,
+    )
     with pytest.raises(InputError, match="blocked here: NaN in step 3"):
         store.promote(winner(FAST))
-    assert snapshots.roll_back(store.database, "v1").blocked == 1
+    assert roll_back(store.database, "v1").blocked == 1
     assert served(store) == LIBRARY
     assert [p.retraction for p in catalog.history(store.database, winner().problem)] == [
         "NaN in step 3",
@@ -137,7 +148,7 @@ def test_only_the_winners_that_a_validation_was_given_are_marked(store):
 
 def test_a_snapshot_is_validated_while_its_latest_validation_passed(store):
     store.promote(winner())
-    create(store, "v1")
+    snapshots.create(store.database, "v1")
     marks = []
     for state in ("error", "passed", "error", "failed"):
         validate(store, state, "v1")
@@ -158,9 +169,9 @@ def test_a_validation_is_queued_once_and_outlives_its_worker(store, monkeypatch)
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 def test_a_damaged_snapshot_is_named_and_changes_nothing(store, sql):
     store.promote(winner())
-    create(store, "v1")
+    snapshots.add(store.database, snapshots.capture(store.database, "v1"))
     store.promote(dataclasses.replace(winner(), candidate=FASTER))
     sql("UPDATE snapshots SET content = substr(content, 1, 40)")
     with pytest.raises(StoreError, match="snapshot v1 is damaged"):
-        snapshots.roll_back(store.database, "v1")
+        roll_back(store.database, "v1")
     assert served(store) == FASTER

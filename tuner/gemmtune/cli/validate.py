@@ -173,8 +173,7 @@ def _print_layouts(report: CpReport) -> None:
     for layout in report.layouts:
         if layout.unavailable:
             print_line(f"Not compared: {layout.unavailable}")
-    why = "takes the least time" if report.time_us_per_rank else "computes the fewest blocks"
-    print_line(f"Recommended: {report.recommended}, whose busiest rank {why}")
+    print_line(f"Recommended: {report.recommended}, {report.recommended_because}")
     print_line()
 
 

@@ -22,6 +22,7 @@ from gemmtune.core.results import Candidate, Evidence, Winner
 from gemmtune.core.target import Target
 from gemmtune.core.wire import (
     Answer,
+    Blocked,
     Entry,
     LookupRequest,
     LookupResponse,
@@ -46,12 +47,25 @@ _Row = tuple[int, int, int, int, FiniteFloat, FiniteFloat | None, _Test | None]
 
 
 @dataclass(frozen=True)
+class Block:
+    """A candidate that must not run on a problem, on any target where its results would hold."""
+
+    problem: Problem
+    target: Target
+    candidate: Candidate
+
+
+@dataclass(frozen=True)
 class Snapshot:
-    """`winners` are in the order of their promotion: the last that holds on a target is served."""
+    """A named set of winners, and the blocks that stood when it was made.
+
+    `winners` are in the order of their promotion: the last that holds on a target is served.
+    """
 
     name: str
     created_at: float
     winners: tuple[Winner, ...]
+    blocks: tuple[Block, ...] = ()
 
     def __post_init__(self) -> None:
         check_name(self.name)
@@ -75,7 +89,12 @@ class Snapshot:
                     reason = mismatch
             entries = tuple(held[at] for at in sorted(held))
             reason = None if bucket in held else reason or untuned_reason(bucket, sorted(held))
-            answers.append(Answer(bucket in held, entries, reason))
+            blocked = tuple(
+                Blocked(block.problem.bucket, block.candidate)
+                for block in self._blocks_by_site.get(query.site.key, ())
+                if request.target.mismatch(block.target, block.candidate.family) is None
+            )
+            answers.append(Answer(bucket in held, entries, reason, blocked=blocked))
         return LookupResponse(tuple(answers))
 
     @cached_property
@@ -83,6 +102,13 @@ class Snapshot:
         by_site = defaultdict(list)
         for winner in self.winners:
             by_site[winner.problem.site.key].append(winner)
+        return by_site
+
+    @cached_property
+    def _blocks_by_site(self) -> dict[str, list[Block]]:
+        by_site = defaultdict(list)
+        for block in sorted(self.blocks, key=lambda block: block.problem.bucket):
+            by_site[block.problem.site.key].append(block)
         return by_site
 
 
@@ -168,7 +194,7 @@ def check_free(snapshot: Snapshot, path: Path) -> None:
 
 
 def encode(snapshot: Snapshot) -> bytes:
-    """JSON, with a line for each site, target, candidate and winner."""
+    """JSON, with a line for each site, target, candidate, winner and block."""
     tables = _tables(snapshot.winners)
     head = {
         "gemmtune_snapshot": FORMAT,
@@ -176,6 +202,10 @@ def encode(snapshot: Snapshot) -> bytes:
         "created_at": snapshot.created_at,
         "digest": _digest(tables),
     }
+    if snapshot.blocks:
+        # With a digest of their own, so that the snapshot's still tells only of its winners.
+        tables["blocks"] = [to_data(block) for block in snapshot.blocks]
+        head["blocks_digest"] = _digest({"blocks": tables["blocks"]})
     parts = [f'"{key}": {json.dumps(value)}' for key, value in head.items()]
     for key, table in tables.items():
         parts.append(f'"{key}": [\n' + ",\n".join(map(_compact, table)) + "\n]")
@@ -201,9 +231,29 @@ def decode(content: bytes, source: str) -> Snapshot:
         if _digest(tables) != data.get("digest"):
             raise InputError("its digest does not match")
         head = from_data(_Head, data)
-        return Snapshot(head.name, head.created_at, _winners(from_data(_Tables, tables)))
+        winners = _winners(from_data(_Tables, tables))
+        return Snapshot(head.name, head.created_at, winners, _blocks(data))
     except (InputError, RecursionError) as error:
         raise InputError(f"{source} is damaged ({first_line(error)}): {fix}") from None
+
+
+def site_winners(content: bytes, site: Site) -> tuple[Winner, ...]:
+    """One site's winners in a file that was checked before, for a fraction of `decode`'s cost."""
+    try:
+        data = json.loads(content)
+        ours = {at for at, it in enumerate(data["sites"]) if from_data(Site, it) == site}
+        data["winners"] = [[0, *row[1:]] for row in data["winners"] if row[0] in ours]
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"the snapshot is damaged ({first_line(error)})") from None
+    return _winners(from_data(_Tables, data | {"sites": [site]}))
+
+
+def _blocks(data: dict[str, Any]) -> tuple[Block, ...]:
+    if "blocks" not in data and "blocks_digest" not in data:
+        return ()
+    if _digest({"blocks": data.get("blocks")}) != data.get("blocks_digest"):
+        raise InputError("the digest of its blocks does not match")
+    return from_data(tuple[Block, ...], data["blocks"])
 
 
 def _publish(draft: Path, path: Path) -> bool:

@@ -64,7 +64,10 @@ def create_app(
 ) -> FastAPI:
     """The daemon's routes. `names` are the Host names allowed beside loopback's; `None` is all."""
     # Both of FastAPI's viewers would load their scripts from a CDN, so `/docs` is our own.
-    app = FastAPI(title="gemmtune", version="1", docs_url=None, redoc_url=None)
+    # Behind a TLS proxy, a redirect would lead a client and its token to `http://`.
+    app = FastAPI(
+        title="gemmtune", version="1", docs_url=None, redoc_url=None, redirect_slashes=False
+    )
     app.state.service = service
     app.include_router(lookup_api.router)
     app.include_router(router)

@@ -120,7 +120,7 @@ class _Stored(Collector):
         """These take a pass over all the winners, so they are kept until one changes."""
         targets = self._targets()
         with self._database.read() as connection:
-            moment = clock.stamp(connection), targets
+            moment = clock.now(connection).stamp, targets
         if self._described[0] != moment:
             self._described = moment, list(self._describe_winners(targets)) if targets else []
         return self._described[1]

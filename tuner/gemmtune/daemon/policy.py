@@ -10,9 +10,13 @@ HOUR_S, DAY_S = 3600.0, 86400.0
 
 @dataclass(frozen=True)
 class Policy:
-    """A period of 0 means never. Serving only validated winners implies validating new ones."""
+    """A daemon's settings, in which a period of 0 means never.
 
-    validated_only: bool = False
+    `validated_only` is stored in the database when the daemon starts, and `None` leaves it as it
+    is there. Serving only validated winners implies validating new ones.
+    """
+
+    validated_only: bool | None = None
     validate_winners: bool = False
     validate_every_s: float = 0.0
     workloads: Workloads = DEFAULT_WORKLOADS

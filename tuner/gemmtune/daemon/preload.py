@@ -9,7 +9,7 @@ from gemmtune.core.errors import InputError, StoreError
 from gemmtune.core.problem import Site
 from gemmtune.core.target import Target
 from gemmtune.daemon.known import Known
-from gemmtune.db import clock, lookup
+from gemmtune.db import lookup
 from gemmtune.db.database import Database
 from gemmtune.db.recall import Recall
 
@@ -26,12 +26,11 @@ class Preloader:
         recall: Recall,
         sites: Known[Site],
         targets: Callable[[], Sequence[Target]],
-        validated: bool,
     ) -> None:
         self._database, self._recall, self._sites = database, recall, sites
-        self._targets, self._validated = targets, validated
+        self._targets = targets
         self._basis: object = None
-        self._tick = 0  # up to which promotions have been read
+        self._tick = 0  # up to which changes have been read
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="preload", daemon=True)
 
@@ -46,10 +45,10 @@ class Preloader:
         """Read the sites that have changed since the last call, the latest first."""
         targets = self._targets()
         with self._database.read() as connection:
-            tick = clock.tick_of(self._recall.catch_up(connection))
-            basis = targets, self._recall.clearings
+            now = self._recall.catch_up(connection)
+            tick, basis = now.tick, (targets, now.validated_only, self._recall.clearings)
             since = self._tick if basis == self._basis else 0
-            keys = lookup.promoted_since(connection, since, targets) if since < tick else []
+            keys = lookup.changed_since(connection, since, targets) if since < tick else []
         for at in range(0, len(keys), BATCH):
             started = time.thread_time()
             if self._recall.is_half_full:
@@ -61,9 +60,11 @@ class Preloader:
 
     def _read(self, keys: set[str], targets: Sequence[Target]) -> None:
         with self._database.read() as connection:
-            stamp = self._recall.catch_up(connection)
+            now = self._recall.catch_up(connection)
             for target in targets:
-                lookup.recalled(connection, keys, target, stamp, self._validated, self._recall)
+                lookup.recalled(
+                    connection, keys, target, now.stamp, now.validated_only, self._recall
+                )
             stored = lookup.site_data(connection, keys)
         for data in stored:
             with contextlib.suppress(InputError):

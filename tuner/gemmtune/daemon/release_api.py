@@ -13,7 +13,7 @@ from gemmtune.core import snapshot as files
 from gemmtune.core.collector import collector_paused
 from gemmtune.daemon.routes import Before, Daemon, Id, Limit, new_router, started
 from gemmtune.daemon.snapshots import NewSnapshot, Shelf
-from gemmtune.db import catalog, snapshots, validations
+from gemmtune.db import catalog, rollback, snapshots, validations
 
 Name = Annotated[str, Path(pattern=files.NAME_PATTERN)]
 
@@ -81,7 +81,7 @@ async def import_snapshot(service: Daemon, name: Name, request: Request) -> snap
 @router.post("/v1/snapshots/{name}/rollback")
 def roll_back(service: Daemon, name: Name) -> snapshots.Rollback:
     """Serve the snapshot's winners, and no others."""
-    done = snapshots.roll_back(service.store.database, name)
+    done = rollback.roll_back(service.store.database, name)
     log.info("rolled back to %s", name, extra={"event": "rolled_back", **vars(done)})
     return done
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -31,6 +32,8 @@ from gemmtune.db.queue import NewJob, Queue
 from gemmtune.db.recall import Recall
 from gemmtune.db.store import Store
 from gemmtune.search.weights import rough_us
+
+log = logging.getLogger(__name__)
 
 
 def find_job(store: Store, job_id: int) -> JobDetail:
@@ -94,13 +97,16 @@ class Service:
             store.database, self.policy, self.targets, self._scheduler.wake, self._refusal
         )
         self.sites = Known(Site)
-        self._preloader = Preloader(
-            store.database, self._recall, self.sites, self.targets, self.policy.validated_only
-        )
+        self._preloader = Preloader(store.database, self._recall, self.sites, self.targets)
         self._local = local
         self._local_jobs: list[int] = []
 
     def __enter__(self) -> Self:
+        if self.policy.validated_only is not None:
+            self.store.set_policy(validated_only=self.policy.validated_only)
+        elif not self._local and self.store.serves_only_validated():
+            held = "the database serves only validated winners: `--serve all` changes that"
+            log.info(held, extra={"event": "validated_only"})
         self._scheduler.start(self._misses.set_target)
         if not self._local:
             self._upkeep.start()
@@ -189,13 +195,12 @@ class Service:
         return self.queue_misses(request, self.read(request)).response()
 
     def from_memory(self, request: LookupRequest) -> Reply | None:
-        database, validated = self.store.database, self.policy.validated_only
-        return lookup.from_memory(database, request, validated, self._recall)
+        return lookup.from_memory(self.store.database, request, None, self._recall)
 
     def read(self, request: LookupRequest) -> Reply:
         """The part of a lookup that never waits for a writer."""
         with self.store.database.read() as connection:
-            return lookup.answer(connection, request, self.policy.validated_only, self._recall)
+            return lookup.answer(connection, request, None, self._recall)
 
     def queue_misses(self, request: LookupRequest, reply: Reply) -> Reply:
         if request.queue and (missed := self._untuned(request, reply.bare)):
@@ -205,7 +210,7 @@ class Service:
     def _untuned(self, request: LookupRequest, response: LookupResponse) -> list[int]:
         """The places of the misses, but for those whose winner is only being held back."""
         missed = [index for index, answer in enumerate(response.answers) if not answer.hit]
-        if not missed or (request.stamp is None and not self.policy.validated_only):
+        if not missed or (request.stamp is None and not self.store.serves_only_validated()):
             return missed
         again = LookupRequest(request.target, tuple(request.queries[index] for index in missed))
         with self.store.database.read() as connection:

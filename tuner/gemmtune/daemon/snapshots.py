@@ -9,7 +9,7 @@ from gemmtune.core.collector import collector_paused
 from gemmtune.core.errors import ConflictError
 from gemmtune.core.results import Winner
 from gemmtune.core.snapshot import NAME_PATTERN, Snapshot
-from gemmtune.db import snapshots
+from gemmtune.db import rollback, snapshots
 from gemmtune.db.database import Database
 from gemmtune.db.snapshots import Listing, Rollback
 
@@ -36,11 +36,12 @@ class Shelf:
 
     @collector_paused()
     def create_snapshot(self, name: str) -> Listing:
-        if any(listing.name == name for listing in self.snapshots()):
+        if snapshots.exists(self._database, name):
             raise ConflictError(
                 f"the snapshot {name} exists, and never changes: choose another name"
             )
-        return self.add_snapshot(snapshots.capture(self._database, name))
+        snapshots.create(self._database, name)
+        return snapshots.listing(self._database, name)
 
     def add_snapshot(self, snapshot: Snapshot) -> Listing:
         snapshots.add(self._database, snapshot)
@@ -53,7 +54,7 @@ class Shelf:
         return snapshots.load(self._database, name)
 
     def roll_back(self, name: str) -> Rollback:
-        return snapshots.roll_back(self._database, name)
+        return rollback.roll_back(self._database, name)
 
 
 def diff(before: Snapshot, after: Snapshot) -> list[Change]:

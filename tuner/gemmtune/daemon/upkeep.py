@@ -13,7 +13,7 @@ from gemmtune.daemon import shrink
 from gemmtune.daemon.misses import Refusal, cannot_tune
 from gemmtune.daemon.orders import PROBLEM_BUDGET_S
 from gemmtune.daemon.policy import HOUR_S, Policy
-from gemmtune.db import demand, jobs, pruning, queue, upgrades, validations
+from gemmtune.db import clock, demand, jobs, pruning, queue, upgrades, validations
 from gemmtune.db.database import Database
 from gemmtune.workloads.loads import synthetic_task
 
@@ -155,7 +155,10 @@ class Upkeep:
         return 5 * POLL_S
 
     def _validates_winners(self) -> bool:
-        return self._policy.validate_winners or self._policy.validated_only
+        if self._policy.validate_winners:
+            return True
+        with self._database.read() as connection:  # a daemon on Ray has no workloads
+            return bool(self._policy.workloads) and clock.now(connection).validated_only
 
     def _validation_due(self, target: Target) -> validations.Origin | None:
         last, now = validations.latest(self._database, target.device), time.time()

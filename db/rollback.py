@@ -1,0 +1,280 @@
+"""Rolling what is served back to a snapshot.
+
+The changes are worked out with no lock. One transaction then makes them, withdraws whatever was
+promoted meanwhile, and stores the undo, which is only the tick before it. A snapshot that this
+database made names its tick too, so only the problems that have changed since are read.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sqlalchemy import BigInteger, Connection, exists, func, literal, select, union_all
+
+from gemmtune.core.collector import collector_paused
+from gemmtune.core.results import Winner
+from gemmtune.db import blocks, clock, marks, rows, snapshots
+from gemmtune.db.database import Database
+from gemmtune.db.models import targets, tasks, traffic, winners
+from gemmtune.db.rows import Choice
+from gemmtune.db.snapshots import Rollback
+
+_ROWS_A_FETCH = 256  # no other thread runs while the driver's rows are wrapped
+_HISTORY = ("id", "validated", "retracted", "retraction", "blocked")
+_COPIED = tuple(column.name for column in winners.c if column.name not in _HISTORY)
+
+
+class _Entry(NamedTuple):
+    """A winner: its row's id or else its value, and just enough to compare it with another."""
+
+    source: int | Winner
+    choice: Choice
+    result: tuple[str, float, float | None]  # the target's key, and the two times
+    validated: int | None = None  # the tick of its row's mark
+
+
+@dataclass
+class _Problem:
+    """One problem's winners, each list in the order of promotion."""
+
+    live: list[_Entry] = field(default_factory=list)
+    wanted: list[_Entry] = field(default_factory=list)  # the snapshot's
+    earlier: list[_Entry] = field(default_factory=list)  # stood behind those when it was made
+    pending: list[_Entry] = field(default_factory=list)  # were held back when it was made
+
+
+def roll_back(database: Database, name: str) -> Rollback:
+    """Serve the snapshot's winners and no others, but never one that is blocked.
+
+    Where only validated winners are served, a problem whose winner in the snapshot has no mark
+    keeps a validated one until it has.
+    """
+    with collector_paused():
+        with database.read() as connection:
+            plan = _Plan(connection, name)
+        with database.write() as connection:
+            if plan.is_stale(connection):
+                plan = _Plan(connection, name)
+            return plan.carry_out(connection)
+
+
+class _Plan:
+    """The rows to withdraw, to add and to mark, as of one moment."""
+
+    def __init__(self, connection: Connection, name: str) -> None:
+        self._name, self._now = name, clock.now(connection)
+        self._withdraw: list[int] = []
+        self._restore: list[_Entry] = []
+        self._mark: list[int] = []
+        self._restored = self._blocked = self._held_back = 0
+
+        stored = snapshots.stored(connection, name)
+        if stored.tick is None:
+            held = snapshots.read(connection, name).winners
+            self._total, problems = len(held), _all_problems(connection, held)
+        else:
+            self._total = snapshots.count(connection, stored)
+            problems = _changed_problems(connection, stored, self._now.validated_only)
+        self._sites = {site_key for site_key, _ in problems}
+        self._banned = blocks.reasons(connection, self._sites)
+        self._marked = marks.at_sites(connection, self._sites)
+        self._devices = {row.key: row.device_key for row in connection.execute(select(targets))}
+        for problem in problems.values():
+            self._settle(problem)
+        new = [entry.source for entry in self._restore if isinstance(entry.source, Winner)]
+        self._new = rows.NewWinners(new)
+
+    def is_stale(self, connection: Connection) -> bool:
+        """Whether anything that matters has happened since, other than promotions."""
+        tick, c = self._now.tick, winners.c
+        banned = blocks.reasons(connection, self._sites, tick)
+        return (
+            clock.now(connection).validated_only != self._now.validated_only
+            or bool(connection.scalar(select(exists().where(c.retracted > tick))))
+            or bool(connection.scalar(select(exists().where(c.validated > tick))))
+            or (bool(banned) and any(entry.choice in banned for entry in self._restore))
+        )
+
+    def carry_out(self, connection: Connection) -> Rollback:
+        before = clock.now(connection)
+        promoted = select(winners.c.id).where(winners.c.id > self._now.tick, clock.served())
+        withdraw, undo = [*self._withdraw, *connection.scalars(promoted)], None
+        if withdraw or self._restore or self._mark:
+            undo = snapshots.name_moment(connection, before)
+            tick = clock.advance(connection)
+            blocks.retract(connection, withdraw, tick, f"rolled back to the snapshot {self._name}")
+            marks.put_on_rows(connection, [*self._mark, *self._add_rows(connection)], tick)
+            _reopen(connection, tick)
+            if not (self._blocked or self._held_back):
+                snapshots.note_restored(connection, self._name)
+        kept = self._total - self._restored - self._blocked
+        return Rollback(kept, self._restored, self._blocked, len(withdraw), undo, self._held_back)
+
+    def _is_marked(self, entry: _Entry) -> bool:
+        return entry.validated is not None or entry.choice in self._marked
+
+    def _settle(self, problem: _Problem) -> None:
+        """Keep the longest run of live rows that is in the wanted order, and restore the rest."""
+        wanted = [entry for entry in problem.wanted if self._is_usable(entry)]
+        self._blocked += len(problem.wanted) - len(wanted)
+        order = wanted
+        if self._now.validated_only:
+            self._held_back += sum(not self._is_marked(entry) for entry in wanted)
+            pending = [e for e in problem.pending if self._is_usable(e) and not self._is_marked(e)]
+            order = sorted([*wanted, *pending], key=_id_of) if pending else wanted
+            order = [*self._stand_ins(problem, wanted), *order]
+        left = problem.live[::-1]
+        for entry in order:
+            while left and (left[-1].choice, left[-1].result) != (entry.choice, entry.result):
+                self._withdraw.append(_id_of(left.pop()))
+            if not left:
+                self._restore.append(entry)
+                self._restored += entry in wanted
+            elif (kept := left.pop()).validated is None and self._is_marked(entry):
+                self._mark.append(_id_of(kept))
+        self._withdraw += map(_id_of, left)
+
+    def _is_usable(self, entry: _Entry) -> bool:
+        return entry.choice not in self._banned
+
+    def _stand_ins(self, problem: _Problem, wanted: Sequence[_Entry]) -> list[_Entry]:
+        """Validated winners, for each target whose own in the snapshot is not: the oldest first.
+
+        Those that stood when the snapshot was made are preferred to those that are served now.
+        """
+        covered = {entry.result[0] for entry in wanted if self._is_marked(entry)}
+        bare = {self._devices.get(e.result[0]) for e in wanted if e.result[0] not in covered}
+        families = {entry.choice.family_key for entry in wanted if self._is_marked(entry)}
+        found: list[_Entry] = []
+        for entries in (problem.earlier, problem.live) if bare else ():
+            sound = _latest_by_family(
+                entry
+                for entry in entries
+                if self._devices.get(entry.result[0]) in bare
+                and entry.choice.family_key not in families
+                and self._is_marked(entry)
+                and self._is_usable(entry)
+            )
+            bare -= {self._devices.get(entry.result[0]) for entry in sound}
+            found += sound
+        return found
+
+    def _add_rows(self, connection: Connection) -> list[int]:
+        """Promote what is to be restored, and return the new ids of those that have a mark."""
+        copied = [entry for entry in self._restore if isinstance(entry.source, int)]
+        new = [entry for entry in self._restore if isinstance(entry.source, Winner)]
+        # One statement copies rows in the order of their ids, so a problem's later ones wait.
+        rounds: dict[int, list[_Entry]] = defaultdict(list)
+        depths: dict[tuple[str, int], int] = defaultdict(int)
+        for entry in copied:
+            depths[entry.choice[:2]] += 1
+            rounds[depths[entry.choice[:2]]].append(entry)
+        added: list[tuple[int, _Entry]] = []
+        for entries in rounds.values():
+            for batch in rows.batches(sorted(entries, key=_id_of)):
+                added += zip(_copy(connection, [*map(_id_of, batch)]), batch, strict=True)
+        added += zip(self._new.insert(connection), new, strict=True)
+        return [winner_id for winner_id, entry in added if self._is_marked(entry)]
+
+
+def _id_of(entry: _Entry) -> int:
+    assert isinstance(entry.source, int)
+    return entry.source
+
+
+def _latest_by_family(entries: Iterable[_Entry]) -> list[_Entry]:
+    return sorted({entry.choice.family_key: entry for entry in entries}.values(), key=_id_of)
+
+
+def _select_entries() -> rows.AnySelect:
+    columns = winners.c["id", "target_key", "time_us", "library_us", "validated", "retracted"]
+    return select(*columns, *rows.choice_columns(winners)).order_by(winners.c.id)
+
+
+def _entries(connection: Connection, statement: rows.AnySelect) -> Iterator[tuple[_Entry, bool]]:
+    """Each row, and whether it stands. A damaged config equals no other."""
+    for batch in connection.execute(statement).partitions(_ROWS_A_FETCH):
+        for (
+            number,
+            target,
+            time_us,
+            library_us,
+            validated,
+            retracted,
+            *place,
+            kernel,
+            text,
+        ) in batch:
+            candidate = rows.shared_candidate(kernel, text)
+            choice = Choice(*place, candidate.key if candidate else "")  # type: ignore[call-arg]
+            yield (
+                _Entry(number, choice, (target, time_us, library_us), validated),
+                retracted is None,
+            )
+
+
+def _all_problems(
+    connection: Connection, held: Sequence[Winner]
+) -> dict[tuple[str, int], _Problem]:
+    """Every problem that has a winner now, or among those of a snapshot's file."""
+    problems: dict[tuple[str, int], _Problem] = defaultdict(_Problem)
+    for winner in held:
+        result = winner.target.key, winner.time_us, winner.library_us
+        entry = _Entry(winner, rows.choice_of(winner), result)
+        problems[entry.choice[:2]].wanted.append(entry)
+    for entry, _ in _entries(connection, _select_entries().where(clock.served())):
+        problems[entry.choice[:2]].live.append(entry)
+    return problems
+
+
+def _changed_problems(
+    connection: Connection, stored: snapshots.Stored, validated_only: bool
+) -> dict[tuple[str, int], _Problem]:
+    """The problems that may be served otherwise now than at the snapshot's tick."""
+    tick, c, other = stored.tick, winners.c, winners.alias().c
+    assert tick is not None
+    changes = [other.id > tick, other.retracted > tick]
+    if stored.validated_only:
+        changes.append(other.validated > tick)
+    if stored.validated_only != validated_only:
+        changes.append(other.validated.is_(None) & other.retracted.is_(None))
+    changed = union_all(*(select(other.problem_key).where(change) for change in changes))
+    statement = _select_entries().where(
+        c.problem_key.in_(changed), clock.served() | clock.served(tick)
+    )
+    problems: dict[tuple[str, int], _Problem] = defaultdict(_Problem)
+    for entry, stands in _entries(connection, statement):
+        problem, family = problems[entry.choice[:2]], entry.choice.family_key
+        if stands:
+            problem.live.append(entry)
+        if _id_of(entry) > tick:
+            continue
+        if stored.validated_only and (entry.validated is None or entry.validated > tick):
+            problem.pending.append(entry)
+            continue
+        if problem.wanted or problem.pending:
+            problem.earlier += [it for it in problem.wanted if it.choice.family_key == family]
+            problem.wanted = [it for it in problem.wanted if it.choice.family_key != family]
+            problem.pending = [it for it in problem.pending if it.choice.family_key != family]
+        problem.wanted.append(entry)
+    return problems
+
+
+def _copy(connection: Connection, ids: Sequence[int]) -> range:
+    """Promote these rows again, in the order of their ids, and return the new ids."""
+    before = clock.advance(connection, len(ids)) - len(ids)
+    number = literal(before, BigInteger) + func.row_number().over(order_by=winners.c.id)
+    copies = select(number, *winners.c[_COPIED]).where(winners.c.id.in_(ids))
+    connection.execute(winners.insert().from_select(["id", *_COPIED], copies))
+    return range(before + 1, before + 1 + len(ids))
+
+
+def _reopen(connection: Connection, tick: int) -> None:
+    """Let a problem that lost its last winner at `tick` be queued again."""
+    gone = winners.alias().c
+    replaced = exists().where(winners.c.problem_key == gone.problem_key, clock.served())
+    bare = select(gone.problem_key).where(gone.retracted == tick, ~replaced)
+    tuned = (tasks.c.state == "done") & tasks.c.problem_key.in_(bare)
+    connection.execute(tasks.update().where(tuned).values(miss_key=None))
+    connection.execute(traffic.update().where(traffic.c.problem_key.in_(bare)).values(planned=None))
