@@ -11,7 +11,8 @@ def tiling(site: Site, config: Config, device: Device, tma: bool) -> Tiling:
     m, n, k = int(config["block_m"]), int(config["block_n"]), int(config["block_k"])
     threads = 32 * int(config["warps"])
     registers = min(m * n // threads + (50 if tma else 90), 255)
-    resident = min(device.shared_bytes // shared_bytes(site, config), 65536 // registers // threads)
+    by_memory = device.shared_bytes // shared_bytes(site, config, device)
+    resident = min(by_memory, 65536 // registers // threads)
     return Tiling(
         m,
         n,

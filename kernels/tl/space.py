@@ -11,7 +11,13 @@ from gemmtune.core.dtypes import ITEM_BYTES
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
-from gemmtune.kernels.tl.variant import ALTERNATING, AS_GIVEN, LARGEST_FIRST, stores_by_tma
+from gemmtune.kernels.tl.variant import (
+    ALTERNATING,
+    AS_GIVEN,
+    LARGEST_FIRST,
+    stores_by_tma,
+    uses_mma_sync,
+)
 
 # block_m, block_n, block_k, warps, swap_ab, choices of stages
 _Tile = tuple[int, int, int, int, bool, tuple[int, ...]]
@@ -77,10 +83,11 @@ def holds_groups(site: Site, config: Config) -> bool:
     return config["split_k"] != 1 or (int(config["block_m"]) >= rows and strip >= max(columns, 32))
 
 
-def shared_bytes(site: Site, config: Config) -> int:
+def shared_bytes(site: Site, config: Config, device: Device) -> int:
     """An estimate from below: what the compiler reports decides."""
     m, n, k = int(config["block_m"]), int(config["block_n"]), int(config["block_k"])
-    pipeline = int(config["stages"]) * (m + n) * k * ITEM_BYTES[site.dtype]
+    stages = int(config["stages"]) - uses_mma_sync(device)  # there, one stage is in registers
+    pipeline = stages * (m + n) * k * ITEM_BYTES[site.dtype]
     strip = m * site.graph.width(n) // int(config["store_parts"])
     large = [out for out in site.graph.outputs if stores_by_tma(out)]
     boxes = {(ITEM_BYTES[out.dtype], 1 + (out.halves == "interleaved")) for out in large}
@@ -166,6 +173,7 @@ def space(site: Site, device: Device, tma: bool) -> list[Config]:
                     "band": band,
                     "stream_b": not tma and swap_ab and site.row_axis == "m",
                 }
-                if shared_bytes(site, config) <= device.shared_bytes and holds_groups(site, config):
+                fits = shared_bytes(site, config, device) <= device.shared_bytes
+                if fits and holds_groups(site, config):
                     configs.append(config)
     return configs

@@ -42,6 +42,7 @@ class Variant:
     finds_groups: bool = False  # a tile's rows may belong to several
     gather: bool = False  # the rows of A are read through a table
     top_k: int = 0
+    mma_sync: bool = False  # the tensor cores read their operands from registers
 
     @property
     def chunk_bits(self) -> int:
@@ -70,6 +71,15 @@ class Variant:
         """
         awkward = self.swap_ab or not self.b_k_major
         return self.gate == "concatenated" and self.tma_load and awkward
+
+    @property
+    def turns_a(self) -> bool:
+        """Whether A is the left operand of `mma.sync`, which must not be a load's transpose."""
+        return self.mma_sync and not self.swap_ab
+
+    @property
+    def turns_b(self) -> bool:
+        return self.mma_sync and self.swap_ab
 
     @property
     def ragged(self) -> bool:
@@ -115,6 +125,11 @@ def stores_by_tma(output: Output) -> bool:
     return output.grain == FINE and not output.blocked
 
 
+def uses_mma_sync(device: Device) -> bool:
+    """Ampere, Ada and sm_12x do. Hopper and the other Blackwells multiply from shared memory."""
+    return device.arch // 10 in (8, 12)
+
+
 def _soft_fp8(graph: Epilogue, device: Device) -> bool:
     return not graph.plain and (not device.is_gpu or device.arch < 89)
 
@@ -156,6 +171,7 @@ def gemm_variant(site: Site, config: Config, device: Device, tma: bool) -> Varia
         gate=site.graph.gate or "",
         soft_fp8=_soft_fp8(site.graph, device),
         gather=bool(config.get("gather")),
+        mma_sync=uses_mma_sync(device),
     )
 
 

@@ -14,9 +14,12 @@ pytestmark = pytest.mark.xdist_group("compiling")
 
 
 def compile_in_child(family, cache):
-    """Triton cannot compile in a process where it interprets."""
+    """Triton cannot compile in a process where it interprets. Its warnings are errors there."""
     environment = os.environ | {"GEMMTUNE_CACHE": str(cache), "CUDA_VISIBLE_DEVICES": ""}
-    environment.pop("TRITON_INTERPRET", None)
+    for name in ("TRITON_INTERPRET", "TRITON_DEFAULT_FP_FUSION"):
+        environment.pop(name, None)
+    if family != "cute":
+        environment["PYTHONWARNINGS"] = "error"
     paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     command = [sys.executable, "-m", "support.compiling", family]
@@ -64,3 +67,12 @@ def test_the_layers_kernels_move_16_bytes_at_a_time(tmp_path):
     assert (combine["LDG.E.128"], combine["STG.E.128"]) == (8, 1)
     assert gemm["config"]["gather"]
     assert {name for name in gemm if name.startswith("LDGSTS")} == {"LDGSTS.E.BYPASS.128"}
+
+
+def test_on_ampere_and_ada_a_transposed_operand_is_copied_asynchronously(tmp_path):
+    found = compile_in_child("older", tmp_path)
+    assert len(found) == 3
+    for report in found:
+        assert set(report["wide_loads"]) == {"LDGSTS"}, report
+        assert report["spill_bytes"] == 0, report
+        assert 0 <= report["estimate_over_bytes"] <= 1024, report

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from gemmtune.core.target import H100
+from gemmtune.core.target import H100, Device
 from gemmtune.kernels import cubin
 from gemmtune.kernels.cute.binary import compile_to_files
 from gemmtune.kernels.cute.variant import variant_for
@@ -19,7 +19,10 @@ from gemmtune.kernels.moe.route import route_entries
 from gemmtune.kernels.registry import default_candidate
 from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.driver import parameter_formats
-from gemmtune.kernels.tl.launch import gemm_entry_for
+from gemmtune.kernels.tl.launch import finish_entries_for, gemm_entry_for
+from gemmtune.kernels.tl.signature import clear_tail_entry
+from gemmtune.kernels.tl.space import shared_bytes as estimated_bytes
+from gemmtune.kernels.tl.variant import Variant
 from gemmtune.workloads.experts import layer_sites
 from gemmtune.workloads.models import BUILT_IN
 from support.epilogues import EPILOGUES, with_epilogue
@@ -85,7 +88,7 @@ def reports(kernel):
 
 
 def layer_reports():
-    """The kernels that route and move rows, and a GEMM that gathers and gates."""
+    """Every Triton kernel other than the GEMM, and last a GEMM that gathers and gates."""
     tokens = rows.Tokens("bfloat16", 2048, 8)
     site = layer_sites(BUILT_IN["qwen3-30b"], "bfloat16", 128, backward=False)["gate_up forward"]
     config = default_candidate(site, 128, H100).config
@@ -95,7 +98,10 @@ def layer_reports():
         rows.combine_entry(tokens, H100, "bfloat16", "float32"),
         gemm_entry_for(site, config, H100, tma=False),
     ]
-    for entry in entries:
+    finished = with_epilogue(site_of("ragged_m", n=1024, k=512), EPILOGUES["column statistics"])
+    tail = Variant("ragged_m", "bfloat16", True, False, (1, 1, 1), 8, 256)
+    others = [*finish_entries_for(finished, H100, "bfloat16"), clear_tail_entry(tail)]
+    for entry in others + entries:
         binary = binary_for(entry, H100.arch)
         parameter_formats(entry, binary)
         sass = cubin.dump(binary.cubin, "-sass")
@@ -107,8 +113,27 @@ def layer_reports():
         } | accesses
 
 
-if __name__ == "__main__" and sys.argv[1] == "layer":
-    print(json.dumps(list(layer_reports())))
+def older_reports():
+    """Products with a transposed left operand, on cards of 99 KB."""
+    kernel, large = KERNELS["triton.pointer"], {"block_m": 128, "block_n": 256, "stages": 3}
+    for arch, form, majors, wanted in (
+        (86, "ragged_k", "mn", large),
+        (89, "ragged_k", "mn", large),
+        (80, "ragged_m", "kn", {"block_m": 32, "block_k": 64, "swap_ab": True}),
+    ):
+        card, site = Device("99 KB", arch, 84, 101_376), site_of(form, majors, m=2048, n=1536)
+        config = next(c for c in kernel.space(site, card) if wanted.items() <= c.items())
+        binary = binary_for(gemm_entry_for(site, config, card, tma=False), arch)
+        sass = cubin.dump(binary.cubin, "-sass")
+        yield {
+            "spill_bytes": binary.spill_bytes,
+            "estimate_over_bytes": estimated_bytes(site, config, card) - binary.shared_bytes,
+            "wide_loads": re.findall(r"\b(LDG|LDGSTS)\.E[.\w]*\.128", sass),
+        }
+
+
+if __name__ == "__main__" and sys.argv[1] in ("layer", "older"):
+    print(json.dumps(list(layer_reports() if sys.argv[1] == "layer" else older_reports())))
 elif __name__ == "__main__":
     kernels = [kernel for kernel in KERNELS.values() if kernel.family == sys.argv[1]]
     print(json.dumps([found for kernel in kernels for found in reports(kernel)]))

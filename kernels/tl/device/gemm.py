@@ -30,8 +30,13 @@ def _load_block(
     RAGGED: tl.constexpr,
     EVICTION: tl.constexpr,
     V: tl.constexpr,
+    TURNED: tl.constexpr = False,
 ) -> tl.tensor:
-    """A block in memory order. `outer` and `inner` are each (first index, end)."""
+    """A block in memory order. `outer` and `inner` are each (first index, end).
+
+    For `mma.sync`, Triton gives the left operand no `cp.async` if it is the transpose of a load. So
+    one that will be transposed is loaded `TURNED`, and the two transposes cancel.
+    """
     source, group_stride, outer_stride = operand
     if V.tma_load and RAGGED:
         i, j, row = to_ragged_indices(outer[0], outer[1] - outer[0], 0)
@@ -39,11 +44,12 @@ def _load_block(
     elif V.tma_load:
         block = source.load([group, outer[0], inner[0]]).reshape(OUTER, INNER)
     else:
-        i = outer[0] + tl.arange(0, OUTER)[:, None]
-        j = inner[0] + tl.arange(0, INNER)[None, :]
+        i = outer[0] + tl.expand_dims(tl.arange(0, OUTER), 0 if TURNED else 1)
+        j = inner[0] + tl.expand_dims(tl.arange(0, INNER), 1 if TURNED else 0)
         address = source + group.to(tl.int64) * group_stride + i.to(tl.int64) * outer_stride + j
         inside = (i < outer[1]) & (j < inner[1])
         block = tl.load(address, inside, other=0.0, eviction_policy=EVICTION)
+        block = block.T if TURNED else block
     return _widened(block, V)
 
 
@@ -60,7 +66,9 @@ def _load_b(
     if V.b_k_major:
         y = _load_block(b, group, along_n, along_k, WIDTH, V.block_k, V.ragged_n, POLICY, V).T
     else:
-        y = _load_block(b, group, along_k, along_n, V.block_k, WIDTH, V.ragged_k, POLICY, V)
+        y = _load_block(
+            b, group, along_k, along_n, V.block_k, WIDTH, V.ragged_k, POLICY, V, V.turns_b
+        )
     return y
 
 
@@ -79,8 +87,8 @@ def _load_gated(
     if V.tma_load:
         block = source.load([group, 0, n0 // 2, along_k[0]]).reshape(V.block_n, V.block_k).T
     else:
-        k = along_k[0] + tl.arange(0, V.block_k)[:, None]
-        lane = tl.arange(0, V.block_n)[None, :]
+        k = along_k[0] + tl.expand_dims(tl.arange(0, V.block_k), 0 if V.turns_b else 1)
+        lane = tl.expand_dims(tl.arange(0, V.block_n), 1 if V.turns_b else 0)
         own = n0 // 2 + lane % (V.block_n // 2)
         j = own + lane // (V.block_n // 2) * (n // 2)
         offset = (
@@ -89,6 +97,7 @@ def _load_gated(
         address = source + group.to(tl.int64) * group_stride + offset
         inside = (k < along_k[1]) & (own < n // 2)
         block = tl.load(address, inside, other=0.0, eviction_policy=EVICTION)
+        block = block.T if V.turns_b else block
     return _widened(block, V)
 
 
@@ -137,7 +146,9 @@ def _multiply(
     if V.a_k_major:
         x = _load_block(a, group_a, along_m, along_k, V.block_m, V.block_k, V.ragged_m, "", V)
     else:
-        x = _load_block(a, group_a, along_k, along_m, V.block_k, V.block_m, V.ragged_k, "", V).T
+        x = _load_block(
+            a, group_a, along_k, along_m, V.block_k, V.block_m, V.ragged_k, "", V, V.turns_a
+        ).T
     if V.two_dots:
         width: tl.constexpr = V.block_n // 2
         gate = _load_b(b, group_b, (n0 // 2, n), along_k, width, policy, V)
