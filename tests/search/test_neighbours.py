@@ -57,11 +57,13 @@ class FakeNvml:
             "GraphicsRunningProcesses": self.displays,
             "MemoryInfo": SimpleNamespace(used=used),
             "UtilizationRates": SimpleNamespace(gpu=0),
-            "CurrentClocksThrottleReasons": self.reasons,
+            "Name": "NVIDIA H100 80GB HBM3",
+            "NumaNodeId": None,
+            "CurrentClocksEventReasons": self.reasons,
             "ClockInfo": self.clock_mhz,
             "MaxClockInfo": 1980,
             "PowerUsage": 300_000,
-            "Temperature": 60,
+            "TemperatureV": 60,
         }[name.removeprefix("nvml").removeprefix("DeviceGet")]
         assert hasattr(pynvml, name)
         return lambda *arguments: answer

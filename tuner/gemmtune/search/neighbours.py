@@ -45,12 +45,13 @@ class Neighbours:
         # Extra entries are ours if they come with our worker twice running.
         self._own_entries = entries if entries == self._entries_seen else min(entries, 1)
         self._entries_seen = entries
-        self._overhead_bytes = usage.used_bytes - held_bytes
+        self._overhead_bytes = (usage.used_bytes or 0) - held_bytes
 
     def require_alone(self, held_bytes: int) -> None:
         """For when our worker has the GPU. `held_bytes`, its allocator's, matters if `hidden`."""
         usage = usage_of(self._uuid)
-        grown_bytes = usage.used_bytes - held_bytes - self._overhead_bytes
+        used = usage.used_bytes
+        grown_bytes = 0 if used is None else used - held_bytes - self._overhead_bytes
         if len(usage.pids) > self._own_entries or (self.hidden and grown_bytes > HIDDEN_BYTES):
             raise UnavailableError("another process has started to use the GPU")
 
@@ -59,7 +60,9 @@ def _occupant(usage: Usage) -> str | None:
     if usage.pids:
         return f"another process is using the GPU (pid {', '.join(map(str, usage.pids))})"
     # A desktop has memory and some load for as long as it runs.
-    if usage.displays or (usage.used_bytes <= HIDDEN_BYTES and usage.percent < HIDDEN_PERCENT):
+    used_bytes = usage.used_bytes or 0
+    if usage.displays or (used_bytes <= HIDDEN_BYTES and usage.percent < HIDDEN_PERCENT):
         return None
-    figures = f"{usage.used_bytes >> 20} MiB in use, {usage.percent}% busy"
+    memory = f"{used_bytes >> 20} MiB in use, " if used_bytes else ""
+    figures = f"{memory}{usage.percent}% busy"
     return f"another process, which NVML does not list, is using the GPU ({figures})"

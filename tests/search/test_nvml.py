@@ -1,0 +1,114 @@
+"""Reading NVML on Grace systems, under MIG and from other releases, against a stand-in."""
+
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from gemmtune.core.results import Conditions
+from gemmtune.search import conditions
+from gemmtune.search.neighbours import Neighbours
+from gemmtune.search.record import UnavailableError
+
+GIB = 1 << 30
+FORMER = ["nvmlDeviceGetCurrentClocksThrottleReasons", "nvmlDeviceGetTemperature"]
+CURRENT = ["nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetTemperatureV"]
+HOT = Conditions(1200, 1200, 88, 300.0, ("hardware_thermal",))
+
+
+def card(**changes):
+    """A device's answers, by query. NVML says that the others are not supported."""
+    return {
+        "Name": "NVIDIA H100 80GB HBM3",
+        "ComputeRunningProcesses": [],
+        "MemoryInfo": SimpleNamespace(used=0),
+        "UtilizationRates": SimpleNamespace(gpu=0),
+        "ClockInfo": 1200,
+        "MaxClockInfo": 1980,
+        "PowerUsage": 300_000,
+        **dict.fromkeys(["Temperature", "TemperatureV"], 88),
+        **dict.fromkeys(["CurrentClocksThrottleReasons", "CurrentClocksEventReasons"], 0x40),
+    } | changes
+
+
+def raising(code):
+    def query(*_):
+        raise pynvml.NVMLError(code)
+
+    return query
+
+
+@pytest.fixture
+def devices(monkeypatch):
+    """By UUID. They stand behind the real module's names."""
+    found = {}
+
+    def answering(name):
+        refuse = raising(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return lambda device, *_: device[name] if name in device else refuse()
+
+    for name in dir(pynvml):
+        if name.startswith("nvmlDeviceGet"):
+            monkeypatch.setattr(pynvml, name, answering(name.removeprefix("nvmlDeviceGet")))
+    absent = raising(pynvml.NVML_ERROR_NOT_FOUND)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", lambda u: found.get(u) or absent())
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    conditions._handles.cache_clear()
+    yield found
+    conditions._handles.cache_clear()
+
+
+@pytest.mark.parametrize(
+    "grace", [{"Name": "NVIDIA GH200 480GB"}, {"Name": "NVIDIA GB200"}, {"NumaNodeId": 1}]
+)
+def test_the_page_cache_of_a_grace_system_is_no_neighbour(devices, grace):
+    gpu = devices["GPU-a"] = card(MemoryInfo=SimpleNamespace(used=30 * GIB), **grace)
+    neighbours = Neighbours("GPU-a")
+    neighbours.require_vacant()
+    neighbours.note_arrival(2 * GIB)
+    gpu["MemoryInfo"].used = 60 * GIB
+    neighbours.require_alone(0)
+
+    gpu["UtilizationRates"].gpu = 90
+    with pytest.raises(UnavailableError, match="90% busy"):
+        neighbours.require_vacant()
+    gpu["ComputeRunningProcesses"].append(SimpleNamespace(pid=7))
+    with pytest.raises(UnavailableError, match="pid 7"):
+        neighbours.require_vacant()
+
+
+def test_on_other_cards_memory_gives_a_hidden_process_away(devices):
+    devices["GPU-a"] = card(MemoryInfo=SimpleNamespace(used=30 * GIB))
+    with pytest.raises(UnavailableError, match="30720 MiB in use"):
+        Neighbours("GPU-a").require_vacant()
+
+
+@pytest.mark.parametrize("uuid", ["GPU-b", "MIG-b"])
+def test_a_mig_instance_has_its_own_users_and_its_cards_clocks(devices, uuid):
+    parent = devices["GPU-a"] = card(ComputeRunningProcesses=[SimpleNamespace(pid=5)])
+    own = []
+    devices["MIG-b"] = {"ComputeRunningProcesses": own, "DeviceHandleFromMigDeviceHandle": parent}
+    assert (conditions.conditions_of(uuid), conditions.highest_clock_mhz(uuid)) == (HOT, 1980)
+    Neighbours(uuid).require_vacant()
+    own.append(SimpleNamespace(pid=7))
+    with pytest.raises(UnavailableError, match=r"\(pid 7\)"):
+        Neighbours(uuid).require_vacant()
+
+
+@pytest.mark.parametrize("names", [FORMER, CURRENT])
+@pytest.mark.parametrize("lacking", ["the module", "the driver"])
+def test_cuda_14_and_older_drivers_give_the_same_readings(devices, monkeypatch, names, lacking):
+    devices["GPU-a"] = card()
+    for name in names:
+        if lacking == "the module":
+            monkeypatch.delattr(pynvml, name, raising=False)
+        else:
+            absent = raising(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+            monkeypatch.setattr(pynvml, name, absent, raising=False)
+    assert conditions.conditions_of("GPU-a") == HOT
+
+
+def test_a_gpu_that_nvml_does_not_show_gets_one_warning(devices, caplog):
+    assert conditions.conditions_of("GPU-a") == Conditions()
+    assert conditions.usage_of("GPU-a") == conditions.Usage()
+    assert caplog.text.count("NVML does not show GPU-a") == 1
