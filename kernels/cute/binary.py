@@ -14,7 +14,7 @@ from typing import Any
 from gemmtune.core.cpus import instruction_set
 from gemmtune.core.errors import CompileError, LaunchError, first_line
 from gemmtune.core.keys import content_key
-from gemmtune.kernels.cache import Compiled, cached
+from gemmtune.kernels.cache import Compiled, cached, scratch_folder
 from gemmtune.kernels.contract import Resources
 from gemmtune.kernels.cubin import register_use
 from gemmtune.kernels.cute import linking
@@ -79,7 +79,7 @@ def _binary(v: Variant) -> Compiled:
 
     def compile_() -> Compiled:
         symbol = f"gemmtune_{key}"
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(dir=scratch_folder()) as folder:
             host, cubin = compile_to_files(v, Path(folder), symbol)
             runtime, library = linking.link(Path(folder) / "host.o") or (None, b"")
         facts = {"symbol": symbol, "registers": register_use(cubin)}

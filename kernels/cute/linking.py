@@ -12,6 +12,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from gemmtune.kernels.cache import scratch_folder
+
 LINK_S = 60.0
 
 # The object would unload its kernel as the process ends, or a fork of it. That calls the driver,
@@ -45,7 +47,7 @@ def open_library(runtime: str, library: bytes, symbol: str) -> Callable[..., Non
 
     try:
         ctypes.CDLL(os.path.join(_package(), runtime))  # the library asks for it by name alone
-        with tempfile.NamedTemporaryFile(suffix=".so") as file:
+        with tempfile.NamedTemporaryFile(suffix=".so", dir=scratch_folder()) as file:
             file.write(library)
             file.flush()
             return tvm_ffi.load_module(file.name)[symbol]
@@ -56,7 +58,7 @@ def open_library(runtime: str, library: bytes, symbol: str) -> Callable[..., Non
 def open_object(host: bytes, symbol: str) -> Callable[..., None]:
     from cutlass import cute
 
-    with tempfile.NamedTemporaryFile(suffix=".o") as file:
+    with tempfile.NamedTemporaryFile(suffix=".o", dir=scratch_folder()) as file:
         file.write(host)
         file.flush()
         return cute.runtime.load_module(file.name, enable_tvm_ffi=True)[symbol]
