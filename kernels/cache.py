@@ -14,6 +14,7 @@ import hashlib
 import json
 import logging
 import os
+import secrets
 import tempfile
 import threading
 from collections.abc import Callable
@@ -30,6 +31,7 @@ Compiled = tuple[dict[str, Any], bytes]
 FOLDER_MODE, FILE_MODE, PRIVATE_MODE = 0o755, 0o644, 0o700
 
 _MARKS = "compiled"
+_SCRATCH = "scratch"
 _TRITON_STAGES = "triton-stages"
 _REMEDY = "delete it, or set GEMMTUNE_CACHE to a folder that only this user or root can write"
 
@@ -61,6 +63,15 @@ def is_marked(key: str) -> bool:
     """Whether `mark` has been called with `key`, by any process."""
     folder = _folder(_MARKS)
     return folder is not None and os.path.exists(folder / key)
+
+
+def scratch_folder() -> Path | None:
+    """The `dir` for a temporary file of native code that is then opened by its name.
+
+    It is `None`, the usual folder, unless other users could swap a file there.
+    """
+    swappable = why_unsafe(Path(tempfile.gettempdir(), secrets.token_hex()))
+    return _folder(_SCRATCH, PRIVATE_MODE) if swappable else None
 
 
 def why_unusable() -> str | None:

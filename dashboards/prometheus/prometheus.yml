@@ -9,7 +9,9 @@ scrape_configs:
   - job_name: gemmtune
     static_configs:
       - targets: ["127.0.0.1:4366"]
-    # For a daemon with tokens and TLS:
+    # A redirect could lead the token to plain HTTP.
+    follow_redirects: false
+    # For a daemon with tokens. Prometheus sends one over any scheme, so keep these together.
     # scheme: https
     # authorization:
     #   credentials_file: /etc/prometheus/gemmtune-read-token

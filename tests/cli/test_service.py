@@ -197,3 +197,25 @@ def test_settings_take_any_case_and_the_home_folder(gemmtune, serve, tmp_path, m
     monkeypatch.setenv("HOME", str(tmp_path))
     (path := tmp_path / "settings.toml").write_text('log_format = "JSON"\ntls_cert = "~/cert.pem"')
     assert f"certificate {tmp_path}/cert.pem" in gemmtune("serve", "--config", str(path)).err
+
+
+def test_the_network_is_trusted_only_when_the_operator_says_so(serve, tmp_path, monkeypatch):
+    monkeypatch.delenv("GEMMTUNE_TRUSTED_NETWORK", raising=False)
+    (path := tmp_path / "settings.toml").write_text("trusted_network = true")
+    assert not serve().access.trusted_network
+    assert serve("--trusted-network").access.trusted_network
+    assert serve("--config", path).access.trusted_network
+    for text, trusted in (("0", False), ("1", True)):
+        monkeypatch.setenv("GEMMTUNE_TRUSTED_NETWORK", text)
+        assert serve("--config", path).access.trusted_network == trusted
+
+
+def test_precompile_refuses_a_cache_that_no_job_would_load(gemmtune, store, tmp_path, monkeypatch):
+    store.promote(winner(FAST))
+    gemmtune("snapshot", "create", "v1")
+    (cache := tmp_path / "cache").mkdir()
+    cache.chmod(0o777)
+    monkeypatch.setenv("GEMMTUNE_CACHE", str(cache))
+    monkeypatch.setenv("GEMMTUNE_SNAPSHOT", "")  # the command sets it
+    ran = gemmtune("precompile", "v1")
+    assert (ran.code, "other users can write" in ran.err, [*cache.iterdir()]) == (2, True, [])

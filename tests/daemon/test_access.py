@@ -128,3 +128,8 @@ def test_a_body_that_never_ends_is_given_up(daemon, monkeypatch):
         connection.sendall(b"POST /v1/jobs HTTP/1.1\r\nHost: localhost\r\n")
         connection.sendall(b"Content-Length: 9\r\n\r\n{")
         assert connection.recv(12) == b"HTTP/1.1 408"
+
+
+def test_a_stranger_may_not_have_a_body_buffered(running):
+    with running(access=TOKENS) as daemon:
+        assert daemon.request("GET", "/healthz", content=b"{}").status_code == 413
