@@ -82,8 +82,13 @@ def serve(
         ),
     ] = False,
     served: Annotated[
-        Served, typer.Option("--serve", case_sensitive=False, help="Which winners lookups get.")
-    ] = Served.all,
+        Served | None,
+        typer.Option(
+            "--serve",
+            case_sensitive=False,
+            help="Which winners are served. It is stored. Default: as before, at first all.",
+        ),
+    ] = None,
     validate_winners: Annotated[
         bool, typer.Option("--validate-winners", help="Validate after new winners.")
     ] = False,
@@ -116,7 +121,7 @@ def serve(
     tls = (tls_cert.expanduser(), (tls_key or tls_cert).expanduser()) if tls_cert else None
     tokens = token_of("read", read_token_file), token_of("write", write_token_file)
     access = Access(*tokens, tls, trusted_network)
-    validated_only = served is Served.validated
+    validated_only = None if served is None else served is Served.validated
     if ray is not None and (validated_only or validate_winners or validate_hours):
         raise InputError("validations run on the daemon's own GPUs: leave them or --ray out")
     if validated_only and len(python or ()) > 1:
