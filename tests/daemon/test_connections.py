@@ -213,6 +213,16 @@ def test_what_has_no_end_is_not_buffered(served, until, endless):
     until(lambda: served.descriptors() == 0)
 
 
+def test_half_sent_bodies_do_not_spoil_a_shutdown(served, monkeypatch, until, caplog):
+    monkeypatch.setattr(server, "DRAIN_S", 0.1)
+    client = served.connect(STALLS["half the body"])
+    until(lambda: served.server.server_state.tasks)
+    served.server.should_exit = True
+    assert client.recv(1) == b""
+    until(lambda: not served.server.server_state.tasks)
+    assert [record for record in caplog.records if record.levelname == "ERROR"] == []
+
+
 def test_a_real_daemon_with_few_descriptors_answers_through_a_flood(until):
     code = (
         "import resource, sys; resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128));"

@@ -27,7 +27,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 HEAD_WAIT_S = 10.0  # for TLS and the first request's headers
 ANSWER_WAIT_S = 30.0  # to read each piece of an answer, and to send the next request's headers
 PIECE_BYTES = 1 << 16  # a body that moves this far, either way, has made progress
-MAX_CONNECTIONS = 2048  # asyncio holds 256 KiB for each one that uses TLS
+MAX_CONNECTIONS = 2048
 SPARE_DESCRIPTORS = 256  # for the database, the workers and validations
 LOG_EVERY_S = 60.0
 
@@ -113,10 +113,16 @@ class Acceptor:
             self._paused = False
             self._loop.add_reader(self._listener, self._accept)
 
-    def stop(self) -> None:
-        """Accept no more. Call this before the listener is closed."""
+    def stop(self, within_s: float) -> None:
+        """Accept no more, and wait for no client beyond `within_s`. The listener stays open."""
+
+        def close_waiting() -> None:
+            for connection in [*self.deadlines]:
+                connection.close()
+
         self._stopped = True
         self._pause()
+        self._loop.call_later(within_s, close_waiting)
 
     def close_overdue(self) -> None:
         """Close the connections that are past their deadlines. Call this often."""
@@ -168,8 +174,9 @@ class Acceptor:
         new_protocol = functools.partial(self._new_protocol, connection)
         try:
             await self._loop.connect_accepted_socket(new_protocol, connection.socket, ssl=self._tls)
-        except OSError:  # the TLS handshake failed, and the protocol will never hear of it
+        except OSError as error:  # the TLS handshake failed, and the protocol will never hear of it
             connection.forget()
+            error.__traceback__ = None  # a cycle, which holds its buffers until a full collection
 
 
 class Progress:

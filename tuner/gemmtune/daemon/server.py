@@ -1,5 +1,6 @@
 """Listening on a port, until a signal or the tuner's failure ends it."""
 
+import asyncio.sslproto
 import functools
 import gc
 import logging
@@ -19,6 +20,7 @@ from gemmtune.daemon.service import Service
 
 DRAIN_S = 5
 SWITCH_S = 0.0002  # the longest that a lookup waits, each time, for a busy thread
+TLS_BUFFER_BYTES = 1 << 15  # asyncio's 256 KiB is cleared for each connection, even a silent one
 YOUNG_OBJECTS = 10_000  # more than a lookup makes, so that it starts no garbage collection
 
 log = logging.getLogger(__name__)
@@ -74,7 +76,7 @@ class Server(uvicorn.Server):
             access_log=False,
             lifespan="off",
             proxy_headers=False,
-            timeout_graceful_shutdown=DRAIN_S,
+            timeout_graceful_shutdown=DRAIN_S + 1,  # it logs a traceback for each that is left
         )
         super().__init__(config)
         self._service = service
@@ -86,7 +88,7 @@ class Server(uvicorn.Server):
         self._acceptor = Acceptor(listener, self.config.ssl, protocol, reserve_descriptors())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._acceptor.stop()
+        self._acceptor.stop(DRAIN_S)
         await super().shutdown(sockets)
 
     async def on_tick(self, counter: int) -> bool:
@@ -111,6 +113,7 @@ def serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
     sys.setswitchinterval(SWITCH_S)
+    asyncio.sslproto.SSLProtocol.max_size = TLS_BUFFER_BYTES
     gc.freeze()  # or each full collection would walk all the libraries, and hold lookups up
     gc.set_threshold(YOUNG_OBJECTS)
     with service:
