@@ -2,7 +2,7 @@ PYTHON ?= python3
 # With no bytecode cache, each of the many processes would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest lint
+.PHONY: demo test test-newest test-lowest lint
 
 # The main job: a daemon tunes a model, and a second process runs the winners.
 demo: .venv/.ready
@@ -11,9 +11,14 @@ demo: .venv/.ready
 test: .venv-test/.ready
 	.venv-test/bin/pytest -n 2 --dist loadgroup $(ARGS)
 
-# What touches torch's internals, again on the newest torch that is supported.
+# What touches torch's internals, again on the newest torch that is supported. Its Triton compiles
+# the kernels, with warnings as errors.
 test-newest: .venv-newest/.ready
 	.venv-newest/bin/pytest -n 2 --dist loadgroup $(NEWEST_TESTS) $(ARGS)
+
+# A smoke test on the lowest version of each dependency that pyproject.toml allows.
+test-lowest: .venv-lowest/.ready
+	.venv-lowest/bin/pytest -n 2 --dist loadgroup $(LOWEST_TESTS) $(ARGS)
 
 lint: .venv-test/.ready
 	.venv-test/bin/ruff check .
@@ -21,9 +26,15 @@ lint: .venv-test/.ready
 	.venv-test/bin/mypy
 
 TESTING = -e '.[cute,dev,ray]'
+LOWEST = --resolution lowest-direct -e '.[cute,postgres,ray]' \
+	'pytest>=8.4' 'pytest-timeout>=2.4' 'pytest-xdist>=3.8'
 NEWEST_TESTS = tests/compile tests/runtime/test_repeats.py tests/runtime/test_ops.py tests/runtime/test_autograd.py \
 	tests/runtime/test_compiled.py tests/runtime/moe/test_traced.py tests/user/test_job.py \
 	tests/kernels/test_compiling.py -k 'not cute'
+LOWEST_TESTS = tests/cli/test_help.py tests/cli/test_commands.py tests/cli/test_plan.py \
+	tests/cli/test_service.py tests/cli/test_processes.py::test_the_demo_runs_the_whole_loop_with_no_gpu \
+	tests/daemon/test_lookup.py tests/db/test_store.py tests/search/test_nvml.py \
+	tests/runtime/test_ops.py tests/kernels/test_contexts.py
 
 # $(call environment,FOLDER,REQUIREMENTS). uv installs torch several times faster than pip.
 define environment
@@ -41,3 +52,7 @@ endef
 
 .venv-newest/.ready: pyproject.toml
 	$(call environment,.venv-newest,$(TESTING) 'torch==2.16.*')
+
+# Its torch is .venv-test's, which uv links from its cache.
+.venv-lowest/.ready: pyproject.toml
+	$(call environment,.venv-lowest,$(LOWEST))

@@ -47,9 +47,10 @@ def devices(monkeypatch):
         refuse = raising(pynvml.NVML_ERROR_NOT_SUPPORTED)
         return lambda device, *_: device[name] if name in device else refuse()
 
-    for name in dir(pynvml):
+    for name in [*dir(pynvml), *FORMER, *CURRENT, "nvmlDeviceGetNumaNodeId"]:
         if name.startswith("nvmlDeviceGet"):
-            monkeypatch.setattr(pynvml, name, answering(name.removeprefix("nvmlDeviceGet")))
+            query = answering(name.removeprefix("nvmlDeviceGet"))
+            monkeypatch.setattr(pynvml, name, query, raising=False)
     absent = raising(pynvml.NVML_ERROR_NOT_FOUND)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", lambda u: found.get(u) or absent())
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
@@ -101,10 +102,10 @@ def test_cuda_14_and_older_drivers_give_the_same_readings(devices, monkeypatch, 
     devices["GPU-a"] = card()
     for name in names:
         if lacking == "the module":
-            monkeypatch.delattr(pynvml, name, raising=False)
+            monkeypatch.delattr(pynvml, name)
         else:
             absent = raising(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
-            monkeypatch.setattr(pynvml, name, absent, raising=False)
+            monkeypatch.setattr(pynvml, name, absent)
     assert conditions.conditions_of("GPU-a") == HOT
 
 
