@@ -227,7 +227,7 @@ def test_ranks_agree(daemon, tmp_path, cut_off):
         daemon.publish({16: tuned(0)})
         first = tell(16, ranks[1])
         daemon.publish({16: tuned(1)})  # between the two ranks' lookups
-        assert (tell(16, ranks[0]) == first) != cut_off
+        assert tell(16, ranks[0]) == first
         assert tell(0) == [[True, tuned(1).key]] * 2
         daemon.publish({16: tuned(2)})
         assert tell(8) != [[None, tuned(2).key]] * 2

@@ -16,7 +16,7 @@ def read_source(source: str, backward: bool = False) -> Any:
 
         return sources.read_source(source)
     from gemmtune.compile.exported import load_program, sites_of
-    from gemmtune.runtime.reporting import sites_document
+    from gemmtune.runtime.recording import sites_document
 
     with contextlib.redirect_stdout(sys.stderr):
         sites = sites_of(load_program(Path(source).expanduser()), backward)

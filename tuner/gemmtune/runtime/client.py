@@ -1,9 +1,11 @@
 """Asking for winners, from a snapshot, the daemon or the database, without hurting the job.
 
-The work is done in threads that make no CUDA call, so that the caller can stop waiting whatever
-they are stuck in, name resolution included.
+The waiting is done in threads that make no CUDA call, so that the caller can give up whatever they
+are stuck in, name resolution included. Writing a request and reading its answer are the job's own
+work, and count against no deadline.
 """
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
@@ -16,14 +18,13 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from gemmtune.core import settings, snapshot, tokens
 from gemmtune.core.errors import DaemonError, InputError, escaped, first_line
 from gemmtune.core.target import Target
 from gemmtune.core.wire import (
-    MAX_QUERIES,
     Answer,
     LookupRequest,
     LookupResponse,
@@ -32,30 +33,47 @@ from gemmtune.core.wire import (
     from_data,
     to_data,
 )
-from gemmtune.runtime import ranks
 
+# Each wait is for one batch of sites. What a batch leaves unused, the next may use.
 NETWORK_WAIT_S = 0.19  # with the time to wake up, 200 ms
 FILE_WAIT_S = 2.0  # SQLite gives up on a lock after 200 ms: this is for a file system that hangs
 SNAPSHOT_WAIT_S = 60.0  # whoever pins one would rather wait than run other kernels
 BACKGROUND_WAIT_S = 5.0
-BYTES_PER_ANSWER = 1 << 18
+BATCH = 128
+BYTES_PER_ANSWER = 1 << 20
+MAX_OWN_WORK_S = 10.0  # of CPU time in a waiting thread, by which its deadline moves
 
 _REFUSED = 422
+_TIMED_OUT = 1e9  # seconds wasted: more than any wait, and a number that JSON has
+_IDLE_SHARE = 0.1  # a thread that runs for less of the time than this is waiting
 
 _log = logging.getLogger("gemmtune")
 
 T = TypeVar("T")
-Ask = Callable[[LookupRequest], LookupResponse]
+Wait = Callable[[Callable[[], Any]], Any]  # runs the part of a lookup that may block
+Ask = Callable[[LookupRequest, Wait], LookupResponse]
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """Why there is no answer, and the time that failures have cost since the last answer.
+
+    With no `reason`, nothing new went wrong: a source that was too slow was not waited for.
+    """
+
+    reason: str | None = None
+    wasted_s: float = 0.0
 
 
 class Client:
-    """After one failure it warns, and asks nothing more until it is asked for the `latest`."""
+    """Asks with a deadline. A source that misses it is not waited for until it answers in time."""
 
     def __init__(self) -> None:
-        self.stamp: int | None = None  # the moment as of which lookups are answered
+        self.stamp: int | None = None  # the moment as of which new sites are looked up
+        self.is_answered = False  # whether this process's own last request was, in time
         self._failed = False
-        self._wasted_s = 0.0  # waiting for failures, since the last answer
-        self._warned = False
+        self._wasted_s = 0.0
+        self._warned: set[str] = set()
         self._pinned = functools.cache(snapshot.pinned)
         self.forget_threads()
 
@@ -65,70 +83,63 @@ class Client:
 
     def forget_threads(self) -> None:
         """Threads do not survive a fork."""
-        self._probe: Future[LookupResponse] | None = None
+        self._probe: Future[None] | None = None
 
-    def lookup(
-        self, target: Target, queries: Sequence[Query], *, queue: bool = True
-    ) -> Sequence[Answer] | None:
-        """An answer for each query, or `None` if there is nobody to ask or asking failed.
-
-        All are as of one moment: that of the job's first lookup, on whichever rank.
-        """
-        if self._failed:
-            return None
-        request = LookupRequest(target, tuple(queries), queue, self.stamp)
-        response = self._bounded(functools.partial(_as_of_the_job, request))
-        if response and self.stamp is None:
-            self.stamp = response.stamp
-        return response.answers if response else None
-
-    def latest(self, target: Target, queries: Sequence[Query]) -> LookupResponse | None:
-        """The winners as they are now. It queues nothing."""
-        request = LookupRequest(target, tuple(queries), queue=False)
-        return self._bounded(functools.partial(_in_batches, request))
-
-    def warn(self, problem: str) -> None:
-        # A log record, since a warnings filter set to "error" would end the job.
-        if not self._warned:
-            self._warned = True
-            shown = escaped(problem)  # it may quote whatever a daemon sent
-            _log.warning("gemmtune: %s; default kernels run where no winner is known", shown)
-
-    def _bounded(self, work: Callable[[Ask], LookupResponse]) -> LookupResponse | None:
+    def ask(
+        self, request: LookupRequest, least_wait_s: float = 0.0
+    ) -> LookupResponse | Failure | None:
+        """Look up any number of sites. The result is `None` if there is nobody to ask."""
+        budget = None
         try:
             source = (self._from_snapshot, SNAPSHOT_WAIT_S) if self.is_pinned else _source()
             if source is None:
                 return None
-            ask, wait_s = source
+            ask, wait_s = source[0], max(source[1], least_wait_s)
             if self._wasted_s >= wait_s:
-                self._probe_in_background(lambda: work(ask), wait_s)
-                return None
-            response = self._wait_for(lambda: work(ask), wait_s)
+                self._probe_in_background(request, ask, wait_s)
+                return Failure()
+            # Failures that come just in time share one wait, or each refresh would stall for one.
+            budget = _Budget(wait_s, self._wasted_s)
+            response = _in_batches(request, ask, budget.wait)
         except Exception as error:
-            self._failed = True
-            self.warn(f"cannot get winners from {_source_name()} ({first_line(error)})")
+            reason = f"cannot get winners from {_source_name()} ({first_line(error)})"
+            self.note(failure := Failure(reason, budget.spent_s if budget else self._wasted_s))
+            return failure
+        self._wasted_s, self.is_answered = 0.0, True
+        return response
+
+    def note(self, failure: Failure | None) -> None:
+        """Learn how the job's last request went, whichever rank made it."""
+        if failure is None:
+            self._wasted_s = 0.0
+        elif failure.reason is not None:
+            self._wasted_s, self.is_answered = max(self._wasted_s, failure.wasted_s), False
+            self.warn(failure.reason)
+
+    def lookup(self, target: Target, queries: Sequence[Query]) -> Sequence[Answer] | None:
+        """Answers as of `stamp`, for a process that asks by itself. One failure ends the asking."""
+        request = LookupRequest(target, tuple(queries), stamp=self.stamp)
+        response = None if self._failed else self.ask(request)
+        if not isinstance(response, LookupResponse):
+            self._failed |= response is not None
             return None
-        self._failed = False
-        return response
+        if self.stamp is None:
+            self.stamp = response.stamp
+        return response.answers
 
-    def _wait_for(self, work: Callable[[], LookupResponse], wait_s: float) -> LookupResponse:
-        """Failures that come just in time share one wait, or each refresh would stall for one."""
-        start_s = time.monotonic()
-        try:
-            response = _start(work).result(wait_s - self._wasted_s)
-        except TimeoutError:
-            self._wasted_s = math.inf
-            raise DaemonError(f"no answer within {wait_s:.1f} s") from None
-        except Exception:
-            self._wasted_s += time.monotonic() - start_s
-            raise
-        self._wasted_s = 0.0
-        return response
+    def warn(self, problem: str) -> None:
+        """Say, once, why a winner cannot be had or run."""
+        self.warn_once("winners", f"{problem}; default kernels run where no winner is known")
 
-    def _from_snapshot(self, request: LookupRequest) -> LookupResponse:
-        pinned = self._pinned()
-        assert pinned is not None
-        response = pinned.lookup(request)
+    def warn_once(self, topic: str, message: str) -> None:
+        """Log the first warning on a topic. A warnings filter set to "error" would end the job."""
+        if topic not in self._warned:
+            self._warned.add(topic)
+            _log.warning("gemmtune: %s", escaped(message))  # it may quote whatever a daemon sent
+
+    def _from_snapshot(self, request: LookupRequest, wait: Wait) -> LookupResponse:
+        pinned = wait(self._pinned)
+        response: LookupResponse = pinned.lookup(request)
         if not any(answer.winners for answer in response.answers):
             made_on = {(winner.target, winner.candidate.family) for winner in pinned.winners}
             reasons = [request.target.mismatch(*origin) for origin in made_on]
@@ -136,18 +147,76 @@ class Client:
                 self.warn(f"no winner of GEMMTUNE_SNAPSHOT holds here ({min(map(str, reasons))})")
         return response
 
-    def _probe_in_background(self, work: Callable[[], LookupResponse], wait_s: float) -> None:
-        """A source that was too slow is waited for again only once it has answered in time."""
-        if self._probe is not None and not self._probe.done():
-            return
-        deadline = time.monotonic() + wait_s
+    def _probe_in_background(self, request: LookupRequest, ask: Ask, wait_s: float) -> None:
+        def probe() -> None:
+            budget = _Budget(wait_s)
+            _in_batches(request, ask, budget.time)
+            self._wasted_s, self.is_answered = 0.0, True
 
-        def judge(probe: Future[LookupResponse]) -> None:
-            if probe.exception() is None and time.monotonic() <= deadline:
-                self._wasted_s = 0.0
+        if self._probe is None or self._probe.done():
+            self._probe = _start(probe)
 
-        self._probe = _start(work)
-        self._probe.add_done_callback(judge)
+
+def longest_wait_s(sites: int) -> float:
+    """How long a rank that is set up like this one may wait for the answers to so many sites."""
+    if settings.snapshot():
+        return SNAPSHOT_WAIT_S
+    each_s = NETWORK_WAIT_S if settings.daemon_url() else max(NETWORK_WAIT_S, FILE_WAIT_S)
+    return each_s * math.ceil(sites / BATCH)
+
+
+class _Budget:
+    """The time that one lookup may spend waiting: `each_s` for every request so far."""
+
+    def __init__(self, each_s: float, spent_s: float = 0.0) -> None:
+        self._each_s, self._allowed_s, self.spent_s = each_s, 0.0, spent_s
+
+    def wait(self, work: Callable[[], T]) -> T:
+        """Run `work` in a thread, and give up on it at the deadline."""
+        clocks: list[int] = []
+
+        def clocked() -> T:
+            clocks.append(time.pthread_getcpuclockid(threading.get_ident()))
+            return work()
+
+        self._allowed_s += self._each_s
+        start_s, left_s = time.monotonic(), self._allowed_s - self.spent_s
+        pending = _start(clocked)
+        try:
+            with contextlib.suppress(TimeoutError):
+                return pending.result(left_s)
+            _wait_while_busy(pending, clocks, left_s)
+        finally:
+            self.spent_s += min(time.monotonic() - start_s, left_s)
+        if not pending.done():
+            self._expire()
+        return pending.result()
+
+    def time(self, work: Callable[[], T]) -> T:
+        """Run `work` here, and fail if `wait` would have given up on it."""
+        self._allowed_s += self._each_s
+        start_s = time.monotonic() - time.thread_time()
+        result = work()
+        self.spent_s += time.monotonic() - time.thread_time() - start_s
+        if self.spent_s > self._allowed_s:
+            self._expire()
+        return result
+
+    def _expire(self) -> None:
+        self.spent_s = _TIMED_OUT
+        raise DaemonError(f"no answer within {self._allowed_s:.1f} s")
+
+
+def _wait_while_busy(pending: Future[Any], clocks: list[int], waited_s: float) -> None:
+    """Give a thread back the time that it spent computing, as it does to read a database."""
+    used_s = 0.0
+    with contextlib.suppress(OSError, IndexError):  # the thread has ended, or not begun
+        while not pending.done() and used_s < MAX_OWN_WORK_S:
+            busy_s = time.clock_gettime(clocks[0]) - used_s
+            if busy_s < _IDLE_SHARE * waited_s:
+                return
+            used_s, waited_s = used_s + busy_s, max(busy_s, NETWORK_WAIT_S)
+            concurrent.futures.wait([pending], waited_s)
 
 
 def _start(work: Callable[[], T]) -> Future[T]:
@@ -163,37 +232,35 @@ def _start(work: Callable[[], T]) -> Future[T]:
     return pending
 
 
-def _as_of_the_job(request: LookupRequest, ask: Ask) -> LookupResponse:
-    latest = None
-    if request.stamp is None:
-        latest = _in_batches(request, ask)
-        if latest.stamp is None or (first := ranks.first_stamp(latest.stamp)) == latest.stamp:
-            return latest
-        request = dataclasses.replace(request, stamp=first)
-    try:
-        return _in_batches(request, ask)
-    except InputError:  # the stamp is another node's, or the database was replaced
-        return latest or _in_batches(dataclasses.replace(request, stamp=None), ask)
-
-
-def _in_batches(request: LookupRequest, ask: Ask) -> LookupResponse:
+def _in_batches(request: LookupRequest, ask: Ask, wait: Wait) -> LookupResponse:
+    """All batches are answered as of one moment: the request's, or else the first batch's."""
     answers: list[Answer] = []
-    queries, stamp = request.queries, request.stamp
-    for start in range(0, len(queries), MAX_QUERIES):
-        batch = queries[start : start + MAX_QUERIES]
-        response = ask(dataclasses.replace(request, queries=batch, stamp=stamp))
+    stamp, database = request.stamp, None
+    for start in range(0, len(request.queries), BATCH):
+        queries = request.queries[start : start + BATCH]
+        batch = dataclasses.replace(request, queries=queries, stamp=stamp)
+        try:
+            response = ask(batch, wait)
+        except InputError:
+            if stamp is None or start:
+                raise
+            # The stamp is of another node's database, or of one that is lost.
+            response = ask(dataclasses.replace(batch, stamp=None), wait)
+        if len(response.answers) != len(queries):
+            raise DaemonError(f"{len(response.answers)} answers to {len(queries)} queries")
         answers += response.answers
-        stamp = response.stamp
-    if len(answers) != len(queries):
-        raise DaemonError(f"{len(answers)} answers to {len(queries)} queries")
-    return LookupResponse(tuple(answers), stamp)
+        stamp, database = response.stamp, response.database
+    return LookupResponse(tuple(answers), stamp, database)
 
 
 def _source() -> tuple[Ask, float] | None:
     """Whom to ask, and how long to wait. One-off imports happen here, before the clock starts."""
     if daemon := settings.daemon_url():
-        _prepare_formats()
-        return lambda request: post(daemon, "lookup", request, LookupResponse), NETWORK_WAIT_S
+
+        def ask(request: LookupRequest, wait: Wait) -> LookupResponse:
+            return post(daemon, "lookup", request, LookupResponse, wait)
+
+        return ask, NETWORK_WAIT_S
     url = settings.database_url().strip()
     scheme, _, path = url.partition(":///")
     is_file = scheme.startswith("sqlite") and path != ""
@@ -208,16 +275,8 @@ def _source() -> tuple[Ask, float] | None:
         with store:  # nothing stays open for a fork to inherit
             return store.lookup(request)
 
-    _prepare_formats()
-    return read, FILE_WAIT_S if is_file else NETWORK_WAIT_S
-
-
-@functools.cache
-def _prepare_formats() -> None:
-    """Pydantic builds a type's validator on first use, which can take as long as a lookup may."""
-    for kind in (LookupRequest, LookupResponse):
-        with contextlib.suppress(ValueError):
-            from_data(kind, {})
+    wait_s = FILE_WAIT_S if is_file else NETWORK_WAIT_S
+    return lambda request, wait: wait(functools.partial(read, request)), wait_s
 
 
 def _source_name() -> str:
@@ -226,8 +285,21 @@ def _source_name() -> str:
     return "the daemon at GEMMTUNE_URL" if settings.daemon_url() else "the database"
 
 
-def post(url: str, route: str, request: LookupRequest | ObservationRequest, reply: type[T]) -> T:
-    """Raises `InputError` if the daemon refuses the request. It may block for seconds."""
+def post(
+    url: str,
+    route: str,
+    request: LookupRequest | ObservationRequest,
+    reply: type[T],
+    wait: Wait = lambda work: work(),
+) -> T:
+    """Send a request to the daemon, and raise `InputError` if it refuses it.
+
+    The exchange may block for seconds. `wait` runs it, and nothing else.
+    """
+    try:
+        headers = {"Content-Type": "application/json", **tokens.authorization(url)}
+    except InputError as error:
+        raise DaemonError(str(error)) from None
     # httpx takes longer to import and set up than the whole wait.
     parts = urlsplit(url if "://" in url else f"http://{url}")
     kinds: dict[str, type[http.client.HTTPConnection]] = {
@@ -236,29 +308,35 @@ def post(url: str, route: str, request: LookupRequest | ObservationRequest, repl
     }
     if parts.scheme not in kinds or not parts.hostname:
         raise DaemonError("write it as http://HOST:PORT")
-    try:
-        headers = {"Content-Type": "application/json", **tokens.authorization(url)}
-    except InputError as error:
-        raise DaemonError(str(error)) from None
-    deadline = time.monotonic() + BACKGROUND_WAIT_S
     kind = kinds[parts.scheme]
+    answers = len(request.queries) if isinstance(request, LookupRequest) else 1
     connection = kind(parts.hostname, parts.port or kind.default_port, timeout=BACKGROUND_WAIT_S)
+    path, body = f"{parts.path}/v1/{route}", json.dumps(to_data(request)).encode()
+    content = wait(lambda: _exchange(connection, path, body, headers, BYTES_PER_ANSWER * answers))
+    try:
+        return from_data(reply, json.loads(content))
+    except (ValueError, RecursionError) as error:
+        raise DaemonError(f"its answer is unusable: {first_line(error, 120)}") from None
+
+
+def _exchange(
+    connection: http.client.HTTPConnection,
+    path: str,
+    body: bytes,
+    headers: dict[str, str],
+    max_bytes: int,
+) -> bytearray:
+    deadline, content = time.monotonic() + BACKGROUND_WAIT_S, bytearray()
     with contextlib.closing(connection):
-        body = json.dumps(to_data(request)).encode()
-        connection.request("POST", f"{parts.path}/v1/{route}", body, headers)
-        answers = len(request.queries) if isinstance(request, LookupRequest) else 1
+        connection.request("POST", path, body, headers)
         with connection.getresponse() as response:
             if response.status != 200:
                 failure = InputError if response.status == _REFUSED else DaemonError
                 raise failure(f"HTTP status {response.status}")
-            content = bytearray()
             while chunk := response.read1(1 << 16):
                 content += chunk
-                if len(content) > BYTES_PER_ANSWER * answers:
+                if len(content) > max_bytes:
                     raise DaemonError("its answer is too long")
                 if time.monotonic() > deadline:
                     raise DaemonError("its answer does not end")
-    try:
-        return from_data(reply, json.loads(content))
-    except ValueError as error:
-        raise DaemonError(f"its answer is unusable: {first_line(error, 120)}") from None
+    return content

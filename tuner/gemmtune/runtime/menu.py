@@ -1,5 +1,6 @@
 """What one site runs at every row count, and making those kernels ready to launch."""
 
+import contextlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from gemmtune.core.errors import UnsupportedError, first_line
 from gemmtune.core.problem import MAX_SIZE, Site
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import Device
-from gemmtune.core.wire import Entry
+from gemmtune.core.wire import Blocked, Entry
 from gemmtune.kernels import registry
 from gemmtune.kernels.contract import Kernel, Launch
 from gemmtune.runtime import ahead
@@ -32,40 +33,95 @@ Winners = Mapping[int, Candidate]  # by bucket
 def valid_winners(
     site: Site, device: Device, entries: Iterable[Entry], complain: Callable[[str], None]
 ) -> dict[int, Candidate]:
-    """The entries that may run here. They come from outside, so nothing in them is trusted."""
-    winners = {}
-    for entry in entries:
-        candidate = entry.candidate
+    """`runnable`, for the entries of an answer."""
+    return runnable(site, device, {entry.bucket: entry.candidate for entry in entries}, complain)
+
+
+def runnable(
+    site: Site, device: Device, winners: Winners, complain: Callable[[str], None]
+) -> dict[int, Candidate]:
+    """The winners that may run here. They come from outside, so nothing in them is trusted."""
+    accepted = set()
+    for candidate in set(winners.values()):
         kernel = registry.kernel_named(candidate.kernel)
-        if entry.bucket in BUCKETS and kernel and kernel.accepts(site, candidate.config, device):
-            winners[entry.bucket] = candidate
-        else:
-            complain(f"winners for {site.describe()} are outside their kernel's space")
-    return winners
+        if kernel and kernel.accepts(site, candidate.config, device):
+            accepted.add(candidate)
+    valid = {b: c for b, c in winners.items() if b in BUCKETS and c in accepted}
+    if len(valid) < len(winners):
+        complain(f"winners for {site.describe()} are outside their kernel's space")
+    return valid
+
+
+def blocked_at(bucket: int, blocked: Iterable[Blocked]) -> frozenset[Candidate]:
+    """The candidates that must not run at the bucket."""
+    return frozenset(block.candidate for block in blocked if block.bucket == bucket)
 
 
 def choose(
-    site: Site, bucket: int, device: Device, family: str | None, winners: Winners
+    site: Site,
+    bucket: int,
+    device: Device,
+    family: str | None,
+    winners: Winners,
+    blocked: Collection[Blocked] = (),
 ) -> tuple[Candidate, bool]:
-    """The bucket's candidate, and whether it is a winner."""
-    family = family or registry.preferred_family(site, device)
+    """The bucket's candidate, which is never one blocked there, and whether it is a winner.
+
+    Raises `UnsupportedError` if nothing is left. A forced `family` is never left for another, but
+    the one that `GEMMTUNE_KERNEL` prefers is.
+    """
+    excluded = blocked_at(bucket, blocked)
+    if family is None and (preferred := registry.preferred_family(site, device)):
+        with contextlib.suppress(UnsupportedError):
+            return _choose_within(site, bucket, device, preferred, winners, excluded)
+    return _choose_within(site, bucket, device, family, winners, excluded)
+
+
+def _choose_within(
+    site: Site,
+    bucket: int,
+    device: Device,
+    family: str | None,
+    winners: Winners,
+    excluded: frozenset[Candidate],
+) -> tuple[Candidate, bool]:
     near = [
         (max(tuned / bucket, bucket / tuned), -tuned)
         for tuned, candidate in winners.items()
-        if family in (None, candidate.family)
+        if family in (None, candidate.family) and candidate not in excluded
     ]
     if near and min(near)[0] <= REACH:
         return winners[-min(near)[1]], True
-    return registry.default_candidate(site, bucket, device, family), False
+    return registry.default_candidate(site, bucket, device, family, excluded), False
+
+
+def _choose_all(
+    site: Site, device: Device, family: str | None, winners: Winners, blocked: Collection[Blocked]
+) -> tuple[dict[int, tuple[Candidate, bool]], dict[int, Exception]]:
+    """Each bucket's choice or, where blocks have left none, the error that says so."""
+    choices, refusals = {}, dict[int, Exception]()
+    for bucket in BUCKETS:
+        try:
+            choices[bucket] = choose(site, bucket, device, family, winners, blocked)
+        except UnsupportedError as error:
+            if not blocked_at(bucket, blocked):
+                raise
+            refusals[bucket] = error
+    return choices, refusals
 
 
 def candidates_for(
-    site: Site, device: Device, family: str | None, winners: Winners
+    site: Site,
+    device: Device,
+    family: str | None,
+    winners: Winners,
+    blocked: Collection[Blocked] = (),
 ) -> list[Candidate]:
     """What the site's menu will load. Triton itself loads a user's kernel."""
     if site.call:
         return []
-    return list(dict.fromkeys(choose(site, b, device, family, winners)[0] for b in BUCKETS))
+    choices, _ = _choose_all(site, device, family, winners, blocked)
+    return list(dict.fromkeys(candidate for candidate, _ in choices.values()))
 
 
 @dataclass(frozen=True)
@@ -74,12 +130,17 @@ class Menu:
 
     choices: dict[int, tuple[Candidate, bool]]
     launches: dict[Candidate, Launch | Exception]
+    refusals: dict[int, Exception]  # for the buckets at which every candidate is blocked
 
     def launch(self, bucket: int) -> Launch:
-        launch = self.launches[self.choices[bucket][0]]
+        launch = self.refusals.get(bucket) or self.launches[self.choices[bucket][0]]
         if isinstance(launch, Exception):
             raise launch.with_traceback(None)
         return launch
+
+    def broken(self, winners: Winners) -> dict[Candidate, Exception]:
+        """Those of the winners that did not load, and why."""
+        return {c: e for c in winners.values() if isinstance(e := self.launches.get(c), Exception)}
 
 
 def load_menu(
@@ -89,43 +150,47 @@ def load_menu(
     winners: Winners,
     complain: Callable[[str], None],
     earlier: Menu | None = None,
+    blocked: Collection[Blocked] = (),
 ) -> Menu:
     """What does not load is passed over. If nothing is left, the call that needs it fails."""
     model = model_of(device)
     launches = dict(earlier.launches) if earlier else {}
     while True:
-        choices = {bucket: choose(site, bucket, model, family, winners) for bucket in BUCKETS}
+        choices, refusals = _choose_all(site, model, family, winners, blocked)
         launches |= _load(site, device, {c for c, _ in choices.values() if c not in launches})
-        broken = {c: e for c in winners.values() if isinstance(e := launches.get(c), Exception)}
-        if not broken:
-            menu = Menu(choices, launches)
-            return menu if family else _with_stand_ins(menu, site, device, complain)
+        menu = Menu(choices, launches, refusals)
+        if not (broken := menu.broken(winners)):
+            return menu if family else _with_stand_ins(menu, site, device, blocked, complain)
         cause = first_line(next(iter(broken.values())))
         complain(f"winners for {site.describe()} do not load ({cause})")
         winners = {bucket: c for bucket, c in winners.items() if c not in broken}
 
 
 def _with_stand_ins(
-    menu: Menu, site: Site, device: torch.device, complain: Callable[[str], None]
+    menu: Menu,
+    site: Site,
+    device: torch.device,
+    blocked: Collection[Blocked],
+    complain: Callable[[str], None],
 ) -> Menu:
-    """Triton's defaults stand in for others that do not load, and the library for Triton's."""
-    for family in ("triton", "library"):
+    """Triton's defaults stand in for CuTe's that do not load, and the library for either's."""
+    for family, replaced in (("triton", {"cute"}), ("library", {"cute", "triton"})):
         failed = {
             c: e for c, _ in menu.choices.values() if isinstance(e := menu.launches[c], Exception)
         }
-        buckets = [b for b, (c, _) in menu.choices.items() if c in failed and c.family != family]
-        try:
-            others = {
-                b: registry.default_candidate(site, b, model_of(device), family) for b in buckets
-            }
-        except UnsupportedError:
-            continue
+        others = {}
+        for bucket, (candidate, _) in menu.choices.items():
+            if candidate in failed and candidate.family in replaced:
+                with contextlib.suppress(UnsupportedError):
+                    others[bucket] = registry.default_candidate(
+                        site, bucket, model_of(device), family, blocked_at(bucket, blocked)
+                    )
         if others:
             cause = "; ".join(dict.fromkeys(map(first_line, failed.values())))
             complain(f"kernels for {site.describe()} do not load ({cause})")
             launches = _load(site, device, set(others.values()) - menu.launches.keys())
             choices = {bucket: (candidate, False) for bucket, candidate in others.items()}
-            menu = Menu(menu.choices | choices, menu.launches | launches)
+            menu = Menu(menu.choices | choices, menu.launches | launches, menu.refusals)
     return menu
 
 

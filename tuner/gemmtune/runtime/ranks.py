@@ -1,75 +1,114 @@
-"""What the ranks of a job tell each other. It is JSON, never a pickle."""
+"""This process's place in its job: its rank, the members of a group, and the store they share."""
 
-import hashlib
-import json
 import os
-from typing import Any, TypeVar
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from gemmtune.core.wire import from_data, to_data
+from gemmtune.core.errors import InputError
 from gemmtune.torch_compat import default_store
 
-T = TypeVar("T")
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among a Linux process's flags
+_BACKEND_THREADS = ("pt_gloo", "pt_nccl")
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """One rank of a job of `size`, for as long as its process group lasts.
+
+    `store` gives torch's store, which is not held, so that it ends with the group. `restarts` is
+    how often the launcher of this `node` has restarted its ranks.
+    """
+
+    store: Callable[[], Any]
+    rank: int
+    size: int
+    node: str = ""
+    restarts: str = ""
+
+
+# By process group. `None` marks one that a fork inherited: its connections are the parent's.
+_members: weakref.WeakKeyDictionary[Any, Member | None] = weakref.WeakKeyDictionary()
+
+
+def member() -> Member | None:
+    """This process as a rank, or `None` if it has no process group of its own to share."""
+    if (world := _world()) is None or world.size() == 1:
+        return None
+    if world in _members:
+        return _members[world]
+    if dist.get_backend() == "fake":  # the other ranks are imagined
+        return _members.setdefault(world, None)
+    launcher = (os.environ.get(name, "") for name in ("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT"))
+    return _members.setdefault(world, Member(default_store, world.rank(), world.size(), *launcher))
 
 
 def is_alone() -> bool:
     """Whether this process is the whole job, and was not started as one rank of several."""
-    return _world_size(None) == 1 and os.environ.get("WORLD_SIZE", "1") == "1"
+    world = _world()
+    return (world is None or world.size() == 1) and os.environ.get("WORLD_SIZE", "1") == "1"
 
 
 def rank() -> int:
-    if _has_started():
-        return dist.get_rank()
+    if (world := _world()) is not None:
+        return world.rank()
     named = os.environ.get("RANK", "")
     return int(named) if named.isdigit() else 0
 
 
-def first_stamp(ours: int) -> int:
-    """The stamp of whichever rank offered one first. No rank waits for another."""
-    if _world_size(None) == 1:
-        return ours
-    return int(default_store().compare_set("gemmtune/stamp", "", str(ours)))
+def ranks_in(group: Any) -> tuple[int, ...] | None:
+    """The global ranks of a process group or a device mesh, in order. `None` is the world."""
+    if group is None:
+        return None
+    if dist.is_available():
+        if isinstance(group, dist.DeviceMesh):
+            return tuple(sorted(group.mesh.flatten().tolist()))
+        if group is dist.GroupMember.NON_GROUP_MEMBER:  # what `new_group` gives the other ranks
+            return ()
+        if isinstance(group, dist.ProcessGroup):
+            try:
+                return tuple(sorted(dist.get_process_group_ranks(group)))
+            except KeyError:
+                raise InputError(
+                    "torch.distributed does not know this group: pass a live one from new_group"
+                ) from None
+    raise InputError(f"refresh takes a process group or a device mesh, not {type(group).__name__}")
 
 
-def gather(message: T, group: Any) -> list[T]:
-    """The distinct messages of the group's ranks, in the same order on all. A collective.
+def _world() -> Any:
+    return dist.group.WORLD if dist.is_available() else None
 
-    Ranks mostly say the same, so digests go round first, and each text is sent at most once.
+
+def _disown_world() -> None:
+    if (world := _world()) is not None:
+        _members[world] = None
+
+
+def _was_forked_from_a_rank() -> bool:
+    """Whether the process group is a parent's, if the fork came before this module's import.
+
+    A fork that makes its own group has the backend's threads. One that inherits a group has not.
     """
-    if (size := _world_size(group)) <= 1:
-        return [message]
-    device = _device_of(group)
-    text = json.dumps(to_data(message), sort_keys=True).encode()
-    digest = int.from_bytes(hashlib.sha256(text).digest()[:8], signed=True)
-    heads = torch.zeros(size, 2, dtype=torch.int64, device=device)
-    dist.all_gather(list(heads), torch.tensor([digest, len(text)], device=device), group)
-    senders: dict[tuple[int, int], int] = {}
-    for sender, (their_digest, length) in enumerate(heads.tolist()):
-        senders.setdefault((their_digest, length), sender)
-    if len(senders) == 1:
-        return [message]
-    messages = []
-    for (_, length), sender in senders.items():
-        content = bytearray(text if sender == dist.get_rank(group) else length)
-        carried = torch.frombuffer(content, dtype=torch.uint8).to(device)
-        dist.broadcast(carried, group=group, group_src=sender)
-        messages.append(from_data(type(message), json.loads(carried.cpu().numpy().tobytes())))
-    return messages
+    try:
+        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
+    except OSError:
+        return False
+    if not flags & _FORKED_WITHOUT_EXEC:
+        return False
+    return not any(map(_is_backend_thread, Path("/proc/self/task").iterdir()))
 
 
-def _has_started() -> bool:
-    return dist.is_available() and dist.is_initialized()
+def _is_backend_thread(task: Path) -> bool:
+    try:
+        return (task / "comm").read_text().startswith(_BACKEND_THREADS)
+    except OSError:  # it has ended
+        return False
 
 
-def _world_size(group: Any) -> int:
-    """-1 on a rank that is not in the group."""
-    return dist.get_world_size(group) if _has_started() else 1
-
-
-def _device_of(group: Any) -> torch.device:
-    """The CPU where the group allows it, since reading from a GPU waits for the step."""
-    if "cpu:" in dist.get_backend_config(group) or not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", torch.cuda.current_device())
+os.register_at_fork(after_in_child=_disown_world)
+if _world() is not None and _was_forked_from_a_rank():
+    _disown_world()

@@ -4,21 +4,23 @@ What cannot be delivered is kept, which takes no more memory, and goes with a la
 """
 
 import contextlib
-import json
-import logging
-import os
+import multiprocessing
+import multiprocessing.util
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TypeVar
 
+from torch import Tensor
+
 from gemmtune.core import settings
+from gemmtune.core.buckets import bucket_of
 from gemmtune.core.errors import InputError, first_line
 from gemmtune.core.problem import Site
 from gemmtune.core.target import Target
 from gemmtune.core.wire import (
+    MAX_CALLS,
     LookupRequest,
     LookupResponse,
     Observation,
@@ -26,10 +28,13 @@ from gemmtune.core.wire import (
     ObservationResponse,
     Query,
     Solved,
-    to_data,
 )
-from gemmtune.runtime import client, ranks
+from gemmtune.runtime import client
+from gemmtune.runtime.delegates import Delegates
+from gemmtune.runtime.job_store import JobStore
+from gemmtune.runtime.recording import Recorder, record_path
 from gemmtune.runtime.sampling import Meter, Sampler
+from gemmtune.runtime.served import name_of
 
 SETTLE_S = 0.2  # so that a step's sites, and their first samples, go together
 FIRST_GAP_S = 1.0
@@ -41,11 +46,6 @@ BATCH = 32
 T = TypeVar("T")
 
 _muted = False
-
-
-def record_path() -> str | None:
-    """`GEMMTUNE_RECORD`: where to write the job's sites when it ends."""
-    return os.environ.get("GEMMTUNE_RECORD", "").strip() or None
 
 
 def is_wanted() -> bool:
@@ -63,6 +63,14 @@ def muted() -> Iterator[None]:
         _muted = before
 
 
+@dataclass(eq=False)
+class _Miss:
+    target: Target
+    query: Query
+    due_s: float
+    is_claimed: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class _Expected:
     target: Target
@@ -72,37 +80,63 @@ class _Expected:
 
 
 class Reporter:
-    """`heard` is given the daemon's stamp after each report, in the reporting thread."""
+    """Reports to the daemon, and has the record written. Its callbacks run in its own thread.
 
-    def __init__(self, warn: Callable[[str], None], heard: Callable[[int], None]) -> None:
-        self._warn, self._heard = warn, heard
+    `heard` is given the daemon's stamp after each report, and regularly while `listens()`. `store`
+    gives the job's, through which its ranks share the reporting out.
+    """
+
+    def __init__(
+        self,
+        warn: Callable[[str], None],
+        heard: Callable[[int], None],
+        listens: Callable[[], bool],
+        store: Callable[[], JobStore | None],
+    ) -> None:
+        self._warn, self._heard, self._listens = warn, heard, listens
+        self._delegates = Delegates(store)
         self._meters: list[Meter] = []
-        self._misses: list[tuple[Target, tuple[Query, float]]] = []
+        self._misses: list[_Miss] = []
         self._expected: list[_Expected] = []
         self._closed = self._failing = False
-        self._rank, self._started_s = 0, 0.0
+        self._started_s = 0.0
+        self._recorder = Recorder(self._meters, lambda: self.sampler.collect())
         self.forget_threads()
 
     def forget_threads(self) -> None:
-        """After a fork, which the thread and pinned memory do not survive."""
+        """After a fork, which threads and pinned memory do not survive."""
         self.sampler = Sampler()
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
         self._wake, self._ending = threading.Event(), threading.Event()
-        self._misses, self._expected = [], []
+        self._misses, self._expected, self._has_begun = [], [], False
+        self._recorder.forget_threads()
         for meter in self._meters:
             meter.reported, meter.in_flight = meter.calls, 0
+        self.sample_next_calls()
 
     def watch(self, meter: Meter) -> None:
         self._meters.append(meter)
-        self._rank = ranks.rank() or self._rank  # by the exit, the process group may be gone
-        self._hurry()
+        self._begin()
+
+    def sample(self, meter: Meter, rows: int, offs: Tensor | None) -> None:
+        """Take a call's sample. A forked child that only repeats its parent's calls begins here."""
+        self.sampler.sample(meter, rows, offs)
+        if not self._has_begun:
+            self._begin()
+        elif meter.calls == 1:
+            self._recorder.hurry()
+
+    def sample_next_calls(self) -> None:
+        """Have the next call of each problem do the call path's occasional work."""
+        for meter in list(self._meters):
+            meter.due = 0
 
     def miss(self, target: Target, query: Query) -> None:
-        """Have the daemon queue a bucket that has no winner."""
+        """Have the daemon queue a bucket that has no winner, unless another rank does."""
         if settings.daemon_url():
             due_s = time.monotonic() + (LOADS_FIRST_S if query.site.ragged else 0.0)
-            self._misses.append((target, (query, due_s)))
+            self._misses.append(_Miss(target, query, due_s))
             self._hurry()
 
     def expect(self, target: Target, site: Site, solved: Solved) -> None:
@@ -111,24 +145,35 @@ class Reporter:
         self._hurry()
 
     def start(self) -> None:
-        """For what was noted before a daemon was named."""
+        """For what was noted before a daemon or a record was named."""
+        if self._meters:
+            self._recorder.hurry()
         if self._thread is None and (self._meters or self._expected):
             self._hurry()
 
     def close(self) -> None:
         """Stop, with no last report."""
         self._closed = True
+        self._recorder.close()
         self._ending.set()
         self._wake.set()
 
     def finish(self) -> None:
-        """As the job ends: write the record, and give a working daemon a last report."""
-        if (path := record_path()) and self._meters:
-            self._write_record(Path(path).expanduser())
+        """As the job ends: complete the record, and give a working daemon a last report."""
+        if not self._closed:
+            self._recorder.write(last=True)
         if self._thread and not self._failing:
             self._ending.set()
             self._wake.set()
             self._thread.join(client.NETWORK_WAIT_S)
+
+    def _begin(self) -> None:
+        if not self._has_begun and multiprocessing.parent_process() is not None:
+            # A forked worker leaves through `os._exit`, which skips `atexit`.
+            multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
+        self._has_begun = True
+        self._recorder.hurry()
+        self._hurry()
 
     def _hurry(self) -> None:
         if (url := settings.daemon_url()) is None:
@@ -166,28 +211,53 @@ class Reporter:
     def _report(self, url: str, last: bool) -> None:
         """Loads go before misses, so that the daemon can tune a miss on them."""
         now_s, stamp = time.monotonic(), None
-        misses = [miss for miss in list(self._misses) if last or miss[1][1] <= now_s]
+        may_ask = not last  # the rank that serves the job's store may have ended
+        self._claim_misses(may_ask)
+        misses = [
+            (miss.target, miss)
+            for miss in list(self._misses)
+            if miss.is_claimed and (last or miss.due_s <= now_s)
+        ]
         counts = [(meter.target, (meter, meter.calls)) for meter in list(self._meters)]
         self.sampler.collect()
         due = [
             (target, (meter, calls))
             for target, (meter, calls) in counts
-            if calls > meter.reported and (last or not meter.in_flight or _has_news(meter))
+            if calls > meter.reported and (last or meter.is_settled(meter.reported))
         ]
         for target, batch in _batches(due):
-            seen = [Observation(m.site, m.samples(m.reported, calls)) for m, calls in batch]
-            stamp = _observe(url, target, seen)
+            if seen := [it for m, calls in batch if (it := self._observation(m, calls, may_ask))]:
+                stamp = _observe(url, target, seen)
             for meter, calls in batch:
                 meter.reported = calls
         self._report_expected(url, last)
         for target, missed in _batches(misses):
-            request = LookupRequest(target, tuple(query for query, _ in missed))
+            request = LookupRequest(target, tuple(miss.query for miss in missed))
             with contextlib.suppress(InputError):
                 client.post(url, "lookup", request, LookupResponse)
             for miss in missed:
-                self._misses.remove((target, miss))
+                self._misses.remove(miss)
+        if stamp is None and counts and not last and self._listens():
+            stamp = _observe(url, counts[0][0], ())  # so that an idle process hears of a block
         if stamp is not None and not last:
             self._heard(stamp)
+
+    def _observation(self, meter: Meter, calls: int, may_ask: bool) -> Observation | None:
+        """The meter's new calls, for each rank that this one reports for, if there is any."""
+        weight = self._delegates.weight(name_of(meter.site, meter.target), may_ask)
+        if not weight:
+            return None
+        samples = meter.samples(meter.reported, calls)
+        weighted = (replace(it, calls=min(it.calls * weight, MAX_CALLS)) for it in samples)
+        return Observation(meter.site, tuple(weighted))
+
+    def _claim_misses(self, may_ask: bool) -> None:
+        """Leave each miss to the first rank that has it."""
+        for miss in [miss for miss in list(self._misses) if not miss.is_claimed]:
+            problem = f"{name_of(miss.query.site, miss.target)}/{bucket_of(miss.query.rows)}"
+            miss.is_claimed = self._delegates.reports_miss(problem, may_ask)
+            if not miss.is_claimed:
+                self._misses.remove(miss)
 
     def _report_expected(self, url: str, last: bool) -> None:
         real = {(m.target, m.site): m.rows for m in list(self._meters) if m.reported}
@@ -198,40 +268,17 @@ class Reporter:
             if last or (e.target, e.site) in real or max(e.noted_s, self._started_s) < since_s
         ]
         for target, batch in _batches(due):
-            sizes = [
-                replace(e.solved, rows=real.get((target, e.site), e.solved.rows)) for e in batch
+            solved = [
+                Observation(
+                    e.site, (), replace(e.solved, rows=real.get((target, e.site), e.solved.rows))
+                )
+                for e in batch
+                if self._delegates.weight(name_of(e.site, target), not last)
             ]
-            _observe(
-                url, target, [Observation(e.site, (), s) for e, s in zip(batch, sizes, strict=True)]
-            )
+            if solved:
+                _observe(url, target, solved)
             for expected in batch:
                 self._expected.remove(expected)
-
-    def _write_record(self, path: Path) -> None:
-        if os.path.isdir(path):
-            path /= "sites.json"
-        if number := ranks.rank() or self._rank:
-            path = path.with_stem(f"{path.stem}-rank{number}")
-        self.sampler.collect()
-        seen = [Observation(m.site, m.samples(0, m.calls)) for m in self._meters if m.calls]
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps(sites_document(seen)))
-            draft.replace(path)
-        except OSError as error:
-            logging.getLogger("gemmtune").warning(
-                "gemmtune: cannot write %s (%s): correct GEMMTUNE_RECORD", path, error.strerror
-            )
-
-
-def sites_document(observations: Iterable[Observation]) -> dict[str, object]:
-    """A list of sites, as `gemmtune tune` reads it."""
-    return {"gemmtune_sites": 1, "sites": [to_data(observation) for observation in observations]}
-
-
-def _has_news(meter: Meter) -> bool:
-    return any(call > meter.reported for *_, call in meter.loads.copy())
 
 
 def _observe(url: str, target: Target, observations: Sequence[Observation]) -> int | None:

@@ -1,213 +1,326 @@
-"""Moving to new winners: all ranks together or none, and never waiting for a compiler.
+"""Moving to new winners: all ranks of a group together, or none.
 
-The ranks first settle on a plan, from whichever of them could ask. Each then compiles what it
-needs in the background, and they vote, in this refresh and later ones, until all are ready. The
-plan stays the same meanwhile, or a busy daemon could keep them from ever being ready.
+A refresh has three steps, each with a deadline. The ranks arrive, and say what they hold. One of
+them asks for all their sites, and publishes a plan. If that differs from what any holds, each
+compiles and loads its part, and they vote until all are ready.
+
+A plan that is still compiling is pending. The next refresh asks again, and drops from it whatever
+is no longer served, but adds nothing: a busy daemon could keep the ranks from ever being ready.
 """
 
-import concurrent.futures
-import dataclasses
-from dataclasses import dataclass, field
-from typing import Any
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
-from gemmtune.core import settings
-from gemmtune.core.errors import first_line
-from gemmtune.core.keys import content_key
-from gemmtune.core.problem import Site
-from gemmtune.core.results import Candidate
+from gemmtune.core.errors import InputError, first_line
 from gemmtune.core.target import Target
-from gemmtune.core.wire import Query
-from gemmtune.runtime import ahead, ranks
-from gemmtune.runtime.client import Client
-from gemmtune.runtime.menu import Menu, candidates_for, load_menu, valid_winners
-from gemmtune.runtime.sampling import Meter
+from gemmtune.core.wire import Answer, LookupRequest, LookupResponse, Query
+from gemmtune.runtime import served
+from gemmtune.runtime.client import Client, longest_wait_s
+from gemmtune.runtime.job_store import JobStore, SharingError
+from gemmtune.runtime.lookups import Lookups, Outcome
+from gemmtune.runtime.menu import valid_winners
+from gemmtune.runtime.rendezvous import AbsentError, Rendezvous
+from gemmtune.runtime.served import Choice, Served, Sites
+from gemmtune.runtime.staging import Record, Stage, Vote
 
-Winners = dict[int, Candidate]  # by bucket
-Menus = dict[tuple[torch.device, str | None], Menu]  # by device and forced family
-Choice = tuple[str, str]  # a record's name and a candidate's key
+COMPILE_WAIT_S = 600.0  # for all of a plan's kernels; then it stays pending
+MAX_BROKEN = 64  # in one message; the rest go in the next
 
-
-@dataclass(eq=False)
-class Record:
-    """One site on one target."""
-
-    site: Site
-    target: Target
-    winners: Winners
-    rows: int  # as first seen, or as expected
-    reported: set[int] = field(default_factory=set)  # buckets whose miss the daemon is told of
-    menus: Menus = field(default_factory=dict)
-    meters: dict[int, Meter] = field(default_factory=dict)
-
-    @property
-    def name(self) -> str:
-        return name_of(self.site, self.target)
-
-
-def name_of(site: Site, target: Target) -> str:
-    return f"{site.key}/{target.key}"
+_log = logging.getLogger("gemmtune")
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Winners by record. If they are not `fresh`, asking failed and they are the running ones."""
+    """A table of winners to switch to, and the request that it came of.
 
-    winners: dict[str, Winners]
-    stamp: int | None
-    fresh: bool
+    Unless it `is_whole`, it puts off some new winners.
+    """
+
+    sites: Sites
+    outcome: Outcome
+    ended_logs: int
+    is_whole: bool = True
+
+    @property
+    def current(self) -> int | None:
+        """The daemon's stamp for as long as it has no more news."""
+        return self.outcome.latest if self.is_whole else -1
 
 
 @dataclass(frozen=True)
 class _Offer:
-    """A rank's plan, or the key of the one that it is compiling. With neither, it is fixed."""
+    """What a rank brings to a refresh. Most ranks' are equal, and so are sent once."""
 
-    plan: Plan | None = None
-    pending: str | None = None
+    digest: str
+    sites: int
+    stamp: int | None
+    database: str | None
+    ended_logs: int
+    failed_rank: int
+    is_answered: bool
+    is_deterministic: bool
+    wait: bool
+    broken: tuple[Choice, ...]
 
 
 @dataclass(frozen=True)
-class _Vote:
-    ready: bool
-    changes: bool = False
-    broken: tuple[Choice, ...] = ()
+class _Table:
+    sites: str  # as `served.encode` gives them
 
 
-def is_fixed() -> bool:
-    return settings.snapshot() is not None or torch.are_deterministic_algorithms_enabled()
+@dataclass(frozen=True)
+class _Published:
+    """A plan in the store: with no `sites` if all hold them, and no `digest` if it is void."""
+
+    outcome: Outcome
+    digest: str | None = None
+    sites: str | None = None
 
 
 class Switch:
-    """`agreed` holds what the last switch settled, for sites that only other ranks had met too."""
+    """Changes what a process's records run. `pending` is a plan that is still compiling."""
 
-    def __init__(self, records: dict[str, Record], client: Client) -> None:
-        self._records, self._client = records, client
+    def __init__(self, records: Mapping[str, Record], client: Client, lookups: Lookups) -> None:
+        self._records, self._client, self._lookups = records, client, lookups
+        self._stage = Stage(records, client.warn)
         self._broken: set[Choice] = set()
-        self._loaded: dict[Record, tuple[Winners, Menus]] = {}
-        self.agreed: dict[str, Winners] = {}
+        self._groups: dict[tuple[JobStore, int | None, Sequence[int]], Rendezvous] = {}
+        self._current: int | None = None
+        self._has_switched = False
         self.pending: Plan | None = None
 
-    def refresh(self, group: Any, wait: bool) -> bool:
-        """Whether any rank's winners changed. A collective."""
-        if is_fixed():
-            offer = _Offer()
-        elif self.pending is None or wait:
-            offer = _Offer(self.propose())
-        else:
-            offer = _Offer(pending=content_key(self.pending))
-        offers = ranks.gather(offer, group)
-        if plans := [o.plan for o in offers if o.plan]:
-            self.pending = _merged(plans) if len(plans) == len(offers) else None
-        elif len(offers) > 1 or offer.pending is None:
-            self.pending = None
-        return self.advance(group, wait)
-
-    def propose(self) -> Plan:
-        """The latest winners, after one bounded wait. It changes nothing, so any thread may."""
-        records = list(self._records.values())
-        winners, stamps = {record.name: record.winners for record in records}, []
-        for target in dict.fromkeys(record.target for record in records):
-            members = [record for record in records if record.target == target]
-            response = self._client.latest(target, [Query(r.site, r.rows) for r in members])
-            if response is None:
-                return Plan({r.name: r.winners for r in records}, self._client.stamp, fresh=False)
-            stamps += [] if response.stamp is None else [response.stamp]
-            for record, answer in zip(members, response.answers, strict=True):
-                valid = valid_winners(record.site, target.device, answer.winners, self._client.warn)
-                if valid or not answer.winners:
-                    winners[record.name] = valid
-        return Plan(winners, min(stamps, default=None), fresh=bool(records))
-
-    def advance(self, group: Any = None, wait: bool = False) -> bool:
-        """Vote on the pending plan, and carry it out if all are ready."""
-        while self.pending is not None:
-            plan = self._without_broken(self.pending)
-            try:
-                vote = self._stage(plan, wait)
-            except Exception as error:  # the other ranks are waiting for a vote
-                self._client.warn(f"cannot prepare new winners ({first_line(error)})")
-                vote = _Vote(ready=False)
-            votes = ranks.gather(vote, group)
-            if broken := {choice for vote in votes for choice in vote.broken}:
-                self._broken |= broken
-                continue
-            if not all(vote.ready for vote in votes):
-                return False
-            self._commit(plan)
-            return any(vote.changes for vote in votes)
+    def refresh(self, ranks: Sequence[int] | None, wait: bool) -> bool:
+        """Switch with these ranks, or with all, and say whether what any of them runs changed."""
+        if self._client.is_pinned:
+            return False
+        try:
+            if (group := self._group(ranks)) is None:
+                self._broken.update(self._stage.broken())
+                return self._carry_out(self.propose(wait), None, wait)
+            return self._refresh_together(group, wait)
+        except SharingError as error:
+            self._lookups.warn_of_store(error)
+        except AbsentError as error:
+            self._client.warn_once(
+                "absent",
+                f"refresh() switched nothing, because {error} did not call it in time, or stalled "
+                "in it: call it on every rank of its group, at the same step",
+            )
         return False
 
-    def _without_broken(self, plan: Plan) -> Plan:
-        """What does not load on one rank runs on none."""
-        winners = {
-            name: {b: c for b, c in held.items() if (name, c.key) not in self._broken}
-            for name, held in plan.winners.items()
-        }
-        return dataclasses.replace(plan, winners=winners)
+    def propose(self, wait: bool = False) -> Plan:
+        """The plan of a process on its own, after one bounded wait. Any thread may ask for it."""
+        lookups, fixed = self._lookups, torch.are_deterministic_algorithms_enabled()
+        before = Outcome(stamp=self._client.stamp, database=lookups.database)
+        return self._plan(dict(lookups.sites), before, lookups.ended_logs, fixed, wait)
 
-    def _stage(self, plan: Plan, wait: bool) -> _Vote:
-        wanted = {
-            r: plan.winners[name] for name, r in self._records.items() if name in plan.winners
-        }
-        changed = {record: held for record, held in wanted.items() if held != record.winners}
-        jobs = [
-            ((record.name, candidate.key), job)
-            for record, held in changed.items()
-            for candidate in _unloaded(record, held)
-            for job in ahead.prepare(record.site, candidate, record.target.device)
-            + ahead.import_loader(candidate.family)
-        ]
-        if wait:
-            concurrent.futures.wait([job for _, job in jobs])
-        failed = {choice: job.result() for choice, job in jobs if job.done() and job.result()}
-        if failed := {choice: why for choice, why in failed.items() if choice not in self._broken}:
-            self._client.warn(f"new winners do not compile ({next(iter(failed.values()))})")
-            return _Vote(ready=False, broken=tuple(sorted(failed)))
-        if not all(job.done() for _, job in jobs):
-            return _Vote(ready=False)
-        self._loaded = {
-            record: (held, self._load(record, held)) for record, held in changed.items()
-        }
-        broken = {
-            (record.name, candidate.key)
-            for record, held in wanted.items()
-            for menu in (self._loaded[record][1] if record in changed else record.menus).values()
-            for candidate in held.values()
-            if isinstance(menu.launches.get(candidate), Exception)
-        }
-        return _Vote(True, bool(changed), tuple(sorted(broken)))
+    def is_behind(self, stamp: int) -> bool:
+        """Whether a daemon with this stamp may have news."""
+        if self.pending is not None:
+            return stamp != self.pending.current
+        known = self._client.stamp if self._current is None else self._current
+        return stamp != known or self._lookups.failed
 
-    def _load(self, record: Record, winners: Winners) -> Menus:
-        earlier_winners, menus = self._loaded.get(record, (None, {}))
-        if earlier_winners == winners and menus.keys() == record.menus.keys():
-            return menus
-        return {
-            (device, family): load_menu(
-                record.site, device, family, winners, self._client.warn, old
-            )
-            for (device, family), old in record.menus.items()
-        }
+    def advance(self) -> bool:
+        """Carry out the pending plan if it is ready, for a process that switches by itself."""
+        before = {r: (r.winners, r.blocked) for r in self._records.values()}
+        if self.pending is None or not self._carry_out(self.pending, None, wait=False):
+            return False
+        changed = [r for r, held in before.items() if held != (r.winners, r.blocked)]
+        blocks = any(record.blocked != before[record][1] for record in changed)
+        _log.log(
+            logging.WARNING if blocks or not self._has_switched else logging.INFO,
+            "gemmtune: this process switched kernels by itself at %s%s, %s, so results may differ "
+            "in their last bits; call gemmtune.refresh() to choose when that happens",
+            changed[0].site.describe(),
+            f" and {len(changed) - 1} more sites" if len(changed) > 1 else "",
+            "after a block" if blocks else "to the latest winners",
+        )
+        self._has_switched = True
+        return True
+
+    def discard(self) -> None:
+        """Forget the pending plan. After a fork, its compilers are the parent's."""
+        self.pending = None
+        self._stage.discard()
+
+    def _group(self, ranks: Sequence[int] | None) -> Rendezvous | None:
+        if (store := self._lookups.join()) is None:
+            return None
+        everyone = range(store.member.size)
+        ranks = everyone if ranks is None or len(ranks) == len(everyone) else ranks
+        if len(ranks) == 1:
+            return None
+        key = store, store.attempt, ranks
+        if key not in self._groups:
+            self._groups = {k: group for k, group in self._groups.items() if k[:2] == key[:2]}
+            self._groups[key] = Rendezvous(store, ranks)
+        return self._groups[key]
+
+    def _refresh_together(self, group: Rendezvous, wait: bool) -> bool:
+        lookups = self._lookups
+        offers = group.arrive(self._offer(wait))
+        self._broken.update(choice for offer in offers.values() for choice in offer.broken)
+        wait = any(offer.wait for offer in offers.values())
+        published = self._exchange_plan(group, offers, wait)
+        lookups.note(published.outcome)
+        if published.digest is None:
+            raise AbsentError(f"rank {published.outcome.asker}")
+        is_held = published.digest == lookups.digest
+        sites = lookups.sites if is_held else _decoded(published.sites)
+        plan = Plan(sites, published.outcome, max(o.ended_logs for o in offers.values()))
+        if all(offer.digest == published.digest for offer in offers.values()):
+            self._stage.discard()
+            self._commit(plan)
+            return False
+        return self._carry_out(plan, group, wait)
+
+    def _offer(self, wait: bool) -> _Offer:
+        lookups, client = self._lookups, self._client
+        return _Offer(
+            lookups.digest,
+            len(lookups.sites),
+            client.stamp,
+            lookups.database,
+            lookups.ended_logs,
+            lookups.failed_rank,
+            client.is_answered,
+            torch.are_deterministic_algorithms_enabled(),
+            bool(wait),
+            self._stage.broken()[:MAX_BROKEN],
+        )
+
+    def _exchange_plan(
+        self, group: Rendezvous, offers: dict[int, _Offer], wait: bool
+    ) -> _Published:
+        """Send the asking rank the tables that differ, and take its plan, or be that rank."""
+        asker, holders = _asker(offers, group.ranks), dict[str, int]()
+        for rank, offer in offers.items():
+            holders.setdefault(offer.digest, rank)
+        void = _Published(Outcome(asker))
+        if group.rank != asker:
+            if len(holders) > 1 and group.rank in holders.values():
+                group.publish(f"table/{group.rank}", _Table(served.encode(self._lookups.sites)))
+            wait_s = longest_wait_s(sum(offers[rank].sites for rank in holders.values()))
+            return group.receive("plan", _Published, wait_s) or group.publish("plan", void)
+        tables = []
+        for digest, rank in holders.items():
+            if digest == self._lookups.digest:
+                tables.append(self._lookups.sites)
+            elif table := group.receive(f"table/{rank}", _Table):
+                tables.append(_decoded(table.sites))
+            else:
+                return group.publish("plan", _Published(Outcome(rank)))
+        newest = max(offers.values(), key=lambda it: -1 if it.stamp is None else it.stamp)
+        before = Outcome(asker, stamp=newest.stamp, database=newest.database)
+        fixed = any(offer.is_deterministic for offer in offers.values())
+        plan = self._plan(served.merge(tables), before, 0, fixed, wait)
+        if len(holders) == 1 and all(it is tables[0][name] for name, it in plan.sites.items()):
+            return group.publish("plan", _Published(plan.outcome, self._lookups.digest))
+        text = served.encode(plan.sites)
+        return group.publish("plan", _Published(plan.outcome, served.digest(text), text))
+
+    def _plan(
+        self, running: Sites, before: Outcome, ended_logs: int, fixed: bool, wait: bool
+    ) -> Plan:
+        """Ask what has changed since the moment `before`. If `fixed`, take only the blocks."""
+        by_target: dict[Target, list[Served]] = {}
+        for held in running.values():
+            by_target.setdefault(held.target, []).append(held)
+        sites: Sites = {}
+        stamp = database = None
+        for target, members in by_target.items():
+            queries = tuple(Query(held.site, held.rows) for held in members)
+            response = self._client.ask(LookupRequest(target, queries, False, stamp))
+            if not isinstance(response, LookupResponse):
+                outcome = replace(before, failure=response)
+                return Plan(served.without(running, tuple(self._broken)), outcome, ended_logs)
+            stamp, database = response.stamp, response.database
+            is_same = database is not None and database == before.database
+            restored = is_same and (stamp or 0) < (before.stamp or 0)
+            for held, answer in zip(members, response.answers, strict=True):
+                if fixed or self._is_unusable(held, answer):
+                    sites[held.name] = held.blocking(answer.blocked)
+                else:
+                    sites[held.name] = held.answered(answer, database, restored)
+        sites = latest = served.without(sites, tuple(self._broken))
+        if not wait and (pending := self.pending) is not None:
+            sites = {
+                name: held.limited_to(running[name], pending.sites.get(name, running[name]))
+                for name, held in latest.items()
+            }
+        outcome = replace(before, answered=bool(running), latest=stamp)
+        if running and not (fixed and before.stamp is not None):
+            outcome = replace(outcome, stamp=stamp, database=database)
+        return Plan(sites, outcome, ended_logs, sites == latest)
+
+    def _is_unusable(self, held: Served, answer: Answer) -> bool:
+        """Whether the answer has new winners, of which none may run. It then takes none away."""
+        if held.name not in self._records or not answer.winners:
+            return False
+        if {entry.bucket: entry.candidate for entry in answer.winners} == held.winners:
+            return False
+        return not valid_winners(held.site, held.target.device, answer.winners, self._client.warn)
+
+    def _carry_out(self, plan: Plan, group: Rendezvous | None, wait: bool) -> bool:
+        """Vote until all are ready, and switch. Compilers are waited for only to leave a block."""
+        until_s = time.monotonic() + COMPILE_WAIT_S
+        while True:
+            if plan.outcome.answered:
+                self.pending = plan
+            vote = self._vote(plan, wait, until_s)
+            votes = list(group.gather(vote).values()) if group else [vote]
+            states = {vote.state for vote in votes}
+            wait = wait or any(vote.is_blocked for vote in votes)
+            if "failed" in states:
+                return False
+            if broken := {choice for vote in votes for choice in vote.broken}:
+                self._broken |= broken  # what does not load on one rank runs on none
+                plan = replace(plan, sites=served.without(plan.sites, broken))
+            elif states == {"ready"}:
+                self._stage.commit()
+                self._commit(plan)
+                return any(vote.changes for vote in votes)
+            elif "compiling" in states and "working" not in states and not wait:
+                return False
+
+    def _vote(self, plan: Plan, wait: bool, until_s: float) -> Vote:
+        try:
+            if time.monotonic() > until_s:
+                raise TimeoutError(f"they are not ready after {COMPILE_WAIT_S:.0f} s")
+            vote = self._stage.prepare(plan.sites, wait)
+        except Exception as error:  # the other ranks are waiting for a vote
+            self._client.warn(f"cannot prepare new winners ({first_line(error)})")
+            return Vote("failed")
+        return replace(vote, broken=vote.broken[:MAX_BROKEN])
 
     def _commit(self, plan: Plan) -> None:
-        for record, (winners, menus) in self._loaded.items():
-            record.winners, record.menus = winners, menus
-        self.agreed, self.pending, self._loaded = plan.winners, None, {}
-        if plan.stamp is not None:
-            self._client.stamp = plan.stamp
+        self._lookups.switch(plan.sites, plan.outcome, plan.ended_logs)
+        if plan.outcome.answered:
+            self.pending, self._current = None, plan.current
+        if any(held.inherited for held in plan.sites.values()):
+            self._client.warn_once(
+                "database",
+                "the database that this job's winners came from was lost, replaced or restored; "
+                "the job keeps them until the present one serves or blocks others",
+            )
 
 
-def _unloaded(record: Record, winners: Winners) -> set[Candidate]:
-    """What these winners would load. A default is among it, where a winner was withdrawn."""
-    site, model = record.site, record.target.device
-    needed = set() if record.menus else set(candidates_for(site, model, None, winners))
-    for (_, family), menu in record.menus.items():
-        needed |= set(candidates_for(site, model, family, winners)) - menu.launches.keys()
-    return needed
+def _asker(offers: Mapping[int, _Offer], ranks: Sequence[int]) -> int:
+    """A rank that was answered when it last asked, or else the one after the last that was not."""
+    for rank, offer in offers.items():
+        if offer.is_answered:
+            return rank
+    failed = max(offer.failed_rank for offer in offers.values())
+    return next((rank for rank in ranks if rank > failed), ranks[0])
 
 
-def _merged(plans: list[Plan]) -> Plan:
-    """For each record, the word of the rank that knows best."""
-    ranked = sorted(plans, key=lambda plan: (plan.fresh, -1 if plan.stamp is None else plan.stamp))
-    winners = {name: held for plan in ranked for name, held in plan.winners.items()}
-    return dataclasses.replace(ranked[-1], winners=winners)
+def _decoded(text: str | None) -> Sites:
+    try:
+        return served.decode(text or "")
+    except InputError as error:
+        raise SharingError(f"a rank's winners are unusable: {first_line(error, 120)}") from None

@@ -1,15 +1,15 @@
 """The winners that this process runs.
 
-A site's winners are read when it is first seen. After that they change only in `refresh`, because
-kernels differ in their last bits, and a recomputed activation must equal the first. Only a lone
-process that has never trained refreshes by itself.
+A site's winners are read when it is first seen, once for all the job's ranks. After that they
+change only in `refresh`, because kernels differ in their last bits, and a recomputed activation
+must equal the first. Only a lone process that has never trained refreshes by itself.
 """
 
 import atexit
 import functools
 import os
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -26,9 +26,12 @@ from gemmtune.kernels.contract import Launch
 from gemmtune.runtime import ahead, ranks, reporting
 from gemmtune.runtime.client import Client
 from gemmtune.runtime.devices import model_of
-from gemmtune.runtime.menu import Menu, candidates_for, choose, load_menu, valid_winners
+from gemmtune.runtime.lookups import Lookups, Wanted
+from gemmtune.runtime.menu import Menu, blocked_at, candidates_for, choose, load_menu, runnable
 from gemmtune.runtime.sampling import Meter
-from gemmtune.runtime.switching import Record, Switch, is_fixed, name_of
+from gemmtune.runtime.served import name_of
+from gemmtune.runtime.staging import Record
+from gemmtune.runtime.switching import Switch
 from gemmtune.torch_compat import inside_autograd
 
 # A launch, its quicker forms by the shape of `a`, the GPU that must be current, and the meter.
@@ -41,27 +44,54 @@ _lock = threading.RLock()
 _target_for = functools.cache(registry.target_for)
 
 
-class _State:
-    def __init__(self) -> None:
+class Table:
+    """One rank's sites, and what each runs. The functions below lock and use this process's."""
+
+    def __init__(self, member: Callable[[], ranks.Member | None] = ranks.member) -> None:
         self.records: dict[str, Record] = {}
         self.client = Client()
-        self.switch = Switch(self.records, self.client)
-        self.reporter = reporting.Reporter(self.client.warn, self._heard)
+        self.lookups = Lookups(self.client, member)
+        self.switch = Switch(self.records, self.client, self.lookups)
+        self.reporter = reporting.Reporter(
+            self.client.warn, self._heard, self.refreshes_by_itself, self.lookups.joined
+        )
         self.by_itself = True  # until the job trains, or calls `refresh`
         self.unmetered = False  # a call was planned while nobody wanted to know
 
+    def records_for(self, sites: Wanted, model: Device) -> list[Record]:
+        """The sites' records. Those that are new to the job take one request."""
+        target, records = _target_for(model), self.records
+        new = {name: s for s in sites if (name := name_of(s[0], target)) not in records}
+        self.lookups.look_up(list(new.values()), target)
+        for name, (site, rows) in new.items():
+            served = self.lookups.sites[name]
+            winners = runnable(site, model, served.winners, self.client.warn)
+            reported = {bucket_of(served.rows)} if served.queued else set()
+            records[name] = Record(site, target, served, winners, rows or 1, reported)
+        return [records[name_of(site, target)] for site, _ in sites]
+
+    def choice_for(
+        self, site: Site, rows: int, model: Device, family: str | None = None
+    ) -> tuple[Candidate, bool]:
+        bucket, (record,) = bucket_of(rows), self.records_for([(site, rows)], model)
+        for (_, loaded_family), menu in record.menus.items():
+            if loaded_family == family and bucket in menu.choices:
+                return menu.choices[bucket]
+        return choose(site, bucket, model, family, record.winners, record.blocked)
+
     def refreshes_by_itself(self) -> bool:
-        return self.by_itself and ranks.is_alone() and not is_fixed()
+        return self.by_itself and ranks.is_alone() and not self.client.is_pinned
 
     def _heard(self, stamp: int) -> None:
-        if stamp != self.client.stamp and not self.switch.pending and self.refreshes_by_itself():
+        if self.refreshes_by_itself() and self.switch.is_behind(stamp):
             plan = self.switch.propose()
             with _lock:
-                if plan.fresh and self.by_itself:
+                if plan.outcome.answered and self.by_itself:
                     self.switch.pending = plan
+                    self.reporter.sample_next_calls()
 
 
-_state = _State()
+_state = Table()
 
 
 def launch_for(site: Site, rows: int, device: torch.device, family: str | None) -> Launch:
@@ -75,7 +105,7 @@ def launch_for(site: Site, rows: int, device: torch.device, family: str | None) 
     menu = record.menus.get((device, family)) if record else None
     if record is None or menu is None:
         with _lock:
-            (record,) = _records([(site, rows)], model)
+            (record,) = _state.records_for([(site, rows)], model)
             menu = _menu(record, device, family)
     _report_if_missed(record, rows)
     return menu.launch(bucket)
@@ -86,9 +116,16 @@ def winner_for(site: Site, rows: int, device: torch.device) -> Candidate | None:
     if inside_autograd():
         _state.by_itself = False
     with _lock:
-        (record,) = _records([(site, rows)], model_of(device))
+        (record,) = _state.records_for([(site, rows)], model_of(device))
     _report_if_missed(record, rows)
     return record.winners.get(bucket_of(rows))
+
+
+def blocked_for(site: Site, rows: int, device: torch.device) -> frozenset[Candidate]:
+    """The configs of a user's kernel that must not run on this call's problem."""
+    with _lock:
+        (record,) = _state.records_for([(site, rows)], model_of(device))
+    return blocked_at(bucket_of(rows), record.blocked)
 
 
 def meter_for(site: Site, rows: int, device: torch.device) -> Meter | None:
@@ -115,7 +152,7 @@ def sample_rows(meter: Meter, rows: int, offs: Tensor | None, on_gpu: bool) -> N
     if inside_autograd():
         state.by_itself = False
     try:
-        state.reporter.sampler.sample(meter, rows, offs)
+        state.reporter.sample(meter, rows, offs)
     except RuntimeError as error:  # pinned memory may have run out
         meter.due = MAX_SIZE << 32
         state.client.warn(f"cannot sample offsets ({first_line(error)})")
@@ -137,11 +174,11 @@ def announce(sites: Sequence[tuple[Site, int | None, str | None]], model: Device
     Each comes with its row count, unless that depends on the data, and its forced family.
     """
     with _lock:
-        records = _records([(site, rows) for site, rows, _ in sites], model)
+        records = _state.records_for([(site, rows) for site, rows, _ in sites], model)
     for record, (site, rows, family) in zip(records, sites, strict=True):
         if rows is not None:
             _report_if_missed(record, rows)
-        for candidate in candidates_for(site, model, family, record.winners):
+        for candidate in candidates_for(site, model, family, record.winners, record.blocked):
             ahead.prepare(site, candidate, model)
             ahead.import_loader(candidate.family)
 
@@ -158,29 +195,43 @@ def choice_for(
 ) -> tuple[Candidate, bool]:
     """What a call would run, and whether that is a winner, of its own bucket or of a near one."""
     model = device if isinstance(device, Device) else model_of(device)
-    bucket = bucket_of(rows)
     with _lock:
-        (record,) = _records([(site, rows)], model)
-        for (_, loaded_family), menu in record.menus.items():
-            if loaded_family == family and bucket in menu.choices:
-                return menu.choices[bucket]
-        return choose(site, bucket, model, family, record.winners)
+        return _state.choice_for(site, rows, model, family)
 
 
 def refresh(group: Any = None, *, wait: bool = False) -> bool:
-    """Switch to the latest winners, and say whether any changed. Call it between steps.
+    """Switch to the latest winners, and away from blocked kernels. Call it between steps.
 
-    Under `torch.distributed` it is a collective over `group`, by default the world: all ranks
-    switch together, or none does. New kernels compile in the background, and a later call switches
-    to them. With `wait`, this one does.
+    Under `torch.distributed`, every rank of the group calls it at the same step, and all switch
+    together or none does. They agree through torch's store, so it runs no collective and waits for
+    no GPU. If a rank does not call it, the others wait 10 s once, warn, and switch nothing.
+
+    Args:
+        group: A process group or a device mesh. The default is the world.
+        wait: Wait for new kernels to compile. Otherwise they compile in the background, and a later
+            call switches to them. The replacement of a blocked kernel is always waited for.
+
+    Returns:
+        Whether what any rank of the group runs has changed. If so, capture CUDA graphs again.
+
+    Raises:
+        InputError: If `group` is neither a process group nor a device mesh.
+
+    Example:
+        >>> for batch in batches:
+        ...     train_step(batch)
+        ...     gemmtune.refresh()
     """
+    members = ranks.ranks_in(group)
+    if members is not None and ranks.rank() not in members:
+        return False
     with _lock:
         _state.by_itself = False
         if _state.unmetered and reporting.is_wanted():  # a daemon has been named since
             _state.unmetered = False
             _drop_plans(True)
         _state.reporter.start()
-        return _drop_plans(_state.switch.refresh(group, wait))
+        return _drop_plans(_state.switch.refresh(members, wait))
 
 
 def records() -> list[Record]:
@@ -198,7 +249,7 @@ def clear() -> None:
     global plans, _state
     with _lock:
         _state.reporter.close()
-        plans, _state = {}, _State()
+        plans, _state = {}, Table()
 
 
 def _drop_plans(switched: bool) -> bool:
@@ -208,28 +259,10 @@ def _drop_plans(switched: bool) -> bool:
     return switched
 
 
-def _records(sites: Sequence[tuple[Site, int | None]], model: Device) -> list[Record]:
-    """Those that are new take one request. It queues their misses, if all row counts are known."""
-    target, records, client = _target_for(model), _state.records, _state.client
-    new = {name: s for s in sites if (name := name_of(s[0], target)) not in records}
-    asked = {name: s for name, s in new.items() if name not in _state.switch.agreed}
-    queue = all(rows is not None for _, rows in asked.values())
-    queries = [Query(site, rows or 1) for site, rows in asked.values()]
-    answers = client.lookup(target, queries, queue=queue) if queries else None
-    answered = dict(zip(asked, answers or (), strict=False))
-    for name, (site, rows) in new.items():
-        record = Record(site, target, _state.switch.agreed.get(name, {}), rows or 1)
-        if name in answered:
-            record.winners = valid_winners(site, model, answered[name].winners, client.warn)
-            if queue and not client.is_pinned:
-                record.reported.add(bucket_of(record.rows))
-        records[name] = record
-    return [records[name_of(site, target)] for site, _ in sites]
-
-
 def _menu(record: Record, device: torch.device, family: str | None) -> Menu:
     if (device, family) not in record.menus:
-        menu = load_menu(record.site, device, family, record.winners, _state.client.warn)
+        warn = _state.client.warn
+        menu = load_menu(record.site, device, family, record.winners, warn, None, record.blocked)
         record.menus[device, family] = menu
     return record.menus[device, family]
 
@@ -245,6 +278,7 @@ def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()  # a thread that no longer exists may hold the old one
     _state.client.forget_threads()
+    _state.switch.discard()
     _state.reporter.forget_threads()
 
 

@@ -12,7 +12,7 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from gemmtune.core import settings
-from gemmtune.core.errors import InputError
+from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import Site
 from gemmtune.kernels.cuda import bind_if_unbound
 from gemmtune.kernels.user.arguments import gpu_of_descriptors, tensors_in
@@ -174,7 +174,15 @@ class Autotuned:
                 logging.getLogger("gemmtune").warning(message, definition.name, error)
             return _Choice(configs)
         device = tensors[0].device
-        if winner := table.winner_for(site, rows, device):
+        winner = table.winner_for(site, rows, device)
+        if blocked := table.blocked_for(site, rows, device):
+            configs = [c for c in configs if definition.candidate_of(c) not in blocked]
+            if not configs:
+                raise UnsupportedError(
+                    f"every config of {definition.name} is blocked at {site.describe(rows)}: "
+                    "correct the kernel, or give it another config"
+                )
+        if winner:
             # Pruning may allow it at the rows that it was tuned on, and forbid it at these.
             configs = [c for c in configs if definition.candidate_of(c) == winner][:1] + configs
         return _Choice(configs, table.meter_for(site, rows, device), rows, device.type == "cuda")

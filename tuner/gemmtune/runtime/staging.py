@@ -1,0 +1,200 @@
+"""One rank's part of a switch: compiling and loading new kernels beside those that are running."""
+
+import concurrent.futures
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from gemmtune.core.errors import UnsupportedError
+from gemmtune.core.problem import Site
+from gemmtune.core.results import Candidate
+from gemmtune.core.target import Target
+from gemmtune.core.wire import Blocked
+from gemmtune.runtime import ahead
+from gemmtune.runtime.menu import BUCKETS, Menu, candidates_for, choose, load_menu, runnable
+from gemmtune.runtime.sampling import Meter
+from gemmtune.runtime.served import Choice, Served, Sites, name_of
+
+SLICE_S = 1.0  # of work between votes, so that a busy rank is not taken for one that is gone
+
+Menus = dict[tuple[torch.device, str | None], Menu]  # by device and forced family
+
+
+@dataclass(eq=False)
+class Record:
+    """One site that this process has met, on one target. `winners` are those that may run here."""
+
+    site: Site
+    target: Target
+    served: Served
+    winners: dict[int, Candidate]
+    rows: int  # as first seen, or as expected
+    reported: set[int] = field(default_factory=set)  # buckets whose miss the daemon is told of
+    menus: Menus = field(default_factory=dict)
+    meters: dict[int, Meter] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return name_of(self.site, self.target)
+
+    @property
+    def blocked(self) -> frozenset[Blocked]:
+        return self.served.blocked
+
+    def runs(self, block: Blocked) -> bool:
+        """Whether the blocked candidate may be what runs at its bucket now."""
+        if self.site.call:
+            return True
+        chosen = [menu.choices.get(block.bucket) for menu in self.menus.values()]
+        if not self.menus and block.bucket in BUCKETS:
+            model = self.target.device
+            try:
+                chosen = [choose(self.site, block.bucket, model, None, self.winners, self.blocked)]
+            except UnsupportedError:
+                return False
+        return any(choice and choice[0] == block.candidate for choice in chosen)
+
+
+@dataclass(frozen=True)
+class Vote:
+    """How far a rank is. `changes` says that the switch would change what it runs.
+
+    `is_blocked` says that something that it runs is blocked, and `broken` names the new winners
+    that it cannot compile or load.
+    """
+
+    state: Literal["ready", "working", "compiling", "failed"]
+    changes: bool = False
+    is_blocked: bool = False
+    broken: tuple[Choice, ...] = ()
+
+
+@dataclass
+class _Change:
+    """What a record will hold. It has `menus` once they are loaded."""
+
+    served: Served
+    winners: dict[int, Candidate]
+    is_blocked: bool
+    jobs: list[tuple[Candidate, ahead.Outcome]]
+    menus: Menus | None = None
+
+
+class Stage:
+    """The changes that a table of winners would make to the records, kept from vote to vote."""
+
+    def __init__(self, records: Mapping[str, Record], warn: Callable[[str], None]) -> None:
+        self._records, self._warn = records, warn
+        self._changes: dict[Record, _Change] = {}
+
+    def prepare(self, sites: Sites, wait: bool) -> Vote:
+        """Work for about `SLICE_S` towards running these. With `wait`, wait for compilers too."""
+        until_s = time.monotonic() + SLICE_S
+        if not self._start_compiles(sites, until_s):
+            return Vote("working")
+        changes = self._changes
+        is_blocked = any(change.is_blocked for change in changes.values())
+        jobs = [(r, c, job) for r, change in changes.items() for c, job in change.jobs]
+        if wait:
+            concurrent.futures.wait({job for *_, job in jobs}, max(until_s - time.monotonic(), 0))
+        # A default that fails is left to `load_menu`, which has stand-ins for it.
+        failed = {
+            (record.name, candidate.key): job.result()
+            for record, candidate, job in jobs
+            if job.done() and job.result() and candidate in changes[record].winners.values()
+        }
+        if failed:
+            self._warn(f"new winners do not compile ({next(iter(failed.values()))})")
+            return Vote("working", broken=tuple(sorted(failed)))
+        if not all(job.done() for *_, job in jobs):
+            return Vote("compiling", is_blocked=is_blocked)
+        if not self._load(until_s):
+            return Vote("working", is_blocked=is_blocked)
+        broken = {
+            (record.name, candidate.key)
+            for record, change in changes.items()
+            for menu in (change.menus or {}).values()
+            for candidate in menu.broken(change.winners)
+        }
+        differs = is_blocked or any(c.winners != record.winners for record, c in changes.items())
+        return Vote("ready", differs, is_blocked, tuple(sorted(broken)))
+
+    def commit(self) -> None:
+        """Run what the last `prepare`, which must have voted ready, made ready."""
+        for record, change in self._changes.items():
+            assert change.menus is not None
+            record.served, record.winners, record.menus = (
+                change.served,
+                change.winners,
+                change.menus,
+            )
+        self._changes = {}
+
+    def discard(self) -> None:
+        self._changes = {}
+
+    def broken(self) -> tuple[Choice, ...]:
+        """The running winners that did not load here when their sites were first met."""
+        found = {
+            (record.name, candidate.key)
+            for record in self._records.values()
+            for menu in record.menus.values()
+            for candidate in menu.broken(record.winners)
+        }
+        return tuple(sorted(found))
+
+    def _start_compiles(self, sites: Sites, until_s: float) -> bool:
+        for name, record in self._records.items():
+            served, change = sites.get(name, record.served), self._changes.get(record)
+            if _is_same(served, record.served):
+                self._changes.pop(record, None)
+            elif (
+                change is None or not _is_same(served, change.served) or _is_behind(change, record)
+            ):
+                self._changes[record] = self._change(record, served)
+                if time.monotonic() > until_s:
+                    return False
+        return True
+
+    def _change(self, record: Record, served: Served) -> _Change:
+        site, model = record.site, record.target.device
+        winners = runnable(site, model, served.winners, self._warn)
+        is_blocked = any(map(record.runs, served.blocked - record.blocked))
+        # A default is among what is needed, where a winner was withdrawn.
+        needed = set()
+        for family, loaded in [(f, m.launches) for (_, f), m in record.menus.items()] or [
+            (None, {})
+        ]:
+            needed |= set(candidates_for(site, model, family, winners, served.blocked)) - set(
+                loaded
+            )
+        jobs = [
+            (candidate, job)
+            for candidate in needed
+            for job in ahead.prepare(site, candidate, model) + ahead.import_loader(candidate.family)
+        ]
+        return _Change(served, winners, is_blocked, jobs)
+
+    def _load(self, until_s: float) -> bool:
+        for record, change in self._changes.items():
+            if change.menus is None:
+                site, winners, blocked = record.site, change.winners, change.served.blocked
+                change.menus = {
+                    key: load_menu(site, *key, winners, self._warn, earlier, blocked)
+                    for key, earlier in record.menus.items()
+                }
+                if time.monotonic() > until_s:
+                    return False
+        return True
+
+
+def _is_same(one: Served, other: Served) -> bool:
+    return one is other or (one.winners, one.blocked) == (other.winners, other.blocked)
+
+
+def _is_behind(change: _Change, record: Record) -> bool:
+    """Whether the site has since been called on another device, or with another family."""
+    return change.menus is not None and change.menus.keys() != record.menus.keys()
