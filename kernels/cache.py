@@ -71,7 +71,8 @@ def scratch_folder() -> Path | None:
     It is `None`, the usual folder, unless other users could swap a file there.
     """
     swappable = why_unsafe(Path(tempfile.gettempdir(), secrets.token_hex()))
-    return _folder(_SCRATCH, PRIVATE_MODE) if swappable else None
+    folder = _folder(_SCRATCH, PRIVATE_MODE) if swappable else None
+    return folder if folder and os.access(folder, os.W_OK) else None
 
 
 def why_unusable() -> str | None:
@@ -93,11 +94,11 @@ def triton_compile(source: Any, **options: Any) -> Any:
         compiled = triton.compile(source, **options)
         if not any(why_unsafe(Path(path)) for path in compiled.metadata_group.values()):
             return compiled
-    with _triton_lock(os.getpid()), tempfile.TemporaryDirectory() as scratch, knobs.scope():
+    scratch = tempfile.TemporaryDirectory(dir=scratch_folder())
+    with _triton_lock(os.getpid()), scratch, knobs.scope():
         # The setting is the whole process's, so a folder that stays is best: another thread's
         # kernel may go there meanwhile. Triton's files follow the umask, so no one else may enter.
-        folder = _folder(_TRITON_STAGES, PRIVATE_MODE)
-        knobs.dir = str(folder) if folder and os.access(folder, os.W_OK) else scratch
+        knobs.dir = str(_private_folder(_TRITON_STAGES) or scratch.name)
         return triton.compile(source, **options)
 
 
@@ -110,17 +111,26 @@ def _triton_lock(pid: int) -> threading.Lock:
 def _folder(name: str, mode: int = FOLDER_MODE) -> Path | None:
     """The cache's folder of that name or, if that is unsafe, a private one; `None` with neither."""
     root = cache_directory()
+    try:
+        cause = _prepare(root, name, mode)
+    except OSError:
+        return None
+    if cause is None:
+        return root / name
+    if root not in _warned:
+        _warned.add(root)
+        # A log record, since a warnings filter set to "error" would end the job.
+        _log.warning("gemmtune: no kernel is loaded from %s: %s; %s", root, cause, _REMEDY)
+    return _private_folder(name)
+
+
+def _private_folder(name: str) -> Path | None:
+    """A folder among the temporary files that no one else may enter, apart for each cache."""
     with contextlib.suppress(OSError):
-        if (cause := _prepare(root, name, mode)) is None:
-            return root / name
-        if root not in _warned:
-            _warned.add(root)
-            # A log record, since a warnings filter set to "error" would end the job.
-            _log.warning("gemmtune: no kernel is loaded from %s: %s; %s", root, cause, _REMEDY)
         private = Path(tempfile.gettempdir(), f"gemmtune-{os.geteuid()}")
-        root = private / content_key(str(root.absolute()))
+        root = private / content_key(str(cache_directory().absolute()))
         make_folders(private, PRIVATE_MODE)
-        if _prepare(root, name, mode) is None:
+        if _prepare(root, name, PRIVATE_MODE) is None:
             return root / name
     return None
 

@@ -167,4 +167,5 @@ assert triton.knobs.cache.dir == os.environ["TRITON_CACHE_DIR"] == folder
 def test_a_cubin_planted_in_tritons_cache_is_not_taken(tmp_path):
     (script := tmp_path / "script.py").write_text(TRITON_SCRIPT)
     settings = {"TRITON_CACHE_DIR": str(tmp_path / "triton"), "TRITON_INTERPRET": "0"}
+    settings["TMPDIR"] = str(tmp_path / "tmp")
     subprocess.run([sys.executable, script], env=os.environ | settings, check=True, timeout=240)

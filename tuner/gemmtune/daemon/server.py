@@ -82,7 +82,8 @@ class Server(uvicorn.Server):
         self._service = service
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        (listener,) = sockets or ()
+        assert sockets is not None
+        (listener,) = sockets
         await super().startup([])  # with none to accept from
         protocol = functools.partial(Protocol, config=self.config, server_state=self.server_state)
         self._acceptor = Acceptor(listener, self.config.ssl, protocol, reserve_descriptors())
