@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import json
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,7 +34,15 @@ def _file(meaning: str) -> Any:
 
 
 def _period(meaning: str) -> Any:
-    return typer.Option(min=0, max=100_000, metavar="N", help=f"{meaning} 0 is never.")
+    return typer.Option(
+        min=0, max=100_000, metavar="N", callback=_not_nan, help=f"{meaning} 0 is never."
+    )
+
+
+def _not_nan(value: float) -> float:
+    if math.isnan(value):  # click finds it inside every range
+        raise typer.BadParameter("nan is not a number")
+    return value
 
 
 def serve(
