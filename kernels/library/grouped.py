@@ -16,16 +16,28 @@ from gemmtune.core.problem import Form
 BATCH_BYTES = 256 << 20  # of the copied weights, or the partial sums, in one batch of tiles
 
 
+def multiply_into(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+    """`a @ b`, of matrices or stacks of them. An fp32 `out` gets the sums unrounded."""
+    multiply = torch.bmm if a.dim() == 3 else torch.mm
+    if out.dtype == a.dtype:
+        return multiply(a, b, out=out)
+    if a.is_cuda:
+        return multiply(a, b, out_dtype=out.dtype, out=out)
+    return multiply(a.float(), b.float(), out=out)  # torch takes `out_dtype` only on a GPU
+
+
 def multiply_in_loop(form: Form, a: Tensor, b: Tensor, offs: Tensor, out: Tensor) -> Tensor:
     """One GEMM for each group, into `out`. What lies past the last offset is left as it is."""
     ends = itertools.accumulate(offs.tolist(), max, initial=0)
     for group, (start, end) in enumerate(itertools.pairwise(ends)):
-        if form == "ragged_k":
-            torch.mm(a[:, start:end], b[start:end], out=out[group])
+        if form == "ragged_k" and end == start:
+            out[group].zero_()
+        elif form == "ragged_k":
+            multiply_into(a[:, start:end], b[start:end], out[group])
         elif end > start and form == "ragged_m":
-            torch.mm(a[start:end], b[group], out=out[start:end])
+            multiply_into(a[start:end], b[group], out[start:end])
         elif end > start:
-            torch.mm(a[group], b[:, start:end], out=out[:, start:end])
+            multiply_into(a[group], b[:, start:end], out[:, start:end])
     return out
 
 
@@ -33,15 +45,17 @@ def multiply_in_tiles(form: Form, a: Tensor, b: Tensor, offs: Tensor, out: Tenso
     """The same with no host sync, for up to twice the arithmetic. The tail is unspecified."""
     if form == "ragged_n":
         return multiply_in_tiles("ragged_m", b.mT, a.mT, offs, out.mT).mT
-    with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
-        return out.copy_(_split_k(a, b, offs) if form == "ragged_k" else _split_m(a, b, offs))
+    return out.copy_(
+        _split_k(a, b, offs) if form == "ragged_k" else _split_m(a, b, offs, out.dtype)
+    )
 
 
-def _split_m(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
-    rows = a.shape[0]
-    product = a.new_empty(rows + 1, b.shape[2])  # the tiles' padding lands in the last row
+def _split_m(a: Tensor, b: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
+    rows, columns = a.shape[0], b.shape[2]
+    product = a.new_empty(rows + 1, columns, dtype=dtype)  # padding lands in the last row
     for groups, indices, live in _tiles(offs, rows, b[0].nbytes):
-        product[indices.where(live, rows)] = torch.bmm(a[indices], b[groups])
+        tiles = multiply_into(a[indices], b[groups], product.new_empty(*indices.shape, columns))
+        product[indices.where(live, rows)] = tiles
     return product[:rows]
 
 
@@ -50,10 +64,7 @@ def _split_k(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     for groups, indices, live in _tiles(offs, b.shape[0], sums[0].nbytes):
         # Both are masked, since another group's infinity times 0 is NaN.
         left, right = (rows[indices].where(live[..., None], 0) for rows in (a.mT, b))
-        if a.is_cuda and a.itemsize == 2:
-            partials = torch.bmm(left.mT, right, torch.float32)
-        else:
-            partials = torch.bmm(left.mT.float(), right.float())
+        partials = multiply_into(left.mT, right, sums.new_empty(len(groups), *sums.shape[1:]))
         sums.index_put_((groups,), partials, accumulate=True)  # it sorts, so the order is fixed
     return sums
 

@@ -18,8 +18,8 @@ from gemmtune.core.results import Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Allocate, Kernel, Launch, Operands, Resources
 from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
-from gemmtune.kernels.layout import layout_of, output_layout
-from gemmtune.kernels.library.grouped import multiply_in_loop, multiply_in_tiles
+from gemmtune.kernels.layout import DTYPES, layout_of, output_layout
+from gemmtune.kernels.library.grouped import multiply_in_loop, multiply_in_tiles, multiply_into
 from gemmtune.kernels.moe.rows import after_gather
 from gemmtune.kernels.source import source_digest, triton_version
 from gemmtune.kernels.tl.binary import EPILOGUE_SOURCES, binary_for
@@ -112,10 +112,17 @@ def _gpu_product(site: Site, device: Device) -> Product:
         return lambda operands, allocate: wide(
             Operands(operands.a.bfloat16(), operands.b.bfloat16(), operands.offs), allocate
         )
+    # For an epilogue in torch ops. Older cards' cuBLAS may have no fp32 output for 16-bit inputs.
+    unrounded = site.epilogue is not None and not (device.is_hopper or device.is_left_to_torch)
+    dtype = torch.float32 if unrounded else DTYPES[site.dtype]
     if site.ragged and has_kernel:
         return lambda operands, _: aten_grouped_mm(*operands[:3])
     if site.ragged:
-        return functools.partial(_by_groups, site, device)
+        return functools.partial(_by_groups, site, device, dtype)
+    if unrounded:
+        return lambda operands, allocate: multiply_into(
+            operands.a, operands.b, _empty_product(site, dtype, operands, allocate)
+        )
     multiply = torch.bmm if site.form == "batched" else torch.mm
 
     def product(operands: Operands, allocate: Allocate) -> Tensor:
@@ -128,11 +135,20 @@ def _gpu_product(site: Site, device: Device) -> Product:
     return product
 
 
-def _by_groups(site: Site, device: Device, operands: Operands, allocate: Allocate) -> Tensor:
+def _empty_product(
+    site: Site, dtype: torch.dtype, operands: Operands, allocate: Allocate
+) -> Tensor:
+    a, b = operands[:2]
+    layout = output_layout(site.form, site.groups, a.shape[-2], b.shape[-1], dtype.itemsize)
+    return allocate(*layout, dtype=dtype, device=a.device)
+
+
+def _by_groups(
+    site: Site, device: Device, dtype: torch.dtype, operands: Operands, allocate: Allocate
+) -> Tensor:
     a, b, offs = operands[:3]
     assert offs is not None
-    layout = output_layout(site.form, site.groups, a.shape[-2], b.shape[-1], a.itemsize)
-    out = allocate(*layout, dtype=a.dtype, device=a.device)
+    out = _empty_product(site, dtype, operands, allocate)
     if not _is_capturing(a):
         return multiply_in_loop(site.form, a, b, offs, out)
     _warn_of_tiles(device.name)

@@ -164,6 +164,16 @@ def test_the_ops_and_their_gradients_with_a_tail(monkeypatch, form):
         products.assert_near(ours, theirs)
 
 
+@pytest.mark.parametrize("capturing", [False, True])
+@pytest.mark.parametrize("form", products.FORMS)
+def test_the_epilogue_sees_the_unrounded_product(monkeypatch, form, capturing):
+    pretend(monkeypatch, A100)
+    monkeypatch.setattr(library, "_is_capturing", lambda _: capturing)
+    a, b, offs = products.operands(form)
+    got = products.multiply(a, b, offs, lambda acc: acc.float() * 2)
+    products.assert_near(products.live(got, form), 2 * products.reference(a, b, offs), 1e-5)
+
+
 @pytest.mark.parametrize("routing", ["padded", "grouped"])
 def test_the_expert_layer(monkeypatch, routing):
     pretend(monkeypatch, A100)
