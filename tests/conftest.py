@@ -36,6 +36,34 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def isolated_environment(monkeypatch, tmp_path):
     """No test reads the user's database or reaches the user's daemon."""
-    for name in ("GEMMTUNE_URL", "GEMMTUNE_SNAPSHOT", "GEMMTUNE_DISABLE"):
+    for name in (
+        "GEMMTUNE_URL",
+        "GEMMTUNE_SNAPSHOT",
+        "GEMMTUNE_DISABLE",
+        "GEMMTUNE_TOKEN",
+        "GEMMTUNE_TRUSTED_NETWORK",
+    ):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("GEMMTUNE_DB", f"sqlite:///{tmp_path / 'gemmtune.db'}")
+
+
+@pytest.fixture
+def poisoned():
+    from support.poison import poisoned_memory
+
+    with poisoned_memory():
+        yield
+
+
+@pytest.fixture
+def on_our_kernels(poisoned, monkeypatch):
+    """A CPU runs Triton's interpreter in place of the library, which would hide our faults."""
+    if not HAS_GPU:
+        monkeypatch.setenv("GEMMTUNE_KERNEL", "triton")
+
+
+@pytest.fixture(autouse=True)
+def poisoned_under_a_preferred_family(request):
+    """`make test-triton` sets the variable."""
+    if os.environ.get("GEMMTUNE_KERNEL"):
+        request.getfixturevalue("poisoned")

@@ -23,6 +23,10 @@ ROW, COLUMN = -2, -1
 Size = tuple[int, int, tuple[int, ...]]
 
 
+class MisfitError(InputError):
+    """An epilogue's shapes do not fit the product's axes. Torch itself may still take them."""
+
+
 class Factor(NamedTuple):
     """`size` steps of `step` elements along an `axis` of the product, counted from the last."""
 
@@ -97,7 +101,7 @@ def completed(shape: Sequence[int], count: int, width: int = 0) -> tuple[int, ..
         return tuple(shape)
     group = shape[-1] if len(shape) > 1 else -1
     if width and 1 < group < WHOLE and width % group:
-        raise InputError(
+        raise MisfitError(
             f"the epilogue makes groups of {group} columns, which do not divide {width}: "
             "choose a divisor, or pad the weights"
         )

@@ -1,6 +1,7 @@
 """Writing an epilogue graph as arithmetic."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,6 +28,12 @@ class Builder:
         if isinstance(operand, Value):
             return operand
         return self.add(Node("constant", value=float(operand)))
+
+    def number(self, number: float) -> "Value":
+        """`value`, for an infinity too, which no constant may be."""
+        if math.isinf(number):
+            return self.value(math.copysign(1, number))("div", 0)
+        return self.value(number)
 
     def apply(self, op: str, *operands: "Operand") -> "Value":
         args = [self.value(operand).place for operand in operands]

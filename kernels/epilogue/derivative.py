@@ -9,6 +9,7 @@ from gemmtune.core.dtypes import E8M0, FP4, QUANTISED, Dtype
 from gemmtune.core.epilogue import (
     FINE,
     MX_SCALES,
+    POINTWISE,
     REDUCTIONS,
     Capture,
     Epilogue,
@@ -75,6 +76,26 @@ def _through_reduction(g: Value, y: Value, x: Value, node: Node) -> Value:
 
 def is_differentiable(output: Output) -> bool:
     return output.dtype not in ("bool", E8M0, FP4)
+
+
+def outputs_that_reach(graph: Epilogue, wanted: Sequence[bool]) -> tuple[bool, ...]:
+    """For each output, whether it would require a gradient in torch.
+
+    `wanted` says which inputs do: the product, then the captured tensors.
+    """
+    reaches: list[bool] = []
+    for node in graph.nodes:
+        if node.op in ("acc", "capture"):
+            reaches.append(wanted[0 if node.index is None else 1 + node.index])
+        else:
+            stops = (
+                node.op in ("detach", "float", *MX_SCALES) or POINTWISE.get(node.op, "")[-1:] == "b"
+            )
+            reaches.append(not stops and any(reaches[arg] for arg in node.args))
+    return tuple(
+        is_differentiable(output) and any(reaches[place] for place in output.nodes)
+        for output in graph.outputs
+    )
 
 
 @dataclass(frozen=True)
@@ -227,11 +248,28 @@ def backpropagate(
         elif node.op in REDUCTIONS:
             term = _through_reduction(gradient, values[place], operands[0], node)
             accumulate(node.args[0], node.source or FINE, term)
+        elif power := _as_power(graph, node):
+            # By the chain rule, the power itself would overflow before it is divided by its base.
+            base, logarithm, exponent = power
+            accumulate(
+                base, own, gradient * ((values[logarithm] * (exponent - 1))("exp2") * exponent)
+            )
         elif node.args:
             found = _RULES[node.op](gradient, values[place], *operands)
             for arg, each in zip(node.args, found, strict=True):
                 accumulate(arg, own, each)
     return gradients
+
+
+def _as_power(graph: Epilogue, node: Node) -> tuple[int, int, float] | None:
+    """If the node is `exp2(log2(x) * c)`: the places of x and of its logarithm, and c."""
+    if node.op != "exp2" or (scaled := graph.nodes[node.args[0]]).op != "mul":
+        return None
+    for first, second in (scaled.args, scaled.args[::-1]):
+        logarithm, exponent = graph.nodes[first], graph.nodes[second]
+        if logarithm.op == "log2" and exponent.op == "constant" and exponent.value:
+            return logarithm.args[0], first, exponent.value
+    return None
 
 
 def with_product(graph: Epilogue, dtype: Dtype) -> tuple[Epilogue, int]:

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import random
+import sys
 from collections import deque
 from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType
@@ -11,7 +13,7 @@ from torch import Tensor
 
 MAX_OBJECTS, MAX_ITEMS = 256, 64  # that are looked into, nearest first; and from each
 
-_OPAQUE = (ModuleType, type, Tensor)
+_OPAQUE = (ModuleType, type, Tensor, random.Random)
 _SEQUENCES = (list, tuple, deque)
 
 
@@ -20,9 +22,11 @@ class Surroundings:
 
     def __init__(self, function: Any) -> None:
         self._held: list[tuple[str, Any, list[tuple[str, Any]]]] = []
+        self.values: list[Any] = []  # all that was reached
         waiting, seen = deque([("", function)]), set()
         while waiting and len(self._held) < MAX_OBJECTS:
             name, value = waiting.popleft()
+            self.values.append(value)
             if id(value) not in seen and (parts := _parts(name, value)) is not None:
                 seen.add(id(value))
                 self._held.append((name, value, parts))
@@ -80,4 +84,6 @@ def _names(function: FunctionType) -> Iterator[tuple[str, Any]]:
             yield name, None
     scope = function.__globals__
     yield from ((name, scope[name]) for name in code.co_names if name in scope)
+    if "random" in code.co_names and "numpy.random" in sys.modules:  # as in `np.random.rand()`
+        yield "numpy.random", sys.modules["numpy.random"]
     yield from (("a default argument", value) for value in function.__defaults__ or ())

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -39,9 +39,9 @@ OTHER = "other"  # what it is, in words
 
 Step = tuple[Any, tuple[Any, ...], tuple[tuple[str, Any], ...]]
 
-# The product's dtype and number of dimensions; the default dtype; whether CUDA's autocast is on;
-# and N, or 0 if no step looks at a shape.
-Context = tuple[torch.dtype, int, torch.dtype, bool, int]
+# The product's dtype and number of dimensions; the default dtype; the device's type if its
+# autocast is on, or else ""; and N, or 0 if no step looks at a shape.
+Context = tuple[torch.dtype, int, torch.dtype, str, int]
 
 # A captured tensor's dtype and number of dimensions; whether it is a CPU scalar beside a GPU;
 # and, if a step looks at a shape, which of its sizes are not 1.
@@ -83,7 +83,8 @@ class Lowered(NamedTuple):
     scalars: tuple[int, ...]  # the tape's indices
     # Each output's shape, unless the op gives it that one, and whether it is viewed as bytes.
     outputs: tuple[tuple[Sizes | None, bool], ...]
-    groups: tuple[tuple[int, int], ...]  # a leading axis, and what must divide it
+    # A leading axis, what must divide it, and whether that counts its parts and not their rows.
+    groups: tuple[tuple[int, int, bool], ...]
 
 
 def name_of(op: Any) -> str:
@@ -169,9 +170,9 @@ class _Lowering:
         try:
             if rule is not None:
                 result = self._pointwise(name, rule, step, in_place)
-            elif name == "per_group":
+            elif op == "per_group":
                 result = self._per_group(*operands)
-            elif name == "traced":
+            elif op == "traced":
                 result = self._traced(*operands)
             elif name in views.RULES and isinstance(op, str) and self._shaped and not in_place:
                 result = self._view(name, operands, keywords)
@@ -199,8 +200,10 @@ class _Lowering:
         result = _call(rule, args, kwargs)
         if in_place:
             return self._assign(args[0], result)
-        if self._autocast and name in rules.AUTOCAST_TO_FLOAT32:
-            result = Traced(result.value, torch.float32)
+        if self._autocast == "cuda":
+            widest = name == "addcmul" and any(map(_is_float32_tensor, [*args, *kwargs.values()]))
+            if widest or name in rules.AUTOCAST_TO_FLOAT32:
+                result = Traced(result.value, torch.float32)
         result.axes, result.rank = self._axes, TENSOR_RANK if self._axes else ZERO_DIM_RANK
         return result
 
@@ -240,7 +243,7 @@ class _Lowering:
             raise NoRuleError("an operand that is packed, blocked or viewed as bytes")
         if name in ("view", "reshape") and _is_kind(operands[-1], SHAPE):
             args[-1] = self._with_ones(args[-1], operands[-1][1], inputs[0])
-        if self._autocast and name in ("sum", "prod"):
+        if name in views.AUTOCAST_TO_FLOAT32.get(self._autocast, ()):
             kwargs["dtype"] = kwargs.get("dtype") or torch.float32
         result: Traced = _call(views.RULES[name], args, kwargs)
         self._groups.update((f.axis, f.step) for f in ax.factors_of(result.axes) if f.axis < -1)
@@ -284,8 +287,14 @@ class _Lowering:
             tuple((self._uses[use][0], self._uses[use][2]) for use in uses),
             tuple(scalars),
             tuple((self._final_shape(variable), variable.as_bytes) for variable in stored),
-            tuple(sorted((axis, size) for axis, size in self._groups if 1 < size < WHOLE)),
+            tuple(sorted(self._divisors())),
         )
+
+    def _divisors(self) -> Iterator[tuple[int, int, bool]]:
+        for axis, step in self._groups:
+            is_share = step >= WHOLE
+            if (divisor := ax.stand_in(axis) // step if is_share else step) > 1:
+                yield axis, divisor, is_share
 
     def _output(self, variable: Traced) -> Output:
         value, dtype = variable.value, DTYPE_NAMES[variable.dtype]
@@ -391,6 +400,9 @@ class _Lowering:
         operands = [*args, *kwargs.values()]
         if name == "pow" and any(isinstance(operand, Traced) for operand in operands[1:]):
             raise NoRuleError("an exponent that is not a Python number")
+        ranks = [operand.rank for operand in operands[1:] if isinstance(operand, Traced)]
+        if name in rules.CLAMPS_TO_TENSORS and max(ranks, default=NUMBER_RANK) != NUMBER_RANK:
+            rule = rules.CLAMPS_TO_TENSORS[name]
         return Traced(_on_floats(rule, args, kwargs), _promoted(operands))
 
     def _comparison(self, name: str, rule: rules.Rule, /, *args: Any, **kwargs: Any) -> Traced:
@@ -474,6 +486,11 @@ def _on_floats(rule: rules.Rule, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 def _is_kind(operand: Any, kind: str) -> bool:
     return isinstance(operand, tuple) and operand[0] == kind
+
+
+def _is_float32_tensor(operand: Any) -> bool:
+    is_tensor = isinstance(operand, Traced) and operand.rank != NUMBER_RANK
+    return is_tensor and operand.dtype == torch.float32
 
 
 def _detached(operand: Traced) -> Value:

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from gemmtune.kernels.epilogue import functions
+from gemmtune.kernels.epilogue.randomness import Draws
 from gemmtune.kernels.epilogue.reads import Reader, hides_attributes, reader_of
 from gemmtune.kernels.epilogue.sources import VIEW_METHODS, Source, captures_from, is_fixed_view
 from gemmtune.kernels.epilogue.tape import first_proxy
-from gemmtune.kernels.epilogue.trace import MAX_TAPES, RefuseChanges, Trace, trace
+from gemmtune.kernels.epilogue.trace import MAX_TAPES, Trace, Watch, trace
 from gemmtune.torch_compat import any_autocast
 
 MAX_DEPTH = 4  # of functions that call one another
@@ -50,10 +51,11 @@ _traces: dict[tuple[Any, ...], Known] = {}
 _unconfirmed: dict[tuple[Any, ...], Known] = {}
 
 
-class _Watch(RefuseChanges):
+class _Watch(Watch):
     """Notes the torch functions applied to the product, and any work on tensors without it."""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
+    def __init__(self, tensors: list[Tensor], draws: Draws) -> None:
+        super().__init__(draws)
         self.applied: set[Any] = set()
         self.meddled = False
         # By the identities of the tensors and of their views.
@@ -127,8 +129,11 @@ def reads_of(function: Any, offs: Tensor | None) -> Reads | None:
     """All that a trace depends on but tensors' metadata, and the tensors that it reads."""
     if type(function) is not FunctionType:
         return None
-    autocast = any_autocast() and torch.is_autocast_enabled("cuda")
-    key = [autocast, torch.is_grad_enabled(), torch.get_default_dtype()]
+    autocast = any_autocast() and (
+        torch.is_autocast_enabled("cuda"),
+        torch.is_autocast_enabled("cpu"),
+    )
+    key: list[Any] = [autocast, torch.is_grad_enabled(), torch.get_default_dtype()]
     tensors: list[Tensor] = []
     try:
         if not _describe(function, key, tensors, 0):
@@ -168,11 +173,12 @@ def recalled_trace(
     dtype: torch.dtype,
     device: torch.device,
     offs: Tensor | None,
+    draws: Draws | None = None,
 ) -> Trace:
     """`trace`, for an eager call on plain tensors."""
     reads, call = reads_of(function, offs), (shape, dtype, device, offs is None)
     if reads is None or (key := _key_of(reads, call)) is None:
-        return trace(function, shape, dtype, device, offs=offs)
+        return trace(function, shape, dtype, device, offs=offs, draws=draws)
     tensors = reads[1]
     known = _traces.get(key)
     if known is not None:
@@ -180,11 +186,11 @@ def recalled_trace(
         try:
             return text, captures_from(tensors, sources), scalars, packing, ""
         except RuntimeError:  # these strides do not allow a view
-            return trace(function, shape, dtype, device, offs=offs)
+            return trace(function, shape, dtype, device, offs=offs, draws=draws)
 
-    watch = _Watch(tensors)
+    watch = _Watch(tensors, draws or Draws())
     found = text, captures, scalars, packing, refusal = trace(
-        function, shape, dtype, device, offs=offs, watch=watch
+        function, shape, dtype, device, offs=offs, draws=watch.draws, watch=watch
     )
     if len(_traces) + len(_unconfirmed) >= MAX_TAPES:
         _traces.clear()

@@ -5,6 +5,7 @@ the kinks: padding makes exact zeros common.
 """
 
 import functools
+import importlib.metadata
 import math
 from collections.abc import Callable
 
@@ -41,26 +42,59 @@ def _pow(input: Value, exponent: float) -> Value:
     if exponent != int(exponent):
         is_zero = input("eq", 0)
         power = (is_zero.where(1, input)("log2") * exponent)("exp2")
-        return is_zero.where(0, power) if exponent > 0 else 1 / _pow(input, -exponent)
+        return is_zero.where(0 if exponent > 0 else input.builder.number(math.inf), power)
     if abs(exponent) > MAX_INTEGER_POWER:
         raise NoRuleError
     if exponent <= 0:
-        return 1 / _pow(input, -exponent) if exponent else input.builder.value(1)
+        # The reciprocal comes first, or the gradient would overflow where torch's does not.
+        return _pow(1 / input, -exponent) if exponent else _with_zero_gradient(1, input)
     if exponent == 1:
         return input
     half = _pow(input, exponent // 2)
     return half * half * input if exponent % 2 else half * half
 
 
+@functools.cache
+def clamp_passes_gradient_at_bound() -> bool:
+    """Whether the installed torch's `clamp` gives an input that equals a bound all its gradient.
+
+    From 2.14 on, that input gets none if the bound is a number, and half if it is a tensor.
+    """
+    major, minor = importlib.metadata.version("torch").split(".")[:2]
+    return (int(major), int(minor)) < (2, 14)
+
+
 def _clamp(input: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
     if min is None and max is None:
         raise NoRuleError
-    # At a bound the input gets all of the gradient, as in torch 2.11 (2.16 gives it none).
+    passes = clamp_passes_gradient_at_bound()
     if min is not None:
-        input = (input >= min).where(input, input("maximum", min))
+        larger = input("maximum", min)
+        input = (input >= min).where(input, larger) if passes else (input <= min).where(min, larger)
     if max is not None:
-        input = (input <= max).where(input, input("minimum", max))
+        less = input("minimum", max)
+        input = (input <= max).where(input, less) if passes else (input >= max).where(max, less)
     return input
+
+
+def _clamp_to_tensors(input: Value, min: Value | None = None, max: Value | None = None) -> Value:
+    """`clamp` with bounds that have gradients of their own."""
+    if clamp_passes_gradient_at_bound():
+        clamped = _clamp(input, min, max)
+        if min is None or max is None:
+            return clamped
+        return min("eq", max)("and", input < min).where(clamped("detach"), clamped)
+    clamped = input if min is None else input("maximum", min)
+    clamped = clamped if max is None else clamped("minimum", max)
+    if min is None or max is None:
+        return clamped
+    pinned = (input < min).where(min, (input > max).where(max, input))
+    return min("eq", max).where(pinned, clamped)
+
+
+def _with_zero_gradient(value: Operand, input: Value) -> Value:
+    """`value`, through which `input` gets a gradient of zeros, as in torch, and not none at all."""
+    return (input < input).where(input, value)
 
 
 def _hardtanh(input: Value, min_val: Operand = -1.0, max_val: Operand = 1.0) -> Value:
@@ -108,7 +142,9 @@ ARITHMETIC: dict[str, Rule] = {op: _unary(op) for op in _SAME_NAME.split()} | {
     "square": functools.partial(_pow, exponent=2),
     "pow": _pow,
     "log10": lambda input: input("log2") * math.log10(2),
-    "sign": lambda input: (input > 0).where(1, (input < 0).where(-1, 0)),
+    "sign": lambda input: (input > 0).where(
+        1, (input < 0).where(-1, _with_zero_gradient(0, input))
+    ),
     "minimum": _binary("minimum"),
     "maximum": _binary("maximum"),
     "clamp": _clamp,
@@ -128,6 +164,12 @@ ARITHMETIC: dict[str, Rule] = {op: _unary(op) for op in _SAME_NAME.split()} | {
     "softplus": _softplus,
     "mish": lambda input: input * _softplus(input)("tanh"),
     "logsigmoid": lambda input: -_softplus(-input),
+}
+
+CLAMPS_TO_TENSORS: dict[str, Rule] = {
+    "clamp": _clamp_to_tensors,
+    "clamp_min": lambda input, min: _clamp_to_tensors(input, min=min),
+    "clamp_max": lambda input, max: _clamp_to_tensors(input, max=max),
 }
 
 # Floats in, a boolean out.

@@ -20,7 +20,7 @@ from torch import Tensor
 from gemmtune.core.dtypes import E4M3, E5M2, LARGEST
 from gemmtune.core.errors import InputError
 from gemmtune.kernels.epilogue import lower
-from gemmtune.kernels.epilogue.axes import MAX_DIMS
+from gemmtune.kernels.epilogue.axes import MAX_DIMS, MisfitError
 from gemmtune.kernels.epilogue.lower import (
     FLAG,
     LITERAL,
@@ -34,7 +34,15 @@ from gemmtune.kernels.epilogue.lower import (
     Step,
 )
 from gemmtune.kernels.epilogue.views import SLICE
-from gemmtune.torch_compat import dynamo_function_depth, is_static, specialized, surely, version_of
+from gemmtune.torch_compat import (
+    any_autocast,
+    dynamo_function_depth,
+    is_static,
+    specialized,
+    surely,
+    version_of,
+)
+from gemmtune.torch_compat_subclasses import overrides_ops
 
 
 class StopRecordingError(Exception):
@@ -72,7 +80,7 @@ class Tape:
         self.shape, self.device, self.context, self.compiling = shape, device, context, compiling
         self.steps: list[Step] = []
         self.captures: list[Tensor] = []
-        self.versions: list[tuple[Tensor, int]] | None = None  # noted only if this is a list
+        self.versions: list[tuple[Tensor, int | None]] | None = None  # noted only if this is a list
         self.scalars: list[float] = []
         # Of each view: the variable before it, the one that it views, a dim and the sizes.
         self.views: list[tuple[int, int, int | None, Sequence[Any]]] = []
@@ -81,8 +89,7 @@ class Tape:
         self.open = True
 
     def record(self, op: Any, args: Any, kwargs: dict[str, Any] | None = None) -> "Proxy":
-        if not self.open or self.training:
-            self._check()
+        self._check()
         operands = []
         for arg in args:
             mine = type(arg) is Proxy and arg.tape is self
@@ -94,13 +101,16 @@ class Tape:
     def _check(self) -> None:
         if not self.open:
             raise InputError("an epilogue's value is used after it returned: return it instead")
-        if not torch.is_grad_enabled() or (self.compiling and dynamo_function_depth() > self.depth):
+        if self.training and (
+            not torch.is_grad_enabled() or (self.compiling and dynamo_function_depth() > self.depth)
+        ):
             self.stop("no_grad or an autograd.Function")  # the gradient is not that of its ops
+        if (self.context[3] or any_autocast()) and self.context[3] != autocast_on(self.device):
+            self.stop("a change of autocast")
 
     def record_shaped(self, op: str, args: Any, kwargs: dict[str, Any] | None = None) -> "Proxy":
         """A step that looks at shapes, so that its numbers are part of the graph."""
-        if not self.open or self.training:
-            self._check()
+        self._check()
         if not self.context[4]:
             n = specialized(self.shape[-1]) if self.compiling else self.shape[-1]
             if len(self.shape) > MAX_DIMS or n == 0:
@@ -178,7 +188,7 @@ class Tape:
             known = math.prod(size for size in sizes if size != -1)
             if whole % max(known, 1) if -1 in sizes else whole != known:
                 viewed = list(shape) if dim is None else f"{whole} rows"
-                raise InputError(
+                raise MisfitError(
                     f"the epilogue views {viewed} as {list(sizes)}, but those groups do not divide "
                     "it: choose a divisor, or pad the operands"
                 )
@@ -199,6 +209,8 @@ class Tape:
 
     def operand(self, arg: Any) -> Any:
         if isinstance(arg, Tensor):
+            if overrides_ops(arg):
+                return OTHER, "a tensor subclass among its arguments"
             return TENSOR, self._capture(arg)
         if isinstance(arg, _NUMBERS) and not isinstance(arg, bool):
             is_float = isinstance(arg, _FLOATS)
@@ -225,7 +237,7 @@ class Tape:
             if known is tensor:
                 return index
         self.captures.append(tensor)
-        if self.versions is not None and not tensor.is_inference():
+        if self.versions is not None:
             self.versions.append((tensor, version_of(tensor)))
         return len(self.captures) - 1
 
@@ -242,6 +254,12 @@ class Fixed:
 
     def __init__(self, kind: str, value: Any) -> None:
         self.kind, self.value = kind, value
+
+
+def autocast_on(device: torch.device) -> str:
+    """The device's type if autocast is on for it, and otherwise ""."""
+    kind = device.type
+    return kind if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind) else ""
 
 
 def sizes_at(sizes: Sizes, shape: Sequence[int]) -> list[int]:

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError, UnsupportedError, first_line
 from gemmtune.core.keys import canonical_json
+from gemmtune.kernels.epilogue.axes import MisfitError
 from gemmtune.kernels.epilogue.derivative import derive, is_differentiable, with_product
 from gemmtune.kernels.epilogue.effects import Surroundings
 from gemmtune.kernels.epilogue.lower import (
@@ -26,19 +27,22 @@ from gemmtune.kernels.epilogue.lower import (
     writes_first_argument,
 )
 from gemmtune.kernels.epilogue.passes import check_passes
-from gemmtune.kernels.epilogue.tape import Proxy, StopRecordingError, Tape, sizes_at
+from gemmtune.kernels.epilogue.randomness import Draws, is_random, state_restorer
+from gemmtune.kernels.epilogue.tape import Proxy, StopRecordingError, Tape, autocast_on, sizes_at
 from gemmtune.kernels.layout import DTYPE_NAMES
 from gemmtune.torch_compat import (
     any_autocast,
     constant_under_dynamo,
     dynamo_mark,
     dynamo_ops_since,
+    is_library_op,
     pop_function_mode,
     push_function_mode,
     require,
     surely,
     version_of,
 )
+from gemmtune.torch_compat_effects import INSTANCE, Change, dynamo_changes
 
 MAX_TAPES = 4096
 
@@ -46,13 +50,20 @@ MAX_TAPES = 4096
 # needs; and why it cannot be fused, or "" if it can.
 Trace = tuple[str, list[Tensor], list[float], Any, str]
 
-_SEEN_CLEAN: set[Any] = set()
 _SEEN_STEADY: set[Any] = set()  # they left their Python surroundings as they were
 _CYCLIC: set[Any] = set()  # their proxies live until a collection, which is too slow to repeat
 
+_KEEPS_A_VALUE = (
+    "the epilogue keeps a value that is computed from the product, but it must have no side "
+    "effects: return the value instead"
+)
 
-class RefuseChanges(TorchFunctionMode):
-    """Sees the ops that involve no proxy, and stops an in-place one before it happens."""
+
+class Watch(TorchFunctionMode):
+    """Sees the ops that involve no proxy. It stops an in-place one, and notes a random one."""
+
+    def __init__(self, draws: Draws) -> None:
+        self.draws = draws
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -63,10 +74,9 @@ class RefuseChanges(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if writes_first_argument(name) or kwargs.get("out") is not None or kwargs.get("inplace"):
             raise InputError(CHANGES_A_TENSOR.format(name))
+        if is_random(name) or is_library_op(func):
+            self.draws.before_torch_op(kwargs.get("generator"))
         return func(*args, **kwargs)
-
-
-_REFUSE_CHANGES = RefuseChanges()
 
 
 def trace(
@@ -76,23 +86,30 @@ def trace(
     device: torch.device,
     compiling: bool = False,
     offs: Tensor | None = None,
-    watch: RefuseChanges | None = None,
+    draws: Draws | None = None,
+    watch: Watch | None = None,
 ) -> Trace:
     """Run `function` on a stand-in for a product of this shape, dtype and device.
 
     The captured tensors' extents are all "full": a site narrows them, from their shapes. `offs`
-    is given if it splits the rows. `watch` sees every torch function that is called.
+    is given if it splits the rows. `draws` gets what must be taken back before the function runs
+    again. `watch` sees every torch function that is called, and must have the same `draws`.
     """
+    draws = draws or Draws()
+    call = function, shape, dtype, device, compiling, offs, draws, watch
     if compiling or _code_of(function) in _SEEN_STEADY:
-        return _record(function, shape, dtype, device, compiling, offs, watch)
+        return _record(*call)
     # A change that a second run does not repeat, such as filling a cache, does no harm.
     for _ in range(2):
         surroundings = Surroundings(function)
-        found = _record(function, shape, dtype, device, compiling, offs, watch)
+        restorers = [back for value in surroundings.values if (back := state_restorer(value))]
+        draws.note(restorers)
+        found = _record(*call)
         if (changed := surroundings.changed()) is None:
-            if len(_SEEN_STEADY) < MAX_TAPES:
+            if not restorers and len(_SEEN_STEADY) < MAX_TAPES:
                 _SEEN_STEADY.add(_code_of(function))
             return found
+        draws.take_back()
     raise InputError(
         f"the epilogue changes `{changed}` each time that it runs, but it must have no side "
         "effects: change it outside the function"
@@ -106,15 +123,19 @@ def _record(
     device: torch.device,
     compiling: bool,
     offs: Tensor | None,
-    watch: RefuseChanges | None,
+    draws: Draws,
+    watch: Watch | None,
 ) -> Trace:
-    autocast = any_autocast() and device.type == "cuda" and torch.is_autocast_enabled("cuda")
+    autocast = autocast_on(device) if any_autocast() else ""
     context = (dtype, len(shape), torch.get_default_dtype(), autocast, 0)
     tape = Tape(shape, device, context, compiling, offs)
     result, refusal = None, ""
     holders = 0 if compiling else sys.getrefcount(tape)
     try:
-        result = _run(function, tape, watch)
+        if torch.compiler.is_dynamo_compiling():
+            result = _run_under_dynamo(function, tape, draws)
+        else:
+            result = _run(function, tape, watch or Watch(draws))
     except StopRecordingError:
         refusal = "it needs the whole product"
     except InputError:
@@ -137,10 +158,7 @@ def _record(
     if not compiling and sys.getrefcount(tape) > holders and _code_of(function) not in _CYCLIC:
         gc.collect()
         if sys.getrefcount(tape) > holders:
-            raise InputError(
-                "the epilogue keeps a value that is computed from the product, but it must have "
-                "no side effects: return the value instead"
-            )
+            raise InputError(_KEEPS_A_VALUE)
         _CYCLIC.add(_code_of(function))
     lowered = _lowered_as_constant if compiling else _lowered
     steps = tuple(tape.steps)
@@ -156,13 +174,15 @@ def _bound(text: str, tape: Tape, container: type | None, binding: Any) -> Trace
     """The tape's tensors and numbers, as the graph takes them."""
     uses, numbers, finals, groups = binding
     shape = tape.shape
-    for axis, size in groups:
+    for axis, size, counts_parts in groups:
+        if counts_parts and not surely(shape[axis] % size == 0):
+            return "", [], [], None, "a view cuts across the product's axes"
         if not surely(shape[axis] % size != 0):
             require(shape[axis] % size == 0)
         elif len(shape) > 2 and tape.offs is None and axis == -2 and _divides(size, shape[:-1]):
             return "", [], [], None, "its groups run from one matrix into the next"
         else:
-            raise InputError(
+            raise MisfitError(
                 f"the epilogue makes groups of {size} rows, which do not divide {shape[axis]}: "
                 "choose a divisor, or pad the rows"
             )
@@ -181,7 +201,7 @@ def _divides(size: int, sizes: Sequence[int]) -> bool:
 def _as_read(capture: Tensor, shapes: Any, shape: tuple[int, ...]) -> Tensor:
     given, split, expanded, matrix = [sizes_at(sizes, shape) for sizes in shapes]
     if any(surely(size != wanted) for size, wanted in zip(capture.shape, given, strict=True)):
-        raise InputError(
+        raise MisfitError(
             f"the epilogue captures a tensor of shape {list(capture.shape)}, which does not "
             f"broadcast against its other operand: make it {given}"
         )
@@ -204,38 +224,46 @@ def _viewed(out: Tensor, final: Any, shape: tuple[int, ...]) -> Tensor:
     return out if sizes is None else out.reshape(sizes_at(sizes, shape))
 
 
-def _run(function: Callable[..., Any], tape: Tape, watch: RefuseChanges | None) -> Any:
-    """Captured tensors are read after the function returns, so it must not change them.
+def _run(function: Callable[..., Any], tape: Tape, watch: Watch) -> Any:
+    """Call the function on a proxy. It must not change captured tensors, which are read later.
 
-    Watching every op is slow, so after a function's first call the version counters take over.
-    Tensors made in inference mode have none.
+    The version counters catch the changes that no op's name shows.
     """
-    if torch.compiler.is_dynamo_compiling():
-        # Dynamo refuses a mode inside a checkpoint, but its own graph shows what was done.
-        mark = dynamo_mark()
-        try:
-            return function(Proxy(tape, 0))
-        finally:
-            for name, writes in dynamo_ops_since(mark):
-                if writes or writes_first_argument(name):
-                    raise InputError(CHANGES_A_TENSOR.format(name))
-    code = _code_of(function)
-    if watch or code not in _SEEN_CLEAN or tape.compiling or torch.is_inference_mode_enabled():
-        push_function_mode(watch or _REFUSE_CHANGES)
-        try:
-            result = function(Proxy(tape, 0))
-        finally:
-            pop_function_mode()
-        if len(_SEEN_CLEAN) < MAX_TAPES:
-            _SEEN_CLEAN.add(code)
-        return result
-    versions: list[tuple[Tensor, int]] = []
-    tape.versions = versions
-    result = function(Proxy(tape, 0))
+    versions: list[tuple[Tensor, int | None]] = []
+    tape.versions = None if tape.compiling else versions
+    push_function_mode(watch)
+    try:
+        result = function(Proxy(tape, 0))
+    finally:
+        pop_function_mode()
     for tensor, version in versions:
         if version_of(tensor) != version:
             raise InputError(CHANGES_A_TENSOR.format("one that it has used"))
     return result
+
+
+def _run_under_dynamo(function: Callable[..., Any], tape: Tape, draws: Draws) -> Any:
+    """`_run` with no mode, which Dynamo refuses in a checkpoint. Its records show what was done."""
+    mark, before = dynamo_mark(), dynamo_changes(function, Proxy)
+    try:
+        return function(Proxy(tape, 0))
+    finally:
+        if change := _first_new(before, dynamo_changes(function, Proxy)):
+            if change == INSTANCE:
+                raise InputError(_KEEPS_A_VALUE)
+            draws.irreversible = "changes a Python object"
+        for name, writes in dynamo_ops_since(mark):
+            if writes or writes_first_argument(name):
+                raise InputError(CHANGES_A_TENSOR.format(name))
+            if is_random(name):
+                draws.irreversible = "draws random numbers"
+
+
+@constant_under_dynamo
+def _first_new(before: tuple[Change, ...], after: tuple[Change, ...]) -> str:
+    """The name of a change that only `after` has, or "". A kept proxy comes before any other."""
+    names = {name for _, name, _ in set(after) - set(before)}
+    return INSTANCE if INSTANCE in names else min(names, default="")
 
 
 def _code_of(function: Callable[..., Any]) -> Any:
@@ -269,22 +297,28 @@ def _lowered(
     recorded = sum(type(o) is tuple and o[0] == NUMBER for o in _operands(steps))
     direct = in_order and numbers == tuple(range(recorded)) and not finals and not groups
     binding = () if direct else (uses, numbers, finals, groups)
-    dtype = DTYPE_NAMES[context[0]]
-    if graph == Epilogue.identity(dtype):
+    if graph == Epilogue.identity(DTYPE_NAMES[context[0]]):
         return "", "", binding
+    if reason := why_too_large(graph, context[0], training):
+        return "", reason, ()
+    return canonical_json(graph), "", binding
+
+
+def why_too_large(graph: Epilogue, dtype: torch.dtype, training: bool) -> str:
+    """Which of the graphs that are derived from this one passes a limit, or "" if none does."""
     try:
         check_passes(graph)
     except InputError as error:
-        return "", f"with its partial results it is too large: {error}", ()
+        return f"with its partial results it is too large: {error}"
     if training:
         given = [is_differentiable(output) for output in graph.outputs]
         wanted = [True, *(capture.dtype != "bool" for capture in graph.captures)]
         try:
-            if 0 in derive(graph, dtype, given, wanted, masked=True).reads:
-                with_product(graph, dtype)
+            if 0 in derive(graph, DTYPE_NAMES[dtype], given, wanted, masked=True).reads:
+                with_product(graph, DTYPE_NAMES[dtype])
         except InputError as error:
-            return "", f"with its backward pass it is too large: {error}", ()
-    return canonical_json(graph), "", binding
+            return f"with its backward pass it is too large: {error}"
+    return ""
 
 
 def _operands(steps: Sequence[Step]) -> list[Any]:
@@ -299,4 +333,7 @@ def _lowered_as_constant(
     context: Context,
     training: bool,
 ) -> tuple[str, str, Any]:
-    return _lowered(steps, outputs, captured, context, training)
+    try:
+        return _lowered(steps, outputs, captured, context, training)
+    except MisfitError as error:  # torch will say whether it takes those shapes
+        return "", str(error), ()

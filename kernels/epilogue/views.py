@@ -25,6 +25,9 @@ NUMBER_RANK, ZERO_DIM_RANK, TENSOR_RANK = range(3)
 SLICE = "slice"  # then its start, stop and step
 LEAST_NVFP4_SCALE = 2.0**-6
 
+# By type of device, the reductions that return float32 under autocast, unless given a dtype.
+AUTOCAST_TO_FLOAT32 = {"cuda": ("sum", "prod"), "cpu": ("prod",)}
+
 
 @dataclass(eq=False)
 class Traced:
@@ -255,7 +258,9 @@ def _var(
 
 def _std(input: Traced, *args: Any, **kwargs: Any) -> Traced:
     variance = _var(input, *args, **kwargs)
-    variance.value = variance.value("sqrt")
+    # At zero variance torch's gradient is 0, where the square root's own is infinite.
+    is_zero = variance.value("eq", 0)
+    variance.value = is_zero.where(0, is_zero.where(1, variance.value)("sqrt"))
     return variance
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from gemmtune.core.dtypes import InputDtype
 from gemmtune.core.epilogue import Epilogue, Halves, Node, Output
 from gemmtune.kernels.epilogue.builder import Builder, Value
+from gemmtune.kernels.epilogue.rules import clamp_passes_gradient_at_bound
 
 # gpt-oss's
 ALPHA = 1.702
@@ -26,6 +27,17 @@ def _gelu_tanh(x: Value) -> Value:
 def _clamped_swiglu(gate: Value, up: Value) -> Value:
     gate = (gate > LIMIT).where(LIMIT, gate)
     up = (up > LIMIT).where(LIMIT, (up < -LIMIT).where(-LIMIT, up))
+    return _oss_gate(gate, up)
+
+
+def _clamped_swiglu_flat_at_limit(gate: Value, up: Value) -> Value:
+    """The same values, with no gradient for what equals the limit."""
+    gate = (gate >= LIMIT).where(LIMIT, gate)
+    up = (up >= LIMIT).where(LIMIT, (up <= -LIMIT).where(-LIMIT, up))
+    return _oss_gate(gate, up)
+
+
+def _oss_gate(gate: Value, up: Value) -> Value:
     return gate * (gate * ALPHA)("sigmoid") * (up + 1)
 
 
@@ -46,10 +58,15 @@ UNGATED = ("relu2",)
 
 
 @functools.cache
-def named_activation(name: str, interleaved: bool, dtype: InputDtype) -> Epilogue:
-    builder = Builder()
+def named_activation(
+    name: str, interleaved: bool, dtype: InputDtype, to_differentiate: bool = False
+) -> Epilogue:
+    """The graph of a name. Only the one `to_differentiate` depends on the installed torch."""
+    builder, function = Builder(), _FUNCTIONS[name]
+    if to_differentiate and function is _clamped_swiglu and not clamp_passes_gradient_at_bound():
+        function = _clamped_swiglu_flat_at_limit
     gate: Halves | None = None
     if name not in UNGATED:
         gate = "interleaved" if interleaved else "concatenated"
     parts = [builder.add(Node("acc", half=half)) for half in ((0, 1) if gate else (None,))]
-    return builder.graph([Output(_FUNCTIONS[name](*parts).place, dtype)], (), 0, gate)
+    return builder.graph([Output(function(*parts).place, dtype)], (), 0, gate)

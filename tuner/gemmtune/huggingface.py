@@ -14,19 +14,34 @@ from gemmtune.core.imports import when_imported
 NAME = "gemmtune"
 _REGISTRY = "transformers.integrations.moe"
 
-# By the class of `act_fn`. A model's other activations are traced.
+# By the module and name of `act_fn`'s class. A model's other activations are traced.
+_ACTIVATIONS = "transformers.activations"
 _GATED = {
-    "SiLU": "swiglu",
-    "SiLUActivation": "swiglu",
-    "GELUActivation": "geglu",
-    "GELUTanh": "geglu_tanh",
+    ("torch.nn.modules.activation", "SiLU"): "swiglu",
+    (_ACTIVATIONS, "SiLUActivation"): "swiglu",
+    (_ACTIVATIONS, "GELUActivation"): "geglu",
+    (_ACTIVATIONS, "GELUTanh"): "geglu_tanh",
 }
-_UNGATED = {"ReLUSquaredActivation": "relu2"}
+_UNGATED = {(_ACTIVATIONS, "ReLUSquaredActivation"): "relu2"}
+_DEFAULT_GATE = (_REGISTRY, "_default_apply_gate")
+_GPT_OSS_GATE = ("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts._apply_gate")
 _GPT_OSS = (1.702, 7.0)
 
 
 def experts_forward(experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
-    """The forward pass of any module that `use_experts_implementation` decorates."""
+    """The forward pass of any module that `use_experts_implementation` decorates.
+
+    Weights of a tensor subclass with its own ops, such as torchao's, go to transformers' own code.
+    So do those on a GPU that gemmtune has no kernels for.
+    """
+    from gemmtune.runtime.devices import left_to_torch
+    from gemmtune.torch_compat_subclasses import overrides_ops
+
+    first = experts.gate_up_proj if experts.has_gate else experts.up_proj
+    if overrides_ops(first) or overrides_ops(experts.down_proj) or left_to_torch(first.device):
+        from transformers.integrations.moe import grouped_mm_experts_forward
+
+        return grouped_mm_experts_forward(experts, hidden_states, top_k_index, top_k_weights)
     if not getattr(experts, "has_post_expert_norm", False):
         return _layer(experts, hidden_states, top_k_index, top_k_weights)
     # The norm comes before the weighted sum, so each choice goes through as a token of its own.
@@ -47,7 +62,7 @@ def _layer(experts: Any, x: Any, ids: Any, weights: Any) -> Any:
         first, second = first.mT, second.mT
     activation = _activation(experts)
     out = gemmtune.moe(
-        x.to(first.dtype),
+        x.to(first.dtype) if first.itemsize > 1 else x,
         first,
         second,
         ids,
@@ -63,14 +78,20 @@ def _layer(experts: Any, x: Any, ids: Any, weights: Any) -> Any:
 def _activation(experts: Any) -> Any:
     """A name where there is one, since those are the sites that `gemmtune tune` plans."""
     if not experts.has_gate:
-        return _UNGATED.get(type(experts.act_fn).__name__, experts.act_fn)
+        return _UNGATED.get(_origin(type(experts.act_fn)), experts.act_fn)
     gate = experts._apply_gate
-    function = getattr(getattr(gate, "__func__", None), "__qualname__", "")
-    if function == "_default_apply_gate" and experts.is_concatenated:
-        return _GATED.get(type(experts.act_fn).__name__, gate)
-    if function == "GptOssExperts._apply_gate" and (experts.alpha, experts.limit) == _GPT_OSS:
+    function = _origin(getattr(gate, "__func__", gate))
+    if function == _DEFAULT_GATE and experts.is_concatenated:
+        return _GATED.get(_origin(type(experts.act_fn)), gate)
+    is_gpt_oss = function == _GPT_OSS_GATE and not experts.is_concatenated
+    if is_gpt_oss and (experts.alpha, experts.limit) == _GPT_OSS:
         return "clamped_swiglu"
     return gate
+
+
+def _origin(definition: Any) -> tuple[str, str]:
+    """Where a class or function is defined, which tells it from another of the same name."""
+    return getattr(definition, "__module__", ""), getattr(definition, "__qualname__", "")
 
 
 def _add_to(registry: ModuleType) -> None:

@@ -26,7 +26,7 @@ empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], 
 
 
 def aten_grouped_mm(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor | None) -> torch.Tensor:
-    return torch._grouped_mm(a, b, offs)
+    return torch._grouped_mm(a, b, offs=offs)  # torchao's subclasses look for it by name
 
 
 def aten_fp8_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -146,9 +146,32 @@ def traced_whole_or_not_at_all(function: F) -> F:
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """How often the tensor has been changed in place. An inference tensor has no count."""
-    return tensor._version
+def is_library_op(function: Any) -> bool:
+    """Whether it is one of `torch.ops`, which may do anything that its name does not show."""
+    return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def runs_on_fake_tensor(
+    function: Callable[..., Any], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> bool:
+    """Whether torch takes the function's ops on a tensor like this. Nothing is computed."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            function(torch.empty(shape, dtype=dtype, device=device))
+    except (RuntimeError, ValueError, IndexError):
+        return False
+    return True
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """How often the tensor has been changed in place, unseen by any mode.
+
+    An inference tensor has no count.
+    """
+    with torch._C.DisableTorchFunction():
+        return None if tensor.is_inference() else tensor._version
 
 
 def below_autograd() -> AbstractContextManager[None]:

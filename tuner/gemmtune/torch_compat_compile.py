@@ -152,6 +152,11 @@ def is_generated(node: Node) -> bool:
     return target in lowering.lowerings or target in RESHAPES
 
 
+def is_aten(node: Node) -> bool:
+    """Whether the node calls one of ATen's ops. Only then does its name say what it does."""
+    return isinstance(node.target, OpOverload) and node.target.namespace == "aten"
+
+
 def op_name(node: Node) -> str:
     target = node.target
     if isinstance(target, OpOverload):

@@ -23,8 +23,11 @@ from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import Site
 from gemmtune.core.target import H100
+from gemmtune.kernels.epilogue import tail
 from gemmtune.kernels.epilogue.passes import passes_of
 from gemmtune.kernels.tl.kernel import TritonKernel
+from gemmtune.kernels.tl.tail import fills_tail
+from gemmtune.runtime.devices import runs_triton
 from gemmtune.torch_compat import is_static
 from gemmtune.torch_compat_compile import (
     has_side_effects,
@@ -111,7 +114,7 @@ class Planner:
             if not _can_stand_for(results[place], value_of(node), node in shapes):
                 raise UnsupportedError(f"{node} has another dtype or layout than the op's result")
         if replayed.text:
-            _check_kernels(site_at(*call, self._sizes)[0], product.value.is_cuda)
+            _check_kernels(site_at(*call, self._sizes)[0], product.value.device)
         return Fusion(region, replayed, results, shapes, anchor)
 
     def _check_order(
@@ -163,12 +166,18 @@ def _fake_results(
         )
 
 
-def _check_kernels(site: Site, on_gpu: bool) -> None:
+def _check_kernels(site: Site, device: torch.device) -> None:
     """The tracer also takes what only the library runs, or what a kernel must read back."""
+    on_gpu = device.type == "cuda"
+    if on_gpu and not runs_triton(device, None):
+        raise UnsupportedError("on this GPU the library runs it untuned, and Inductor fuses better")
     if on_gpu and (site.dtype == "float32" or not site.aligned):
         raise UnsupportedError("fused, float32 or unaligned GEMMs are slower than cuBLAS")
     if reason := TritonKernel(tma=False).declines(site, H100):
         raise UnsupportedError(f"the Triton kernel declines it: {reason}")
+    axis = tail.AXES.get(site.form)
+    if axis is not None and tail.defines_tail(site.graph, axis) and not fills_tail(site):
+        raise UnsupportedError("it may define what lies past the last offset, which no tile covers")
     if passes_of(site.graph, TILE, site.m, site.n).rereads:
         raise UnsupportedError("a reduction is too wide for a tile, so the product would be stored")
 

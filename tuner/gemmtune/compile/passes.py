@@ -33,6 +33,7 @@ _SOURCES = (
     "kernels/epilogue",
     "core/epilogue.py",
     "kernels/tl/kernel.py",
+    "kernels/tl/tail.py",
     "runtime/checks.py",
     "runtime/direct.py",
     "runtime/library.py",

@@ -12,8 +12,9 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 from gemmtune.core.errors import UnsupportedError
 from gemmtune.core.problem import Form, row_axis
 from gemmtune.runtime.checks import checked_form
+from gemmtune.runtime.devices import left_to_torch
 from gemmtune.torch_compat import is_static, surely
-from gemmtune.torch_compat_compile import GROUPED_MM, allows_tf32, aten, op_name, value_of
+from gemmtune.torch_compat_compile import GROUPED_MM, allows_tf32, aten, is_aten, op_name, value_of
 
 _PLAIN = (aten.mm.default, aten.bmm.default)
 _BIASED = (aten.addmm.default, aten.baddbmm.default)
@@ -40,7 +41,7 @@ class Product:
 
 
 def is_product(node: Node) -> bool:
-    return getattr(node.target, "namespace", None) == "aten" and op_name(node) in _NAMES
+    return is_aten(node) and op_name(node) in _NAMES
 
 
 def read_product(node: Node, all_dynamic: bool) -> Product:
@@ -59,6 +60,8 @@ def read_product(node: Node, all_dynamic: bool) -> Product:
         raise UnsupportedError(f"no kernel computes {node.target}")
     if not isinstance(alpha, int | float) or not isinstance(beta, int | float):
         raise UnsupportedError("its alpha or beta is not a constant")
+    if alpha == 0:
+        raise UnsupportedError("its alpha is 0, so torch may not read the product at all")
     a, b = arguments[:2]
     if not all(isinstance(value_of(n), Tensor) for n in (node, a, b, offs or a, bias or a)):
         raise UnsupportedError("an earlier pass left its shapes unknown")
@@ -137,8 +140,8 @@ def _launchable(operand: Tensor) -> Tensor:
 
 
 def _check_device(operand: Tensor) -> None:
-    if not (operand.is_cpu or (operand.is_cuda and torch.version.hip is None)):
-        raise UnsupportedError(f"it runs on {operand.device}, which is no NVIDIA GPU or CPU")
+    if not (operand.is_cpu or operand.is_cuda) or left_to_torch(operand.device):
+        raise UnsupportedError(f"it runs on {operand.device}, for which there is no kernel")
     if operand.is_cuda and operand.dtype == torch.float32 and allows_tf32():
         raise UnsupportedError("it may use TF32, and gemmtune's float32 kernels do not")
 

@@ -1,6 +1,7 @@
 """Asking the epilogue tracer whether a part of a graph can be fused, by replaying it on a proxy.
 
-There is no list of ops here: each node is called by its name in torch, and the tracer decides.
+There is no list of ops here: each of ATen's is called by its name in torch, and the tracer decides.
+An op of any other library is never replayed, whatever its name and tags.
 
 A linear layer's rows are regrouped as [batch, tokens] before its activation. A reshape that only
 does that is skipped, and the tensors that meet the regrouped product are flattened instead.
@@ -30,6 +31,7 @@ from gemmtune.torch_compat_compile import (
     OpOverload,
     argument_names,
     aten,
+    is_aten,
     op_name,
     value_of,
     without_fake_tensors,
@@ -37,6 +39,7 @@ from gemmtune.torch_compat_compile import (
 
 _LARGEST = 3e38
 _CONSTANTS = {aten.full.default: 1, aten.scalar_tensor.default: 0}  # where the number is
+_COMPARISONS = {getattr(aten, name).Scalar for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
 @dataclass(frozen=True)
@@ -98,10 +101,7 @@ def _with_constants(text: str, scalars: Sequence[float]) -> str:
 
 
 def is_pointwise(node: Node) -> bool:
-    target = node.target
-    return target is CONVERT or (
-        isinstance(target, OpOverload) and torch.Tag.pointwise in target.tags
-    )
+    return node.target is CONVERT or (is_aten(node) and torch.Tag.pointwise in node.target.tags)  # type: ignore[union-attr]
 
 
 class _Replay:
@@ -204,6 +204,8 @@ class _Replay:
                 return self._values[source]
             return self._outside(source, regrouped)
 
+        if not (is_aten(node) or node.target in (CONVERT, operator.getitem)):
+            raise UnsupportedError(f"{node.target} is not one of ATen's ops")
         if not is_pointwise(node) and not is_static(self._product.value.shape[-1]):
             raise UnsupportedError(f"{op_name(node)} would add a guard on N")
         if node.target in RESHAPES:
@@ -222,6 +224,11 @@ class _Replay:
             args[place] = self._tape.record("clone", (args[place],))  # so that it is recorded
         if node.target is CONVERT:
             return args[0].to(args[1])
+        if (
+            node.target in _COMPARISONS
+            and (dtype := value_of(node.args[0]).dtype).is_floating_point
+        ):
+            args[1] = _rounded(args[1], dtype)  # as torch does before it compares
         if not is_pointwise(node):
             self._count_from_the_end(node, args, regrouped)
         if node.target is aten.slice.Tensor:

@@ -226,6 +226,15 @@ class Epilogue:
         packs = any(output.halves or output.dtype == FP4 for output in self.outputs)
         return packs or self.gate is not None or any(capture.halves for capture in self.captures)
 
+    @cached_property
+    def keeps_rows_apart(self) -> bool:
+        """Whether each row of every output comes from that row of the product alone."""
+        return (
+            self.reach[0] == 1
+            and all(output.grain[0] == 1 and not output.blocked for output in self.outputs)
+            and all(capture.grain[0] in (1, WHOLE) for capture in self.captures)
+        )
+
     def width(self, n: int) -> int:
         """The domain's, for a product with `n` columns."""
         return n // 2 if self.gate else n

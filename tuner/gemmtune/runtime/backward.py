@@ -13,14 +13,20 @@ from gemmtune.core.errors import InputError
 from gemmtune.core.keys import canonical_json
 from gemmtune.core.problem import Form, Site
 from gemmtune.kernels.contract import Operands
-from gemmtune.kernels.epilogue.derivative import Derivative, derive, is_differentiable, with_product
+from gemmtune.kernels.epilogue.derivative import (
+    Derivative,
+    derive,
+    is_differentiable,
+    outputs_that_reach,
+    with_product,
+)
 from gemmtune.kernels.epilogue.evaluate import Offsets, evaluate
 from gemmtune.kernels.epilogue.formats import unblocked
 from gemmtune.kernels.epilogue.passes import check_passes
 from gemmtune.kernels.layout import DTYPE_NAMES, output_layout
 from gemmtune.kernels.tl.launch import Finish
 from gemmtune.runtime.checks import PLAIN_TYPES
-from gemmtune.runtime.devices import loading_on, model_of
+from gemmtune.runtime.devices import loading_on, model_of, runs_triton
 from gemmtune.runtime.sites import captured_layout, graph_of, interned_site
 from gemmtune.torch_compat import in_memory, ops_are_watched, surely
 
@@ -34,6 +40,7 @@ class Saving:
     wanted: tuple[bool, ...]
     product_output: int | None = None
     reads: tuple[int | None, ...] = ()
+    differentiable: tuple[bool, ...] = ()  # the user's outputs that reach a wanted gradient
 
     def kept(self, outs: Sequence[Tensor], captures: Sequence[Tensor]) -> list[Tensor | None]:
         """The product and the captured tensors, with `None` for those that are not read."""
@@ -48,10 +55,11 @@ def saving_for(epilogue: str, dtype: torch.dtype, wanted: tuple[bool, ...]) -> S
     graph = graph_of(epilogue)
     given = tuple(is_differentiable(output) for output in graph.outputs)
     reads = _derivative(epilogue, dtype, given, wanted, False)[0].reads
+    differentiable = outputs_that_reach(graph, wanted)
     if 0 not in reads:  # such as a bias or a residual
-        return Saving(epilogue, len(given), wanted, None, reads)
+        return Saving(epilogue, len(given), wanted, None, reads, differentiable)
     extended, output = with_product(graph, DTYPE_NAMES[dtype])
-    return Saving(canonical_json(extended), len(given), wanted, output, reads)
+    return Saving(canonical_json(extended), len(given), wanted, output, reads, differentiable)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -73,8 +81,7 @@ def _derivative(
 
 def constant_outputs(saving: Saving, outs: Sequence[Tensor]) -> list[Tensor]:
     """Those that have no gradient, though they are floats."""
-    outputs = graph_of(saving.epilogue).outputs if saving.epilogue else ()
-    return [out for out, kind in zip(outs, outputs, strict=False) if not is_differentiable(kind)]
+    return [out for out, has in zip(outs, saving.differentiable, strict=False) if not has]
 
 
 def through_epilogue(
@@ -103,7 +110,8 @@ def through_epilogue(
             values[-1] = live_mask(shape, offs, ragged_form)
         captures = [values[number] for number in derivative.reads[1:] if number is not None]
         if derivative.reads[0] is None:
-            source = captures[0].new_empty((), dtype=torch.float32).expand(shape)
+            like = next(grad for grad in grads if grad is not None)
+            source = like.new_empty((), dtype=torch.float32).expand(shape)
         else:
             source = values[derivative.reads[0]]
         offsets = Offsets.of(ragged_form, offs)
@@ -163,7 +171,7 @@ def _can_fuse(
         return False
     if any(type(tensor) not in PLAIN_TYPES for tensor in (source, *captures)):
         return False
-    if not (source.is_cuda or (source.is_cpu and family == "triton")) or source.numel() == 0:
+    if not runs_triton(source.device, family) or source.numel() == 0:
         return False
     if not is_read:
         return True

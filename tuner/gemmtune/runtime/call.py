@@ -6,6 +6,7 @@ of a 2-D `a`, the key holds their bucket, since an expert layer has a new row co
 So nothing in a plan may depend on the exact count.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,13 +19,15 @@ from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import Form, Site
 from gemmtune.kernels.contract import Allocate, Launch, Operands, Routing
+from gemmtune.kernels.cuda import on_gpu
 from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
 from gemmtune.kernels.layout import DTYPE_NAMES, DTYPES, layout_of, output_layout, product_dtype
 from gemmtune.kernels.recipes import MAX_RECIPES, RecipeLaunch
 from gemmtune.kernels.tl.launch import clear_tail
+from gemmtune.kernels.tl.tail import TailFill, fills_tail
 from gemmtune.runtime import table
 from gemmtune.runtime.checks import check_graph_captures, check_offset_values, checked_form
-from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.devices import loading_on, model_of, runs_triton
 from gemmtune.runtime.sampling import Meter
 from gemmtune.runtime.sites import graph_of, site_of, tidy_strides
 from gemmtune.torch_compat import any_is_lazy, current_device, in_memory
@@ -43,10 +46,13 @@ def run(
     captures: Sequence[Tensor],
     scalars: Sequence[float],
     family: str | None,
-    zero_tail: bool = False,
+    zero_tail: bool | None = False,
     routing: Routing | None = None,
 ) -> list[Tensor]:
     """Every output of the epilogue, which is JSON, or "" for none. Autograd sees nothing.
+
+    Past the last offset, the outputs are zero if `zero_tail` is true, and otherwise whatever the
+    epilogue defines there. `None` says that nothing reads that part.
 
     With `routing`, `a` holds tokens, no size is 0, and no captured tensor has a value for each row.
     """
@@ -56,7 +62,7 @@ def run(
         a, b, offs, epilogue, captures, family, zero_tail, routing
     )
     if index is not None and index != current_device():
-        with torch.cuda.device(index):
+        with on_gpu(index):
             return run(a, b, offs, epilogue, captures, scalars, family, zero_tail, routing)
     fields = a, b, offs, captures, scalars, routing
     return launched(
@@ -81,7 +87,7 @@ def plan_for(
     epilogue: str,
     captures: Sequence[Tensor],
     family: str | None,
-    zero_tail: bool = False,
+    zero_tail: bool | None = False,
     routing: Routing | None = None,
 ) -> table.Plan:
     try:
@@ -166,7 +172,7 @@ def _plan(
     epilogue: str,
     captures: Sequence[Tensor],
     family: str | None,
-    zero_tail: bool,
+    zero_tail: bool | None,
     routing: Routing | None,
 ) -> tuple[table.Plan, str | None]:
     """The plan, and the site's row axis if there is a product."""
@@ -184,6 +190,8 @@ def _plan(
         launch = _with_tidy_strides(launch, site, a, b)
         if zero_tail and form != "ragged_k":
             launch = _with_zero_tail(launch, site, device)
+        elif zero_tail is False and fills_tail(site):
+            launch = _with_filled_tail(launch, site, rows, device, family)
         if a.is_cpu:
             launch = _with_checked_offsets(launch, site)
     index = device.index if a.is_cuda else None
@@ -234,6 +242,28 @@ def _with_zero_tail(inner: Launch, site: Site, device: torch.device) -> Launch:
         return outs
 
     return launch
+
+
+def _with_filled_tail(
+    inner: Launch, site: Site, rows: int, device: torch.device, family: str | None
+) -> Launch:
+    chosen, _ = table.choice_for(site, rows, device, family)
+    if chosen.family == "library" and not runs_triton(device, family):
+        return inner  # the library has applied the epilogue to every row
+    fill = _tail_fill(site, device)
+
+    def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
+        outs = inner(operands, allocate)
+        fill(outs, operands)
+        return outs
+
+    return launch
+
+
+@functools.lru_cache(maxsize=1024)
+def _tail_fill(site: Site, device: torch.device) -> TailFill:
+    with loading_on(device):
+        return TailFill(site, model_of(device))
 
 
 def _with_checked_offsets(inner: Launch, site: Site) -> Launch:

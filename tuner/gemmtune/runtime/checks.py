@@ -8,11 +8,11 @@ from torch import Tensor
 from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import Form
+from gemmtune.core.settings import FAMILIES
 from gemmtune.kernels.epilogue.tape import Proxy
 from gemmtune.torch_compat import surely
 
 INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn)
-FAMILIES = ("triton", "cute", "library")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _PLAIN_FORMS: dict[tuple[int, int], Form] = {(2, 2): "dense", (3, 3): "batched"}
@@ -43,11 +43,11 @@ def checked_form(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[Form, int]:
             "pass weights stored [N, K] as w.mT"
         )
     if a.dtype != b.dtype:
-        raise InputError(f"a is {a.dtype} and b is {b.dtype}: cast one to the other's dtype")
+        fix = fix_for_dtypes((a.dtype, b.dtype), "cast one to the other's dtype")
+        raise InputError(f"a is {a.dtype} and b is {b.dtype}: {fix}")
     if a.dtype not in INPUT_DTYPES:
-        raise UnsupportedError(
-            f"a and b are {a.dtype}: cast them to bfloat16, float16, float32 or float8_e4m3fn"
-        )
+        fix = fix_for_dtypes((a.dtype,), "cast them to bfloat16, float16 or float32")
+        raise UnsupportedError(f"a and b are {a.dtype}: {fix}")
     if a.device != b.device:
         raise InputError(f"a is on {a.device} and b is on {b.device}: move them to one device")
     if offs is None:
@@ -63,6 +63,18 @@ def checked_form(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[Form, int]:
             "pass each group's end, with no leading 0"
         )
     return form, groups
+
+
+def fix_for_dtypes(dtypes: Sequence[torch.dtype], cast: str) -> str:
+    """The advice for operands of a wrong dtype: `cast`, unless that would give a wrong result."""
+    if any(dtype.itemsize == 1 and dtype != torch.bool for dtype in dtypes):
+        return (
+            "dequantise, by multiplying the quantised values by their scales; "
+            "a cast alone would drop the scales"
+        )
+    if not all(dtype.is_floating_point for dtype in dtypes):
+        return "only real floating-point operands are taken, so use torch's own op"
+    return cast
 
 
 def _shapes(a: Tensor, b: Tensor) -> str:
@@ -109,6 +121,16 @@ def check_captures(captures: Sequence[Tensor], shape: Sequence[int], device: tor
                 f"the epilogue captures a tensor of shape {list(capture.shape)}, which does not "
                 f"broadcast to the product's {list(shape)}: make it [N], [M, 1] or [M, N]"
             )
+
+
+def is_broadcast_by(shape: Sequence[int], captures: Sequence[Tensor]) -> bool:
+    """Whether a captured tensor is longer than 1 along an axis where the product is not."""
+    for axis in range(-len(shape), 0):
+        if surely(shape[axis] == 1):
+            for capture in captures:
+                if capture.dim() >= -axis and surely(capture.shape[axis] != 1):
+                    return True
+    return False
 
 
 def check_graph_captures(

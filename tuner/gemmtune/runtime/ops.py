@@ -5,7 +5,7 @@ Dynamo traces this file, so it keeps to plain Python and adds no guard on a size
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,13 @@ from torch import Tensor
 
 from gemmtune.core import settings
 from gemmtune.core.errors import InputError, UnsupportedError
+from gemmtune.kernels.epilogue.axes import MisfitError
+from gemmtune.kernels.epilogue.randomness import Draws
 from gemmtune.kernels.epilogue.recall import recalled_trace
 from gemmtune.kernels.epilogue.trace import packed, trace
 from gemmtune.kernels.layout import output_layout, product_dtype
 from gemmtune.runtime import repeats
-from gemmtune.runtime.backward import live_mask, padded
+from gemmtune.runtime.backward import padded
 from gemmtune.runtime.call import checked_call
 from gemmtune.runtime.checks import (
     INPUT_DTYPES,
@@ -26,18 +28,29 @@ from gemmtune.runtime.checks import (
     check_captures,
     check_not_sharded,
     checked_form,
+    is_broadcast_by,
     is_strided,
 )
 from gemmtune.runtime.folding import as_matrix, folded_epilogue, unfolded
 from gemmtune.runtime.library import product
 from gemmtune.runtime.sites import has_shapes, pairs_columns
+from gemmtune.runtime.tail import (
+    live_part,
+    needs_whole_axis,
+    product_over_whole_axis,
+    tail_axis,
+    whole_axis_epilogue,
+    without_nan_gradient,
+)
 from gemmtune.torch_compat import (
     any_autocast,
     aten_grouped_mm,
     constant_under_dynamo,
+    runs_on_fake_tensor,
     surely,
     traced_whole_or_not_at_all,
 )
+from gemmtune.torch_compat_subclasses import overrides_ops
 
 Function = Callable[..., Any]
 
@@ -51,7 +64,7 @@ def mm(a: Tensor, b: Tensor, epilogue: Function | None = None, *, kernel: str | 
     over tensors and return one tensor or a tuple. `kernel` forces a family of kernels.
     """
     check_arguments(a, b, None, epilogue, kernel)
-    if DISABLED:
+    if _is_left_to_torch(a, b, None, kernel):
         out = _widened(a) @ _widened(b)
         return out if epilogue is None else epilogue(out)
     if any_autocast():
@@ -78,14 +91,13 @@ def grouped_mm(
 
     `offs` holds each group's end as int32. It splits M of [M, K] x [G, K, N], N of
     [G, M, K] x [K, N], or K of [M, K] x [K, N]; two 3-D tensors take none. Output past the last
-    offset is unspecified.
+    offset is unspecified, except where the epilogue masks or fills it.
     """
     check_arguments(a, b, offs, epilogue, kernel)
     if any_autocast():
         a, b = autocast(a), autocast(b)
-    if DISABLED:
-        out = aten_grouped_mm(_widened(a), _widened(b), offs)
-        return out if epilogue is None else epilogue(out)
+    if _is_left_to_torch(a, b, offs, kernel):
+        return _grouped_in_torch(_widened(a), _widened(b), offs, epilogue)
     if offs is None:
         return _stacked(a, b, epilogue, kernel)
     if epilogue is None:
@@ -98,18 +110,60 @@ def explain(a: Tensor, b: Tensor, epilogue: Function, offs: Tensor | None = None
     check_arguments(a, b, offs, epilogue, None)
     if epilogue is None:
         raise InputError("there is no epilogue to explain: pass a function of the product")
+    if reason := why_left_to_torch((a, b, offs)):
+        return f"unfused, because {reason}"
+    if any_autocast():
+        a, b = autocast(a), autocast(b)
     if offs is None and a.dim() > 2 and b.dim() == 2:
         shape = (*a.shape[:-1], b.shape[1])
-        text, captures, *_, refusal = _trace(epilogue, shape, a, b, None, None)
+        text, captures, *_, refusal = _trace(epilogue, shape, a, b, None, None, False)
         if not (refusal or has_shapes(text)):
             check_captures(captures, shape, a.device)
     else:
         a, b = _broadcast(a, b) if offs is None else (a, b)
         checked_form(a, b, offs)
-        text, captures, *_, refusal = _trace(epilogue, _product_shape(a, b, offs), a, b, offs, None)
+        shape = _product_shape(a, b, offs)
+        text, captures, *_, refusal = _trace(epilogue, shape, a, b, offs, None, False)
         if not refusal:
             checked_call(a, b, offs, text, captures)
     return f"unfused, because {refusal}" if refusal else "fused"
+
+
+def why_left_to_torch(tensors: Sequence[Tensor | None]) -> str:
+    """Why a call on these tensors runs torch's own ops, or "" if it runs ours."""
+    if DISABLED:
+        return "GEMMTUNE_DISABLE is set"
+    for tensor in tensors:
+        if type(tensor) is not Tensor and overrides_ops(tensor):
+            return f"{type(tensor).__name__} is a tensor subclass with ops of its own"
+    return ""
+
+
+def check_kernel_may_be_dropped(reason: str, kernel: str | None) -> None:
+    """For a call that is left to torch. `GEMMTUNE_DISABLE` overrules `kernel`, and nothing else."""
+    if kernel is not None and not DISABLED:
+        raise UnsupportedError(
+            f"kernel={kernel!r} cannot take this call, because {reason}: "
+            "leave kernel out to run torch's op"
+        )
+
+
+def _is_left_to_torch(a: Tensor, b: Tensor, offs: Tensor | None, kernel: str | None) -> bool:
+    if reason := why_left_to_torch((a, b) if offs is None else (a, b, offs)):
+        check_kernel_may_be_dropped(reason, kernel)
+        return True
+    return False
+
+
+def _grouped_in_torch(a: Tensor, b: Tensor, offs: Tensor | None, function: Function | None) -> Any:
+    out = aten_grouped_mm(a, b, offs)
+    if function is None:
+        return out
+    axis = tail_axis(a, b, offs)
+    if axis is None or offs is None:
+        return function(out)
+    live = live_part(a, b, offs, axis)
+    return _with_tail(function, out.where(live, 0), live, axis)
 
 
 @constant_under_dynamo
@@ -123,7 +177,9 @@ def _log_once(reason: str) -> None:
 
 
 def _widened(operand: Tensor) -> Tensor:
-    return operand.to(product_dtype(operand.dtype))
+    """A plain fp8 operand in its product's dtype. A subclass multiplies in its own way."""
+    is_fp8 = operand.dtype != product_dtype(operand.dtype) and not overrides_ops(operand)
+    return operand.to(product_dtype(operand.dtype)) if is_fp8 else operand
 
 
 def autocast(operand: Tensor) -> Tensor:
@@ -151,21 +207,59 @@ def _trace(
     b: Tensor,
     offs: Tensor | None,
     kernel: str | None,
+    runs: bool = True,
 ) -> Any:
-    dtype, row_offs = product_dtype(a.dtype), offs if b.dim() == 3 else None
+    """The function's `Trace`. Unless it then `runs` fused, it has drawn no random number."""
+    dtype, row_offs, draws = product_dtype(a.dtype), offs if b.dim() == 3 else None, Draws()
     # Outside Dynamo, symbolic sizes come with a subclass: a fake tensor.
-    if torch.compiler.is_dynamo_compiling() or type(a) not in PLAIN_TYPES:
-        traced = trace(function, shape, dtype, a.device, True, row_offs)
-    else:
-        traced = recalled_trace(function, shape, dtype, a.device, row_offs)
-    if offs is not None and a.dim() > b.dim() and pairs_columns(traced[0]):
-        traced = (*traced[:-1], "it pairs columns, which the offsets split")
-    if traced[-1] and kernel is not None:
+    compiling = torch.compiler.is_dynamo_compiling() or type(a) not in PLAIN_TYPES
+    try:
+        if compiling:
+            traced = trace(function, shape, dtype, a.device, True, row_offs, draws)
+        else:
+            traced = recalled_trace(function, shape, dtype, a.device, row_offs, draws)
+    except MisfitError:
+        if not (compiling or runs_on_fake_tensor(function, shape, dtype, a.device)):
+            raise
+        traced = "", [], [], None, "its shapes do not line up with the product's axes"
+    refusal = traced[-1] or _why_not_for_these_operands(traced[0], traced[1], shape, a, b, offs)
+    if not refusal and runs:
+        return traced
+    if kernel is not None:
         raise UnsupportedError(
-            f"kernel={kernel!r} cannot fuse this epilogue, because {traced[-1]}: "
+            f"kernel={kernel!r} cannot fuse this epilogue, because {refusal}: "
             "leave kernel out to run it unfused"
         )
-    return traced
+    draws.take_back()
+    return (*traced[:-1], refusal)
+
+
+def _why_not_for_these_operands(
+    text: str,
+    captures: Sequence[Tensor],
+    shape: tuple[int, ...],
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None,
+) -> str:
+    """Why a graph that the tracer took cannot be fused into this product, or "" if it can."""
+    if captures and is_broadcast_by(shape, captures):
+        return "a captured tensor is larger than the product"
+    if len(shape) > 3 and folded_epilogue(text, captures, shape[:-1]) is None:
+        if not has_shapes(text):
+            check_captures(captures, shape, a.device)
+        return "its leading axes do not flatten without a copy"
+    if offs is None or (axis := tail_axis(a, b, offs)) is None:
+        return ""
+    if axis == 1 and pairs_columns(text):
+        return "it pairs columns, which the offsets split"
+    if needs_whole_axis(text, captures, axis):
+        training = torch.is_grad_enabled()
+        if surely(offs.numel() == 0):
+            return "there are no groups"
+        if not whole_axis_epilogue(text, axis, product_dtype(a.dtype), training):
+            return "with its masks for the rows past the last offset it is too large"
+    return ""
 
 
 def _fused(
@@ -179,6 +273,12 @@ def _fused(
     if refusal:
         _note_unfused(refusal)
         return _unfused(a, b, offs, function)
+    axis = tail_axis(a, b, offs)
+    if axis is not None and offs is not None and needs_whole_axis(text, captures, axis):
+        checked_form(a, b, offs)
+        text = whole_axis_epilogue(text, axis, product_dtype(a.dtype), torch.is_grad_enabled())
+        outs = product_over_whole_axis(a, b, offs, axis, text, captures, scalars, kernel)
+        return packed(outs, packing)
     outs = product(a, b, offs, text, captures, scalars, kernel)
     if eager:
         repeats.note(a, b, offs, function, kernel, shape, text)
@@ -199,24 +299,19 @@ def _product_shape(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[int, ...]
 
 
 def _unfused(a: Tensor, b: Tensor, offs: Tensor | None, function: Function) -> Any:
-    has_tail = offs is not None and a.dim() != b.dim()
-    out = product(a, b, offs, "", (), (), None, has_tail)[0]
+    axis = tail_axis(a, b, offs)
+    out = product(a, b, offs, "", (), (), None, axis is not None)[0]
+    if axis is None or offs is None or not torch.is_grad_enabled():
+        return function(out)
+    return _with_tail(function, out, live_part(a, b, offs, axis), axis)
+
+
+def _with_tail(function: Function, out: Tensor, live: Tensor, axis: int) -> Any:
+    """`function(out)`, for a product that is zero past the last offset."""
     result = function(out)
-    if offs is None or not has_tail:
-        return result
-    axis = 0 if b.dim() == 3 else 1
-
-    def masked(value: Any) -> Any:
-        """So that what comes back past the last offset reaches no captured tensor's gradient."""
-        if not (isinstance(value, Tensor) and value.requires_grad and value.dim() == 2):
-            return value
-        if value.itemsize == 1 or not surely(value.shape[axis] == out.shape[axis]):
-            return value
-        return value.where(live_mask(out.shape, offs, "ragged_n" if axis else "ragged_m"), 0)
-
     if type(result) is tuple or type(result) is list:
-        return type(result)([masked(value) for value in result])
-    return masked(result)
+        return type(result)([without_nan_gradient(value, live, axis) for value in result])
+    return without_nan_gradient(result, live, axis)
 
 
 def _stacked(a: Tensor, b: Tensor, function: Function | None, kernel: str | None) -> Any:
@@ -266,9 +361,7 @@ def _folded(a: Tensor, b: Tensor, function: Function | None, kernel: str | None)
     if a.dim() == 3:
         stack = b.expand(a.shape[0], -1, -1)
         return packed(product(a, stack, None, text, captures, scalars, kernel), packing)
-    if matrix is not None and function is not None and kernel is None:
-        return function(_folded(a, b, None, None))
     raise UnsupportedError(
-        f"a is {a.dim()}-D, and its leading axes, or its epilogue's, do not flatten without a "
-        "copy: reshape them to 2-D or 3-D first"
+        f"a is {a.dim()}-D, and its leading axes do not flatten without a copy: "
+        "reshape it to 2-D or 3-D first"
     )

@@ -52,12 +52,7 @@ def pairs_columns(text: str) -> bool:
 @constant_under_dynamo
 def keeps_rows_apart(text: str) -> bool:
     """Whether the epilogue gives the same for a stack of matrices as for one with all the rows."""
-    graph = graph_of(text) if text else None
-    return graph is None or (
-        graph.reach[0] == 1
-        and all(output.grain[0] == 1 and not output.blocked for output in graph.outputs)
-        and all(capture.grain[0] in (1, WHOLE) for capture in graph.captures)
-    )
+    return not text or graph_of(text).keeps_rows_apart
 
 
 @constant_under_dynamo

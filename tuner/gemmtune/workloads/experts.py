@@ -42,7 +42,8 @@ def layer_sites(
         "down forward": by_rows(hidden, inner, stored, down_graph(dtype, style.biased, False)),
     }
     if backward:
-        gradient = gradient_graph(activation, dtype, weighted=not grouped)
+        kinked = named_activation(style.activation, style.interleaved, dtype, to_differentiate=True)
+        gradient = gradient_graph(kinked, dtype, weighted=not grouped)
         sites |= {
             f"{name} training": first(saving=True),
             "down dgrad": by_rows(inner, hidden, flipped, gradient),

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import MAX_GROUPS, MAX_SIZE
+from gemmtune.core.settings import FAMILIES
 from gemmtune.kernels.moe.route import MAX_EXPERTS
-from gemmtune.runtime.checks import FAMILIES, check_offsets, is_strided
+from gemmtune.runtime.checks import check_offsets, fix_for_dtypes, is_strided
 from gemmtune.torch_compat import surely
 
 
@@ -94,6 +95,12 @@ def check_types(t: Tensors) -> None:
         "expert_ids": (torch.int32, torch.int64),
         "offs": (torch.int32,),
     }
+    for name, tensor in zip(_NAMES[:3], t, strict=False):
+        if tensor is not None and tensor.itemsize == 1:
+            fix = fix_for_dtypes((tensor.dtype,), "cast it to bfloat16")
+            raise UnsupportedError(
+                f"{name} is {tensor.dtype}, which the layer does not take: {fix}"
+            )
     for name, tensor in zip(_NAMES, t, strict=True):
         if tensor is None:
             continue

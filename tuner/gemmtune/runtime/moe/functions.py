@@ -33,10 +33,11 @@ def traced_activation(function: Callable[..., Any], t: Tensors) -> tuple[str, li
     text, captures, scalars, packing, refusal = trace(function, shape, x.dtype, x.device, compiling)
     if compiling and captures and not refusal:
         # A float that Dynamo has made symbolic is recorded as a tensor, which the op cannot take.
-        context = (x.dtype, len(shape), torch.get_default_dtype(), False, 0)
+        context = (x.dtype, len(shape), torch.get_default_dtype(), "", 0)
         function(Proxy(_Pinning(shape, x.device, context, True, None), 0))
         text, captures, scalars, packing, refusal = trace(function, shape, x.dtype, x.device, True)
     if refusal or captures or packing is not None:
-        why = refusal or ("it captures a tensor" if captures else "it returns no single matrix")
+        reasons = ["it captures a tensor"] * bool(captures) + [refusal] * bool(refusal)
+        why = ", and ".join(reasons) or "it returns no single matrix"
         raise UnsupportedError(f"activation cannot be fused, because {why}: use grouped_mm")
     return text, scalars

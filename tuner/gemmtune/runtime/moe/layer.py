@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gemmtune.core.problem import MAX_SIZE, Site
 from gemmtune.kernels.contract import Routing
+from gemmtune.kernels.cuda import on_gpu
 from gemmtune.kernels.layout import output_layout
 from gemmtune.kernels.moe.graphs import SUM_ROWS
 from gemmtune.kernels.moe.rows import empty_rows, of_choices
@@ -61,7 +62,7 @@ def forward(t: Tensors, options: Options, saving: bool) -> list[Tensor]:
     t = _in_memory(t)
     plan = plan_for(t, options)
     if plan.gpu is not None and plan.gpu != current_device():
-        with torch.cuda.device(plan.gpu):
+        with on_gpu(plan.gpu):
             return forward(t, options, saving)
     rows = t.x.shape[0] if t.expert_ids is None else t.expert_ids.numel()
     if not 0 < rows <= MAX_SIZE or t.x.is_meta:
@@ -94,7 +95,7 @@ def _forward(plan: Plan, t: Tensors, options: Options, saving: bool) -> list[Ten
         captures.append(weights.float().contiguous()[:, None])
     up = plan.up_saving if saving else plan.up
     activated, *saved = multiply(
-        _as_rows(x), w_up.mT, offs, up, _per_group(up_bias), scalars, family, False, routing
+        _as_rows(x), w_up.mT, offs, up, _per_group(up_bias), scalars, family, None, routing
     )
     (y,) = multiply(activated, w_down.mT, offs, plan.down, captures, (), family, routing is None)
     if moves is None or routing is None or weights is None or offs is None:
@@ -138,7 +139,7 @@ def _backward(
         scale = weights.float().contiguous()[:, None]
     captures = [product] if scale is None else [product, scale]
     grad_h, scaled, *sums = multiply(
-        grad_y, t.w_down, offs, plan.gradient, captures, scalars, family
+        grad_y, t.w_down, offs, plan.gradient, captures, scalars, family, None
     )
     if needs_down:
         found["w_down"] = of_weight(t.w_down, grad_y, scaled)

@@ -78,7 +78,8 @@ def _run(t: Tensors, activation: Activation, interleaved: bool, kernel: str | No
         )
     if any_autocast():
         t = _autocast(t)
-    if ops.DISABLED:
+    if reason := ops.why_left_to_torch(t):
+        ops.check_kernel_may_be_dropped(reason, kernel)
         _check(t, activation not in UNGATED if isinstance(activation, str) else None)
         return stock_layer(t, activation, interleaved)
     if isinstance(activation, str):

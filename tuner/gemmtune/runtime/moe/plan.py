@@ -21,7 +21,7 @@ from gemmtune.kernels.moe.route import Router, route_entries, route_in_torch
 from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.signature import Entry
 from gemmtune.runtime.call import run
-from gemmtune.runtime.devices import loading_on, model_of
+from gemmtune.runtime.devices import loading_on, model_of, runs_triton
 from gemmtune.runtime.moe.checks import Tensors, check_types, checked_rows
 from gemmtune.runtime.sites import graph_of
 
@@ -56,9 +56,11 @@ class Plan:
 
 
 @functools.lru_cache(maxsize=MAX_PLANS)
-def _activation(text: str, interleaved: bool, dtype: torch.dtype) -> Epilogue:
+def _activation(
+    text: str, interleaved: bool, dtype: torch.dtype, to_differentiate: bool = False
+) -> Epilogue:
     if text in NAMES:
-        return named_activation(text, interleaved, DTYPE_NAMES[dtype])
+        return named_activation(text, interleaved, DTYPE_NAMES[dtype], to_differentiate)
     graph = graph_of(text) if text else Epilogue.identity(DTYPE_NAMES[dtype])
     output, *others = graph.outputs
     shaped = graph.reach != FINE or output.grain != FINE or output.halves or output.blocked
@@ -109,7 +111,7 @@ def new_plan(t: Tensors, options: Options) -> Plan:
     moves = None
     if ids is not None and weights is not None and ids.shape[1] and not x.is_meta:
         tokens = rows.Tokens(dtype, x.shape[1], ids.shape[1])
-        in_torch = x.is_cpu and family != "triton"
+        in_torch = not runs_triton(x.device, family)
         moves = _moves(tokens, len(t.w_down), ids.dtype, weights.dtype, x.device, in_torch)
     biased, weighted = t.gate_up_bias is not None, weights is not None
     down = graphs.down_graph(dtype, t.down_bias is not None, weighted and ids is None)
@@ -117,7 +119,9 @@ def new_plan(t: Tensors, options: Options) -> Plan:
         canonical_json(graphs.up_graph(activation, dtype, biased, saving=False)),
         canonical_json(graphs.up_graph(activation, dtype, biased, saving=True)),
         canonical_json(down) if down else "",
-        canonical_json(graphs.gradient_graph(activation, dtype, weighted)),
+        canonical_json(
+            graphs.gradient_graph(_activation(text, interleaved, x.dtype, True), dtype, weighted)
+        ),
         moves,
         x.get_device() if x.is_cuda else None,
     )

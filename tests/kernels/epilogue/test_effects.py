@@ -1,0 +1,136 @@
+"""An epilogue's random numbers and kept values are as in `f(a @ b)`, or it raises."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gemmtune
+from gemmtune.core.errors import InputError
+from support.products import DEVICE, randn
+
+OWN, PYTHONS, NUMPYS = torch.Generator(DEVICE), random.Random(), np.random.default_rng()
+
+DRAWS = {
+    "torch": lambda: torch.randn(16, device=DEVICE),
+    "dropout": lambda: F.dropout(torch.ones(16, device=DEVICE)),
+    "a generator": lambda: torch.rand(16, device=DEVICE, generator=OWN),
+    "python": lambda: random.random(),
+    "python's generator": lambda: PYTHONS.gauss(),
+    "numpy": lambda: np.random.rand(),
+    "numpy's generator": lambda: NUMPYS.random(),
+}
+
+
+@pytest.fixture
+def operands():
+    torch.compiler.reset()
+    return randn(8, 16, dtype=torch.float32), randn(16, 16, dtype=torch.float32)
+
+
+def seeded(function, calls=3):
+    for seed in (torch.manual_seed, OWN.manual_seed, random.seed, PYTHONS.seed, np.random.seed):
+        seed(0)
+    NUMPYS.bit_generator.state = np.random.default_rng(0).bit_generator.state
+    return [function() for _ in range(calls)]
+
+
+@pytest.mark.parametrize("rest", [torch.tanh, F.dropout], ids=["fused", "unfused"])
+@pytest.mark.parametrize("name", DRAWS)
+def test_random_numbers_are_drawn_once(operands, name, rest):
+    draw = DRAWS[name]
+
+    def noisy(x):
+        return rest(x + draw())
+
+    noisy.__code__ = noisy.__code__.replace(co_name=f"{name} {rest}")  # as if written apart
+
+    def ours():
+        gemmtune.explain(*operands, noisy)
+        return gemmtune.mm(*operands, noisy)
+
+    torch.testing.assert_close(seeded(ours), seeded(lambda: noisy(torch.mm(*operands))))
+
+
+def test_a_branch_that_starts_to_draw_after_many_calls(operands):
+    class Router(torch.nn.Module):
+        def forward(self, x):
+            return (x + torch.randn(16, device=DEVICE)).softmax(-1) if self.training else x.tanh()
+
+    router = Router().eval()
+    seeded(lambda: gemmtune.mm(*operands, router))
+    got = seeded(lambda: gemmtune.mm(*operands, router.train()))
+    torch.testing.assert_close(got, seeded(lambda: router(torch.mm(*operands))))
+
+
+@pytest.mark.parametrize("rest", [torch.tanh, lambda x: x.softmax(-1)], ids=["fused", "unfused"])
+def test_compiled_random_numbers_are_drawn_once(operands, rest):
+    def noisy(x):
+        return rest(x + torch.randn(16, device=DEVICE))
+
+    ours = torch.compile(lambda a, b: gemmtune.mm(a, b, noisy), backend="aot_eager")
+    got = seeded(lambda: ours(*operands))
+    torch.testing.assert_close(got, seeded(lambda: noisy(torch.mm(*operands))))
+
+
+class Observer(torch.nn.Module):
+    amax, calls = None, 0
+
+    def __init__(self):
+        super().__init__()
+        self.history, self.table = [], {}
+
+    def assigning(self, x):
+        self.amax = x.abs().amax()
+        return x.relu()
+
+    def appending(self, x):
+        self.history.append(x.amax())
+        return x.softmax(-1)
+
+    def storing(self, x):
+        self.table["last"] = (x.amax(),)
+        return x
+
+    def counting(self, x):
+        self.calls += 1
+        return x.softmax(-1)
+
+
+@pytest.mark.parametrize("method", ["assigning", "appending", "storing", "counting"])
+def test_a_compiled_epilogue_keeps_nothing_in_silence(operands, method):
+    function = getattr(Observer(), method)
+    with pytest.raises(InputError, match="side effects"):
+        torch.compile(lambda a, b: gemmtune.mm(a, b, function), backend="eager")(*operands)
+
+
+def test_a_compiled_epilogue_keeps_nothing_in_its_callers_locals(operands):
+    def observed(a, b):
+        kept = []
+        return gemmtune.mm(a, b, lambda x: kept.append(x.amax()) or x.relu()), kept
+
+    with pytest.raises(InputError, match="side effects"):
+        torch.compile(observed, backend="eager")(*operands)
+
+
+def test_what_a_compiled_function_changed_before_its_epilogue_is_no_side_effect(operands):
+    observer = Observer()
+
+    def function(a, b):
+        observer.calls += 1
+        observer.history.append(a)
+        return gemmtune.mm(a, b, lambda x: (x * observer.calls).softmax(-1))
+
+    got = torch.compile(function, backend="eager", fullgraph=True)(*operands)
+    torch.testing.assert_close(got, torch.mm(*operands).softmax(-1))
+    assert (observer.calls, len(observer.history)) == (1, 1)
+
+
+def test_a_change_in_place_is_refused_on_a_later_call_too(operands):
+    norm = torch.nn.BatchNorm1d(16, device=DEVICE).eval()
+    gemmtune.mm(*operands, norm)
+    with pytest.raises(InputError, match="in place"):
+        gemmtune.mm(*operands, norm.train())
+    assert norm.num_batches_tracked == 0

@@ -1,0 +1,113 @@
+"""What the ops do, in torch ops, about the part of a grouped product past its last offset.
+
+`kernels/epilogue/tail.py` has the rules. Dynamo traces this file.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmtune.core.errors import InputError
+from gemmtune.core.keys import canonical_json
+from gemmtune.kernels.epilogue import tail
+from gemmtune.kernels.epilogue.trace import why_too_large
+from gemmtune.runtime.backward import live_mask
+from gemmtune.runtime.library import product
+from gemmtune.runtime.sites import graph_of
+from gemmtune.torch_compat import constant_under_dynamo, surely
+
+
+def tail_axis(a: Tensor, b: Tensor, offs: Tensor | None) -> int | None:
+    """The axis of the product that the offsets split, if they split one."""
+    if offs is None or a.dim() == b.dim():
+        return None
+    return 0 if b.dim() == 3 else 1
+
+
+def live_part(a: Tensor, b: Tensor, offs: Tensor, axis: int) -> Tensor:
+    """A mask that broadcasts against the product, and is true before the last offset."""
+    return live_mask((a.shape[-2], b.shape[-1]), offs, "ragged_n" if axis else "ragged_m")
+
+
+def needs_whole_axis(text: str, captures: Sequence[Tensor], axis: int) -> bool:
+    """Whether the epilogue masks the tail, and more depends on that than a fill can give."""
+    masks, fillable = _tail_facts(text, axis)
+    if not masks or not fillable:
+        return masks
+    return torch.is_grad_enabled() and any(capture.requires_grad for capture in captures)
+
+
+@constant_under_dynamo
+def _tail_facts(text: str, axis: int) -> tuple[bool, bool]:
+    return _cached_tail_facts(text, axis)
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_tail_facts(text: str, axis: int) -> tuple[bool, bool]:
+    if not text:
+        return False, True
+    return tail.masks_tail(graph_of(text), axis), tail.can_fill(graph_of(text), axis)
+
+
+@constant_under_dynamo
+def whole_axis_epilogue(text: str, axis: int, dtype: torch.dtype, training: bool) -> str:
+    """The JSON of `tail.over_whole_axis`, or "" if that is too large to fuse."""
+    return _whole_axis_epilogue(text, axis, dtype, training)
+
+
+@functools.lru_cache(maxsize=1024)
+def _whole_axis_epilogue(text: str, axis: int, dtype: torch.dtype, training: bool) -> str:
+    try:
+        graph = tail.over_whole_axis(graph_of(text), axis)
+    except InputError:
+        return ""
+    return "" if why_too_large(graph, dtype, training) else canonical_json(graph)
+
+
+def product_over_whole_axis(
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor,
+    axis: int,
+    text: str,
+    captures: Sequence[Tensor],
+    scalars: Sequence[float],
+    kernel: str | None,
+) -> list[Tensor]:
+    """Run a `whole_axis_epilogue`, with the tail zeroed and made a part of the last group."""
+    live = live_part(a, b, offs, axis)
+    end = offs.new_full((1,), b.shape[-1] if axis else a.shape[-2])
+    a, b = (a, b.where(live, 0)) if axis else (a.where(live, 0), b)
+    outs = product(a, b, torch.cat([offs[:-1], end]), text, [*captures, live], scalars, kernel)
+    return [without_nan_gradient(out, live, axis) for out in outs]
+
+
+def without_nan_gradient(value: Any, live: Tensor, axis: int) -> Any:
+    """The value, but with 0 for any gradient in its tail that is not finite.
+
+    ATen leaves the tail of a gradient unwritten, and it would reach the captured tensors.
+    """
+    if not (isinstance(value, Tensor) and value.requires_grad) or value.itemsize == 1:
+        return value
+    if value.dim() < 2 or (axis and value.dim() > 2):
+        return value
+    if not surely(value.shape[axis] == live.shape[0]):
+        return value
+    return _FiniteTailGradient.apply(
+        value, live if axis else live.view(-1, *[1] * (value.dim() - 1))
+    )
+
+
+class _FiniteTailGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, live: Tensor) -> Tensor:
+        ctx.save_for_backward(live)
+        return value.clone()  # a view could not be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (live,) = ctx.saved_tensors
+        return grad.where(live | grad.isfinite(), 0), None

@@ -1,0 +1,48 @@
+"""Which tensor subclasses may change what an op means, so that only torch's own op may get them."""
+
+import functools
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from gemmtune.torch_compat import constant_under_dynamo
+
+# Torch's own stand-ins for plain tensors, by where they are defined: importing some takes a second.
+# A DTensor is here because the ops refuse it with a message of their own.
+_STAND_INS = {
+    ("torch._subclasses.fake_tensor", "FakeTensor"),
+    ("torch._subclasses.functional_tensor", "FunctionalTensor"),
+    ("torch.distributed._functional_collectives", "AsyncCollectiveTensor"),
+    ("torch.distributed.tensor", "DTensor"),
+    ("torch.nested._internal.nested_tensor", "NestedTensor"),
+}
+_HOOKS = ("__torch_function__", "__torch_dispatch__")
+
+
+def overrides_ops(tensor: Tensor | None) -> bool:
+    """Whether the tensor is of a subclass with ops of its own, as torchao's quantised ones are."""
+    kind = type(tensor)
+    return kind is not Tensor and kind is not Parameter and tensor is not None and _overrides(kind)
+
+
+@constant_under_dynamo
+def _overrides(kind: type) -> bool:
+    return _cached_overrides(kind)
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_overrides(kind: type) -> bool:
+    if (kind.__module__, kind.__qualname__) in _STAND_INS:
+        return False
+    own = [base for base in kind.__mro__ if base not in Parameter.__mro__]
+    return any(_changes_ops(name) for base in own for name in vars(base))
+
+
+def _changes_ops(name: str) -> bool:
+    """Whether to define this attribute is to hook every op, or to replace an arithmetic one."""
+    if name.startswith("__"):
+        return name in _HOOKS or name.strip("_").removeprefix("r") in _OPERATORS
+    return callable(getattr(Tensor, name, None))
+
+
+_OPERATORS = ("matmul", "add", "sub", "mul", "truediv", "pow")
