@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -41,9 +42,32 @@ def give_to_a_stranger(path, monkeypatch):
     monkeypatch.setattr(Path, "lstat", lstat)
 
 
+def with_groups(monkeypatch, name, members):
+    """Every file is in the primary group of a user named "user", which has this name."""
+    real = Path.lstat
+
+    def lstat(self):
+        fields = [*real(self)]
+        fields[stat.ST_GID] = 1000
+        return os.stat_result(fields)
+
+    monkeypatch.setattr(Path, "lstat", lstat)
+    monkeypatch.setattr("pwd.getpwuid", lambda _: SimpleNamespace(pw_name="user", pw_gid=1000))
+    monkeypatch.setattr("grp.getgrgid", lambda _: SimpleNamespace(gr_name=name, gr_mem=members))
+
+
+@pytest.mark.parametrize(("members", "loaded"), [([], PLANTED), (["user", "other"], HONEST)])
+def test_a_users_private_group_may_write(root, members, loaded, monkeypatch):
+    load(PLANTED)
+    with_groups(monkeypatch, "user", members)
+    root.parent.chmod(0o775)
+    assert load() == loaded
+
+
 @pytest.mark.parametrize("place", ["cute/key.bin", "cute", ".", "..", "../.."])
 @pytest.mark.parametrize("how", ["group", "others", "owner"])
 def test_what_another_user_could_have_planted_is_not_loaded(root, place, how, monkeypatch):
+    with_groups(monkeypatch, "staff", [])
     load(PLANTED)
     assert load() == PLANTED
     path = (root / place).resolve()

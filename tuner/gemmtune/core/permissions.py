@@ -1,16 +1,18 @@
 """Deciding whether other users can change what a path holds, and making folders that they cannot.
 
-Other users are all but this process's user and root. A group counts as other users: who is in it
-cannot be known from here, and an access control list that lets someone write shows as its bit.
+Other users are all but this process's user and root. A group counts as other users, unless it is
+this user's private one, to which Debian, Ubuntu and Fedora let a umask of 002 give every new file.
 """
 
+import grp
 import os
+import pwd
 import stat
 from pathlib import Path
 
 MAX_LINKS = 40  # as in Linux
 
-_SHARED = stat.S_IWGRP | stat.S_IWOTH
+_ACCESS_LIST = "system.posix_acl_access"
 
 
 def why_unsafe(path: Path) -> str | None:
@@ -38,11 +40,33 @@ def why_unsafe(path: Path) -> str | None:
             if (links := links + 1) > MAX_LINKS:
                 return f"{entry} is a loop of links"
             ahead += reversed(target.parts)
-        elif status.st_mode & _SHARED and not (ahead and status.st_mode & stat.S_ISVTX):
+        elif _is_shared(entry, status) and not (ahead and status.st_mode & stat.S_ISVTX):
             return f"other users can write {entry} (mode {stat.S_IMODE(status.st_mode):o})"
         else:
             here = entry
     return None
+
+
+def _is_shared(entry: Path, status: os.stat_result) -> bool:
+    """Whether the mode lets another user write. An access control list shows as the group's bit."""
+    if status.st_mode & stat.S_IWOTH:
+        return True
+    if not status.st_mode & stat.S_IWGRP:
+        return False
+    try:
+        return not _is_private_group(status.st_gid) or _ACCESS_LIST in os.listxattr(entry)
+    except (KeyError, OSError):
+        return True
+
+
+def _is_private_group(gid: int) -> bool:
+    """Whether it is this user's primary group, has this user's name, and lists no one else.
+
+    Root's never is: container platforms put their users in it.
+    """
+    user, group = pwd.getpwuid(os.geteuid()), grp.getgrgid(gid)
+    is_own = gid == user.pw_gid != 0 and group.gr_name == user.pw_name
+    return is_own and set(group.gr_mem) <= {user.pw_name}
 
 
 def make_folders(path: Path, mode: int) -> None:
