@@ -2,11 +2,12 @@
 
 import json
 import math
+import operator
 import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from sqlalchemy import URL, Connection, Engine, QueuePool, create_engine, make_u
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from gemmtune.core.errors import StoreError, first_line
+from gemmtune.db.leases import LeaseWatch
 
 WRITER_WAIT_S = 30.0
 READER_WAIT_S = 0.2  # a user's job would rather run its default than wait
@@ -28,6 +30,7 @@ _POSTGRES_PATIENCE = {
     "keepalives_interval": "5",
     "tcp_user_timeout": "30000",
 }
+_POSTGRES_HAS_WRITER = f"SELECT NOT pg_try_advisory_xact_lock_shared({_POSTGRES_WRITE_LOCK})"
 _POSTGRES_BEGIN = (
     f"SET LOCAL lock_timeout = '{WRITER_WAIT_S:g}s';"
     "SET LOCAL idle_in_transaction_session_timeout = '120s';"
@@ -46,6 +49,7 @@ class Database:
         self._writing = threading.Lock()
         self._glancing = threading.Lock()
         self._glancer: sqlite3.Connection | None = None
+        self.leases = LeaseWatch()
         self.name = self._url.set(query={}).render_as_string(hide_password=True)
         self.path: Path | None = None
         with self._reporting("open"):
@@ -123,6 +127,23 @@ class Database:
             connection.exec_driver_sql("BEGIN IMMEDIATE" if self._sqlite else _POSTGRES_BEGIN)
             yield connection
 
+    def has_writer(self) -> bool:
+        """Whether `write` would have to wait for another thread or process. This never does."""
+        if self._writing.locked():
+            return True
+        if not self._sqlite:
+            with self.read() as connection:
+                return bool(connection.exec_driver_sql(_POSTGRES_HAS_WRITER).scalar())
+        if self.path is None:
+            return False
+        address = f"{self.path.as_uri()}?mode=rw"
+        try:
+            with closing(sqlite3.connect(address, uri=True, timeout=0)) as probe:
+                probe.execute("BEGIN IMMEDIATE")
+        except sqlite3.Error as error:
+            return error.sqlite_errorname.startswith("SQLITE_BUSY")  # `write` names any other
+        return False
+
     def close(self) -> None:
         with self._glancing:  # first, since only a writer can fold the log into the file
             if self._glancer:
@@ -151,7 +172,7 @@ class Database:
             isolation_level=None,  # the driver's own transactions would leave out DDL and reads
             check_same_thread=False,
         )
-        connection.text_factory = lambda text: text.decode(errors="replace")
+        connection.text_factory = operator.methodcaller("decode", "utf-8", "replace")
         connection.execute("PRAGMA foreign_keys=ON")
         try:
             connection.execute("SELECT ln(1)")

@@ -120,7 +120,8 @@ class _Batch:
         if planned is None and won and not demand.problem.site.ragged:
             return changes | {"planned": profile}  # it has no groups, so it was tuned on its like
         drifted = planned and math.dist(planned, profile) > DRIFT
-        wanted = planned is None or bool(drifted and time.time() - row.planned_at > CALM_S)
+        is_calm = abs(time.time() - row.planned_at) > CALM_S  # the clock may have been set back
+        wanted = planned is None or bool(drifted and is_calm)
         if self._queue_observed(demand, won.time_us if won else None, wanted):
             changes |= {"planned": profile, "planned_at": time.time()}
         return changes

@@ -1,9 +1,10 @@
 """A batch of queries, answered as of one moment in a fixed number of statements."""
 
+import dataclasses
 import functools
 import json
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,7 @@ from gemmtune.db.recall import CHANGED_SITES, Entries, Recall
 Place = tuple[str, int]  # a site's key and a bucket
 
 _HIT = Answer(hit=True)
+_NOTHING = b'"winners":[],"blocked":[]'
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,18 @@ class Reply:
 
     bare: LookupResponse
     winners: Sequence[bytes]
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has no winner and no block, so that a job loses nothing if it comes late."""
+        return all(held == _NOTHING for held in self.winners)
+
+    def noting(self, missed: Iterable[int], note: str) -> "Reply":
+        """The same, with a note added to the reasons of the misses at these places."""
+        answers = list(self.bare.answers)
+        for index in missed:
+            answers[index] = Answer(hit=False, reason=f"{answers[index].reason}; {note}")
+        return Reply(dataclasses.replace(self.bare, answers=tuple(answers)), self.winners)
 
     def json(self) -> bytes:
         parts = [b'{"answers":[']
@@ -152,7 +166,8 @@ def site_data(connection: Connection, site_keys: Collection[str]) -> list[Any]:
 @functools.cache  # building it costs more than running it
 def _select_entries(validated: bool) -> Executable:
     """The winners at a tick, and the blocks now, which have a tick of their own and no time."""
-    site_keys, family_keys = bindparam("site_keys"), bindparam("family_keys")
+    site_keys: Any = bindparam("site_keys")
+    family_keys: Any = bindparam("family_keys")
     served = clock.served(bindparam("tick", type_=BigInteger), validated)
     ids = _latest_ids(site_keys, family_keys, served & winners.c.blocked.is_(None))
     won, banned = (

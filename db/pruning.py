@@ -41,6 +41,7 @@ def _old_trials(before: float) -> ColumnElement[bool]:
         later.c.target_key == trials.c.target_key,
         later.c.phase == "final",
         later.c.outcome == "ok",
+        later.c.id > trials.c.id,  # the clock may have been set back
         later.c.created_at > trials.c.created_at + _ONE_TEST_S,
     )
     harmless = trials.c.outcome.in_(("ok", "pruned", "out_of_memory"))

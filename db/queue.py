@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Connection, case, func, or_, select
+from sqlalchemy import ColumnElement, Connection, case, func, select
 
 from gemmtune.core.errors import QueueFullError
 from gemmtune.core.keys import content_key
@@ -117,13 +117,15 @@ class Queue:
     def upcoming(self, worker: str, device: Device, count: int, *, reserved: bool) -> list[Task]:
         """The tasks that `claim` would return next."""
         with self._database.read() as connection:
-            found = connection.execute(_available(worker, device, reserved).limit(count))
+            found = connection.execute(
+                self._available(connection, worker, device, reserved).limit(count)
+            )
             return list(read_tasks(connection, tasks.c.id.in_([row.id for row in found])).values())
 
     def claim(self, worker: str, device: Device, *, reserved: bool) -> Claim | None:
         """Take the first task that nobody holds or, with `reserved`, that is kept for `worker`."""
-        available = _available(worker, device, reserved).limit(1)
         with self._database.read() as connection:
+            available = self._available(connection, worker, device, reserved).limit(1)
             if connection.execute(available).first() is None:
                 return None  # an idle worker never takes the write lock
         with self._database.write() as connection:
@@ -166,6 +168,14 @@ class Queue:
         which = _unfinished & (tasks.c.job_id == job)
         with self._database.write() as connection:
             _update(connection, which, **_ending("cancelled", reason), miss_key=None)
+
+    def _available(
+        self, connection: Connection, worker: str, device: Device, reserved: bool
+    ) -> rows.AnySelect:
+        if reserved:
+            return _in_turn((tasks.c.worker == worker) & (tasks.c.state == "queued"), device)
+        free = self._database.leases.free(connection, tasks.c.lease_until, _unfinished, LEASE_S)
+        return _in_turn(_unfinished & free, device)
 
 
 def automatic_room(connection: Connection) -> int:
@@ -214,6 +224,7 @@ def _depth(connection: Connection) -> int:
 
 
 def lease(worker: str) -> dict[str, Any]:
+    """The columns of a row that is held. Others heed only that the time changes: see `leases`."""
     return {"worker": worker, "lease_until": time.time() + LEASE_S}
 
 
@@ -294,11 +305,7 @@ def covers(
     return {row.problem_key: Cover(row.job_id, row.state, row.error) for row in found}
 
 
-def _available(worker: str, device: Device, reserved: bool) -> rows.AnySelect:
-    if reserved:
-        free = (tasks.c.worker == worker) & (tasks.c.state == "queued")
-    else:
-        free = _unfinished & or_(tasks.c.lease_until.is_(None), tasks.c.lease_until < time.time())
+def _in_turn(free: ColumnElement[bool], device: Device) -> rows.AnySelect:
     return (
         select(tasks, jobs.c.budget_s, jobs.c.origin)
         .select_from(tasks.join(jobs).join(targets))

@@ -195,23 +195,13 @@ def _select_entries() -> rows.AnySelect:
 def _entries(connection: Connection, statement: rows.AnySelect) -> Iterator[tuple[_Entry, bool]]:
     """Each row, and whether it stands. A damaged config equals no other."""
     for batch in connection.execute(statement).partitions(_ROWS_A_FETCH):
-        for (
-            number,
-            target,
-            time_us,
-            library_us,
-            validated,
-            retracted,
-            *place,
-            kernel,
-            text,
-        ) in batch:
+        for row in batch:
+            number, target, time_us, library_us, validated, retracted = row[:6]
+            site_key, bucket, family_key, kernel, text = row[6:]
             candidate = rows.shared_candidate(kernel, text)
-            choice = Choice(*place, candidate.key if candidate else "")  # type: ignore[call-arg]
-            yield (
-                _Entry(number, choice, (target, time_us, library_us), validated),
-                retracted is None,
-            )
+            choice = Choice(site_key, bucket, family_key, candidate.key if candidate else "")
+            entry = _Entry(number, choice, (target, time_us, library_us), validated)
+            yield entry, retracted is None
 
 
 def _all_problems(

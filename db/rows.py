@@ -50,7 +50,7 @@ def choice_columns(table: Table) -> list[ColumnElement[Any]]:
 def choice_in(row: AnyRow) -> Choice | None:
     """The row's choice, or `None` if its config is damaged."""
     candidate = shared_candidate(row.kernel, row.text)
-    return candidate and Choice(row.site_key, row.bucket, row.family_key, candidate.key)
+    return Choice(row.site_key, row.bucket, row.family_key, candidate.key) if candidate else None
 
 
 def batches(values: Sequence[T]) -> Iterator[Sequence[T]]:

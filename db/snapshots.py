@@ -194,12 +194,14 @@ def holding(database: Database, block: Block) -> list[str]:
 
 
 def _site_winners(connection: Connection, it: Stored, block: Block) -> Iterable[Winner]:
+    """The snapshot's winners at the block's site. An imported one that has the block gives none."""
     site = block.problem.site
     if it.tick is not None:
         ids = _standing_ids(it.tick, it.validated_only).where(winners.c.site_key == site.key)
         return rows.winners_by_id(connection, ids).values()
     with contextlib.suppress(InputError, StoreError):  # no job can pin a damaged one
-        return files.site_winners(_content(connection, it.name), site)
+        part = files.site_part(_content(connection, it.name), site)
+        return () if rows.choice_of(block) in map(rows.choice_of, part.blocks) else part.winners
     return ()
 
 

@@ -105,5 +105,6 @@ def _evict(connection: Connection) -> None:
     excess = connection.execute(select(func.count()).select_from(traffic)).scalar_one() - MAX_ROWS
     if excess > 0:
         place = traffic.c.problem_key, traffic.c.target_key
-        oldest = select(*place).order_by(traffic.c.seen_at, traffic.c.recent_calls).limit(excess)
+        age = func.abs(time.time() - traffic.c.seen_at)  # the clock may have been set back
+        oldest = select(*place).order_by(age.desc(), traffic.c.recent_calls).limit(excess)
         connection.execute(traffic.delete().where(tuple_(*place).in_(oldest)))

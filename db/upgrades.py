@@ -47,8 +47,12 @@ def count_stale(database: Database, target: Target) -> int:
 
 
 def unchecked(database: Database, target: Target, age_s: float, limit: int) -> list[Problem]:
-    """Problems whose winner on the target nothing has tested for `age_s`."""
-    before, later = time.time() - age_s, winners.alias()
+    """Problems whose winner on the target nothing has tested for `age_s`.
+
+    A time as far in the future is from before the clock was set back, and counts as old.
+    """
+    now, later = time.time(), winners.alias()
+    recent = now - age_s, now + abs(age_s)
     held = rows.family_keys(target)
     replaced = exists().where(
         later.c.problem_key == winners.c.problem_key,
@@ -58,12 +62,12 @@ def unchecked(database: Database, target: Target, age_s: float, limit: int) -> l
     )
     tested = exists().where(
         tasks.c.problem_key == winners.c.problem_key,
-        func.coalesce(tasks.c.finished_at, time.time()) >= before,
+        func.coalesce(tasks.c.finished_at, now).between(*recent),
         jobs.c.id == tasks.c.job_id,
         jobs.c.target_key == target.key,
     )
     due = select(winners.c.id).where(
-        winners.c.promoted_at < before, winners.c.family_key.in_(held), clock.served()
+        ~winners.c.promoted_at.between(*recent), winners.c.family_key.in_(held), clock.served()
     )
     with database.read() as connection:
         return _problems(connection, due.where(~replaced, ~tested), limit)
@@ -83,13 +87,11 @@ def note_check(connection: Connection, winner_id: int, winner: Winner, task: Tas
     )
 
 
-def regressions(database: Database, since: float = 0.0) -> list[Regression]:
-    """The standing winners whose latest check, after `since`, found them slower. Worst first."""
+def regressions(database: Database) -> list[Regression]:
+    """The standing winners whose latest check found them slower. Worst first."""
     c, checks = rechecks.c, rechecks.alias().c
     # As a list of ids, since SQLite would otherwise start from a scan of all the winners.
-    slower = select(checks.winner_id).where(
-        checks.latest_us > REGRESSION * checks.first_us, checks.checked_at > since
-    )
+    slower = select(checks.winner_id).where(checks.latest_us > REGRESSION * checks.first_us)
     statement = (
         rows.select_winners()
         .join(rechecks, c.winner_id == winners.c.id)

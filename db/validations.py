@@ -2,17 +2,19 @@
 
 import statistics
 import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from sqlalchemy import ColumnElement, Connection, exists, func, or_, select
+from sqlalchemy import ColumnElement, Connection, exists, func, select
 
 from gemmtune.core.errors import NotFoundError, QueueFullError
 from gemmtune.core.keys import content_key
 from gemmtune.core.results import Winner
+from gemmtune.core.snapshot import Block
 from gemmtune.core.target import Device, Target
 from gemmtune.core.wire import from_data, to_data
-from gemmtune.db import clock, marks, queue, rows, snapshots
+from gemmtune.db import blocks, clock, marks, queue, rows, snapshots
 from gemmtune.db.database import Database
 from gemmtune.db.models import validations, winners
 
@@ -30,7 +32,7 @@ _unfinished = validations.c.state.in_(("queued", "running"))
 class Verdict:
     """`reports` are the workloads', as `gemmtune validate --json` prints them.
 
-    Of the `winners` that the workloads were given, `ran` were launched and `blocked` were at fault.
+    Of the `winners` that it had to check, `ran` were launched. `blocked` were at fault.
     """
 
     state: Literal["passed", "failed", "error"]
@@ -52,7 +54,7 @@ class Verdict:
 class Validation:
     """A run of the workloads on a snapshot or, with none, on the winners served when it starts.
 
-    `error` is the state of one that could not run, and so says nothing about the winners.
+    `error` is the state of one that could not run, or could not launch every winner.
     """
 
     id: int
@@ -75,7 +77,8 @@ def submit(
 ) -> int:
     """Queue a validation, unless an equal one is waiting to start."""
     if snapshot is not None:
-        snapshots.listing(database, snapshot)
+        with database.read() as connection:
+            snapshots.stored(connection, snapshot)
     place = {"device_key": content_key(device), "snapshot": snapshot}
     with database.write() as connection:
         pending = connection.execute(select(validations).where(_unfinished)).all()
@@ -100,10 +103,10 @@ def claim(
 ) -> Validation | None:
     """Take the oldest validation that nobody holds, or the one that was reserved as `only`."""
     c = validations.c
-    free = c.id == only if only else or_(c.lease_until.is_(None), c.lease_until < time.time())
-    oldest = select(validations).where(_unfinished, free, c.device_key == content_key(device))
-    oldest = oldest.order_by(c.id).limit(1)
     with database.read() as connection:
+        free = database.leases.free(connection, c.lease_until, _unfinished, queue.LEASE_S)
+        oldest = select(validations).where(_unfinished, c.device_key == content_key(device))
+        oldest = oldest.where(c.id == only if only else free).order_by(c.id).limit(1)
         if connection.execute(oldest).first() is None:
             return None
     with database.write() as connection:
@@ -119,22 +122,44 @@ def claim(
     return None
 
 
-def subjects(database: Database, validation: Validation, target: Target) -> list[Winner]:
-    """The winner of each problem that the validation gives its workloads, the oldest first."""
-    if validation.snapshot is not None:
-        every = snapshots.load(database, validation.snapshot).winners
-    else:
-        with database.read() as connection:
-            tick = connection.scalar(
-                select(validations.c.tick).where(validations.c.id == validation.id)
-            )
-            every = tuple(snapshots.standing(connection, tick).values())
-    served: dict[str, Winner] = {}
-    for winner in every:
-        if target.mismatch(winner.target, winner.candidate.family) is None:
-            served.pop(winner.problem.key, None)
-            served[winner.problem.key] = winner
-    return list(served.values())
+@dataclass(frozen=True)
+class Scope:
+    """What a validation works on, for one target.
+
+    `winners` hold on the target and are not blocked, the oldest first. `due` are those of them that
+    it must launch. `blocks` are all that stand.
+    """
+
+    winners: list[Winner]
+    due: list[Winner]
+    blocks: list[Block]
+
+
+def scope(database: Database, validation: Validation, target: Target) -> Scope:
+    """A validation that new winners set off need not launch the old ones again. Any other must."""
+    with database.read() as connection:
+        every = _winners_of(connection, validation.id)
+        standing = blocks.standing(connection, clock.now(connection).tick)
+        held, banned = set(rows.family_keys(target)), set(map(rows.choice_of, standing))
+        given = {
+            choice: winner
+            for winner in every
+            if (choice := rows.choice_of(winner)).family_key in held and choice not in banned
+        }
+        known: set[rows.Choice] = set()
+        if validation.origin == "winners":
+            known = marks.at_sites(connection, {choice.site_key for choice in given})
+            # One that was promoted again has a row of its own, which lacks the mark.
+            known -= _unmarked(connection)
+    return Scope([*given.values()], [w for it, w in given.items() if it not in known], standing)
+
+
+def mark(database: Database, passed: Sequence[Winner]) -> None:
+    """Mark winners that a validation has launched and found right, unless blocked meanwhile."""
+    if choices := set(map(rows.choice_of, passed)):
+        with database.write() as connection:
+            banned = blocks.reasons(connection, {choice.site_key for choice in choices})
+            marks.add(connection, choices - banned.keys())
 
 
 def renew(database: Database, validation: int, worker: str) -> bool:
@@ -149,15 +174,18 @@ def put_back(database: Database, validation: int, worker: str) -> None:
         _update(connection, _held(validation, worker), **values)
 
 
-def finish(
-    database: Database, validation: int, worker: str, verdict: Verdict, tested: list[Winner]
-) -> None:
-    """Store the verdict and, in the same transaction, mark the winners of one that passed."""
+def finish(database: Database, validation: int, worker: str, verdict: Verdict) -> None:
+    """Store the verdict and, for a snapshot, whether every winner of it has been validated."""
+    with database.read() as connection:
+        name = connection.scalar(
+            select(validations.c.snapshot).where(validations.c.id == validation)
+        )
+        complete = False
+        if name is not None and verdict.state == "passed":
+            choices = set(map(rows.choice_of, snapshots.read(connection, name).winners))
+            complete = choices <= marks.at_sites(connection, {it.site_key for it in choices})
     with database.write() as connection:
-        ending = _ending(verdict) | {"complete": verdict.state == "passed"}
-        ours = _update(connection, _held(validation, worker), **ending)
-        if ours and verdict.state == "passed" and tested:
-            marks.add(connection, [*map(rows.choice_of, tested)])
+        _update(connection, _held(validation, worker), **_ending(verdict), complete=complete)
 
 
 def show(database: Database, validation: int) -> Validation:
@@ -187,21 +215,46 @@ def counts(database: Database) -> dict[State, int]:
 
 
 def last_finished(database: Database) -> Validation | None:
-    ended = select(validations).where(~_unfinished).order_by(validations.c.finished_at.desc())
+    ended = select(validations).where(~_unfinished).order_by(validations.c.id.desc())
     return next(iter(_read(database, ended.limit(1))), None)
 
 
 def untried_since(database: Database, target: Target) -> float | None:
-    """When the oldest winner was promoted that no validation has been given, if there is one."""
-    tried = exists().where(_of_service(target.device), validations.c.tick >= winners.c.id)
-    new = select(winners.c.promoted_at).where(
-        winners.c.validated.is_(None), winners.c.family_key.in_(rows.family_keys(target))
-    )
+    """When the oldest winner was promoted that no validation has been given, if there is one.
+
+    That may be an old one, which stood behind another until that was withdrawn.
+    """
+    c, other = winners.c, winners.alias().c
+    latest = select(func.coalesce(func.max(validations.c.tick), 0))
+    later = (other.problem_key == c.problem_key) & (other.family_key == c.family_key)
+    later &= other.id > c.id
     with database.read() as connection:
-        found: float | None = connection.scalar(
-            new.where(clock.served(), ~tried).order_by(winners.c.id).limit(1)
+        tick = connection.execute(latest.where(_of_service(target.device))).scalar_one()
+        exposed = select(other.problem_key).where(other.retracted > tick)
+        new = select(c.promoted_at).where(
+            c.validated.is_(None),
+            c.family_key.in_(rows.family_keys(target)),
+            clock.served(),
+            (c.id > tick) | c.problem_key.in_(exposed),
+            ~exists().where(later, other.retracted.is_(None)),
         )
+        found: float | None = connection.scalar(new.order_by(c.id).limit(1))
     return found
+
+
+def _winners_of(connection: Connection, validation: int) -> Iterable[Winner]:
+    this = select(*validations.c["snapshot", "tick"]).where(validations.c.id == validation)
+    name, tick = connection.execute(this).one()
+    if name is not None:
+        return snapshots.read(connection, name).winners
+    return snapshots.standing(connection, tick).values()
+
+
+def _unmarked(connection: Connection) -> set[rows.Choice | None]:
+    """The choices of the standing rows that have no mark."""
+    unmarked = clock.served() & winners.c.validated.is_(None)
+    found = connection.execute(select(*rows.choice_columns(winners)).where(unmarked))
+    return set(map(rows.choice_in, found))
 
 
 def _of_service(device: Device) -> ColumnElement[bool]:

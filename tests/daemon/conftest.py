@@ -11,7 +11,7 @@ import pytest
 from gemmtune.core.results import Candidate, Evidence, Trial, Winner
 from gemmtune.core.target import H100, Target
 from gemmtune.core.wire import LookupRequest, Query, to_data
-from gemmtune.daemon import server
+from gemmtune.daemon import backlog, server
 from gemmtune.daemon.policy import Policy
 from gemmtune.daemon.service import Service
 from gemmtune.db.store import Store
@@ -88,6 +88,13 @@ class Caller(httpx.Client):
     def lookup(self, target, site, rows, queue=True):
         body = to_data(LookupRequest(target, (Query(site, rows),), queue))
         return self.post("/v1/lookup", json=body).json()["answers"][0]
+
+
+@pytest.fixture(autouse=True)
+def patient_lookups(monkeypatch):
+    """However slow the machine, an answer that may wait to name a miss's job does."""
+    monkeypatch.setattr(backlog, "BRIEF_S", 60.0)
+    monkeypatch.setattr(backlog, "PATIENT_S", 60.0)
 
 
 @pytest.fixture

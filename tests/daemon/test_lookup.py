@@ -9,6 +9,7 @@ from gemmtune.core.problem import MAX_SIZE, Site
 from gemmtune.core.target import CPU, Device, Target
 from gemmtune.core.wire import MAX_QUERIES, LookupRequest, Query, to_data
 from gemmtune.db import queue
+from gemmtune.db.database import Database
 
 SITE = Site("ragged_m", "bfloat16", None, 1536, 2048, groups=128)
 
@@ -39,10 +40,11 @@ def test_many_ranks_with_one_miss_make_one_job(daemon, tuner):
     assert (job_count(daemon), daemon.job(1)["total"]) == (1, 1)
 
 
-def test_a_batch_keeps_its_order_and_makes_one_job(daemon, tuner):
+def test_a_batch_keeps_its_order_and_makes_one_job(daemon, tuner, monkeypatch):
     daemon.lookup(tuner.target, SITE, 16)
     daemon.ended(1)
     tuner.may_end.clear()
+    monkeypatch.setattr(Database, "has_writer", lambda self: False)  # such as a lease's renewal
     queries = tuple(Query(SITE, rows) for rows in (0, 16, MAX_SIZE, 1))
     response = daemon.post("/v1/lookup", json=to_data(LookupRequest(tuner.target, queries)))
     assert [answer["job"] for answer in response.json()["answers"]] == [2, None, 2, 2]

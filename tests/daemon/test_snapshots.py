@@ -4,11 +4,16 @@ import json
 
 import pytest
 
-from gemmtune.cli import main
+from gemmtune.cli import block, main
 from gemmtune.core import settings
 from gemmtune.core import snapshot as files
+from gemmtune.core.problem import Problem, Site
+from gemmtune.core.results import Winner
+from gemmtune.core.target import CPU
+from gemmtune.core.wire import Blocked, LookupRequest, Query, to_data
 from gemmtune.db import snapshots
-from support.stored import FAST, FASTER, GPU, served, site, winner
+from gemmtune.kernels import registry
+from support.stored import FAST, FASTER, GPU, LIBRARY, served, site, winner
 
 
 @pytest.fixture(params=["--url", "--db"])
@@ -41,7 +46,8 @@ def test_create_diff_export_import_and_roll_back(run, daemon, store, tmp_path):
     assert run("snapshot", "rollback", "copy")["withdrawn"] == 2
     assert (served(store), run("snapshot", "diff", "v1")) == (FAST, [])
     assert "rolled back" in daemon.lookup(GPU, site(8), 64, queue=False)["reason"]
-    assert run("block", 1)["retraction"] == "blocked by hand"
+    blocked = run("block", 1)
+    assert (blocked["retraction"], {*blocked["snapshots"]}) == ("blocked by hand", {"v1", "copy"})
     assert served(store) is None
 
 
@@ -100,3 +106,35 @@ def test_a_damaged_upload_is_refused(daemon, store):
     for damaged in (content[:-9], content.replace(b"128", b"256"), b"[]", b"\xff"):
         assert daemon.put("/v1/snapshots/a", content=damaged).status_code == 422
     assert daemon.get("/v1/snapshots").json() == []
+
+
+@pytest.fixture
+def on_the_cpu(tuner, monkeypatch):
+    tuner.target = registry.target_for(CPU)
+    monkeypatch.setattr(block, "local_target", lambda device: tuner.target)
+    return tuner.target
+
+
+def test_what_really_runs_at_a_problem_can_be_blocked(on_the_cpu, run, store):
+    dense = Site("dense", "float32", None, 64, 64)
+    lent = registry.default_candidate(dense, 64, CPU, "triton")
+    store.promote(Winner(Problem(dense, 64), on_the_cpu, lent, 1.0))
+    run("snapshot", "create", "v1")
+    at_48 = "block", "--problem", Problem(dense, 64).key[:8], "--rows", 40
+    borrowed, default = run(*at_48), run(*at_48)
+    assert (borrowed["candidate"], borrowed["snapshots"]) == (to_data(lent), ["v1"])
+    assert (default["candidate"], default["snapshots"]) == (to_data(LIBRARY), [])
+    named = run("block", "--problem", dense.key, "--rows", 8, "--config", lent.describe())
+    assert named["candidate"] == to_data(lent)
+    answer = store.lookup(LookupRequest(on_the_cpu, (Query(dense, 64),))).answers[0]
+    assert answer.hit
+    assert answer.blocked == (Blocked(8, lent), Blocked(48, lent), Blocked(48, LIBRARY))
+    for arguments, cause in [
+        (("--problem", dense.key), "names 3 problems"),
+        (("--problem", "ffffffff"), "no key starts with"),
+        ((*at_48[1:], "--config", f"{lent.kernel} block_m=7"), "is no config of"),
+        ((1, "--rows", 8), "either a winner's id"),
+        ((), "either a winner's id"),
+        ((1, "--reason", ""), "0 characters"),
+    ]:
+        assert cause in run("block", *arguments)

@@ -21,7 +21,8 @@ from gemmtune.daemon.validation.workloads import checked_workloads
 from gemmtune.db import snapshots, validations
 from gemmtune.kernels import registry
 from gemmtune.validate.moe.audit import Audit
-from support.stored import FAST, FASTER, GPU, served, winner
+from gemmtune.validate.sites.findings import Finding
+from support.stored import FAST, FASTER, GPU, LIBRARY, UPGRADED, answer, served, winner
 
 MOE = {"workloads": ({"workload": "moe"},)}
 
@@ -31,6 +32,7 @@ class Workloads:
 
     def __init__(self):
         self.wrong, self.deadly, self.faults, self.runs, self.step_us = [], [], [], 0, 50.0
+        self.unreached, self.unfit, self.launched = [], [], []
         self.may_end = threading.Event()
         self.may_end.set()
 
@@ -47,8 +49,17 @@ class Workloads:
             {"problem": to_data(w.problem), "candidate": to_data(w.candidate), "winner": True}
             | {"fault": "off by 3%" if w in self.wrong else None}
             for w in winners
+            if w not in self.unreached
         ]
         return self._report("off by 3%" if any(use["fault"] for use in uses) else None, uses)
+
+    def launch_each(self, subjects, stop):
+        self.launched += [subject.winner for subject in subjects]
+        statuses = {"failed": self.wrong, "skipped": self.unfit, "passed": self.launched}
+        return [
+            Finding(next(status for status, among in statuses.items() if it.winner in among), "why")
+            for it in subjects
+        ]
 
     def _report(self, cause, uses):
         check = {"name": "kernels", "status": "failed" if cause else "passed", "detail": cause}
@@ -60,6 +71,7 @@ class Workloads:
 def workloads(monkeypatch):
     scripted = Workloads()
     monkeypatch.setattr(Launcher, "run", lambda self, *arguments: scripted.run(*arguments))
+    monkeypatch.setattr(Launcher, "launch_each", lambda self, *it: scripted.launch_each(*it))
     monkeypatch.setattr(upkeep, "POLL_S", 0.01)
     monkeypatch.setattr(scheduler, "POLL_S", 0.05)
     return scripted
@@ -159,6 +171,46 @@ def test_only_validated_winners_are_served_if_it_is_told_so(running, store, work
     assert [it["state"] for it in listed].count("failed") == 1
 
 
+def test_what_the_workloads_do_not_reach_is_launched_by_itself(store, workloads, validate):
+    behind, reached, sound, unfit = winner(LIBRARY), winner(), winner(n=8), winner(n=16)
+    workloads.unreached, workloads.unfit = [sound, unfit], [unfit]
+    for it in (behind, reached, sound, unfit):
+        store.promote(it)
+    verdict = validate()["verdict"]
+    assert (verdict["state"], verdict["winners"], verdict["ran"]) == ("error", 4, 3)
+    assert "1 could not be checked, and stay unmarked" in verdict["cause"]
+    assert workloads.launched == [behind, sound, unfit]
+    assert [served(store, n, validated=True) for n in (64, 8, 16)] == [FAST, FAST, None]
+    assert (served(store, target=UPGRADED, validated=True), served(store, 16)) == (LIBRARY, FAST)
+
+
+def test_a_wrong_winner_is_blocked_where_it_was_borrowed_too(store, workloads, validate):
+    store.promote(winner())
+    use = {"problem": to_data(Problem(winner().problem.site, 48)), "candidate": to_data(FAST)}
+    report = workloads._report("off", [use | {"winner": True, "fault": "off"}])
+    workloads.run = lambda *arguments: report
+    assert validate()["state"] == "failed"
+    assert [block.bucket for block in answer(store).blocked] == [48, 64]
+
+
+def test_the_policy_outlasts_its_daemon_and_each_new_winner_is_launched_once(
+    running, store, workloads, until
+):
+    workloads.unreached = [winner(), winner(n=8)]
+    with running(validated_only=True, **MOE):
+        pass
+    with running(**MOE) as daemon:
+        assert daemon.get("/v1/status").json()["validated_only"]
+        for n in (64, 8):
+            store.promote(winner(n=n))
+            until(lambda n=n: served(store, n))
+    assert workloads.launched == workloads.unreached
+    store.promote(winner(FASTER))
+    assert served(store) == FAST
+    with running(validated_only=False):
+        assert served(store) == FASTER
+
+
 def test_it_validates_on_a_schedule_and_otherwise_never(running, store, workloads, until):
     store.promote(winner())
     with running() as daemon:
@@ -210,7 +262,7 @@ def test_real_ranks_find_a_wrong_winner_and_pass_without_it(store, monkeypatch, 
         key=lambda config: len(config.items() - spoiled.config.items()),
     )
     spoiled = Candidate(spoiled.kernel, other)
-    for bucket in {bucket_of(rows) for rows in range(1, 129)}:
+    for bucket in {bucket_of(rows) for rows in range(24, 129)}:
         store.promote(Winner(Problem(site, bucket), target, sound, 2.0))
     snapshots.add(store.database, snapshots.capture(store.database, "sound"))
     for bucket in (48, 64, 96):
@@ -232,7 +284,7 @@ def test_real_ranks_find_a_wrong_winner_and_pass_without_it(store, monkeypatch, 
     assert {it.candidate for it in failed.blocked} == {spoiled}
     assert all(store.winner(it.problem, target).candidate == sound for it in failed.blocked)
     passed = verdict("sound")
-    assert (passed.state, passed.ran > 0) == ("passed", True), passed.cause
+    assert (passed.state, passed.ran) == ("passed", 6), passed.cause
     assert passed.step_speedup, passed.reports[0].get("step_skipped")
     assert snapshots.listing(store.database, "sound").validated
 

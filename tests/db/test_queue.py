@@ -102,7 +102,7 @@ def test_a_dead_workers_task_is_taken_over_with_its_progress(store, tasks, monke
     with monkeypatch.context() as patch:
         patch.setattr(queue, "LEASE_S", -1.0)
         tasks.renew("dead", dataclasses.replace(first, spent_s=12.0, trials=7))
-    second = claim(tasks, "next")
+        second = claim(tasks, "next")
     assert (second.id, second.budget_s, second.trials) == (first.id, 18.0, 7)
     tasks.finish(first, None, "too late")
     assert jobs.job_detail(store.database, job_id).state == "running"

@@ -5,13 +5,15 @@ import dataclasses
 import pytest
 
 from gemmtune.core.errors import ConflictError, InputError, NotFoundError, StoreError
-from gemmtune.core.problem import Load
+from gemmtune.core.problem import Load, Problem
 from gemmtune.core.results import Trial
-from gemmtune.core.snapshot import Snapshot
+from gemmtune.core.snapshot import Block, Snapshot
 from gemmtune.core.target import CPU, H100
-from gemmtune.db import catalog, queue, snapshots, validations
+from gemmtune.core.wire import Blocked, LookupRequest
+from gemmtune.db import catalog, queue, rollback, rows, snapshots, validations
 from gemmtune.db.rollback import roll_back
 from gemmtune.db.snapshots import Rollback
+from gemmtune.db.store import Store
 from gemmtune.db.validations import Verdict
 from support.stored import (
     EVEN,
@@ -21,7 +23,9 @@ from support.stored import (
     LIBRARY,
     UPGRADED,
     answer,
+    report,
     served,
+    site,
     stamp_of,
     task,
     winner,
@@ -44,8 +48,9 @@ def validate(store, state, snapshot=None, meanwhile=lambda: None):
     validations.submit(store.database, H100, "request", MOE, snapshot)
     held = validations.claim(store.database, "worker", H100)
     meanwhile()
-    tested = validations.subjects(store.database, held, GPU)
-    validations.finish(store.database, held.id, "worker", Verdict(state), tested)
+    if state == "passed":
+        validations.mark(store.database, validations.scope(store.database, held, GPU).due)
+    validations.finish(store.database, held.id, "worker", Verdict(state))
 
 
 def test_a_snapshot_never_changes(store, create):
@@ -175,3 +180,162 @@ def test_a_damaged_snapshot_is_named_and_changes_nothing(store, sql):
     with pytest.raises(StoreError, match="snapshot v1 is damaged"):
         roll_back(store.database, "v1")
     assert served(store) == FASTER
+
+
+def test_a_block_of_what_never_won_moves_the_stamp_and_reaches_old_stamps(store):
+    store.promote(winner(FAST))
+    before = stamp_of(store)
+    for _ in range(2):
+        store.block(Block(Problem(site(), 48), GPU, FAST), "borrowed")
+        assert stamp_of(store) == before + 1
+    store.add_trial(Trial(Problem(site(), 16), Load(16), GPU, LIBRARY, "crash"))
+    blocked = (Blocked(16, LIBRARY), Blocked(48, FAST))
+    assert answer(store).blocked == answer(store, stamp=before).blocked == blocked
+    assert (served(store), answer(store, 8).blocked) == (FAST, ())
+    assert answer(store, target=UPGRADED).blocked == blocked[:1]
+    snapshots.create(store.database, "after")
+    assert answer(snapshots.load(store.database, "after")).blocked == blocked
+
+
+def test_a_winner_blocked_after_it_was_rolled_back_is_gone_from_old_stamps_and_the_undo(store):
+    store.promote(winner(FAST))
+    snapshots.create(store.database, "old")
+    store.promote(winner(FASTER))
+    before, undo = stamp_of(store), roll_back(store.database, "old").undo
+    store.block(winner(FASTER), "wrong")
+    assert served(store, stamp=before) == FAST
+    assert roll_back(store.database, undo).blocked == 1
+    assert served(store) is None
+
+
+def test_a_block_names_the_snapshots_that_would_run_it(store, create):
+    def holders(bucket):
+        store.block(block := Block(Problem(site(), bucket), GPU, FAST), "wrong")
+        return set(snapshots.holding(store.database, block))
+
+    create(store, "empty")
+    store.promote(winner(FAST))
+    create(store, "lends")
+    store.promote(dataclasses.replace(winner(FASTER), problem=Problem(site(), 48)))
+    create(store, "has-its-own")
+    assert (holders(16), holders(48), holders(96)) == (set(), {"lends"}, {"lends", "has-its-own"})
+    create(store, "knows-the-block")
+    assert holders(96) == {"lends", "has-its-own"}
+    assert holders(64) == {"lends", "has-its-own", "knows-the-block"}
+
+
+def test_each_database_has_an_identity_that_nothing_changes(store, url):
+    identity = store.lookup(LookupRequest(GPU, ())).database
+    snapshots.create(store.database, "empty")
+    store.promote(winner())
+    roll_back(store.database, "empty")
+    with Store.open_existing(url) as reader, Store("sqlite://") as other:
+        assert reader.lookup(LookupRequest(GPU, ())).database == identity
+        assert store.observe(report()).database == identity != other.observe(report()).database
+
+
+def test_the_stored_policy_binds_readers_snapshots_and_rollbacks(store, url, create):
+    store.promote(winner(FAST))
+    validate(store, "passed")
+    store.promote(winner(FASTER))
+    create(store, "unvalidated")
+    before = stamp_of(store)
+    store.set_policy(validated_only=True)
+    assert stamp_of(store) > before
+    create(store, "good")
+    with Store.open_existing(url) as reader:
+        assert served(reader) == served(reader, stamp=before) == FAST
+    assert served(snapshots.load(store.database, "good")) == FAST
+    roll_back(store.database, "good")
+    assert served(store) == FAST
+    assert (roll_back(store.database, "unvalidated").held_back, served(store)) == (1, FAST)
+    assert validations.untried_since(store.database, GPU)
+    validate(store, "passed")
+    assert served(store) == FASTER
+    assert (roll_back(store.database, "good").held_back, served(store)) == (0, FAST)
+
+
+def test_the_undo_brings_back_a_winner_that_was_held_back(store):
+    store.set_policy(validated_only=True)
+    snapshots.create(store.database, "empty")
+    store.promote(winner())
+    undo = roll_back(store.database, "empty").undo
+    assert snapshots.load(store.database, undo).winners == ()
+    roll_back(store.database, undo)
+    validate(store, "passed")
+    assert served(store) == FAST
+
+
+def test_a_snapshot_passes_on_only_the_marks_of_what_was_launched(store):
+    store.set_policy(validated_only=True)
+    both = winner(FAST), winner(FASTER, target=UPGRADED)
+    snapshots.add(store.database, Snapshot("imported", 0.0, both))
+    validate(store, "passed", "imported")
+    assert not snapshots.listing(store.database, "imported").validated
+    assert roll_back(store.database, "imported").held_back == 1
+    assert (served(store), served(store, target=UPGRADED)) == (FAST, None)
+
+
+def test_a_winner_that_a_block_uncovers_is_due_for_validation(store):
+    for candidate in (FAST, FASTER):
+        store.promote(winner(candidate))
+    validate(store, "passed")
+    assert validations.untried_since(store.database, GPU) is None
+    store.block(winner(FASTER), "wrong")
+    assert served(store, validated=True) is None
+    assert validations.untried_since(store.database, GPU)
+
+
+@pytest.mark.parametrize("meanwhile", ["promote", "block", "roll back"])
+def test_what_happens_while_a_rollback_plans_is_not_lost(store, create, monkeypatch, meanwhile):
+    create(store, "empty")
+    store.promote(winner(FAST))
+    create(store, "old")
+    if meanwhile == "block":
+        roll_back(store.database, "empty")
+    store.promote(winner(FASTER, n=8))
+    write, served_last = store.database.write, []
+
+    def write_after_another():
+        monkeypatch.setattr(store.database, "write", write)
+        {
+            "promote": lambda: [store.promote(winner(FASTER, n)) for n in (16, 64)],
+            "block": lambda: store.block(winner(FAST), "wrong"),
+            "roll back": lambda: (roll_back(store.database, "empty"), store.promote(winner(n=8))),
+        }[meanwhile]()
+        served_last.extend(snapshots.capture(store.database, "last").winners)
+        return write()
+
+    monkeypatch.setattr(store.database, "write", write_after_another)
+    undo = roll_back(store.database, "old").undo
+    assert [*snapshots.load(store.database, undo).winners] == served_last
+    wanted = () if meanwhile == "block" else (winner(FAST),)
+    assert snapshots.capture(store.database, "now").winners == wanted
+
+
+def test_a_rollback_that_fails_leaves_no_undo_and_no_change(store, monkeypatch):
+    snapshots.create(store.database, "empty")
+    store.promote(winner())
+    before = stamp_of(store)
+    monkeypatch.setattr(rollback, "_reopen", lambda *arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        roll_back(store.database, "empty")
+    assert (served(store), stamp_of(store), len(snapshots.listed(store.database))) == (
+        FAST,
+        before,
+        1,
+    )
+
+
+def test_a_rollback_and_its_undo_read_only_what_changed(store, monkeypatch):
+    with store.database.write() as connection:
+        rows.put_winners(connection, [winner(FAST, n) for n in range(1, 201)])
+    snapshots.create(store.database, "old")
+    store.promote(winner(FASTER))
+    read, candidate_of = [], rows.shared_candidate
+    monkeypatch.setattr(rows, "shared_candidate", lambda *it: read.append(it) or candidate_of(*it))
+    for name in ("encode", "decode"):
+        monkeypatch.delattr(snapshots.files, name)
+    undo = roll_back(store.database, "old").undo
+    assert roll_back(store.database, undo) == Rollback(199, 1, 0, 1, "old")
+    assert 0 < len(read) <= 4

@@ -164,3 +164,11 @@ def test_a_stamp_that_the_database_never_gave_is_refused(store):
     for foreign in (stamp + 1, stamp - 1):
         with pytest.raises(InputError, match="another database"):
             store.lookup(LookupRequest(GPU, (), stamp=foreign))
+
+
+def test_a_writer_is_seen_without_waiting_for_it(store, url):
+    with Store(url) as other:
+        assert not store.database.has_writer()
+        with other.database.write():
+            assert store.database.has_writer()
+        assert not store.database.has_writer()

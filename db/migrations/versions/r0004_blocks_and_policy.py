@@ -59,7 +59,7 @@ def upgrade() -> None:
         )
 
 
-def _run(statement: str, **values: Any) -> sa.CursorResult[Any]:
+def _run(statement: str, **values: Any) -> Any:
     return op.get_bind().execute(sa.text(statement), values)
 
 

@@ -9,6 +9,7 @@ import typer
 
 from gemmtune.cli import (
     bench,
+    block,
     demo,
     explain,
     manage,
@@ -52,7 +53,7 @@ app.command()(explain.explain)
 app.command()(report.report)
 app.command()(report.dashboards)
 app.command()(manage.cancel)
-app.command()(manage.block)
+app.command()(block.block)
 app.command()(manage.copy_db)
 app.add_typer(search.app, name="search")
 app.add_typer(snapshot.app, name="snapshot")

@@ -57,7 +57,7 @@ def explain(
     from gemmtune.daemon.client import Client
 
     address = daemon_url(url, db, device)
-    question = _question(subject, plan.plan_options(tokens, tp, ep, backward, dtype, load))
+    question = question_of(subject, plan.plan_options(tokens, tp, ep, backward, dtype, load))
     if address:
         with Client(address) as client:
             explanations = client.explain(question)
@@ -74,7 +74,8 @@ def explain(
         _print_tables(explanation)
 
 
-def _question(subject: str, options: PlanOptions) -> Question:
+def question_of(subject: str, options: PlanOptions) -> Question:
+    """What a key, or a source with these options, asks about."""
     from gemmtune.daemon.reports import KEY_PATTERN, MAX_EXPLAINED, Question
     from gemmtune.workloads import sources
 
@@ -99,6 +100,8 @@ def _print_verdict(it: Explanation) -> None:
         for p in [p for p in it.history if p.winner == winner and p.retraction is None][:1]:
             validated = ", validated" if p.validated else ""
             print_line(f"Promoted: {cells.moment(p.promoted_at)}, with the id {p.id}{validated}")
+        if it.held_back:
+            print_line("Held back: it is not validated yet, so jobs get an earlier winner or none")
         print_line(f"Time: {_time(winner)}")
         print_line(f"Why: {_why(winner)}")
         if it.problem.site.call:

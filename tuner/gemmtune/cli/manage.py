@@ -1,10 +1,9 @@
-"""`gemmtune cancel`, `gemmtune block` and `gemmtune copy-db`."""
+"""`gemmtune cancel` and `gemmtune copy-db`."""
 
 from typing import Annotated
 
 import typer
 
-from gemmtune.cli import cells
 from gemmtune.cli.output import DbOption, JsonOption, UrlOption, print_json, print_line
 from gemmtune.cli.place import daemon_url, existing
 
@@ -33,32 +32,6 @@ def cancel(
     else:
         dropped = sum(result.state == "cancelled" for result in detail.results)
         print_line(f"Job {job} has ended, with {dropped} of its {detail.total} problems cancelled.")
-
-
-def block(
-    winner: Annotated[int, typer.Argument(min=1, max=_MAX_ID, help="The id that `explain` gives.")],
-    reason: Annotated[str, typer.Option(help="Shown by `explain`.")] = "blocked by hand",
-    url: UrlOption = None,
-    db: DbOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Withdraw a winner, and never promote its config for that problem again."""
-    from gemmtune.core.wire import to_data
-    from gemmtune.daemon.client import Client
-    from gemmtune.db import catalog
-
-    if address := daemon_url(url, db):
-        with Client(address) as client:
-            blocked = client.block(winner, reason)
-    else:
-        with existing(db) as store:
-            store.block(catalog.promotion(store.database, winner).winner, reason)
-            blocked = catalog.promotion(store.database, winner)
-    if as_json:
-        print_json(to_data(blocked))
-    else:
-        what = blocked.winner
-        print_line(f"Blocked {what.candidate.describe()} on {cells.shape(what.problem)}.")
 
 
 def copy_db(

@@ -179,8 +179,14 @@ def rollback(
     if as_json:
         print_json(vars(done))
     else:
-        counts = ", ".join(f"{n} {what}" for what, n in vars(done).items() if what != "undo")
+        kinds = "kept", "restored", "blocked", "withdrawn"
+        counts = ", ".join(f"{getattr(done, kind)} {kind}" for kind in kinds)
         print_line(f"Rolled back to {name}. Winners: {counts}.")
+        if done.held_back:
+            print_line(
+                f"{done.held_back} are held back until they are validated. Meanwhile their "
+                "problems keep a validated winner, if they have one."
+            )
         if done.undo:
             print_line(f"To undo it: gemmtune snapshot rollback {done.undo}")
 
@@ -196,7 +202,7 @@ def validate(
     device: DeviceOption = "auto",
     as_json: JsonOption = False,
 ) -> int:
-    """Run whole workloads on a snapshot. Mark it if they pass, or block the winner at fault."""
+    """Launch every winner in a workload. Mark the winners that pass, and block any at fault."""
     from gemmtune.core.wire import to_data
 
     workloads = workloads_of(workload) if workload else None
@@ -261,7 +267,7 @@ def _validate_here(
                 )
             except KeyboardInterrupt:
                 validations.finish(
-                    database, number, worker, validations.Verdict("error", "interrupted"), []
+                    database, number, worker, validations.Verdict("error", "interrupted")
                 )
                 raise
         return validations.show(database, number)

@@ -38,6 +38,8 @@ def status(url: UrlOption = None, db: DbOption = None, as_json: JsonOption = Fal
     for family, reason in report.absent.items():
         print_line(f"No {family} kernels: {reason}")
     print_line("Queue: " + ", ".join(f"{count} {state}" for state, count in report.queue.items()))
+    if report.validated_only:
+        print_line("Serving: only validated winners")
     if report.validation:
         print_line(cells.validation(report.validation))
     for slower in report.regressions:

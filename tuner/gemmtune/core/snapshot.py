@@ -237,15 +237,16 @@ def decode(content: bytes, source: str) -> Snapshot:
         raise InputError(f"{source} is damaged ({first_line(error)}): {fix}") from None
 
 
-def site_winners(content: bytes, site: Site) -> tuple[Winner, ...]:
-    """One site's winners in a file that was checked before, for a fraction of `decode`'s cost."""
+def site_part(content: bytes, site: Site) -> Snapshot:
+    """A file that was checked before, with one site's winners only: far cheaper than `decode`."""
     try:
         data = json.loads(content)
         ours = {at for at, it in enumerate(data["sites"]) if from_data(Site, it) == site}
         data["winners"] = [[0, *row[1:]] for row in data["winners"] if row[0] in ours]
     except (ValueError, LookupError, TypeError) as error:
         raise InputError(f"the snapshot is damaged ({first_line(error)})") from None
-    return _winners(from_data(_Tables, data | {"sites": [site]}))
+    head, tables = from_data(_Head, data), from_data(_Tables, data | {"sites": [site]})
+    return Snapshot(head.name, head.created_at, _winners(tables), _blocks(data))
 
 
 def _blocks(data: dict[str, Any]) -> tuple[Block, ...]:

@@ -11,9 +11,9 @@ from gemmtune.core import snapshot as files
 from gemmtune.core import tokens
 from gemmtune.core.errors import DaemonError, InputError, first_line
 from gemmtune.core.target import Target
-from gemmtune.core.wire import from_data, to_data
+from gemmtune.core.wire import LookupRequest, LookupResponse, from_data, to_data
+from gemmtune.daemon.blocking import BlockedConfig, BlockedWinner
 from gemmtune.daemon.reports import Explanation, Question, Status
-from gemmtune.db.catalog import Promotion
 from gemmtune.db.jobs import JobDetail
 from gemmtune.db.snapshots import Listing, Rollback
 from gemmtune.db.validations import Validation, Workloads
@@ -77,10 +77,16 @@ class Client:
     def cancel(self, job_id: int) -> JobDetail:
         return self._read(JobDetail, self._send(f"/v1/jobs/{job_id}/cancel", {}))
 
-    def block(self, winner_id: int, reason: str) -> Promotion:
-        return self._read(
-            Promotion, self._send(f"/v1/winners/{winner_id}/block", {"reason": reason})
-        )
+    def block(self, winner_id: int, reason: str) -> BlockedWinner:
+        body = {"reason": reason}
+        return self._read(BlockedWinner, self._send(f"/v1/winners/{winner_id}/block", body))
+
+    def block_config(self, block: files.Block, reason: str) -> BlockedConfig:
+        body = to_data(block) | {"reason": reason}
+        return self._read(BlockedConfig, self._send("/v1/blocks", body))
+
+    def lookup(self, request: LookupRequest) -> LookupResponse:
+        return self._read(LookupResponse, self._send("/v1/lookup", to_data(request)))
 
     def validate(self, snapshot: str | None, workloads: Workloads | None) -> Validation:
         body = {"snapshot": snapshot, "workloads": workloads}

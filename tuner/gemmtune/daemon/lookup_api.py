@@ -2,20 +2,19 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import time
 from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 from fastapi import Request, Response
-from fastapi.concurrency import run_in_threadpool
 from pydantic_core import from_json
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gemmtune.core.errors import GemmtuneError, InputError
 from gemmtune.core.target import Target
 from gemmtune.core.wire import MAX_QUERIES, LookupRequest, LookupResponse, from_data
+from gemmtune.daemon.backlog import Handover
 from gemmtune.daemon.guard import refusal_of, replay
 from gemmtune.daemon.known import Known
 from gemmtune.daemon.routes import Daemon, new_router
@@ -26,6 +25,7 @@ READERS = 4  # threads of their own, so that no slow route or write is ever ahea
 SMALL_BYTES = 64 << 10  # read on the event loop, which costs less than going to a thread
 
 _PATH = "/v1/lookup"
+_readers = ThreadPoolExecutor(READERS, "lookup")
 
 T = TypeVar("T")
 
@@ -62,7 +62,6 @@ class SharedLookups:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
         self._sharing: Sharing[tuple[Reply, Response] | None] = Sharing()
-        self._readers = ThreadPoolExecutor(READERS, "lookup")
         self._targets = Known(Target)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -81,17 +80,12 @@ class SharedLookups:
         return await response(scope, receive, send)
 
     async def _work(self, body: bytes, may_queue: bool) -> tuple[Reply, Response] | None:
-        service, in_thread = self._service, asyncio.get_running_loop().run_in_executor
-        if len(body) > SMALL_BYTES:
-            request = await run_in_threadpool(self._parse, body)
-        else:
-            request = self._parse(body)
+        is_small = len(body) <= SMALL_BYTES
+        request = self._parse(body) if is_small else await _in_thread(self._parse, body)
         if request is None:
             return None
-        reply = service.from_memory(request) if len(body) <= SMALL_BYTES else None
-        reply = reply or await in_thread(self._readers, service.read, request)
-        if may_queue and request.queue and not all(answer.hit for answer in reply.bare.answers):
-            reply = await run_in_threadpool(service.queue_misses, request, reply)
+        reply = self._service.from_memory(request) if is_small else None
+        reply = reply or await _answer(self._service, request, may_queue)
         return reply, _response(reply)
 
     def _parse(self, body: bytes) -> LookupRequest | None:
@@ -134,14 +128,29 @@ router = new_router()
 
 
 @router.post(_PATH, response_model=LookupResponse)
-def lookup(service: Daemon, request: LookupRequest, http: Request) -> Response:
+async def lookup(service: Daemon, request: LookupRequest, http: Request) -> Response:
     """The winners that hold on the client's target. A miss says why, and is queued once."""
     started = time.perf_counter()
-    if http.state.right != "write":
-        request = dataclasses.replace(request, queue=False)
-    reply = service.queue_misses(request, service.read(request))
+    reply = await _answer(service, request, http.state.right == "write")
     service.metrics.count_lookup(reply.bare, time.perf_counter() - started)
     return _response(reply)
+
+
+async def _answer(service: Service, request: LookupRequest, may_queue: bool) -> Reply:
+    """Read the reply. Waiting for its misses' jobs takes no thread, and never takes long."""
+
+    def read() -> Handover:
+        reply = service.read(request)
+        return service.hand_over_misses(request, reply) if may_queue else Handover(reply)
+
+    reply, queued, wait_s = await _in_thread(read)
+    if queued and wait_s:
+        await asyncio.wait([asyncio.wrap_future(queued)], timeout=wait_s)
+    return queued.result() if queued and queued.done() else reply
+
+
+async def _in_thread(work: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_readers, work, *arguments)
 
 
 def _response(reply: Reply) -> Response:

@@ -11,9 +11,10 @@ from pydantic import ConfigDict, Field, with_config
 
 from gemmtune.core import snapshot as files
 from gemmtune.core.collector import collector_paused
+from gemmtune.daemon import blocking
 from gemmtune.daemon.routes import Before, Daemon, Id, Limit, new_router, started
 from gemmtune.daemon.snapshots import NewSnapshot, Shelf
-from gemmtune.db import catalog, rollback, snapshots, validations
+from gemmtune.db import rollback, snapshots, validations
 
 Name = Annotated[str, Path(pattern=files.NAME_PATTERN)]
 
@@ -24,8 +25,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Block:
-    reason: Annotated[str, Field(min_length=1, max_length=1000)]
+class WinnerBlock:
+    reason: blocking.Reason
 
 
 @with_config(ConfigDict(extra="forbid"))  # a misspelt `snapshot` would validate other winners
@@ -87,11 +88,15 @@ def roll_back(service: Daemon, name: Name) -> snapshots.Rollback:
 
 
 @router.post("/v1/winners/{winner}/block")
-def block_winner(service: Daemon, winner: Id, body: Block) -> catalog.Promotion:
-    """Withdraw a winner, and never promote its candidate for that problem again."""
-    service.store.block(catalog.promotion(service.store.database, winner).winner, body.reason)
-    log.info("blocked: %s", body.reason, extra={"event": "blocked", "winner": winner})
-    return catalog.promotion(service.store.database, winner)
+def block_winner(service: Daemon, winner: Id, body: WinnerBlock) -> blocking.BlockedWinner:
+    """Withdraw a winner, and never let its config run on that problem again."""
+    return blocking.block_winner(service.store, winner, body.reason)
+
+
+@router.post("/v1/blocks")
+def block_config(service: Daemon, body: blocking.NewBlock) -> blocking.BlockedConfig:
+    """Never let a config run on a problem again, even one that jobs borrow or default to."""
+    return blocking.block_config(service.store, body, body.reason)
 
 
 @router.post("/v1/validations", status_code=202)

@@ -31,6 +31,7 @@ class Status:
     """The tasks in each state, and the newest jobs and winners.
 
     Only a daemon has a `target` and `workers`. `absent` says why a kernel family is not tuned.
+    `validated_only` is the stored policy.
     """
 
     target: Target | None
@@ -42,6 +43,7 @@ class Status:
     validation: validations.Validation | None
     workers: tuple[WorkerState, ...]
     absent: dict[str, str]
+    validated_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,8 @@ class Failure:
 class Explanation:
     """Why `target` gets its kernel or, in `miss`, why it gets none.
 
-    After a miss, the rest describes the newest winner on any other target, if there is one.
+    After a miss, the rest describes the newest winner on any other target, if there is one. A
+    winner that is `held_back` waits for a validation, and jobs get an earlier one or none.
     """
 
     key: str
@@ -89,6 +92,7 @@ class Explanation:
     loads: tuple[Load, ...]
     trials: int
     traffic: tuple[demand.Demand, ...]
+    held_back: bool = False
 
 
 def status(
@@ -105,6 +109,7 @@ def status(
         next(iter(validations.recent(database, 1)), None),
         workers,
         _absent([it for worker in workers for it in worker.targets]),
+        store.serves_only_validated(),
     )
 
 
@@ -166,7 +171,13 @@ def _explain(
         loads=tuple({trial.load.key: trial.load for trial in trials}.values()),
         trials=len(trials),
         traffic=tuple(demand.observed(store.database, problem)),
+        held_back=held is not None and _is_held_back(store, held, history),
     )
+
+
+def _is_held_back(store: Store, winner: Winner, history: tuple[catalog.Promotion, ...]) -> bool:
+    marked = (p.winner.candidate for p in history if p.validated and p.retraction is None)
+    return store.serves_only_validated() and winner.candidate not in marked
 
 
 def _miss(store: Store, problem: Problem, target: Target) -> str | None:

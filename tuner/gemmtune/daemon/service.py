@@ -10,6 +10,7 @@ from gemmtune.core.errors import InputError, NotFoundError, QueueFullError
 from gemmtune.core.problem import Site
 from gemmtune.core.target import Target
 from gemmtune.core.wire import LookupRequest, LookupResponse
+from gemmtune.daemon.backlog import Backlog, Handover
 from gemmtune.daemon.fleet.fleet import Fleet, Layout
 from gemmtune.daemon.fleet.local import LocalDevice
 from gemmtune.daemon.fleet.routing import RoutedMisses
@@ -84,6 +85,7 @@ class Service:
         self.store, self.policy = store, policy or Policy()
         self.metrics = Metrics(store.database, self.targets, self.workers)
         self._queue, self._recall = Queue(store.database), Recall()
+        self._backlog = Backlog(store.database)
         self._misses: Misses | RoutedMisses = Misses(self._queue)
         self._scheduler: Scheduler | Fleet
         if isinstance(where, Layout):
@@ -99,14 +101,14 @@ class Service:
         self.sites = Known(Site)
         self._preloader = Preloader(store.database, self._recall, self.sites, self.targets)
         self._local = local
+        self._environments = len(where.pythons) if isinstance(where, Layout) else 1
         self._local_jobs: list[int] = []
 
     def __enter__(self) -> Self:
         if self.policy.validated_only is not None:
             self.store.set_policy(validated_only=self.policy.validated_only)
         elif not self._local and self.store.serves_only_validated():
-            held = "the database serves only validated winners: `--serve all` changes that"
-            log.info(held, extra={"event": "validated_only"})
+            self._note_stored_policy()
         self._scheduler.start(self._misses.set_target)
         if not self._local:
             self._upkeep.start()
@@ -115,11 +117,18 @@ class Service:
 
     def __exit__(self, *exception: object) -> None:
         self._scheduler.stop()
+        self._backlog.close()
         if not self._local:
             self._upkeep.stop()
             self._preloader.stop()
         for job in self._local_jobs:
             self._queue.cancel(job, "interrupted")
+
+    def _note_stored_policy(self) -> None:
+        level, note = logging.INFO, "the database serves only validated winners"
+        if not self.policy.workloads or self._environments > 1:
+            level, note = logging.WARNING, f"{note}, but this daemon cannot validate all of its own"
+        log.log(level, "%s: `--serve all` changes that", note, extra={"event": "validated_only"})
 
     def interrupt(self) -> None:
         """Stop tuning, without waiting."""
@@ -192,7 +201,9 @@ class Service:
         return validations.show(self.store.database, number)
 
     def lookup(self, request: LookupRequest) -> LookupResponse:
-        return self.queue_misses(request, self.read(request)).response()
+        """Answer once the misses are queued, however long that takes."""
+        reply, queued, _ = self.hand_over_misses(request, self.read(request))
+        return (queued.result() if queued else reply).response()
 
     def from_memory(self, request: LookupRequest) -> Reply | None:
         return lookup.from_memory(self.store.database, request, None, self._recall)
@@ -202,10 +213,15 @@ class Service:
         with self.store.database.read() as connection:
             return lookup.answer(connection, request, None, self._recall)
 
-    def queue_misses(self, request: LookupRequest, reply: Reply) -> Reply:
-        if request.queue and (missed := self._untuned(request, reply.bare)):
+    def hand_over_misses(self, request: LookupRequest, reply: Reply) -> Handover:
+        """Start to queue the reply's misses. This never waits for a writer either."""
+        if not (request.queue and (missed := self._untuned(request, reply.bare))):
+            return Handover(reply)
+
+        def queue() -> Reply:
             return Reply(self._queue_misses(request, reply.bare, missed), reply.winners)
-        return reply
+
+        return self._backlog.add(reply, missed, queue)
 
     def _untuned(self, request: LookupRequest, response: LookupResponse) -> list[int]:
         """The places of the misses, but for those whose winner is only being held back."""

@@ -1,6 +1,7 @@
 """The thread that finds the daemon its work: traffic, upgrades, rechecks, validations, pruning."""
 
 import logging
+import math
 import threading
 import time
 from collections import Counter
@@ -53,7 +54,8 @@ class Upkeep:
             synthetic_task,
             PROBLEM_BUDGET_S,
         )
-        self._raised_until = time.time()
+        self._raised: set[float] = set()  # the times of the checks that found a regression
+        self._clock_offset_s = time.time() - time.monotonic()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="upkeep", daemon=True)
 
@@ -134,8 +136,9 @@ class Upkeep:
         self._wake()
 
     def _raise(self, targets: Sequence[Target]) -> float:
-        for slower in upgrades.regressions(self._database, self._raised_until):
-            self._raised_until = max(self._raised_until, slower.checked_at)
+        known, found = self._raised, upgrades.regressions(self._database)
+        self._raised = {slower.checked_at for slower in found}
+        for slower in [it for it in found if it.checked_at not in known]:
             problem = slower.winner.problem
             log.warning(
                 "the winner of %s has slowed from %.1f us to %.1f us",
@@ -164,22 +167,26 @@ class Upkeep:
         last, now = validations.latest(self._database, target.device), time.time()
         if last and last.finished_at is None:
             return None
-        every_s = self._policy.validate_every_s
-        if every_s and (last is None or now - last.created_at >= every_s):
+        # A time far in the future is from before the clock was set back, and counts as old.
+        age_s = abs(now - last.created_at) if last else math.inf
+        if self._policy.validate_every_s and age_s >= self._policy.validate_every_s:
             return "schedule"
         if not self._validates_winners():
             return None
         # Without the winner at fault the rest may pass at once. Other trouble needs time.
         retry_s = 0.0 if last and last.verdict and last.verdict.blocked else HOUR_S
-        if last and last.state != "passed" and now - last.created_at >= retry_s:
+        if last and last.state != "passed" and age_s >= retry_s:
             return "winners"
         since = validations.untried_since(self._database, target)
-        return "winners" if since and (now - since >= QUIET_S or not self._queue.depth()) else None
+        is_due = since and (abs(now - since) >= QUIET_S or not self._queue.depth())
+        return "winners" if is_due else None
 
     def _prune(self, targets: Sequence[Target]) -> float:
         deleted: Counter[str] = Counter()
         keep_s, started, until = self._policy.keep_s, time.thread_time(), time.monotonic() + POLL_S
-        for table, count in pruning.prune(self._database, keep_s) if keep_s else ():
+        # A clock that has stepped forward has made nothing older.
+        stepped_s = max(time.time() - time.monotonic() - self._clock_offset_s, 0.0)
+        for table, count in pruning.prune(self._database, keep_s + stepped_s) if keep_s else ():
             deleted[table] += count
             if not self._rest(started) or time.monotonic() > until:
                 break  # the other chores have their turn

@@ -7,9 +7,11 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from gemmtune.core import snapshot
 from gemmtune.core.errors import GemmtuneError, first_line
-from gemmtune.core.wire import to_data
+from gemmtune.core.wire import from_data, to_data
 from gemmtune.daemon.validation.workloads import spec_of
+from gemmtune.validate.sites.findings import Subject
 from gemmtune.validate.specs import CpSpec
 
 
@@ -18,7 +20,10 @@ def main() -> None:
     threading.Thread(target=_end_with_the_daemon, daemon=True).start()
     result: dict[str, Any]
     try:
-        result = {"report": _run(order["workload"], order["device"], order["timed"])}
+        if "subjects" in order:
+            result = {"report": _launch_each(order["subjects"], order["device"])}
+        else:
+            result = {"report": _run(order["workload"], order["device"], order["timed"])}
     except GemmtuneError as error:
         result = {"error": first_line(error)}
     Path(order["output"]).write_text(json.dumps(result))
@@ -29,6 +34,14 @@ def _end_with_the_daemon() -> None:
     while os.read(0, 1):
         pass
     os._exit(1)
+
+
+def _launch_each(data: Any, device: str) -> list[Any]:
+    from gemmtune.validate.sites.checks import validate_sites
+
+    pinned, subjects = snapshot.pinned(), from_data(list[Subject], data)
+    assert pinned is not None
+    return [to_data(finding) for finding in validate_sites(subjects, pinned.blocks, device)]
 
 
 def _run(workload: dict[str, Any], device: str, timed: bool) -> dict[str, Any]:

@@ -17,7 +17,9 @@ from gemmtune.core import snapshot
 from gemmtune.core.errors import GemmtuneError
 from gemmtune.core.results import Winner
 from gemmtune.core.target import Target
+from gemmtune.core.wire import from_data, to_data
 from gemmtune.daemon.validation.workloads import spec_of
+from gemmtune.validate.sites.findings import DEADLINE_S, RUNS_A_WINNER, Finding, Subject
 
 SLACK_S = 600.0  # beyond the ranks' own deadline: starting, and timing the steps
 POLL_S = 0.1
@@ -29,10 +31,14 @@ class StoppedError(GemmtuneError):
 
 @dataclass(frozen=True)
 class Launcher:
-    """Runs workloads on `device`, in the interpreter `python` or in this one."""
+    """Runs workloads on `device`, in the interpreter `python` or in this one.
+
+    They obey `blocks`, as a job would.
+    """
 
     device: str
     python: str | None = None
+    blocks: tuple[snapshot.Block, ...] = ()
 
     @classmethod
     def on(cls, device: str, target: Target, python: str | None = None) -> Self:
@@ -48,21 +54,35 @@ class Launcher:
         stop: threading.Event,
     ) -> dict[str, Any]:
         """The workload's report. Raises if it could not run, which says nothing of the winners."""
+        limit_s = spec_of(workload, self.device).timeout_s
+        return dict(self._ask({"workload": workload, "timed": timed}, winners, limit_s, stop))
+
+    def launch_each(self, subjects: Sequence[Subject], stop: threading.Event) -> list[Finding]:
+        """What comes of launching each winner inside a compiled workload of its own site."""
+        order = {"subjects": [to_data(subject) for subject in subjects]}
+        limit_s = len(subjects) * RUNS_A_WINNER * DEADLINE_S
+        return from_data(list[Finding], self._ask(order, (), limit_s, stop))
+
+    def _ask(
+        self,
+        order: dict[str, Any],
+        winners: Sequence[Winner],
+        limit_s: float,
+        stop: threading.Event,
+    ) -> Any:
         with tempfile.TemporaryDirectory(prefix="gemmtune-validation-") as name:
             folder = Path(name)
-            snapshot.write(
-                snapshot.Snapshot("validation", time.time(), (*winners,)), folder / "pin"
-            )
-            order = {"workload": workload, "device": self.device, "timed": timed}
-            limit_s = spec_of(workload, self.device).timeout_s + SLACK_S
-            self._wait(order | {"output": str(folder / "result")}, folder, limit_s, stop)
+            pinned = snapshot.Snapshot("validation", time.time(), (*winners,), self.blocks)
+            snapshot.write(pinned, folder / "pin")
+            order = order | {"device": self.device, "output": str(folder / "result")}
+            self._wait(order, folder, limit_s + SLACK_S, stop)
             if not (folder / "result").exists():
                 last = (folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
                 raise GemmtuneError(f"its process died: {last[:300] or 'it said nothing'}")
             result = json.loads((folder / "result").read_text())
         if "error" in result:
             raise GemmtuneError(result["error"])
-        return dict(result["report"])
+        return result["report"]
 
     def _wait(self, order: object, folder: Path, limit_s: float, stop: threading.Event) -> None:
         command = [self.python or sys.executable, "-P", "-m", "gemmtune.daemon.validation.child"]
@@ -95,8 +115,11 @@ class Launcher:
         kept = {
             k: v
             for k, v in os.environ.items()
-            if k == "GEMMTUNE_CACHE" or not k.startswith("GEMMTUNE_")
+            if k in ("GEMMTUNE_CACHE", "GEMMTUNE_KERNELS") or not k.startswith("GEMMTUNE_")
         }
+        kept.pop("TRITON_INTERPRET", None)
+        if self.device == "cpu":  # as when the winners were tuned
+            kept["TRITON_INTERPRET"] = "1"
         if self.python is None:
             kept["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         # The made-up loads of a workload must reach no daemon and no database as traffic.

@@ -1,18 +1,24 @@
 """Taking a validation from the queue, and acting on its verdict."""
 
 import contextlib
+import dataclasses
+import functools
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gemmtune.core.errors import GemmtuneError, StoreError, first_line
+from gemmtune.core.results import Winner
 from gemmtune.core.target import Target
 from gemmtune.daemon.validation.inquiry import Inquiry
 from gemmtune.daemon.validation.launch import Launcher, StoppedError
-from gemmtune.db import queue, validations
+from gemmtune.db import jobs, queue, validations
+from gemmtune.db.database import Database
 from gemmtune.db.store import Store
 from gemmtune.db.upgrades import REGRESSION
 from gemmtune.db.validations import Validation, Verdict
+from gemmtune.validate.sites.findings import Subject
+from gemmtune.workloads.loads import synthetic_task
 
 _COMPARED = 20  # earlier validations
 
@@ -28,11 +34,18 @@ def run(
     stop: threading.Event,
 ) -> None:
     """Run a validation that `worker` has claimed. If `stop` is set, it goes back to the queue."""
-    database, winners = store.database, []
+    database = store.database
     try:
         with _lease_kept(store, validation, worker):
-            winners = validations.subjects(database, validation, target)
-            verdict = Inquiry(launcher, winners, stop).verdict(validation.workloads)
+            scope = validations.scope(database, validation, target)
+            inquiry = Inquiry(
+                dataclasses.replace(launcher, blocks=tuple(scope.blocks)),
+                scope.winners,
+                stop,
+                functools.partial(_with_loads, database),
+                functools.partial(validations.mark, database),
+            )
+            verdict = inquiry.verdict(validation.workloads, scope.due)
     except StoppedError:
         validations.put_back(database, validation.id, worker)
         return
@@ -42,12 +55,21 @@ def run(
         verdict = Verdict("error", first_line(error))
     for winner in verdict.blocked:
         store.block(winner, f"validation {validation.id} failed: {verdict.cause}")
-    validations.finish(database, validation.id, worker, verdict, winners)
+    validations.finish(database, validation.id, worker, verdict)
     fields = {"event": "validation_ended", "validation": validation.id, "state": verdict.state}
     level = logging.INFO if verdict.state == "passed" else logging.WARNING
     summary = verdict.cause or f"{verdict.ran} of {verdict.winners} winners ran"
     log.log(level, "validation %d: %s", validation.id, summary, extra=fields)
     _raise_if_slower(store, validation, verdict)
+
+
+def _with_loads(database: Database, winners: Sequence[Winner]) -> list[Subject]:
+    """Each winner with the loads that it was tuned on or, if those are not known, a made-up one."""
+    tuned = jobs.latest_tasks(database, [winner.problem for winner in winners])
+    return [
+        Subject(w, (tuned.get(w.problem) or synthetic_task(w.problem.site, w.problem.bucket)).loads)
+        for w in winners
+    ]
 
 
 def _raise_if_slower(store: Store, validation: Validation, verdict: Verdict) -> None:

@@ -1,0 +1,177 @@
+"""`gemmtune block`."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gemmtune.cli import cells
+from gemmtune.cli.output import (
+    DbOption,
+    DeviceOption,
+    JsonOption,
+    UrlOption,
+    print_json,
+    print_line,
+)
+from gemmtune.cli.place import daemon_url, existing, local_target
+from gemmtune.core.errors import InputError
+
+if TYPE_CHECKING:
+    from gemmtune.core.problem import Problem
+    from gemmtune.core.results import Candidate
+    from gemmtune.core.snapshot import Block
+    from gemmtune.core.target import Target
+    from gemmtune.core.wire import Answer
+    from gemmtune.daemon.client import Client
+    from gemmtune.db.store import Store
+
+_MAX_ID = (1 << 63) - 1
+_MAX_REASON = 1000
+
+
+def block(
+    winner: Annotated[
+        int | None,
+        typer.Argument(metavar="[ID]", min=1, max=_MAX_ID, help="A winner's id, from `explain`."),
+    ] = None,
+    problem: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KEY|FILE",
+            help="Block what a job runs at this problem: a winner, a near bucket's or the default.",
+        ),
+    ] = None,
+    rows: Annotated[
+        int | None, typer.Option(min=1, help="Take the problem's site at this row count instead.")
+    ] = None,
+    config: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="Block this config there, as `explain` prints it."),
+    ] = None,
+    reason: Annotated[str, typer.Option(help="Shown by `explain`.")] = "blocked by hand",
+    url: UrlOption = None,
+    db: DbOption = None,
+    device: DeviceOption = "auto",
+    as_json: JsonOption = False,
+) -> None:
+    """Never let a config run on a problem again: a winner by its id, or whatever runs there."""
+    from gemmtune.core.wire import to_data
+    from gemmtune.daemon import blocking
+    from gemmtune.daemon.client import Client
+
+    if (winner is None) == (problem is None) or (winner and (rows or config)):
+        raise InputError("give either a winner's id, or --problem with its --rows and --config")
+    if not 1 <= len(reason) <= _MAX_REASON:
+        raise InputError(f"the reason has {len(reason)} characters: give 1 to {_MAX_REASON}")
+    address = daemon_url(url, db, device)
+    done: blocking.BlockedWinner | blocking.BlockedConfig
+    with Client(address) if address else existing(db) as place:
+        if winner is None:
+            chosen = _chosen(place, device, problem or "", rows, config)
+            if isinstance(place, Client):
+                done = place.block_config(chosen, reason)
+            else:
+                done = blocking.block_config(place, chosen, reason)
+        elif isinstance(place, Client):
+            done = place.block(winner, reason)
+        else:
+            done = blocking.block_winner(place, winner, reason)
+    if as_json:
+        print_json(to_data(done))
+        return
+    what = done.winner if isinstance(done, blocking.BlockedWinner) else done
+    print_line(f"Blocked {what.candidate.describe()} on {cells.shape(what.problem)}.")
+    if done.snapshots:
+        print_line(f"Jobs pinned to these snapshots still run it: {', '.join(done.snapshots)}")
+
+
+def _chosen(
+    place: Client | Store, device: str, subject: str, rows: int | None, config: str | None
+) -> Block:
+    """The config that the options name, on the daemon's target or on this machine's."""
+    from gemmtune.core.snapshot import Block
+    from gemmtune.core.wire import LookupRequest, Query
+    from gemmtune.db.store import Store
+
+    target = local_target(device) if isinstance(place, Store) else place.target()
+    problem = _problem(place, target, subject, rows)
+    if config is not None:
+        return Block(problem, target, _named(problem, target, config))
+    request = LookupRequest(target, (Query(problem.site, problem.bucket),), queue=False)
+    return Block(problem, target, _running(problem, target, place.lookup(request).answers[0]))
+
+
+def _problem(place: Client | Store, target: Target, subject: str, rows: int | None) -> Problem:
+    from gemmtune.cli.explain import question_of
+    from gemmtune.core.problem import Problem
+    from gemmtune.daemon import reports
+    from gemmtune.db.store import Store
+    from gemmtune.workloads.options import PlanOptions
+
+    question = question_of(subject, PlanOptions())
+    found = {task.problem for task in question.tasks}
+    if question.key:
+        explained = (
+            reports.explain(place, question, target)
+            if isinstance(place, Store)
+            else place.explain(question)
+        )
+        found = {it.problem for it in explained}
+    if rows is not None:
+        found = {Problem.at(it.site, rows) for it in found}
+    if len(found) != 1:
+        raise InputError(
+            f"{subject} names {len(found)} problems: give the key of one, which `explain` prints, "
+            "or a site's key and --rows"
+        )
+    return found.pop()
+
+
+def _running(problem: Problem, target: Target, answer: Answer) -> Candidate:
+    """What a job that starts now runs at the problem."""
+    from gemmtune.kernels import registry
+    from gemmtune.runtime import menu
+
+    site, device = problem.site, target.device
+    if site.call:
+        for entry in answer.winners:
+            if entry.bucket == problem.bucket:
+                return entry.candidate
+        raise InputError("it has no winner, so jobs run its first config: name that with --config")
+    if registry.target_for(device) != target:
+        raise InputError(
+            "the daemon has other kernels or versions than this machine, so what runs there is "
+            "not known here: name it with --config"
+        )
+    winners = menu.valid_winners(site, device, answer.winners, lambda complaint: None)
+    return menu.choose(site, problem.bucket, device, None, winners, answer.blocked)[0]
+
+
+def _named(problem: Problem, target: Target, text: str) -> Candidate:
+    """The inverse of `Candidate.describe`. A misspelt config would be blocked to no effect."""
+    from gemmtune.core.results import Candidate, Config
+    from gemmtune.kernels import registry
+
+    name, *settings = text.split() or [""]
+    config: Config = {}
+    for setting in settings:
+        key, _, word = setting.partition("=")
+        config[key] = {"True": True, "False": False}.get(word, word)
+        if re.fullmatch(r"-?[0-9]+", word):
+            with contextlib.suppress(ValueError):  # too many digits
+                config[key] = int(word)
+    site, kernel = problem.site, registry.kernel_named(name)
+    if kernel and site.call and not kernel.declines(site, target.device):
+        return Candidate(name, config)  # its space is in a module that is not imported here
+    if kernel and not kernel.declines(site, target.device):
+        for known in kernel.space(site, target.device):
+            if known == config:  # which takes 1 for True, but the key does not
+                return Candidate(name, known)
+    raise InputError(
+        f"{text[:200]!r} is no config of {cells.shape(problem)}: give a kernel and all its "
+        "settings, as `explain` prints them"
+    )

@@ -1,0 +1,57 @@
+"""Blocking a winner or any other config, for the daemon and the command alike."""
+
+import logging
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from gemmtune.core.errors import InputError
+from gemmtune.core.snapshot import Block
+from gemmtune.db import catalog, snapshots
+from gemmtune.db.store import Store
+
+Reason = Annotated[str, Field(min_length=1, max_length=1000)]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class NewBlock(Block):
+    """A config to block on one problem, whether it is a winner, a neighbour's or a default."""
+
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class BlockedConfig(Block):
+    """A config that is blocked. Jobs that are pinned to one of `snapshots` still run it."""
+
+    snapshots: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class BlockedWinner(catalog.Promotion):
+    """A winner that is blocked. Jobs that are pinned to one of `snapshots` still run it."""
+
+    snapshots: tuple[str, ...]
+
+
+def block_config(store: Store, block: Block, reason: str) -> BlockedConfig:
+    """Never serve or promote the candidate on this problem again, and tell jobs not to run it."""
+    if (family := block.candidate.family) not in block.target.families:
+        known = ", ".join(sorted(block.target.families)) or "none"
+        raise InputError(f"the target has no kernel family {family[:80]!r}: it has {known}")
+    store.block(block, reason)
+    fields = {"event": "blocked", "problem": block.problem.key}
+    log.info("blocked %s: %s", block.candidate.describe(), reason, extra=fields)
+    holders = tuple(snapshots.holding(store.database, block))
+    return BlockedConfig(block.problem, block.target, block.candidate, holders)
+
+
+def block_winner(store: Store, winner_id: int, reason: str) -> BlockedWinner:
+    """`block_config` of the winner with this id."""
+    winner = catalog.promotion(store.database, winner_id).winner
+    done = block_config(store, Block(winner.problem, winner.target, winner.candidate), reason)
+    promotion = catalog.promotion(store.database, winner_id)
+    return BlockedWinner(**vars(promotion), snapshots=done.snapshots)

@@ -1,0 +1,1 @@
+"""A compiled workload for each single winner, made from its site."""

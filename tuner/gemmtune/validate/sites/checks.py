@@ -1,0 +1,74 @@
+"""Launching winners one by one in a worker process, and deciding which of them are at fault."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+from gemmtune.core.snapshot import Block, Snapshot
+from gemmtune.search.limits import Limits
+from gemmtune.search.process import CallError, Worker
+from gemmtune.validate.backend import default_backend
+from gemmtune.validate.sites import workload
+from gemmtune.validate.sites.findings import DEADLINE_S, Finding, Subject
+from gemmtune.validate.sites.workload import Case
+
+
+def validate_sites(
+    subjects: Iterable[Subject], blocks: Sequence[Block], device: str
+) -> Iterator[Finding]:
+    """Launch each winner inside a compiled workload of its own site, on `cpu` or `cuda:N`.
+
+    A block is for good, so a winner is at fault only if what would run in its place does better.
+    One that crashes or hangs must also do so twice.
+    """
+    runner = _Runner()
+    try:
+        for subject in subjects:
+            winner = subject.winner
+            standing = tuple(block for block in blocks if block.problem == winner.problem)
+            pinned = Snapshot("validation", 0.0, (winner,), standing)
+            head = winner.problem.site, subject.loads, pinned, winner.candidate
+            case = Case(*head, device, default_backend(device != "cpu"))
+            block = Block(winner.problem, winner.target, winner.candidate)
+            without = Snapshot("control", 0.0, (), (*standing, block))
+            yield _judge(runner, case, dataclasses.replace(case, pinned=without, candidate=None))
+    finally:
+        runner.close()
+
+
+class _Runner:
+    """Runs cases in a worker process, and starts another when one has ended it."""
+
+    def __init__(self) -> None:
+        self._worker: Worker[object] | None = None
+
+    def failure(self, case: Case) -> CallError | None:
+        if not (self._worker and self._worker.alive):
+            self._worker = Worker(object, dict(os.environ), Limits().setup_s)
+        try:
+            self._worker.call(workload.run, case, deadline_s=DEADLINE_S)
+        except CallError as error:
+            return error
+        return None
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+
+
+def _judge(runner: _Runner, case: Case, control: Case) -> Finding:
+    if (failure := runner.failure(case)) is None:
+        return Finding("passed")
+    if failure.outcome == "wrong":
+        other = runner.failure(control)
+        if other and other.outcome == "wrong":
+            return Finding("skipped", f"{failure}, and another kernel is wrong there too")
+        return Finding("failed", str(failure))
+    if failure.outcome not in ("crash", "hang"):
+        return Finding("skipped", str(failure))
+    if runner.failure(control):
+        return Finding("skipped", f"{failure}, and another kernel fails there too")
+    again = runner.failure(case)
+    if again is None or again.outcome not in ("wrong", "crash", "hang"):
+        return Finding("skipped", f"{failure}, but not a second time")
+    return Finding("failed", str(again))

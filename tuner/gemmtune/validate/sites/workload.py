@@ -1,0 +1,172 @@
+"""What a worker process does to launch one winner inside a compiled graph, and check its result.
+
+The winner is pinned, so it is looked up and loaded as in a job. The result must lie within the
+bounds that the search holds every candidate to.
+"""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from gemmtune.core import snapshot
+from gemmtune.core.errors import GemmtuneError, first_line
+from gemmtune.core.keys import canonical_json
+from gemmtune.core.problem import Load, Site
+from gemmtune.core.results import Candidate
+from gemmtune.kernels.contract import Allocate, Launch, Operands, Routing
+from gemmtune.kernels.layout import DTYPES, layout_of
+from gemmtune.runtime import library, reporting, table
+from gemmtune.runtime.call import checked_call
+from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.sites import site_of
+from gemmtune.search.process import CallError
+from gemmtune.search.verify import Expected
+from gemmtune.validate.compiled import Compiled
+from gemmtune.workloads.inputs import make_operands
+
+_sites: dict[str, Site] = {}  # by key, for the op below
+
+
+@dataclass(frozen=True)
+class Case:
+    """A site's loads, and what is pinned. `candidate` must be what runs, unless it is `None`."""
+
+    site: Site
+    loads: tuple[Load, ...]
+    pinned: snapshot.Snapshot
+    candidate: Candidate | None
+    device: str
+    backend: str
+
+
+def run(state: object, case: Case) -> None:
+    """Raises `CallError`: `wrong` for a wrong result, and `pruned` if the candidate cannot run."""
+    device = torch.device(case.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    with tempfile.TemporaryDirectory(prefix="gemmtune-site-") as folder, reporting.muted():
+        snapshot.write(case.pinned, path := Path(folder, "pin"))
+        os.environ["GEMMTUNE_SNAPSHOT"] = str(path)
+        table.clear()
+        for load in case.loads:
+            torch.compiler.reset()
+            try:
+                fault = (_user_fault if case.site.call else _gemm_fault)(case, load, device)
+            except GemmtuneError as error:
+                raise CallError("pruned", first_line(error), fatal=False) from None
+            if fault:
+                raise CallError("wrong", f"at {load.rows} rows, {fault}")
+    torch.cuda.empty_cache()  # does nothing where CUDA has not started
+
+
+def _gemm_fault(case: Case, load: Load, device: torch.device) -> str | None:
+    site = case.site
+    table.launch_for(site, load.rows, device, None)  # only loading shows what is passed over
+    chosen, is_winner = table.choice_for(site, load.rows, device)
+    if case.candidate and (chosen != case.candidate or not is_winner):
+        raise GemmtuneError("it is outside its kernel's space, or does not load")
+    expected = Expected(site, make_operands(site, load, device), load)
+    if _op_reaches(site, expected.operands, load.rows):
+        with mock.patch.object(table, "launch_for", wraps=table.launch_for) as asked:
+            fault = expected.check(_through_op(site, case.backend))
+        # The compiler may have copied an operand into another layout, which is another site.
+        if any(call.args[:2] == (site, load.rows) for call in asked.call_args_list):
+            return fault
+    return expected.check(_through_table(site, load.rows, case.backend))
+
+
+def _text_of(site: Site) -> str:
+    return canonical_json(site.epilogue) if site.epilogue else ""
+
+
+def _op_reaches(site: Site, operands: Operands, rows: int) -> bool:
+    """Whether `mm` or `grouped_mm` of these operands is this site. Neither gathers its rows."""
+    a, b, offs, captures = operands[:4]
+    try:
+        form, groups = checked_call(a, b, offs, _text_of(site), captures)
+        return site_of(form, groups, a, b, _text_of(site), captures) == (site, rows)
+    except GemmtuneError:
+        return False
+
+
+def _through_op(site: Site, backend: str) -> Launch:
+    """A compiled graph around the op that a job's graph has at this site."""
+    text = _text_of(site)
+
+    def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
+        scalars = list(operands.scalars)
+
+        def graph(a: Tensor, b: Tensor, offs: Tensor | None, *captures: Tensor) -> list[Tensor]:
+            return library.dispatch(a, b, offs, text, captures, scalars, None, False)
+
+        return list(Compiled(graph, backend)(*operands[:3], *operands.captures))
+
+    return launch
+
+
+def _through_table(site: Site, rows: int, backend: str) -> Launch:
+    """A compiled graph around an op that launches whatever a job would run at this site."""
+    key = site.key
+    _sites[key] = site
+
+    def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
+        a, b, offs, captures, numbers, routing = operands
+        scalars = list(numbers)
+
+        def graph(*tensors: Any) -> list[Tensor]:
+            return list(_launch(key, rows, scalars, *tensors))
+
+        return list(Compiled(graph, backend)(a, b, offs, list(captures), list(routing or ())))
+
+    return launch
+
+
+@torch.library.custom_op(
+    "gemmtune_validation::launch", mutates_args=(), tags=(torch.Tag.needs_exact_strides,)
+)
+def _launch(
+    key: str,
+    rows: int,
+    scalars: Sequence[float],
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None,
+    captures: Sequence[Tensor],
+    routing: Sequence[Tensor],
+) -> list[Tensor]:
+    operands = Operands(a, b, offs, captures, scalars, Routing(*routing) if routing else None)
+    return table.launch_for(_sites[key], rows, a.device, None)(operands, torch.empty_strided)
+
+
+@_launch.register_fake
+def _(key: str, rows: int, scalars: Sequence[float], a: Tensor, *others: Any) -> list[Tensor]:
+    site = _sites[key]
+    place = site.form, site.groups, *site.sizes(rows)[:2]
+    return [
+        a.new_empty_strided(*layout_of(site.graph, output, *place), dtype=DTYPES[output.dtype])
+        for output in site.graph.outputs
+    ]
+
+
+def _user_fault(case: Case, load: Load, device: torch.device) -> str | None:
+    """With no reference, a user's kernel is compared with the config that runs untuned."""
+    from gemmtune.search.user.verify import UserExpected
+    from gemmtune.validate.sites.user import compiled_launch, peer_launch
+
+    expected = UserExpected(case.site, load, device)
+    if case.candidate and table.winner_for(case.site, load.rows, device) != case.candidate:
+        raise GemmtuneError("it is not among the kernel's configs")
+    blocked = {block.candidate for block in case.pinned.blocks}
+    peer = peer_launch(expected, blocked, model_of(device))
+    launch = dataclasses.replace(peer, peer=peer)
+    if case.candidate:
+        launch = dataclasses.replace(launch, config=expected.definition.config_of(case.candidate))
+    return expected.check(compiled_launch(launch, case.backend))
