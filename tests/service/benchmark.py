@@ -35,6 +35,8 @@ BUCKETS = sorted({bucket_of(count) for count in range(16, 3073)})  # 16 of them
 SILU = Epilogue((Node("acc"), Node("sigmoid", (0,)), Node("mul", (0, 1))), (Output(2, "bfloat16"),))
 P99_MS, SOAK_GROWTH, CLIENT_WAIT_MS = 10.0, 1.05, 190.0
 SETTLE_S = 2.0  # between storing the winners and the first lookup
+AFTER_ROLLBACK = 200  # lookups
+ROLLBACKS = {"a_hundredth": 0.01, "all": 1.0}  # the share of the winners that each changes
 CROWD_PROCESSES = min(8, len(os.sched_getaffinity(0)))
 
 
@@ -69,12 +71,15 @@ class Bench:
         new = [*map(site_of, numbers)]
         self.sites += new
         self._texts += [json.dumps(to_data(site)) for site in new]
-        for batch in rows.batches([*itertools.product(new, BUCKETS)]):
+        self.store_winners([*itertools.product(new, BUCKETS)])
+        time.sleep(SETTLE_S)
+        return numbers
+
+    def store_winners(self, places):
+        for batch in rows.batches(places):
             made = [winner_of(*at, self.target, self.chance) for at in batch]
             with self.store.database.write() as connection:
                 rows.put_winners(connection, made)
-        time.sleep(SETTLE_S)
-        return numbers
 
     def trials(self):
         with self.store.database.read() as connection:
@@ -135,6 +140,32 @@ class Bench:
                 other.result().raise_for_status()
         return _spread(times_ms)
 
+    def rollback(self, name, share):
+        """Hits while this share of the winners is rolled back, and just after, and the undo."""
+        web = self.daemon.http
+        web.post("/v1/snapshots", json={"name": name}).raise_for_status()
+        places = [*itertools.product(self.sites, BUCKETS)]
+        self.store_winners(self.chance.sample(places, int(share * len(places))))
+        figures = {}
+        with ThreadPoolExecutor(1) as pool:
+            for step in ("rollback", "undo"):
+                time.sleep(2 * SETTLE_S)
+                started = time.perf_counter()
+                done = pool.submit(web.post, f"/v1/snapshots/{name}/rollback")
+                during_ms = [self.lookup_ms(self.body())]
+                while not done.done():
+                    during_ms.append(self.lookup_ms(self.body()))
+                seconds, answer = time.perf_counter() - started, done.result().json()
+                after_ms = [self.lookup_ms(self.body()) for _ in range(AFTER_ROLLBACK)]
+                name = answer["undo"]
+                figures[step] = {
+                    "withdrawn": answer["withdrawn"],
+                    "seconds": seconds,
+                    "during": _spread(during_ms),
+                    "after": _spread(after_ms),
+                }
+        return figures
+
     def crowd(self, bodies):
         """Each client connects and asks at the same moment."""
         forking = multiprocessing.get_context("fork")
@@ -160,7 +191,7 @@ class Bench:
         }
 
     def one_job(self, clients):
-        """The ranks of one job: equal lookups, with one miss."""
+        """Equal lookups with one miss, as from the replicas of a server."""
 
         def jobs():
             return sum(job["origin"] == "lookup" for job in self.daemon.get("/v1/jobs")["jobs"])
@@ -168,7 +199,7 @@ class Bench:
         before = jobs()
         missed = Site("dense", "bfloat16", None, 24 + before, 24)
         figures = self.crowd([self.body(range(SITES_A_LOOKUP - 1), [missed])] * clients)
-        return figures | {"jobs": jobs() - before}
+        return figures | {"jobs": until(lambda: jobs() - before)}  # it may be queued just after
 
     def route_cpu_s(self, path, repeats):
         """The daemon's least CPU time for a route, each time after a promotion."""
@@ -254,8 +285,11 @@ def _spread(times_ms):
     return {"count": len(ordered)} | {k: ordered[int(q * len(ordered))] for k, q in at.items()}
 
 
-def measure(sizes, lookups, clients, soak_s):
-    """The figures at each number of winners, as one daemon's store grows. The last has the soak."""
+def measure(sizes, lookups, clients, soak_s, ranks=0, rollbacks=ROLLBACKS):
+    """The figures at each number of winners, as one daemon's store grows.
+
+    The last also has the soak, the start of a job of `ranks` ranks, and the rollbacks.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
     with tempfile.TemporaryDirectory(prefix="gemmtune-benchmark-") as folder:
@@ -268,6 +302,14 @@ def measure(sizes, lookups, clients, soak_s):
             if soak_s:
                 note("soak")
                 figures[-1]["soak"] = bench.soak(soak_s)
+            if ranks:
+                note(f"a job of {ranks} ranks")
+                from service import jobs  # only now, since torch would weigh on the crowds' forks
+
+                figures[-1]["ranks"] = jobs.measure(str(daemon.http.base_url), store, ranks)
+                figures[-1]["ranks"]["failed"] = jobs.failures(figures[-1]["ranks"])
+            note("rollbacks")
+            figures[-1]["rollbacks"] = {n: bench.rollback(n, it) for n, it in rollbacks.items()}
             return figures
 
 
@@ -289,6 +331,10 @@ def failures(small, large, clients):
         "one miss did not make one job": large["one_job"]["jobs"] == 1,
         "the daemon was not tuning": large["tuning"],
     }
+    for name, steps in large["rollbacks"].items():
+        worst_ms = max(step["during"]["p99_ms"] for step in steps.values())
+        checks[f"p99 is over {P99_MS:g} ms during the rollback of {name}"] = worst_ms < P99_MS
+    found += large["ranks"]["failed"] if "ranks" in large else []
     if "soak" in large:
         _, middle, last = large["soak"]["memory_mib_by_third"]
         checks["memory grew in the soak"] = last <= SOAK_GROWTH * middle
@@ -300,12 +346,13 @@ def main():
     parser.add_argument("--winners", type=int, default=100_000)
     parser.add_argument("--lookups", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=512)
+    parser.add_argument("--ranks", type=int, default=512, help="of one job; 0 is none")
     parser.add_argument("--soak", type=float, default=600, metavar="SECONDS", help="0 is none")
     options = parser.parse_args()
     if options.soak < 0 or options.winners < 10 * SITES_A_LOOKUP * len(BUCKETS):
         parser.error("give a soak of 0 s or more, and at least 10240 winners")
     sizes = options.winners // 10, options.winners
-    small, large = measure(sizes, options.lookups, options.clients, options.soak)
+    small, large = measure(sizes, options.lookups, options.clients, options.soak, options.ranks)
     report = {
         "parser": "httptools" if importlib.util.find_spec("httptools") else "h11",
         **dict(zip(sizes, (small, large), strict=True)),
