@@ -105,7 +105,8 @@ def test_pages_cover_a_listing_once(daemon, listing):
         page = daemon.get(f"/v1/{listing}", params=params).json()
         seen += [entry["id"] for entry in page[listing]]
         params["before"] = page["next"]
-    assert seen == [5, 4, 3, 2, 1]
+    # A winner's id is a tick, and so is the block of each search's wrong config.
+    assert seen == ([10, 8, 6, 4, 2] if listing == "winners" else [5, 4, 3, 2, 1])
 
 
 def test_a_task_that_raises_costs_only_itself(daemon, tuner):
