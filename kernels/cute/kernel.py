@@ -18,6 +18,7 @@ from gemmtune.kernels.source import source_digest
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.launch import completed, sweep_entries
+from gemmtune.kernels.tl.tail import compile_fill
 
 _SIXTEEN_BITS = ("bfloat16", "float16")
 _INEXACT = {"sin", "cos"}  # the hardware's are good only near zero
@@ -81,6 +82,7 @@ class CuteKernel(TiledKernel):
         return variant_for(site, config), instruction_set()
 
     def compile(self, site: Site, config: Config, device: Device) -> Resources:
+        compile_fill(site, device)
         later = passes_for(site, config).sweeps[1:]
         for entry in sweep_entries(site, later, device, "float32"):
             binary_for(entry, device.arch)

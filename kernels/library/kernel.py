@@ -24,6 +24,7 @@ from gemmtune.kernels.moe.rows import after_gather
 from gemmtune.kernels.source import source_digest, triton_version
 from gemmtune.kernels.tl.binary import EPILOGUE_SOURCES, binary_for
 from gemmtune.kernels.tl.launch import Finish, finish_entries_for
+from gemmtune.kernels.tl.tail import compile_fill
 from gemmtune.torch_compat import any_autocast, aten_fp8_mm, aten_grouped_mm
 
 MAX_GROUPS = 1023
@@ -52,6 +53,7 @@ class LibraryKernel(Kernel):
 
     def compile(self, site: Site, config: Config, device: Device) -> Resources:
         if site.epilogue and device.is_hopper:
+            compile_fill(site, device)
             for entry in finish_entries_for(site, device, site.product_dtype):
                 binary_for(entry, device.arch)
         return Resources()

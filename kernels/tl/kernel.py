@@ -15,6 +15,7 @@ from gemmtune.kernels.tl import cost, space
 from gemmtune.kernels.tl.binary import GEMM_SOURCES, binary_for
 from gemmtune.kernels.tl.launch import gemm_entry_for, later_entries_for, launch_for
 from gemmtune.kernels.tl.route import fused_site, gemm_passes
+from gemmtune.kernels.tl.tail import compile_fill
 
 MAX_GROUPS = 4096  # a block holds all the offsets in registers
 
@@ -72,6 +73,7 @@ class TritonKernel(TiledKernel):
     def compile(self, site: Site, config: Config, device: Device) -> Resources:
         if not device.is_gpu:
             return Resources()
+        compile_fill(site, device)
         for entry in later_entries_for(site, config, device):
             binary_for(entry, device.arch)
         return binary_for(gemm_entry_for(site, config, device, self.tma), device.arch).resources

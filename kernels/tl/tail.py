@@ -10,6 +10,7 @@ from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Operands
 from gemmtune.kernels.epilogue.tail import AXES, can_fill, defines_tail
 from gemmtune.kernels.layout import capture_strides
+from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.program import load_program
 from gemmtune.kernels.tl.route import finish_passes
 from gemmtune.kernels.tl.signature import Entry, finish_entry
@@ -33,6 +34,12 @@ def fill_entry(site: Site, device: Device) -> Entry:
     variant = dataclasses.replace(finishing, form=site.form, finds_groups=False)
     _, offs, _, *sink = finish_entry(variant, sweep.graph).arguments
     return Entry("tail.fill_tail", (offs, *sink), variant, sweep.graph)
+
+
+def compile_fill(site: Site, device: Device) -> None:
+    """Put the site's fill kernel in the cache, if it has one, so that no job waits for it."""
+    if fills_tail(site):
+        binary_for(fill_entry(site, device), device.arch)
 
 
 class TailFill:

@@ -22,6 +22,7 @@ from gemmtune.kernels.tl.driver import parameter_formats
 from gemmtune.kernels.tl.launch import finish_entries_for, gemm_entry_for
 from gemmtune.kernels.tl.signature import clear_tail_entry
 from gemmtune.kernels.tl.space import shared_bytes as estimated_bytes
+from gemmtune.kernels.tl.tail import fill_entry
 from gemmtune.kernels.tl.variant import Variant
 from gemmtune.workloads.experts import layer_sites
 from gemmtune.workloads.models import BUILT_IN
@@ -101,6 +102,7 @@ def layer_reports():
     finished = with_epilogue(site_of("ragged_m", n=1024, k=512), EPILOGUES["column statistics"])
     tail = Variant("ragged_m", "bfloat16", True, False, (1, 1, 1), 8, 256)
     others = [*finish_entries_for(finished, H100, "bfloat16"), clear_tail_entry(tail)]
+    others.append(fill_entry(with_epilogue(finished, EPILOGUES["glu"]), H100))
     for entry in others + entries:
         binary = binary_for(entry, H100.arch)
         parameter_formats(entry, binary)
