@@ -1,10 +1,5 @@
 """Sampling, reporting and switching, as a running job meets them."""
 
-import json
-import os
-import subprocess
-import sys
-import textwrap
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -17,7 +12,7 @@ from gemmtune.core.problem import Problem, Site
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.kernels import registry
 from gemmtune.kernels.tl.kernel import TritonKernel
-from gemmtune.runtime import ahead, ranks, sampling, table
+from gemmtune.runtime import ahead, sampling, table
 from gemmtune.runtime.devices import model_of
 from support.mock_daemon import eventually, warnings_in
 from support.products import DEVICE, randn
@@ -67,19 +62,6 @@ def test_samples_are_rare_and_their_memory_is_bounded(monkeypatch):
             sampler.sample(meter, 8, offs)
     assert 100_000 / 40 < taken < 100_000 / 25
     assert len(meter.loads) == sampling.KEPT_LOADS
-
-
-@pytest.mark.parametrize(("given", "folder"), [("new/sites.json", "new"), ("", "")])
-def test_a_rank_records_under_its_number_after_its_group_is_gone(
-    given, folder, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("GEMMTUNE_RECORD", str(tmp_path / given))
-    with monkeypatch.context() as in_group:
-        in_group.setattr(ranks, "rank", lambda: 3)
-        call()
-    table._state.reporter.finish()
-    (seen,) = json.loads((tmp_path / folder / "sites-rank3.json").read_text())["sites"]
-    assert seen["samples"][0]["rows"] == 16
 
 
 def test_with_nobody_to_tell_nothing_is_sampled():
@@ -142,10 +124,12 @@ def test_a_winner_that_does_not_compile_is_never_switched_to(daemon, monkeypatch
     assert ["ptxas died" in warning for warning in warnings_in(caplog)] == [True]
 
 
-def test_a_lone_process_that_only_infers_switches_by_itself(daemon):
+def test_a_lone_process_that_only_infers_switches_by_itself_and_says_so(daemon, caplog):
     call()
     daemon.publish({16: tuned()})
     eventually(lambda: call() is not None and running() == tuned())
+    (said,) = warnings_in(caplog)
+    assert f"switched kernels by itself at {SITE.describe()}" in said
 
 
 def test_a_process_that_has_trained_does_not(daemon):
@@ -184,56 +168,3 @@ def test_a_snapshot_fixes_the_table_whatever_the_daemon_says(daemon, tmp_path, m
     daemon.publish({16: tuned(1)})
     call()
     assert (gemmtune.refresh(wait=True), running(), daemon.requests) == (False, tuned(0), [])
-
-
-RANK = textwrap.dedent("""
-    import json, sys, torch, torch.distributed as dist, gemmtune
-    from gemmtune.core.problem import Site
-    from gemmtune.runtime import client, table
-    client.NETWORK_WAIT_S = 30
-    dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)
-    for line in sys.stdin:
-        n, changed = int(line), None
-        if n:
-            gemmtune.mm(torch.ones(16, 32).bfloat16(), torch.ones(32, n).bfloat16())
-        else:
-            changed = gemmtune.refresh()
-        site = Site("dense", "bfloat16", None, n or 16, 32, b_major="n")
-        running, _ = table.choice_for(site, 16, torch.device("cpu"))
-        print(json.dumps([changed, running.key]), flush=True)
-""")
-
-
-@pytest.mark.interpreter
-@pytest.mark.parametrize("cut_off", [False, True])
-def test_ranks_agree(daemon, tmp_path, cut_off):
-    def tell(line, *chosen):
-        for rank in chosen or ranks:
-            print(line, file=rank.stdin, flush=True)
-        return [json.loads(rank.stdout.readline()) for rank in chosen or ranks]
-
-    url = os.environ["GEMMTUNE_URL"]
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", RANK, tmp_path / "store", str(number)],
-            env=os.environ | {"GEMMTUNE_URL": url + "nowhere" if cut_off and number == 0 else url},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for number in range(2)
-    ]
-    try:
-        daemon.publish({16: tuned(0)})
-        first = tell(16, ranks[1])
-        daemon.publish({16: tuned(1)})  # between the two ranks' lookups
-        assert tell(16, ranks[0]) == first
-        assert tell(0) == [[True, tuned(1).key]] * 2
-        daemon.publish({16: tuned(2)})
-        assert tell(8) != [[None, tuned(2).key]] * 2
-        assert tell(0) == [[True, tuned(2).key]] * 2
-        assert tell(0) == [[False, tuned(2).key]] * 2
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.communicate()

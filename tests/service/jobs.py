@@ -5,7 +5,6 @@
 
 import collections
 import contextlib
-import datetime
 import logging
 import multiprocessing
 import os
@@ -33,19 +32,27 @@ LIMIT_S = 300
 
 
 def serve_store():
-    return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    """torch would listen on every interface, so it is given a socket."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port, options = listener.getsockname()[1], {"wait_for_workers": False}
+    return dist.TCPStore(
+        "127.0.0.1", port, None, True, master_listen_fd=listener.detach(), **options
+    )
 
 
 class SimulatedJob:
     """A job of `ranks` ranks. It loads no kernel, and reads the environment as a job does.
 
-    Given another process's store at `port`, it runs only the ranks in `local`.
+    Given another process's store at `port`, it runs only the ranks in `local`. The ranks of one
+    process share a connection, since torch resolves a host name for each that it makes.
     """
 
     def __init__(self, ranks, port=None, local=None):
-        self.server = None if port else serve_store()
-        self.size, self.port = ranks, port or self.server.port
-        self.stores = {rank: self._connect() for rank in local or range(ranks)}
+        self.size = ranks
+        self.store = (
+            dist.TCPStore("127.0.0.1", port, wait_for_workers=False) if port else serve_store()
+        )
+        self.stores = dict.fromkeys(local or range(ranks), self.store)
         self.tables, self.restarts = {}, -1
         self.restart()
 
@@ -88,10 +95,6 @@ class SimulatedJob:
     def refresh(self, ranks=None, group=None, wait=True):
         """What `refresh` returns on each of the ranks that call it."""
         return self.each(lambda _, table: table.switch.refresh(group, wait), ranks)
-
-    def _connect(self):
-        timeout = datetime.timedelta(seconds=LIMIT_S)
-        return dist.TCPStore("127.0.0.1", self.port, timeout=timeout, wait_for_workers=False)
 
 
 class Relay:

@@ -10,6 +10,7 @@ import pytest
 
 from gemmtune.core.wire import (
     Answer,
+    Blocked,
     Entry,
     LookupRequest,
     LookupResponse,
@@ -40,11 +41,22 @@ class Daemon(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.requests, self.winners, self.misbehave = [], {}, None
         self.observations, self.stamp, self.earlier = [], 1, {}
+        self.blocked, self.database = (), "first"
         self.closing = threading.Event()
 
     def publish(self, winners):
         self.earlier[self.stamp] = self.winners
         self.winners, self.stamp = winners, self.stamp + 1
+
+    def block(self, bucket, candidate):
+        """The block is served whatever the stamp. Any winner that it names is left for the job."""
+        self.blocked += (Blocked(bucket, candidate),)
+        self.publish(self.winners)
+
+    def lose(self, database, stamp=1):
+        """Come back with no winners or blocks."""
+        self.winners, self.blocked, self.earlier = {}, (), {}
+        self.database, self.stamp = database, stamp
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -53,7 +65,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if self.path == "/v1/observations":
             seen = from_data(ObservationRequest, json.loads(body)).observations
             self.server.observations += seen
-            answer = ObservationResponse(len(seen), self.server.stamp)
+            answer = ObservationResponse(len(seen), self.server.stamp, self.server.database)
             return self.reply(json.dumps(to_data(answer)).encode())
         if self.path != "/v1/lookup":
             return self.reply(b"{}", 404)
@@ -63,12 +75,18 @@ class Handler(http.server.BaseHTTPRequestHandler):
             if self.server.misbehave:
                 self.server.misbehave(self)
             else:
-                winners = self.server.earlier.get(request.stamp, self.server.winners)
-                entries = tuple(Entry(b, c, 1.0) for b, c in winners.items())
-                answers = (Answer(False, entries),) * len(request.queries)
-                response = LookupResponse(answers, request.stamp or self.server.stamp)
-                self.reply(json.dumps(to_data(response)).encode())
+                self.answer(request)
         return None
+
+    def answer(self, request):
+        server = self.server
+        if (request.stamp or 0) > server.stamp:
+            return self.reply(b"{}", 422)
+        winners = server.earlier.get(request.stamp, server.winners)
+        entries = tuple(Entry(b, c, 1.0) for b, c in winners.items())
+        answers = (Answer(False, entries, blocked=server.blocked),) * len(request.queries)
+        response = LookupResponse(answers, request.stamp or server.stamp, server.database)
+        return self.reply(json.dumps(to_data(response)).encode())
 
     def reply(self, body, status=200):
         self.send_response(status)

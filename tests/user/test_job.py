@@ -65,6 +65,21 @@ def test_winners_change_in_refresh_and_serve_only_their_bucket(daemon, device):
         assert scale_kernel.best_config is config
 
 
+def test_a_blocked_config_never_runs_on_its_bucket(daemon, device):
+    x = torch.randn(100, 48, device=device)
+    gemmtune.refresh()
+    scale(x)
+    daemon.block(128, scale_kernel.definition.candidate_of(SMALL))
+    assert gemmtune.refresh()
+    for rows, config in ((100, LARGE), (96, SMALL)):
+        torch.testing.assert_close(scale(x[:rows], 3.0), x[:rows] * 3)
+        assert scale_kernel.best_config is config
+    daemon.block(128, WINNER)
+    gemmtune.refresh()
+    with pytest.raises(InputError, match="every config of scale_kernel is blocked"):
+        scale(x)
+
+
 @interpreted
 def test_a_pinned_snapshot_is_all_that_is_asked(daemon, site_run, monkeypatch, tmp_path):
     x = torch.randn(100, 48)

@@ -19,10 +19,9 @@ from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Site
 from gemmtune.core.target import Target
 from gemmtune.core.wire import MAX_STAMP, LookupRequest, LookupResponse, Query
-from gemmtune.runtime import served
+from gemmtune.runtime import ranks, served
 from gemmtune.runtime.client import Client, Failure, longest_wait_s
 from gemmtune.runtime.job_store import JobStore, SharingError
-from gemmtune.runtime.ranks import Member
 from gemmtune.runtime.served import Served, Sites, name_of
 
 ASKER_WAIT_S = 10.0  # for the asking rank's own work, on top of its wait for the daemon
@@ -60,7 +59,7 @@ class Lookups:
     until a refresh, and `failed_rank` is the last rank that asked and got no answer.
     """
 
-    def __init__(self, client: Client, member: Callable[[], Member | None]) -> None:
+    def __init__(self, client: Client, member: Callable[[], ranks.Member | None]) -> None:
         self.sites: Sites = {}
         self.database: str | None = None
         self.failed, self.failed_rank = False, -1
@@ -101,7 +100,7 @@ class Lookups:
         """Put these in `sites`. A request queues its misses, if all its row counts are known."""
         if not self._missing(wanted, target):
             return
-        wait_s = 0.0
+        wait_s = 0.0 if ranks.is_alone() else UNSHARED_WAIT_S
         try:
             if (store := self.join()) is not None:
                 while not self.failed and (missing := self._missing(wanted, target)):

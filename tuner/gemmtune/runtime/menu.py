@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gemmtune.core.buckets import bucket_of
+from gemmtune.core.buckets import bucket_of, nearest_tuned
 from gemmtune.core.cpus import cpus_of_this_rank
 from gemmtune.core.errors import UnsupportedError, first_line
 from gemmtune.core.problem import MAX_SIZE, Site
@@ -19,9 +19,6 @@ from gemmtune.kernels.contract import Kernel, Launch
 from gemmtune.runtime import ahead
 from gemmtune.runtime.devices import loading_on, model_of
 
-# A winner also serves buckets up to this many times larger or smaller. Further off, the default,
-# which knows the row count, is the better guess, and a split-K workspace stays near its tuned size.
-REACH = 2
 MAX_COMPILERS = 8
 
 BUCKETS = sorted({bucket_of(size << shift) for size in (1, 3) for shift in range(31)})
@@ -85,13 +82,11 @@ def _choose_within(
     winners: Winners,
     excluded: frozenset[Candidate],
 ) -> tuple[Candidate, bool]:
-    near = [
-        (max(tuned / bucket, bucket / tuned), -tuned)
-        for tuned, candidate in winners.items()
-        if family in (None, candidate.family) and candidate not in excluded
-    ]
-    if near and min(near)[0] <= REACH:
-        return winners[-min(near)[1]], True
+    # Beyond a winner's reach, the default, which knows the row count, is the better guess, and a
+    # split-K workspace stays near its tuned size.
+    usable = (b for b, c in winners.items() if family in (None, c.family) and c not in excluded)
+    if (tuned := nearest_tuned(bucket, usable)) is not None:
+        return winners[tuned], True
     return registry.default_candidate(site, bucket, device, family, excluded), False
 
 
@@ -100,9 +95,12 @@ def _choose_all(
 ) -> tuple[dict[int, tuple[Candidate, bool]], dict[int, Exception]]:
     """Each bucket's choice or, where blocks have left none, the error that says so."""
     choices, refusals = {}, dict[int, Exception]()
+    last: tuple[Candidate, bool] | None = None
     for bucket in BUCKETS:
         try:
-            choices[bucket] = choose(site, bucket, device, family, winners, blocked)
+            choice = choose(site, bucket, device, family, winners, blocked)
+            # Equal neighbours share an object, since a new candidate's first hash is a digest.
+            choices[bucket] = last = last if choice == last else choice
         except UnsupportedError as error:
             if not blocked_at(bucket, blocked):
                 raise
@@ -206,7 +204,7 @@ def _load(
             jobs = {c: pool.submit(_kernel(c).compile, site, c.config, model) for c in candidates}
         failures = {candidate: job.exception() for candidate, job in jobs.items()}
     launches: dict[Candidate, Launch | Exception] = {}
-    needs_cublas = not site.ragged and any(c.family == "library" for c in candidates)
+    needs_cublas = any(c.family == "library" for c in candidates)
     with loading_on(device, needs_cublas):
         for candidate in candidates:
             try:

@@ -57,6 +57,7 @@ class Recorder:
         self._starting, self._writing = threading.Lock(), threading.Lock()
         self._wake, self._closed = threading.Event(), threading.Event()
         self._written = {meter: meter.calls for meter in self._meters}
+        self._unsampled_since: dict[Meter, float] = {}
 
     def hurry(self) -> None:
         """Write soon, and from then on regularly."""
@@ -89,7 +90,7 @@ class Recorder:
                 meter: (written, calls)
                 for meter, calls in counts.items()
                 if calls > (written := self._written.get(meter, 0))
-                and (last or meter.is_settled(written))
+                and (last or self._is_ready(meter, written))
             }
             if due:
                 path = self._own_file(path)
@@ -102,6 +103,14 @@ class Recorder:
                 _log.warning("gemmtune: cannot write %s (%s): correct GEMMTUNE_RECORD", path, cause)
         finally:
             self._writing.release()
+
+    def _is_ready(self, meter: Meter, written: int) -> bool:
+        """A call is counted just before it is sampled, so grouped calls with no load wait a gap."""
+        if not meter.site.ragged or meter.has_load(written):
+            self._unsampled_since.pop(meter, None)
+            return True
+        since_s = self._unsampled_since.setdefault(meter, time.monotonic())
+        return not meter.in_flight and time.monotonic() - since_s >= GAP_S
 
     def _own_file(self, path: Path) -> Path:
         if os.path.isdir(path):
@@ -140,7 +149,7 @@ def _locked(draft: Path) -> Iterator[TextIO]:
     """
     deadline = time.monotonic() + LOCK_WAIT_S
     while time.monotonic() < deadline:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "a") as file:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "w") as file:
             if _lock(file) and _is_named(file, draft):
                 yield file
                 return

@@ -223,7 +223,8 @@ class Reporter:
         due = [
             (target, (meter, calls))
             for target, (meter, calls) in counts
-            if calls > meter.reported and (last or meter.is_settled(meter.reported))
+            if calls > meter.reported
+            and (last or not meter.in_flight or meter.has_load(meter.reported))
         ]
         for target, batch in _batches(due):
             if seen := [it for m, calls in batch if (it := self._observation(m, calls, may_ask))]:

@@ -45,9 +45,9 @@ class Meter:
         default_factory=lambda: collections.deque(maxlen=KEPT_LOADS)
     )
 
-    def is_settled(self, after: int) -> bool:
-        """Whether the calls after this count have a load, or no copy of one is under way."""
-        return not self.in_flight or any(call > after for *_, call in self.loads.copy())
+    def has_load(self, after: int) -> bool:
+        """Whether a load was kept of a call after this count."""
+        return any(call > after for *_, call in self.loads.copy())
 
     def samples(self, after: int, until: int) -> tuple[Sample, ...]:
         """The calls between these two counts, shared among the loads that were kept of them."""

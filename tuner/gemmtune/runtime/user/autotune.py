@@ -58,7 +58,7 @@ def autotune(
         shared = key, prune_configs_by or {}, reset_to_zero or (), restore_value or ()
         extras = space, reference, inputs, tolerance
         definition = Definition(fn, list(configs or ()), *shared, pre_hook, post_hook, *extras)
-        if settings.disabled():
+        if settings.disabled() or torch.version.hip:  # the daemon compiles only for NVIDIA
             return triton.autotune(definition.configs, *shared, pre_hook, post_hook, **stock)(fn)
         return Autotuned(definition)
 

@@ -1,0 +1,406 @@
+"""The ranks of a job run the same kernels, whatever the daemon, the store or a rank does."""
+
+import threading
+import time
+from concurrent.futures import Future
+
+import pytest
+import torch
+
+from gemmtune.core.problem import Site
+from gemmtune.core.results import Candidate
+from gemmtune.core.target import CPU
+from gemmtune.core.wire import Query
+from gemmtune.kernels.tl.kernel import TritonKernel
+from gemmtune.runtime import ahead, client, delegates, job_store, lookups, rendezvous, staging
+from gemmtune.runtime.sampling import Meter
+from service.jobs import SimulatedJob
+from support.mock_daemon import eventually, warnings_in
+
+LIBRARY = Candidate("library.aten", {})
+RANKS = 3
+
+
+def site(number=0):
+    return Site("dense", "bfloat16", None, 16 + 8 * number, 32)
+
+
+A, B = (
+    Candidate("triton.pointer", config) for config in TritonKernel(tma=False).space(site(), CPU)[:2]
+)
+
+
+@pytest.fixture
+def job(daemon):
+    with SimulatedJob(RANKS) as simulated:
+        yield simulated
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+class Faulty:
+    """A rank's connection to the store. `fault(method, key)` runs first, and may answer for it."""
+
+    def __init__(self, store, fault):
+        self._store, self._fault = store, fault
+
+    def __getattr__(self, method):
+        return lambda key, *rest: (
+            self._fault(method, key) or getattr(self._store, method)(key, *rest)
+        )
+
+
+def gone(method, key):
+    raise torch.distributed.DistNetworkError("Connection reset by peer")
+
+
+def test_any_rank_may_be_first_and_each_site_is_asked_for_once(job, daemon):
+    daemon.publish({16: A})
+    for number, first in enumerate((2, 0, 1)):
+        job.choices(site(number), 16, [first])
+        daemon.publish({16: B})
+    for number in (2, 1, 0, 3):
+        assert job.choices(site(number), 16) == [A] * RANKS
+    assert len(daemon.requests) == 4
+    assert job.refresh() == [True] * RANKS
+    assert [job.choices(site(number), 16) for number in range(5)] == [[B] * RANKS] * 5
+    assert [len(request.queries) for request in daemon.requests[4:]] == [4, 1]
+
+
+def test_a_refresh_covers_the_sites_that_only_some_ranks_have_met(job, daemon):
+    for rank in range(RANKS):
+        job.choices(site(rank), 16, [rank])
+    daemon.publish({16: A})
+    assert (job.refresh(), job.refresh()) == ([True] * RANKS, [False] * RANKS)
+    daemon.publish({16: B})
+    assert [job.choices(site(number), 16) for number in range(4)] == [[A] * RANKS] * 4
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_late_answer_leaves_all_on_defaults_and_is_waited_for_once(
+    job, daemon, fixed, monkeypatch, caplog, request
+):
+    if fixed:
+        request.getfixturevalue("deterministic")
+    daemon.publish({16: A})
+    daemon.misbehave = lambda handler: daemon.closing.wait()
+    monkeypatch.setattr(client, "NETWORK_WAIT_S", 0.05)
+    assert job.choices(site(), 16, [1]) == [LIBRARY]
+    eventually(lambda: daemon.requests)
+    daemon.misbehave = None
+    monkeypatch.setattr(client, "NETWORK_WAIT_S", 30)
+    assert job.choices(site(), 16) == job.choices(site(1), 16) == [LIBRARY] * RANKS
+    assert len(daemon.requests) == 1
+    eventually(lambda: job.refresh() and not job.tables[0].lookups.failed)
+    assert job.choices(site(), 16) == [LIBRARY if fixed else A] * RANKS
+    assert job.choices(site(2), 16) == [A] * RANKS
+    assert ["no answer within" in said for said in warnings_in(caplog)] == [True] * RANKS
+
+
+def test_a_rank_that_is_cut_off_from_the_daemon_is_not_asked_again(job, daemon, monkeypatch):
+    daemon.publish({16: A})
+    monkeypatch.setattr(job.tables[0].client, "ask", lambda *_: client.Failure("refused"))
+    assert job.choices(site(), 16, [0]) == [LIBRARY]
+    assert job.refresh() == [True] * RANKS
+    daemon.publish({16: B})
+    assert (job.refresh(), job.choices(site(), 16)) == ([True] * RANKS, [B] * RANKS)
+
+
+def test_a_rank_that_stalls_while_it_asks_gets_what_the_others_settled_on(
+    job, daemon, monkeypatch, caplog
+):
+    daemon.publish({16: A})
+    daemon.misbehave = lambda handler: daemon.closing.wait() and handler.answer(daemon.requests[0])
+    monkeypatch.setattr(lookups, "ASKER_WAIT_S", 0.05)
+    monkeypatch.setattr(lookups, "longest_wait_s", lambda sites: 0)
+    slow = threading.Thread(target=job.choices, args=(site(), 16, [1]))
+    slow.start()
+    eventually(lambda: daemon.requests)
+    assert job.choices(site(), 16, [0, 2]) == [LIBRARY] * 2
+    daemon.closing.set()
+    slow.join()
+    assert job.choices(site(), 16) == [LIBRARY] * RANKS
+    assert ["was silent" in said for said in warnings_in(caplog)] == [True] * RANKS
+
+
+@pytest.mark.parametrize("counts", [None, [1, 0, 0], [0, 0, 0]], ids=["all", "one", "none"])
+def test_a_restart_starts_afresh_however_the_nodes_count_it(job, daemon, counts):
+    job.restart([0] * RANKS if counts else None)
+    daemon.publish({16: A})
+    assert (job.choices(site(), 16), job.refresh()) == ([A] * RANKS, [False] * RANKS)
+    daemon.publish({16: B})
+    job.restart(counts)
+    assert job.choices(site(), 16, [2]) == [B]
+    daemon.publish({16: A})
+    assert (job.choices(site(), 16), job.refresh()) == ([B] * RANKS, [True] * RANKS)
+
+
+def test_a_restart_is_seen_by_a_rank_that_never_ran_before(job, daemon):
+    daemon.publish({16: A})
+    job.choices(site(), 16, [0])
+    daemon.publish({16: B})
+    job.restart()
+    assert job.choices(site(), 16, [1]) == [B]
+
+
+def test_a_rank_that_cannot_see_a_restart_follows_those_that_do(job, daemon):
+    job.restart([0, 0, 0])
+    daemon.publish({16: A})
+    job.choices(site(), 16, [0])
+    daemon.publish({16: B})
+    job.restart([1, 0, 0])
+    for rank in (1, 0):
+        job.choices(site(), 16, [rank])
+    job.refresh()
+    assert job.choices(site(), 16) == job.choices(site(1), 16) == [B] * RANKS
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """Each wait for other ranks that came to nothing. Those of a rank on its own are cut short."""
+    asked, wait = [], job_store.JobStore.wait
+
+    def spy(self, key, kind, wait_s):
+        value = wait(self, key, kind, 0.01 if spy.alone else 60)
+        asked.extend([wait_s] * (value is None))
+        return value
+
+    spy.alone, spy.asked = False, asked
+    monkeypatch.setattr(job_store.JobStore, "wait", spy)
+    return spy
+
+
+def test_a_refresh_that_some_skip_switches_nothing_and_is_waited_for_once(
+    job, daemon, waits, caplog
+):
+    job.choices(site(), 16)
+    daemon.publish({16: A})
+    waits.alone = True
+    assert [job.refresh([1]) for _ in range(40)] == [[False]] * 40
+    assert job.choices(site(), 16) == [LIBRARY] * RANKS
+    assert waits.asked[0] == rendezvous.ARRIVAL_WAIT_S > 2 * sum(waits.asked[1:])
+    assert ["ranks 0, 2 did not call it" in said for said in warnings_in(caplog)] == [True]
+    waits.alone = False
+    assert (job.refresh(), job.choices(site(), 16)) == ([True] * RANKS, [A] * RANKS)
+
+
+def test_ranks_that_were_only_late_are_waited_for_again_but_ever_more_rarely(job, waits):
+    waits.alone = True
+    for _ in range(20):
+        for rank in range(RANKS):
+            job.refresh([rank])
+    first_rank = waits.asked[::RANKS]
+    full = [call for call, wait_s in enumerate(first_rank) if wait_s == rendezvous.ARRIVAL_WAIT_S]
+    assert full == [0, 1, 4, 16]
+
+
+@pytest.mark.parametrize("dying", range(RANKS))
+@pytest.mark.parametrize("step", ["_exchange_plan", "_vote"])
+def test_a_rank_that_dies_in_a_refresh_leaves_the_others_as_they_were(
+    job, daemon, dying, step, monkeypatch, caplog
+):
+    job.choices(site(), 16, [0])
+    job.choices(site(), 16)
+    daemon.publish({16: A})
+
+    def refresh(rank, table):
+        try:
+            return table.switch.refresh(None, True)
+        except ZeroDivisionError:
+            return None
+
+    with monkeypatch.context() as patch:
+        patch.setattr(rendezvous, "STEP_WAIT_S", 0.1)
+        patch.setattr("gemmtune.runtime.switching.longest_wait_s", lambda sites: 0)
+        patch.setattr(job.tables[dying].switch, step, lambda *_: 1 / 0)
+        assert job.each(refresh) == [None if rank == dying else False for rank in range(RANKS)]
+    assert job.choices(site(), 16) == [LIBRARY] * RANKS
+    assert len(warnings_in(caplog)) == RANKS - 1
+
+
+def test_a_slow_compiler_on_one_rank_is_waited_for_or_holds_all_back(job, daemon, monkeypatch):
+    job.choices(site(), 16)
+    daemon.publish({16: A})
+    compiling, votes = Future(), []
+    stage = job.tables[2].switch._stage
+    change, prepare = stage._change, stage.prepare
+
+    def slow_change(*arguments):
+        (made := change(*arguments)).jobs.append((A, compiling))
+        return made
+
+    def finish_after_some_votes(sites, wait):
+        votes.append(wait)
+        if sum(votes) == 5:
+            compiling.set_result(None)
+        return prepare(sites, wait)
+
+    monkeypatch.setattr(staging, "SLICE_S", 0.001)
+    monkeypatch.setattr(stage, "_change", slow_change)
+    monkeypatch.setattr(stage, "prepare", finish_after_some_votes)
+    assert (job.refresh(wait=False), job.choices(site(), 16)) == ([False] * 3, [LIBRARY] * 3)
+    assert (job.refresh(), job.choices(site(), 16)) == ([True] * 3, [A] * 3)
+
+
+def test_a_winner_that_one_rank_cannot_compile_runs_on_none(job, daemon, monkeypatch):
+    job.choices(site(), 16)
+    daemon.publish({16: A, 1024: B})
+    failed = Future()
+    failed.set_result("ptxas died")
+    once = [[failed]]
+    monkeypatch.setattr(ahead, "prepare", lambda _, c, __: once.pop() if c == A and once else [])
+    assert (job.refresh(), job.refresh()) == ([True] * RANKS, [False] * RANKS)
+    assert (job.choices(site(), 16), job.choices(site(), 1024)) == ([LIBRARY] * 3, [B] * 3)
+
+
+def test_a_group_switches_without_the_other_ranks(job, daemon):
+    job.choices(site(), 16)
+    daemon.publish({16: A})
+    assert job.refresh([0, 2], group=(0, 2)) == [True, True]
+    daemon.publish({16: B})
+    assert job.choices(site(), 16) == job.choices(site(1), 16) == [A, LIBRARY, A]
+    assert (job.refresh(), job.choices(site(1), 16)) == ([True] * RANKS, [B] * RANKS)
+
+
+def test_one_deterministic_rank_fixes_the_winners_of_all_but_not_against_a_block(
+    job, daemon, monkeypatch
+):
+    daemon.publish({16: A})
+    job.choices(site(), 16)
+    daemon.publish({16: B})
+    flags = threading.local()
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: flags.fixed)
+
+    def refresh(rank, table):
+        flags.fixed = rank == 1
+        return table.switch.refresh(None, True)
+
+    assert (job.each(refresh), job.choices(site(1), 16)) == ([False] * RANKS, [A] * RANKS)
+    daemon.block(16, A)
+    assert job.each(refresh) == [True] * RANKS
+    assert [job.choices(site(number), 16) for number in range(3)] == [[LIBRARY] * RANKS] * 3
+
+
+@pytest.mark.parametrize("fault", ["gone", "stuck", "bytes", "none"])
+def test_a_store_that_fails_costs_one_warning_and_leaves_the_ranks_alike(
+    job, daemon, fault, monkeypatch, caplog
+):
+    daemon.publish({16: A})
+    job.choices(site(), 16)
+    job.choices(site(1), 16, [0])
+    daemon.publish({16: B})
+    calls = []
+    faults = {
+        "gone": gone,
+        "stuck": lambda *_: daemon.closing.wait(),
+        "bytes": lambda *_: b"\x80\x04 a pickle?",
+        "none": lambda *_: object(),
+    }
+    for rank in range(RANKS):
+        job.stores[rank] = Faulty(job.store, lambda *a: calls.append(a) or faults[fault](*a))
+    monkeypatch.setattr(job_store, "STORE_WAIT_S", 0.2 if fault == "stuck" else 30)
+    assert job.choices(site(1), 16) == job.choices(site(2), 16) == [A] * RANKS
+    assert job.refresh() == job.refresh() == [False] * RANKS
+    assert job.choices(site(), 16) == [A] * RANKS
+    assert ["torch.distributed's store" in said for said in warnings_in(caplog)] == [True] * RANKS
+    assert fault not in ("gone", "stuck") or len(calls) <= RANKS
+
+
+@pytest.mark.parametrize("nonsense", ["\x00", "[1, 99]", "{}", '{"outcome": {}, "sites": "[]"}'])
+def test_nonsense_in_the_store_is_left_behind_by_a_refresh(job, daemon, nonsense, caplog):
+    daemon.publish({16: A})
+    job.choices(site(), 16)
+    job.refresh()
+    job.choices(site(1), 16, [0])
+    for key in job.store.list_keys():
+        job.store.set(key, nonsense)
+    daemon.publish({16: B})
+    assert job.choices(site(1), 16) == [A] * RANKS
+    assert (job.refresh(), job.choices(site(2), 16)) == ([True] * RANKS, [B] * RANKS)
+    assert ["unusable" in said or "missing" in said for said in warnings_in(caplog)] == [True] * 2
+
+
+def test_a_table_larger_than_one_of_the_stores_values_is_shared(job, daemon, monkeypatch):
+    monkeypatch.setattr(job_store, "PIECE", 300)
+    daemon.publish({16: A})
+    assert job.choices(site(), 16) == [A] * RANKS
+    job.choices(site(1), 16, [2])
+    daemon.publish({16: B})
+    assert (job.refresh(), job.choices(site(1), 16)) == ([True] * RANKS, [B] * RANKS)
+    assert max(len(job.store.get(key)) for key in job.store.list_keys() if "plan" in key) <= 300
+
+
+def test_refreshes_do_not_fill_the_store(job, daemon, waits):
+    def keys_after(rounds):
+        for number in range(rounds):
+            daemon.publish({16: (A, B)[number % 2]})
+            waits.alone = True
+            job.refresh([0])
+            waits.alone = False
+            job.refresh()
+        return job.store.num_keys()
+
+    job.choices(site(), 16)
+    assert keys_after(2) == keys_after(10)
+
+
+def test_few_ranks_report_for_all_and_a_miss_is_sent_once(daemon, monkeypatch):
+    monkeypatch.setattr(delegates, "SEATS", 2)
+
+    def run(rank, table):
+        (record,) = table.records_for([(site(), 16)], CPU)
+        table.reporter.miss(record.target, Query(site(), 1000))
+        table.reporter.watch(meter := Meter(site(), record.target, 16, calls=1))
+        return meter
+
+    def counted():
+        return sum(sample.calls for seen in daemon.observations for sample in seen.samples)
+
+    with SimulatedJob(5) as job:
+        meters = job.each(run)
+        eventually(lambda: all(meter.reported for meter in meters) and len(daemon.requests) == 2)
+        assert len(daemon.observations) == 2
+        before = counted()
+        for meter in meters:
+            meter.calls += 10
+        eventually(lambda: all(meter.reported == 11 for meter in meters))
+    assert counted() - before == 50
+    assert [request.queries[0].rows for request in daemon.requests] == [16, 1000]
+
+
+def test_the_jobs_own_work_does_not_count_against_the_deadline(daemon, monkeypatch, caplog):
+    def slowly(convert):
+        return lambda *arguments: time.sleep(0.6) or convert(*arguments)
+
+    monkeypatch.setattr(client, "NETWORK_WAIT_S", 0.5)
+    monkeypatch.setattr(client, "to_data", slowly(client.to_data))
+    monkeypatch.setattr(client, "from_data", slowly(client.from_data))
+    monkeypatch.setattr(client, "_exchange", lambda *_: b'{"answers": [{"hit": false}]}')
+    with SimulatedJob(1) as job:
+        job.choices(site(), 16)
+    assert warnings_in(caplog) == []
+
+
+def test_nor_does_the_work_of_reading_a_database():
+    def compute():
+        while time.thread_time() < 0.3:
+            pass
+        return "read"
+
+    assert client._Budget(0.1).wait(compute) == "read"
+
+
+def test_two_thousand_sites_switch(daemon):
+    sites = [(site(number), 16) for number in range(2000)]
+    with SimulatedJob(2) as job:
+        job.each(lambda rank, table: table.records_for(sites[rank::2], CPU))
+        daemon.publish({16: A})
+        assert job.refresh(wait=False) == [True, True]
+        for table in job.tables.values():
+            assert [record.winners for record in table.records.values()] == [{16: A}] * 1000
+    assert sum(len(request.queries) for request in daemon.requests) == 2 * 2000
