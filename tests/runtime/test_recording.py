@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -81,13 +82,26 @@ def test_workers_and_their_parent_add_to_one_record_and_no_call_counts_twice(pat
         call(inherited)  # left to the worker's end
 
     workers = [started(work, n) for n in (16, 24, 32)] + [started(call, inherited, 7)]
-    for worker in workers:
-        while worker.is_alive():
-            calls_in(path)  # whole whenever it is read
-            time.sleep(0.005)
+    eventually(lambda: calls_in(path) and not any(worker.is_alive() for worker in workers))
     table._state.reporter.finish()
     assert calls_in(path) == {8: 100 + 3 * 21 + 7, 16: 20, 24: 20, 32: 20}
     assert os.listdir(path.parent) == [path.name]
+
+
+def test_a_fork_waits_until_the_writer_has_left_pydantic(path, monkeypatch):
+    inside, to_data = threading.Event(), recording.to_data
+
+    def slowly(value):
+        inside.set()
+        time.sleep(0.2)
+        inside.clear()
+        return to_data(value)
+
+    monkeypatch.setattr(recording, "to_data", slowly)
+    call(meter_of(8))
+    assert inside.wait(30)
+    (child := started(lambda: os._exit(inside.is_set()))).join()
+    assert child.exitcode == 0
 
 
 def test_a_writer_that_is_killed_midway_spoils_nothing(path, monkeypatch):

@@ -33,6 +33,7 @@ from gemmtune.core.wire import (
     from_data,
     to_data,
 )
+from gemmtune.runtime.forks import no_fork
 
 # Each wait is for one batch of sites. What a batch leaves unused, the next may use.
 NETWORK_WAIT_S = 0.19  # with the time to wake up, 200 ms
@@ -311,10 +312,12 @@ def post(
     kind = kinds[parts.scheme]
     answers = len(request.queries) if isinstance(request, LookupRequest) else 1
     connection = kind(parts.hostname, parts.port or kind.default_port, timeout=BACKGROUND_WAIT_S)
-    path, body = f"{parts.path}/v1/{route}", json.dumps(to_data(request)).encode()
+    with no_fork:
+        path, body = f"{parts.path}/v1/{route}", json.dumps(to_data(request)).encode()
     content = wait(lambda: _exchange(connection, path, body, headers, BYTES_PER_ANSWER * answers))
     try:
-        return from_data(reply, json.loads(content))
+        with no_fork:
+            return from_data(reply, json.loads(content))
     except (ValueError, RecursionError) as error:
         raise DaemonError(f"its answer is unusable: {first_line(error, 120)}") from None
 

@@ -14,12 +14,13 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from io import FileIO
 from pathlib import Path
-from typing import TextIO
 
 from gemmtune.core.buckets import bucket_of
 from gemmtune.core.wire import MAX_CALLS, Observation, Sample, from_data, to_data
 from gemmtune.runtime import ranks
+from gemmtune.runtime.forks import no_fork
 from gemmtune.runtime.sampling import KEPT_LOADS, Meter
 
 GAP_S = 1.0
@@ -134,22 +135,26 @@ def _add_to(path: Path, new: Sequence[Observation]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")
     with _locked(draft) as file:
+        observations = _merged([*_held(path), *new])
+        with no_fork:
+            content = json.dumps(sites_document(observations)).encode()
         file.truncate(0)
-        file.write(json.dumps(sites_document(_merged([*_held(path), *new]))))
-        file.flush()
+        while content:
+            content = content[file.write(content) :]
         os.fsync(file.fileno())
         draft.replace(path)
 
 
 @contextlib.contextmanager
-def _locked(draft: Path) -> Iterator[TextIO]:
+def _locked(draft: Path) -> Iterator[FileIO]:
     """Open the draft, once no other process is writing it.
 
     The lock is a POSIX one, which ends with its process, and which a forked child does not inherit.
     """
     deadline = time.monotonic() + LOCK_WAIT_S
     while time.monotonic() < deadline:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "w") as file:
+        # With no buffer, which a forked child could write out again.
+        with FileIO(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "w") as file:
             if _lock(file) and _is_named(file, draft):
                 yield file
                 return
@@ -157,7 +162,7 @@ def _locked(draft: Path) -> Iterator[TextIO]:
     raise TimeoutError(f"another process has kept {draft.name} locked")
 
 
-def _lock(file: TextIO) -> bool:
+def _lock(file: FileIO) -> bool:
     try:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
@@ -168,7 +173,7 @@ def _lock(file: TextIO) -> bool:
     return True
 
 
-def _is_named(file: TextIO, path: Path) -> bool:
+def _is_named(file: FileIO, path: Path) -> bool:
     """The last writer may have made this very file the record, between our opening and locking."""
     try:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
@@ -184,7 +189,7 @@ def _held(path: Path) -> list[Observation]:
         return []
     if not content.strip():
         return []
-    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError), no_fork:
         if (document := json.loads(content))["gemmtune_sites"] == 1:
             return from_data(list[Observation], document["sites"])
     kept = path.replace(path.with_name(f"{path.name}.old"))
