@@ -154,9 +154,9 @@ def test_an_idle_process_leaves_a_blocked_kernel_by_itself_and_says_so(
     call()
     eventually(lambda: daemon.observations)
     daemon.block(16, tuned())
-    eventually(lambda: table._state.switch.pending and not table.records()[0].meters[16].due)
+    eventually(lambda: not table.plans)
     call()
-    assert running() == LIBRARY
+    assert (running(), len(ran)) == (LIBRARY, 1)
     assert ["by itself" in said and "block" in said for said in warnings_in(caplog)] == [True]
 
 

@@ -135,7 +135,8 @@ def test_an_earlier_record_is_added_to_and_its_loads_stay_few(path):
 def test_a_write_between_a_calls_count_and_its_sample_loses_no_load(path, monkeypatch):
     monkeypatch.setattr(recording, "GAP_S", 60)
     meter = sampling.Meter(Site("ragged_m", "bfloat16", None, 8, 32, groups=2), None, 16, calls=1)
-    recorder = recording.Recorder([meter], lambda: None)
+    recorder = recording.Recorder(meters := [], lambda: None)
+    meters.append(meter)
     recorder.write()
     sampling.Sampler().sample(meter, 16, torch.tensor([3, 16]))
     recorder.write()

@@ -89,6 +89,9 @@ class Table:
                 if plan.outcome.answered and self.by_itself:
                     self.switch.pending = plan
                     self.reporter.sample_next_calls()
+                    # Samples come after a launch. With no plan, a call switches before it.
+                    held = self.lookups.sites
+                    _drop_plans(any(s.blocked != held[n].blocked for n, s in plan.sites.items()))
 
 
 _state = Table()
@@ -100,6 +103,7 @@ def launch_for(site: Site, rows: int, device: torch.device, family: str | None) 
         raise UnsupportedError(f"{rows} rows are more than {MAX_SIZE}: split the call")
     if inside_autograd():
         _state.by_itself = False
+    _switch_by_itself()
     bucket, model = bucket_of(rows), model_of(device)
     record = _state.records.get(name_of(site, _target_for(model)))
     menu = record.menus.get((device, family)) if record else None
@@ -116,6 +120,7 @@ def winner_for(site: Site, rows: int, device: torch.device) -> Candidate | None:
     if inside_autograd():
         _state.by_itself = False
     with _lock:
+        _switch_by_itself()
         (record,) = _state.records_for([(site, rows)], model_of(device))
     _report_if_missed(record, rows)
     return record.winners.get(bucket_of(rows))
@@ -156,9 +161,9 @@ def sample_rows(meter: Meter, rows: int, offs: Tensor | None, on_gpu: bool) -> N
     except RuntimeError as error:  # pinned memory may have run out
         meter.due = MAX_SIZE << 32
         state.client.warn(f"cannot sample offsets ({first_line(error)})")
-    if state.switch.pending and state.refreshes_by_itself() and _lock.acquire(blocking=False):
+    if state.switch.pending and _lock.acquire(blocking=False):
         try:
-            _drop_plans(state.switch.advance())
+            _switch_by_itself()
         finally:
             _lock.release()
 
@@ -250,6 +255,12 @@ def clear() -> None:
     with _lock:
         _state.reporter.close()
         plans, _state = {}, Table()
+
+
+def _switch_by_itself() -> None:
+    if _state.switch.pending and _state.refreshes_by_itself():
+        with _lock:
+            _drop_plans(_state.switch.advance())
 
 
 def _drop_plans(switched: bool) -> bool:
