@@ -191,11 +191,13 @@ def select_winners() -> AnySelect:
     return columns.select_from(winners.join(sites).join(targets))
 
 
-def winners_by_id(connection: Connection, ids: AnySelect) -> dict[int, Winner]:
-    """Many winners, by rising id. Each site and target is read once, and shared."""
+def winners_by_id(
+    connection: Connection, ids: AnySelect, site_key: str | None = None
+) -> dict[int, Winner]:
+    """Many winners, or one site's, by rising id. Each site and target is read once, and shared."""
     winners = models.winners
-    used = select(winners.c.site_key).where(winners.c.id.in_(ids))
-    found = connection.execute(select(models.sites).where(models.sites.c.key.in_(used)))
+    stored = select(models.sites)
+    found = connection.execute(stored.where(models.sites.c.key == site_key) if site_key else stored)
     sites = dict(read_all(found, lambda r: (r.key, from_data(Site, r.site))))
     targets = dict(
         read_all(connection.execute(select(models.targets)), lambda r: (r.key, target_of(r)))

@@ -198,7 +198,7 @@ def _site_winners(connection: Connection, it: Stored, block: Block) -> Iterable[
     site = block.problem.site
     if it.tick is not None:
         ids = _standing_ids(it.tick, it.validated_only).where(winners.c.site_key == site.key)
-        return rows.winners_by_id(connection, ids).values()
+        return rows.winners_by_id(connection, ids, site.key).values()
     with contextlib.suppress(InputError, StoreError):  # no job can pin a damaged one
         part = files.site_part(_content(connection, it.name), site)
         return () if rows.choice_of(block) in map(rows.choice_of, part.blocks) else part.winners

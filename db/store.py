@@ -153,7 +153,8 @@ class Store:
 
     def observe(self, request: ObservationRequest) -> ObservationResponse:
         """Record a job's traffic. Any daemon on this database then tunes for it."""
-        with self.database.write() as connection:
+        # An idle job sends an empty report to hear the stamp, which must not take the write lock.
+        with (self.database.write if request.observations else self.database.read)() as connection:
             problems = traffic.observe(connection, request)
             now = clock.now(connection)
             return ObservationResponse(problems, now.stamp, now.database)

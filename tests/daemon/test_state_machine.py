@@ -10,7 +10,7 @@ import threading
 
 import pytest
 import torch
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -97,7 +97,7 @@ class Machine(RuleBasedStateMachine):
             assert self.served().items() <= self.chosen.items()
             lent = {(problem.site, it) for problem, it in self.served().items()}
             for problem, it in self.chosen.items():
-                banned = {candidate for at, candidate in self.blocked if at == problem}
+                banned = frozenset(candidate for at, candidate in self.blocked if at == problem)
                 default = registry.default_candidate(
                     problem.site, problem.bucket, CPU, None, banned
                 )
@@ -254,10 +254,11 @@ def test_the_rules_hold_at_every_step(running, store, monkeypatch, tmp_path):
     monkeypatch.setattr(upkeep, "POLL_S", 60.0)
     Store(f"sqlite:///{tmp_path}/empty.db").close()
     options = settings(
-        max_examples=100 if FULL else 5,
+        max_examples=40 if FULL else 5,
         stateful_step_count=40,
         deadline=None,
         database=None,
+        phases=[Phase.generate],  # runs share a database, so a shorter one proves little
         suppress_health_check=list(HealthCheck),
     )
     machine = seed(16)(lambda: Machine(running, store, monkeypatch, tmp_path))

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gemmtune.core.wire import LookupRequest, Query, Sample, to_data
+from gemmtune.core.wire import LookupRequest, ObservationRequest, Query, Sample, to_data
 from gemmtune.daemon import backlog, lookup_api
 from gemmtune.db.store import Store
-from support.stored import EVEN, FAST, GPU, report, served, site, winner
+from support.stored import EVEN, FAST, GPU, report, served, site, stamp_of, winner
 
 
 def ask(daemon, *sizes, **options):
@@ -70,3 +70,11 @@ def test_the_winners_of_other_buckets_do_not_wait_either(daemon, store):
     with store.database.write():
         (miss,) = ask(daemon, 64)
     assert (miss["hit"], len(miss["winners"])) == (False, 1)
+
+
+def test_a_job_that_only_asks_for_the_stamp_does_not_wait(daemon, store):
+    with store.database.write():
+        heard = daemon.post(
+            "/v1/observations", json=to_data(ObservationRequest(GPU, ())), timeout=20
+        )
+    assert heard.json()["stamp"] == stamp_of(store)
