@@ -64,6 +64,6 @@ def on_our_kernels(poisoned, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def poisoned_under_a_preferred_family(request):
-    """`make test-triton` sets the variable."""
+    """`make test-triton` names a family."""
     if os.environ.get("GEMMTUNE_KERNEL"):
         request.getfixturevalue("poisoned")

@@ -32,9 +32,18 @@ def mend_loop_bounds() -> None:
     interpreter._patch_lang_tensor = patch_with_item
 
 
+def _as_float32(number: float) -> Any:
+    """Left as a Python float, it would be taken for a constant, and -0.0 would lose its sign."""
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+
+    with np.errstate(over="ignore"):
+        return tl.tensor(TensorHandle(np.array([number], np.float32), tl.float32), tl.float32)
+
+
 def _nest(tree: Any, flat: Iterator[Any]) -> Any:
     if isinstance(tree, Argument):
-        return next(flat)
+        return _as_float32(next(flat)) if tree.type == "fp32" else next(flat)
     return tuple(_nest(branch, flat) for branch in tree)
 
 

@@ -130,7 +130,9 @@ def test_stock_inductor_and_the_backend_do_not_share_cached_graphs(daemon):
     assert (counters["inductor"]["fxgraph_cache_hit"], len(daemon.requests)) == (0, 1)
 
 
-def test_a_running_graph_switches_in_refresh_with_no_recompile(daemon, ran):
+def test_a_running_graph_switches_in_refresh_with_no_recompile(daemon, ran, monkeypatch):
+    monkeypatch.delenv("GEMMTUNE_KERNEL", raising=False)  # it starts on the library
+    torch.use_deterministic_algorithms(False)  # which poisons memory, and also fixes the winners
     function, a, b = compiled(product), tensor(16, 32), tensor(32, 16)
     gemmtune.refresh()
     function(a, b)

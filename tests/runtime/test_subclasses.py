@@ -10,7 +10,7 @@ from gemmtune.huggingface import experts_forward
 from gemmtune.runtime import table
 from support.products import DEVICE, assert_near, offsets, randn
 
-PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, torch._grouped_mm)
+DOUBLED_IN = ("matmul", "__matmul__", "_grouped_mm", "add")
 
 
 class Doubling(torch.Tensor):
@@ -18,10 +18,10 @@ class Doubling(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
-        if func not in (*PRODUCTS, torch.Tensor.add):
+        if getattr(func, "__name__", "") not in DOUBLED_IN:
             return super().__torch_function__(func, types, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*[2 * x if type(x) is cls else x for x in args], **kwargs or {})
+            return func(*[2 * x if isinstance(x, cls) else x for x in args], **kwargs or {})
 
 
 class Labelled(torch.nn.Parameter):
@@ -40,10 +40,10 @@ def test_an_operand(epilogue):
         return gemmtune.mm(x, w, epilogue)
 
     def grouped(experts):
-        return gemmtune.grouped_mm(x, experts, offs, epilogue)
+        return gemmtune.grouped_mm(x, experts.transpose(1, 2), offs, epilogue)
 
     torch.compiler.reset()
-    compiled = torch.compile(grouped, backend="eager", fullgraph=True)
+    compiled = torch.compile(grouped, backend="aot_eager")
     assert_near(dense(doubling(w)), dense(w))
     assert_near(grouped(doubling(experts)), grouped(experts))
     assert_near(compiled(doubling(experts)), grouped(experts))

@@ -2,10 +2,11 @@
 
 import functools
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from gemmtune.torch_compat import constant_under_dynamo
+from gemmtune.torch_compat import aten_grouped_mm, constant_under_dynamo, hidden_from_dynamo
 
 # Torch's own stand-ins for plain tensors, by where they are defined: importing some takes a second.
 # A DTensor is here because the ops refuse it with a message of their own.
@@ -17,6 +18,9 @@ _STAND_INS = {
     ("torch.nested._internal.nested_tensor", "NestedTensor"),
 }
 _HOOKS = ("__torch_function__", "__torch_dispatch__")
+_OPERATORS = ("matmul", "add", "sub", "mul", "truediv", "pow")
+
+_untraced_grouped_mm = hidden_from_dynamo(aten_grouped_mm)
 
 
 def overrides_ops(tensor: Tensor | None) -> bool:
@@ -45,4 +49,19 @@ def _changes_ops(name: str) -> bool:
     return callable(getattr(Tensor, name, None))
 
 
-_OPERATORS = ("matmul", "add", "sub", "mul", "truediv", "pow")
+def grouped_mm_in_torch(a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor:
+    """`torch._grouped_mm`, which a subclass's `__torch_function__` sees under Dynamo too.
+
+    Dynamo does not take that op for one that can be overridden, so the graph must break. A subclass
+    with a `__torch_dispatch__` is traced later, by AOTAutograd, which calls both hooks.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        for operand in (a, b):
+            if overrides_ops(operand) and not _has_dispatch(type(operand)):
+                return _untraced_grouped_mm(a, b, offs)
+    return aten_grouped_mm(a, b, offs)
+
+
+@constant_under_dynamo
+def _has_dispatch(kind: type[Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__

@@ -44,13 +44,12 @@ from gemmtune.runtime.tail import (
 )
 from gemmtune.torch_compat import (
     any_autocast,
-    aten_grouped_mm,
     constant_under_dynamo,
     runs_on_fake_tensor,
     surely,
     traced_whole_or_not_at_all,
 )
-from gemmtune.torch_compat_subclasses import overrides_ops
+from gemmtune.torch_compat_subclasses import grouped_mm_in_torch, overrides_ops
 
 Function = Callable[..., Any]
 
@@ -156,7 +155,7 @@ def _is_left_to_torch(a: Tensor, b: Tensor, offs: Tensor | None, kernel: str | N
 
 
 def _grouped_in_torch(a: Tensor, b: Tensor, offs: Tensor | None, function: Function | None) -> Any:
-    out = aten_grouped_mm(a, b, offs)
+    out = grouped_mm_in_torch(a, b, offs)
     if function is None:
         return out
     axis = tail_axis(a, b, offs)

@@ -10,7 +10,7 @@ from gemmtune.kernels.epilogue.evaluate import group_of_rows
 from gemmtune.kernels.moe.activations import ALPHA, LIMIT
 from gemmtune.kernels.moe.route import route_in_torch
 from gemmtune.runtime.moe.checks import Tensors
-from gemmtune.torch_compat import aten_grouped_mm
+from gemmtune.torch_compat_subclasses import grouped_mm_in_torch
 
 
 def _activated(h: Tensor, name: str, interleaved: bool) -> Tensor:
@@ -37,7 +37,7 @@ def stock_layer(
 
     def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # ATen leaves the tail unwritten, in the product and in its input's gradient.
-        out = aten_grouped_mm(inputs.where(live, 0), weight.mT, offs)
+        out = grouped_mm_in_torch(inputs.where(live, 0), weight.mT, offs)
         if bias is not None:
             out = out + bias[group_of_rows(offs, rows.shape[0])]
         return out.where(live, 0)
