@@ -1,5 +1,6 @@
 """The ranks of a job run the same kernels, whatever the daemon, the store or a rank does."""
 
+import contextlib
 import threading
 import time
 from concurrent.futures import Future
@@ -162,11 +163,13 @@ def test_a_rank_that_cannot_see_a_restart_follows_those_that_do(job, daemon):
 
 @pytest.fixture
 def waits(monkeypatch):
-    """Each wait for other ranks that came to nothing. Those of a rank on its own are cut short."""
+    """Each wait for other ranks that came to nothing. While `alone`, they are cut short."""
     asked, wait = [], job_store.JobStore.wait
 
     def spy(self, key, kind, wait_s):
-        value = wait(self, key, kind, 0.01 if spy.alone else 60)
+        deadline = time.monotonic() + 60
+        while (value := wait(self, key, kind, 0.01)) is None and not spy.alone:
+            assert time.monotonic() < deadline
         asked.extend([wait_s] * (value is None))
         return value
 
@@ -202,23 +205,22 @@ def test_ranks_that_were_only_late_are_waited_for_again_but_ever_more_rarely(job
 @pytest.mark.parametrize("dying", range(RANKS))
 @pytest.mark.parametrize("step", ["_exchange_plan", "_vote"])
 def test_a_rank_that_dies_in_a_refresh_leaves_the_others_as_they_were(
-    job, daemon, dying, step, monkeypatch, caplog
+    job, daemon, dying, step, waits, monkeypatch, caplog
 ):
     job.choices(site(), 16, [0])
     job.choices(site(), 16)
     daemon.publish({16: A})
 
-    def refresh(rank, table):
-        try:
-            return table.switch.refresh(None, True)
-        except ZeroDivisionError:
-            return None
+    def die(*arguments):
+        waits.alone = True
+        raise SystemExit
 
-    with monkeypatch.context() as patch:
-        patch.setattr(rendezvous, "STEP_WAIT_S", 0.1)
-        patch.setattr("gemmtune.runtime.switching.longest_wait_s", lambda sites: 0)
-        patch.setattr(job.tables[dying].switch, step, lambda *_: 1 / 0)
-        assert job.each(refresh) == [None if rank == dying else False for rank in range(RANKS)]
+    def refresh(rank, table):
+        with contextlib.suppress(SystemExit):
+            return table.switch.refresh(None, True)
+
+    monkeypatch.setattr(job.tables[dying].switch, step, die)
+    assert job.each(refresh) == [None if rank == dying else False for rank in range(RANKS)]
     assert job.choices(site(), 16) == [LIBRARY] * RANKS
     assert len(warnings_in(caplog)) == RANKS - 1
 
@@ -388,11 +390,11 @@ def test_the_jobs_own_work_does_not_count_against_the_deadline(daemon, monkeypat
 
 def test_nor_does_the_work_of_reading_a_database():
     def compute():
-        while time.thread_time() < 0.3:
+        while time.thread_time() < 0.4:
             pass
         return "read"
 
-    assert client._Budget(0.1).wait(compute) == "read"
+    assert client._Budget(0.3).wait(compute) == "read"
 
 
 def test_two_thousand_sites_switch(daemon):

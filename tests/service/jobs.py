@@ -206,8 +206,17 @@ def start_job(url, ranks, wait_s):
     }
 
 
+def _warm_up():
+    """Fill the caches that a process fills once, which all its threads would otherwise fill."""
+    with SimulatedJob(2) as job:
+        for table in job.tables.values():
+            table.client.ask = lambda *_: None
+        job.choices(SITES[0], ROWS)
+
+
 def measure(url, store, ranks, wait_s=client.NETWORK_WAIT_S):
     """The figures of jobs that start against the daemon at `url`, whose database is `store`."""
+    _warm_up()
     target = registry.target_for(CPU)
     winners = [registry.default_candidate(site, ROWS, CPU, "triton") for site in SITES]
     defaults = [registry.default_candidate(site, ROWS, CPU) for site in SITES]

@@ -46,7 +46,7 @@ MAX_OWN_WORK_S = 10.0  # of CPU time in a waiting thread, by which its deadline 
 
 _REFUSED = 422
 _TIMED_OUT = 1e9  # seconds wasted: more than any wait, and a number that JSON has
-_IDLE_SHARE = 0.1  # a thread that runs for less of the time than this is waiting
+_IDLE_SHARE = 0.05  # a thread that runs for less of the time than this is waiting
 
 _log = logging.getLogger("gemmtune")
 

@@ -64,7 +64,7 @@ class JobStore:
         """
         if self.attempt is None:
             first = 0
-        elif self._peek(self._key("over")) is None:
+        elif not self._is_over(self.attempt):
             return self.attempt
         elif self._has_followed:
             raise SharingError("another process has this one's rank")
@@ -74,7 +74,7 @@ class JobStore:
         places = {f"rank/{me.rank}": self._identity, f"node/{me.node}": f"restart {me.restarts}"}
         for attempt in range(first, first + MAX_ATTEMPTS):
             key = functools.partial(self._key, attempt=attempt)
-            if self._peek(key("over")) is None:
+            if not self._is_over(attempt):
                 if all(self._first(key(place), mine) == mine for place, mine in places.items()):
                     self.attempt = attempt
                     return attempt
@@ -149,6 +149,9 @@ class JobStore:
 
     def delete(self, key: str) -> None:
         self._call("delete_key", self._key(key))
+
+    def _is_over(self, attempt: int) -> bool:
+        return _read(bool, self._peek(self._key("over", attempt)) or "false")
 
     def _key(self, key: str, attempt: int | None = None) -> str:
         return f"gemmtune/{self.member.size}/{self.attempt if attempt is None else attempt}/{key}"
