@@ -2,7 +2,7 @@ PYTHON ?= python3
 # With no bytecode cache, each of the many processes would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest test-lowest lint
+.PHONY: demo test test-triton test-newest test-lowest lint
 
 # The main job: a daemon tunes a model, and a second process runs the winners.
 demo: .venv/.ready
@@ -10,6 +10,10 @@ demo: .venv/.ready
 
 test: .venv-test/.ready
 	.venv-test/bin/pytest -n 2 --dist loadgroup $(ARGS)
+
+# The backend and the integrations again, on our own kernels and with new memory poisoned.
+test-triton: .venv-test/.ready
+	GEMMTUNE_KERNEL=triton .venv-test/bin/pytest -n 2 --dist loadgroup $(TRITON_TESTS) $(ARGS)
 
 # What touches torch's internals, again on the newest torch that is supported. Its Triton compiles
 # the kernels, with warnings as errors.
@@ -28,7 +32,11 @@ lint: .venv-test/.ready
 TESTING = -e '.[cute,dev,ray]'
 LOWEST = --resolution lowest-direct -e '.[cute,postgres,ray]' \
 	'pytest>=8.4' 'pytest-timeout>=2.4' 'pytest-xdist>=3.8'
-NEWEST_TESTS = tests/compile tests/runtime/test_repeats.py tests/runtime/test_ops.py tests/runtime/test_autograd.py \
+TRITON_TESTS = tests/compile/test_rewrite.py tests/compile/test_backend.py tests/compile/test_direct.py \
+	tests/compile/test_sizes.py tests/compile/test_distributed.py tests/runtime/moe/test_transformers.py
+NEWEST_TESTS = tests/runtime/test_like_torch.py tests/runtime/test_subclasses.py \
+	tests/kernels/epilogue/test_trace.py tests/kernels/epilogue/test_effects.py \
+	tests/compile tests/runtime/test_repeats.py tests/runtime/test_ops.py tests/runtime/test_autograd.py \
 	tests/runtime/test_compiled.py tests/runtime/moe/test_traced.py tests/user/test_job.py \
 	tests/kernels/test_compiling.py -k 'not cute'
 LOWEST_TESTS = tests/cli/test_help.py tests/cli/test_commands.py tests/cli/test_plan.py \

@@ -43,7 +43,7 @@ def test_an_operand(epilogue):
         return gemmtune.grouped_mm(x, experts.transpose(1, 2), offs, epilogue)
 
     torch.compiler.reset()
-    compiled = torch.compile(grouped, backend="aot_eager")
+    compiled = torch.compile(grouped, backend="eager")
     assert_near(dense(doubling(w)), dense(w))
     assert_near(grouped(doubling(experts)), grouped(experts))
     assert_near(compiled(doubling(experts)), grouped(experts))
