@@ -152,7 +152,7 @@ class Machine(RuleBasedStateMachine):
             if place is not None
         }
 
-        def launch_each(launcher, subjects, stop):
+        def launch_each(launcher, subjects, timeout_s, stop):
             for winner in (subject.winner for subject in subjects):
                 fate = fates.get(winner.problem, "passed")
                 record = {"passed": self.launched, "failed": self.blocked}.get(fate, set())

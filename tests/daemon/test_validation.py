@@ -53,7 +53,7 @@ class Workloads:
         ]
         return self._report("off by 3%" if any(use["fault"] for use in uses) else None, uses)
 
-    def launch_each(self, subjects, stop):
+    def launch_each(self, subjects, timeout_s, stop):
         self.launched += [subject.winner for subject in subjects]
         statuses = {"failed": self.wrong, "skipped": self.unfit, "passed": self.launched}
         return [

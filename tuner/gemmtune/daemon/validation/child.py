@@ -21,7 +21,9 @@ def main() -> None:
     result: dict[str, Any]
     try:
         if "subjects" in order:
-            result = {"report": _launch_each(order["subjects"], order["device"])}
+            result = {
+                "report": _launch_each(order["subjects"], order["device"], order["timeout_s"])
+            }
         else:
             result = {"report": _run(order["workload"], order["device"], order["timed"])}
     except GemmtuneError as error:
@@ -36,12 +38,12 @@ def _end_with_the_daemon() -> None:
     os._exit(1)
 
 
-def _launch_each(data: Any, device: str) -> list[Any]:
+def _launch_each(data: Any, device: str, timeout_s: float) -> list[Any]:
     from gemmtune.validate.sites.checks import validate_sites
 
     pinned, subjects = snapshot.pinned(), from_data(list[Subject], data)
     assert pinned is not None
-    return [to_data(finding) for finding in validate_sites(subjects, pinned.blocks, device)]
+    return [*map(to_data, validate_sites(subjects, pinned.blocks, device, timeout_s))]
 
 
 def _run(workload: dict[str, Any], device: str, timed: bool) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from gemmtune.core.problem import Problem
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.core.wire import from_data, to_data
 from gemmtune.daemon.validation.launch import Launcher
+from gemmtune.daemon.validation.workloads import spec_of
 from gemmtune.db.validations import Verdict, Workloads
 from gemmtune.validate.report import Check
 from gemmtune.validate.sites.findings import Finding, Subject
@@ -50,13 +51,16 @@ class Inquiry:
                 return Verdict("failed", cause, *counts, tuple(guilty), tuple(reports))
         self.mark(ran)
         passed = Verdict("passed", None, *counts, reports=tuple(reports))
-        return _with_findings(passed, self._launch_each(rest)) if rest else passed
+        timeout_s = max(spec_of(workload, "auto").timeout_s for workload in workloads)
+        return _with_findings(passed, self._launch_each(rest, timeout_s)) if rest else passed
 
-    def _launch_each(self, winners: Sequence[Winner]) -> list[tuple[Winner, Finding]]:
+    def _launch_each(
+        self, winners: Sequence[Winner], timeout_s: float
+    ) -> list[tuple[Winner, Finding]]:
         found: list[tuple[Winner, Finding]] = []
         for start in range(0, len(winners), BATCH):
             batch = winners[start : start + BATCH]
-            findings = self.launcher.launch_each(self.subjects_of(batch), self.stop)
+            findings = self.launcher.launch_each(self.subjects_of(batch), timeout_s, self.stop)
             pairs = list(zip(batch, findings, strict=True))
             self.mark([winner for winner, finding in pairs if finding.status == "passed"])
             found += pairs

@@ -19,7 +19,7 @@ from gemmtune.core.results import Winner
 from gemmtune.core.target import Target
 from gemmtune.core.wire import from_data, to_data
 from gemmtune.daemon.validation.workloads import spec_of
-from gemmtune.validate.sites.findings import DEADLINE_S, RUNS_A_WINNER, Finding, Subject
+from gemmtune.validate.sites.findings import RUNS_A_WINNER, Finding, Subject
 
 SLACK_S = 600.0  # beyond the ranks' own deadline: starting, and timing the steps
 POLL_S = 0.1
@@ -57,10 +57,12 @@ class Launcher:
         limit_s = spec_of(workload, self.device).timeout_s
         return dict(self._ask({"workload": workload, "timed": timed}, winners, limit_s, stop))
 
-    def launch_each(self, subjects: Sequence[Subject], stop: threading.Event) -> list[Finding]:
+    def launch_each(
+        self, subjects: Sequence[Subject], timeout_s: float, stop: threading.Event
+    ) -> list[Finding]:
         """What comes of launching each winner inside a compiled workload of its own site."""
-        order = {"subjects": [to_data(subject) for subject in subjects]}
-        limit_s = len(subjects) * RUNS_A_WINNER * DEADLINE_S
+        order = {"subjects": [to_data(subject) for subject in subjects], "timeout_s": timeout_s}
+        limit_s = len(subjects) * RUNS_A_WINNER * timeout_s
         return from_data(list[Finding], self._ask(order, (), limit_s, stop))
 
     def _ask(

@@ -9,19 +9,19 @@ from gemmtune.search.limits import Limits
 from gemmtune.search.process import CallError, Worker
 from gemmtune.validate.backend import default_backend
 from gemmtune.validate.sites import workload
-from gemmtune.validate.sites.findings import DEADLINE_S, Finding, Subject
+from gemmtune.validate.sites.findings import Finding, Subject
 from gemmtune.validate.sites.workload import Case
 
 
 def validate_sites(
-    subjects: Iterable[Subject], blocks: Sequence[Block], device: str
+    subjects: Iterable[Subject], blocks: Sequence[Block], device: str, timeout_s: float
 ) -> Iterator[Finding]:
     """Launch each winner inside a compiled workload of its own site, on `cpu` or `cuda:N`.
 
     A block is for good, so a winner is at fault only if what would run in its place does better.
-    One that crashes or hangs must also do so twice.
+    One that crashes, or takes over `timeout_s` to compile and run, must also do so twice.
     """
-    runner = _Runner()
+    runner = _Runner(timeout_s)
     try:
         for subject in subjects:
             winner = subject.winner
@@ -39,14 +39,15 @@ def validate_sites(
 class _Runner:
     """Runs cases in a worker process, and starts another when one has ended it."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
         self._worker: Worker[object] | None = None
 
     def failure(self, case: Case) -> CallError | None:
         if not (self._worker and self._worker.alive):
             self._worker = Worker(object, dict(os.environ), Limits().setup_s)
         try:
-            self._worker.call(workload.run, case, deadline_s=DEADLINE_S)
+            self._worker.call(workload.run, case, deadline_s=self._timeout_s)
         except CallError as error:
             return error
         return None

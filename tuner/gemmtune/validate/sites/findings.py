@@ -6,7 +6,6 @@ from gemmtune.core.problem import Load
 from gemmtune.core.results import Winner
 from gemmtune.validate.report import Status
 
-DEADLINE_S = 900.0  # to compile and run one winner's workload
 RUNS_A_WINNER = 3  # at most: itself, what would run in its place, and itself again
 
 
