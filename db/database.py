@@ -59,6 +59,14 @@ class Database:
                 _refuse_stub(self.path)
             self._engine = self._sqlite_engine() if self._sqlite else self._server_engine()
 
+    @property
+    def url(self) -> str | None:
+        """What another process can open, password included. A database in memory has none."""
+        if self._sqlite:
+            url = self.path and self._url.set(database=str(self.path))
+            return url.render_as_string() if url else None
+        return self._url.render_as_string(hide_password=False)
+
     def absent(self) -> bool:
         """Whether this is a SQLite database that nobody has made yet."""
         with self._reporting("open"):

@@ -75,6 +75,7 @@ class Machine:
         self.monkeypatch, self.serving = monkeypatch, stack.enter_context(contextlib.ExitStack())
         self.blocked, self.launched, self.snapshots, self.by_stamp = set(), set(), {}, {}
         self.times_us, self.validated_only = itertools.count(1.0), False
+        self.reader = stack.enter_context(Store.open_existing(store.database.url))
         self.start_daemon(None)
         self.identity, self.job = self.ask().database, stack.enter_context(SimulatedJob(ranks=2))
         self.check_the_job_has_caught_up(winners_too=True)
@@ -223,8 +224,7 @@ class Machine:
         now = self.ask()
         assert (now.database, now.stamp) == (self.identity, max([now.stamp, *self.by_stamp]))
         assert self.by_stamp.setdefault(now.stamp, now) == now
-        with Store.open_existing(f"sqlite:///{self.store.database.path}") as reader:
-            assert reader.lookup(request()) == now
+        assert self.reader.lookup(request()) == now
         for response in (now, self.ask(self.chance.choice([*self.by_stamp]))):
             assert blocks_in(response) == self.blocked
             assert not winners_in(response).items() & self.blocked

@@ -10,6 +10,7 @@ from gemmtune.core.results import Trial
 from gemmtune.core.snapshot import Block, Snapshot
 from gemmtune.core.target import CPU, H100
 from gemmtune.core.wire import Blocked, LookupRequest
+from gemmtune.daemon import rollback_process
 from gemmtune.db import catalog, queue, rollback, rows, snapshots, validations
 from gemmtune.db.rollback import roll_back
 from gemmtune.db.snapshots import Rollback
@@ -339,3 +340,14 @@ def test_a_rollback_and_its_undo_read_only_what_changed(store, monkeypatch):
     undo = roll_back(store.database, "old").undo
     assert roll_back(store.database, undo) == Rollback(199, 1, 0, 1, "old")
     assert 0 < len(read) <= 4
+
+
+def test_a_rollback_in_a_process_of_its_own_gives_the_same(store, monkeypatch):
+    monkeypatch.setattr(rollback_process, "LARGE_TICKS", 0)
+    monkeypatch.delattr(rollback, "roll_back")
+    snapshots.create(store.database, "empty")
+    store.promote(winner())
+    done = rollback_process.roll_back(store.database, "empty")
+    assert (done, served(store)) == (Rollback(0, 0, 0, 1, "before-rollback-1"), None)
+    with pytest.raises(NotFoundError, match="no snapshot none"):
+        rollback_process.roll_back(store.database, "none")
