@@ -243,7 +243,7 @@ class _Lowering:
             raise NoRuleError("an operand that is packed, blocked or viewed as bytes")
         if name in ("view", "reshape") and _is_kind(operands[-1], SHAPE):
             args[-1] = self._with_ones(args[-1], operands[-1][1], inputs[0])
-        if name in views.AUTOCAST_TO_FLOAT32.get(self._autocast, ()):
+        if name in views.AUTOCAST_TO_FLOAT32.get(self._autocast, ()) and inputs[0].dtype in _FLOATS:
             kwargs["dtype"] = kwargs.get("dtype") or torch.float32
         result: Traced = _call(views.RULES[name], args, kwargs)
         self._groups.update((f.axis, f.step) for f in ax.factors_of(result.axes) if f.axis < -1)
@@ -406,7 +406,15 @@ class _Lowering:
         return Traced(_on_floats(rule, args, kwargs), _promoted(operands))
 
     def _comparison(self, name: str, rule: rules.Rule, /, *args: Any, **kwargs: Any) -> Traced:
-        return Traced(_on_floats(rule, args, kwargs), torch.bool)
+        # Torch rounds a 0-d tensor to the other operand's dtype.
+        dtypes = [x.dtype for x in args if _has_rank(x, TENSOR_RANK) and x.dtype in _FLOATS]
+        operands = [
+            Traced(rounded(x.value, dtypes[0]), dtypes[0])
+            if dtypes and _has_rank(x, ZERO_DIM_RANK) and x.dtype not in (dtypes[0], torch.bool)
+            else x
+            for x in args
+        ]
+        return Traced(_on_floats(rule, operands, kwargs), torch.bool)
 
     def _logic(self, name: str, rule: rules.Rule, /, *args: Any) -> Traced:
         return Traced(_call(rule, [_boolean(arg) for arg in args], {}), torch.bool)
@@ -486,6 +494,10 @@ def _on_floats(rule: rules.Rule, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 def _is_kind(operand: Any, kind: str) -> bool:
     return isinstance(operand, tuple) and operand[0] == kind
+
+
+def _has_rank(operand: Any, rank: int) -> bool:
+    return isinstance(operand, Traced) and operand.rank == rank
 
 
 def _is_float32_tensor(operand: Any) -> bool:

@@ -10,20 +10,17 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gemmtune.core.errors import InputError
 from gemmtune.kernels.epilogue.tape import StopRecordingError
-from gemmtune.torch_compat import constant_under_dynamo
+from gemmtune.torch_compat import cached_constant
 
 
-@constant_under_dynamo
+@cached_constant
 def is_random(name: str) -> bool:
     """Whether the torch function of this name may draw random numbers."""
-    return _is_random(name)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_random(name: str) -> bool:
+    name = name.partition(".")[0]  # as in `rand_like.default`
     if "dropout" in name or name == "gumbel_softmax":  # written in Python, with no op of the name
         return True
     packet = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
@@ -49,6 +46,12 @@ _METHODS = (type(random.random), type(random.uniform))
 _SYSTEM = random.SystemRandom
 
 
+def _rewind(generator: torch.Generator, after: Tensor, before: Tensor) -> None:
+    """Undo an op's draws, unless another thread has drawn since, whose numbers would repeat."""
+    if torch.equal(generator.get_state(), after):
+        generator.set_state(before)
+
+
 class Draws:
     """The generators that one recording has drawn from, and their states before it."""
 
@@ -56,14 +59,19 @@ class Draws:
         self._restorers: list[Callable[[], Any]] = []
         self.irreversible = ""  # what a recording under Dynamo did, which stays in its graph
 
-    def before_torch_op(self, generator: torch.Generator | None) -> None:
-        """Note the generators that the op may use. While a CUDA graph is captured, none can be."""
-        generators = [torch.default_generator] if generator is None else [generator]
+    def call(self, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a torch op that may draw. While a CUDA graph is captured, no state can be read."""
+        own = kwargs.get("generator")
+        generators = [torch.default_generator if own is None else own]
         if torch.cuda.is_initialized():
             if torch.cuda.is_current_stream_capturing():
                 raise StopRecordingError("random numbers")
-            generators += torch.cuda.default_generators if generator is None else ()
-        self.note(functools.partial(each.set_state, each.get_state()) for each in generators)
+            generators += torch.cuda.default_generators if own is None else ()
+        before = [generator.get_state() for generator in generators]
+        result = op(*args, **kwargs)
+        for generator, state in zip(generators, before, strict=True):
+            self.note([functools.partial(_rewind, generator, generator.get_state(), state)])
+        return result
 
     def note(self, restorers: Iterable[Callable[[], Any]]) -> None:
         self._restorers += restorers

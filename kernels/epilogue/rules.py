@@ -137,7 +137,7 @@ ARITHMETIC: dict[str, Rule] = {op: _unary(op) for op in _SAME_NAME.split()} | {
     "mul": _binary("mul"),
     "div": _div,
     "rdiv": lambda input, other: other / input,
-    "addcmul": lambda input, tensor1, tensor2, value=1: input + tensor1 * tensor2 * value,
+    "addcmul": lambda input, tensor1, tensor2, value=1: input + tensor1 * value * tensor2,
     "reciprocal": lambda input: 1 / input,
     "square": functools.partial(_pow, exponent=2),
     "pow": _pow,

@@ -1,8 +1,11 @@
 """What an epilogue makes of the tail: the rows, or columns, past a grouped product's last offset.
 
-The product is unspecified there, and the GEMM kernels never visit it. But a mask, a fill or a
-factor of zero gives the tail a value that the program may rely on. Where an epilogue may do that,
-the tail gets what the epilogue makes of a product of zeros.
+The product is unspecified there, and the GEMM kernels never visit it. There are two rules:
+
+- Values. Unless the outputs are as unspecified as the product, the tail gets what the epilogue
+  makes of zeros: `defines_tail`.
+- Reductions and gradients. A row of the tail takes part only if a mask has replaced all of it:
+  `masks_tail` says whether one may, and `over_whole_axis` works out where as it runs.
 
 `axis` is the one that the offsets split: 0 for the rows, and 1 for the columns.
 """
@@ -10,15 +13,15 @@ the tail gets what the epilogue makes of a product of zeros.
 import dataclasses
 import functools
 
-from gemmtune.core.epilogue import FINE, REDUCTIONS, WHOLE, Capture, Epilogue, Node
+from gemmtune.core.epilogue import FINE, REDUCTIONS, WHOLE, Capture, Epilogue, Node, Output
 from gemmtune.kernels.epilogue.builder import Builder, Value
 from gemmtune.kernels.epilogue.derivative import is_differentiable
 
 AXES = {"ragged_m": 0, "ragged_n": 1}
 
 _MOST_FILLED_COLUMNS = 128  # that one reduction spans: the fill kernel's tile must hold it
+_ROW_GRAINS = ((1, WHOLE), (WHOLE, 1))  # by axis, that of one value for each row
 _NAN = "nan"
-_OVERRULED = ("mul", "div", "minimum", "maximum")  # one operand can decide these alone
 
 
 def _crosses(node: Node, axis: int) -> bool:
@@ -34,27 +37,17 @@ def _crosses(node: Node, axis: int) -> bool:
 def defines_tail(graph: Epilogue, axis: int) -> bool:
     """Whether an output or a reduction may be better defined in the tail than the product is.
 
-    It is not if a product of NaN surely makes it NaN, and no factor may be a mask. `graph` is a
-    site's, so it says which captured tensors vary along the axis.
+    It is not if a product of NaN surely makes it NaN, and it reads no tensor with a value for each
+    row, which could be a mask of zeros or of infinities. `graph` is a site's, which knows that.
     """
+    if any(c.varies[axis] != WHOLE and not c.per_group for c in graph.captures):
+        return True
     states: list[str | bool | None] = []  # for a product of NaN: NaN, a truth value, or unknown
-    may_mask: list[bool] = []
     for node in graph.nodes:
         given = [states[arg] for arg in node.args]
-        if node.op == "capture":
-            capture = graph.captures[node.index or 0]
-            may_mask.append(capture.varies[axis] != WHOLE and not capture.per_group)
-        else:
-            is_zero = node.op == "constant" and node.value == 0
-            may_mask.append(is_zero or any(may_mask[arg] for arg in node.args))
         if _crosses(node, axis) and given != [_NAN]:
             return True
-        masks = any(may_mask[arg] and states[arg] != _NAN for arg in node.args)
-        is_floor = node.op in ("minimum", "maximum") and any(
-            graph.nodes[arg].op == "constant" for arg in node.args
-        )
-        overruled = node.op in _OVERRULED and masks and not is_floor
-        states.append(None if overruled else _state_for_nan(node.op, given))
+        states.append(_state_for_nan(node.op, given))
     return any(states[place] != _NAN for output in graph.outputs for place in output.nodes)
 
 
@@ -77,16 +70,15 @@ def _state_for_nan(op: str, given: list[str | bool | None]) -> str | bool | None
 def can_fill(graph: Epilogue, axis: int) -> bool:
     """Whether one small kernel can write the tail, which takes its rows to be independent."""
     if axis == 1:
-        return graph.plain
+        tensors = [output.grain for output in graph.outputs] + [c.grain for c in graph.captures]
+        is_pointwise = graph.reach == FINE and all(grain[1] in (1, WHOLE) for grain in tensors)
+        return is_pointwise and graph.keeps_rows_apart and not graph.pairs_columns
     fits = graph.reach[1] <= _MOST_FILLED_COLUMNS
     return fits and graph.keeps_rows_apart and all(node.op != "rows" for node in graph.nodes)
 
 
 def masks_tail(graph: Epilogue, axis: int) -> bool:
-    """Whether a part of an output, or of a reduction's operand, may not depend on the product.
-
-    Such a part of the tail has gradients and takes part in reductions, as in torch.
-    """
+    """Whether a part of an output, or of a reduction's operand, may not depend on the product."""
     apart: list[bool] = []
     for node in graph.nodes:
         given = [apart[arg] for arg in node.args]
@@ -110,58 +102,81 @@ def _mask_factors(graph: Epilogue, node: Node) -> list[int]:
 def over_whole_axis(graph: Epilogue, axis: int) -> Epilogue:
     """The graph for a product whose last group has been stretched over the tail.
 
-    It captures one more tensor, which is true before the real last offset. An element of the tail
-    takes part in reductions and gradients only where it does not depend on the product. Raises
-    `InputError` if that passes a graph's limits.
+    It captures one more tensor, which is true before the real last offset. Raises `InputError` if
+    that passes a graph's limits.
     """
     builder = Builder()
     live = builder.add(Node("capture", index=len(graph.captures)))
+    parts = _rows_that_take_part(graph, axis, live)
+    anywhere = functools.reduce(_or, [rows for rows in parts.values() if rows is not None], live)
     values: list[Value] = []
-    known: list[Value | None] = []  # where each value is defined; `None` is everywhere
     for node in graph.nodes:
-        operands, given = [values[arg] for arg in node.args], [known[arg] for arg in node.args]
-        if _crosses(node, axis) and given[0] is not None:
-            identity = builder.number(REDUCTIONS[node.op][1])
-            operands, given = [given[0].where(operands[0], identity)], [None]
-        value = builder.add(dataclasses.replace(node, args=tuple(o.place for o in operands)))
+        args = [values[arg] for arg in node.args]
+        if _crosses(node, axis) and (rows := parts[node.args[0]]) is not None:
+            args = [rows.where(args[0], builder.number(REDUCTIONS[node.op][1]))]
+        value = builder.add(dataclasses.replace(node, args=tuple(arg.place for arg in args)))
         if node.op == "acc":
             value = live.where(value, 0)
-        elif node.op == "capture" and _may_hold_nan(graph.captures[node.index or 0], axis):
-            value = live("or", value("eq", value)).where(value, 0)
+        elif node.op == "capture" and _has_tail(graph.captures[node.index or 0], axis):
+            # Even times a gradient of 0, what is not finite would reach other tensors' gradients.
+            is_number, is_finite = value("eq", value), (value * 0)("eq", 0)
+            value = _or(_or(live, is_finite), anywhere("and", is_number)).where(value, 0)
         values.append(value)
-        known.append(live if node.op == "acc" else _known(graph, node, operands, given))
 
-    def stored(place: int) -> int:
-        value, where = values[place], known[place]
-        return (value if where is None else where.where(value, value("detach"))).place
+    def stored(place: int, output: Output) -> int:
+        value, rows = values[place], parts[place]
+        if rows is None or not is_differentiable(output):
+            return value.place
+        return rows.where(value, value("detach")).place
 
     outputs = []
     for output in graph.outputs:
-        first, *rest = (
-            stored(place) if is_differentiable(output) else values[place].place
-            for place in output.nodes
-        )
+        first, *rest = (stored(place, output) for place in output.nodes)
         outputs.append(dataclasses.replace(output, node=first, second=rest[0] if rest else None))
-    mask = Capture("bool", "full", FINE if graph.plain else ((1, WHOLE), (WHOLE, 1))[axis])
+    mask = Capture("bool", "full", _ROW_GRAINS[axis])
     return builder.graph(outputs, [*graph.captures, mask], graph.scalars, graph.gate)
 
 
-def _may_hold_nan(capture: Capture, axis: int) -> bool:
+def _rows_that_take_part(graph: Epilogue, axis: int, live: Value) -> dict[int, Value | None]:
+    """For each output's node and each crossing reduction's operand: the rows that are defined.
+
+    Those are the live ones, and any of which no element depends on the product. `None` is all.
+    """
+    builder, values, known = live.builder, list[Value](), list[Value | None]()
+
+    def whole_rows(place: int) -> Value | None:
+        where, grain = known[place], graph.grains[place]
+        if where is None or where is live or grain[1 - axis] == WHOLE:
+            return where
+        return where("float").reduce("min", grain, _ROW_GRAINS[axis])("ne", 0)
+
+    for node in graph.nodes:
+        operands = [values[arg] for arg in node.args]
+        values.append(builder.add(dataclasses.replace(node, args=tuple(o.place for o in operands))))
+        if node.op in REDUCTIONS:
+            known.append(None if _crosses(node, axis) else whole_rows(node.args[0]))
+        else:
+            given = [known[arg] for arg in node.args]
+            known.append(live if node.op == "acc" else _known(graph, node, operands, given))
+    crossed = [node.args[0] for node in graph.nodes if _crosses(node, axis)]
+    stored = [place for output in graph.outputs for place in output.nodes]
+    return {place: whole_rows(place) for place in (*crossed, *stored)}
+
+
+def _has_tail(capture: Capture, axis: int) -> bool:
     return capture.dtype != "bool" and capture.varies[axis] == 1 and not capture.per_group
 
 
 def _known(
     graph: Epilogue, node: Node, operands: list[Value], given: list[Value | None]
 ) -> Value | None:
-    """Where a node is defined, from where its operands are."""
+    """The elements of a pointwise node that are defined, from its operands'. `None` is all."""
     if node.op == "where":
         condition = operands[0]
         if given[1] is None or given[2] is None or given[1].place != given[2].place:
             chosen = _both(_either(condition("not"), given[1]), _either(condition, given[2]))
             return _both(given[0], chosen)
     everywhere = functools.reduce(_both, given, None)
-    if everywhere is not None and node.source and node.grain:
-        return everywhere("float").reduce("min", node.source, node.grain)("ne", 0)
     factors = _mask_factors(graph, node)
     for arg, operand, where in zip(node.args, operands, given, strict=True):
         if where is None and (node.op in ("and", "or") or arg in factors):
@@ -177,4 +192,8 @@ def _both(one: Value | None, other: Value | None) -> Value | None:
 
 
 def _either(one: Value, other: Value | None) -> Value | None:
-    return None if other is None else one("or", other)
+    return None if other is None else _or(one, other)
+
+
+def _or(one: Value, other: Value) -> Value:
+    return one if one.place == other.place else one("or", other)

@@ -75,7 +75,7 @@ class Watch(TorchFunctionMode):
         if writes_first_argument(name) or kwargs.get("out") is not None or kwargs.get("inplace"):
             raise InputError(CHANGES_A_TENSOR.format(name))
         if is_random(name) or is_library_op(func):
-            self.draws.before_torch_op(kwargs.get("generator"))
+            return self.draws.call(func, args, kwargs)
         return func(*args, **kwargs)
 
 

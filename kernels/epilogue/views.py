@@ -4,6 +4,7 @@ As in `rules.py`, a rule has its op's parameter names.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ NUMBER_RANK, ZERO_DIM_RANK, TENSOR_RANK = range(3)
 
 SLICE = "slice"  # then its start, stop and step
 LEAST_NVFP4_SCALE = 2.0**-6
+_LARGEST_FLOAT, _STD_RESCALE = 3e38, 2.0**70
 
 # By type of device, the reductions that return float32 under autocast, unless given a dtype.
 AUTOCAST_TO_FLOAT32 = {"cuda": ("sum", "prod"), "cpu": ("prod",)}
@@ -240,14 +242,16 @@ def _mean(input: Traced, dim: Any = None, keepdim: bool = False, dtype: Any = No
     return total
 
 
-def _var(
+def _scaled_variance(
+    scale: float,
     input: Traced,
     dim: Any = None,
     unbiased: bool = True,
     keepdim: bool = False,
     correction: int | None = None,
 ) -> Traced:
-    deviation = input.value - _mean(input, dim, True).value
+    """The variance of `input * scale`."""
+    deviation = (input.value - _mean(input, dim, True).value) * scale
     squares = Traced(deviation * deviation, input.dtype, axes=input.axes)
     total = _reduce("sum", squares, dim, keepdim, None)
     lost = int(unbiased) if correction is None else correction
@@ -256,12 +260,19 @@ def _var(
     return total
 
 
+_var = functools.partial(_scaled_variance, 1)
+
+
 def _std(input: Traced, *args: Any, **kwargs: Any) -> Traced:
-    variance = _var(input, *args, **kwargs)
-    # At zero variance torch's gradient is 0, where the square root's own is infinite.
-    is_zero = variance.value("eq", 0)
-    variance.value = is_zero.where(0, is_zero.where(1, variance.value)("sqrt"))
-    return variance
+    """It stays finite where the variance overflows. At zero variance its gradient is 0."""
+    result = _var(input, *args, **kwargs)
+    small = _scaled_variance(1 / _STD_RESCALE, input, *args, **kwargs).value
+    overflows = result.value > _LARGEST_FLOAT
+    variance = overflows.where(small, result.value)
+    is_zero = variance("eq", 0)
+    root = is_zero.where(0, is_zero.where(1, variance)("sqrt"))
+    result.value = overflows.where(root * _STD_RESCALE, root)
+    return result
 
 
 def _reduction(op: str) -> Callable[..., Traced]:

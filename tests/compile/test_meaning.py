@@ -119,9 +119,12 @@ def test_a_product_with_alpha_zero_is_left_to_torch(graphs, function):
         assert torch.equal(got, bias.expand(20, 24))
 
 
-def test_a_number_is_rounded_before_it_is_compared(graphs):
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_a_number_is_rounded_before_it_is_compared(graphs, as_tensor):
+    number = torch.tensor(0.1, device=DEVICE) if as_tensor else 0.1
+
     def function(x, w, mask):
-        return (x @ w).masked_fill(mask, 0.1) == 0.1
+        return (x @ w).masked_fill(mask, 0.1) == number
 
     mask = tensor(24, 32) > 0
     assert compiled(function)(tensor(24, 16), tensor(16, 32), mask)[mask].all()

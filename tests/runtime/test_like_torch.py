@@ -85,6 +85,13 @@ def test_gradients_at_zero_variance_and_where_they_are_constant(function, kernel
     assert_near(got, with_gradients(function(x @ w), w)[1], 1e-3)
 
 
+def test_a_deviation_is_finite_where_its_square_is_not():
+    x, w = randn(4, 16, dtype=torch.float32), randn(16, 32, dtype=torch.float32, grad=True)
+    got = with_gradients(gemmtune.mm(x * 1e20, w, lambda acc: acc.std(-1), kernel="library"), w)
+    for ours, wanted in zip(got, with_gradients((x @ w).std(-1) * 1e20, w), strict=True):
+        assert_near(ours, wanted, 1e-3)
+
+
 def test_an_output_needs_a_gradient_only_where_torchs_does():
     x, w, gain = randn(8, 8), randn(8, 8), randn(8, grad=True)
 
@@ -127,6 +134,7 @@ def without_autocast(x, t):
         lambda x, t: (x.exp(), x.square(), x.rsqrt(), x.sqrt(), F.softplus(x), 1 / x, x.tanh()),
         lambda x, t: (torch.addcmul(x, x, t[0]), x + t, x * t[0], F.logsigmoid(x), F.mish(x)),
         lambda x, t: torch.cat([x + t, x], -1),
+        lambda x, t: ((x > 1).sum(-1), (x > 0).prod(-1)),
         without_autocast,
     ],
 )

@@ -125,7 +125,7 @@ def test_an_activation_is_known_by_its_class_and_not_by_its_name():
     assert_near(experts_forward(experts, x, *routing), experts(x, *routing), 0.04)
 
 
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.int32])
 def test_no_error_advises_a_cast_that_drops_the_scales(dtype):
     x, up, down, *routing = layer_arguments()
     for call in (

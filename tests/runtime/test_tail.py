@@ -96,6 +96,28 @@ def test_what_a_mask_leaves_of_the_tail_takes_no_part(kernel):
     assert_near(*(torch.autograd.grad(out.sum(), shift)[0] for out in (got, wanted)))
 
 
+@pytest.mark.parametrize("drop", [torch.mul, lambda x, keep: x.where(keep, 0)])
+@pytest.mark.parametrize("reduce", [lambda y: y.sum(0), lambda y: y.abs().amax(), lambda y: y])
+def test_a_dropout_mask_brings_no_row_of_the_tail_in(drop, reduce):
+    (a, b, offs), dead, product = call("ragged_m", trains=True)
+    keep, gain, residual = randn(SIZE, SIZE) > 0, randn(SIZE, grad=True), randn(SIZE, SIZE)
+    leftovers = residual.masked_fill(dead, 1e6)
+    leftovers[-1] = math.inf
+    got = multiply(a, b, offs, lambda x: reduce((drop(x, keep) + leftovers) * gain), "triton")
+    wanted = reduce((drop(product, keep) + residual)[:END] * gain)
+    assert_near(got[:END] if got.dim() == 2 else got, wanted)
+    assert_near(*(torch.autograd.grad(out.sum(), gain)[0] for out in (got, wanted)))
+
+
+@pytest.mark.parametrize("form", ["ragged_m", "ragged_n"])
+def test_masks_of_numbers_give_the_tail_its_values(form):
+    given, dead, product = call(form)
+    hidden = randn(*dead.shape).masked_fill(dead, -math.inf)
+    factor = hidden.exp()
+    for epilogue in (lambda x: (x + hidden).sigmoid(), lambda x: x.detach() * factor):
+        assert_near(multiply(*given, epilogue, "triton"), epilogue(product))
+
+
 def test_nan_in_the_tail_reaches_no_gradient_through_a_mask():
     (a, b, offs), dead, product = call("ragged_m", trains=True)
     keep, gain, residual = randn(SIZE, SIZE) > 0, randn(SIZE, grad=True), randn(SIZE, SIZE)
@@ -127,6 +149,6 @@ def test_an_unfused_epilogue_keeps_what_it_puts_in_the_tail(epilogue):
 @pytest.mark.parametrize("epilogue", [F.silu, F.relu, lambda x: F.gelu(x * 2).clamp(-1, 1), F.glu])
 def test_an_epilogue_that_cannot_define_the_tail_costs_no_launch(epilogue):
     given, _, _ = call("ragged_m")
-    bias = randn(SIZE, SIZE)
+    bias = randn(SIZE)
     multiply(*given, lambda x: epilogue(x + bias), "library")
     assert [fills_tail(record.site) for record in table.records()] == [False]

@@ -62,7 +62,7 @@ def _layer(experts: Any, x: Any, ids: Any, weights: Any) -> Any:
         first, second = first.mT, second.mT
     activation = _activation(experts)
     out = gemmtune.moe(
-        x.to(first.dtype) if first.itemsize > 1 else x,
+        x.to(first.dtype) if first.is_floating_point() and first.itemsize > 1 else x,
         first,
         second,
         ids,

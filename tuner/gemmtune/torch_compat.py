@@ -1,5 +1,6 @@
 """Every private torch name that gemmtune uses."""
 
+import functools
 import threading
 import traceback
 from collections.abc import Callable, Sequence
@@ -72,6 +73,16 @@ def constant_under_dynamo(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def cached_constant(function: F) -> F:
+    """Remember a pure function's results. Dynamo calls it, and does not trace the cache."""
+    cached = functools.lru_cache(maxsize=1024)(function)
+
+    def call(*args: Any) -> Any:
+        return cached(*args)
+
+    return constant_under_dynamo(call)  # type: ignore[return-value]
 
 
 _traced = threading.local()

@@ -1,12 +1,10 @@
 """Which tensor subclasses may change what an op means, so that only torch's own op may get them."""
 
-import functools
-
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from gemmtune.torch_compat import aten_grouped_mm, constant_under_dynamo, hidden_from_dynamo
+from gemmtune.torch_compat import aten_grouped_mm, cached_constant, hidden_from_dynamo
 
 # Torch's own stand-ins for plain tensors, by where they are defined: importing some takes a second.
 # A DTensor is here because the ops refuse it with a message of their own.
@@ -29,13 +27,8 @@ def overrides_ops(tensor: Tensor | None) -> bool:
     return kind is not Tensor and kind is not Parameter and tensor is not None and _overrides(kind)
 
 
-@constant_under_dynamo
+@cached_constant
 def _overrides(kind: type) -> bool:
-    return _cached_overrides(kind)
-
-
-@functools.lru_cache(maxsize=256)
-def _cached_overrides(kind: type) -> bool:
     if (kind.__module__, kind.__qualname__) in _STAND_INS:
         return False
     own = [base for base in kind.__mro__ if base not in Parameter.__mro__]
@@ -62,6 +55,6 @@ def grouped_mm_in_torch(a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor:
     return aten_grouped_mm(a, b, offs)
 
 
-@constant_under_dynamo
+@cached_constant
 def _has_dispatch(kind: type[Tensor]) -> bool:
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__

@@ -1,6 +1,8 @@
 """An epilogue's random numbers and kept values are as in `f(a @ b)`, or it raises."""
 
+import queue
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -52,6 +54,20 @@ def test_random_numbers_are_drawn_once(operands, name, rest):
         return gemmtune.mm(*operands, noisy)
 
     torch.testing.assert_close(seeded(ours), seeded(lambda: noisy(torch.mm(*operands))))
+
+
+def test_another_threads_numbers_are_not_taken_back(operands):
+    theirs = queue.SimpleQueue()
+
+    def noisy(x):
+        noise = torch.rand(16, device=DEVICE)
+        if not isinstance(x, torch.Tensor):
+            (thread := threading.Thread(target=lambda: theirs.put(torch.rand_like(noise)))).start()
+            thread.join()
+        return (x + noise).softmax(-1)
+
+    gemmtune.mm(*operands, noisy)
+    assert not torch.equal(theirs.get(), torch.rand(16, device=DEVICE))
 
 
 def test_a_branch_that_starts_to_draw_after_many_calls(operands):

@@ -33,6 +33,7 @@ from gemmtune.runtime.sites import graph_of, site_of, tidy_strides
 from gemmtune.torch_compat import any_is_lazy, current_device, in_memory
 
 MAX_PLANS = 16_384
+TAIL_UNREAD = None  # for `zero_tail`: nothing reads past the last offset
 
 _new_tuple = tuple.__new__  # a third of the cost of a named tuple's own constructor
 _allocate = torch.empty_strided
@@ -52,7 +53,7 @@ def run(
     """Every output of the epilogue, which is JSON, or "" for none. Autograd sees nothing.
 
     Past the last offset, the outputs are zero if `zero_tail` is true, and otherwise whatever the
-    epilogue defines there. `None` says that nothing reads that part.
+    epilogue defines there. With `TAIL_UNREAD` nothing is written there.
 
     With `routing`, `a` holds tokens, no size is 0, and no captured tensor has a value for each row.
     """

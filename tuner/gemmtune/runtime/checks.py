@@ -67,13 +67,13 @@ def checked_form(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[Form, int]:
 
 def fix_for_dtypes(dtypes: Sequence[torch.dtype], cast: str) -> str:
     """The advice for operands of a wrong dtype: `cast`, unless that would give a wrong result."""
-    if any(dtype.itemsize == 1 and dtype != torch.bool for dtype in dtypes):
+    if any(dtype.is_complex or dtype == torch.bool for dtype in dtypes):
+        return "only real floating-point operands are taken, so use torch's own op"
+    if any(dtype.itemsize == 1 or not dtype.is_floating_point for dtype in dtypes):
         return (
             "dequantise, by multiplying the quantised values by their scales; "
             "a cast alone would drop the scales"
         )
-    if not all(dtype.is_floating_point for dtype in dtypes):
-        return "only real floating-point operands are taken, so use torch's own op"
     return cast
 
 

@@ -5,6 +5,7 @@ Dynamo traces this file, so it keeps to plain Python and adds no guard on a size
 
 import functools
 import logging
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ from gemmtune.runtime.checks import (
     is_broadcast_by,
     is_strided,
 )
+from gemmtune.runtime.devices import left_to_torch
 from gemmtune.runtime.folding import as_matrix, folded_epilogue, unfolded
 from gemmtune.runtime.library import product
 from gemmtune.runtime.sites import has_shapes, pairs_columns
@@ -63,8 +65,8 @@ def mm(a: Tensor, b: Tensor, epilogue: Function | None = None, *, kernel: str | 
     over tensors and return one tensor or a tuple. `kernel` forces a family of kernels.
     """
     check_arguments(a, b, None, epilogue, kernel)
-    if _is_left_to_torch(a, b, None, kernel):
-        out = _widened(a) @ _widened(b)
+    if _torch_op_runs(a, b, None, kernel):
+        out = operator.matmul(*_widened(a, b))
         return out if epilogue is None else epilogue(out)
     if any_autocast():
         a, b = autocast(a), autocast(b)
@@ -95,8 +97,8 @@ def grouped_mm(
     check_arguments(a, b, offs, epilogue, kernel)
     if any_autocast():
         a, b = autocast(a), autocast(b)
-    if _is_left_to_torch(a, b, offs, kernel):
-        return _grouped_in_torch(_widened(a), _widened(b), offs, epilogue)
+    if _torch_op_runs(a, b, offs, kernel):
+        return _grouped_in_torch(*_widened(a, b), offs, epilogue)
     if offs is None:
         return _stacked(a, b, epilogue, kernel)
     if epilogue is None:
@@ -109,8 +111,10 @@ def explain(a: Tensor, b: Tensor, epilogue: Function, offs: Tensor | None = None
     check_arguments(a, b, offs, epilogue, None)
     if epilogue is None:
         raise InputError("there is no epilogue to explain: pass a function of the product")
-    if reason := why_left_to_torch((a, b, offs)):
+    if reason := why_torch_op_runs((a, b, offs)):
         return f"unfused, because {reason}"
+    if left_to_torch(a.device):
+        return "unfused, because this GPU runs stock torch"
     if any_autocast():
         a, b = autocast(a), autocast(b)
     if offs is None and a.dim() > 2 and b.dim() == 2:
@@ -128,7 +132,7 @@ def explain(a: Tensor, b: Tensor, epilogue: Function, offs: Tensor | None = None
     return f"unfused, because {refusal}" if refusal else "fused"
 
 
-def why_left_to_torch(tensors: Sequence[Tensor | None]) -> str:
+def why_torch_op_runs(tensors: Sequence[Tensor | None]) -> str:
     """Why a call on these tensors runs torch's own ops, or "" if it runs ours."""
     if DISABLED:
         return "GEMMTUNE_DISABLE is set"
@@ -147,8 +151,8 @@ def check_kernel_may_be_dropped(reason: str, kernel: str | None) -> None:
         )
 
 
-def _is_left_to_torch(a: Tensor, b: Tensor, offs: Tensor | None, kernel: str | None) -> bool:
-    if reason := why_left_to_torch((a, b) if offs is None else (a, b, offs)):
+def _torch_op_runs(a: Tensor, b: Tensor, offs: Tensor | None, kernel: str | None) -> bool:
+    if reason := why_torch_op_runs((a, b) if offs is None else (a, b, offs)):
         check_kernel_may_be_dropped(reason, kernel)
         return True
     return False
@@ -175,10 +179,11 @@ def _log_once(reason: str) -> None:
     logging.getLogger("gemmtune").info("an epilogue runs unfused, because %s", reason)
 
 
-def _widened(operand: Tensor) -> Tensor:
-    """A plain fp8 operand in its product's dtype. A subclass multiplies in its own way."""
-    is_fp8 = operand.dtype != product_dtype(operand.dtype) and not overrides_ops(operand)
-    return operand.to(product_dtype(operand.dtype)) if is_fp8 else operand
+def _widened(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Two plain fp8 operands in their product's dtype. A subclass multiplies in its own way."""
+    if a.dtype != b.dtype or overrides_ops(a) or overrides_ops(b):
+        return a, b
+    return a.to(product_dtype(a.dtype)), b.to(product_dtype(a.dtype))
 
 
 def autocast(operand: Tensor) -> Tensor:

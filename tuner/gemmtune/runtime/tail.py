@@ -3,7 +3,6 @@
 `kernels/epilogue/tail.py` has the rules. Dynamo traces this file.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from gemmtune.kernels.epilogue.trace import why_too_large
 from gemmtune.runtime.backward import live_mask
 from gemmtune.runtime.library import product
 from gemmtune.runtime.sites import graph_of
-from gemmtune.torch_compat import constant_under_dynamo, surely
+from gemmtune.torch_compat import cached_constant, surely
 
 
 def tail_axis(a: Tensor, b: Tensor, offs: Tensor | None) -> int | None:
@@ -40,26 +39,16 @@ def needs_whole_axis(text: str, captures: Sequence[Tensor], axis: int) -> bool:
     return torch.is_grad_enabled() and any(capture.requires_grad for capture in captures)
 
 
-@constant_under_dynamo
+@cached_constant
 def _tail_facts(text: str, axis: int) -> tuple[bool, bool]:
-    return _cached_tail_facts(text, axis)
-
-
-@functools.lru_cache(maxsize=1024)
-def _cached_tail_facts(text: str, axis: int) -> tuple[bool, bool]:
     if not text:
         return False, True
     return tail.masks_tail(graph_of(text), axis), tail.can_fill(graph_of(text), axis)
 
 
-@constant_under_dynamo
+@cached_constant
 def whole_axis_epilogue(text: str, axis: int, dtype: torch.dtype, training: bool) -> str:
     """The JSON of `tail.over_whole_axis`, or "" if that is too large to fuse."""
-    return _whole_axis_epilogue(text, axis, dtype, training)
-
-
-@functools.lru_cache(maxsize=1024)
-def _whole_axis_epilogue(text: str, axis: int, dtype: torch.dtype, training: bool) -> str:
     try:
         graph = tail.over_whole_axis(graph_of(text), axis)
     except InputError:
@@ -79,29 +68,25 @@ def product_over_whole_axis(
 ) -> list[Tensor]:
     """Run a `whole_axis_epilogue`, with the tail zeroed and made a part of the last group."""
     live = live_part(a, b, offs, axis)
-    end = offs.new_full((1,), b.shape[-1] if axis else a.shape[-2])
+    end = offs[-1:].clamp(min=b.shape[-1] if axis else a.shape[-2])
     a, b = (a, b.where(live, 0)) if axis else (a.where(live, 0), b)
     outs = product(a, b, torch.cat([offs[:-1], end]), text, [*captures, live], scalars, kernel)
     return [without_nan_gradient(out, live, axis) for out in outs]
 
 
 def without_nan_gradient(value: Any, live: Tensor, axis: int) -> Any:
-    """The value, but with 0 for any gradient in its tail that is not finite.
+    """The value, but with 0 for NaN in its gradient's tail, if it is as long as the split axis.
 
     ATen leaves the tail of a gradient unwritten, and it would reach the captured tensors.
     """
     if not (isinstance(value, Tensor) and value.requires_grad) or value.itemsize == 1:
         return value
-    if value.dim() < 2 or (axis and value.dim() > 2):
+    if value.dim() == 0 or not surely(value.shape[-axis] == live.shape[0]):
         return value
-    if not surely(value.shape[axis] == live.shape[0]):
-        return value
-    return _FiniteTailGradient.apply(
-        value, live if axis else live.view(-1, *[1] * (value.dim() - 1))
-    )
+    return _WithoutNanInTail.apply(value, live if axis else live.view(-1, *[1] * (value.dim() - 1)))
 
 
-class _FiniteTailGradient(torch.autograd.Function):
+class _WithoutNanInTail(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, live: Tensor) -> Tensor:
         ctx.save_for_backward(live)
@@ -110,4 +95,4 @@ class _FiniteTailGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (live,) = ctx.saved_tensors
-        return grad.where(live | grad.isfinite(), 0), None
+        return grad.where(live | (grad == grad), 0), None

@@ -96,7 +96,7 @@ def check_types(t: Tensors) -> None:
         "offs": (torch.int32,),
     }
     for name, tensor in zip(_NAMES[:3], t, strict=False):
-        if tensor is not None and tensor.itemsize == 1:
+        if tensor is not None and (tensor.itemsize == 1 or not tensor.is_floating_point()):
             fix = fix_for_dtypes((tensor.dtype,), "cast it to bfloat16")
             raise UnsupportedError(
                 f"{name} is {tensor.dtype}, which the layer does not take: {fix}"

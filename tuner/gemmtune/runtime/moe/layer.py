@@ -18,6 +18,7 @@ from gemmtune.kernels.moe.graphs import SUM_ROWS
 from gemmtune.kernels.moe.rows import empty_rows, of_choices
 from gemmtune.runtime import call
 from gemmtune.runtime.backward import is_transposed, live_mask
+from gemmtune.runtime.call import TAIL_UNREAD
 from gemmtune.runtime.moe.checks import Tensors
 from gemmtune.runtime.moe.plan import Moves, Options, Plan, checked_call, new_plan, plan_for
 from gemmtune.runtime.sites import site_of
@@ -95,7 +96,7 @@ def _forward(plan: Plan, t: Tensors, options: Options, saving: bool) -> list[Ten
         captures.append(weights.float().contiguous()[:, None])
     up = plan.up_saving if saving else plan.up
     activated, *saved = multiply(
-        _as_rows(x), w_up.mT, offs, up, _per_group(up_bias), scalars, family, None, routing
+        _as_rows(x), w_up.mT, offs, up, _per_group(up_bias), scalars, family, TAIL_UNREAD, routing
     )
     (y,) = multiply(activated, w_down.mT, offs, plan.down, captures, (), family, routing is None)
     if moves is None or routing is None or weights is None or offs is None:
@@ -139,7 +140,7 @@ def _backward(
         scale = weights.float().contiguous()[:, None]
     captures = [product] if scale is None else [product, scale]
     grad_h, scaled, *sums = multiply(
-        grad_y, t.w_down, offs, plan.gradient, captures, scalars, family, None
+        grad_y, t.w_down, offs, plan.gradient, captures, scalars, family, TAIL_UNREAD
     )
     if needs_down:
         found["w_down"] = of_weight(t.w_down, grad_y, scaled)

@@ -1,4 +1,4 @@
-"""The layer in stock torch, for the calls that `ops.why_left_to_torch` gives a reason for."""
+"""The layer in stock torch, for the calls that `ops.why_torch_op_runs` gives a reason for."""
 
 from collections.abc import Callable
 
