@@ -135,6 +135,11 @@ class Database:
             connection.exec_driver_sql("BEGIN IMMEDIATE" if self._sqlite else _POSTGRES_BEGIN)
             yield connection
 
+    def leave_checkpoint_to_others(self, connection: Connection) -> None:
+        """Let this connection commit without folding SQLite's log into the file."""
+        if self._sqlite:
+            connection.exec_driver_sql("PRAGMA wal_autocheckpoint=0")
+
     def has_writer(self) -> bool:
         """Whether `write` would have to wait for another thread or process. This never does."""
         if self._writing.locked():

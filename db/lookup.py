@@ -139,7 +139,7 @@ def recalled(
     view = target.key, validated
     entries = recall.get(site_keys, view, stamp)
     if unknown := site_keys - entries.keys():
-        read = _entries(connection, unknown, target, clock.tick_of(stamp), validated)
+        read = read_entries(connection, unknown, target, clock.tick_of(stamp), validated)
         recall.keep(read, view, stamp)
         entries |= read
     return entries
@@ -182,7 +182,7 @@ def _select_entries(validated: bool) -> Executable:
     ).order_by("bucket", "block")
 
 
-def _entries(
+def read_entries(
     connection: Connection, site_keys: Collection[str], target: Target, tick: int, validated: bool
 ) -> dict[str, Entries]:
     values = {"site_keys": [*site_keys], "family_keys": rows.family_keys(target), "tick": tick}

@@ -118,6 +118,18 @@ class Recall:
             while self._size > MAX_ENTRIES:
                 self._drop(next(iter(self._sites)))
 
+    def offer(
+        self, connection: Connection, read: Mapping[str, Entries], view: View, stamp: int
+    ) -> None:
+        """Keep what was read at an earlier stamp, but for the sites that have changed since.
+
+        This must be the first statement of its transaction.
+        """
+        now = self.catch_up(connection)
+        if now.stamp == stamp or _follows(now, stamp):
+            changed = set(connection.scalars(CHANGED_SITES, {"tick": clock.tick_of(stamp)}))
+            self.keep({key: read[key] for key in read.keys() - changed}, view, now.stamp)
+
     def _drop(self, site_key: str) -> dict[View, tuple[int, Entries]]:
         views = self._sites.pop(site_key, {})
         self._size -= _size_of(views)

@@ -6,7 +6,7 @@ database made names its tick too, so only the problems that have changed since a
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -44,11 +44,14 @@ class _Problem:
     pending: list[_Entry] = field(default_factory=list)  # were held back when it was made
 
 
-def roll_back(database: Database, name: str) -> Rollback:
+def roll_back(
+    database: Database, name: str, before_commit: Callable[[Connection, int], None] | None = None
+) -> Rollback:
     """Serve the snapshot's winners and no others, but never one that is blocked.
 
     Where only validated winners are served, a problem whose winner in the snapshot has no mark
-    keeps a validated one until it has.
+    keeps a validated one until it has. `before_commit` is given the transaction, with the changes
+    made, and the tick before them.
     """
     with collector_paused():
         with database.read() as connection:
@@ -56,7 +59,10 @@ def roll_back(database: Database, name: str) -> Rollback:
         with database.write() as connection:
             if plan.is_stale(connection):
                 plan = _Plan(connection, name)
-            return plan.carry_out(connection)
+            tick, result = clock.now(connection).tick, plan.carry_out(connection)
+            if before_commit:
+                before_commit(connection, tick)
+            return result
 
 
 class _Plan:

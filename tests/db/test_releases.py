@@ -12,6 +12,7 @@ from gemmtune.core.target import CPU, H100
 from gemmtune.core.wire import Blocked, LookupRequest
 from gemmtune.daemon import rollback_process
 from gemmtune.db import catalog, queue, rollback, rows, snapshots, validations
+from gemmtune.db.recall import Recall
 from gemmtune.db.rollback import roll_back
 from gemmtune.db.snapshots import Rollback
 from gemmtune.db.store import Store
@@ -347,7 +348,31 @@ def test_a_rollback_in_a_process_of_its_own_gives_the_same(store, monkeypatch):
     monkeypatch.delattr(rollback, "roll_back")
     snapshots.create(store.database, "empty")
     store.promote(winner())
-    done = rollback_process.roll_back(store.database, "empty")
+    done = rollback_process.roll_back(store.database, "empty", Recall(), [GPU])
     assert (done, served(store)) == (Rollback(0, 0, 0, 1, "before-rollback-1"), None)
     with pytest.raises(NotFoundError, match="no snapshot none"):
-        rollback_process.roll_back(store.database, "none")
+        rollback_process.roll_back(store.database, "none", Recall(), [GPU])
+
+
+@pytest.mark.parametrize("overtaken", [False, True])
+def test_a_rollback_leaves_its_winners_in_memory_unless_they_change(store, monkeypatch, overtaken):
+    monkeypatch.setattr(rollback_process, "LARGE_TICKS", 0)
+    first, recall = winner(), Recall()
+    store.promote(first)
+    snapshots.create(store.database, "first")
+    store.promote(dataclasses.replace(first, time_us=first.time_us / 2))
+    offer = recall.offer
+
+    def after_a_promotion(*arguments):
+        store.promote(dataclasses.replace(first, time_us=first.time_us / 4))
+        with store.database.read() as connection:
+            offer(connection, *arguments[1:])
+
+    if overtaken:
+        monkeypatch.setattr(recall, "offer", after_a_promotion)
+    rollback_process.roll_back(store.database, "first", recall, [GPU])
+    with store.database.read() as connection:
+        stamp = recall.catch_up(connection).stamp
+    held = recall.get([first.problem.site.key], (GPU.key, False), stamp)
+    found = [f'"time_us":{first.time_us}'.encode() in entries.json for entries in held.values()]
+    assert found == ([] if overtaken else [True])

@@ -31,6 +31,7 @@ class Preloader:
         self._targets = targets
         self._basis: object = None
         self._tick = 0  # up to which changes have been read
+        self._parsed: set[str] = set()  # the keys of the sites read so far, which never change
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="preload", daemon=True)
 
@@ -65,7 +66,8 @@ class Preloader:
                 lookup.recalled(
                     connection, keys, target, now.stamp, now.validated_only, self._recall
                 )
-            stored = lookup.site_data(connection, keys)
+            stored = lookup.site_data(connection, keys - self._parsed)
+        self._parsed |= keys
         for data in stored:
             with contextlib.suppress(InputError):
                 _ = self._sites.read(data).key

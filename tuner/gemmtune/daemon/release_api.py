@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, with_config
 
 from gemmtune.core import snapshot as files
 from gemmtune.core.collector import collector_paused
-from gemmtune.daemon import blocking, rollback_process
+from gemmtune.daemon import blocking
 from gemmtune.daemon.routes import Before, Daemon, Id, Limit, new_router, started
 from gemmtune.daemon.snapshots import NewSnapshot, Shelf
 from gemmtune.db import snapshots, validations
@@ -82,7 +82,7 @@ async def import_snapshot(service: Daemon, name: Name, request: Request) -> snap
 @router.post("/v1/snapshots/{name}/rollback")
 def roll_back(service: Daemon, name: Name) -> snapshots.Rollback:
     """Serve the snapshot's winners, and no others."""
-    done = rollback_process.roll_back(service.store.database, name)
+    done = service.roll_back(name)
     log.info("rolled back to %s", name, extra={"event": "rolled_back", **vars(done)})
     return done
 

@@ -10,6 +10,7 @@ from gemmtune.core.errors import InputError, NotFoundError, QueueFullError
 from gemmtune.core.problem import Site
 from gemmtune.core.target import Target
 from gemmtune.core.wire import LookupRequest, LookupResponse
+from gemmtune.daemon import rollback_process
 from gemmtune.daemon.backlog import Backlog, Handover
 from gemmtune.daemon.fleet.fleet import Fleet, Layout
 from gemmtune.daemon.fleet.local import LocalDevice
@@ -31,6 +32,7 @@ from gemmtune.db.jobs import JobDetail, job_detail
 from gemmtune.db.lookup import Reply
 from gemmtune.db.queue import NewJob, Queue
 from gemmtune.db.recall import Recall
+from gemmtune.db.snapshots import Rollback
 from gemmtune.db.store import Store
 from gemmtune.search.weights import rough_us
 
@@ -204,6 +206,9 @@ class Service:
         """Answer once the misses are queued, however long that takes."""
         reply, queued, _ = self.hand_over_misses(request, self.read(request))
         return (queued.result() if queued else reply).response()
+
+    def roll_back(self, name: str) -> Rollback:
+        return rollback_process.roll_back(self.store.database, name, self._recall, self.targets())
 
     def from_memory(self, request: LookupRequest) -> Reply | None:
         return lookup.from_memory(self.store.database, request, None, self._recall)

@@ -47,7 +47,9 @@ class ProcessLink:
                     env=_environment(own=python is None),
                     stdin=theirs.fileno(),
                     stdout=2,  # the daemon's standard output may be JSON
-                    start_new_session=True,  # Ctrl-C reaches only the daemon, which stops in order
+                    # Ctrl-C reaches only the daemon, which stops in order. In a new session the
+                    # worker would be a scheduling group of its own, where niceness does nothing.
+                    process_group=0,
                 )
         except OSError as error:
             self._pipe.close()
