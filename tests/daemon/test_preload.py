@@ -14,7 +14,7 @@ def test_a_first_lookup_reads_no_winner_and_checks_no_site(store, monkeypatch):
     def after_preloading():
         preloader.catch_up()
         with monkeypatch.context() as patch:
-            patch.delattr(lookup, "_entries")
+            patch.delattr(lookup, "read_entries")
             patch.delattr(module, "from_data")
             assert known.read(to_data(site(2))) == site(2)
             return [served(store, n, recall=recall) for n in (1, 2)]
