@@ -4,7 +4,8 @@ from collections.abc import Collection, Sequence
 
 from sqlalchemy import Connection, select
 
-from gemmtune.core.problem import Problem
+from gemmtune.core.problem import Load, Problem
+from gemmtune.core.results import Trial
 from gemmtune.core.snapshot import Block
 from gemmtune.db import clock, marks, rows
 from gemmtune.db.models import blocks, sites, targets, tasks, traffic, winners
@@ -78,6 +79,13 @@ def add(connection: Connection, block: Block, reason: str) -> None:
     connection.execute(winners.update().where(winners.c.id.in_(ids)).values(blocked=tick))
     if retract(connection, ids, tick, reason):
         _reopen(connection, problem)
+
+
+def add_with_trial(connection: Connection, block: Block, reason: str) -> None:
+    """`add`, with a wrong trial, which no search repeats. This stores its problem and target."""
+    head = block.problem, Load(block.problem.bucket), block.target, block.candidate
+    rows.put_trial(connection, Trial(*head, "wrong", "final", reason))
+    add(connection, block, reason)
 
 
 def retract(connection: Connection, ids: Sequence[int], tick: int, reason: str) -> int:

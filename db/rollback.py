@@ -14,6 +14,7 @@ from sqlalchemy import BigInteger, Connection, exists, func, literal, select, un
 
 from gemmtune.core.collector import collector_paused
 from gemmtune.core.results import Winner
+from gemmtune.core.snapshot import Block
 from gemmtune.db import blocks, clock, marks, rows, snapshots
 from gemmtune.db.database import Database
 from gemmtune.db.models import targets, tasks, traffic, winners
@@ -49,6 +50,8 @@ def roll_back(
 ) -> Rollback:
     """Serve the snapshot's winners and no others, but never one that is blocked.
 
+    An imported snapshot's blocks are added to the database's own.
+
     Where only validated winners are served, a problem whose winner in the snapshot has no mark
     keeps a validated one until it has. `before_commit` is given the transaction, with the changes
     made, and the tick before them.
@@ -76,14 +79,18 @@ class _Plan:
         self._restored = self._blocked = self._held_back = 0
 
         stored = snapshots.stored(connection, name)
+        carried: dict[Choice, Block] = {}  # those of a snapshot that was made here stand already
         if stored.tick is None:
-            held = snapshots.read(connection, name).winners
-            self._total, problems = len(held), _all_problems(connection, held)
+            file = snapshots.read(connection, name)
+            carried = {rows.choice_of(block): block for block in file.blocks}
+            self._total, problems = len(file.winners), _all_problems(connection, file.winners)
         else:
             self._total = snapshots.count(connection, stored)
             problems = _changed_problems(connection, stored, self._now.validated_only)
-        self._sites = {site_key for site_key, _ in problems}
-        self._banned = blocks.reasons(connection, self._sites)
+        self._sites = {site_key for site_key, _ in problems} | {it.site_key for it in carried}
+        standing = blocks.reasons(connection, self._sites)
+        self._block = [block for choice, block in carried.items() if choice not in standing]
+        self._banned = standing.keys() | carried.keys()
         self._marked = marks.at_sites(connection, self._sites)
         self._devices = {row.key: row.device_key for row in connection.execute(select(targets))}
         for problem in problems.values():
@@ -106,6 +113,8 @@ class _Plan:
         before = clock.now(connection)
         promoted = select(winners.c.id).where(winners.c.id > self._now.tick, clock.served())
         withdraw, undo = [*self._withdraw, *connection.scalars(promoted)], None
+        for block in self._block:
+            blocks.add_with_trial(connection, block, f"blocked in the snapshot {self._name}")
         if withdraw or self._restore or self._mark:
             undo = snapshots.name_moment(connection, before)
             tick = clock.advance(connection)

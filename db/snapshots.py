@@ -85,7 +85,7 @@ def create(database: Database, name: str) -> None:
 
 
 def add(database: Database, snapshot: Snapshot) -> None:
-    """Store a snapshot. Adding the same winners under the same name again does nothing."""
+    """Store a snapshot. Adding the same winners and blocks under its name again does nothing."""
     _add(database, snapshot)
 
 
@@ -245,7 +245,7 @@ def _add(database: Database, snapshot: Snapshot, **place: Any) -> None:
         if _find(connection, snapshot.name) is None:
             connection.execute(snapshots.insert(), values | place)
             return
-    if listing(database, snapshot.name).digest != snapshot.digest:
+    if not load(database, snapshot.name).is_same_as(snapshot):
         raise ConflictError(
             f"the snapshot {snapshot.name} exists, and never changes: choose another name"
         )

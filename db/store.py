@@ -4,7 +4,7 @@ from typing import Self
 
 from gemmtune.core.errors import InputError, StoreError
 from gemmtune.core.keys import content_key
-from gemmtune.core.problem import Load, Problem, Site
+from gemmtune.core.problem import Problem, Site
 from gemmtune.core.results import Trial, Winner
 from gemmtune.core.snapshot import Block
 from gemmtune.core.target import Target
@@ -88,8 +88,8 @@ class Store:
 
     def block(self, it: Winner | Block, reason: str) -> None:
         """Stop a candidate for good on one problem, as a wrong trial, which no search repeats."""
-        head = it.problem, Load(it.problem.bucket), it.target, it.candidate
-        self.add_trial(Trial(*head, "wrong", "final", reason))
+        with self.database.write() as connection:
+            blocks.add_with_trial(connection, Block(it.problem, it.target, it.candidate), reason)
 
     def trials(self, problem: Problem, target: Target) -> list[Trial]:
         """The problem's trials that still hold on the target, oldest first."""

@@ -138,3 +138,24 @@ def test_what_really_runs_at_a_problem_can_be_blocked(on_the_cpu, run, store):
         ((1, "--reason", ""), "0 characters"),
     ]:
         assert cause in run("block", *arguments)
+
+
+def test_snapshots_that_differ_only_in_blocks_are_not_the_same(run, store, tmp_path, capsys):
+    store.promote(winner(FAST))
+    run("snapshot", "create", "a")
+    store.block(winner(FASTER), "wrong")
+    run("snapshot", "create", "b")
+    for name in "ab":
+        run("snapshot", "export", name, tmp_path / name)
+    assert "holds something else" in run("snapshot", "export", "b", tmp_path / "a")
+    files.path_of("a", f"sqlite:///{store.database.path}").unlink(missing_ok=True)
+    files.path_of("a").unlink(missing_ok=True)
+    assert "never changes" in run("snapshot", "import", tmp_path / "b", "--name", "a")
+    assert run("snapshot", "import", tmp_path / "b")["name"] == "b"
+    for sides, only in [(("a",), "after"), (("b", "a"), "before")]:
+        (change,) = run("snapshot", "diff", *sides)
+        assert (change["block"]["candidate"], change["only"]) == (to_data(FASTER), only)
+    assert run("snapshot", "diff", "b") == []
+    with pytest.raises(SystemExit):
+        main(["snapshot", "diff", str(tmp_path / "a"), str(tmp_path / "b")])
+    assert FASTER.kernel in capsys.readouterr().out

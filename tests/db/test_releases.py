@@ -376,3 +376,19 @@ def test_a_rollback_leaves_its_winners_in_memory_unless_they_change(store, monke
     held = recall.get([first.problem.site.key], (GPU.key, False), stamp)
     found = [f'"time_us":{first.time_us}'.encode() in entries.json for entries in held.values()]
     assert found == ([] if overtaken else [True])
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+def test_a_rollback_adds_an_imported_snapshots_blocks(store, is_served):
+    problem = winner().problem
+    held = (winner(FAST),) if is_served else ()
+    if is_served:
+        store.promote(winner(FAST))
+    snapshots.add(store.database, Snapshot("theirs", 1.0, held, (Block(problem, GPU, FAST),)))
+    assert answer(store).blocked == ()
+    done = roll_back(store.database, "theirs")
+    assert (answer(store).blocked, served(store)) == ((Blocked(problem.bucket, FAST),), None)
+    assert (done.blocked, done.withdrawn, bool(done.undo)) == (is_served,) * 3
+    stamp = stamp_of(store)
+    assert (roll_back(store.database, "theirs").undo, stamp_of(store)) == (None, stamp)
+    assert [trial.outcome for trial in store.trials(problem, GPU)] == ["wrong"]

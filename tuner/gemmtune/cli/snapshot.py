@@ -95,7 +95,7 @@ def diff(
     db: DbOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show the problems whose kernels differ."""
+    """Show the problems whose kernels or blocks differ."""
     from gemmtune.core import snapshot as files
     from gemmtune.core.wire import to_data
     from gemmtune.daemon import snapshots
@@ -106,10 +106,12 @@ def diff(
         with _shelf(url, db, "read") as shelf:
             return shelf.snapshot(name)
 
-    changes = snapshots.diff(side(before), side(after))
+    sides = side(before), side(after)
+    changes, blocks = snapshots.diff(*sides), snapshots.diff_blocks(*sides)
     if as_json:
-        print_json([to_data(change) for change in changes])
-    elif changes:
+        print_json([to_data(change) for change in (*changes, *blocks)])
+        return
+    if changes:
         rows = [
             (
                 cells.shape(either.problem),
@@ -121,7 +123,19 @@ def diff(
             if (either := c.before or c.after)
         ]
         print_table(("problem", "device", before, "us", after or "now", "us"), rows)
-    else:
+    if blocks:
+        names = {"before": before, "after": after or "now"}
+        blocked = [
+            (
+                cells.shape(c.block.problem),
+                c.block.target.device.name,
+                c.block.candidate.describe(),
+                names[c.only],
+            )
+            for c in blocks
+        ]
+        print_table(("problem", "device", "blocked", "only in"), blocked)
+    if not (changes or blocks):
         print_line("No difference.")
 
 

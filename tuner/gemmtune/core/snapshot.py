@@ -54,6 +54,11 @@ class Block:
     target: Target
     candidate: Candidate
 
+    @property
+    def key(self) -> tuple[str, str, str]:
+        """Equal for two blocks that have the same effect."""
+        return self.problem.key, self.target.family_key(self.candidate.family), self.candidate.key
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -74,6 +79,11 @@ class Snapshot:
     def digest(self) -> str:
         """Equal for two snapshots with the same winners, whatever their names."""
         return _digest(_tables(self.winners))
+
+    def is_same_as(self, other: "Snapshot") -> bool:
+        """Whether both have the same winners and the same blocks, whatever their names."""
+        ours, theirs = ({block.key for block in side.blocks} for side in (self, other))
+        return ours == theirs and self.digest == other.digest
 
     def lookup(self, request: LookupRequest) -> LookupResponse:
         """Answer as the database did when the snapshot was made. There is no stamp."""
@@ -185,10 +195,10 @@ def write(snapshot: Snapshot, path: Path) -> None:
 
 
 def check_free(snapshot: Snapshot, path: Path) -> None:
-    """Refuse a path that holds anything but these same winners."""
+    """Refuse a path that holds anything but these same winners and blocks."""
     if os.path.lexists(path):
         with contextlib.suppress(InputError):
-            if os.path.isfile(path) and read(path).digest == snapshot.digest:
+            if os.path.isfile(path) and read(path).is_same_as(snapshot):
                 return
         raise InputError(f"{path} holds something else: move it away, or choose another name")
 

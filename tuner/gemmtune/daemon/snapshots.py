@@ -1,14 +1,14 @@
 """Snapshots on a database. `Client` has the same methods, for those on a daemon."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from gemmtune.core.collector import collector_paused
 from gemmtune.core.errors import ConflictError
 from gemmtune.core.results import Winner
-from gemmtune.core.snapshot import NAME_PATTERN, Snapshot
+from gemmtune.core.snapshot import NAME_PATTERN, Block, Snapshot
 from gemmtune.db import rollback, snapshots
 from gemmtune.db.database import Database
 from gemmtune.db.snapshots import Listing, Rollback
@@ -25,6 +25,14 @@ class Change:
 
     before: Winner | None
     after: Winner | None
+
+
+@dataclass(frozen=True)
+class BlockChange(Change):
+    """A block that only one side has. It has no winner on either."""
+
+    block: Block
+    only: Literal["before", "after"]
 
 
 class Shelf:
@@ -64,6 +72,15 @@ def diff(before: Snapshot, after: Snapshot) -> list[Change]:
     )
     changes = (Change(old.get(place), new.get(place)) for place in old | new)
     return [change for change in changes if _identity(change.before) != _identity(change.after)]
+
+
+def diff_blocks(before: Snapshot, after: Snapshot) -> list[BlockChange]:
+    """The blocks that one snapshot has and the other lacks."""
+    old, new = ({block.key: block for block in side.blocks} for side in (before, after))
+    return [
+        *(BlockChange(None, None, old[key], "before") for key in old if key not in new),
+        *(BlockChange(None, None, new[key], "after") for key in new if key not in old),
+    ]
 
 
 def _identity(winner: Winner | None) -> object:
