@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from sqlalchemy import Connection, select
 
-from gemmtune.core.problem import Load, Problem
+from gemmtune.core.problem import Load, Problem, Site
 from gemmtune.core.results import Trial
 from gemmtune.core.snapshot import Block
 from gemmtune.db import clock, marks, rows
@@ -37,14 +37,19 @@ def tick_of(connection: Connection, choice: Choice) -> int | None:
     return next((row.id for row in found if rows.choice_in(row) == choice), None)
 
 
-def standing(connection: Connection, tick: int) -> list[Block]:
-    """Every block that was made by `tick`, the oldest first."""
+def standing(
+    connection: Connection, tick: int | None = None, site: Site | None = None
+) -> list[Block]:
+    """Every block, or those made by `tick`, at every site or at one. The oldest is first."""
     statement = (
         select(*blocks.c["bucket", "kernel", "config"], sites.c.site, targets.c.target)
         .select_from(blocks.join(sites).join(targets))
-        .where(blocks.c.id <= tick)
         .order_by(blocks.c.id)
     )
+    if tick is not None:
+        statement = statement.where(blocks.c.id <= tick)
+    if site is not None:
+        statement = statement.where(blocks.c.site_key == site.key)
     return rows.read_all(
         connection.execute(statement),
         lambda row: Block(rows.problem_of(row), rows.target_of(row), rows.candidate_of(row)),

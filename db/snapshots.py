@@ -3,7 +3,7 @@
 import contextlib
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,15 @@ from gemmtune.core import snapshot as files
 from gemmtune.core.buckets import nearest_tuned
 from gemmtune.core.collector import collector_paused
 from gemmtune.core.errors import ConflictError, InputError, NotFoundError, StoreError
-from gemmtune.core.results import Winner
+from gemmtune.core.problem import Site
+from gemmtune.core.results import Candidate, Winner
 from gemmtune.core.snapshot import Block, Snapshot
 from gemmtune.db import blocks, clock, rows
 from gemmtune.db.database import Database
 from gemmtune.db.models import snapshots, validations, winners
+
+# From a forced family, if any, and what is blocked, to a problem's default, if any kernel is left.
+DefaultOf = Callable[[str | None, frozenset[Candidate]], Candidate | None]
 
 
 @dataclass(frozen=True)
@@ -177,41 +181,43 @@ def read(connection: Connection, name: str) -> Snapshot:
     return _as_of(connection, name, it.created_at, it.tick, it.validated_only)
 
 
-def holding(database: Database, block: Block) -> list[str]:
+def holding(database: Database, block: Block, default_of: DefaultOf | None = None) -> list[str]:
     """The snapshots that give a pinned job this candidate on this problem, newest first.
 
-    It may be the problem's own winner there, or one that is borrowed from a near bucket.
+    It may be the problem's own winner there, one that is borrowed from a near bucket or, given
+    `default_of`, the default where no winner reaches.
     """
     with database.read() as connection:
         found = connection.execute(_STORED.order_by(snapshots.c.created_at.desc())).all()
-        blocked_at = blocks.tick_of(connection, rows.choice_of(block))
-        return [
-            row.name
-            for row in found
-            if (row.tick is None or blocked_at is None or row.tick < blocked_at)
-            and _gives(_site_winners(connection, Stored(*row), block), block)
-        ]
+        parts = [_site_part(connection, Stored(*row), block.problem.site) for row in found]
+    return [part.name for part in parts if part and _gives(part, block, default_of)]
 
 
-def _site_winners(connection: Connection, it: Stored, block: Block) -> Iterable[Winner]:
-    """The snapshot's winners at the block's site. An imported one that has the block gives none."""
-    site = block.problem.site
+def _site_part(connection: Connection, it: Stored, site: Site) -> Snapshot | None:
+    """The snapshot, with only this site's winners. `None` if it is damaged: no job can pin it."""
     if it.tick is not None:
         ids = _standing_ids(it.tick, it.validated_only).where(winners.c.site_key == site.key)
-        return rows.winners_by_id(connection, ids, site.key).values()
-    with contextlib.suppress(InputError, StoreError):  # no job can pin a damaged one
-        part = files.site_part(_content(connection, it.name), site)
-        return () if rows.choice_of(block) in map(rows.choice_of, part.blocks) else part.winners
-    return ()
+        held = rows.winners_by_id(connection, ids, site.key).values()
+        banned = blocks.standing(connection, it.tick, site)
+        return Snapshot(it.name, it.created_at, tuple(held), tuple(banned))
+    with contextlib.suppress(InputError, StoreError):
+        return files.site_part(_content(connection, it.name), site)
+    return None
 
 
-def _gives(site_winners: Iterable[Winner], block: Block) -> bool:
-    held = [w for w in site_winners if not block.target.mismatch(w.target, w.candidate.family)]
+def _gives(part: Snapshot, block: Block, default_of: DefaultOf | None) -> bool:
+    excluded = block.beside(part.blocks)
+    held = [w for w in part.winners if not block.target.mismatch(w.target, w.candidate.family)]
     # Where a family is forced, or the others have changed, only this one's winners count.
-    for among in (held, [w for w in held if w.candidate.family == block.candidate.family]):
+    for family in (None, block.candidate.family):
+        among = (w for w in held if family in (None, w.candidate.family))
         by_bucket = {winner.problem.bucket: winner.candidate for winner in among}
-        nearest = nearest_tuned(block.problem.bucket, by_bucket)
-        if nearest and by_bucket[nearest] == block.candidate:
+        usable = [bucket for bucket, candidate in by_bucket.items() if candidate not in excluded]
+        if nearest := nearest_tuned(block.problem.bucket, usable):
+            if by_bucket[nearest] == block.candidate:
+                return True
+        # A job that forces the library gets its one config, whatever the snapshot has.
+        elif default_of and family != "library" and default_of(family, excluded) == block.candidate:
             return True
     return False
 

@@ -1,16 +1,19 @@
 """The snapshot commands, which must do the same through a daemon as on its database."""
 
 import json
+import sys
 
 import pytest
 
 from gemmtune.cli import block, main
 from gemmtune.core import settings
 from gemmtune.core import snapshot as files
+from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Problem, Site
 from gemmtune.core.results import Winner
-from gemmtune.core.target import CPU
-from gemmtune.core.wire import Blocked, LookupRequest, Query, to_data
+from gemmtune.core.target import CPU, Device
+from gemmtune.core.wire import Blocked, LookupRequest, Query, from_data, to_data
+from gemmtune.daemon import blocking
 from gemmtune.db import snapshots
 from gemmtune.kernels import registry
 from support.stored import FAST, FASTER, GPU, LIBRARY, served, site, winner
@@ -159,3 +162,38 @@ def test_snapshots_that_differ_only_in_blocks_are_not_the_same(run, store, tmp_p
     with pytest.raises(SystemExit):
         main(["snapshot", "diff", str(tmp_path / "a"), str(tmp_path / "b")])
     assert FASTER.kernel in capsys.readouterr().out
+
+
+def test_a_blocked_default_names_the_snapshots_that_fall_back_on_it(on_the_cpu, run, store):
+    dense = Site("dense", "float32", None, 64, 64)
+    lent = registry.default_candidate(dense, 64, CPU, "triton")
+    run("snapshot", "create", "empty")
+    store.promote(Winner(Problem(dense, 64), on_the_cpu, lent, 1.0))
+    run("snapshot", "create", "lends")
+    at_48 = "block", "--problem", dense.key, "--rows", 48
+    assert "lends" in run(*at_48)["snapshots"]
+    run("snapshot", "create", "cannot-lend")
+    default = run(*at_48)
+    assert default["candidate"] == to_data(LIBRARY)
+    assert {*default["snapshots"]} == {"empty", "cannot-lend"}
+    run("snapshot", "create", "knows")
+    assert "knows" not in run(*at_48, "--config", LIBRARY.describe())["snapshots"]
+
+
+@pytest.mark.parametrize("has_kernels", [True, False], ids=["here", "in a child"])
+def test_the_last_kernel_of_a_problem_cannot_be_blocked(store, monkeypatch, has_kernels):
+    target = registry.target_for(Device("Tesla T4", 75, 40))
+    problem = Problem(Site("dense", "float16", None, 64, 64), 64)
+    store.promote(last := Winner(problem, target, LIBRARY, 1.0))
+    if not has_kernels:
+        monkeypatch.delitem(sys.modules, registry.__name__)
+    with pytest.raises(InputError, match=r"last kernel that takes .* on Tesla T4"):
+        blocking.block_winner(store, 1, "wrong")
+    assert (store.winner(problem, target), registry.__name__ in sys.modules) == (last, has_kernels)
+
+
+def test_an_older_daemons_answer_to_a_block_is_understood(store):
+    store.promote(winner())
+    answer = to_data(blocking.block_winner(store, 1, "wrong"))
+    del answer["snapshots"]
+    assert from_data(blocking.BlockedWinner, answer).snapshots == ()

@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -58,6 +59,15 @@ class Block:
     def key(self) -> tuple[str, str, str]:
         """Equal for two blocks that have the same effect."""
         return self.problem.key, self.target.family_key(self.candidate.family), self.candidate.key
+
+    def beside(self, blocks: Iterable["Block"]) -> frozenset[Candidate]:
+        """The candidates that those blocks exclude on this one's problem and target."""
+        return frozenset(
+            it.candidate
+            for it in blocks
+            if it.problem == self.problem
+            and not self.target.mismatch(it.target, it.candidate.family)
+        )
 
 
 @dataclass(frozen=True)

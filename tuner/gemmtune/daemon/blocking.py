@@ -8,7 +8,8 @@ from pydantic import Field
 
 from gemmtune.core.errors import InputError
 from gemmtune.core.snapshot import Block
-from gemmtune.db import catalog, snapshots
+from gemmtune.daemon.defaults import defaults_at
+from gemmtune.db import blocks, catalog, snapshots
 from gemmtune.db.store import Store
 
 Reason = Annotated[str, Field(min_length=1, max_length=1000)]
@@ -27,25 +28,38 @@ class NewBlock(Block):
 class BlockedConfig(Block):
     """A config that is blocked. Jobs that are pinned to one of `snapshots` still run it."""
 
-    snapshots: tuple[str, ...]
+    snapshots: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class BlockedWinner(catalog.Promotion):
     """A winner that is blocked. Jobs that are pinned to one of `snapshots` still run it."""
 
-    snapshots: tuple[str, ...]
+    snapshots: tuple[str, ...] = ()  # the last release's daemon does not send it
 
 
 def block_config(store: Store, block: Block, reason: str) -> BlockedConfig:
-    """Never serve or promote the candidate on this problem again, and tell jobs not to run it."""
+    """Never serve or promote the candidate on this problem again, and tell jobs not to run it.
+
+    The last candidate that takes the problem is refused, since jobs would have nothing to run.
+    """
     if (family := block.candidate.family) not in block.target.families:
         known = ", ".join(sorted(block.target.families)) or "none"
         raise InputError(f"the target has no kernel family {family[:80]!r}: it has {known}")
-    store.block(block, reason)
-    fields = {"event": "blocked", "problem": block.problem.key}
-    log.info("blocked %s: %s", block.candidate.describe(), reason, extra=fields)
-    holders = tuple(snapshots.holding(store.database, block))
+    with defaults_at(block.problem, block.target.device) as default_of:
+        with store.database.read() as connection:
+            others = block.beside(blocks.standing(connection, site=block.problem.site))
+        if not default_of(None, others | {block.candidate}) and default_of(None, others):
+            raise InputError(
+                f"{block.candidate.describe()} is the last kernel that takes "
+                f"{block.problem.site.describe()} at {block.problem.bucket} rows on "
+                f"{block.target.device.name}, so it was not blocked: jobs would fail there, and a "
+                "block cannot be undone"
+            )
+        store.block(block, reason)
+        fields = {"event": "blocked", "problem": block.problem.key}
+        log.info("blocked %s: %s", block.candidate.describe(), reason, extra=fields)
+        holders = tuple(snapshots.holding(store.database, block, default_of))
     return BlockedConfig(block.problem, block.target, block.candidate, holders)
 
 

@@ -19,6 +19,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from gemmtune.core import errors
+from gemmtune.core.processes import die_with_parent
 from gemmtune.core.target import Target
 from gemmtune.core.wire import from_data, to_data
 from gemmtune.db import clock, lookup, rollback
@@ -67,7 +68,9 @@ def _answer_of_child(
         assert child.stdout is not None
         os.setpriority(os.PRIO_PROCESS, child.pid, os.getpriority(os.PRIO_PROCESS, 0) + NICENESS)
         with child.stdin:  # a command line would show the password
-            child.stdin.write(json.dumps([url, name, [*map(to_data, targets)]]).encode())
+            child.stdin.write(
+                json.dumps([os.getpid(), url, name, [*map(to_data, targets)]]).encode()
+            )
         for message in (json.loads(line) for line in child.stdout if line.endswith(b"\n")):
             if "sites" not in message:
                 yield message, served
@@ -102,7 +105,10 @@ def _send_changed_sites(connection: Connection, tick: int, targets: Sequence[Tar
 
 
 def _main() -> None:
-    url, name, described = json.load(sys.stdin)
+    die_with_parent()  # the thread that starts this process also waits for it
+    parent, url, name, described = json.load(sys.stdin)
+    if os.getppid() != parent:  # it died while this process was starting
+        return
     targets = [from_data(Target, data) for data in described]
     database = Database(url)
 

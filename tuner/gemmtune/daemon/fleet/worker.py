@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import queue
-import signal
 import threading
 import traceback
 from collections.abc import Callable
@@ -14,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from gemmtune.core.errors import GemmtuneError
+from gemmtune.core.processes import die_with_parent
 from gemmtune.core.results import Trial
 from gemmtune.daemon.fleet import messages
 from gemmtune.daemon.fleet.messages import Ask, Done, Failed, Message, Open
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
 
 BEAT_S = 1.0
 NICENESS = 5  # where CPUs are short, lookups come first
-PR_SET_PDEATHSIG = 1
 
 MakeTuner = Callable[[Record, Open, Callable[[Trial], None]], "Tuner"]
 
@@ -50,7 +48,7 @@ def _user_kernels(modules: tuple[str, ...]) -> list[tuple[str, str]]:
 
 def main(make_tuner: MakeTuner = real_tuner) -> None:
     # The socket's end is noticed only while the interpreter runs. This also ends a stuck process.
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    die_with_parent()
     os.nice(NICENESS)
     pipe = Connection(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # no child may keep the socket open

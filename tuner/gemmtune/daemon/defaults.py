@@ -1,0 +1,91 @@
+"""What a problem runs untuned, for a process that has not loaded the kernels.
+
+The kernels import torch, which would stall the daemon's lookups and stay in its memory. So a child
+process is asked, with a line of JSON each way. It ends when its input does.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from gemmtune.core.errors import DaemonError, UnsupportedError
+from gemmtune.core.problem import Problem
+from gemmtune.core.results import Candidate
+from gemmtune.core.target import Device
+from gemmtune.core.wire import from_data, to_data
+from gemmtune.db.snapshots import DefaultOf
+
+
+@dataclass(frozen=True)
+class _Question:
+    problem: Problem
+    device: Device
+    family: str | None
+    excluded: tuple[Candidate, ...]
+
+
+@contextlib.contextmanager
+def defaults_at(problem: Problem, device: Device) -> Iterator[DefaultOf]:
+    """The problem's defaults. A user's kernel has none that is known here."""
+    with contextlib.ExitStack() as stack:
+        ask: Callable[[_Question], Candidate | None] = _default
+        if problem.site.call:
+            ask = _no_default
+        elif "gemmtune.kernels.registry" not in sys.modules:
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            )
+            ask = functools.partial(_ask, stack.enter_context(child))
+        yield functools.cache(
+            lambda family, excluded: ask(_Question(problem, device, family, (*excluded,)))
+        )
+
+
+def _ask(child: "subprocess.Popen[bytes]", question: _Question) -> Candidate | None:
+    assert child.stdin is not None
+    assert child.stdout is not None
+    try:
+        child.stdin.write(json.dumps(to_data(question)).encode() + b"\n")
+        answer = json.loads(child.stdout.readline())
+    except (OSError, ValueError):
+        raise DaemonError(
+            f"the process that works out default kernels died: check that {sys.executable} can "
+            "import torch, and try again"
+        ) from None
+    return from_data(Candidate, answer) if answer else None
+
+
+def _no_default(question: _Question) -> None:
+    return None
+
+
+def _default(question: _Question) -> Candidate | None:
+    from gemmtune.kernels.registry import default_candidate
+
+    problem, excluded = question.problem, frozenset(question.excluded)
+    try:
+        return default_candidate(
+            problem.site, problem.bucket, question.device, question.family, excluded
+        )
+    except UnsupportedError:
+        return None
+
+
+def _main() -> None:
+    for line in sys.stdin:
+        with contextlib.redirect_stdout(sys.stderr):
+            default = _default(from_data(_Question, json.loads(line)))
+        print(json.dumps(default and to_data(default)), flush=True)
+
+
+if __name__ == "__main__":
+    _main()
