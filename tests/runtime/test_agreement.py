@@ -161,6 +161,56 @@ def test_a_rank_that_cannot_see_a_restart_follows_those_that_do(job, daemon):
     assert job.choices(site(), 16) == job.choices(site(1), 16) == [B] * RANKS
 
 
+@pytest.mark.parametrize("counts", [[1, 1, 1], [0, 1, 0]], ids=["all", "one"])
+def test_a_restart_is_seen_by_a_node_that_died_before_its_first_call(job, daemon, counts):
+    job.restart([0] * RANKS)
+    daemon.publish({16: A})
+    job.choices(site(), 16, [0])
+    daemon.block(16, A)
+    daemon.publish({16: B})
+    job.restart(counts)
+    assert job.choices(site(), 16, [1]) == [B]
+    daemon.publish({16: B, 1024: A})
+    assert job.choices(site(), 16) == [B] * RANKS
+    assert len(daemon.requests) == 2
+
+
+def test_a_rank_follows_each_node_that_has_counted_more_restarts(job, daemon, caplog):
+    job.restart([0, 1, 2])
+    daemon.publish({16: A})
+    for number in range(RANKS):
+        job.choices(site(number), 16, [number])
+        job.choices(site(number), 16, [0])
+    daemon.publish({16: B})
+    assert (job.refresh(), job.choices(site(), 16)) == ([True] * RANKS, [B] * RANKS)
+    assert warnings_in(caplog) == []
+
+
+def test_a_rank_that_follows_drops_what_it_only_read_and_warns_of_what_it_runs(job, daemon, caplog):
+    job.restart([0] * RANKS)
+    daemon.publish({16: A})
+    for number in (1, 0):
+        job.choices(site(number), 16, [0])
+    daemon.publish({16: B})
+    job.restart([1, 0, 0])
+    for rank in (1, 0):
+        job.choices(site(), 16, [rank])
+    assert job.choices(site(1), 16) == [B] * RANKS
+    assert ["had restarted" in said for said in warnings_in(caplog)] == [True]
+    assert (job.refresh(), job.choices(site(), 16)) == ([True] * RANKS, [B] * RANKS)
+
+
+def test_a_process_that_outlives_a_restart_leaves_its_successor_alone(job, daemon, caplog):
+    daemon.publish({16: A})
+    job.choices(site(), 16)
+    survivor = job.tables[0]
+    job.restart()
+    job.choices(site(), 16)
+    survivor.choice_for(site(1), 16, CPU)
+    assert ["has this one's rank" in said for said in warnings_in(caplog)] == [True]
+    assert [table.lookups.join().attempt for table in job.tables.values()] == [1] * RANKS
+
+
 @pytest.fixture
 def waits(monkeypatch):
     """Each wait for other ranks that came to nothing. While `alone`, they are cut short."""

@@ -46,7 +46,6 @@ class JobStore:
         self.member = member
         self.attempt: int | None = None
         self._identity = secrets.token_hex(8)
-        self._has_followed = False
         self._stuck: Future[Any] | None = None
         self._broken: tuple[float, str] = 0.0, ""  # until when, and why
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -60,24 +59,25 @@ class JobStore:
 
         Under torchrun the store outlives a restart, and each node counts only the restarts that it
         caused. So ranks sign in: one that finds another process in its place, or its node at
-        another count, ends that attempt and goes on to the next.
+        another count, ends that attempt and goes on to the next. A node that died before it signed
+        has only its count to go by: after n restarts, it ends the attempts before the nth.
+
+        A rank that took a past attempt for the current one follows, once another has ended it.
         """
-        if self.attempt is None:
-            first = 0
-        elif not self._is_over(self.attempt):
+        if self.attempt is not None and not self._is_over(self.attempt):
             return self.attempt
-        elif self._has_followed:
-            raise SharingError("another process has this one's rank")
-        else:  # this rank had no part in the last attempt, and so took it for the current one
-            first, self._has_followed = self.attempt + 1, True
-        me = self.member
+        me, first = self.member, 0 if self.attempt is None else self.attempt + 1
+        earliest = _number(me.restarts)
         places = {f"rank/{me.rank}": self._identity, f"node/{me.node}": f"restart {me.restarts}"}
         for attempt in range(first, first + MAX_ATTEMPTS):
             key = functools.partial(self._key, attempt=attempt)
             if not self._is_over(attempt):
-                if all(self._first(key(place), mine) == mine for place, mine in places.items()):
-                    self.attempt = attempt
-                    return attempt
+                if attempt >= earliest:
+                    if all(self._first(key(at), mine) == mine for at, mine in places.items()):
+                        self.attempt = attempt
+                        return attempt
+                    if self.attempt is not None:
+                        raise SharingError("another process has this one's rank")
                 if self._first(key("over"), "true") != "true":
                     break
         raise SharingError("it does not keep what is written to it")

@@ -69,6 +69,8 @@ class Lookups:
         self._log, self._ended_logs, self._is_log_unusable = "start", 0, False
         self._positions: collections.Counter[str] = collections.Counter()
         self._digest: str | None = None
+        self._met: set[str] = set()  # the sites that this rank runs
+        self._carried: set[str] = set()  # those of them that it was told of in another attempt
 
     @property
     def ended_logs(self) -> int:
@@ -90,6 +92,9 @@ class Lookups:
         if self.store is None or self.store.member is not member:
             self.store, self._attempt = JobStore(member), None
         if (attempt := self.store.join()) != self._attempt:
+            if self._attempt is not None:
+                self.sites = {name: it for name, it in self.sites.items() if name in self._met}
+                self._carried, self._digest = set(self.sites), None
             self._attempt, self._client.stamp, self.database = attempt, None, None
             self._log, self._ended_logs, self._is_log_unusable = "start", 0, False
             self.failed, self.failed_rank = False, -1
@@ -98,7 +103,7 @@ class Lookups:
 
     def look_up(self, wanted: Wanted, target: Target) -> None:
         """Put these in `sites`. A request queues its misses, if all its row counts are known."""
-        if not self._missing(wanted, target):
+        if not (names := {name_of(site, target) for site, _ in wanted} - self._met):
             return
         wait_s = 0.0 if ranks.is_alone() else UNSHARED_WAIT_S
         try:
@@ -113,6 +118,7 @@ class Lookups:
         for site, rows in self._missing(wanted, target):
             self.sites[name_of(site, target)] = Served(site, target, rows or 1)
             self._digest = None
+        self._met |= names
 
     def note(self, outcome: Outcome) -> None:
         """Learn how the job's last request went."""
@@ -125,6 +131,7 @@ class Lookups:
         """Take what a refresh agreed on. New sites are then looked up as of its moment."""
         if any(self.sites.get(name) is not held for name, held in sites.items()):
             self.sites, self._digest = self.sites | sites, None
+        self._carried.clear()
         self._client.stamp, self.database = outcome.stamp, outcome.database
         self.failed, self._is_log_unusable = outcome.failure is not None, False
         self._log, self._ended_logs = f"{outcome.stamp}.{outcome.latest}.{ended_logs}", ended_logs
@@ -194,5 +201,12 @@ class Lookups:
         if self._client.stamp is None:
             self._client.stamp, self.database = outcome.stamp, outcome.database
         for name, held in sites.items():
-            self.sites.setdefault(name, held)
+            mine = self.sites.setdefault(name, held)
+            differs = (mine.winners, mine.blocked) != (held.winners, held.blocked)
+            if differs and name in self._carried:
+                self._client.warn_once(
+                    "restart",
+                    f"this rank looked up {held.site.describe()} before it could tell that the job "
+                    "had restarted, and may run other kernels than the rest until a refresh()",
+                )
         self._digest = None
