@@ -6,6 +6,7 @@ gives up on a gather leaves the next number in the store.
 
 import collections
 import json
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -16,7 +17,8 @@ from gemmtune.core.wire import from_data, to_data
 from gemmtune.runtime.job_store import JobStore, SharingError
 
 ARRIVAL_WAIT_S = 10.0  # for ranks that may never call
-SHORT_WAIT_S = 1.0  # the same once they have failed to, divided by the number of failures
+SHORT_WAIT_S = 1.0  # the same once they have failed to twice, divided by the number of failures
+QUIET_S = 1000.0  # with no failure, after which a full wait costs the job 1% at most
 STEP_WAIT_S = 20.0  # for ranks that have called, and so are only working
 
 _FAILURES_KEPT = 16
@@ -53,6 +55,7 @@ class Rendezvous:
         self._next, self._last_met = 0, -1
         self._failures = self._retries = 0  # since the last gather that all came to
         self._absent: tuple[int, ...] = ()
+        self._failed_at_s = 0.0
         # This rank's keys: of the last gather that all came to, of failed ones since, and of
         # earlier ones, which nobody reads any more.
         self._current: list[str] = []
@@ -116,16 +119,18 @@ class Rendezvous:
 
     def _note_failure(self, absent: tuple[int, ...], keys: list[str]) -> None:
         self._failures, self._absent = self._failures + 1, absent
+        self._failed_at_s = time.monotonic()
         self._failed.append(keys)
         if len(self._failed) > _FAILURES_KEPT:
             self._stale += self._failed.popleft()
         self._store.claim(self._mark(self.rank))
 
     def _arrival_wait_s(self) -> float:
-        """A full wait once, so that `if rank == 0: refresh()` does not stall every step.
+        """A full wait twice, and then short ones.
 
-        If the absent ranks have since called too, and waited in vain, they were only late. Then
-        the wait is a full one again, ever more rarely.
+        So one skipped call does not spoil the next, and `if rank == 0: refresh()` does not stall
+        every step. If the absent ranks have since called too, and waited in vain, they were only
+        late. Then the wait is a full one again, ever more rarely. So it is after a long pause.
         """
         if not self._failures:
             return ARRIVAL_WAIT_S
@@ -133,6 +138,8 @@ class Rendezvous:
             self._retries += 1
             if self._retries.bit_count() == 1 and self._retries.bit_length() % 2:  # 1, 4, 16, ...
                 return ARRIVAL_WAIT_S
+        if self._failures == 1 or time.monotonic() - self._failed_at_s >= QUIET_S:
+            return ARRIVAL_WAIT_S
         return min(SHORT_WAIT_S, ARRIVAL_WAIT_S) / self._failures
 
     def _mark(self, rank: int) -> str:
