@@ -383,6 +383,39 @@ def test_a_store_that_fails_costs_one_warning_and_leaves_the_ranks_alike(
     assert fault not in ("gone", "stuck") or len(calls) <= RANKS
 
 
+@pytest.mark.parametrize("outlasts", [False, True], ids=["briefly", "for too long"])
+def test_a_store_that_stalls_after_a_vote_is_outwaited_or_the_doubt_is_told(
+    job, daemon, outlasts, monkeypatch, caplog
+):
+    job.choices(site(), 16)
+    daemon.publish({16: A})
+    switch, resumed, stalled = job.tables[0].switch, threading.Event(), threading.Event()
+    vote = switch._vote
+
+    def stall(method, key):
+        if method == "compare_set" and key.endswith("/outcome") and not stalled.is_set():
+            stalled.set()
+            resumed.wait(30 if outlasts else 1.5)
+
+    def vote_and_stall(*arguments):
+        job.stores[0] = Faulty(job.store, stall)
+        return vote(*arguments)
+
+    def vote_later(*arguments, vote=job.tables[1].switch._vote):
+        stalled.wait(30)
+        return vote(*arguments)
+
+    monkeypatch.setattr(switch, "_vote", vote_and_stall)
+    monkeypatch.setattr(job.tables[1].switch, "_vote", vote_later)
+    monkeypatch.setattr(job_store, "STORE_WAIT_S", 1)
+    monkeypatch.setattr(rendezvous, "VERDICT_WAIT_S", 0 if outlasts else 60)
+    assert job.refresh() == [not outlasts, True, True]
+    assert ["may have switched" in said for said in warnings_in(caplog)] == [True] * outlasts
+    resumed.set()
+    eventually(lambda: not outlasts or job.tables[0].lookups.store._stuck.done())
+    assert (job.refresh(), job.choices(site(), 16)) == ([outlasts] * RANKS, [A] * RANKS)
+
+
 @pytest.mark.parametrize("nonsense", ["\x00", "[1, 99]", "{}", '{"outcome": {}, "sites": "[]"}'])
 def test_nonsense_in_the_store_is_left_behind_by_a_refresh(job, daemon, nonsense, caplog):
     daemon.publish({16: A})

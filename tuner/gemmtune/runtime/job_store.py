@@ -15,7 +15,7 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -39,6 +39,10 @@ class SharingError(GemmtuneError):
     """The store is slow or gone, or holds something that no rank should have written."""
 
 
+class InDoubtError(SharingError):
+    """The store failed between this rank's vote and the verdict, which others may have read."""
+
+
 class JobStore:
     """One rank's view of its attempt's keys. Any method may raise `SharingError`."""
 
@@ -48,6 +52,7 @@ class JobStore:
         self._identity = secrets.token_hex(8)
         self._stuck: Future[Any] | None = None
         self._broken: tuple[float, str] = 0.0, ""  # until when, and why
+        self._patience = threading.local()
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(
             target=_serve, args=(self._calls,), name="gemmtune-store", daemon=True
@@ -81,6 +86,15 @@ class JobStore:
                 if self._first(key("over"), "true") != "true":
                     break
         raise SharingError("it does not keep what is written to it")
+
+    @contextlib.contextmanager
+    def patiently(self, wait_s: float) -> Iterator[None]:
+        """A context in which this thread's calls outwait a stalled store, until `wait_s` is up."""
+        self._patience.until_s = time.monotonic() + wait_s
+        try:
+            yield
+        finally:
+            del self._patience.until_s
 
     def claim(self, key: str) -> bool:
         """Whether this rank is the first to ask for the key."""
@@ -180,18 +194,20 @@ class JobStore:
         """Call the store in another thread, since its own timeout is the job's: many minutes."""
         if time.monotonic() < self._broken[0]:
             raise SharingError(self._broken[1])
-        if self._stuck is None or self._stuck.done():
+        patience_s = getattr(self._patience, "until_s", 0.0) - time.monotonic()
+        wait_s = max(STORE_WAIT_S, patience_s)
+        if patience_s > 0 or self._stuck is None or self._stuck.done():
             outcome: Future[Any] = Future()
             self._calls.put((outcome, self.member.store, method, arguments))
             try:
-                return outcome.result(STORE_WAIT_S)
+                return outcome.result(wait_s)
             except TimeoutError:
                 outcome.cancel()
                 self._stuck = outcome
             except SharingError as error:
                 self._broken = time.monotonic() + RETRY_S, str(error)
                 raise
-        raise SharingError(f"no answer within {STORE_WAIT_S:.0f} s")
+        raise SharingError(f"no answer within {wait_s:.0f} s")
 
 
 def _serve(calls: queue.SimpleQueue[Any]) -> None:

@@ -21,7 +21,7 @@ from gemmtune.core.target import Target
 from gemmtune.core.wire import MAX_STAMP, LookupRequest, LookupResponse, Query
 from gemmtune.runtime import ranks, served
 from gemmtune.runtime.client import Client, Failure, longest_wait_s
-from gemmtune.runtime.job_store import JobStore, SharingError
+from gemmtune.runtime.job_store import InDoubtError, JobStore, SharingError
 from gemmtune.runtime.served import Served, Sites, name_of
 
 ASKER_WAIT_S = 10.0  # for the asking rank's own work, on top of its wait for the daemon
@@ -144,6 +144,14 @@ class Lookups:
         return store if is_live else None
 
     def warn_of_store(self, error: SharingError) -> None:
+        if isinstance(error, InDoubtError):
+            self._client.warn_once(
+                "doubt",
+                f"torch.distributed's store failed during a vote of refresh() ({error}); this rank "
+                "keeps its kernels, but others may have switched, so ranks may differ until the "
+                "next refresh() that the store answers",
+            )
+            return
         self._client.warn_once(
             "store",
             f"the ranks cannot agree through torch.distributed's store ({error}); meanwhile this "

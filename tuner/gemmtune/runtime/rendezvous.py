@@ -14,12 +14,13 @@ from typing import Any, TypeVar
 from gemmtune.core.errors import GemmtuneError, InputError
 from gemmtune.core.keys import content_key
 from gemmtune.core.wire import from_data, to_data
-from gemmtune.runtime.job_store import JobStore, SharingError
+from gemmtune.runtime.job_store import InDoubtError, JobStore, SharingError
 
 ARRIVAL_WAIT_S = 10.0  # for ranks that may never call
 SHORT_WAIT_S = 1.0  # the same once they have failed to twice, divided by the number of failures
 QUIET_S = 1000.0  # with no failure, after which a full wait costs the job 1% at most
 STEP_WAIT_S = 20.0  # for ranks that have called, and so are only working
+VERDICT_WAIT_S = 60.0  # for a store that stalls in a vote, since other ranks may have switched
 
 _FAILURES_KEPT = 16
 _RANKS_NAMED = 8
@@ -67,14 +68,20 @@ class Rendezvous:
         while self._stale:
             self._store.delete(self._stale.pop())
         self._next = max(self._next, self._store.counter(f"{self._prefix}/next"))
-        return self._gather(message, self._arrival_wait_s())
+        return self._messages(type(message), *self._exchange(message, self._arrival_wait_s()))
 
     def gather(self, message: T) -> dict[int, T]:
         """The ranks' distinct messages, each under the lowest rank that sent it, in that order.
 
-        If a rank does not come in time, this raises `AbsentError` on every rank that does.
+        If a rank does not come in time, this raises `AbsentError` on every rank that does. Others
+        may act on this rank's message, so it outwaits a stalled store, or raises `InDoubtError`.
         """
-        return self._gather(message, STEP_WAIT_S)
+        try:
+            with self._store.patiently(VERDICT_WAIT_S):
+                outcome, keys = self._exchange(message, STEP_WAIT_S)
+        except SharingError as error:
+            raise InDoubtError(str(error)) from None
+        return self._messages(type(message), outcome, keys)
 
     def publish(self, name: str, value: T) -> T:
         """Set a value that goes with the last gather, unless it is set. Return what it is."""
@@ -84,7 +91,8 @@ class Rendezvous:
         """The value that another rank publishes, or `None` if that takes too long."""
         return self._store.wait(self._key(self._last_met, name), kind, STEP_WAIT_S + extra_wait_s)
 
-    def _gather(self, message: T, wait_s: float) -> dict[int, T]:
+    def _exchange(self, message: object, wait_s: float) -> tuple[_Outcome, list[str]]:
+        """Send the message. Return the gather's outcome, and the keys for this rank to delete."""
         number, self._next = self._next, self._next + 1
         arrivals, verdict = self._key(number, "arrivals"), self._key(number, "outcome")
         keys = [arrivals, f"{arrivals}/length"]
@@ -95,16 +103,19 @@ class Rendezvous:
             outcome = self._store.decide(verdict, self._count(arrivals), keys)
         else:
             outcome = decided
-        mine = keys if outcome.by == self.rank else []
+        return outcome, keys if outcome.by == self.rank else []
+
+    def _messages(self, kind: type[T], outcome: _Outcome, mine: list[str]) -> dict[int, T]:
+        """Note how the last gather went, and return its messages if all came."""
         if outcome.absent or not outcome.messages:
             self._note_failure(outcome.absent, mine)
             raise AbsentError(_named(outcome.absent))
         self._stale += [key for part in (self._current, *self._failed) for key in part]
         self._stale += [self._mark(self.rank)] if self._failures else []
         self._current, self._failed = mine, collections.deque()
-        self._last_met, self._failures, self._retries = number, 0, 0
+        self._last_met, self._failures, self._retries = self._next - 1, 0, 0
         try:
-            return {it.rank: from_data(type(message), it.data) for it in outcome.messages}
+            return {it.rank: from_data(kind, it.data) for it in outcome.messages}
         except InputError as error:
             raise SharingError(f"a rank's message is unusable: {error}") from None
 
