@@ -176,3 +176,29 @@ def test_a_rank_records_under_its_number_after_its_group_and_its_directory_are_g
     call(meter)
     table._state.reporter.finish()
     assert calls_in(tmp_path / folder / "sites-rank3.json") == {8: 2}
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_link_stays_and_its_target_is_written(path, exists, tmp_path):
+    path.parent.mkdir()
+    path.symlink_to(target := tmp_path / "target.json")
+    if exists:
+        target.touch()
+    call(meter_of(8))
+    table._state.reporter.finish()
+    assert (path.is_symlink(), calls_in(target)) == (True, {8: 1})
+
+
+@pytest.mark.parametrize("rank", [0, 3])
+@pytest.mark.parametrize("linked", [False, True])
+def test_a_pipe_is_left_alone_with_one_warning(path, linked, rank, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(ranks, "rank", lambda: rank)
+    path.parent.mkdir()
+    os.mkfifo(pipe := tmp_path / "pipe" if linked else path)
+    if linked:
+        path.symlink_to(pipe)
+    for _ in range(2):
+        call(meter_of(8))
+        table._state.reporter.finish()
+    assert (path.is_fifo(), os.listdir(path.parent)) == (True, [path.name])
+    assert ["not a regular file" in said for said in warnings_in(caplog)] == [True]

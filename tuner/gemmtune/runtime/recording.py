@@ -11,6 +11,7 @@ import functools
 import json
 import logging
 import os
+import stat
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -114,11 +115,14 @@ class Recorder:
         return not meter.in_flight and time.monotonic() - since_s >= GAP_S
 
     def _own_file(self, path: Path) -> Path:
+        """This rank's file, with links resolved, since a write replaces what it names."""
         if os.path.isdir(path):
             path /= "sites.json"
+        _refuse_special(path)
         if number := ranks.rank() or self._rank:
             path = path.with_stem(f"{path.stem}-rank{number}")
-        return path
+            _refuse_special(path)
+        return Path(os.path.realpath(path))
 
     def _run(self) -> None:
         while True:
@@ -129,6 +133,13 @@ class Recorder:
             start_s = time.thread_time()
             self.write()
             self._closed.wait(min(REST * (time.thread_time() - start_s), LONGEST_GAP_S - GAP_S))
+
+
+def _refuse_special(path: Path) -> None:
+    """Raise `OSError` if the path leads to a device, a pipe, a socket or a folder."""
+    with contextlib.suppress(FileNotFoundError):
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise OSError(f"{path.name} is not a regular file")
 
 
 def _add_to(path: Path, new: Sequence[Observation]) -> None:
