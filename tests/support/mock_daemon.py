@@ -42,6 +42,7 @@ class Daemon(http.server.ThreadingHTTPServer):
         self.requests, self.winners, self.misbehave = [], {}, None
         self.observations, self.stamp, self.earlier = [], 1, {}
         self.blocked, self.database = (), "first"
+        self.report_status = 200
         self.closing = threading.Event()
 
     def publish(self, winners):
@@ -63,6 +64,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         if self.path == "/v1/observations":
+            if self.server.report_status != 200:
+                return self.reply(b"{}", self.server.report_status)
             seen = from_data(ObservationRequest, json.loads(body)).observations
             self.server.observations += seen
             answer = ObservationResponse(len(seen), self.server.stamp, self.server.database)
@@ -104,7 +107,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def daemon(monkeypatch):
-    """With a long wait, so that a loaded machine does not look like a slow daemon."""
+    """With a long wait, so that a loaded machine does not look like a slow daemon.
+
+    Probes that no ask has prompted are as rare, so that tests can count requests.
+    """
+    monkeypatch.setattr(client, "PROBE_GAP_S", 30)
     monkeypatch.setattr(client, "NETWORK_WAIT_S", 30)
     with Daemon() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

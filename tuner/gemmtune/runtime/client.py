@@ -13,6 +13,7 @@ import http.client
 import json
 import logging
 import math
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -23,9 +24,11 @@ from urllib.parse import unquote, urlsplit
 
 from gemmtune.core import settings, snapshot, tokens
 from gemmtune.core.errors import DaemonError, InputError, escaped, first_line
+from gemmtune.core.problem import Site
 from gemmtune.core.target import Target
 from gemmtune.core.wire import (
     Answer,
+    Blocked,
     LookupRequest,
     LookupResponse,
     ObservationRequest,
@@ -39,7 +42,10 @@ from gemmtune.runtime.forks import no_fork
 NETWORK_WAIT_S = 0.19  # with the time to wake up, 200 ms
 FILE_WAIT_S = 2.0  # SQLite gives up on a lock after 200 ms: this is for a file system that hangs
 SNAPSHOT_WAIT_S = 60.0  # whoever pins one would rather wait than run other kernels
+PATIENT_WAIT_S = 2.0  # for a caller that has chosen to wait, or that holds no job up
 BACKGROUND_WAIT_S = 5.0
+PROBE_GAP_S = 1.0
+PROBE_REST = 20  # times a probe's CPU time, before the next, so that many sites do not slow the job
 BATCH = 128
 BYTES_PER_ANSWER = 1 << 20
 MAX_OWN_WORK_S = 10.0  # of CPU time in a waiting thread, by which its deadline moves
@@ -47,6 +53,7 @@ MAX_OWN_WORK_S = 10.0  # of CPU time in a waiting thread, by which its deadline 
 _REFUSED = 422
 _TIMED_OUT = 1e9  # seconds wasted: more than any wait, and a number that JSON has
 _IDLE_SHARE = 0.05  # a thread that runs for less of the time than this is waiting
+_COMPLAINT = re.compile(r"(\w+).*? (are outside|do not \w+)")  # its subject and its verb
 
 _log = logging.getLogger("gemmtune")
 
@@ -60,20 +67,29 @@ class Failure:
     """Why there is no answer, and the time that failures have cost since the last answer.
 
     With no `reason`, nothing new went wrong: a source that was too slow was not waited for.
+    `was_patient` says that the time was that of the longer wait, which patient requests share.
     """
 
     reason: str | None = None
     wasted_s: float = 0.0
+    was_patient: bool = False
 
 
 class Client:
-    """Asks with a deadline. A source that misses it is not waited for until it answers in time."""
+    """Asks with a deadline. A source that misses it is not waited for until it answers in time.
+
+    Meanwhile a thread probes it. Of a probe's answer only the blocks are kept: they are never
+    lifted, so they hold however late they come.
+    """
 
     def __init__(self) -> None:
         self.stamp: int | None = None  # the moment as of which new sites are looked up
-        self.is_answered = False  # whether this process's own last request was, in time
+        self.is_answered = False  # whether this process's own last request or probe was
         self._failed = False
-        self._wasted_s = 0.0
+        self._wasted_s = self._patience_wasted_s = 0.0
+        self._late_blocks: dict[tuple[Target, Site], frozenset[Blocked]] = {}
+        self._unanswered: dict[Target, LookupRequest] = {}
+        self._closed = False
         self._warned: set[str] = set()
         self._pinned = functools.cache(snapshot.pinned)
         self.forget_threads()
@@ -85,37 +101,57 @@ class Client:
     def forget_threads(self) -> None:
         """Threads do not survive a fork."""
         self._probe: Future[None] | None = None
+        self._probe_now, self._keeps_probing = threading.Event(), False
+
+    def close(self) -> None:
+        """Stop probing."""
+        self._closed = True
+        self._probe_now.set()
 
     def ask(
-        self, request: LookupRequest, least_wait_s: float = 0.0
+        self, request: LookupRequest, least_wait_s: float = 0.0, patient: bool = False
     ) -> LookupResponse | Failure | None:
-        """Look up any number of sites. The result is `None` if there is nobody to ask."""
-        budget = None
+        """Look up any number of sites. The result is `None` if there is nobody to ask.
+
+        A `patient` request has a longer wait, which the failures of others do not use up.
+        """
+        wasted_s, budget = self._patience_wasted_s if patient else self._wasted_s, None
         try:
             source = (self._from_snapshot, SNAPSHOT_WAIT_S) if self.is_pinned else _source()
             if source is None:
                 return None
-            ask, wait_s = source[0], max(source[1], least_wait_s)
-            if self._wasted_s >= wait_s:
-                self._probe_in_background(request, ask, wait_s)
+            ask, wait_s = source[0], max(source[1], least_wait_s, PATIENT_WAIT_S * patient)
+            if wasted_s >= wait_s:
+                self._probe_now.set()
+                self._probe_in_background(request, *source)
                 return Failure()
             # Failures that come just in time share one wait, or each refresh would stall for one.
-            budget = _Budget(wait_s, self._wasted_s)
+            budget = _Budget(wait_s, wasted_s)
             response = _in_batches(request, ask, budget.wait)
         except Exception as error:
             reason = f"cannot get winners from {_source_name()} ({first_line(error)})"
-            self.note(failure := Failure(reason, budget.spent_s if budget else self._wasted_s))
+            self.note(failure := Failure(reason, budget.spent_s if budget else wasted_s, patient))
+            if budget and source and budget.spent_s >= source[1] and not self.is_pinned:
+                self._watch(request, source, budget.last)
             return failure
-        self._wasted_s, self.is_answered = 0.0, True
+        self.note(None)
+        self.is_answered = True
         return response
+
+    def late_blocks(self, target: Target, site: Site) -> frozenset[Blocked]:
+        """The site's blocks that probes have been told of."""
+        return self._late_blocks.get((target, site), frozenset())
 
     def note(self, failure: Failure | None) -> None:
         """Learn how the job's last request went, whichever rank made it."""
         if failure is None:
-            self._wasted_s = 0.0
+            self._wasted_s = self._patience_wasted_s = 0.0
+            self._keeps_probing = False
         elif failure.reason is not None:
             self._wasted_s, self.is_answered = max(self._wasted_s, failure.wasted_s), False
-            self.warn(failure.reason)
+            if failure.was_patient:
+                self._patience_wasted_s = max(self._patience_wasted_s, failure.wasted_s)
+            self.warn_of_source(failure.reason)
 
     def lookup(self, target: Target, queries: Sequence[Query]) -> Sequence[Answer] | None:
         """Answers as of `stamp`, for a process that asks by itself. One failure ends the asking."""
@@ -128,9 +164,19 @@ class Client:
             self.stamp = response.stamp
         return response.answers
 
-    def warn(self, problem: str) -> None:
-        """Say, once, why a winner cannot be had or run."""
-        self.warn_once("winners", f"{problem}; default kernels run where no winner is known")
+    def warn_of_source(self, problem: str) -> None:
+        """Say, once, that the daemon, the database or the snapshot gives no answer."""
+        self.warn_once(
+            "source",
+            f"{problem}; until it answers, known winners stay, and default kernels run where no "
+            "winner is known",
+        )
+
+    def warn(self, complaint: str) -> None:
+        """Say why kernels cannot run: once for each kind of complaint, whatever its site."""
+        kind = _COMPLAINT.match(complaint)
+        topic = " ".join(kind.groups()) if kind else "kernels"
+        self.warn_once(topic, f"{complaint}; other kernels run in their place")
 
     def warn_once(self, topic: str, message: str) -> None:
         """Log the first warning on a topic. A warnings filter set to "error" would end the job."""
@@ -145,25 +191,76 @@ class Client:
             made_on = {(winner.target, winner.candidate.family) for winner in pinned.winners}
             reasons = [request.target.mismatch(*origin) for origin in made_on]
             if reasons and all(reasons):
-                self.warn(f"no winner of GEMMTUNE_SNAPSHOT holds here ({min(map(str, reasons))})")
+                self.warn_once(
+                    "snapshot",
+                    f"no winner of GEMMTUNE_SNAPSHOT holds here ({min(map(str, reasons))}); "
+                    "default kernels run",
+                )
         return response
 
-    def _probe_in_background(self, request: LookupRequest, ask: Ask, wait_s: float) -> None:
-        def probe() -> None:
-            budget = _Budget(wait_s)
-            _in_batches(request, ask, budget.time)
-            self._wasted_s, self.is_answered = 0.0, True
+    def _watch(
+        self, request: LookupRequest, source: tuple[Ask, float], late: Future[Any] | None
+    ) -> None:
+        """Probe until the source answers in time, once it has shown that it is there at all.
 
+        It has if it ever answered, or when the `late` request ends well.
+        """
+
+        def begin(ended: Future[Any] | None = None) -> None:
+            if ended is None or ended.exception() is None:
+                self._keeps_probing = True
+                self._probe_in_background(request, *source)
+
+        if self.stamp is not None:
+            begin()
+        elif late is not None:
+            late.add_done_callback(begin)
+
+    def _probe_in_background(self, request: LookupRequest, ask: Ask, wait_s: float) -> None:
+        """Only a rank whose own wait ran out goes on probing: the others probe once an ask."""
+
+        def probe() -> None:
+            gap_s = PROBE_GAP_S
+            while (self._probe_now.wait(gap_s) or self._keeps_probing) and not self._closed:
+                self._probe_now.clear()
+                start_s = time.thread_time()
+                self._probe_once(ask, wait_s)
+                if not self._keeps_probing:
+                    return
+                gap_s = max(PROBE_GAP_S, PROBE_REST * (time.thread_time() - start_s))
+
+        known = self._unanswered.get(request.target)
+        queries = {it.site: it for it in (*(known.queries if known else ()), *request.queries)}
+        latest = LookupRequest(request.target, tuple(queries.values()), queue=False)
+        self._unanswered[request.target] = latest
         if self._probe is None or self._probe.done():
             self._probe = _start(probe)
 
+    def _probe_once(self, ask: Ask, wait_s: float) -> None:
+        """Keep the blocks, and give back each wait that would have been long enough."""
+        budget = _Budget(wait_s)
+        try:
+            for target, request in list(self._unanswered.items()):
+                answers = _in_batches(request, ask, budget.time).answers
+                for query, answer in zip(request.queries, answers, strict=True):
+                    blocks = self.late_blocks(target, query.site).union(answer.blocked)
+                    self._late_blocks[target, query.site] = blocks
+        except Exception:  # the failure that began the probing has been warned of
+            self.is_answered = False
+            return
+        if budget.fits(wait_s):
+            self.note(None)
+        elif budget.fits(PATIENT_WAIT_S):
+            self._patience_wasted_s = 0.0
+        self.is_answered = True
 
-def longest_wait_s(sites: int) -> float:
+
+def longest_wait_s(sites: int, patient: bool = False) -> float:
     """How long a rank that is set up like this one may wait for the answers to so many sites."""
     if settings.snapshot():
         return SNAPSHOT_WAIT_S
     each_s = NETWORK_WAIT_S if settings.daemon_url() else max(NETWORK_WAIT_S, FILE_WAIT_S)
-    return each_s * math.ceil(sites / BATCH)
+    return max(each_s, PATIENT_WAIT_S * patient) * math.ceil(sites / BATCH)
 
 
 class _Budget:
@@ -171,6 +268,7 @@ class _Budget:
 
     def __init__(self, each_s: float, spent_s: float = 0.0) -> None:
         self._each_s, self._allowed_s, self.spent_s = each_s, 0.0, spent_s
+        self.last: Future[Any] | None = None  # which runs on, if it was given up
 
     def wait(self, work: Callable[[], T]) -> T:
         """Run `work` in a thread, and give up on it at the deadline."""
@@ -182,7 +280,7 @@ class _Budget:
 
         self._allowed_s += self._each_s
         start_s, left_s = time.monotonic(), self._allowed_s - self.spent_s
-        pending = _start(clocked)
+        pending = self.last = _start(clocked)
         try:
             with contextlib.suppress(TimeoutError):
                 return pending.result(left_s)
@@ -190,22 +288,21 @@ class _Budget:
         finally:
             self.spent_s += min(time.monotonic() - start_s, left_s)
         if not pending.done():
-            self._expire()
+            self.spent_s = _TIMED_OUT
+            raise DaemonError(f"no answer within {self._allowed_s:.1f} s")
         return pending.result()
 
     def time(self, work: Callable[[], T]) -> T:
-        """Run `work` here, and fail if `wait` would have given up on it."""
+        """Run `work` here, with no deadline, and count its waiting."""
         self._allowed_s += self._each_s
         start_s = time.monotonic() - time.thread_time()
         result = work()
         self.spent_s += time.monotonic() - time.thread_time() - start_s
-        if self.spent_s > self._allowed_s:
-            self._expire()
         return result
 
-    def _expire(self) -> None:
-        self.spent_s = _TIMED_OUT
-        raise DaemonError(f"no answer within {self._allowed_s:.1f} s")
+    def fits(self, each_s: float) -> bool:
+        """Whether a wait of `each_s` for every request so far would have been enough."""
+        return self.spent_s <= self._allowed_s * each_s / self._each_s
 
 
 def _wait_while_busy(pending: Future[Any], clocks: list[int], waited_s: float) -> None:

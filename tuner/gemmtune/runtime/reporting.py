@@ -88,12 +88,12 @@ class Reporter:
 
     def __init__(
         self,
-        warn: Callable[[str], None],
+        asker: client.Client,
         heard: Callable[[int], None],
         listens: Callable[[], bool],
         store: Callable[[], JobStore | None],
     ) -> None:
-        self._warn, self._heard, self._listens = warn, heard, listens
+        self._client, self._heard, self._listens = asker, heard, listens
         self._delegates = Delegates(store)
         self._meters: list[Meter] = []
         self._misses: list[_Miss] = []
@@ -152,8 +152,9 @@ class Reporter:
             self._hurry()
 
     def close(self) -> None:
-        """Stop, with no last report."""
+        """Stop, with no last report, and stop the client's probes of the daemon too."""
         self._closed = True
+        self._client.close()
         self._recorder.close()
         self._ending.set()
         self._wake.set()
@@ -203,10 +204,32 @@ class Reporter:
                 self._report(url, last)
                 self._failing = False
             except Exception as error:
-                self._failing = True
-                if not (self._closed or last):  # as the job ends, no kernel is left to run
-                    self._warn(f"cannot report to the daemon at GEMMTUNE_URL ({first_line(error)})")
+                is_new, self._failing = not self._failing, True
+                # As the job ends, no kernel is left to run.
+                if not (self._closed or last) and (is_new or self._listens()):
+                    self._ask_for_stamp(url, first_line(error))
             gap_s = min(max(1.25 * gap_s, time.monotonic() - start_s), LONGEST_GAP_S)
+
+    def _ask_for_stamp(self, url: str, cause: str) -> None:
+        """After a failed report, try a lookup, which needs neither the write token nor a writer.
+
+        If that fails too, the daemon is down, which has one warning however it is found out.
+        """
+        problem = f"cannot report to the daemon at GEMMTUNE_URL ({cause})"
+        try:
+            seen: list[Meter | _Expected] = [*self._meters[:1], *self._expected[:1]]
+            known = [(it.target, it.site) for it in seen]
+            target, site = (known or [(it.target, it.query.site) for it in self._misses[:1]])[0]
+            request = LookupRequest(target, (Query(site, 1),), queue=False)
+            stamp = client.post(url, "lookup", request, LookupResponse).stamp
+            self._client.warn_once(
+                "report", f"{problem}; it still serves winners, but does not tune on these calls"
+            )
+            if stamp is not None:
+                self._heard(stamp)
+        except Exception:
+            if not self._closed:
+                self._client.warn_of_source(problem)
 
     def _report(self, url: str, last: bool) -> None:
         """Loads go before misses, so that the daemon can tune a miss on them."""

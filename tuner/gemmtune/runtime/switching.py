@@ -19,7 +19,7 @@ from gemmtune.core.errors import InputError, first_line
 from gemmtune.core.target import Target
 from gemmtune.core.wire import Answer, LookupRequest, LookupResponse, Query
 from gemmtune.runtime import served
-from gemmtune.runtime.client import Client, longest_wait_s
+from gemmtune.runtime.client import Client, Failure, longest_wait_s
 from gemmtune.runtime.job_store import JobStore, SharingError
 from gemmtune.runtime.lookups import Lookups, Outcome
 from gemmtune.runtime.menu import valid_winners
@@ -100,7 +100,7 @@ class Switch:
         try:
             if (group := self._group(ranks)) is None:
                 self._broken.update(self._stage.broken())
-                return self._carry_out(self.propose(wait), None, wait)
+                return self._carry_out(self.propose(wait, patient=wait), None, wait)
             return self._refresh_together(group, wait)
         except SharingError as error:
             self._lookups.warn_of_store(error)
@@ -112,11 +112,11 @@ class Switch:
             )
         return False
 
-    def propose(self, wait: bool = False) -> Plan:
+    def propose(self, wait: bool = False, patient: bool = False) -> Plan:
         """The plan of a process on its own, after one bounded wait. Any thread may ask for it."""
         lookups, fixed = self._lookups, torch.are_deterministic_algorithms_enabled()
         before = Outcome(stamp=self._client.stamp, database=lookups.database)
-        return self._plan(dict(lookups.sites), before, lookups.ended_logs, fixed, wait)
+        return self._plan(dict(lookups.sites), before, lookups.ended_logs, fixed, wait, patient)
 
     def is_behind(self, stamp: int) -> bool:
         """Whether a daemon with this stamp may have news."""
@@ -205,7 +205,7 @@ class Switch:
         if group.rank != asker:
             if len(holders) > 1 and group.rank in holders.values():
                 group.publish(f"table/{group.rank}", _Table(served.encode(self._lookups.sites)))
-            wait_s = longest_wait_s(sum(offers[rank].sites for rank in holders.values()))
+            wait_s = longest_wait_s(sum(offers[rank].sites for rank in holders.values()), wait)
             return group.receive("plan", _Published, wait_s) or group.publish("plan", void)
         tables = []
         for digest, rank in holders.items():
@@ -218,14 +218,20 @@ class Switch:
         newest = max(offers.values(), key=lambda it: -1 if it.stamp is None else it.stamp)
         before = Outcome(asker, stamp=newest.stamp, database=newest.database)
         fixed = any(offer.is_deterministic for offer in offers.values())
-        plan = self._plan(served.merge(tables), before, 0, fixed, wait)
+        plan = self._plan(served.merge(tables), before, 0, fixed, wait, patient=wait)
         if len(holders) == 1 and all(it is tables[0][name] for name, it in plan.sites.items()):
             return group.publish("plan", _Published(plan.outcome, self._lookups.digest))
         text = served.encode(plan.sites)
         return group.publish("plan", _Published(plan.outcome, served.digest(text), text))
 
     def _plan(
-        self, running: Sites, before: Outcome, ended_logs: int, fixed: bool, wait: bool
+        self,
+        running: Sites,
+        before: Outcome,
+        ended_logs: int,
+        fixed: bool,
+        wait: bool,
+        patient: bool,
     ) -> Plan:
         """Ask what has changed since the moment `before`. If `fixed`, take only the blocks."""
         by_target: dict[Target, list[Served]] = {}
@@ -233,12 +239,13 @@ class Switch:
             by_target.setdefault(held.target, []).append(held)
         sites: Sites = {}
         stamp = database = None
+        failures: list[Failure | None] = []
         for target, members in by_target.items():
             queries = tuple(Query(held.site, held.rows) for held in members)
-            response = self._client.ask(LookupRequest(target, queries, False, stamp))
+            response = self._client.ask(LookupRequest(target, queries, False, stamp), 0.0, patient)
             if not isinstance(response, LookupResponse):
-                outcome = replace(before, failure=response)
-                return Plan(served.without(running, tuple(self._broken)), outcome, ended_logs)
+                failures.append(response)  # the other targets are still asked for, or probed
+                continue
             stamp, database = response.stamp, response.database
             is_same = database is not None and database == before.database
             restored = is_same and (stamp or 0) < (before.stamp or 0)
@@ -247,6 +254,11 @@ class Switch:
                     sites[held.name] = held.blocking(answer.blocked)
                 else:
                     sites[held.name] = held.answered(answer, database, restored)
+        if failures:
+            late = self._client.late_blocks
+            sites = {name: it.blocking(late(it.target, it.site)) for name, it in running.items()}
+            outcome = replace(before, failure=failures[0])
+            return Plan(served.without(sites, tuple(self._broken)), outcome, ended_logs)
         sites = latest = served.without(sites, tuple(self._broken))
         if not wait and (pending := self.pending) is not None:
             sites = {
@@ -294,7 +306,9 @@ class Switch:
                 raise TimeoutError(f"they are not ready after {COMPILE_WAIT_S:.0f} s")
             vote = self._stage.prepare(plan.sites, wait)
         except Exception as error:  # the other ranks are waiting for a vote
-            self._client.warn(f"cannot prepare new winners ({first_line(error)})")
+            self._client.warn_once(
+                "prepare", f"cannot prepare new winners ({first_line(error)}); nothing switches"
+            )
             return Vote("failed")
         return replace(vote, broken=vote.broken[:MAX_BROKEN])
 

@@ -53,7 +53,7 @@ class Table:
         self.lookups = Lookups(self.client, member)
         self.switch = Switch(self.records, self.client, self.lookups)
         self.reporter = reporting.Reporter(
-            self.client.warn, self._heard, self.refreshes_by_itself, self.lookups.joined
+            self.client, self._heard, self.refreshes_by_itself, self.lookups.joined
         )
         self.by_itself = True  # until the job trains, or calls `refresh`
         self.unmetered = False  # a call was planned while nobody wanted to know
@@ -84,7 +84,7 @@ class Table:
 
     def _heard(self, stamp: int) -> None:
         if self.refreshes_by_itself() and self.switch.is_behind(stamp):
-            plan = self.switch.propose()
+            plan = self.switch.propose(patient=True)
             with _lock:
                 if plan.outcome.answered and self.by_itself:
                     self.switch.pending = plan
@@ -160,7 +160,9 @@ def sample_rows(meter: Meter, rows: int, offs: Tensor | None, on_gpu: bool) -> N
         state.reporter.sample(meter, rows, offs)
     except RuntimeError as error:  # pinned memory may have run out
         meter.due = MAX_SIZE << 32
-        state.client.warn(f"cannot sample offsets ({first_line(error)})")
+        state.client.warn_once(
+            "sample", f"cannot sample offsets ({first_line(error)}); tuning will lack these loads"
+        )
     if state.switch.pending and _lock.acquire(blocking=False):
         try:
             _switch_by_itself()
