@@ -13,7 +13,7 @@ from gemmtune.core.problem import Problem, Site
 from gemmtune.core.results import Winner
 from gemmtune.core.target import CPU, Device
 from gemmtune.core.wire import Blocked, LookupRequest, Query, from_data, to_data
-from gemmtune.daemon import blocking
+from gemmtune.daemon import blocking, defaults
 from gemmtune.db import snapshots
 from gemmtune.kernels import registry
 from support.stored import FAST, FASTER, GPU, LIBRARY, served, site, winner
@@ -115,6 +115,7 @@ def test_a_damaged_upload_is_refused(daemon, store):
 def on_the_cpu(tuner, monkeypatch):
     tuner.target = registry.target_for(CPU)
     monkeypatch.setattr(block, "local_target", lambda device: tuner.target)
+    monkeypatch.setattr(defaults, "_interprets_triton", lambda: True)  # on a GPU's host too
     return tuner.target
 
 
@@ -190,6 +191,13 @@ def test_the_last_kernel_of_a_problem_cannot_be_blocked(store, monkeypatch, has_
     with pytest.raises(InputError, match=r"last kernel that takes .* on Tesla T4"):
         blocking.block_winner(store, 1, "wrong")
     assert (store.winner(problem, target), registry.__name__ in sys.modules) == (last, has_kernels)
+
+
+def test_without_tritons_interpreter_the_library_is_the_cpus_last_kernel(store, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    problem = Problem(Site("dense", "float32", None, 64, 64), 64)
+    with pytest.raises(InputError, match="last kernel"):
+        blocking.block_config(store, files.Block(problem, registry.target_for(CPU), LIBRARY), "no")
 
 
 def test_an_older_daemons_answer_to_a_block_is_understood(store):

@@ -68,14 +68,19 @@ def _no_default(question: _Question) -> None:
     return None
 
 
+def _interprets_triton() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def _default(question: _Question) -> Candidate | None:
     from gemmtune.kernels.registry import default_candidate
 
     problem, excluded = question.problem, frozenset(question.excluded)
+    family = question.family
+    if family is None and not question.device.is_gpu and not _interprets_triton():
+        family = "library"  # nothing else runs on the CPU
     try:
-        return default_candidate(
-            problem.site, problem.bucket, question.device, question.family, excluded
-        )
+        return default_candidate(problem.site, problem.bucket, question.device, family, excluded)
     except UnsupportedError:
         return None
 
