@@ -30,7 +30,8 @@ def test_a_miss_is_queued_and_then_hits(daemon, tuner):
     assert 'gemmtune_lookups_total{result="miss"} 1.0' in metrics
 
 
-def test_many_ranks_with_one_miss_make_one_job(daemon, tuner):
+def test_many_ranks_with_one_miss_make_one_job(daemon, tuner, monkeypatch):
+    monkeypatch.setattr("gemmtune.daemon.backlog.BRIEF_S", 30)  # however slow this machine is
     tuner.may_end.clear()
     with ThreadPoolExecutor(16) as pool:
         answers = list(

@@ -100,7 +100,7 @@ def store_a_validation(device):
     with Store(os.environ["GEMMTUNE_DB"]) as store:
         number = validations.submit(store.database, device, "local", (), reserve_for="test")
         validations.claim(store.database, "test", device, number)
-        validations.finish(store.database, number, "test", verdict, [])
+        validations.finish(store.database, number, "test", verdict)
 
 
 def test_every_query_returns_data(prometheus, serve, script, until, monkeypatch):

@@ -109,7 +109,7 @@ def test_users_text_stays_text(store, tuned, visit, chromium, tmp_path, width):
     store.observe(stored.report(Sample(64, SKEWED), target=target))
     number = validations.submit(store.database, target.device, "request", ())
     validations.claim(store.database, "test", target.device)
-    validations.finish(store.database, number, "test", validations.Verdict("error", text), [])
+    validations.finish(store.database, number, "test", validations.Verdict("error", text))
     path = tmp_path / "page.html"
     path.write_bytes(render(store.database, (), [WorkerState(text, "lost", text + "\ud800", ())]))
 

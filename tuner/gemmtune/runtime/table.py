@@ -211,7 +211,7 @@ def refresh(group: Any = None, *, wait: bool = False) -> bool:
 
     Under `torch.distributed`, every rank of the group calls it at the same step, and all switch
     together or none does. They agree through torch's store, so it runs no collective and waits for
-    no GPU. If a rank does not call it, the others wait 10 s once, warn, and switch nothing.
+    no GPU. If a rank does not call it, the others wait up to 10 s, warn, and switch nothing.
 
     Args:
         group: A process group or a device mesh. The default is the world.
