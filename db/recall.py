@@ -15,6 +15,7 @@ MAX_ENTRIES = 400_000
 MAX_CHANGES = 8192  # rows: after more, forgetting everything delays a lookup less than reading them
 _FEW_CHANGES = 64  # which are read on the event loop
 _VIEWS_A_SITE = 16
+_OFFERED_AT_ONCE = 256  # sites: lookups wait while they are kept, and a write may void them
 
 _TICK = bindparam("tick", type_=BigInteger)
 # The site of each row that has changed since a tick. Each part reads an index.
@@ -68,6 +69,8 @@ class Recall:
             values = {"tick": clock.tick_of(known)}
             changed = connection.scalars(CHANGED_SITES.limit(MAX_CHANGES + 1), values).all()
         with self._lock:
+            if changed is not None and now.stamp <= self._stamp != known:
+                return now  # another thread has caught up, and what it has kept since holds
             if changed is None or len(changed) > MAX_CHANGES:
                 self._sites.clear()
                 self._stamp, self._size = now.stamp, 0
@@ -119,16 +122,18 @@ class Recall:
                 self._drop(next(iter(self._sites)))
 
     def offer(
-        self, connection: Connection, read: Mapping[str, Entries], view: View, stamp: int
+        self, database: Database, read: Mapping[str, Entries], view: View, stamp: int
     ) -> None:
-        """Keep what was read at an earlier stamp, but for the sites that have changed since.
-
-        This must be the first statement of its transaction.
-        """
-        now = self.catch_up(connection)
-        if now.stamp == stamp or _follows(now, stamp):
-            changed = set(connection.scalars(CHANGED_SITES, {"tick": clock.tick_of(stamp)}))
-            self.keep({key: read[key] for key in read.keys() - changed}, view, now.stamp)
+        """Keep what was read at an earlier stamp, but for the sites that have changed since."""
+        keys = [*read]
+        for at in range(0, len(keys), _OFFERED_AT_ONCE):
+            with database.read() as connection:
+                now = self.catch_up(connection)
+                if now.stamp != stamp and not _follows(now, stamp):
+                    return
+                changed = set(connection.scalars(CHANGED_SITES, {"tick": clock.tick_of(stamp)}))
+            batch = keys[at : at + _OFFERED_AT_ONCE]
+            self.keep({key: read[key] for key in batch if key not in changed}, view, now.stamp)
 
     def _drop(self, site_key: str) -> dict[View, tuple[int, Entries]]:
         views = self._sites.pop(site_key, {})

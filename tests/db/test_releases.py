@@ -365,8 +365,7 @@ def test_a_rollback_leaves_its_winners_in_memory_unless_they_change(store, monke
 
     def after_a_promotion(*arguments):
         store.promote(dataclasses.replace(first, time_us=first.time_us / 4))
-        with store.database.read() as connection:
-            offer(connection, *arguments[1:])
+        offer(*arguments)
 
     if overtaken:
         monkeypatch.setattr(recall, "offer", after_a_promotion)

@@ -42,8 +42,7 @@ def roll_back(database: Database, name: str, recall: Recall, targets: Sequence[T
         if "error" in answer:
             raise getattr(errors, answer["error"])(answer["message"])
         for (view, stamp), entries in served.items():
-            with database.read() as connection:
-                recall.offer(connection, entries, view, stamp)
+            recall.offer(database, entries, view, stamp)
     return from_data(Rollback, answer)
 
 
