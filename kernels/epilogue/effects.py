@@ -31,6 +31,7 @@ class Surroundings:
                 seen.add(id(value))
                 self._held.append((name, value, parts))
                 waiting.extend(parts)
+        self.values += _shared_attributes(self.values)
 
     def changed(self) -> str | None:
         """The name of something that has changed since."""
@@ -40,6 +41,16 @@ class Surroundings:
                 if old is None or new is None or not _same(old[1], new[1]):
                     return str((new or old)[0])
         return None
+
+
+def _shared_attributes(reached: list[Any]) -> list[Any]:
+    """The attributes of the modules and classes behind these objects that their code names."""
+    names = {name for f in reached if type(f) is FunctionType for name in f.__code__.co_names}
+    owners: dict[int, Any] = {}
+    for value in reached:
+        own = value if issubclass(type(value), (type, ModuleType)) else type(value)
+        owners |= {id(each): each for each in (own.__mro__ if isinstance(own, type) else [own])}
+    return [vars(owner)[name] for owner in owners.values() for name in names & vars(owner).keys()]
 
 
 def _same(old: Any, new: Any) -> bool:

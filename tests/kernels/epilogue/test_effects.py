@@ -3,6 +3,7 @@
 import queue
 import random
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -15,6 +16,14 @@ from support.products import DEVICE, randn
 
 OWN, PYTHONS, NUMPYS = torch.Generator(DEVICE), random.Random(), np.random.default_rng()
 
+
+class Noise:
+    generator = PYTHONS
+
+
+NOISE, MODULE = Noise(), types.ModuleType("noise")
+MODULE.generator = NUMPYS
+
 DRAWS = {
     "torch": lambda: torch.randn(16, device=DEVICE),
     "dropout": lambda: F.dropout(torch.ones(16, device=DEVICE)),
@@ -23,6 +32,9 @@ DRAWS = {
     "python's generator": lambda: PYTHONS.gauss(),
     "numpy": lambda: np.random.rand(),
     "numpy's generator": lambda: NUMPYS.random(),
+    "a class's generator": lambda: Noise.generator.random(),
+    "an inherited generator": lambda: NOISE.generator.random(),
+    "a module's generator": lambda: MODULE.generator.random(),
 }
 
 
