@@ -46,8 +46,8 @@ class _Witness(Client):
 
     fault: str | None = None
 
-    def warn(self, problem: str) -> None:
-        self.fault = self.fault or problem
+    def warn_once(self, kind: str, message: str) -> None:
+        self.fault = self.fault or message
 
 
 class Audit:
