@@ -228,7 +228,7 @@ def waits(monkeypatch):
     return spy
 
 
-def test_a_refresh_that_some_skip_switches_nothing_and_is_waited_for_twice(
+def test_a_refresh_that_some_skip_switches_nothing_and_is_waited_for_once(
     job, daemon, waits, caplog
 ):
     job.choices(site(), 16)
@@ -236,15 +236,17 @@ def test_a_refresh_that_some_skip_switches_nothing_and_is_waited_for_twice(
     waits.alone = True
     assert [job.refresh([1]) for _ in range(40)] == [[False]] * 40
     assert job.choices(site(), 16) == [LIBRARY] * RANKS
-    assert waits.asked[0] == waits.asked[1] == rendezvous.ARRIVAL_WAIT_S > 2 * sum(waits.asked[2:])
+    assert waits.asked[0] == rendezvous.ARRIVAL_WAIT_S > 2 * sum(waits.asked[1:])
     assert ["ranks 0, 2 did not call it" in said for said in warnings_in(caplog)] == [True]
     waits.alone = False
     assert (job.refresh(), job.choices(site(), 16)) == ([True] * RANKS, [A] * RANKS)
 
 
-@pytest.mark.parametrize(("skipped", "quiet_s"), [(1, 1000), (5, 0)], ids=["once", "long ago"])
+@pytest.mark.parametrize(
+    ("skipped", "short_s", "quiet_s"), [(1, 1, 1000), (5, 0, 1e-9)], ids=["once", "long ago"]
+)
 def test_a_late_rank_is_waited_for_after_a_skipped_refresh(
-    job, daemon, skipped, quiet_s, monkeypatch
+    job, daemon, skipped, short_s, quiet_s, monkeypatch
 ):
     job.choices(site(), 16)
     monkeypatch.setattr(rendezvous, "SHORT_WAIT_S", 0)
@@ -252,6 +254,7 @@ def test_a_late_rank_is_waited_for_after_a_skipped_refresh(
     for _ in range(skipped):
         job.refresh([0])
     monkeypatch.setattr(rendezvous, "ARRIVAL_WAIT_S", 30)
+    monkeypatch.setattr(rendezvous, "SHORT_WAIT_S", short_s)
     monkeypatch.setattr(rendezvous, "QUIET_S", quiet_s)
     daemon.publish({16: A})
 

@@ -76,6 +76,36 @@ def test_the_first_refresh_after_an_outage_is_answered(daemon, started, monkeypa
     assert (gemmtune.refresh(), running()) == (True, tuned(1))
 
 
+@pytest.mark.parametrize("then", ["quick", "slow"])
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_the_first_refresh_takes_the_blocks_of_a_daemon_that_had_never_answered(
+    daemon, ranks, then, monkeypatch
+):
+    monkeypatch.setattr(client, "NETWORK_WAIT_S", 0.25)
+    monkeypatch.setattr(client, "PROBE_GAP_S", 0.01)
+    daemon.misbehave = lambda handler: time.sleep(0.3)  # and then it hangs up
+    sites = [SITE, Site("dense", "bfloat16", None, 24, 32)]
+    with SimulatedJob(ranks) as job:
+        assert [job.choices(site, 16) for site in sites] == [[LIBRARY] * ranks] * 2
+        eventually(lambda: len(daemon.requests[-1].queries) == len(sites))
+        daemon.block(16, LIBRARY)
+        delay_s = 0.3 if then == "slow" else 0
+        daemon.misbehave = lambda it: time.sleep(delay_s) or it.answer(daemon.requests[-1])
+        eventually(lambda: any(table.client.is_answered for table in job.tables.values()))
+        assert job.refresh(wait=False) == [True] * ranks
+        assert LIBRARY not in [choice for site in sites for choice in job.choices(site, 16)]
+
+
+def test_a_warning_s_kind_does_not_depend_on_its_wording(caplog):
+    warn = client.Client().warn
+    warn("winner load", "winners do not load")
+    warn("winner load", "worded otherwise")
+    warn("default load", "winners do not load")
+    assert [said.partition(";")[0] for said in warnings_in(caplog)] == [
+        "gemmtune: winners do not load"
+    ] * 2
+
+
 def test_a_refresh_that_waits_asks_a_slow_daemon(daemon, started, monkeypatch):
     slow_down(daemon, monkeypatch)
     assert not gemmtune.refresh()

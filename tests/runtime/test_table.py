@@ -228,7 +228,7 @@ def test_a_default_that_does_not_load_gives_way_to_the_library_unless_it_was_for
     monkeypatch.setattr(TritonKernel, "load", refuse)
     monkeypatch.setattr(menu, "model_of", lambda device: H100)
     site, cpu, complaints = Site("ragged_m", "bfloat16", None, 64, 64, 4), torch.device("cpu"), []
-    loaded = menu.load_menu(site, cpu, None, {}, complaints.append)
+    loaded = menu.load_menu(site, cpu, None, {}, lambda _, it: complaints.append(it))
     assert (loaded.choices[4096][0].family, len(complaints)) == ("library", 1)
     with pytest.raises(CompileError, match="too large"):
         menu.load_menu(site, cpu, "triton", {}, pytest.fail).launch(4096)
@@ -245,7 +245,9 @@ def test_a_cute_default_that_does_not_load_gives_way_to_triton(monkeypatch):
     monkeypatch.setattr(menu, "model_of", lambda device: H100)
     site, complaints = Site("ragged_m", "bfloat16", None, 2816, 2048, 64), []
     assert registry.default_candidate(site, 32768, H100).family == "cute"
-    loaded = menu.load_menu(site, torch.device("cpu"), None, {}, complaints.append)
+    loaded = menu.load_menu(
+        site, torch.device("cpu"), None, {}, lambda _, it: complaints.append(it)
+    )
     assert {candidate.family for candidate, _ in loaded.choices.values()} == {"triton"}
     assert all(loaded.launch(bucket) is print for bucket in menu.BUCKETS)
     assert ["no DSL" in complaint for complaint in complaints] == [True]
@@ -261,7 +263,9 @@ def test_each_family_s_failure_is_named(monkeypatch):
         monkeypatch.setattr(kind, "load", mock.Mock(side_effect=CompileError(cause)))
     monkeypatch.setattr(menu, "model_of", lambda device: H100)
     site, complaints = Site("ragged_m", "bfloat16", None, 2816, 2048, 64), []
-    loaded = menu.load_menu(site, torch.device("cpu"), None, {}, complaints.append)
+    loaded = menu.load_menu(
+        site, torch.device("cpu"), None, {}, lambda _, it: complaints.append(it)
+    )
     assert loaded.choices[32768][0].family == "library"
     assert "no DSL" in complaints[0]
     assert "no cc" in complaints[0]

@@ -124,8 +124,12 @@ class Relay:
     def _serve(self, caller, _):
         with caller, contextlib.suppress(OSError):
             head = caller.recv(1 << 16)
+            while not self._upstream and not head.endswith(b"}") and (more := caller.recv(1 << 16)):
+                head += more
+            is_probe = not self._upstream and b'"queue": false' in head  # no rank waits for one
+            route = "probe" if is_probe else head.split()[1].decode().rpartition("/")[2]
             with self._counting:
-                self.requests[head.split()[1].decode().rpartition("/")[2]] += 1
+                self.requests[route] += 1
             if not self._upstream:
                 return _copy(caller, None)
             with socket.create_connection((self._upstream.hostname, self._upstream.port)) as daemon:

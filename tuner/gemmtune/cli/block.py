@@ -147,7 +147,7 @@ def _running(problem: Problem, target: Target, answer: Answer) -> Candidate:
             "the daemon has other kernels or versions than this machine, so what runs there is "
             "not known here: name it with --config"
         )
-    winners = menu.valid_winners(site, device, answer.winners, lambda complaint: None)
+    winners = menu.valid_winners(site, device, answer.winners, lambda *_: None)
     return menu.choose(site, problem.bucket, device, None, winners, answer.blocked)[0]
 
 

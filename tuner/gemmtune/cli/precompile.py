@@ -67,8 +67,8 @@ def _kernels_of(frozen: Snapshot) -> tuple[list[tuple[Site, Candidate, Device]],
         problems = {w.problem: None for w in on_gpus if w.target.device == device}
         queries = tuple(Query(problem.site, problem.bucket) for problem in problems)
         answers = frozen.lookup(LookupRequest(target_for(device), queries)).answers
-        faults += [f"a winner does not hold here: {a.reason}" for a in answers if not a.hit]
+        faults.extend(f"a winner does not hold here: {a.reason}" for a in answers if not a.hit)
         for site, answer in {q.site: a for q, a in zip(queries, answers, strict=True)}.items():
-            winners = valid_winners(site, device, answer.winners, faults.append)
+            winners = valid_winners(site, device, answer.winners, lambda _, it: faults.append(it))
             kernels += [(site, c, device) for c in candidates_for(site, device, None, winners)]
     return kernels, list(dict.fromkeys(faults))

@@ -13,7 +13,6 @@ import http.client
 import json
 import logging
 import math
-import re
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -53,7 +52,6 @@ MAX_OWN_WORK_S = 10.0  # of CPU time in a waiting thread, by which its deadline 
 _REFUSED = 422
 _TIMED_OUT = 1e9  # seconds wasted: more than any wait, and a number that JSON has
 _IDLE_SHARE = 0.05  # a thread that runs for less of the time than this is waiting
-_COMPLAINT = re.compile(r"(\w+).*? (are outside|do not \w+)")  # its subject and its verb
 
 _log = logging.getLogger("gemmtune")
 
@@ -132,7 +130,8 @@ class Client:
             reason = f"cannot get winners from {_source_name()} ({first_line(error)})"
             self.note(failure := Failure(reason, budget.spent_s if budget else wasted_s, patient))
             if budget and source and budget.spent_s >= source[1] and not self.is_pinned:
-                self._watch(request, source, budget.last)
+                self._keeps_probing = True
+                self._probe_in_background(request, *source)
             return failure
         self.note(None)
         self.is_answered = True
@@ -141,6 +140,13 @@ class Client:
     def late_blocks(self, target: Target, site: Site) -> frozenset[Blocked]:
         """The site's blocks that probes have been told of."""
         return self._late_blocks.get((target, site), frozenset())
+
+    def probe_too(self, request: LookupRequest) -> None:
+        """Have any probes ask for these sites as well."""
+        known = self._unanswered.get(request.target)
+        queries = {it.site: it for it in (*(known.queries if known else ()), *request.queries)}
+        latest = LookupRequest(request.target, tuple(queries.values()), queue=False)
+        self._unanswered[request.target] = latest
 
     def note(self, failure: Failure | None) -> None:
         """Learn how the job's last request went, whichever rank made it."""
@@ -172,16 +178,14 @@ class Client:
             "winner is known",
         )
 
-    def warn(self, complaint: str) -> None:
+    def warn(self, kind: str, complaint: str) -> None:
         """Say why kernels cannot run: once for each kind of complaint, whatever its site."""
-        kind = _COMPLAINT.match(complaint)
-        topic = " ".join(kind.groups()) if kind else "kernels"
-        self.warn_once(topic, f"{complaint}; other kernels run in their place")
+        self.warn_once(kind, f"{complaint}; other kernels run in their place")
 
-    def warn_once(self, topic: str, message: str) -> None:
-        """Log the first warning on a topic. A warnings filter set to "error" would end the job."""
-        if topic not in self._warned:
-            self._warned.add(topic)
+    def warn_once(self, kind: str, message: str) -> None:
+        """Log the first warning of a kind. A warnings filter set to "error" would end the job."""
+        if kind not in self._warned:
+            self._warned.add(kind)
             _log.warning("gemmtune: %s", escaped(message))  # it may quote whatever a daemon sent
 
     def _from_snapshot(self, request: LookupRequest, wait: Wait) -> LookupResponse:
@@ -198,24 +202,6 @@ class Client:
                 )
         return response
 
-    def _watch(
-        self, request: LookupRequest, source: tuple[Ask, float], late: Future[Any] | None
-    ) -> None:
-        """Probe until the source answers in time, once it has shown that it is there at all.
-
-        It has if it ever answered, or when the `late` request ends well.
-        """
-
-        def begin(ended: Future[Any] | None = None) -> None:
-            if ended is None or ended.exception() is None:
-                self._keeps_probing = True
-                self._probe_in_background(request, *source)
-
-        if self.stamp is not None:
-            begin()
-        elif late is not None:
-            late.add_done_callback(begin)
-
     def _probe_in_background(self, request: LookupRequest, ask: Ask, wait_s: float) -> None:
         """Only a rank whose own wait ran out goes on probing: the others probe once an ask."""
 
@@ -229,10 +215,7 @@ class Client:
                     return
                 gap_s = max(PROBE_GAP_S, PROBE_REST * (time.thread_time() - start_s))
 
-        known = self._unanswered.get(request.target)
-        queries = {it.site: it for it in (*(known.queries if known else ()), *request.queries)}
-        latest = LookupRequest(request.target, tuple(queries.values()), queue=False)
-        self._unanswered[request.target] = latest
+        self.probe_too(request)
         if self._probe is None or self._probe.done():
             self._probe = _start(probe)
 
@@ -268,7 +251,6 @@ class _Budget:
 
     def __init__(self, each_s: float, spent_s: float = 0.0) -> None:
         self._each_s, self._allowed_s, self.spent_s = each_s, 0.0, spent_s
-        self.last: Future[Any] | None = None  # which runs on, if it was given up
 
     def wait(self, work: Callable[[], T]) -> T:
         """Run `work` in a thread, and give up on it at the deadline."""
@@ -280,7 +262,7 @@ class _Budget:
 
         self._allowed_s += self._each_s
         start_s, left_s = time.monotonic(), self._allowed_s - self.spent_s
-        pending = self.last = _start(clocked)
+        pending = _start(clocked)
         try:
             with contextlib.suppress(TimeoutError):
                 return pending.result(left_s)

@@ -115,8 +115,9 @@ class Lookups:
             self._is_log_unusable, wait_s = True, UNSHARED_WAIT_S
         if not self.failed and (missing := self._missing(wanted, target)):
             self._add(*self._ask(missing, target, 0, wait_s))
-        for site, rows in self._missing(wanted, target):
-            self.sites[name_of(site, target)] = Served(site, target, rows or 1)
+        if unasked := tuple(Query(site, rows or 1) for site, rows in self._missing(wanted, target)):
+            self._client.probe_too(LookupRequest(target, unasked))
+            self.sites |= {name_of(q.site, target): Served(q.site, target, q.rows) for q in unasked}
             self._digest = None
         self._met |= names
 

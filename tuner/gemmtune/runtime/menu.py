@@ -25,17 +25,18 @@ BUCKETS = sorted({bucket_of(size << shift) for size in (1, 3) for shift in range
 BUCKETS = [bucket for bucket in BUCKETS if bucket <= MAX_SIZE]
 
 Winners = Mapping[int, Candidate]  # by bucket
+Complain = Callable[[str, str], None]  # takes the kind of complaint, and its text
 
 
 def valid_winners(
-    site: Site, device: Device, entries: Iterable[Entry], complain: Callable[[str], None]
+    site: Site, device: Device, entries: Iterable[Entry], complain: Complain
 ) -> dict[int, Candidate]:
     """`runnable`, for the entries of an answer."""
     return runnable(site, device, {entry.bucket: entry.candidate for entry in entries}, complain)
 
 
 def runnable(
-    site: Site, device: Device, winners: Winners, complain: Callable[[str], None]
+    site: Site, device: Device, winners: Winners, complain: Complain
 ) -> dict[int, Candidate]:
     """The winners that may run here. They come from outside, so nothing in them is trusted."""
     accepted = set()
@@ -45,7 +46,9 @@ def runnable(
             accepted.add(candidate)
     valid = {b: c for b, c in winners.items() if b in BUCKETS and c in accepted}
     if len(valid) < len(winners):
-        complain(f"winners for {site.describe()} are outside their kernel's space")
+        complain(
+            "invalid winner", f"winners for {site.describe()} are outside their kernel's space"
+        )
     return valid
 
 
@@ -146,7 +149,7 @@ def load_menu(
     device: torch.device,
     family: str | None,
     winners: Winners,
-    complain: Callable[[str], None],
+    complain: Complain,
     earlier: Menu | None = None,
     blocked: Collection[Blocked] = (),
 ) -> Menu:
@@ -160,7 +163,7 @@ def load_menu(
         if not (broken := menu.broken(winners)):
             return menu if family else _with_stand_ins(menu, site, device, blocked, complain)
         cause = first_line(next(iter(broken.values())))
-        complain(f"winners for {site.describe()} do not load ({cause})")
+        complain("winner load", f"winners for {site.describe()} do not load ({cause})")
         winners = {bucket: c for bucket, c in winners.items() if c not in broken}
 
 
@@ -169,7 +172,7 @@ def _with_stand_ins(
     site: Site,
     device: torch.device,
     blocked: Collection[Blocked],
-    complain: Callable[[str], None],
+    complain: Complain,
 ) -> Menu:
     """Triton's defaults stand in for CuTe's that do not load, and the library for either's."""
     for family, replaced in (("triton", {"cute"}), ("library", {"cute", "triton"})):
@@ -185,7 +188,7 @@ def _with_stand_ins(
                     )
         if others:
             cause = "; ".join(dict.fromkeys(map(first_line, failed.values())))
-            complain(f"kernels for {site.describe()} do not load ({cause})")
+            complain("default load", f"kernels for {site.describe()} do not load ({cause})")
             launches = _load(site, device, set(others.values()) - menu.launches.keys())
             choices = {bucket: (candidate, False) for bucket, candidate in others.items()}
             menu = Menu(menu.choices | choices, menu.launches | launches, menu.refusals)

@@ -17,7 +17,7 @@ from gemmtune.core.wire import from_data, to_data
 from gemmtune.runtime.job_store import InDoubtError, JobStore, SharingError
 
 ARRIVAL_WAIT_S = 10.0  # for ranks that may never call
-SHORT_WAIT_S = 1.0  # the same once they have failed to twice, divided by the number of failures
+SHORT_WAIT_S = 1.0  # the same once they have failed to, divided by the number of failures
 QUIET_S = 1000.0  # with no failure, after which a full wait costs the job 1% at most
 STEP_WAIT_S = 20.0  # for ranks that have called, and so are only working
 VERDICT_WAIT_S = 60.0  # for a store that stalls in a vote, since other ranks may have switched
@@ -137,11 +137,10 @@ class Rendezvous:
         self._store.claim(self._mark(self.rank))
 
     def _arrival_wait_s(self) -> float:
-        """A full wait twice, and then short ones.
+        """A full wait once, then short ones, so that `if rank == 0: refresh()` stalls one step.
 
-        So one skipped call does not spoil the next, and `if rank == 0: refresh()` does not stall
-        every step. If the absent ranks have since called too, and waited in vain, they were only
-        late. Then the wait is a full one again, ever more rarely. So it is after a long pause.
+        If the absent ranks have since called too, and waited in vain, they were only late. Then
+        the wait is a full one again, ever more rarely. It also grows back during a long pause.
         """
         if not self._failures:
             return ARRIVAL_WAIT_S
@@ -149,9 +148,8 @@ class Rendezvous:
             self._retries += 1
             if self._retries.bit_count() == 1 and self._retries.bit_length() % 2:  # 1, 4, 16, ...
                 return ARRIVAL_WAIT_S
-        if self._failures == 1 or time.monotonic() - self._failed_at_s >= QUIET_S:
-            return ARRIVAL_WAIT_S
-        return min(SHORT_WAIT_S, ARRIVAL_WAIT_S) / self._failures
+        regained_s = ARRIVAL_WAIT_S * (time.monotonic() - self._failed_at_s) / QUIET_S
+        return min(max(SHORT_WAIT_S / self._failures, regained_s), ARRIVAL_WAIT_S)
 
     def _mark(self, rank: int) -> str:
         """The key that says that a rank has waited in vain since all last met."""

@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,7 +14,15 @@ from gemmtune.core.results import Candidate
 from gemmtune.core.target import Target
 from gemmtune.core.wire import Blocked
 from gemmtune.runtime import ahead
-from gemmtune.runtime.menu import BUCKETS, Menu, candidates_for, choose, load_menu, runnable
+from gemmtune.runtime.menu import (
+    BUCKETS,
+    Complain,
+    Menu,
+    candidates_for,
+    choose,
+    load_menu,
+    runnable,
+)
 from gemmtune.runtime.sampling import Meter
 from gemmtune.runtime.served import Choice, Served, Sites, name_of
 
@@ -86,7 +94,7 @@ class _Change:
 class Stage:
     """The changes that a table of winners would make to the records, kept from vote to vote."""
 
-    def __init__(self, records: Mapping[str, Record], warn: Callable[[str], None]) -> None:
+    def __init__(self, records: Mapping[str, Record], warn: Complain) -> None:
         self._records, self._warn = records, warn
         self._changes: dict[Record, _Change] = {}
 
@@ -107,7 +115,8 @@ class Stage:
             if job.done() and job.result() and candidate in changes[record].winners.values()
         }
         if failed:
-            self._warn(f"new winners do not compile ({next(iter(failed.values()))})")
+            cause = next(iter(failed.values()))
+            self._warn("winner compile", f"new winners do not compile ({cause})")
             return Vote("working", broken=tuple(sorted(failed)))
         if not all(job.done() for *_, job in jobs):
             return Vote("compiling", is_blocked=is_blocked)
