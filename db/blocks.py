@@ -1,12 +1,13 @@
 """Blocks: candidates that must never run on a problem again, and withdrawing their promotions."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from sqlalchemy import Connection, select
 
 from gemmtune.core.problem import Load, Problem, Site
-from gemmtune.core.results import Trial
+from gemmtune.core.results import Trial, Winner
 from gemmtune.core.snapshot import Block
+from gemmtune.core.target import Target
 from gemmtune.db import clock, marks, rows
 from gemmtune.db.models import blocks, sites, targets, tasks, traffic, winners
 from gemmtune.db.rows import Choice
@@ -15,26 +16,64 @@ from gemmtune.db.rows import Choice
 DANGEROUS = ("wrong", "crash", "hang")
 
 
-def reasons(
-    connection: Connection, site_keys: Collection[str], after_tick: int = 0
-) -> dict[Choice, str]:
-    """What has been blocked at these sites, and why."""
-    statement = select(*rows.choice_columns(blocks), blocks.c.reason).where(
+class Bans:
+    """Blocked choices, and why. A block for every version has its device's key for a family's."""
+
+    def __init__(self, reasons: dict[Choice, str] | None = None) -> None:
+        self._reasons = reasons or {}
+
+    def add(self, added: Iterable[Block], reason: str) -> None:
+        self._reasons |= {_ban_of(block): reason for block in added}
+
+    def reason(self, choice: Choice, device_key: str) -> str | None:
+        """Why this choice is blocked on this device model, if it is."""
+        if not self._reasons:
+            return None
+        lasting = self._reasons.get(choice._replace(family_key=device_key))
+        return self._reasons.get(choice, lasting)
+
+    def against(self, it: Winner | Block) -> str | None:
+        return self.reason(rows.choice_of(it), rows.device_key(it.target))
+
+    def covers(self, block: Block) -> bool:
+        """Whether adding this block would change nothing."""
+        return self.reason(_ban_of(block), rows.device_key(block.target)) is not None
+
+
+def _ban_of(block: Block) -> Choice:
+    choice = rows.choice_of(block)
+    if block.every_version:
+        return choice._replace(family_key=rows.device_key(block.target))
+    return choice
+
+
+def at_sites(connection: Connection, site_keys: Collection[str], after_tick: int = 0) -> Bans:
+    """What has been blocked at these sites."""
+    statement = select(*rows.choice_columns(blocks), *blocks.c["reason", "device_key"]).where(
         blocks.c.id > after_tick
     )
-    return {
-        choice: row.reason
-        for batch in rows.batches([*site_keys])
-        for row in connection.execute(statement.where(blocks.c.site_key.in_(batch)))
-        if (choice := rows.choice_in(row))
-    }
+    return Bans(
+        {
+            choice._replace(family_key=row.device_key or row.family_key): row.reason
+            for batch in rows.batches([*site_keys])
+            for row in connection.execute(statement.where(blocks.c.site_key.in_(batch)))
+            if (choice := rows.choice_in(row))
+        }
+    )
 
 
-def tick_of(connection: Connection, choice: Choice) -> int | None:
-    """When this was blocked, if it was."""
-    statement = select(blocks.c.id, *rows.choice_columns(blocks))
-    found = connection.execute(statement.where(blocks.c.site_key == choice.site_key))
-    return next((row.id for row in found if rows.choice_in(row) == choice), None)
+def carried_over(connection: Connection, problem: Problem, target: Target) -> list[Trial]:
+    """As wrong trials on the target, the problem's blocks that were made under other versions."""
+    found = select(*blocks.c["kernel", "config", "reason"]).where(
+        blocks.c.site_key == problem.site.key,
+        blocks.c.bucket == problem.bucket,
+        blocks.c.device_key == rows.device_key(target),
+        blocks.c.family_key.not_in(rows.family_keys(target)),
+    )
+    return rows.read_all(
+        connection.execute(found.order_by(blocks.c.id)),
+        lambda row: _as_trial(Block(problem, target, rows.candidate_of(row)), row.reason),
+    )
 
 
 def standing(
@@ -42,7 +81,9 @@ def standing(
 ) -> list[Block]:
     """Every block, or those made by `tick`, at every site or at one. The oldest is first."""
     statement = (
-        select(*blocks.c["bucket", "kernel", "config"], sites.c.site, targets.c.target)
+        select(
+            *blocks.c["bucket", "kernel", "config", "device_key"], sites.c.site, targets.c.target
+        )
         .select_from(blocks.join(sites).join(targets))
         .order_by(blocks.c.id)
     )
@@ -52,7 +93,12 @@ def standing(
         statement = statement.where(blocks.c.site_key == site.key)
     return rows.read_all(
         connection.execute(statement),
-        lambda row: Block(rows.problem_of(row), rows.target_of(row), rows.candidate_of(row)),
+        lambda row: Block(
+            rows.problem_of(row),
+            rows.target_of(row),
+            rows.candidate_of(row),
+            every_version=row.device_key is not None,
+        ),
     )
 
 
@@ -62,7 +108,7 @@ def add(connection: Connection, block: Block, reason: str) -> None:
     This takes a tick even if the candidate never won, since jobs may borrow it or default to it.
     """
     choice, problem = rows.choice_of(block), block.problem
-    if tick_of(connection, choice) is not None:
+    if at_sites(connection, [choice.site_key]).covers(block):
         return
     tick = clock.advance(connection)
     values = {
@@ -74,23 +120,36 @@ def add(connection: Connection, block: Block, reason: str) -> None:
         "kernel": block.candidate.kernel,
         "config": block.candidate.config,
         "reason": reason,
+        "device_key": rows.device_key(block.target) if block.every_version else None,
     }
     connection.execute(blocks.insert(), values)
-    marks.remove(connection, choice)
-    promotions = select(winners.c.id, *rows.choice_columns(winners))
-    found = connection.execute(promotions.where(winners.c.problem_key == problem.key))
-    ids = [row.id for row in found if rows.choice_in(row) == choice]
+    promotions = select(winners.c.id, targets.c.device_key, *rows.choice_columns(winners))
+    promotions = promotions.select_from(winners.join(targets))
+    ban = Bans({_ban_of(block): reason})
+    banned = {
+        row.id: it
+        for row in connection.execute(promotions.where(winners.c.problem_key == problem.key))
+        if (it := rows.choice_in(row)) and ban.reason(it, row.device_key) is not None
+    }
+    for it in {choice, *banned.values()}:
+        marks.remove(connection, it)
+    ids = [*banned]
     # Those that a rollback withdrew are flagged too, because an old stamp would serve them.
-    connection.execute(winners.update().where(winners.c.id.in_(ids)).values(blocked=tick))
+    unflagged = winners.update().where(winners.c.id.in_(ids), winners.c.blocked.is_(None))
+    connection.execute(unflagged.values(blocked=tick))
     if retract(connection, ids, tick, reason):
         _reopen(connection, problem)
 
 
 def add_with_trial(connection: Connection, block: Block, reason: str) -> None:
     """`add`, with a wrong trial, which no search repeats. This stores its problem and target."""
-    head = block.problem, Load(block.problem.bucket), block.target, block.candidate
-    rows.put_trial(connection, Trial(*head, "wrong", "final", reason))
+    rows.put_trial(connection, _as_trial(block, reason))
     add(connection, block, reason)
+
+
+def _as_trial(block: Block, reason: str) -> Trial:
+    head = block.problem, Load(block.problem.bucket), block.target, block.candidate
+    return Trial(*head, "wrong", "final", reason)
 
 
 def retract(connection: Connection, ids: Sequence[int], tick: int, reason: str) -> int:

@@ -1,34 +1,45 @@
 """The count of changes to what is served, and the stamps that name one moment of it.
 
-A promotion, a retraction, a block, a validation and a change of policy each take the next tick.
-Rows keep those ticks, so what was served at any tick can be read for ever.
+A promotion, a retraction, a block, a validation, a rollback and a change of policy each take the
+next tick. Rows keep those ticks, so what was served at any tick can be read for ever.
 """
 
+import time
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, select
 
 from gemmtune.core.errors import InputError
+from gemmtune.core.wire import Withdrawals
 from gemmtune.db.database import Database
 from gemmtune.db.models import clock, winners
 
 # The bits above these tell one database's stamps from another's. The whole fits in a JSON number.
 _TICK_BITS = 33
 
-_READ = select(*clock.c["origin", "tick", "identity", "validated_only"])
+_READ = select(
+    *clock.c["origin", "tick", "identity", "validated_only", "rollback_tick", "rollback_ms"]
+)
 _READ_SQL = str(_READ)
 
 
 class Moment(NamedTuple):
-    """A database's stamp and identity, and whether it serves only validated winners."""
+    """A database's stamp and identity, its serving policy, and its latest rollback."""
 
     stamp: int
     database: str
     validated_only: bool
+    rollback_tick: int
+    rollback_ms: int
 
     @property
     def tick(self) -> int:
         return tick_of(self.stamp)
+
+    def withdrawals(self, stamp: int, validated_only: bool) -> Withdrawals:
+        """For an answer as of `stamp`. At an older one, the latest rollback is yet to come."""
+        is_before = tick_of(stamp) < self.rollback_tick
+        return Withdrawals(self.rollback_ms - is_before, validated_only)
 
 
 def advance(connection: Connection, ticks: int = 1) -> int:
@@ -54,8 +65,18 @@ def set_policy(connection: Connection, validated_only: bool) -> None:
     connection.execute(change.where(clock.c.validated_only != validated_only))
 
 
-def _moment_of(origin: int, tick: int, identity: str, validated_only: int) -> Moment:
-    return Moment((origin << _TICK_BITS) + tick, identity, bool(validated_only))
+def note_rollback(connection: Connection) -> int:
+    """Take a tick for a rollback, and return it."""
+    at_ms = max(int(1000 * time.time()), now(connection).rollback_ms + 1)
+    tick = advance(connection)
+    connection.execute(clock.update().values(rollback_tick=tick, rollback_ms=at_ms))
+    return tick
+
+
+def _moment_of(
+    origin: int, tick: int, identity: str, validated_only: int, *rollback: int
+) -> Moment:
+    return Moment((origin << _TICK_BITS) + tick, identity, bool(validated_only), *rollback)
 
 
 def chosen(latest: int, wanted: int | None) -> int:

@@ -64,8 +64,10 @@ class Reply:
                 head = f"{fields[:-1]},".encode()
             parts += head, held, b"},"
         parts[-1] = parts[-1].removesuffix(b",")
-        stamp, database = map(json.dumps, (self.bare.stamp, self.bare.database))
-        return b"".join([*parts, f'],"stamp":{stamp},"database":{database}}}'.encode()])
+        bare = self.bare
+        withdrawals = bare.withdrawals and vars(bare.withdrawals)
+        rest = {"stamp": bare.stamp, "database": bare.database, "withdrawals": withdrawals}
+        return b"".join([*parts, b"],", json.dumps(rest, separators=(",", ":"))[1:].encode()])
 
     def response(self) -> LookupResponse:
         return from_data(LookupResponse, json.loads(self.json()))
@@ -104,9 +106,8 @@ def answer(
         for key, bucket in missed:
             reason = unserved.get((key, bucket)) or untuned_reason(bucket, held[key].buckets)
             answers[key, bucket] = Answer(hit=False, reason=reason)
-    bare = LookupResponse(
-        tuple([answers.get(place, _HIT) for place in places]), stamp, now.database
-    )
+    ordered = tuple([answers.get(place, _HIT) for place in places])
+    bare = LookupResponse(ordered, stamp, now.database, now.withdrawals(stamp, validated))
     return Reply(bare, [held[key].json for key, _ in places])
 
 
@@ -123,7 +124,9 @@ def from_memory(
     for key, query in zip(keys, request.queries, strict=True):
         if key not in held or bucket_of(query.rows) not in held[key].buckets:
             return None
-    bare = LookupResponse((_HIT,) * len(keys), stamp, now.database)
+    bare = LookupResponse(
+        (_HIT,) * len(keys), stamp, now.database, now.withdrawals(stamp, validated)
+    )
     return Reply(bare, [held[key].json for key in keys])
 
 
@@ -177,7 +180,8 @@ def _select_entries(validated: bool) -> Executable:
     return union_all(
         won.add_columns(winners.c.time_us, null().label("block")).where(winners.c.id.in_(ids)),
         banned.add_columns(null(), blocks.c.id).where(
-            blocks.c.site_key.in_(site_keys), blocks.c.family_key.in_(family_keys)
+            blocks.c.site_key.in_(site_keys),
+            blocks.c.family_key.in_(family_keys) | (blocks.c.device_key == bindparam("device_key")),
         ),
     ).order_by("bucket", "block")
 
@@ -186,6 +190,7 @@ def read_entries(
     connection: Connection, site_keys: Collection[str], target: Target, tick: int, validated: bool
 ) -> dict[str, Entries]:
     values = {"site_keys": [*site_keys], "family_keys": rows.family_keys(target), "tick": tick}
+    values["device_key"] = rows.device_key(target)
     read: Sequence[Any] = connection.execute(_select_entries(validated), values).all()
     by_site: dict[str, dict[int, str]] = {site_key: {} for site_key in site_keys}
     blocked: dict[str, list[str]] = {site_key: [] for site_key in site_keys}
@@ -193,7 +198,9 @@ def read_entries(
         if not (isinstance(bucket, int) and (candidate := _candidate_json(kernel, text))):
             continue
         if block is not None:
-            blocked[site_key].append(f'{{"bucket":{bucket},"candidate":{candidate}}}')
+            entry = f'{{"bucket":{bucket},"candidate":{candidate}}}'
+            if entry not in blocked[site_key]:  # an operator may repeat a search's block
+                blocked[site_key].append(entry)
         elif isinstance(time_us, float) and math.isfinite(time_us):
             entry = f'{{"bucket":{bucket},"candidate":{candidate},"time_us":{time_us!r}}}'
             by_site[site_key][bucket] = entry

@@ -121,6 +121,7 @@ trials = Table(
 
 # One row. `origin` is random, and tells this database's stamps from another's. `identity` does the
 # same for jobs, with more bits. `validated_only` is the serving policy, which every reader obeys.
+# The latest rollback took `rollback_tick`, at `rollback_ms` since the epoch, which only rises.
 clock = Table(
     "clock",
     metadata,
@@ -128,6 +129,8 @@ clock = Table(
     _required("tick", BigInteger),
     Column("identity", String(32), nullable=False, server_default=""),
     _false("validated_only"),
+    _zero("rollback_tick", BigInteger),
+    _zero("rollback_ms", BigInteger),
 )
 
 # No row is ever removed. `id`, `validated`, `retracted` and `blocked` are ticks of the clock, each
@@ -159,6 +162,7 @@ winners = Table(
 )
 
 # A candidate that must never run on a problem again. `id` is a tick, and no row is ever removed.
+# With a `device_key`, it holds on that device model for every version of the family.
 blocks = Table(
     "blocks",
     metadata,
@@ -170,6 +174,7 @@ blocks = Table(
     _required("kernel", FreeText),
     _required("config", JSON),
     _required("reason", FreeText),
+    Column("device_key", Key),
     Index("ix_blocks_site", "site_key"),
 )
 

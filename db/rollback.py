@@ -79,20 +79,22 @@ class _Plan:
         self._restored = self._blocked = self._held_back = 0
 
         stored = snapshots.stored(connection, name)
-        carried: dict[Choice, Block] = {}  # those of a snapshot that was made here stand already
+        self._devices = {row.key: row.device_key for row in connection.execute(select(targets))}
+        carried: Sequence[Block] = ()  # those of a snapshot that was made here stand already
         if stored.tick is None:
             file = snapshots.read(connection, name)
-            carried = {rows.choice_of(block): block for block in file.blocks}
+            carried = file.blocks
+            self._devices |= {it.target.key: rows.device_key(it.target) for it in file.winners}
             self._total, problems = len(file.winners), _all_problems(connection, file.winners)
         else:
             self._total = snapshots.count(connection, stored)
             problems = _changed_problems(connection, stored, self._now.validated_only)
-        self._sites = {site_key for site_key, _ in problems} | {it.site_key for it in carried}
-        standing = blocks.reasons(connection, self._sites)
-        self._block = [block for choice, block in carried.items() if choice not in standing]
-        self._banned = standing.keys() | carried.keys()
+        self._sites = {key for key, _ in problems} | {it.problem.site.key for it in carried}
+        self._bans = blocks.at_sites(connection, self._sites)
+        self._block = [block for block in carried if not self._bans.covers(block)]
+        self._block_reason = f"blocked in the snapshot {name}"
+        self._bans.add(self._block, self._block_reason)
         self._marked = marks.at_sites(connection, self._sites)
-        self._devices = {row.key: row.device_key for row in connection.execute(select(targets))}
         for problem in problems.values():
             self._settle(problem)
         new = [entry.source for entry in self._restore if isinstance(entry.source, Winner)]
@@ -101,12 +103,12 @@ class _Plan:
     def is_stale(self, connection: Connection) -> bool:
         """Whether anything that matters has happened since, other than promotions."""
         tick, c = self._now.tick, winners.c
-        banned = blocks.reasons(connection, self._sites, tick)
+        bans = blocks.at_sites(connection, self._sites, tick)
         return (
             clock.now(connection).validated_only != self._now.validated_only
             or bool(connection.scalar(select(exists().where(c.retracted > tick))))
             or bool(connection.scalar(select(exists().where(c.validated > tick))))
-            or (bool(banned) and any(entry.choice in banned for entry in self._restore))
+            or any(self._is_among(bans, entry) for entry in self._restore)
         )
 
     def carry_out(self, connection: Connection) -> Rollback:
@@ -114,15 +116,16 @@ class _Plan:
         promoted = select(winners.c.id).where(winners.c.id > self._now.tick, clock.served())
         withdraw, undo = [*self._withdraw, *connection.scalars(promoted)], None
         for block in self._block:
-            blocks.add_with_trial(connection, block, f"blocked in the snapshot {self._name}")
+            blocks.add_with_trial(connection, block, self._block_reason)
         if withdraw or self._restore or self._mark:
             undo = snapshots.name_moment(connection, before)
-            tick = clock.advance(connection)
-            blocks.retract(connection, withdraw, tick, f"rolled back to the snapshot {self._name}")
-            marks.put_on_rows(connection, [*self._mark, *self._add_rows(connection)], tick)
-            _reopen(connection, tick)
-            if not (self._blocked or self._held_back):
-                snapshots.note_restored(connection, self._name)
+        # Even with no change here: running jobs may hold winners that this database has lost.
+        tick = clock.note_rollback(connection)
+        blocks.retract(connection, withdraw, tick, f"rolled back to the snapshot {self._name}")
+        marks.put_on_rows(connection, [*self._mark, *self._add_rows(connection)], tick)
+        _reopen(connection, tick)
+        if not (self._blocked or self._held_back):
+            snapshots.note_restored(connection, self._name)
         kept = self._total - self._restored - self._blocked
         return Rollback(kept, self._restored, self._blocked, len(withdraw), undo, self._held_back)
 
@@ -151,7 +154,10 @@ class _Plan:
         self._withdraw += map(_id_of, left)
 
     def _is_usable(self, entry: _Entry) -> bool:
-        return entry.choice not in self._banned
+        return not self._is_among(self._bans, entry)
+
+    def _is_among(self, bans: blocks.Bans, entry: _Entry) -> bool:
+        return bans.reason(entry.choice, self._devices.get(entry.result[0], "")) is not None
 
     def _stand_ins(self, problem: _Problem, wanted: Sequence[_Entry]) -> list[_Entry]:
         """Validated winners, for each target whose own in the snapshot is not: the oldest first.

@@ -63,6 +63,11 @@ def family_keys(target: Target) -> list[str]:
     return [_family_key(target, family) for family in target.families]
 
 
+@functools.lru_cache(maxsize=256)
+def device_key(target: Target) -> str:
+    return content_key(target.device)
+
+
 def put_problem(connection: Connection, problem: Problem) -> str:
     for table, values in _problem_values([problem]).items():
         put_all(connection, table, values)
@@ -70,8 +75,8 @@ def put_problem(connection: Connection, problem: Problem) -> str:
 
 
 def put_target(connection: Connection, target: Target) -> str:
-    device_key = content_key(target.device)
-    _put(connection, models.targets, key=target.key, device_key=device_key, target=to_data(target))
+    values = {"key": target.key, "device_key": device_key(target), "target": to_data(target)}
+    _put(connection, models.targets, **values)
     return target.key
 
 

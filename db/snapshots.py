@@ -1,6 +1,7 @@
 """Named snapshots in the database."""
 
 import contextlib
+import dataclasses
 import time
 import zlib
 from collections.abc import Callable
@@ -190,7 +191,17 @@ def holding(database: Database, block: Block, default_of: DefaultOf | None = Non
     with database.read() as connection:
         found = connection.execute(_STORED.order_by(snapshots.c.created_at.desc())).all()
         parts = [_site_part(connection, Stored(*row), block.problem.site) for row in found]
-    return [part.name for part in parts if part and _gives(part, block, default_of)]
+    return [
+        part.name
+        for part in parts
+        if part and any(_gives(part, it, default_of) for it in _on_each_target(block, part))
+    ]
+
+
+def _on_each_target(block: Block, part: Snapshot) -> list[Block]:
+    """The block on its own target, and on each of the snapshot's where it holds."""
+    targets = dict.fromkeys([block.target, *(winner.target for winner in part.winners)])
+    return [dataclasses.replace(block, target=it) for it in targets if block.holds_on(it)]
 
 
 def _site_part(connection: Connection, it: Stored, site: Site) -> Snapshot | None:

@@ -88,24 +88,29 @@ class Store:
 
     def block(self, it: Winner | Block, reason: str) -> None:
         """Stop a candidate for good on one problem, as a wrong trial, which no search repeats."""
+        block = it if isinstance(it, Block) else Block(it.problem, it.target, it.candidate)
         with self.database.write() as connection:
-            blocks.add_with_trial(connection, Block(it.problem, it.target, it.candidate), reason)
+            blocks.add_with_trial(connection, block, reason)
 
     def trials(self, problem: Problem, target: Target) -> list[Trial]:
-        """The problem's trials that still hold on the target, oldest first."""
+        """The problem's trials that still hold on the target, oldest first.
+
+        An operator's block is among them whatever the versions were, so that no search runs it.
+        """
         trials = models.trials
         statement = rows.select_trials().where(
             trials.c.problem_key == problem.key, trials.c.family_key.in_(rows.family_keys(target))
         )
         with self.database.read() as connection:
             found = connection.execute(statement.order_by(trials.c.id))
-            return rows.read_all(found, lambda row: rows.trial_of(row, problem))
+            held = rows.read_all(found, lambda row: rows.trial_of(row, problem))
+            return [*blocks.carried_over(connection, problem, target), *held]
 
     def promote(self, winner: Winner) -> None:
         """Make this the problem's winner. Earlier ones stay, as its history."""
         with self.database.write() as connection:
-            choice = rows.choice_of(winner)
-            if reason := blocks.reasons(connection, [choice.site_key]).get(choice):
+            reason = blocks.at_sites(connection, [winner.problem.site.key]).against(winner)
+            if reason is not None:
                 raise InputError(f"{winner.candidate.describe()} is blocked here: {reason}")
             rows.put_winners(connection, [winner])
 

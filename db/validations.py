@@ -140,11 +140,12 @@ def scope(database: Database, validation: Validation, target: Target) -> Scope:
     with database.read() as connection:
         every = _winners_of(connection, validation.id)
         standing = blocks.standing(connection, clock.now(connection).tick)
-        held, banned = set(rows.family_keys(target)), set(map(rows.choice_of, standing))
+        held, bans = set(rows.family_keys(target)), blocks.Bans()
+        bans.add(standing, "blocked")
         given = {
             choice: winner
             for winner in every
-            if (choice := rows.choice_of(winner)).family_key in held and choice not in banned
+            if (choice := rows.choice_of(winner)).family_key in held and not bans.against(winner)
         }
         known: set[rows.Choice] = set()
         if validation.origin == "winners":
@@ -156,10 +157,10 @@ def scope(database: Database, validation: Validation, target: Target) -> Scope:
 
 def mark(database: Database, passed: Sequence[Winner]) -> None:
     """Mark winners that a validation has launched and found right, unless blocked meanwhile."""
-    if choices := set(map(rows.choice_of, passed)):
+    if passed:
         with database.write() as connection:
-            banned = blocks.reasons(connection, {choice.site_key for choice in choices})
-            marks.add(connection, choices - banned.keys())
+            bans = blocks.at_sites(connection, {winner.problem.site.key for winner in passed})
+            marks.add(connection, {rows.choice_of(w) for w in passed if bans.against(w) is None})
 
 
 def renew(database: Database, validation: int, worker: str) -> bool:

@@ -23,7 +23,7 @@ from gemmtune.db import models, queue, snapshots, validations
 from gemmtune.db.database import Database
 from gemmtune.db.rollback import roll_back
 from gemmtune.db.store import Store
-from support.stored import FAST, FASTER, GPU, answer, served, stamp_of, task, winner
+from support.stored import FAST, FASTER, GPU, UPGRADED, answer, served, stamp_of, task, winner
 
 ROWS = json.loads(Path(__file__).with_name("schema_0003.json").read_text())
 for row in ROWS["snapshots"]:
@@ -80,6 +80,11 @@ def test_its_blocks_hold_by_every_route(store):
     (undo,) = snapshots.holding(store.database, Block(task(8).problem, GPU, FASTER))
     assert roll_back(store.database, undo).blocked == 1
     assert served(store, 8) is None
+
+
+def test_only_an_operators_blocks_hold_for_new_versions(store):
+    assert answer(store, 8, UPGRADED).blocked == (Blocked(64, FASTER),)
+    assert answer(store, 64, UPGRADED).blocked == ()
 
 
 def test_its_marks_are_checked_again(store):

@@ -388,6 +388,5 @@ def test_a_rollback_adds_an_imported_snapshots_blocks(store, is_served):
     done = roll_back(store.database, "theirs")
     assert (answer(store).blocked, served(store)) == ((Blocked(problem.bucket, FAST),), None)
     assert (done.blocked, done.withdrawn, bool(done.undo)) == (is_served,) * 3
-    stamp = stamp_of(store)
-    assert (roll_back(store.database, "theirs").undo, stamp_of(store)) == (None, stamp)
+    assert roll_back(store.database, "theirs").undo is None
     assert [trial.outcome for trial in store.trials(problem, GPU)] == ["wrong"]

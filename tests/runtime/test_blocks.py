@@ -180,10 +180,10 @@ def test_a_daemon_that_loses_its_database_takes_no_winner_or_block_away(daemon, 
     daemon.publish({256: tuned(1), 4096: tuned(1)})
     assert gemmtune.refresh(wait=True)
     assert [running(rows) for rows in (16, 256, 4096)] == [tuned(0), tuned(1), LIBRARY]
-    daemon.publish({})  # the present database rolls its own winners back
+    daemon.block(256, tuned(1))
     assert (gemmtune.refresh(wait=True), running(16), running(256)) == (True, tuned(0), LIBRARY)
-    daemon.block(16, tuned(0))
-    assert (gemmtune.refresh(), running()) == (True, LIBRARY)
+    daemon.publish({})  # a rollback withdraws what the job inherited too
+    assert (gemmtune.refresh(wait=True), running(16)) == (True, LIBRARY)
     assert ["was lost" in said for said in warnings_in(caplog)] == [True]
 
 

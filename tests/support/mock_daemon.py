@@ -16,6 +16,7 @@ from gemmtune.core.wire import (
     LookupResponse,
     ObservationRequest,
     ObservationResponse,
+    Withdrawals,
     from_data,
     to_data,
 )
@@ -42,10 +43,13 @@ class Daemon(http.server.ThreadingHTTPServer):
         self.requests, self.winners, self.misbehave = [], {}, None
         self.observations, self.stamp, self.earlier = [], 1, {}
         self.blocked, self.database = (), "first"
-        self.report_status = 200
+        self.rollbacks, self.report_status = [], 200  # the stamp of each, and its time
         self.closing = threading.Event()
 
     def publish(self, winners):
+        """To take a bucket's winner away is a rollback."""
+        if self.winners.keys() - winners.keys():
+            self.rollbacks.append((self.stamp + 1, time.time_ns() // 1000))
         self.earlier[self.stamp] = self.winners
         self.winners, self.stamp = winners, self.stamp + 1
 
@@ -56,7 +60,7 @@ class Daemon(http.server.ThreadingHTTPServer):
 
     def lose(self, database, stamp=1):
         """Come back with no winners or blocks."""
-        self.winners, self.blocked, self.earlier = {}, (), {}
+        self.winners, self.blocked, self.earlier, self.rollbacks = {}, (), {}, []
         self.database, self.stamp = database, stamp
 
 
@@ -88,7 +92,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         winners = server.earlier.get(request.stamp, server.winners)
         entries = tuple(Entry(b, c, 1.0) for b, c in winners.items())
         answers = (Answer(False, entries, blocked=server.blocked),) * len(request.queries)
-        response = LookupResponse(answers, request.stamp or server.stamp, server.database)
+        stamp = request.stamp or server.stamp
+        latest = max((at for since, at in server.rollbacks if since <= stamp), default=0)
+        response = LookupResponse(answers, stamp, server.database, Withdrawals(latest))
         return self.reply(json.dumps(to_data(response)).encode())
 
     def reply(self, body, status=200):

@@ -1,6 +1,7 @@
 """Blocks and validation marks as tables, the serving policy, and snapshots that name a tick."""
 
 import json
+import re
 import secrets
 from typing import Any
 
@@ -11,6 +12,8 @@ revision = "0004"
 down_revision = "0003"
 
 Key = sa.String(24)
+
+_OF_A_VALIDATION = re.compile(r"validation \d+ failed: ")
 
 
 def _required(name: str, kind: Any, references: str | None = None) -> sa.Column[Any]:
@@ -25,6 +28,8 @@ def _false(name: str) -> sa.Column[Any]:
 def upgrade() -> None:
     op.add_column("clock", sa.Column("identity", sa.String(32), nullable=False, server_default=""))
     op.add_column("clock", _false("validated_only"))
+    for name in ("rollback_tick", "rollback_ms"):
+        op.add_column("clock", sa.Column(name, sa.BigInteger, nullable=False, server_default="0"))
     op.add_column("winners", sa.Column("blocked", sa.BigInteger))
     op.add_column("snapshots", sa.Column("tick", sa.BigInteger))
     op.add_column("snapshots", _false("validated_only"))
@@ -47,6 +52,7 @@ def upgrade() -> None:
         _required("kernel", sa.Text),
         _required("config", sa.JSON),
         _required("reason", sa.Text),
+        sa.Column("device_key", Key),
         sa.Index("ix_blocks_site", "site_key"),
     )
     _run("UPDATE clock SET identity = :identity", identity=secrets.token_hex(16))
@@ -75,31 +81,49 @@ def _void_marks() -> None:
 
 
 def _block_failures(blocks: sa.Table) -> None:
-    """Until now a block was only a trial that went wrong."""
+    """Until now a block was only a trial that went wrong.
+
+    An operator's was of a winner, and was stored as a final test on no groups at the bucket's rows.
+    """
     failures = _run(
-        "SELECT site_key, bucket, target_key, family_key, kernel, problem_key, "
-        "CAST(config AS TEXT) AS config, coalesce(error, outcome) AS reason "
+        "SELECT site_key, bucket, target_key, family_key, kernel, problem_key, device_key, "
+        "CAST(config AS TEXT) AS config, coalesce(error, outcome) AS reason, "
+        "(outcome = 'wrong' AND phase = 'final' AND load_origin = 'synthetic' "
+        "AND row_count = bucket AND CAST(sizes AS TEXT) = '[]') AS is_like_a_block "
         "FROM trials JOIN problems ON problems.key = problem_key "
+        "JOIN targets ON targets.key = target_key JOIN loads ON loads.key = load_key "
         "WHERE outcome IN ('wrong', 'crash', 'hang') ORDER BY id"
     )
     seen = set()
     for row in failures.mappings().all():
-        place = {name: row[name] for name in ("problem_key", "family_key", "kernel")}
-        config = _canonical(row["config"])
-        if config is None or (*place.values(), config) in seen:
+        if (config := _canonical(row["config"])) is None:
             continue
-        seen.add((*place.values(), config))
+        promotions = _run(
+            "SELECT id, family_key, CAST(config AS TEXT) AS config FROM winners "
+            "JOIN targets ON targets.key = target_key "
+            "WHERE problem_key = :problem_key AND device_key = :device_key AND kernel = :kernel",
+            **{name: row[name] for name in ("problem_key", "device_key", "kernel")},
+        )
+        everywhere = [it for it in promotions if _canonical(it.config) == config]
+        here = [it for it in everywhere if it.family_key == row["family_key"]]
+        by_hand = here and row["is_like_a_block"] and not _OF_A_VALIDATION.match(row["reason"])
+        reach = row["device_key" if by_hand else "family_key"]
+        if (key := (row["problem_key"], reach, row["kernel"], config)) in seen:
+            continue
+        seen.add(key)
         tick = _advance()
         values = {name: row[name] for name in blocks.c.keys() if name != "id"}  # noqa: SIM118
-        op.bulk_insert(blocks, [values | {"id": tick, "config": json.loads(row["config"])}])
-        promotions = _run(
-            "SELECT id, CAST(config AS TEXT) FROM winners WHERE problem_key = :problem_key "
-            "AND family_key = :family_key AND kernel = :kernel",
-            **place,
-        )
-        for winner, text in promotions.all():
-            if _canonical(text) == config:
-                _run("UPDATE winners SET blocked = :tick WHERE id = :id", tick=tick, id=winner)
+        values |= {"id": tick, "config": json.loads(row["config"])}
+        op.bulk_insert(blocks, [values | {"device_key": reach if by_hand else None}])
+        for winner in everywhere if by_hand else here:
+            _run(
+                "UPDATE winners SET blocked = coalesce(blocked, :tick), "
+                "retracted = coalesce(retracted, :tick), "
+                "retraction = coalesce(retraction, :reason) WHERE id = :id",
+                tick=tick,
+                reason=row["reason"],
+                id=winner.id,
+            )
 
 
 def _canonical(text: str) -> str | None:

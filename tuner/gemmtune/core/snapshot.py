@@ -8,7 +8,7 @@ import re
 import secrets
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -20,7 +20,7 @@ from gemmtune.core.buckets import bucket_of
 from gemmtune.core.errors import InputError, first_line
 from gemmtune.core.problem import Problem, Site
 from gemmtune.core.results import Candidate, Evidence, Winner
-from gemmtune.core.target import Target
+from gemmtune.core.target import Device, Target
 from gemmtune.core.wire import (
     Answer,
     Blocked,
@@ -49,24 +49,32 @@ _Row = tuple[int, int, int, int, FiniteFloat, FiniteFloat | None, _Test | None]
 
 @dataclass(frozen=True)
 class Block:
-    """A candidate that must not run on a problem, on any target where its results would hold."""
+    """A candidate that must not run on a problem, on any target where its results would hold.
+
+    An operator's block holds for `every_version`, on any target with the same device model.
+    """
 
     problem: Problem
     target: Target
     candidate: Candidate
+    every_version: bool = field(default=False, kw_only=True)
 
     @property
-    def key(self) -> tuple[str, str, str]:
+    def key(self) -> tuple[str, Device | str, str]:
         """Equal for two blocks that have the same effect."""
-        return self.problem.key, self.target.family_key(self.candidate.family), self.candidate.key
+        target, family = self.target, self.candidate.family
+        reach = target.device if self.every_version else target.family_key(family)
+        return self.problem.key, reach, self.candidate.key
+
+    def holds_on(self, target: Target) -> bool:
+        if self.every_version:
+            return target.device == self.target.device
+        return target.mismatch(self.target, self.candidate.family) is None
 
     def beside(self, blocks: Iterable["Block"]) -> frozenset[Candidate]:
         """The candidates that those blocks exclude on this one's problem and target."""
         return frozenset(
-            it.candidate
-            for it in blocks
-            if it.problem == self.problem
-            and not self.target.mismatch(it.target, it.candidate.family)
+            it.candidate for it in blocks if it.problem == self.problem and it.holds_on(self.target)
         )
 
 
@@ -112,9 +120,11 @@ class Snapshot:
             blocked = tuple(
                 Blocked(block.problem.bucket, block.candidate)
                 for block in self._blocks_by_site.get(query.site.key, ())
-                if request.target.mismatch(block.target, block.candidate.family) is None
+                if block.holds_on(request.target)
             )
-            answers.append(Answer(bucket in held, entries, reason, blocked=blocked))
+            answers.append(
+                Answer(bucket in held, entries, reason, blocked=(*dict.fromkeys(blocked),))
+            )
         return LookupResponse(tuple(answers))
 
     @cached_property

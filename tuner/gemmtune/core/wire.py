@@ -79,17 +79,35 @@ class Answer:
 
 
 @dataclass(frozen=True)
+class Withdrawals:
+    """The orders, other than blocks, that take winners away from running jobs.
+
+    `rollback_ms` is the time of the latest rollback since the epoch, or 0. It rises with each one,
+    and as a time it can be compared with that of a database which was lost.
+    """
+
+    rollback_ms: Annotated[int, Field(ge=0, le=MAX_STAMP)] = 0
+    validated_only: bool = False
+
+    def adds_to(self, earlier: "Withdrawals") -> bool:
+        """Whether a job that was told `earlier` must drop the winners that are not served now."""
+        is_stricter = self.validated_only and not earlier.validated_only
+        return is_stricter or self.rollback_ms > earlier.rollback_ms
+
+
+@dataclass(frozen=True)
 class LookupResponse:
     """One answer for each query, in order, as of the moment that `stamp` names.
 
     A database's later stamps are larger, and an unchanged stamp means unchanged winners and blocks.
-    `database` is its random identity, which tells a database that was lost and made anew from one
-    that was rolled back. A snapshot has neither.
+    `database` is its random identity. A job keeps a winner that the answers lack, unless it is
+    blocked or `withdrawals` has news. A snapshot has none of the three.
     """
 
     answers: tuple[Answer, ...]
     stamp: Annotated[int, Field(ge=0, le=MAX_STAMP)] | None = None
     database: Annotated[str, Field(max_length=64)] | None = None
+    withdrawals: Withdrawals | None = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Blocking a winner or any other config, for the daemon and the command alike."""
 
+import dataclasses
 import logging
 from dataclasses import dataclass
 from typing import Annotated
@@ -7,7 +8,10 @@ from typing import Annotated
 from pydantic import Field
 
 from gemmtune.core.errors import InputError
+from gemmtune.core.problem import Problem
+from gemmtune.core.results import Candidate
 from gemmtune.core.snapshot import Block
+from gemmtune.core.target import Target
 from gemmtune.daemon.defaults import defaults_at
 from gemmtune.db import blocks, catalog, snapshots
 from gemmtune.db.store import Store
@@ -18,9 +22,12 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class NewBlock(Block):
+class NewBlock:
     """A config to block on one problem, whether it is a winner, a neighbour's or a default."""
 
+    problem: Problem
+    target: Target
+    candidate: Candidate
     reason: Reason
 
 
@@ -41,15 +48,19 @@ class BlockedWinner(catalog.Promotion):
 def block_config(store: Store, block: Block, reason: str) -> BlockedConfig:
     """Never serve or promote the candidate on this problem again, and tell jobs not to run it.
 
-    The last candidate that takes the problem is refused, since jobs would have nothing to run.
+    The block holds on the target's device model, whatever the versions. The last candidate that
+    takes the problem is refused, since jobs would have nothing to run.
     """
+    block = dataclasses.replace(block, every_version=True)
     if (family := block.candidate.family) not in block.target.families:
         known = ", ".join(sorted(block.target.families)) or "none"
         raise InputError(f"the target has no kernel family {family[:80]!r}: it has {known}")
     with defaults_at(block.problem, block.target.device) as default_of:
         with store.database.read() as connection:
             others = block.beside(blocks.standing(connection, site=block.problem.site))
-        if not default_of(None, others | {block.candidate}) and default_of(None, others):
+        excluded = others | {block.candidate}
+        is_one_left = _has_won_besides(store, block, excluded) or default_of(None, excluded)
+        if not is_one_left and default_of(None, others):
             raise InputError(
                 f"{block.candidate.describe()} is the last kernel that takes "
                 f"{block.problem.site.describe()} at {block.problem.bucket} rows on "
@@ -60,7 +71,18 @@ def block_config(store: Store, block: Block, reason: str) -> BlockedConfig:
         fields = {"event": "blocked", "problem": block.problem.key}
         log.info("blocked %s: %s", block.candidate.describe(), reason, extra=fields)
         holders = tuple(snapshots.holding(store.database, block, default_of))
-    return BlockedConfig(block.problem, block.target, block.candidate, holders)
+    return BlockedConfig(block.problem, block.target, block.candidate, holders, every_version=True)
+
+
+def _has_won_besides(store: Store, block: Block, excluded: frozenset[Candidate]) -> bool:
+    """Whether another candidate is known to run there, which spares loading the kernels to ask."""
+    target = block.target
+    return any(
+        it.candidate not in excluded
+        and not target.mismatch(it.target, it.candidate.family)
+        and (target.device.is_gpu or it.candidate.family == "library")  # or it was interpreted
+        for it in (promotion.winner for promotion in catalog.history(store.database, block.problem))
+    )
 
 
 def block_winner(store: Store, winner_id: int, reason: str) -> BlockedWinner:

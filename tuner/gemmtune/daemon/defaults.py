@@ -1,7 +1,8 @@
 """What a problem runs untuned, for a process that has not loaded the kernels.
 
 The kernels import torch, which would stall the daemon's lookups and stay in its memory. So a child
-process is asked, with a line of JSON each way. It ends when its input does.
+process is asked, with a line of JSON each way. It starts at the first question, and ends when its
+input does.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gemmtune.core.errors import DaemonError, UnsupportedError
@@ -33,21 +34,27 @@ class _Question:
 def defaults_at(problem: Problem, device: Device) -> Iterator[DefaultOf]:
     """The problem's defaults. A user's kernel has none that is known here."""
     with contextlib.ExitStack() as stack:
-        ask: Callable[[_Question], Candidate | None] = _default
-        if problem.site.call:
-            ask = _no_default
-        elif "gemmtune.kernels.registry" not in sys.modules:
-            child = subprocess.Popen(
+
+        @functools.cache
+        def child() -> "subprocess.Popen[bytes]":
+            started = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             )
-            ask = functools.partial(_ask, stack.enter_context(child))
-        yield functools.cache(
-            lambda family, excluded: ask(_Question(problem, device, family, (*excluded,)))
-        )
+            return stack.enter_context(started)
+
+        @functools.cache
+        def default_of(family: str | None, excluded: frozenset[Candidate]) -> Candidate | None:
+            if problem.site.call:
+                return None
+            question = _Question(problem, device, family, (*excluded,))
+            is_loaded = "gemmtune.kernels.registry" in sys.modules
+            return _default(question) if is_loaded else _ask(child(), question)
+
+        yield default_of
 
 
 def _ask(child: "subprocess.Popen[bytes]", question: _Question) -> Candidate | None:
@@ -62,10 +69,6 @@ def _ask(child: "subprocess.Popen[bytes]", question: _Question) -> Candidate | N
             "import torch, and try again"
         ) from None
     return from_data(Candidate, answer) if answer else None
-
-
-def _no_default(question: _Question) -> None:
-    return None
 
 
 def _interprets_triton() -> bool:

@@ -96,7 +96,8 @@ def block_winner(service: Daemon, winner: Id, body: WinnerBlock) -> blocking.Blo
 @router.post("/v1/blocks")
 def block_config(service: Daemon, body: blocking.NewBlock) -> blocking.BlockedConfig:
     """Never let a config run on a problem again, even one that jobs borrow or default to."""
-    return blocking.block_config(service.store, body, body.reason)
+    block = files.Block(body.problem, body.target, body.candidate)
+    return blocking.block_config(service.store, block, body.reason)
 
 
 @router.post("/v1/validations", status_code=202)

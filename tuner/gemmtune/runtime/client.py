@@ -32,6 +32,7 @@ from gemmtune.core.wire import (
     LookupResponse,
     ObservationRequest,
     Query,
+    Withdrawals,
     from_data,
     to_data,
 )
@@ -315,7 +316,7 @@ def _start(work: Callable[[], T]) -> Future[T]:
 def _in_batches(request: LookupRequest, ask: Ask, wait: Wait) -> LookupResponse:
     """All batches are answered as of one moment: the request's, or else the first batch's."""
     answers: list[Answer] = []
-    stamp, database = request.stamp, None
+    stamp, response = request.stamp, LookupResponse((), request.stamp)
     for start in range(0, len(request.queries), BATCH):
         queries = request.queries[start : start + BATCH]
         batch = dataclasses.replace(request, queries=queries, stamp=stamp)
@@ -329,8 +330,8 @@ def _in_batches(request: LookupRequest, ask: Ask, wait: Wait) -> LookupResponse:
         if len(response.answers) != len(queries):
             raise DaemonError(f"{len(response.answers)} answers to {len(queries)} queries")
         answers += response.answers
-        stamp, database = response.stamp, response.database
-    return LookupResponse(tuple(answers), stamp, database)
+        stamp = response.stamp
+    return dataclasses.replace(response, answers=tuple(answers))
 
 
 def _source() -> tuple[Ask, float] | None:
@@ -351,7 +352,8 @@ def _source() -> tuple[Ask, float] | None:
     def read(request: LookupRequest) -> LookupResponse:
         store = Store.open_existing(url)
         if store is None:
-            return LookupResponse((Answer(hit=False),) * len(request.queries))
+            misses = (Answer(hit=False),) * len(request.queries)
+            return LookupResponse(misses, withdrawals=Withdrawals())
         with store:  # nothing stays open for a fork to inherit
             return store.lookup(request)
 

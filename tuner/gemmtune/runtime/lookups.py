@@ -198,7 +198,7 @@ class Lookups:
             return Outcome(rank, False, response), {it.name: it for it in untuned}
         queued = queue and not self._client.is_pinned
         found = [
-            Served(query.site, target, query.rows, queued).answered(answer, response.database)
+            Served(query.site, target, query.rows, queued).answered(answer, response.withdrawals)
             for query, answer in zip(queries, response.answers, strict=True)
         ]
         outcome = Outcome(rank, True, None, response.stamp, response.database)

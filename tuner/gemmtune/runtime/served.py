@@ -15,11 +15,9 @@ from gemmtune.core.errors import InputError
 from gemmtune.core.problem import MAX_SIZE, Site
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import Target
-from gemmtune.core.wire import Answer, Blocked, from_data, to_data
+from gemmtune.core.wire import Answer, Blocked, Withdrawals, from_data, to_data
 
 Choice = tuple[str, str]  # a site's name and a candidate's key
-
-_BEFORE_RESTORE = "restored"  # stands for the part of a database's history that a restore undid
 
 
 def name_of(site: Site, target: Target) -> str:
@@ -32,8 +30,8 @@ class Served:
     """One site's winners, by bucket, and its blocks on one target. Nothing in them is checked yet.
 
     `rows` is the row count that the site was looked up at, and `queued` says that a miss there was
-    queued. The winners come from `database`, but for the buckets in `inherited`, which names the
-    lost database that each came from.
+    queued. The winners obey `withdrawals`. Those at the buckets in `inherited` are no longer served
+    and were never withdrawn: the database has lost them.
     """
 
     site: Site
@@ -42,8 +40,8 @@ class Served:
     queued: bool = False
     winners: Mapping[int, Candidate] = field(default_factory=dict)
     blocked: frozenset[Blocked] = frozenset()
-    database: str | None = None
-    inherited: Mapping[int, str] = field(default_factory=dict)
+    withdrawals: Withdrawals = field(default_factory=Withdrawals)
+    inherited: frozenset[int] = frozenset()
 
     @property
     def name(self) -> str:
@@ -59,25 +57,21 @@ class Served:
     def keeping(self, keeps: Callable[[int, Candidate], bool]) -> "Served":
         """Drop the winners for which `keeps(bucket, candidate)` is false."""
         winners = {bucket: c for bucket, c in self.winners.items() if keeps(bucket, c)}
-        inherited = {b: origin for b, origin in self.inherited.items() if b in winners}
-        return replace(self, winners=winners, inherited=inherited)
+        return replace(self, winners=winners, inherited=self.inherited.intersection(winners))
 
-    def answered(self, answer: Answer, database: str | None, restored: bool = False) -> "Served":
-        """Take an answer's winners and blocks. Only a winner's own database can withdraw it.
+    def answered(self, answer: Answer, withdrawals: Withdrawals | None) -> "Served":
+        """Take an answer's winners and blocks. A winner that it lacks stays, unless withdrawn.
 
-        `restored` says that the database has gone back to a backup since the last answer.
+        An answer with no `withdrawals`, such as a snapshot's, is taken as it is.
         """
         given = {entry.bucket: entry.candidate for entry in answer.winners}
-        inherited = {}
-        for bucket in self.winners.keys() - given.keys():
-            origin = self.inherited.get(bucket, self.database)
-            if origin is not None and (restored or origin != database):
-                inherited[bucket] = _BEFORE_RESTORE if origin == database else origin
-        winners = {bucket: self.winners[bucket] for bucket in inherited} | given
+        is_whole = withdrawals is None or withdrawals.adds_to(self.withdrawals)
+        winners = given if is_whole else {**self.winners, **given}
+        inherited, told = frozenset(winners.keys() - given.keys()), withdrawals or Withdrawals()
         served = self.blocking(answer.blocked)
-        if (winners, inherited, database) == (served.winners, served.inherited, served.database):
+        if (winners, inherited, told) == (served.winners, served.inherited, served.withdrawals):
             return served
-        served = replace(served, winners=winners, database=database, inherited=inherited)
+        served = replace(served, winners=winners, withdrawals=told, inherited=inherited)
         blocked = served.blocked
         return served.keeping(lambda b, c: Blocked(b, c) not in blocked) if blocked else served
 
@@ -88,11 +82,13 @@ class Served:
         put_off = {b for b, c in self.winners.items() if c != pending.winners.get(b)}
         kept = running.blocking(self.blocked).keeping(lambda bucket, _: bucket in put_off)
         taken = self.keeping(lambda bucket, _: bucket not in put_off)
-        winners, inherited = (
-            {**kept.winners, **taken.winners},
-            {**kept.inherited, **taken.inherited},
+        return replace(
+            taken,
+            winners={**kept.winners, **taken.winners},
+            # A winner that stays for now may be one that the latest rollback withdrew.
+            withdrawals=(kept if kept.winners else taken).withdrawals,
+            inherited=kept.inherited | taken.inherited,
         )
-        return replace(taken, winners=winners, inherited=inherited)
 
 
 Sites = dict[str, Served]  # by name
@@ -128,8 +124,8 @@ class _Row:
     queued: bool
     winners: tuple[tuple[int, NonNegativeInt], ...]
     blocked: tuple[tuple[int, NonNegativeInt], ...]
-    database: str | None
-    inherited: tuple[tuple[int, str], ...]
+    withdrawals: Withdrawals
+    inherited: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -156,8 +152,8 @@ def encode(sites: Sites) -> str:
             it.queued,
             numbered(it.winners.items()),
             numbered((block.bucket, block.candidate) for block in it.blocked),
-            it.database,
-            tuple(sorted(it.inherited.items())),
+            it.withdrawals,
+            tuple(sorted(it.inherited)),
         )
         for _, it in sorted(sites.items())
     )
@@ -177,8 +173,8 @@ def decode(text: str) -> Sites:
                 row.queued,
                 {bucket: packed.candidates[at] for bucket, at in row.winners},
                 frozenset(Blocked(bucket, packed.candidates[at]) for bucket, at in row.blocked),
-                row.database,
-                dict(row.inherited),
+                row.withdrawals,
+                frozenset(row.inherited),
             )
             for row in packed.rows
         ]

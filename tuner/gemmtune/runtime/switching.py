@@ -247,13 +247,11 @@ class Switch:
                 failures.append(response)  # the other targets are still asked for, or probed
                 continue
             stamp, database = response.stamp, response.database
-            is_same = database is not None and database == before.database
-            restored = is_same and (stamp or 0) < (before.stamp or 0)
             for held, answer in zip(members, response.answers, strict=True):
                 if fixed or self._is_unusable(held, answer):
                     sites[held.name] = held.blocking(answer.blocked)
                 else:
-                    sites[held.name] = held.answered(answer, database, restored)
+                    sites[held.name] = held.answered(answer, response.withdrawals)
         if failures:
             late = self._client.late_blocks
             sites = {name: it.blocking(late(it.target, it.site)) for name, it in running.items()}
@@ -320,7 +318,7 @@ class Switch:
             self._client.warn_once(
                 "database",
                 "the database that this job's winners came from was lost, replaced or restored; "
-                "the job keeps them until the present one serves or blocks others",
+                "the job keeps them until the present one replaces, blocks or rolls them back",
             )
 
 
