@@ -36,6 +36,9 @@ class Moment(NamedTuple):
     def tick(self) -> int:
         return tick_of(self.stamp)
 
+    def has_same_rollback(self, other: "Moment") -> bool:
+        return (self.rollback_tick, self.rollback_ms) == (other.rollback_tick, other.rollback_ms)
+
     def withdrawals(self, stamp: int, validated_only: bool) -> Withdrawals:
         """For an answer as of `stamp`. At an older one, the latest rollback is yet to come."""
         is_before = tick_of(stamp) < self.rollback_tick

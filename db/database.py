@@ -22,6 +22,7 @@ READER_WAIT_S = 0.2  # a user's job would rather run its default than wait
 
 _IF_DAMAGED = "; restore it, move it away, or name another"
 _SMALLEST_SQLITE_BYTES = 512
+_BULK_CACHE_KIB = 256 << 10
 _POSTGRES_WRITE_LOCK = 0x67656D6D
 # Without these, a server or a peer that has vanished is waited for as long as TCP likes.
 _POSTGRES_PATIENCE = {
@@ -49,6 +50,7 @@ class Database:
         self._writing = threading.Lock()
         self._glancing = threading.Lock()
         self._glancer: sqlite3.Connection | None = None
+        self._pragmas = ["foreign_keys=ON"]
         self.leases = LeaseWatch()
         self.name = self._url.set(query={}).render_as_string(hide_password=True)
         self.path: Path | None = None
@@ -135,10 +137,16 @@ class Database:
             connection.exec_driver_sql("BEGIN IMMEDIATE" if self._sqlite else _POSTGRES_BEGIN)
             yield connection
 
-    def leave_checkpoint_to_others(self, connection: Connection) -> None:
-        """Let this connection commit without folding SQLite's log into the file."""
-        if self._sqlite:
-            connection.exec_driver_sql("PRAGMA wal_autocheckpoint=0")
+    def prepare_for_bulk(self) -> None:
+        """Suit SQLite to a process that makes one large change and ends. Call it before any use.
+
+        Changed pages stay in memory until the commit, and others fold the log into the file.
+        """
+        self._pragmas += [
+            f"cache_size=-{_BULK_CACHE_KIB}",
+            "temp_store=MEMORY",
+            "wal_autocheckpoint=0",
+        ]
 
     def has_writer(self) -> bool:
         """Whether `write` would have to wait for another thread or process. This never does."""
@@ -186,7 +194,8 @@ class Database:
             check_same_thread=False,
         )
         connection.text_factory = operator.methodcaller("decode", "utf-8", "replace")
-        connection.execute("PRAGMA foreign_keys=ON")
+        for pragma in self._pragmas:
+            connection.execute(f"PRAGMA {pragma}")
         try:
             connection.execute("SELECT ln(1)")
         except sqlite3.OperationalError:  # it was built without its mathematical functions

@@ -148,6 +148,11 @@ def recalled(
     return entries
 
 
+def changed_sites(connection: Connection, tick: int) -> list[str]:
+    """The keys of the sites that changed after `tick`, on any target."""
+    return list(connection.scalars(select(CHANGED_SITES.subquery()).distinct(), {"tick": tick}))
+
+
 def changed_since(connection: Connection, tick: int, targets: Sequence[Target]) -> list[str]:
     """The keys of the sites that changed after `tick`, and have a winner for any of the targets.
 

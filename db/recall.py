@@ -1,8 +1,9 @@
 """Sites' winners kept in memory, so that a lookup need read only the clock."""
 
+import contextlib
 import threading
 from collections import OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from sqlalchemy import BigInteger, Connection, bindparam, literal_column, select, union_all
@@ -15,7 +16,6 @@ MAX_ENTRIES = 400_000
 MAX_CHANGES = 8192  # rows: after more, forgetting everything delays a lookup less than reading them
 _FEW_CHANGES = 64  # which are read on the event loop
 _VIEWS_A_SITE = 16
-_OFFERED_AT_ONCE = 256  # sites: lookups wait while they are kept, and a write may void them
 
 _TICK = bindparam("tick", type_=BigInteger)
 # The site of each row that has changed since a tick. Each part reads an index.
@@ -48,9 +48,10 @@ class Recall:
     What is kept with a stamp holds from then until the latest stamp seen.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, stamp: int = 0) -> None:
         self._lock = threading.Lock()
-        self._stamp = 0
+        self._stamp = stamp
+        self._expected: tuple[clock.Moment, Recall] | None = None
         self._sites: OrderedDict[str, dict[View, tuple[int, Entries]]] = OrderedDict()
         self._size = 0
         self.clearings = 0  # how many times everything has been dropped
@@ -62,7 +63,7 @@ class Recall:
     def catch_up(self, connection: Connection) -> clock.Moment:
         """The moment now. This must be the first statement of its transaction."""
         known, now = self._stamp, clock.now(connection)
-        if now.stamp == known:
+        if now.stamp == (known := self._past_rollback(known, now)):
             return now
         changed = None
         if _follows(now, known):
@@ -82,7 +83,7 @@ class Recall:
     def catch_up_at_a_glance(self, database: Database) -> clock.Moment | None:
         """The moment now, if that needs no wait, and little has changed."""
         known, now = self._stamp, clock.glance(database)
-        if now is None or now.stamp == known:
+        if now is None or now.stamp == (known := self._past_rollback(known, now)):
             return now
         if not _follows(now, known):
             return None
@@ -121,19 +122,43 @@ class Recall:
             while self._size > MAX_ENTRIES:
                 self._drop(next(iter(self._sites)))
 
-    def offer(
-        self, database: Database, read: Mapping[str, Entries], view: View, stamp: int
-    ) -> None:
-        """Keep what was read at an earlier stamp, but for the sites that have changed since."""
-        keys = [*read]
-        for at in range(0, len(keys), _OFFERED_AT_ONCE):
-            with database.read() as connection:
-                now = self.catch_up(connection)
-                if now.stamp != stamp and not _follows(now, stamp):
-                    return
-                changed = set(connection.scalars(CHANGED_SITES, {"tick": clock.tick_of(stamp)}))
-            batch = keys[at : at + _OFFERED_AT_ONCE]
-            self.keep({key: read[key] for key in batch if key not in changed}, view, now.stamp)
+    @contextlib.contextmanager
+    def expecting(
+        self, after: clock.Moment, changed: Collection[str], successor: "Recall"
+    ) -> Iterator[None]:
+        """Turn into `successor` at the first sight of the rollback that ends at `after`.
+
+        This must have caught up with the moment just before that rollback. The successor has what
+        the `changed` sites will serve, and is given the other sites here.
+        """
+        with self._lock:
+            sites = self._sites.copy()
+        for site_key, views in reversed(sites.items()):
+            if site_key not in changed and successor._size + _size_of(views) <= MAX_ENTRIES:
+                successor._sites[site_key] = views
+                successor._sites.move_to_end(site_key, last=False)
+                successor._size += _size_of(views)
+        self._expected = expected = after, successor
+        try:
+            yield
+        finally:
+            with self._lock:
+                if self._expected is expected:
+                    self._expected = None
+
+    def _past_rollback(self, known: int, now: clock.Moment) -> int:
+        """`known` or, if the expected rollback has happened since, the stamp that it ended at."""
+        if (expected := self._expected) is None:
+            return known
+        after, successor = expected
+        if not now.has_same_rollback(after) or known >= after.stamp:
+            return known
+        with self._lock:
+            if self._stamp < after.stamp:
+                # An exchange, so that a lookup does not pay for freeing the old sites.
+                self._sites, successor._sites = successor._sites, self._sites
+                self._stamp, self._size = after.stamp, successor._size
+        return after.stamp
 
     def _drop(self, site_key: str) -> dict[View, tuple[int, Entries]]:
         views = self._sites.pop(site_key, {})

@@ -10,7 +10,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sqlalchemy import BigInteger, Connection, exists, func, literal, select, union_all
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    exists,
+    func,
+    literal,
+    select,
+    union_all,
+)
 
 from gemmtune.core.collector import collector_paused
 from gemmtune.core.results import Winner
@@ -283,9 +292,13 @@ def _copy(connection: Connection, ids: Sequence[int]) -> range:
 
 def _reopen(connection: Connection, tick: int) -> None:
     """Let a problem that lost its last winner at `tick` be queued again."""
-    gone = winners.alias().c
-    replaced = exists().where(winners.c.problem_key == gone.problem_key, clock.served())
-    bare = select(gone.problem_key).where(gone.retracted == tick, ~replaced)
-    tuned = (tasks.c.state == "done") & tasks.c.problem_key.in_(bare)
-    connection.execute(tasks.update().where(tuned).values(miss_key=None))
-    connection.execute(traffic.update().where(traffic.c.problem_key.in_(bare)).values(planned=None))
+
+    def is_bare(problem_key: ColumnElement[str]) -> ColumnElement[bool]:
+        won = exists().where(winners.c.problem_key == problem_key)
+        # `+ 0` keeps SQLite off that column's index, where each problem would read every row.
+        return won.where(winners.c.retracted + 0 == tick) & ~won.where(clock.served())
+
+    tuned = (tasks.c.state == "done") & tasks.c.miss_key.is_not(None)
+    reopened = tasks.update().where(tuned, is_bare(tasks.c.problem_key))
+    connection.execute(reopened.values(miss_key=None))
+    connection.execute(traffic.update().where(is_bare(traffic.c.problem_key)).values(planned=None))

@@ -17,8 +17,8 @@ DAEMON = """
 import os, sys
 from gemmtune.daemon import rollback_process
 os.setpriority = lambda which, pid, value: print(pid, flush=True)
-with rollback_process._answer_of_child(sys.argv[1], "empty", []):
-    pass
+with rollback_process._child(sys.argv[1], "empty", [], 60) as child:
+    child.receive()
 """
 
 

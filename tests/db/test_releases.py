@@ -1,22 +1,25 @@
 """Snapshots, rolling back, blocks and validation marks."""
 
 import dataclasses
+import os
+import signal
 
 import pytest
 
-from gemmtune.core.errors import ConflictError, InputError, NotFoundError, StoreError
+from gemmtune.core.errors import ConflictError, DaemonError, InputError, NotFoundError, StoreError
 from gemmtune.core.problem import Load, Problem
 from gemmtune.core.results import Trial
 from gemmtune.core.snapshot import Block, Snapshot
 from gemmtune.core.target import CPU, H100
 from gemmtune.core.wire import Blocked, LookupRequest
 from gemmtune.daemon import rollback_process
-from gemmtune.db import catalog, queue, rollback, rows, snapshots, validations
+from gemmtune.db import catalog, lookup, queue, rollback, rows, snapshots, validations
 from gemmtune.db.recall import Recall
 from gemmtune.db.rollback import roll_back
 from gemmtune.db.snapshots import Rollback
 from gemmtune.db.store import Store
 from gemmtune.db.validations import Verdict
+from support.mock_daemon import eventually
 from support.stored import (
     EVEN,
     FAST,
@@ -355,26 +358,74 @@ def test_a_rollback_in_a_process_of_its_own_gives_the_same(store, monkeypatch):
 
 
 @pytest.mark.parametrize("overtaken", [False, True])
-def test_a_rollback_leaves_its_winners_in_memory_unless_they_change(store, monkeypatch, overtaken):
+def test_the_first_lookup_after_a_rollback_finds_memory_whole(store, monkeypatch, overtaken):
+    """It comes between the commit and the result, and perhaps after another write."""
     monkeypatch.setattr(rollback_process, "LARGE_TICKS", 0)
-    first, recall = winner(), Recall()
-    store.promote(first)
+    monkeypatch.setattr("gemmtune.db.recall.MAX_CHANGES", 1)
+    recall, seen, allow_commit = Recall(), [], rollback_process._Child.allow_commit
+    for it in (winner(FAST, 1), winner(FAST, 2), winner(FAST, 3), winner(FAST, 1, UPGRADED)):
+        store.promote(it)
     snapshots.create(store.database, "first")
-    store.promote(dataclasses.replace(first, time_us=first.time_us / 2))
-    offer = recall.offer
+    for it in (winner(FASTER, 1), winner(FASTER, 2), winner(FASTER, 1, UPGRADED)):
+        store.promote(it)
+    for n, target in ((1, GPU), (3, GPU), (1, UPGRADED)):
+        served(store, n, target, recall=recall)
 
-    def after_a_promotion(*arguments):
-        store.promote(dataclasses.replace(first, time_us=first.time_us / 4))
-        offer(*arguments)
+    def look_up_around_the_commit(child):
+        before = stamp_of(store)
+        seen.append(served(store, 1, recall=recall))
+        allow_commit(child)
+        eventually(lambda: stamp_of(store) > before)
+        if overtaken:
+            store.promote(winner(LIBRARY, 2))
+        with monkeypatch.context() as patch:
+            patch.delattr(lookup, "read_entries")
+            seen.extend(served(store, n, recall=recall) for n in (1, 3))
+        seen.extend(served(store, *at, recall=recall) for at in ((2, GPU), (1, UPGRADED)))
+        seen.append(served(store, 1, stamp=before, recall=recall))
 
-    if overtaken:
-        monkeypatch.setattr(recall, "offer", after_a_promotion)
+    monkeypatch.setattr(rollback_process._Child, "allow_commit", look_up_around_the_commit)
     rollback_process.roll_back(store.database, "first", recall, [GPU])
-    with store.database.read() as connection:
-        stamp = recall.catch_up(connection).stamp
-    held = recall.get([first.problem.site.key], (GPU.key, False), stamp)
-    found = [f'"time_us":{first.time_us}'.encode() in entries.json for entries in held.values()]
-    assert found == ([] if overtaken else [True])
+    assert seen == [FASTER, FAST, FAST, LIBRARY if overtaken else FAST, FAST, FASTER]
+
+
+@pytest.mark.parametrize("when", ["starting", "holding the lock"])
+def test_a_stuck_rollback_is_stopped_and_changes_nothing(store, monkeypatch, when):
+    monkeypatch.setattr(rollback_process, "LARGE_TICKS", 0)
+    monkeypatch.setattr(rollback_process, "WAIT_S", 1.0 if when == "starting" else 8.0)
+    snapshots.create(store.database, "empty")
+    store.promote(winner())
+    recall, before, pids = Recall(), stamp_of(store), []
+
+    def stop(*_):
+        os.kill(pids[0], signal.SIGSTOP)
+
+    def started(which, pid, value):
+        pids.append(pid)
+        if when == "starting":
+            stop()
+
+    monkeypatch.setattr(os, "setpriority", started)
+    monkeypatch.setattr(rollback_process, "_catch_up", stop)
+    outcome = "nothing was changed" if when == "starting" else "it was done wholly or not at all"
+    with pytest.raises(DaemonError, match=f"had not finished after .* stopped, so {outcome}"):
+        rollback_process.roll_back(store.database, "empty", recall, [GPU])
+    assert stamp_of(store) == before
+    store.promote(winner(n=8))  # the lock is free, and this takes the tick that the rollback had
+    assert (served(store, recall=recall), len(snapshots.listed(store.database))) == (FAST, 1)
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_problem_that_a_rollback_leaves_bare_can_be_queued_again(store, is_replaced):
+    if is_replaced:
+        store.promote(winner(FASTER))
+    snapshots.create(store.database, "before")
+    tasks = queue.Queue(store.database)
+    tasks.submit_misses([task()], GPU, 1.0)
+    store.promote(winner())
+    tasks.finish(tasks.claim("worker", H100, reserved=False), winner(), None)
+    roll_back(store.database, "before")
+    assert bool(tasks.submit_misses([task()], GPU, 1.0)) != is_replaced
 
 
 @pytest.mark.parametrize("is_served", [False, True])
