@@ -74,6 +74,7 @@ class Machine:
         self.chance, self.running, self.store = random.Random(seed), running, store
         self.monkeypatch, self.serving = monkeypatch, stack.enter_context(contextlib.ExitStack())
         self.blocked, self.launched, self.snapshots, self.by_stamp = set(), set(), {}, {}
+        self.blocked_by_hand = set()  # which widens a validation's block to every version
         self.times_us, self.validated_only = itertools.count(1.0), False
         self.reader = stack.enter_context(Store.open_existing(store.database.url))
         self.start_daemon(None)
@@ -120,7 +121,8 @@ class Machine:
         pair = problem, candidate = self.chance.choice([*known.items()])
         before, body = self.ask(), to_data(Block(problem, TARGET, candidate)) | {"reason": "wrong"}
         named = self.post("/v1/blocks", body)["snapshots"]
-        assert (self.ask().stamp > before.stamp) == (pair not in self.blocked)
+        assert (self.ask().stamp > before.stamp) == (pair not in self.blocked_by_hand)
+        self.blocked_by_hand.add(pair)
         self.blocked.add(pair)
         assert winners_in(before).items() - self.served().items() <= {pair}
         assert {name for name, held in self.snapshots.items() if pair in held.items()} <= {*named}
