@@ -8,12 +8,22 @@ from concurrent.futures import Future
 import pytest
 import torch
 
+from gemmtune.core.errors import CompileError
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import CPU
 from gemmtune.core.wire import Query
 from gemmtune.kernels.tl.kernel import TritonKernel
-from gemmtune.runtime import ahead, client, delegates, job_store, lookups, rendezvous, staging
+from gemmtune.runtime import (
+    ahead,
+    client,
+    delegates,
+    first_load,
+    job_store,
+    lookups,
+    rendezvous,
+    staging,
+)
 from gemmtune.runtime.sampling import Meter
 from service.jobs import SimulatedJob
 from support.mock_daemon import eventually, warnings_in
@@ -129,72 +139,54 @@ def test_a_rank_that_stalls_while_it_asks_gets_what_the_others_settled_on(
     assert ["was silent" in said for said in warnings_in(caplog)] == [True] * RANKS
 
 
-@pytest.mark.parametrize("counts", [None, [1, 0, 0], [0, 0, 0]], ids=["all", "one", "none"])
-def test_a_restart_starts_afresh_however_the_nodes_count_it(job, daemon, counts):
-    job.restart([0] * RANKS if counts else None)
+def test_a_restart_starts_afresh(job, daemon):
     daemon.publish({16: A})
     assert (job.choices(site(), 16), job.refresh()) == ([A] * RANKS, [False] * RANKS)
     daemon.publish({16: B})
-    job.restart(counts)
+    job.restart()
     assert job.choices(site(), 16, [2]) == [B]
     daemon.publish({16: A})
     assert (job.choices(site(), 16), job.refresh()) == ([B] * RANKS, [True] * RANKS)
 
 
-def test_a_restart_is_seen_by_a_rank_that_never_ran_before(job, daemon):
-    daemon.publish({16: A})
-    job.choices(site(), 16, [0])
-    daemon.publish({16: B})
-    job.restart()
-    assert job.choices(site(), 16, [1]) == [B]
-
-
-def test_a_rank_that_cannot_see_a_restart_follows_those_that_do(job, daemon):
-    job.restart([0, 0, 0])
-    daemon.publish({16: A})
-    job.choices(site(), 16, [0])
-    daemon.publish({16: B})
-    job.restart([1, 0, 0])
-    for rank in (1, 0):
-        job.choices(site(), 16, [rank])
-    job.refresh()
-    assert job.choices(site(), 16) == job.choices(site(1), 16) == [B] * RANKS
-
-
-@pytest.mark.parametrize("counts", [[1, 1, 1], [0, 1, 0]], ids=["all", "one"])
-def test_a_restart_is_seen_by_a_node_that_died_before_its_first_call(job, daemon, counts):
-    job.restart([0] * RANKS)
+@pytest.mark.parametrize("first", [[1], [1, 2], [0, 1, 2]], ids=str)
+def test_a_restart_is_seen_by_ranks_that_never_ran_before(job, daemon, first, monkeypatch, caplog):
+    monkeypatch.setattr(job_store, "HEARTBEAT_WAIT_S", 2)
     daemon.publish({16: A})
     job.choices(site(), 16, [0])
     daemon.block(16, A)
     daemon.publish({16: B})
-    job.restart(counts)
-    assert job.choices(site(), 16, [1]) == [B]
+    job.restart()
+    assert job.choices(site(), 16, first) == [B] * len(first)
     daemon.publish({16: B, 1024: A})
     assert job.choices(site(), 16) == [B] * RANKS
-    assert len(daemon.requests) == 2
+    assert (len(daemon.requests), warnings_in(caplog)) == (2, [])
 
 
-def test_a_rank_follows_each_node_that_has_counted_more_restarts(job, daemon, caplog):
-    job.restart([0, 1, 2])
+def test_a_rank_whose_connection_is_blocked_still_shows_life(job, daemon):
     daemon.publish({16: A})
-    for number in range(RANKS):
-        job.choices(site(number), 16, [number])
-        job.choices(site(number), 16, [0])
+    job.choices(site(), 16, [0])
     daemon.publish({16: B})
-    assert (job.refresh(), job.choices(site(), 16)) == ([True] * RANKS, [B] * RANKS)
-    assert warnings_in(caplog) == []
+    job.stores[1] = job.store.clone()
+    waiting = threading.Thread(target=job.store.get, args=("what rank 1 sets after its call",))
+    waiting.start()
+    time.sleep(0.1)
+    try:
+        assert job.choices(site(), 16, [1]) == [A]
+    finally:
+        job.stores[1].set("what rank 1 sets after its call", "")
+        waiting.join()
 
 
-def test_a_rank_that_follows_drops_what_it_only_read_and_warns_of_what_it_runs(job, daemon, caplog):
-    job.restart([0] * RANKS)
+def test_a_rank_that_was_taken_for_dead_follows_and_warns_of_what_it_runs(
+    job, daemon, monkeypatch, caplog
+):
+    monkeypatch.setattr(job_store, "HEARTBEAT_WAIT_S", 2)
     daemon.publish({16: A})
-    for number in (1, 0):
-        job.choices(site(number), 16, [0])
+    job.choices(site(), 16, [0])
+    job.tables[0].lookups.store.close()
     daemon.publish({16: B})
-    job.restart([1, 0, 0])
-    for rank in (1, 0):
-        job.choices(site(), 16, [rank])
+    job.choices(site(), 16, [1])
     assert job.choices(site(1), 16) == [B] * RANKS
     assert ["had restarted" in said for said in warnings_in(caplog)] == [True]
     assert (job.refresh(), job.choices(site(), 16)) == ([True] * RANKS, [B] * RANKS)
@@ -203,10 +195,11 @@ def test_a_rank_that_follows_drops_what_it_only_read_and_warns_of_what_it_runs(j
 def test_a_process_that_outlives_a_restart_leaves_its_successor_alone(job, daemon, caplog):
     daemon.publish({16: A})
     job.choices(site(), 16)
-    survivor = job.tables[0]
+    survivor = job.tables.pop(0)
     job.restart()
     job.choices(site(), 16)
     survivor.choice_for(site(1), 16, CPU)
+    survivor.reporter.close()
     assert ["has this one's rank" in said for said in warnings_in(caplog)] == [True]
     assert [table.lookups.join().attempt for table in job.tables.values()] == [1] * RANKS
 
@@ -302,7 +295,7 @@ def test_a_slow_compiler_on_one_rank_is_waited_for_or_holds_all_back(job, daemon
     job.choices(site(), 16)
     daemon.publish({16: A})
     compiling, votes = Future(), []
-    stage = job.tables[2].switch._stage
+    stage = job.tables[2].switch.stage
     change, prepare = stage._change, stage.prepare
 
     def slow_change(*arguments):
@@ -331,6 +324,69 @@ def test_a_winner_that_one_rank_cannot_compile_runs_on_none(job, daemon, monkeyp
     monkeypatch.setattr(ahead, "prepare", lambda _, c, __: once.pop() if c == A and once else [])
     assert (job.refresh(), job.refresh()) == ([True] * RANKS, [False] * RANKS)
     assert (job.choices(site(), 16), job.choices(site(), 1024)) == ([LIBRARY] * 3, [B] * 3)
+
+
+def load(table, number=0):
+    (record,) = table.records_for([(site(number), 16)], CPU)
+    return table.menu_for(record, torch.device("cpu"), None).choices[16][0]
+
+
+@pytest.fixture
+def loading(monkeypatch):
+    """What `before(rank, candidate)` does, a rank does as it loads a Triton kernel."""
+    current = threading.local()
+
+    def run(job, before, ranks=None, number=0):
+        def load_kernel(kernel, site, config, device):
+            before(current.rank, Candidate(kernel.name, config))
+            return print
+
+        def load_menu(rank, table):
+            current.rank = rank
+            return load(table, number)
+
+        monkeypatch.setattr(TritonKernel, "load", load_kernel)
+        return job.each(load_menu, ranks)
+
+    return run
+
+
+def test_ranks_that_meet_different_sites_wait_for_each_other_once(
+    job, daemon, waits, loading, caplog
+):
+    daemon.publish({16: A})
+    waits.alone = True
+    for number in range(6):
+        job.choices(site(number), 16)
+        assert loading(job, lambda *_: None, [number % RANKS], number) == [A]
+    assert (waits.asked, warnings_in(caplog)) == ([first_load.ARRIVAL_WAIT_S], [])
+
+
+def test_ranks_wait_for_one_that_is_slow_to_fail(job, daemon, loading, monkeypatch, caplog):
+    def before(rank, candidate):
+        if (rank, candidate) in ((1, A), (2, B)):
+            time.sleep(1.5 * (rank == 1))
+            raise CompileError("ptxas died")
+
+    daemon.publish({16: A, 24: B})
+    job.choices(site(), 16)
+    monkeypatch.setattr(first_load, "ARRIVAL_WAIT_S", 1)
+    assert loading(job, before) == [LIBRARY] * RANKS
+    assert ["do not load" in said for said in warnings_in(caplog)] == [True] * RANKS
+
+
+def test_a_rank_that_cannot_load_what_others_already_run_says_so_and_a_refresh_mends_it(
+    job, daemon, loading, monkeypatch, caplog
+):
+    def before(rank, candidate):
+        if rank == 2:
+            raise CompileError("ptxas died")
+
+    daemon.publish({16: A})
+    monkeypatch.setattr(first_load, "ARRIVAL_WAIT_S", 0)
+    assert loading(job, before, [0, 1]) + loading(job, before, [2]) == [A, A, LIBRARY]
+    assert ["had begun to run" in said for said in warnings_in(caplog)] == [False, True]
+    assert (job.refresh(), job.choices(site(), 16)) == ([True] * RANKS, [LIBRARY] * RANKS)
 
 
 def test_a_group_switches_without_the_other_ranks(job, daemon):
@@ -369,6 +425,7 @@ def test_a_store_that_fails_costs_one_warning_and_leaves_the_ranks_alike(
     job.choices(site(), 16)
     job.choices(site(1), 16, [0])
     daemon.publish({16: B})
+    eventually(lambda: all(it.name != "gemmtune-heartbeat" for it in threading.enumerate()))
     calls = []
     faults = {
         "gone": gone,

@@ -157,7 +157,17 @@ def test_an_idle_process_leaves_a_blocked_kernel_by_itself_and_says_so(
     eventually(lambda: not table.plans)
     call()
     assert (running(), len(ran)) == (LIBRARY, 1)
-    assert ["by itself" in said and "block" in said for said in warnings_in(caplog)] == [True]
+    graphs, switched = warnings_in(caplog)
+    assert ("CUDA graph" in graphs, "by itself" in switched, "block" in switched) == (True,) * 3
+
+
+def test_a_refresh_warns_that_a_captured_graph_keeps_a_blocked_kernel(daemon, caplog):
+    call()
+    daemon.publish({16: tuned()})
+    assert (gemmtune.refresh(wait=True), warnings_in(caplog)) == (True, [])
+    daemon.block(16, tuned())
+    assert gemmtune.refresh()
+    assert ["CUDA graph" in said for said in warnings_in(caplog)] == [True]
 
 
 def test_a_pinned_snapshot_is_exempt(daemon, tmp_path, monkeypatch):
@@ -184,7 +194,7 @@ def test_a_daemon_that_loses_its_database_takes_no_winner_or_block_away(daemon, 
     assert (gemmtune.refresh(wait=True), running(16), running(256)) == (True, tuned(0), LIBRARY)
     daemon.publish({})  # a rollback withdraws what the job inherited too
     assert (gemmtune.refresh(wait=True), running(16)) == (True, LIBRARY)
-    assert ["was lost" in said for said in warnings_in(caplog)] == [True]
+    assert ["was lost" in said for said in warnings_in(caplog)] == [True, False]
 
 
 def test_a_rollback_does_take_winners_away(daemon, caplog):

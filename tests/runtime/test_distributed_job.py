@@ -47,7 +47,7 @@ def test_a_rank_runs_what_the_first_was_told(job):
 
 
 def test_a_site_met_before_the_group_is_agreed_on_in_deterministic_mode_too(job):
-    assert job[0]["mended"] == [[1, True, 1, 0], [0, True, 1, 0]]
+    assert job[0]["mended"] == [[1, False, 1, 0]] * 2
 
 
 @pytest.mark.parametrize(

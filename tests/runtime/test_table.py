@@ -319,11 +319,12 @@ def test_a_forked_child_looks_up_and_reports(daemon):
             os._exit(0)
     release.set()
     try:
-        eventually(lambda: len(daemon.requests) == 4)
+        eventually(lambda: len(daemon.requests) == 5)
     finally:
         os.kill(child, 9)
         os.waitpid(child, 0)
-    assert [request.queries[0].rows for request in daemon.requests] == [4, 100, 4, 1000]
+    assert [request.queries[0].rows for request in daemon.requests] == [4, 100, 4, 4, 1000]
+    assert not daemon.requests[2].queue  # for the blocks since the fork
 
 
 def test_a_daemon_that_stops_just_before_the_job_costs_no_warning(daemon, caplog):

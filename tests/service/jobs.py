@@ -53,7 +53,7 @@ class SimulatedJob:
             dist.TCPStore("127.0.0.1", port, wait_for_workers=False) if port else serve_store()
         )
         self.stores = dict.fromkeys(local or range(ranks), self.store)
-        self.tables, self.restarts = {}, -1
+        self.tables = {}
         self.restart()
 
     def __enter__(self):
@@ -62,19 +62,18 @@ class SimulatedJob:
     def __exit__(self, *exception):
         self.close()
 
-    def restart(self, counts=None):
-        """New processes on the surviving store. `counts` has each rank's node's restart count."""
+    def restart(self):
+        """New processes on the surviving store."""
         self.close()
-        self.restarts += 1
         for rank in self.stores:
-            launcher = (str(rank), str(counts[rank])) if counts else ("0", str(self.restarts))
-            member = Member(lambda rank=rank: self.stores[rank], rank, self.size, *launcher)
+            member = Member(lambda rank=rank: self.stores[rank], rank, self.size, True)
             self.tables[rank] = Table(lambda member=member: member)
             self.tables[rank].by_itself = False
 
     def close(self):
         for table in self.tables.values():
             table.reporter.close()
+            table.lookups.leave()
 
     def each(self, function, ranks=None):
         """The results of `function(rank, table)`, which these ranks, or all, run at once."""

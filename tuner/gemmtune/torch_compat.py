@@ -263,6 +263,19 @@ def inside_autograd() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def on_new_world(callback: Callable[[], None]) -> None:
+    """Call back whenever the default process group has been made, replaced or destroyed."""
+    if torch.distributed.is_available():
+        c10d = torch.distributed.distributed_c10d
+        update = c10d._update_default_pg
+
+        def update_and_call_back(pg: Any) -> None:
+            update(pg)
+            callback()
+
+        c10d._update_default_pg = update_and_call_back
+
+
 def default_store() -> Any:
     """The key-value store that the job's ranks met through."""
     return torch.distributed.distributed_c10d._get_default_store()

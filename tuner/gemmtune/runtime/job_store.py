@@ -8,7 +8,6 @@ The connection is the job's own, so no call here blocks on it: a wait polls. Val
 """
 
 import contextlib
-import functools
 import json
 import queue
 import secrets
@@ -21,11 +20,14 @@ from typing import Any, TypeVar
 
 from gemmtune.core.errors import GemmtuneError, first_line
 from gemmtune.core.wire import from_data, to_data
+from gemmtune.runtime.heartbeat import Heartbeat
 from gemmtune.runtime.ranks import Member
 
 STORE_WAIT_S = 10.0  # for one call of the store
 RETRY_S = 60.0  # after the store has raised an error, which torch prints a stack trace for
 MAX_ATTEMPTS = 10_000
+HEARTBEAT_WAIT_S = 10.0  # before an attempt is taken for dead
+HEARTS = 8  # the most ranks that beat, so that one may stall or end
 PIECE = 1 << 20  # characters: a TCPStore closes the connection at a value of 8 MiB
 POLL_S_A_RANK = 5e-5  # so that waiting ranks make at most 20,000 calls a second in all
 LONGEST_POLL_S = 0.05
@@ -53,6 +55,7 @@ class JobStore:
         self._stuck: Future[Any] | None = None
         self._broken: tuple[float, str] = 0.0, ""  # until when, and why
         self._patience = threading.local()
+        self._stop_beating: Callable[[], object] = lambda: None
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(
             target=_serve, args=(self._calls,), name="gemmtune-store", daemon=True
@@ -62,30 +65,30 @@ class JobStore:
     def join(self) -> int:
         """Find the current attempt, whose keys the other methods use, and return its number.
 
-        Under torchrun the store outlives a restart, and each node counts only the restarts that it
-        caused. So ranks sign in: one that finds another process in its place, or its node at
-        another count, ends that attempt and goes on to the next. A node that died before it signed
-        has only its count to go by: after n restarts, it ends the attempts before the nth.
-
-        A rank that took a past attempt for the current one follows, once another has ended it.
+        Under torchrun the store outlives a restart, and no count of restarts is common to the
+        nodes. So ranks sign in. One that finds another process in its place, or no sign of life
+        from those that came first, ends that attempt and goes on to the next. Any rank that is
+        still in an attempt that has been ended follows.
         """
         if self.attempt is not None and not self._is_over(self.attempt):
             return self.attempt
-        me, first = self.member, 0 if self.attempt is None else self.attempt + 1
-        earliest = _number(me.restarts)
-        places = {f"rank/{me.rank}": self._identity, f"node/{me.node}": f"restart {me.restarts}"}
+        first = 0 if self.attempt is None else self.attempt + 1
         for attempt in range(first, first + MAX_ATTEMPTS):
-            key = functools.partial(self._key, attempt=attempt)
-            if not self._is_over(attempt):
-                if attempt >= earliest:
-                    if all(self._first(key(at), mine) == mine for at, mine in places.items()):
-                        self.attempt = attempt
-                        return attempt
-                    if self.attempt is not None:
-                        raise SharingError("another process has this one's rank")
-                if self._first(key("over"), "true") != "true":
-                    break
+            if self._is_over(attempt):
+                continue
+            if self.claim(f"rank/{self.member.rank}", attempt):
+                if not self.member.store_survives or self._enter_if_alive(attempt):
+                    self.attempt = attempt
+                    return attempt
+            elif self.attempt is not None:
+                raise SharingError("another process has this one's rank")
+            if self._first(self._key("over", attempt), "true") != "true":
+                break
         raise SharingError("it does not keep what is written to it")
+
+    def close(self) -> None:
+        """Give no more signs of life."""
+        self._stop_beating()
 
     @contextlib.contextmanager
     def patiently(self, wait_s: float) -> Iterator[None]:
@@ -96,9 +99,9 @@ class JobStore:
         finally:
             del self._patience.until_s
 
-    def claim(self, key: str) -> bool:
+    def claim(self, key: str, attempt: int | None = None) -> bool:
         """Whether this rank is the first to ask for the key."""
-        return self._first(self._key(key), self._identity) == self._identity
+        return self._first(self._key(key, attempt), self._identity) == self._identity
 
     def decide(self, key: str, value: T, written: list[str] | None = None) -> T:
         """Give the key this value unless it has one, and return the one that it has.
@@ -120,17 +123,8 @@ class JobStore:
 
     def wait(self, key: str, kind: type[T], wait_s: float) -> T | None:
         """The value that `decide` gave the key, or `None` if it has none after `wait_s`."""
-        start_s = asked_s = time.monotonic()
-        least_s = POLL_S_A_RANK * self.member.size
-        while (head := self._peek(self._key(key))) is None:
-            now_s = time.monotonic()
-            if (waited_s := now_s - start_s) >= wait_s:
-                return None
-            # The longer the wait, or the slower the store, the rarer the polls.
-            pause_s = min(max(waited_s / 8, now_s - asked_s), max(LONGEST_POLL_S, 20 * least_s))
-            time.sleep(min(max(least_s, pause_s), wait_s - waited_s))
-            asked_s = time.monotonic()
-        return self._parse(key, head, kind)
+        head = self._poll(lambda: self._peek(self._key(key)), wait_s)
+        return None if head is None else self._parse(key, head, kind)
 
     def push(self, key: str, value: object) -> int:
         """Add a small value to the key's list, and return the list's length."""
@@ -163,6 +157,47 @@ class JobStore:
 
     def delete(self, key: str) -> None:
         self._call("delete_key", self._key(key))
+
+    def _enter_if_alive(self, attempt: int) -> bool:
+        """Begin the attempt, or wait for a beat from one of its ranks. Say whether that came.
+
+        The first to enter beat until all have. From then on, any successor finds its place taken.
+        """
+        over, beat, entered = (self._key(key, attempt) for key in ("over", "beat", "entered"))
+        if not self.claim("founder", attempt):
+            last = self._peek(beat)
+            news = self._poll(
+                lambda: self._peek(beat) != last or self._is_over(attempt) or None, HEARTBEAT_WAIT_S
+            )
+            if news is None or self._is_over(attempt):
+                return False
+        has_heart = self.claim(f"heart/{self.member.rank % HEARTS}", attempt)
+        self._call("append", entered, "1")
+        if has_heart:
+            size = self.member.size
+
+            def write_beat(store: Any) -> bool:
+                store.set(beat, secrets.token_hex(8))
+                count = len(store.compare_set(entered, _ABSENT, _ABSENT))
+                return count < size and not store.check([over])
+
+            heartbeat = Heartbeat(self.member.store, write_beat)
+            self._stop_beating = weakref.finalize(self, heartbeat.stop)
+        return True
+
+    def _poll(self, read: Callable[[], T | None], wait_s: float) -> T | None:
+        """What `read` first gives that is not `None`, if that comes within `wait_s`."""
+        start_s = asked_s = time.monotonic()
+        least_s = POLL_S_A_RANK * self.member.size
+        while (value := read()) is None:
+            now_s = time.monotonic()
+            if (waited_s := now_s - start_s) >= wait_s:
+                return None
+            # The longer the wait, or the slower the store, the rarer the polls.
+            pause_s = min(max(waited_s / 8, now_s - asked_s), max(LONGEST_POLL_S, 20 * least_s))
+            time.sleep(min(max(least_s, pause_s), wait_s - waited_s))
+            asked_s = time.monotonic()
+        return value
 
     def _is_over(self, attempt: int) -> bool:
         return _read(bool, self._peek(self._key("over", attempt)) or "false")

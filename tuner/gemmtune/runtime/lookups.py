@@ -71,6 +71,7 @@ class Lookups:
         self._digest: str | None = None
         self._met: set[str] = set()  # the sites that this rank runs
         self._carried: set[str] = set()  # those of them that it was told of in another attempt
+        self._former: Sites = {}  # what it was told before it had this process group
 
     @property
     def ended_logs(self) -> int:
@@ -88,6 +89,13 @@ class Lookups:
         """The store of the job's current attempt, or `None` for a process that has no peers."""
         if (member := self._member()) is None:
             self.store = None
+            if ranks.lacks_store() and not self._client.is_pinned:
+                self._client.warn_once(
+                    "mpi",
+                    "the mpi backend gives the ranks no store to agree through, so each looks its "
+                    "winners up by itself, and refresh() only leaves blocked kernels; make the "
+                    "default process group with gloo or nccl, or set GEMMTUNE_SNAPSHOT",
+                )
             return None
         if self.store is None or self.store.member is not member:
             self.store, self._attempt = JobStore(member), None
@@ -100,6 +108,17 @@ class Lookups:
             self.failed, self.failed_rank = False, -1
             self._positions.clear()
         return self.store
+
+    def leave(self) -> None:
+        """Stop using the store, whose process group has ended."""
+        if (store := self.store) is not None:
+            self.store = None
+            store.close()
+
+    def forget(self) -> None:
+        """Look every site up again. Blocks are kept, in case nobody answers."""
+        self._former |= self.sites
+        self.sites, self._met, self._carried, self._digest = {}, set(), set(), None
 
     def look_up(self, wanted: Wanted, target: Target) -> None:
         """Put these in `sites`. A request queues its misses, if all its row counts are known."""
@@ -117,7 +136,7 @@ class Lookups:
             self._add(*self._ask(missing, target, 0, wait_s))
         if unasked := tuple(Query(site, rows or 1) for site, rows in self._missing(wanted, target)):
             self._client.probe_too(LookupRequest(target, unasked))
-            self.sites |= {name_of(q.site, target): Served(q.site, target, q.rows) for q in unasked}
+            self.sites |= {name_of(q.site, target): self._untuned(q, target) for q in unasked}
             self._digest = None
         self._met |= names
 
@@ -194,15 +213,20 @@ class Lookups:
         request = LookupRequest(target, queries, queue, self._client.stamp)
         response = self._client.ask(request, least_wait_s)
         if not isinstance(response, LookupResponse):
-            untuned = [Served(query.site, target, query.rows) for query in queries]
+            untuned = [self._untuned(query, target) for query in queries]
             return Outcome(rank, False, response), {it.name: it for it in untuned}
         queued = queue and not self._client.is_pinned
         found = [
-            Served(query.site, target, query.rows, queued).answered(answer, response.withdrawals)
+            self._untuned(query, target, queued).answered(answer, response.withdrawals)
             for query, answer in zip(queries, response.answers, strict=True)
         ]
         outcome = Outcome(rank, True, None, response.stamp, response.database)
         return outcome, {it.name: it for it in found}
+
+    def _untuned(self, query: Query, target: Target, queued: bool = False) -> Served:
+        former = self._former.get(name_of(query.site, target))
+        blocks = former.blocked if former else ()
+        return Served(query.site, target, query.rows, queued).blocking(blocks)
 
     def _add(self, outcome: Outcome, sites: Sites) -> None:
         self.note(outcome)

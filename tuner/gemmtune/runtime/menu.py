@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -132,12 +132,24 @@ class Menu:
     choices: dict[int, tuple[Candidate, bool]]
     launches: dict[Candidate, Launch | Exception]
     refusals: dict[int, Exception]  # for the buckets at which every candidate is blocked
+    avoided: frozenset[str] = frozenset()  # the keys of what it was told that some rank cannot load
 
     def launch(self, bucket: int) -> Launch:
         launch = self.refusals.get(bucket) or self.launches[self.choices[bucket][0]]
         if isinstance(launch, Exception):
             raise launch.with_traceback(None)
         return launch
+
+    @property
+    def passed_over(self) -> set[str]:
+        """The keys of the candidates that did not load here, and gave way to others."""
+        failed = {c for c, launch in self.launches.items() if isinstance(launch, Exception)}
+        return {c.key for c in failed - {c for c, _ in self.choices.values()}}
+
+    def runs_any(self, broken: frozenset[str]) -> bool:
+        """Whether it has chosen one of these, and not for want of another."""
+        news = broken - self.avoided
+        return bool(news) and any(c.key in news for c, _ in self.choices.values())
 
     def broken(self, winners: Winners) -> dict[Candidate, Exception]:
         """Those of the winners that did not load, and why."""
@@ -152,14 +164,19 @@ def load_menu(
     complain: Complain,
     earlier: Menu | None = None,
     blocked: Collection[Blocked] = (),
+    avoided: frozenset[str] = frozenset(),
 ) -> Menu:
-    """What does not load is passed over. If nothing is left, the call that needs it fails."""
+    """What does not load is passed over. If nothing is left, the call that needs it fails.
+
+    What is `avoided` does not load on some rank, and is passed over wherever there is another.
+    """
     model = model_of(device)
     launches = dict(earlier.launches) if earlier else {}
+    winners = {bucket: c for bucket, c in winners.items() if c.key not in avoided}
     while True:
         choices, refusals = _choose_all(site, model, family, winners, blocked)
         launches |= _load(site, device, {c for c, _ in choices.values() if c not in launches})
-        menu = Menu(choices, launches, refusals)
+        menu = Menu(choices, launches, refusals, avoided)
         if not (broken := menu.broken(winners)):
             return menu if family else _with_stand_ins(menu, site, device, blocked, complain)
         cause = first_line(next(iter(broken.values())))
@@ -176,9 +193,9 @@ def _with_stand_ins(
 ) -> Menu:
     """Triton's defaults stand in for CuTe's that do not load, and the library for either's."""
     for family, replaced in (("triton", {"cute"}), ("library", {"cute", "triton"})):
-        failed = {
-            c: e for c, _ in menu.choices.values() if isinstance(e := menu.launches[c], Exception)
-        }
+        chosen = [c for c, _ in menu.choices.values()]
+        failed = {c: "on some rank" for c in chosen if c.key in menu.avoided}
+        failed |= {c: first_line(e) for c in chosen if isinstance(e := menu.launches[c], Exception)}
         others = {}
         for bucket, (candidate, _) in menu.choices.items():
             if candidate in failed and candidate.family in replaced:
@@ -187,11 +204,11 @@ def _with_stand_ins(
                         site, bucket, model_of(device), family, blocked_at(bucket, blocked)
                     )
         if others:
-            cause = "; ".join(dict.fromkeys(map(first_line, failed.values())))
+            cause = "; ".join(dict.fromkeys(failed.values()))
             complain("default load", f"kernels for {site.describe()} do not load ({cause})")
             launches = _load(site, device, set(others.values()) - menu.launches.keys())
             choices = {bucket: (candidate, False) for bucket, candidate in others.items()}
-            menu = Menu(menu.choices | choices, menu.launches | launches, menu.refusals)
+            menu = replace(menu, choices=menu.choices | choices, launches=menu.launches | launches)
     return menu
 
 

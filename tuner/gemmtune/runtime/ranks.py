@@ -1,5 +1,6 @@
 """This process's place in its job: its rank, the members of a group, and the store they share."""
 
+import multiprocessing
 import os
 import weakref
 from collections.abc import Callable
@@ -20,15 +21,14 @@ _BACKEND_THREADS = ("pt_gloo", "pt_nccl")
 class Member:
     """One rank of a job of `size`, for as long as its process group lasts.
 
-    `store` gives torch's store, which is not held, so that it ends with the group. `restarts` is
-    how often the launcher of this `node` has restarted its ranks.
+    `store` gives torch's store, which is not held, so that it ends with the group. With
+    `store_survives` it is torchrun's, which restarted ranks find as the dead ones left it.
     """
 
     store: Callable[[], Any]
     rank: int
     size: int
-    node: str = ""
-    restarts: str = ""
+    store_survives: bool = False
 
 
 # By process group. `None` marks one that a fork inherited: its connections are the parent's.
@@ -41,10 +41,26 @@ def member() -> Member | None:
         return None
     if world in _members:
         return _members[world]
-    if dist.get_backend() == "fake":  # the other ranks are imagined
-        return _members.setdefault(world, None)
-    launcher = (os.environ.get(name, "") for name in ("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT"))
-    return _members.setdefault(world, Member(default_store, world.rank(), world.size(), *launcher))
+    if dist.get_backend() in ("fake", "mpi"):  # imagined ranks, or no store
+        return None
+    survives = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return _members.setdefault(world, Member(default_store, world.rank(), world.size(), survives))
+
+
+def is_rank() -> bool:
+    """Whether this process is one of several in a process group that it did not inherit."""
+    world = _world()
+    return world is not None and world.size() > 1 and _members.get(world, world) is not None
+
+
+def lacks_store() -> bool:
+    """Whether this process is one of several ranks that have no store, as under MPI."""
+    return is_rank() and dist.get_backend() == "mpi"
+
+
+def is_worker() -> bool:
+    """Whether another process forked or spawned this one, which is no rank of a group."""
+    return not is_rank() and (multiprocessing.parent_process() is not None or _is_fork())
 
 
 def is_alone() -> bool:
@@ -93,13 +109,15 @@ def _was_forked_from_a_rank() -> bool:
 
     A fork that makes its own group has the backend's threads. One that inherits a group has not.
     """
+    return _is_fork() and not any(map(_is_backend_thread, Path("/proc/self/task").iterdir()))
+
+
+def _is_fork() -> bool:
     try:
         flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
     except OSError:
         return False
-    if not flags & _FORKED_WITHOUT_EXEC:
-        return False
-    return not any(map(_is_backend_thread, Path("/proc/self/task").iterdir()))
+    return bool(flags & _FORKED_WITHOUT_EXEC)
 
 
 def _is_backend_thread(task: Path) -> bool:

@@ -70,8 +70,8 @@ class Record:
 class Vote:
     """How far a rank is. `changes` says that the switch would change what it runs.
 
-    `is_blocked` says that something that it runs is blocked, and `broken` names the new winners
-    that it cannot compile or load.
+    `is_blocked` says that something that it runs is blocked, and `broken` names the kernels that
+    it has just found that it cannot compile or load.
     """
 
     state: Literal["ready", "working", "compiling", "failed"]
@@ -92,11 +92,15 @@ class _Change:
 
 
 class Stage:
-    """The changes that a table of winners would make to the records, kept from vote to vote."""
+    """The changes that a table of winners would make to the records, kept from vote to vote.
+
+    `broken` has the kernels that some rank is known not to compile or load.
+    """
 
     def __init__(self, records: Mapping[str, Record], warn: Complain) -> None:
         self._records, self._warn = records, warn
         self._changes: dict[Record, _Change] = {}
+        self.broken: set[Choice] = set()
 
     def prepare(self, sites: Sites, wait: bool) -> Vote:
         """Work for about `SLICE_S` towards running these. With `wait`, wait for compilers too."""
@@ -112,7 +116,10 @@ class Stage:
         failed = {
             (record.name, candidate.key): job.result()
             for record, candidate, job in jobs
-            if job.done() and job.result() and candidate in changes[record].winners.values()
+            if job.done()
+            and job.result()
+            and candidate in changes[record].winners.values()
+            and (record.name, candidate.key) not in self.broken
         }
         if failed:
             cause = next(iter(failed.values()))
@@ -122,14 +129,12 @@ class Stage:
             return Vote("compiling", is_blocked=is_blocked)
         if not self._load(until_s):
             return Vote("working", is_blocked=is_blocked)
-        broken = {
-            (record.name, candidate.key)
+        broken = {it for r, change in changes.items() for it in _passed_over(r, change.menus or {})}
+        differs = is_blocked or any(
+            change.winners != record.winners or self._runs_broken(record, record.menus)
             for record, change in changes.items()
-            for menu in (change.menus or {}).values()
-            for candidate in menu.broken(change.winners)
-        }
-        differs = is_blocked or any(c.winners != record.winners for record, c in changes.items())
-        return Vote("ready", differs, is_blocked, tuple(sorted(broken)))
+        )
+        return Vote("ready", differs, is_blocked, tuple(sorted(broken - self.broken)))
 
     def commit(self) -> None:
         """Run what the last `prepare`, which must have voted ready, made ready."""
@@ -145,23 +150,29 @@ class Stage:
     def discard(self) -> None:
         self._changes = {}
 
-    def broken(self) -> tuple[Choice, ...]:
-        """The running winners that did not load here when their sites were first met."""
-        found = {
-            (record.name, candidate.key)
-            for record in self._records.values()
-            for menu in record.menus.values()
-            for candidate in menu.broken(record.winners)
-        }
-        return tuple(sorted(found))
+    def note_passed_over(self) -> None:
+        """Add to `broken` what did not load here when the records' menus were made."""
+        for record in self._records.values():
+            self.broken |= _passed_over(record, record.menus)
+
+    def broken_at(self, record: Record) -> frozenset[str]:
+        """The keys of the site's broken kernels."""
+        site = record.name
+        return frozenset(key for name, key in self.broken if name == site)
+
+    def _runs_broken(self, record: Record, menus: Menus) -> bool:
+        return any(menu.runs_any(self.broken_at(record)) for menu in menus.values())
 
     def _start_compiles(self, sites: Sites, until_s: float) -> bool:
         for name, record in self._records.items():
             served, change = sites.get(name, record.served), self._changes.get(record)
-            if _is_same(served, record.served):
+            if _is_same(served, record.served) and not self._runs_broken(record, record.menus):
                 self._changes.pop(record, None)
             elif (
-                change is None or not _is_same(served, change.served) or _is_behind(change, record)
+                change is None
+                or not _is_same(served, change.served)
+                or _is_behind(change, record)
+                or self._runs_broken(record, change.menus or {})
             ):
                 self._changes[record] = self._change(record, served)
                 if time.monotonic() > until_s:
@@ -191,13 +202,18 @@ class Stage:
         for record, change in self._changes.items():
             if change.menus is None:
                 site, winners, blocked = record.site, change.winners, change.served.blocked
+                broken = self.broken_at(record)
                 change.menus = {
-                    key: load_menu(site, *key, winners, self._warn, earlier, blocked)
+                    key: load_menu(site, *key, winners, self._warn, earlier, blocked, broken)
                     for key, earlier in record.menus.items()
                 }
                 if time.monotonic() > until_s:
                     return False
         return True
+
+
+def _passed_over(record: Record, menus: Menus) -> set[Choice]:
+    return {(record.name, key) for menu in menus.values() for key in menu.passed_over}
 
 
 def _is_same(one: Served, other: Served) -> bool:

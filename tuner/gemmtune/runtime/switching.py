@@ -10,7 +10,7 @@ is no longer served, but adds nothing: a busy daemon could keep the ranks from e
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -86,21 +86,24 @@ class Switch:
 
     def __init__(self, records: Mapping[str, Record], client: Client, lookups: Lookups) -> None:
         self._records, self._client, self._lookups = records, client, lookups
-        self._stage = Stage(records, client.warn)
-        self._broken: set[Choice] = set()
+        self.stage = Stage(records, client.warn)
         self._groups: dict[tuple[JobStore, int | None, Sequence[int]], Rendezvous] = {}
+        self._told: dict[Rendezvous, set[Choice]] = {}  # what all of a group avoid already
         self._current: int | None = None
         self._has_switched = False
         self.pending: Plan | None = None
 
-    def refresh(self, ranks: Sequence[int] | None, wait: bool) -> bool:
-        """Switch with these ranks, or with all, and say whether what any of them runs changed."""
+    def refresh(self, ranks: Sequence[int] | None, wait: bool, blocks_only: bool = False) -> bool:
+        """Switch with these ranks, or with all, and say whether what any of them runs changed.
+
+        `blocks_only` is for a rank that has no way to agree with its peers.
+        """
         if self._client.is_pinned:
             return False
+        self.stage.note_passed_over()
         try:
             if (group := self._group(ranks)) is None:
-                self._broken.update(self._stage.broken())
-                return self._carry_out(self.propose(wait, patient=wait), None, wait)
+                return self._carry_out(self.propose(wait, wait, blocks_only), None, wait)
             return self._refresh_together(group, wait)
         except SharingError as error:
             self._lookups.warn_of_store(error)
@@ -112,9 +115,9 @@ class Switch:
             )
         return False
 
-    def propose(self, wait: bool = False, patient: bool = False) -> Plan:
+    def propose(self, wait: bool = False, patient: bool = False, blocks_only: bool = False) -> Plan:
         """The plan of a process on its own, after one bounded wait. Any thread may ask for it."""
-        lookups, fixed = self._lookups, torch.are_deterministic_algorithms_enabled()
+        lookups, fixed = self._lookups, blocks_only or torch.are_deterministic_algorithms_enabled()
         before = Outcome(stamp=self._client.stamp, database=lookups.database)
         return self._plan(dict(lookups.sites), before, lookups.ended_logs, fixed, wait, patient)
 
@@ -127,10 +130,10 @@ class Switch:
 
     def advance(self) -> bool:
         """Carry out the pending plan if it is ready, for a process that switches by itself."""
-        before = {r: (r.winners, r.blocked) for r in self._records.values()}
+        before = {r: (r.winners, r.blocked, r.menus) for r in self._records.values()}
         if self.pending is None or not self._carry_out(self.pending, None, wait=False):
             return False
-        changed = [r for r, held in before.items() if held != (r.winners, r.blocked)]
+        changed = [r for r, held in before.items() if held != (r.winners, r.blocked, r.menus)]
         blocks = any(record.blocked != before[record][1] for record in changed)
         _log.log(
             logging.WARNING if blocks or not self._has_switched else logging.INFO,
@@ -146,7 +149,7 @@ class Switch:
     def discard(self) -> None:
         """Forget the pending plan. After a fork, its compilers are the parent's."""
         self.pending = None
-        self._stage.discard()
+        self.stage.discard()
 
     def _group(self, ranks: Sequence[int] | None) -> Rendezvous | None:
         if (store := self._lookups.join()) is None:
@@ -158,13 +161,15 @@ class Switch:
         key = store, store.attempt, ranks
         if key not in self._groups:
             self._groups = {k: group for k, group in self._groups.items() if k[:2] == key[:2]}
+            self._told = {group: self._told[group] for group in self._groups.values()}
             self._groups[key] = Rendezvous(store, ranks)
         return self._groups[key]
 
     def _refresh_together(self, group: Rendezvous, wait: bool) -> bool:
-        lookups = self._lookups
-        offers = group.arrive(self._offer(wait))
-        self._broken.update(choice for offer in offers.values() for choice in offer.broken)
+        lookups, told = self._lookups, self._told.setdefault(group, set())
+        offers = group.arrive(self._offer(wait, told))
+        broken = {choice for offer in offers.values() for choice in offer.broken}
+        self.stage.broken |= broken
         wait = any(offer.wait for offer in offers.values())
         published = self._exchange_plan(group, offers, wait)
         lookups.note(published.outcome)
@@ -173,13 +178,13 @@ class Switch:
         is_held = published.digest == lookups.digest
         sites = lookups.sites if is_held else _decoded(published.sites)
         plan = Plan(sites, published.outcome, max(o.ended_logs for o in offers.values()))
-        if all(offer.digest == published.digest for offer in offers.values()):
-            self._stage.discard()
+        if not broken and all(offer.digest == published.digest for offer in offers.values()):
+            self.stage.discard()
             self._commit(plan)
             return False
-        return self._carry_out(plan, group, wait)
+        return self._carry_out(plan, group, wait, broken)
 
-    def _offer(self, wait: bool) -> _Offer:
+    def _offer(self, wait: bool, told: set[Choice]) -> _Offer:
         lookups, client = self._lookups, self._client
         return _Offer(
             lookups.digest,
@@ -191,7 +196,7 @@ class Switch:
             client.is_answered,
             torch.are_deterministic_algorithms_enabled(),
             bool(wait),
-            self._stage.broken()[:MAX_BROKEN],
+            tuple(sorted(self.stage.broken - told))[:MAX_BROKEN],
         )
 
     def _exchange_plan(
@@ -256,8 +261,8 @@ class Switch:
             late = self._client.late_blocks
             sites = {name: it.blocking(late(it.target, it.site)) for name, it in running.items()}
             outcome = replace(before, failure=failures[0])
-            return Plan(served.without(sites, tuple(self._broken)), outcome, ended_logs)
-        sites = latest = served.without(sites, tuple(self._broken))
+            return Plan(served.without(sites, tuple(self.stage.broken)), outcome, ended_logs)
+        sites = latest = served.without(sites, tuple(self.stage.broken))
         if not wait and (pending := self.pending) is not None:
             sites = {
                 name: held.limited_to(running[name], pending.sites.get(name, running[name]))
@@ -276,7 +281,9 @@ class Switch:
             return False
         return not valid_winners(held.site, held.target.device, answer.winners, self._client.warn)
 
-    def _carry_out(self, plan: Plan, group: Rendezvous | None, wait: bool) -> bool:
+    def _carry_out(
+        self, plan: Plan, group: Rendezvous | None, wait: bool, offered: Collection[Choice] = ()
+    ) -> bool:
         """Vote until all are ready, and switch. Compilers are waited for only to leave a block."""
         until_s = time.monotonic() + COMPILE_WAIT_S
         while True:
@@ -289,11 +296,18 @@ class Switch:
             if "failed" in states:
                 return False
             if broken := {choice for vote in votes for choice in vote.broken}:
-                self._broken |= broken  # what does not load on one rank runs on none
+                self.stage.broken |= broken  # what does not load on one rank runs on none
                 plan = replace(plan, sites=served.without(plan.sites, broken))
             elif states == {"ready"}:
-                self._stage.commit()
+                self.stage.commit()
                 self._commit(plan)
+                if group is not None:
+                    self._told[group].update(offered)
+                if vote.is_blocked:
+                    _log.warning(
+                        "gemmtune: a blocked kernel has been replaced, but a CUDA graph that "
+                        "captured it replays it until the graph is captured again"
+                    )
                 return any(vote.changes for vote in votes)
             elif "compiling" in states and "working" not in states and not wait:
                 return False
@@ -302,7 +316,7 @@ class Switch:
         try:
             if time.monotonic() > until_s:
                 raise TimeoutError(f"they are not ready after {COMPILE_WAIT_S:.0f} s")
-            vote = self._stage.prepare(plan.sites, wait)
+            vote = self.stage.prepare(plan.sites, wait)
         except Exception as error:  # the other ranks are waiting for a vote
             self._client.warn_once(
                 "prepare", f"cannot prepare new winners ({first_line(error)}); nothing switches"

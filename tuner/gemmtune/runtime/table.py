@@ -2,19 +2,21 @@
 
 A site's winners are read when it is first seen, once for all the job's ranks. After that they
 change only in `refresh`, because kernels differ in their last bits, and a recomputed activation
-must equal the first. Only a lone process that has never trained refreshes by itself.
+must equal the first. Only a process that has no peers, and has never trained, refreshes by itself.
 """
 
 import atexit
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gemmtune.core import settings
 from gemmtune.core.buckets import bucket_of
 from gemmtune.core.errors import UnsupportedError, first_line
 from gemmtune.core.problem import MAX_SIZE, Site
@@ -23,16 +25,19 @@ from gemmtune.core.target import Device
 from gemmtune.core.wire import Query, Solved
 from gemmtune.kernels import registry
 from gemmtune.kernels.contract import Launch
-from gemmtune.runtime import ahead, ranks, reporting
+from gemmtune.runtime import ahead, first_load, ranks, reporting
 from gemmtune.runtime.client import Client
 from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.job_store import SharingError
 from gemmtune.runtime.lookups import Lookups, Wanted
 from gemmtune.runtime.menu import Menu, blocked_at, candidates_for, choose, load_menu, runnable
 from gemmtune.runtime.sampling import Meter
 from gemmtune.runtime.served import name_of
 from gemmtune.runtime.staging import Record
 from gemmtune.runtime.switching import Switch
-from gemmtune.torch_compat import inside_autograd
+from gemmtune.torch_compat import inside_autograd, on_new_world
+
+DATABASE_POLL_S = 10.0  # in a forked worker that has no daemon to hear of blocks from
 
 # A launch, its quicker forms by the shape of `a`, the GPU that must be current, and the meter.
 Plan = tuple[Launch, dict[torch.Size, Launch], int | None, Meter | None]
@@ -55,7 +60,10 @@ class Table:
         self.reporter = reporting.Reporter(
             self.client, self._heard, self.refreshes_by_itself, self.lookups.joined
         )
-        self.by_itself = True  # until the job trains, or calls `refresh`
+        self.by_itself = True  # until this process trains, or calls `refresh`
+        self.keeps_winners = False  # it was forked from one that had, so it only follows blocks
+        self.is_inherited = False  # it was forked, and has not yet asked what is blocked since
+        self._meters: dict[str, dict[int, Meter]] = {}  # by site; they outlast its record
         self.unmetered = False  # a call was planned while nobody wanted to know
 
     def records_for(self, sites: Wanted, model: Device) -> list[Record]:
@@ -67,7 +75,8 @@ class Table:
             served = self.lookups.sites[name]
             winners = runnable(site, model, served.winners, self.client.warn)
             reported = {bucket_of(served.rows)} if served.queued else set()
-            records[name] = Record(site, target, served, winners, rows or 1, reported)
+            meters = self._meters.setdefault(name, {})
+            records[name] = Record(site, target, served, winners, rows or 1, reported, {}, meters)
         return [records[name_of(site, target)] for site, _ in sites]
 
     def choice_for(
@@ -79,19 +88,70 @@ class Table:
                 return menu.choices[bucket]
         return choose(site, bucket, model, family, record.winners, record.blocked)
 
+    def menu_for(self, record: Record, device: torch.device, family: str | None) -> Menu:
+        """The record's menu. It passes over what any rank that is waited for cannot load."""
+        if (device, family) in record.menus:
+            return record.menus[device, family]
+        site, winners, blocked, stage = (
+            record.site,
+            record.winners,
+            record.blocked,
+            self.switch.stage,
+        )
+        menu: Menu | None = None
+
+        def load() -> Menu:
+            nonlocal menu
+            broken = stage.broken_at(record)
+            if menu is None or menu.runs_any(broken):
+                menu = load_menu(
+                    site, device, family, winners, self.client.warn, menu, blocked, broken
+                )
+            return menu
+
+        if (store := self.lookups.joined()) and _needs_vote(record, family):
+            try:
+                for broken in first_load.verdicts(store, f"{record.name}/{family}", load):
+                    stage.broken |= {(record.name, key) for key in broken}
+                    complaint = f"kernels for {site.describe()} do not load on every rank"
+                    self.client.warn("winner load", complaint)
+            except SharingError as error:
+                self.lookups.warn_of_store(error)
+            if load().passed_over - stage.broken_at(record):
+                self.client.warn_once(
+                    "split",
+                    f"other ranks had begun to run a kernel for {site.describe()} that this one "
+                    "cannot load, so results may differ in their last bits; refresh() mends that, "
+                    "unless GEMMTUNE_SNAPSHOT is set",
+                )
+        record.menus[device, family] = loaded = load()
+        return loaded
+
+    def start_afresh(self) -> None:
+        """In a new process group, whose ranks must agree on the sites that they met before it."""
+        self.records.clear()
+        self.lookups.forget()
+        self.switch.discard()
+
     def refreshes_by_itself(self) -> bool:
-        return self.by_itself and ranks.is_alone() and not self.client.is_pinned
+        has_no_peers = self.by_itself and (ranks.is_alone() or ranks.is_worker())
+        return has_no_peers and not self.client.is_pinned
+
+    def look_for_news(self, patient: bool) -> None:
+        """Make a plan pending, for a later call to switch to."""
+        takes_winners = ranks.is_alone() and settings.daemon_url() and not self.keeps_winners
+        plan = self.switch.propose(patient=patient, blocks_only=not takes_winners)
+        with _lock:
+            held = self.lookups.sites
+            if plan.outcome.answered and self.refreshes_by_itself():
+                self.switch.pending = plan
+                self.reporter.sample_next_calls()
+                # Samples come after a launch. With no plan, a call switches before it.
+                _drop_plans(any(s.blocked != held[n].blocked for n, s in plan.sites.items()))
 
     def _heard(self, stamp: int) -> None:
         if self.refreshes_by_itself() and self.switch.is_behind(stamp):
-            plan = self.switch.propose(patient=True)
-            with _lock:
-                if plan.outcome.answered and self.by_itself:
-                    self.switch.pending = plan
-                    self.reporter.sample_next_calls()
-                    # Samples come after a launch. With no plan, a call switches before it.
-                    held = self.lookups.sites
-                    _drop_plans(any(s.blocked != held[n].blocked for n, s in plan.sites.items()))
+            self.look_for_news(patient=True)
 
 
 _state = Table()
@@ -110,7 +170,7 @@ def launch_for(site: Site, rows: int, device: torch.device, family: str | None) 
     if record is None or menu is None:
         with _lock:
             (record,) = _state.records_for([(site, rows)], model)
-            menu = _menu(record, device, family)
+            menu = _state.menu_for(record, device, family)
     _report_if_missed(record, rows)
     return menu.launch(bucket)
 
@@ -238,7 +298,7 @@ def refresh(group: Any = None, *, wait: bool = False) -> bool:
             _state.unmetered = False
             _drop_plans(True)
         _state.reporter.start()
-        return _drop_plans(_state.switch.refresh(members, wait))
+        return _drop_plans(_state.switch.refresh(members, wait, ranks.lacks_store()))
 
 
 def records() -> list[Record]:
@@ -260,9 +320,31 @@ def clear() -> None:
 
 
 def _switch_by_itself() -> None:
+    if _state.is_inherited:
+        with _lock:
+            if _state.is_inherited:
+                _begin_as_worker()
     if _state.switch.pending and _state.refreshes_by_itself():
         with _lock:
             _drop_plans(_state.switch.advance())
+
+
+def _begin_as_worker() -> None:
+    """At a forked worker's first call, which may come long after the fork."""
+    _state.is_inherited = False
+    if not _state.refreshes_by_itself():
+        return
+    _state.look_for_news(patient=False)
+    if not settings.daemon_url():
+        threading.Thread(target=_poll, args=(_state,), name="gemmtune-poll", daemon=True).start()
+
+
+def _poll(state: Table) -> None:
+    while True:
+        time.sleep(DATABASE_POLL_S)
+        if state is not _state or not state.refreshes_by_itself():
+            return
+        state.look_for_news(patient=True)
 
 
 def _drop_plans(switched: bool) -> bool:
@@ -272,12 +354,13 @@ def _drop_plans(switched: bool) -> bool:
     return switched
 
 
-def _menu(record: Record, device: torch.device, family: str | None) -> Menu:
-    if (device, family) not in record.menus:
-        warn = _state.client.warn
-        menu = load_menu(record.site, device, family, record.winners, warn, None, record.blocked)
-        record.menus[device, family] = menu
-    return record.menus[device, family]
+def _needs_vote(record: Record, family: str | None) -> bool:
+    """A rank votes once, whatever its devices. Nothing replaces the library, so it needs none."""
+    if any(loaded == family for _, loaded in record.menus):
+        return False
+    model = record.target.device
+    wanted = candidates_for(record.site, model, family, record.winners, record.blocked)
+    return any(candidate.family != "library" for candidate in wanted)
 
 
 def _report_if_missed(record: Record, rows: int) -> None:
@@ -293,7 +376,20 @@ def _after_fork() -> None:
     _state.client.forget_threads()
     _state.switch.discard()
     _state.reporter.forget_threads()
+    # The parent's `refresh` does not reach a worker, which must therefore hear of blocks itself.
+    _state.keeps_winners |= not _state.by_itself
+    _state.by_itself = _state.is_inherited = True
+    _drop_plans(True)
+
+
+def _after_new_world() -> None:
+    with _lock:
+        _state.lookups.leave()
+        if ranks.is_rank():
+            _state.start_afresh()
+            _drop_plans(True)
 
 
 os.register_at_fork(after_in_child=_after_fork)
+on_new_world(_after_new_world)
 atexit.register(lambda: _state.reporter.finish())

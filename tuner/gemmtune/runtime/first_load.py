@@ -1,0 +1,49 @@
+"""Agreeing, before a site's first launch, on the kernels that some rank cannot load.
+
+Each rank loads the site's menu and says what it had to pass over. All then pass over the same, and
+vote again on what replaces it. Ranks need not all meet a site, so the wait for them is bounded, and
+once it has run out no rank of the attempt waits again.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from gemmtune.runtime.job_store import JobStore
+from gemmtune.runtime.menu import Menu
+
+ARRIVAL_WAIT_S = 5.0  # for ranks that may never meet the site; less than they wait in a refresh
+LOAD_WAIT_S = 60.0  # for ranks that have met it, and so are compiling
+
+_APART = "load/apart"  # set once a wait has run out
+
+
+@dataclass(frozen=True)
+class _Unloadable:
+    keys: tuple[str, ...]
+
+
+def verdicts(store: JobStore, name: str, load: Callable[[], Menu]) -> Iterator[frozenset[str]]:
+    """Each round's newly broken kernels, by key. The next `load` must pass over them."""
+    agreed: frozenset[str] = frozenset()
+    for number in itertools.count():
+        key = f"load/{name}/{number}"
+        store.tally(f"{key}/began")
+        mine = _Unloadable(tuple(sorted(load().passed_over)))
+        if not (new := frozenset(_vote(store, key, mine).keys) - agreed):
+            return
+        agreed |= new
+        yield new
+
+
+def _vote(store: JobStore, key: str, mine: _Unloadable) -> _Unloadable:
+    verdict, size = f"{key}/verdict", store.member.size
+    if store.push(key, mine) < size and not store.has_all([_APART]):
+        decided = store.wait(verdict, _Unloadable, ARRIVAL_WAIT_S)
+        if decided is None and store.tallied(f"{key}/began") == size:
+            decided = store.wait(verdict, _Unloadable, LOAD_WAIT_S)
+        if decided is not None:
+            return decided
+        store.claim(_APART)
+    keys = {broken for vote in store.pushed(key, _Unloadable) for broken in vote.keys}
+    return store.decide(verdict, _Unloadable(tuple(sorted(keys))))
