@@ -92,29 +92,22 @@ class Table:
         """The record's menu. It passes over what any rank that is waited for cannot load."""
         if (device, family) in record.menus:
             return record.menus[device, family]
-        site, winners, blocked, stage = (
-            record.site,
-            record.winners,
-            record.blocked,
-            self.switch.stage,
-        )
+        site, winners, blocked = record.site, record.winners, record.blocked
+        stage, warn = self.switch.stage, self.client.warn
         menu: Menu | None = None
 
         def load() -> Menu:
             nonlocal menu
             broken = stage.broken_at(record)
             if menu is None or menu.runs_any(broken):
-                menu = load_menu(
-                    site, device, family, winners, self.client.warn, menu, blocked, broken
-                )
+                menu = load_menu(site, device, family, winners, warn, menu, blocked, broken)
             return menu
 
         if (store := self.lookups.joined()) and _needs_vote(record, family):
             try:
                 for broken in first_load.verdicts(store, f"{record.name}/{family}", load):
                     stage.broken |= {(record.name, key) for key in broken}
-                    complaint = f"kernels for {site.describe()} do not load on every rank"
-                    self.client.warn("winner load", complaint)
+                    warn("winner load", f"kernels for {site.describe()} do not load on every rank")
             except SharingError as error:
                 self.lookups.warn_of_store(error)
             if load().passed_over - stage.broken_at(record):
