@@ -5,6 +5,7 @@
 
 import collections
 import contextlib
+import gc
 import logging
 import multiprocessing
 import os
@@ -188,6 +189,7 @@ def _start_ranks(size, port, local, url, wait_s, together, results):
 
 def start_job(url, ranks, wait_s):
     """Start all ranks at once, and have each report a call. With no `url`, the daemon is silent."""
+    gc.collect()  # a fork that frees an earlier job's store server aborts
     forking, server = multiprocessing.get_context("fork"), serve_store()
     count = min(PROCESSES, ranks)
     together, results = forking.Barrier(count), forking.Queue()
