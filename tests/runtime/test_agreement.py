@@ -355,9 +355,10 @@ def test_ranks_that_meet_different_sites_wait_for_each_other_once(
     job, daemon, waits, loading, caplog
 ):
     daemon.publish({16: A})
-    waits.alone = True
     for number in range(6):
         job.choices(site(number), 16)
+    waits.alone = True
+    for number in range(6):
         assert loading(job, lambda *_: None, [number % RANKS], number) == [A]
     assert (waits.asked, warnings_in(caplog)) == ([first_load.ARRIVAL_WAIT_S], [])
 
