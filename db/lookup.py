@@ -153,16 +153,11 @@ def changed_sites(connection: Connection, tick: int) -> list[str]:
     return list(connection.scalars(select(CHANGED_SITES.subquery()).distinct(), {"tick": tick}))
 
 
-def changed_since(connection: Connection, tick: int, targets: Sequence[Target]) -> list[str]:
-    """The keys of the sites that changed after `tick`, and have a winner for any of the targets.
-
-    The one with the latest winner comes first.
-    """
+def sites_won(connection: Connection, targets: Sequence[Target]) -> list[str]:
+    """The keys of the sites that have a winner for any of the targets, the latest to win first."""
     held = [key for target in targets for key in rows.family_keys(target)]
     c = winners.c
     found = select(c.site_key).where(c.family_key.in_(held)).group_by(c.site_key)
-    if tick:
-        found = found.where(c.site_key.in_(CHANGED_SITES.params(tick=tick)))
     return list(connection.scalars(found.order_by(func.max(c.id).desc())))
 
 

@@ -54,7 +54,7 @@ class Recall:
         self._expected: tuple[clock.Moment, Recall] | None = None
         self._sites: OrderedDict[str, dict[View, tuple[int, Entries]]] = OrderedDict()
         self._size = 0
-        self.clearings = 0  # how many times everything has been dropped
+        self._changed: set[str] | None = None  # since `take_changes`; `None` stands for all
 
     @property
     def is_half_full(self) -> bool:
@@ -75,7 +75,7 @@ class Recall:
             if changed is None or len(changed) > MAX_CHANGES:
                 self._sites.clear()
                 self._stamp, self._size = now.stamp, 0
-                self.clearings += 1
+                self._changed = None
             elif self._stamp >= known:  # or else another thread has just gone back
                 self._advance(now, changed)
         return now
@@ -89,7 +89,7 @@ class Recall:
             return None
         if (row := database.glance(_FEW_CHANGED_SQL, tick=clock.tick_of(known))) is None:
             return None
-        changed = row[0].split(",")
+        changed = row[0].split(",") if row[0] else []
         with self._lock:
             if len(changed) > _FEW_CHANGES or self._stamp != known:
                 return None
@@ -99,7 +99,15 @@ class Recall:
     def _advance(self, now: clock.Moment, changed: Collection[str]) -> None:
         for site_key in set(changed):
             self._drop(site_key)
+        if self._changed is not None:
+            self._changed.update(changed)
         self._stamp = max(self._stamp, now.stamp)
+
+    def take_changes(self) -> set[str] | None:
+        """The sites that were dropped for a change since the last call, or `None` for all."""
+        with self._lock:
+            changed, self._changed = self._changed, set()
+        return changed
 
     def get(self, site_keys: Collection[str], view: View, stamp: int) -> dict[str, Entries]:
         found = {}
@@ -138,6 +146,7 @@ class Recall:
                 successor._sites[site_key] = views
                 successor._sites.move_to_end(site_key, last=False)
                 successor._size += _size_of(views)
+        successor._changed = {key for key in changed if key not in successor._sites}
         self._expected = expected = after, successor
         try:
             yield
@@ -158,6 +167,8 @@ class Recall:
                 # An exchange, so that a lookup does not pay for freeing the old sites.
                 self._sites, successor._sites = successor._sites, self._sites
                 self._stamp, self._size = after.stamp, successor._size
+                if self._changed is not None:
+                    self._changed.update(successor._changed or ())
         return after.stamp
 
     def _drop(self, site_key: str) -> dict[View, tuple[int, Entries]]:

@@ -30,7 +30,6 @@ from gemmtune.db.models import targets, tasks, traffic, winners
 from gemmtune.db.rows import Choice
 from gemmtune.db.snapshots import Rollback
 
-_ROWS_A_FETCH = 256  # no other thread runs while the driver's rows are wrapped
 _HISTORY = ("id", "validated", "retracted", "retraction", "blocked")
 _COPIED = tuple(column.name for column in winners.c if column.name not in _HISTORY)
 
@@ -224,14 +223,11 @@ def _select_entries() -> rows.AnySelect:
 
 def _entries(connection: Connection, statement: rows.AnySelect) -> Iterator[tuple[_Entry, bool]]:
     """Each row, and whether it stands. A damaged config equals no other."""
-    for batch in connection.execute(statement).partitions(_ROWS_A_FETCH):
-        for row in batch:
-            number, target, time_us, library_us, validated, retracted = row[:6]
-            site_key, bucket, family_key, kernel, text = row[6:]
-            candidate = rows.shared_candidate(kernel, text)
-            choice = Choice(site_key, bucket, family_key, candidate.key if candidate else "")
-            entry = _Entry(number, choice, (target, time_us, library_us), validated)
-            yield entry, retracted is None
+    for row in rows.in_pieces(connection, statement):
+        number, target, time_us, library_us, validated, retracted, site, bucket, family, *it = row
+        candidate = rows.shared_candidate(*it)
+        choice = Choice(site, bucket, family, candidate.key if candidate else "")
+        yield _Entry(number, choice, (target, time_us, library_us), validated), retracted is None
 
 
 def _all_problems(

@@ -1,6 +1,7 @@
 """Core types to rows, and back. A damaged row reads as if it were not there."""
 
 import functools
+import itertools
 import json
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -23,6 +24,7 @@ AnyRow = Row[*tuple[Any, ...]]
 AnySelect = Select[*tuple[Any, ...]]
 
 _BATCH = 4096  # well under the parameters that one statement may have
+_ROWS_A_FETCH = 256
 
 _family_key = functools.lru_cache(maxsize=256)(Target.family_key)
 
@@ -209,19 +211,26 @@ def winners_by_id(
     )
 
     def read(row: AnyRow) -> tuple[int, Winner]:
-        if row.site_key not in sites or row.target_key not in targets:
+        # A row's attributes take longer to read than all the rest.
+        number, site_key, bucket, target_key, kernel, time_us, library_us, test, config = row
+        if site_key not in sites or target_key not in targets:
             raise InputError("its site or its target is damaged")
-        if (candidate := shared_candidate(row.kernel, row.text)) is None:
+        if (candidate := shared_candidate(kernel, config)) is None:
             raise InputError("its config is damaged")
-        problem = Problem(sites[row.site_key], row.bucket)
-        return row.id, _winner(row, problem, targets[row.target_key], candidate)
+        head = Problem(sites[site_key], bucket), targets[target_key], candidate
+        return number, Winner(*head, time_us, library_us, _evidence(test))
 
     c = winners.c
     chosen = select(
         *c["id", "site_key", "bucket", "target_key", "kernel", "time_us", "library_us", "evidence"],
-        cast(c.config, Text).label("text"),
+        cast(c.config, Text),
     )
-    return dict(read_all(connection.execute(chosen.where(c.id.in_(ids)).order_by(c.id)), read))
+    return dict(read_all(in_pieces(connection, chosen.where(c.id.in_(ids)).order_by(c.id)), read))
+
+
+def in_pieces(connection: Connection, statement: AnySelect) -> Iterator[AnyRow]:
+    """Many rows, faster than one by one. Fetching them all at once would stall other threads."""
+    return itertools.chain.from_iterable(connection.execute(statement).partitions(_ROWS_A_FETCH))
 
 
 def read_all(rows: Iterable[AnyRow], read: Callable[[AnyRow], T]) -> list[T]:
@@ -277,9 +286,9 @@ def trial_of(row: AnyRow, problem: Problem) -> Trial:
 
 
 def winner_of(row: AnyRow) -> Winner:
-    return _winner(row, problem_of(row), target_of(row), candidate_of(row))
+    head = problem_of(row), target_of(row), candidate_of(row)
+    return Winner(*head, row.time_us, row.library_us, _evidence(row.evidence))
 
 
-def _winner(row: AnyRow, problem: Problem, target: Target, candidate: Candidate) -> Winner:
-    evidence = None if row.evidence is None else from_data(Evidence, row.evidence)
-    return Winner(problem, target, candidate, row.time_us, row.library_us, evidence)
+def _evidence(data: Any) -> Evidence | None:
+    return None if data is None else from_data(Evidence, data)

@@ -1,8 +1,11 @@
+import pytest
+
 from gemmtune.core.problem import Site
 from gemmtune.core.wire import to_data
 from gemmtune.daemon import known as module
+from gemmtune.daemon import preload
 from gemmtune.daemon.preload import Preloader
-from gemmtune.db import lookup
+from gemmtune.db import lookup, rows
 from gemmtune.db.recall import Recall
 from support.stored import FAST, FASTER, GPU, served, site, winner
 
@@ -26,3 +29,18 @@ def test_a_first_lookup_reads_no_winner_and_checks_no_site(store, monkeypatch):
     assert after_preloading() == [FAST, FASTER]
     store.block(winner(FASTER, 2), "wrong")
     assert after_preloading() == [FAST, FAST]
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_it_reads_only_what_changed_and_rests_only_for_lookups(store, monkeypatch, is_asked):
+    preloader, rests_s = Preloader(store.database, Recall(), module.Known(Site), lambda: [GPU]), []
+    preloader.catch_up()
+    monkeypatch.delattr(lookup, "sites_won")
+    monkeypatch.setattr(preload, "IDLE_S", 600)
+    monkeypatch.setattr(preloader._stop, "wait", rests_s.append)
+    with store.database.write() as connection:
+        rows.put_winners(connection, [winner(FAST, n + 1) for n in range(2 * preload.BATCH)])
+    if is_asked:
+        preloader.give_way()
+    assert (preloader.catch_up(), preloader.catch_up()) == (True, False)
+    assert [rest_s > 0 for rest_s in rests_s] == [is_asked] * 2

@@ -238,7 +238,8 @@ def encode(snapshot: Snapshot) -> bytes:
         head["blocks_digest"] = _digest({"blocks": tables["blocks"]})
     parts = [f'"{key}": {json.dumps(value)}' for key, value in head.items()]
     for key, table in tables.items():
-        parts.append(f'"{key}": [\n' + ",\n".join(map(_compact, table)) + "\n]")
+        lines = map(_lines_of_numbers, _pieces(table)) if key == "winners" else map(_compact, table)
+        parts.append(f'"{key}": [\n' + ",\n".join(lines) + "\n]")
     return ("{\n" + ",\n".join(parts) + "\n}\n").encode()
 
 
@@ -303,8 +304,12 @@ def _tables(winners: tuple[Winner, ...]) -> dict[str, list[Any]]:
     targets: dict[Target, int] = {}
     candidates: dict[Candidate, int] = {}
 
+    places: dict[int, int] = {}  # by identity: winners share these objects, which hash slowly
+
     def index(table: dict[T, int], value: T) -> int:
-        return table.setdefault(value, len(table))
+        if (place := places.get(id(value))) is None:
+            place = places[id(value)] = table.setdefault(value, len(table))
+        return place
 
     rows = []
     for w in winners:
@@ -343,6 +348,14 @@ def _compact(value: object) -> str:
     return _COMPACT.encode(value)
 
 
+def _pieces(table: list[Any]) -> Iterable[list[Any]]:
+    return (table[at : at + _PIECE] for at in range(0, len(table), _PIECE))
+
+
+def _lines_of_numbers(rows: list[Any]) -> str:
+    return _compact(rows)[1:-1].replace("],[", "],\n[")
+
+
 def _digest(tables: dict[str, Any]) -> str:
     """Of the values and not the bytes, so that other indentation or line ends do no harm."""
 
@@ -354,6 +367,6 @@ def _digest(tables: dict[str, Any]) -> str:
     for key, table in sorted(tables.items()):
         if not isinstance(table, list):
             raise InputError(f"it has no list of {key}")
-        pieces = (spelled(table[at : at + _PIECE]) for at in range(0, len(table), _PIECE))
+        pieces = map(spelled, _pieces(table))
         parts.append(f'"{key}":[{",".join(pieces)}]')
     return hashlib.sha256(("{" + ",".join(parts) + "}").encode()).hexdigest()[:24]

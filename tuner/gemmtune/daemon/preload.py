@@ -1,6 +1,7 @@
 """The thread that reads stored winners into memory before any job asks for them."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from gemmtune.db.database import Database
 from gemmtune.db.recall import Recall
 
 POLL_S = 0.5
+IDLE_S = 0.5  # with no lookup for this long, it reads at full speed
 BATCH = 32  # sites
 
 
@@ -30,7 +32,7 @@ class Preloader:
         self._database, self._recall, self._sites = database, recall, sites
         self._targets = targets
         self._basis: object = None
-        self._tick = 0  # up to which changes have been read
+        self._asked_at_s = -math.inf
         self._parsed: set[str] = set()  # the keys of the sites read so far, which never change
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="preload", daemon=True)
@@ -42,22 +44,31 @@ class Preloader:
         self._stop.set()
         self._thread.join()
 
-    def catch_up(self) -> None:
-        """Read the sites that have changed since the last call, the latest first."""
-        targets = self._targets()
+    def give_way(self) -> None:
+        """Leave half of the time to lookups, for as long as they keep coming."""
+        self._asked_at_s = time.monotonic()
+
+    def catch_up(self) -> bool:
+        """Read the sites that have changed since the last call, and say whether they were many."""
+        targets, earlier, self._basis = self._targets(), self._basis, None  # until it has ended
         with self._database.read() as connection:
-            now = self._recall.catch_up(connection)
-            tick, basis = now.tick, (targets, now.validated_only, self._recall.clearings)
-            since = self._tick if basis == self._basis else 0
-            keys = lookup.changed_since(connection, since, targets) if since < tick else []
+            basis = targets, self._recall.catch_up(connection).validated_only
+            changed = self._recall.take_changes()
+        if changed is None or basis != earlier:
+            with self._database.read() as connection:
+                keys = lookup.sites_won(connection, targets)
+        else:
+            keys = [*changed]
         for at in range(0, len(keys), BATCH):
             started = time.thread_time()
             if self._recall.is_half_full:
                 break
             self._read(set(keys[at : at + BATCH]), targets)
-            if self._stop.wait(time.thread_time() - started):  # lookups get half of the time
-                return
-        self._basis, self._tick = basis, tick
+            is_idle = time.monotonic() > self._asked_at_s + IDLE_S
+            if self._stop.wait(0 if is_idle else time.thread_time() - started):
+                return False
+        self._basis = basis
+        return len(keys) > BATCH
 
     def _read(self, keys: set[str], targets: Sequence[Target]) -> None:
         with self._database.read() as connection:
@@ -75,4 +86,5 @@ class Preloader:
     def _run(self) -> None:
         while not self._stop.wait(POLL_S):
             with contextlib.suppress(StoreError):  # the scheduler reports it
-                self.catch_up()
+                while self.catch_up():  # a burst of changes may have gone on meanwhile
+                    pass

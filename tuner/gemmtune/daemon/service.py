@@ -211,10 +211,12 @@ class Service:
         return rollback_process.roll_back(self.store.database, name, self._recall, self.targets())
 
     def from_memory(self, request: LookupRequest) -> Reply | None:
+        self._preloader.give_way()
         return lookup.from_memory(self.store.database, request, None, self._recall)
 
     def read(self, request: LookupRequest) -> Reply:
         """The part of a lookup that never waits for a writer."""
+        self._preloader.give_way()
         with self.store.database.read() as connection:
             return lookup.answer(connection, request, None, self._recall)
 
