@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import MAX_SIZE, Site
 from gemmtune.core.target import CPU, Device, Target
@@ -30,8 +31,8 @@ def test_a_miss_is_queued_and_then_hits(daemon, tuner):
     assert 'gemmtune_lookups_total{result="miss"} 1.0' in metrics
 
 
-def test_many_ranks_with_one_miss_make_one_job(daemon, tuner, monkeypatch):
-    monkeypatch.setattr("gemmtune.daemon.backlog.BRIEF_S", 30)  # however slow this machine is
+def test_many_ranks_with_one_miss_make_one_job(daemon, tuner, store, monkeypatch):
+    monkeypatch.setattr(store, "add_trial", print)  # an answer with a block waits for no job
     tuner.may_end.clear()
     with ThreadPoolExecutor(16) as pool:
         answers = list(
@@ -128,3 +129,17 @@ def test_any_spelling_of_a_body_gets_the_same_answers(daemon, tuner, style):
     answers = daemon.post("/v1/lookup", content=body).json()["answers"]
     found = [(answer["hit"], len(answer["winners"])) for answer in answers]
     assert found == [(False, 0), (True, 1), (False, 1)]
+
+
+@pytest.mark.parametrize("path", ["site", "site.epilogue", "site.epilogue.nodes.0", "device"])
+def test_an_unknown_field_is_refused_by_name(daemon, tuner, path):
+    site = dataclasses.replace(SITE, epilogue=Epilogue.identity("float32"))
+    body = to_data(LookupRequest(tuner.target, (Query(site, 100),)))
+    part = body["target"] if path == "device" else body["queries"][0]
+    for step in path.split("."):
+        part = part[int(step) if step.isdecimal() else step]
+    part["scale_block"] = 128
+    response = daemon.post("/v1/lookup", json=body)
+    assert response.status_code == 422
+    assert f"{path}.scale_block: unknown field" in response.text
+    assert job_count(daemon) == 0

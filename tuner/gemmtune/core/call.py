@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from gemmtune.core import formula
 from gemmtune.core.errors import InputError
 from gemmtune.core.keys import content_key
+from gemmtune.core.stored import Stored
 
 FAMILY = "user"
 MAX_ARGUMENTS = 256
@@ -20,7 +21,7 @@ _PROBES = 16
 
 
 @dataclass(frozen=True)
-class Buffer:
+class Buffer(Stored):
     """A tensor argument. One with a `block` shape is passed as a tensor descriptor."""
 
     name: str
@@ -28,6 +29,8 @@ class Buffer:
     shape: tuple[str, ...]
     strides: tuple[str, ...]
     block: tuple[int, ...] = field(default=(), compare=False)  # a config's hook may set it
+
+    FORMAT_1_FIELDS = "block"
 
     def layout(self, rows: int) -> tuple[list[int], list[int]]:
         """The shape and the strides."""
@@ -39,7 +42,7 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Call:
+class Call(Stored):
     """`source` is a digest of all the code that decides the kernel's results.
 
     `values` are the other arguments that tell sites apart, and `samples` show what the rest may be.
@@ -54,6 +57,8 @@ class Call:
     values: tuple[tuple[str, str], ...] = ()
     samples: tuple[tuple[str, str], ...] = field(default=(), compare=False)
     grid: tuple[str, str, str] = field(default=("1", "1", "1"), compare=False)
+
+    FORMAT_1_FIELDS = "values samples grid"
     grid_key: str = ""
 
     def __post_init__(self) -> None:

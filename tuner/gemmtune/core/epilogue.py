@@ -30,6 +30,7 @@ from typing import Literal, get_args
 
 from gemmtune.core.dtypes import E8M0, FP4, QUANTISED, Dtype
 from gemmtune.core.errors import InputError
+from gemmtune.core.stored import Stored
 
 MAX_NODES = 256
 MAX_OUTPUTS = 8
@@ -80,7 +81,7 @@ def is_negative_zero(number: float) -> bool:
 
 
 @dataclass(frozen=True)
-class Capture:
+class Capture(Stored):
     """A tensor that the epilogue reads: [1, 1], a row [1, W], a column [M, 1], or [M, W].
 
     M and W count blocks of `grain`, and with `halves` it is twice as wide. With `per_group` it is
@@ -92,6 +93,8 @@ class Capture:
     grain: Grain = FINE
     halves: Halves | None = None
     per_group: bool = False
+
+    FORMAT_1_FIELDS = "grain halves per_group"
 
     @property
     def by_row(self) -> bool:
@@ -109,7 +112,7 @@ class Capture:
 
 
 @dataclass(frozen=True)
-class Node:
+class Node(Stored):
     """One step: an op of `POINTWISE`, or one of these.
 
     - `acc` is the product, and `capture` the tensor at `index`. Of one with halves, they read
@@ -135,9 +138,11 @@ class Node:
     source: Grain | None = None
     grain: Grain | None = None
 
+    FORMAT_1_FIELDS = "args index value dtype half source grain"
+
 
 @dataclass(frozen=True)
-class Output:
+class Output(Stored):
     """A node that is stored at `grain`, repeated if it is coarser.
 
     With `halves`, the output is twice as wide: `node` is half 0, and `second` is half 1. `blocked`
@@ -152,13 +157,15 @@ class Output:
     second: int | None = None
     blocked: bool = False
 
+    FORMAT_1_FIELDS = "grain halves second blocked"
+
     @property
     def nodes(self) -> tuple[int, ...]:
         return (self.node,) if self.second is None else (self.node, self.second)
 
 
 @dataclass(frozen=True)
-class Epilogue:
+class Epilogue(Stored):
     """A function of the product, captured tensors and `scalars` Python numbers."""
 
     nodes: tuple[Node, ...]
@@ -166,6 +173,8 @@ class Epilogue:
     captures: tuple[Capture, ...] = ()
     scalars: int = 0
     gate: Halves | None = None
+
+    FORMAT_1_FIELDS = "captures scalars gate"
 
     def __post_init__(self) -> None:
         for name, count, least, most in (

@@ -13,6 +13,7 @@ from gemmtune.core.dtypes import E4M3, FP4, ITEM_BYTES, InputDtype
 from gemmtune.core.epilogue import Capture, Epilogue, Output
 from gemmtune.core.errors import InputError
 from gemmtune.core.keys import content_key
+from gemmtune.core.stored import Stored
 
 MAX_SIZE = 1 << 30  # of one dimension
 MAX_GROUPS = 1 << 16
@@ -41,7 +42,7 @@ def row_axis(form: Form, a_major: str, b_major: str) -> Axis:
 
 
 @dataclass(frozen=True)
-class Site:
+class Site(Stored):
     """A GEMM in a program. The size on its row axis is `None`; the other two are static.
 
     An operand's major axis is the one with stride 1: weights stored [N, K] have `b_major="k"`.
@@ -63,6 +64,8 @@ class Site:
     epilogue: Epilogue | None = None
     top_k: int = 0
     call: Call | None = None
+
+    FORMAT_1_FIELDS = "groups a_major b_major aligned epilogue top_k call"
 
     @classmethod
     def of_call(cls, call: Call) -> "Site":

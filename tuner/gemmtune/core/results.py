@@ -7,6 +7,7 @@ from typing import Literal
 
 from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Load, Problem
+from gemmtune.core.stored import Stored
 from gemmtune.core.target import Target
 
 Config = dict[str, bool | int | str]
@@ -16,7 +17,7 @@ Outcome = Literal["ok", "pruned", "compile_error", "wrong", "crash", "hang", "ou
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Candidate(Stored):
     """A kernel, named `family.variant`, and a config for it."""
 
     kernel: str

@@ -4,19 +4,22 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gemmtune.core.keys import content_key
+from gemmtune.core.stored import Stored
 
 # The `arch` of every AMD GPU. Torch's own numbers for them, such as 9.0, would pass for NVIDIA's.
 ROCM = 1
 
 
 @dataclass(frozen=True)
-class Device:
+class Device(Stored):
     """A device model. `arch` is the compute capability times ten, 0 for the CPU, or `ROCM`."""
 
     name: str
     arch: int = 0
     sms: int = 4
     shared_bytes: int = 232_448  # the most that one block may use
+
+    FORMAT_1_FIELDS = "arch sms shared_bytes"
 
     @property
     def is_gpu(self) -> bool:
@@ -39,8 +42,8 @@ H100 = Device("NVIDIA H100 80GB HBM3", 90, 132)
 
 
 @dataclass(frozen=True)
-class Target:
-    """A device and, by family, its versions: `{"triton": {"triton": "3.6.0", "source": ...}}`."""
+class Target(Stored):
+    """A device and its families' versions: `{"triton": {"triton": "3.6.0", "revision": "1"}}`."""
 
     device: Device
     families: dict[str, dict[str, str]]
@@ -65,9 +68,9 @@ class Target:
         if family not in self.families:
             return f"the {family} family is not available here"
         ours, theirs = self.families[family], tuned_on.families.get(family, {})
+        changed = [name for name in sorted(ours) if ours[name] != theirs.get(name)]
         changes = [
-            f"{name} was {theirs.get(name)} and is {ours.get(name)}"
-            for name in sorted(ours.keys() | theirs.keys())
-            if ours.get(name) != theirs.get(name)
+            f"{name} was {theirs.get(name, 'unset')} and is {ours.get(name, 'unset')}"
+            for name in changed or sorted(theirs.keys() - ours.keys())
         ]
         return f"the {family} family changed: {', '.join(changes)}" if changes else None

@@ -211,4 +211,6 @@ def describe_invalid(detail: Any) -> str:
     """One of pydantic's error details as one line."""
     path = ".".join(str(part) for part in detail["loc"])
     message = detail["msg"].removeprefix("Value error, ")
+    if detail.get("type") == "unexpected_keyword_argument":
+        message = "unknown field: remove it, or upgrade gemmtune if a newer version wrote it"
     return f"{path}: {message}" if path else message
