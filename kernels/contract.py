@@ -85,7 +85,7 @@ class Kernel(abc.ABC):
 
     @abc.abstractmethod
     def versions(self) -> dict[str, str]:
-        """What the family's results depend on: tool versions and a digest of its source."""
+        """What the family's results depend on: its revision, and its tools' versions."""
 
     @abc.abstractmethod
     def declines(self, site: Site, device: Device) -> str | None:

@@ -8,6 +8,7 @@ import functools
 import json
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,6 @@ from gemmtune.core.dtypes import ITEM_BYTES
 from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.problem import Load, Site, flops, least_bytes
 from gemmtune.core.target import H100, Device
-from gemmtune.kernels.source import read_data
 
 Vector = NDArray[np.float64]
 
@@ -89,7 +89,7 @@ class Rates(NamedTuple):
     powered_columns: float = 30.0  # reading WGMMA's tall operand costs as much as this many
 
 
-RATES = Rates(**json.loads(read_data("rates.json")))
+RATES = Rates(**json.loads(Path(__file__).with_name("rates.json").read_bytes()))
 
 
 class Tiling(NamedTuple):

@@ -11,10 +11,10 @@ from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import CPU, ROCM, Device, Target
 from gemmtune.kernels.contract import Kernel
-from gemmtune.kernels.cute.tools import why_absent
 from gemmtune.kernels.defaults import configs_outside, default_of, rivals
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.kernels.user.kernel import UserKernel
+from gemmtune.kernels.versions import why_no_cute
 
 _USERS = UserKernel()  # stands for all of users' kernels, which take no GEMM
 
@@ -26,7 +26,7 @@ def all_kernels() -> tuple[Kernel, ...]:
     from gemmtune.kernels.library.kernel import LibraryKernel
     from gemmtune.kernels.tl.kernel import TritonKernel
 
-    optional = () if why_absent() else (CuteKernel(),)
+    optional = () if why_no_cute() else (CuteKernel(),)
     return TritonKernel(tma=True), TritonKernel(tma=False), *optional, LibraryKernel()
 
 
@@ -50,8 +50,14 @@ def describe_device(device: torch.device) -> Device:
 
 
 def target_for(device: Device, kernels: Sequence[Kernel] | None = None) -> Target:
-    kernels = kernels or (*all_kernels(), _USERS)
-    return Target(device, {kernel.family: kernel.versions() for kernel in kernels})
+    """The target that these kernels, or else all, make on the device."""
+    families: dict[str, dict[str, str]] = {}
+    for kernel in kernels or (*all_kernels(), _USERS):
+        versions = families.setdefault(kernel.family, {})
+        for name, version in kernel.versions().items():
+            # Two kernels of a family may each have a version by one name, and both count.
+            versions[name] = ", ".join(sorted({*versions.get(name, version).split(", "), version}))
+    return Target(device, families)
 
 
 def preferred_family(site: Site, device: Device) -> str | None:
@@ -93,5 +99,5 @@ def default_candidate(
             takers = [k for k in kernels if isinstance(k, TiledKernel) and not why_not(k)]
             return default_of(rivals(takers, site), site, rows, device, excluded=excluded)
         reasons.append(f"{kernel.name}: {reason}")
-    why = "; ".join(reasons) or why_absent() or f"there is no {family} family"
+    why = "; ".join(reasons) or why_no_cute() or f"there is no {family} family"
     raise UnsupportedError(f"no kernel takes {site.describe()} ({why})")

@@ -4,13 +4,13 @@ import functools
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from gemmtune.core.problem import Problem, Site
 from gemmtune.core.results import Candidate, Config
 from gemmtune.core.target import Device
 from gemmtune.core.wire import from_data, to_data
-from gemmtune.kernels.source import read_data
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def current_places(earlier: Sequence[Config], space: Sequence[Config]) -> list[i
 
 @functools.cache
 def shipped_winners() -> tuple[Shipped, ...]:
-    return parse_shipped(read_data("shipped.json"))
+    return parse_shipped(Path(__file__).with_suffix(".json").read_text())
 
 
 def parse_shipped(text: str) -> tuple[Shipped, ...]:

@@ -18,21 +18,9 @@ from gemmtune.kernels.cache import Compiled, cached, scratch_folder
 from gemmtune.kernels.contract import Resources
 from gemmtune.kernels.cubin import register_use
 from gemmtune.kernels.cute import linking
-from gemmtune.kernels.cute.tools import tool_versions
 from gemmtune.kernels.cute.variant import Variant
-from gemmtune.kernels.source import source_digest
+from gemmtune.kernels.versions import cute_tool_versions, kernels_digest
 
-_DEVICE = (
-    "coarse evaluate formats gather gemm host load multiply pointwise ptx schedule shared store "
-    "strips"
-)
-SOURCES = (
-    "cute/linking.py",
-    "cute/planes.py",
-    "cute/variant.py",
-    "epilogue/formats.py",
-    *(f"cute/device/{name}.py" for name in _DEVICE.split()),
-)
 SIZE_ARGUMENTS = 21  # the integers that `device.host.Call` begins with
 _ABORTS = b"cuda_dialect_assert_success\0"  # a function of the DSL's runtime
 
@@ -75,7 +63,7 @@ def compile_to_files(v: Variant, folder: Path, symbol: str) -> tuple[bytes, byte
 def _binary(v: Variant) -> Compiled:
     """The host object, and after it the same as a library, if it could be linked."""
     # The host function is native code, and the DSL takes no other target for it under TVM-FFI.
-    key = content_key((v, tool_versions(), source_digest(*SOURCES), instruction_set()))
+    key = content_key((v, cute_tool_versions(), kernels_digest(), instruction_set()))
 
     def compile_() -> Compiled:
         symbol = f"gemmtune_{key}"

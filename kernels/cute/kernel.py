@@ -11,14 +11,13 @@ from gemmtune.kernels.cost import Tiling
 from gemmtune.kernels.cute import binary, cost, space
 from gemmtune.kernels.cute.launch import Gemm
 from gemmtune.kernels.cute.planes import MAX_MAPS, is_tiled, staged_planes, stored_planes
-from gemmtune.kernels.cute.tools import HOPPER
 from gemmtune.kernels.cute.variant import passes_for, variant_for
 from gemmtune.kernels.moe.rows import after_gather
-from gemmtune.kernels.source import source_digest
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.launch import completed, sweep_entries
 from gemmtune.kernels.tl.tail import compile_fill
+from gemmtune.kernels.versions import cute_tool_versions, family_versions
 
 _SIXTEEN_BITS = ("bfloat16", "float16")
 _INEXACT = {"sin", "cos"}  # the hardware's are good only near zero
@@ -45,14 +44,11 @@ class CuteKernel(TiledKernel):
     slow_to_start = True
 
     def versions(self) -> dict[str, str]:
-        digest = source_digest(
-            *binary.SOURCES, "cute/counters.py", "cute/launch.py", "cute/space.py"
-        )
-        return binary.tool_versions() | {"source": digest}
+        return family_versions(self.family, cute_tool_versions())
 
     def declines(self, site: Site, device: Device) -> str | None:
         graph = site.graph
-        if device.arch != HOPPER:
+        if not device.is_hopper:
             return f"it needs a Hopper GPU, not {device.name}"
         if site.dtype not in _SIXTEEN_BITS:
             return "it takes 16-bit inputs"

@@ -21,10 +21,10 @@ from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
 from gemmtune.kernels.layout import DTYPES, layout_of, output_layout
 from gemmtune.kernels.library.grouped import multiply_in_loop, multiply_in_tiles, multiply_into
 from gemmtune.kernels.moe.rows import after_gather
-from gemmtune.kernels.source import source_digest, triton_version
-from gemmtune.kernels.tl.binary import EPILOGUE_SOURCES, binary_for
+from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.launch import Finish, finish_entries_for
 from gemmtune.kernels.tl.tail import compile_fill
+from gemmtune.kernels.versions import family_versions
 from gemmtune.torch_compat import any_autocast, aten_fp8_mm, aten_grouped_mm
 
 MAX_GROUPS = 1023
@@ -36,8 +36,7 @@ class LibraryKernel(Kernel):
     name = "library.aten"
 
     def versions(self) -> dict[str, str]:
-        digest = source_digest("library/kernel.py", "library/grouped.py", *EPILOGUE_SOURCES)
-        return {"torch": str(torch.__version__), "triton": triton_version(), "source": digest}
+        return family_versions(self.family, {"torch": str(torch.__version__)})
 
     def declines(self, site: Site, device: Device) -> str | None:
         return _why_no_kernel(site, device) if device.is_hopper else None

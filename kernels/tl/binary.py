@@ -10,25 +10,10 @@ from gemmtune.core.keys import content_key
 from gemmtune.kernels.cache import Compiled, cached, triton_compile
 from gemmtune.kernels.contract import Resources
 from gemmtune.kernels.cubin import register_use
-from gemmtune.kernels.source import source_digest, triton_version
 from gemmtune.kernels.tl.codegen import epilogue_function
 from gemmtune.kernels.tl.signature import Argument, Entry, leaves
 from gemmtune.kernels.tl.variant import Variant
-
-# The files that decide what a binary holds.
-EPILOGUE_SOURCES = (
-    "epilogue/passes.py",
-    "tl/binary.py",
-    "tl/codegen.py",
-    "tl/device/elementwise.py",
-    "tl/device/formats.py",
-    "tl/device/memory.py",
-    "tl/device/store.py",
-    "tl/route.py",
-    "tl/signature.py",
-    "tl/variant.py",
-)
-GEMM_SOURCES = (*EPILOGUE_SOURCES, "tl/device/gemm.py", "tl/device/tiles.py")
+from gemmtune.kernels.versions import kernels_digest, triton_version
 
 
 @dataclass(frozen=True)
@@ -73,8 +58,7 @@ def device_function(entry: Entry) -> Any:
 
 def binary_for(entry: Entry, arch: int) -> Binary:
     """From the cache, or compiled into it."""
-    digest = source_digest(*GEMM_SOURCES, f"tl/device/{entry.function.partition('.')[0]}.py")
-    key = content_key((entry, arch, triton_version(), digest))
+    key = content_key((entry, arch, triton_version(), kernels_digest()))
     facts, cubin = cached("triton", key, lambda: _extract(compile_entry(entry, arch)))
     return Binary(**facts, cubin=cubin)
 

@@ -9,13 +9,13 @@ from gemmtune.core.target import ROCM, Device
 from gemmtune.kernels.contract import Launch, Resources
 from gemmtune.kernels.cost import Tiling
 from gemmtune.kernels.moe.rows import after_gather
-from gemmtune.kernels.source import source_digest, triton_version
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.kernels.tl import cost, space
-from gemmtune.kernels.tl.binary import GEMM_SOURCES, binary_for
+from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.launch import gemm_entry_for, later_entries_for, launch_for
 from gemmtune.kernels.tl.route import fused_site, gemm_passes
 from gemmtune.kernels.tl.tail import compile_fill
+from gemmtune.kernels.versions import family_versions
 
 MAX_GROUPS = 4096  # a block holds all the offsets in registers
 
@@ -28,8 +28,7 @@ class TritonKernel(TiledKernel):
         self.name = "triton.tma" if tma else "triton.pointer"
 
     def versions(self) -> dict[str, str]:
-        digest = source_digest(*GEMM_SOURCES, "tl/launch.py", "tl/space.py")
-        return {"triton": triton_version(), "source": digest}
+        return family_versions(self.family, {})
 
     def declines(self, site: Site, device: Device) -> str | None:
         if device.arch == ROCM:

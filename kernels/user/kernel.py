@@ -13,7 +13,6 @@ from gemmtune.core.problem import Load, Site
 from gemmtune.core.results import Candidate, Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel, Resources
-from gemmtune.kernels.source import triton_version
 from gemmtune.kernels.user import loading
 from gemmtune.kernels.user.arguments import allocate_arguments, grid_of
 from gemmtune.kernels.user.definition import (
@@ -23,6 +22,7 @@ from gemmtune.kernels.user.definition import (
     TritonConfig,
     definition_for,
 )
+from gemmtune.kernels.versions import triton_version
 
 
 class UserOperands(NamedTuple):

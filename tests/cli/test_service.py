@@ -105,9 +105,9 @@ def test_a_log_record_is_one_line_whatever_its_text(as_json):
 
 
 def test_status_says_why_a_worker_is_paused_and_cute_is_absent(gemmtune, store, monkeypatch):
-    monkeypatch.setattr(reports, "why_absent", lambda: "it is not installed")
+    monkeypatch.setattr(reports, "why_no_cute", lambda: "it is not installed")
     assert "No cute kernels: it is not installed" in gemmtune("status").out
-    monkeypatch.setattr(reports, "why_absent", lambda: None)
+    monkeypatch.setattr(reports, "why_no_cute", lambda: None)
     assert "cute" not in gemmtune("status").out
     paused = WorkerState("cuda:0", "paused", "another process is using the GPU", (GPU,))
     report = reports.status(store, GPU, (paused,))

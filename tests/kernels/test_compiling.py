@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gemmtune.kernels.cute.tools import why_absent
+from gemmtune.kernels.versions import why_no_cute
 
 pytestmark = pytest.mark.xdist_group("compiling")
 
@@ -30,8 +30,8 @@ def compile_in_child(family, cache):
 
 @pytest.fixture(scope="module", params=["triton", "cute"])
 def reports(request, tmp_path_factory):
-    if request.param == "cute" and why_absent():
-        pytest.skip(why_absent())
+    if request.param == "cute" and why_no_cute():
+        pytest.skip(why_no_cute())
     return compile_in_child(request.param, tmp_path_factory.mktemp("cache"))
 
 

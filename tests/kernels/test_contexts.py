@@ -15,10 +15,10 @@ from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import LaunchError
 from gemmtune.kernels import cuda
 from gemmtune.kernels.cute import counters
-from gemmtune.kernels.cute.tools import why_absent
 from gemmtune.kernels.tl import driver as launcher
 from gemmtune.kernels.tl.binary import Binary
 from gemmtune.kernels.tl.signature import Argument, Entry
+from gemmtune.kernels.versions import why_no_cute
 from support.driver import GREEN, INVALID_VALUE, PRIMARY, Driver
 
 LAYOUT = {"swizzle": 3, "elem_size": 2, "block_size": [8, 64]}
@@ -152,7 +152,7 @@ for imported in (False, True):  # the DSL changes the class of the error
 """
 
 
-@pytest.mark.skipif(bool(why_absent()), reason="needs the cute extra")
+@pytest.mark.skipif(bool(why_no_cute()), reason="needs the cute extra")
 def test_the_cute_host_function_survives_a_refused_tensor_map(tmp_path):
     library = str(tmp_path / "runtime.so")
     build = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", library]

@@ -4,12 +4,15 @@ from unittest import mock
 
 import pytest
 
-from gemmtune.kernels.cute.tools import why_absent
+from gemmtune.kernels.versions import why_no_cute
 from support.hopper import kernel as modelled
 from support.hopper.memory import ModelFaultError
 from support.kernels import fault_of, load_of, site_of
 
-pytestmark = [pytest.mark.interpreter, pytest.mark.skipif(bool(why_absent()), reason="no CuTe DSL")]
+pytestmark = [
+    pytest.mark.interpreter,
+    pytest.mark.skipif(bool(why_no_cute()), reason="no CuTe DSL"),
+]
 
 
 def relax(instruction):

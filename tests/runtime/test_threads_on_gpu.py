@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from gemmtune.kernels.cute.tools import why_absent
+from gemmtune.kernels.versions import why_no_cute
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper, pytest.mark.xdist_group("threads")]
 
-GEMMS = ["triton", "library", *([] if why_absent() else ["cute"])]
-FAMILIES = [*GEMMS, "moe", "user", *([] if why_absent() else ["cute dynamic"])]
+GEMMS = ["triton", "library", *([] if why_no_cute() else ["cute"])]
+FAMILIES = [*GEMMS, "moe", "user", *([] if why_no_cute() else ["cute dynamic"])]
 THREADS = [
     *[(scenario, family) for scenario in ("new_thread", "autograd_thread") for family in FAMILIES],
     *[("gradients", family) for family in GEMMS],

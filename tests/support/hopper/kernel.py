@@ -17,8 +17,8 @@ from gemmtune.kernels.cute import binary, launch
 from gemmtune.kernels.cute.kernel import CuteKernel
 from gemmtune.kernels.cute.variant import passes_for, variant_for
 from gemmtune.kernels.moe.rows import after_gather
-from gemmtune.kernels.source import source_digest
 from gemmtune.kernels.tl.launch import completed
+from gemmtune.kernels.versions import cute_tool_versions, kernels_digest
 from support.hopper.grid import Grid
 from support.hopper.memory import GlobalMemory, TensorMap
 from support.hopper.parse import parse
@@ -53,8 +53,8 @@ def program_of(variant):
             binary.compile_to_files(variant, Path(folder), "gemm")
             return {}, next(Path(folder).glob("*.ptx")).read_bytes()
 
-    sources = source_digest(*binary.SOURCES), Path(__file__).read_text()
-    key = content_key((variant, binary.tool_versions(), sources))
+    sources = kernels_digest(), Path(__file__).read_text()
+    key = content_key((variant, cute_tool_versions(), sources))
     return parse(cached("cute-ptx", key, compile_)[1].decode().rstrip("\0"))
 
 

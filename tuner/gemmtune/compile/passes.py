@@ -2,21 +2,18 @@
 
 import contextlib
 import contextvars
-import functools
-import hashlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-import gemmtune
 from gemmtune.compile.products import is_product
 from gemmtune.compile.rewrite import rewrite
 from gemmtune.compile.sites import Use, uses_in
 from gemmtune.compile.sizes import Sizes
+from gemmtune.core.keys import code_digest
 from gemmtune.torch_compat_compile import (
     POST_PASS,
     TAKES_PASS_LISTS,
@@ -28,18 +25,6 @@ from gemmtune.torch_compat_compile import (
 # Inductor compiles the subgraphs of these like any graph. Others are parts of a kernel template.
 _CONTROL_FLOW = ("cond", "switch", "while_loop", "scan", "map_impl", "invoke_subgraph")
 _ROLE = "gemmtune"  # in a module's meta: "root", or the op whose template it is a part of
-_SOURCES = (
-    "compile",
-    "kernels/epilogue",
-    "core/epilogue.py",
-    "kernels/tl/kernel.py",
-    "kernels/tl/tail.py",
-    "runtime/checks.py",
-    "runtime/direct.py",
-    "runtime/library.py",
-    "runtime/sites.py",
-    "torch_compat_compile.py",
-)
 
 _log = logging.getLogger("gemmtune")
 
@@ -117,11 +102,6 @@ def _mark_templates(module: GraphModule) -> None:
             _mark_templates(part)
 
 
-@functools.cache
 def source_digest() -> str:
-    """Of the code that decides what the pass writes into a graph."""
-    digest, package = hashlib.sha256(), Path(gemmtune.__file__).parent
-    for source in (package / name for name in _SOURCES):
-        for path in sorted(source.glob("*.py")) if source.is_dir() else [source]:
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+    """A digest of the code that decides what the pass writes into a graph."""
+    return code_digest("compile", "core", "kernels", "runtime", "torch_compat")

@@ -1,8 +1,10 @@
 """Content keys: the same value gives the same key on any machine."""
 
 import dataclasses
+import functools
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
 
 
@@ -23,3 +25,13 @@ def canonical_json(value: Any) -> str:
 def content_key(value: Any) -> str:
     """A 96-bit digest of `canonical_json`, in hex."""
     return hashlib.sha256(canonical_json(value).encode()).hexdigest()[:24]
+
+
+@functools.cache
+def code_digest(*folders: str) -> str:
+    """A digest of every Python file under these folders of the package."""
+    digest, package = hashlib.sha256(), Path(__file__).parents[1]
+    for folder in folders:
+        for path in sorted((package / folder).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:24]

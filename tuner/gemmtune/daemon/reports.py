@@ -17,7 +17,7 @@ from gemmtune.daemon.shrink import shrink
 from gemmtune.db import catalog, demand, jobs, upgrades, validations
 from gemmtune.db.jobs import Job, State
 from gemmtune.db.store import Store
-from gemmtune.kernels.cute.tools import HOPPER, why_absent
+from gemmtune.kernels.versions import why_no_cute
 
 STATUS_JOBS = 10
 STATUS_WINNERS = 50
@@ -115,9 +115,9 @@ def status(
 
 def _absent(targets: list[Target]) -> dict[str, str]:
     """Of the workers' environments or, with none, of this one."""
-    reason = why_absent()
+    reason = why_no_cute()
     if targets and all("cute" in target.families for target in targets):
-        others = sorted({t.device.name for t in targets if t.device.arch != HOPPER})
+        others = sorted({t.device.name for t in targets if not t.device.is_hopper})
         return {"cute": f"they need a Hopper GPU, not {' or '.join(others)}"} if others else {}
     if targets and not reason:
         reason = "a worker's environment lacks CuTe DSL 4.7 or TVM-FFI: install the `cute` extra"

@@ -25,6 +25,7 @@ from gemmtune.core.results import Candidate
 from gemmtune.core.target import Device
 from gemmtune.core.wire import to_data
 from gemmtune.kernels import cache, registry
+from gemmtune.kernels.versions import kernels_digest
 
 MAX_WORKERS = 8
 COMPILE_S = 180.0
@@ -100,7 +101,7 @@ def _key(site: Site, candidate: Candidate, model: Device) -> str | None:
     kernel = registry.kernel_named(candidate.kernel)
     assert kernel is not None
     binary = kernel.binary_key(site, candidate.config, model)
-    return content_key((kernel.name, kernel.versions(), model.arch, binary))
+    return content_key((kernel.name, kernel.versions(), kernels_digest(), model.arch, binary))
 
 
 def _add_drivers(wanted: int) -> None:
