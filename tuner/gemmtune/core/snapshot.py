@@ -127,6 +127,15 @@ class Snapshot:
             )
         return LookupResponse(tuple(answers))
 
+    def why_stale(self, request: LookupRequest) -> str | None:
+        """If a queried site has winners here and none holds on the request's target, why not."""
+        for query in request.queries:
+            winners = self._by_site.get(query.site.key, ())
+            reasons = [request.target.mismatch(w.target, w.candidate.family) for w in winners]
+            if reasons and all(reasons):
+                return reasons[-1]
+        return None
+
     @cached_property
     def _by_site(self) -> dict[str, list[Winner]]:
         by_site = defaultdict(list)

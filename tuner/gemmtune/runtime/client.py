@@ -192,15 +192,13 @@ class Client:
     def _from_snapshot(self, request: LookupRequest, wait: Wait) -> LookupResponse:
         pinned = wait(self._pinned)
         response: LookupResponse = pinned.lookup(request)
-        if not any(answer.winners for answer in response.answers):
-            made_on = {(winner.target, winner.candidate.family) for winner in pinned.winners}
-            reasons = [request.target.mismatch(*origin) for origin in made_on]
-            if reasons and all(reasons):
-                self.warn_once(
-                    "snapshot",
-                    f"no winner of GEMMTUNE_SNAPSHOT holds here ({min(map(str, reasons))}); "
-                    "default kernels run",
-                )
+        if reason := pinned.why_stale(request):
+            self.warn_once(
+                "snapshot",
+                f"winners of GEMMTUNE_SNAPSHOT do not hold here ({reason}), so default kernels "
+                "run: let a daemon on this GPU and these versions check them again, then pin the "
+                "result of `gemmtune snapshot create`",
+            )
         return response
 
     def _probe_in_background(self, request: LookupRequest, ask: Ask, wait_s: float) -> None:
