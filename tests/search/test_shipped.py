@@ -1,6 +1,5 @@
 """Untuned defaults, and the winners that ship."""
 
-import bisect
 import dataclasses
 import statistics
 from pathlib import Path
@@ -73,15 +72,15 @@ def test_a_large_dense_site_waits_for_cute_only_if_it_has_an_epilogue():
     assert [default_candidate(site, 8192, H100).family for site in sites] == ["cute", "library"]
 
 
-def test_a_shipped_runner_up_does_not_displace_the_winner(monkeypatch):
+def test_a_shipped_runner_up_does_not_displace_the_winner(ship, monkeypatch):
+    ship()
     pointer = kernel_named("triton.pointer")
     best = Candidate(pointer.name, max(pointer.space(SITE, H100), key=lambda c: c["block_m"]))
     second = Candidate(TMA.name, max(TMA.space(SITE, H100), key=lambda c: c["block_m"]))
     shipped = [Shipped(TASK.problem, H100, (best, second))]
     monkeypatch.setattr(defaults, "shipped_winners", lambda: shipped)
     for kernels, expected in (((TMA, pointer), best), ((TMA,), second)):
-        bounds, choices = defaults._ladder.__wrapped__(kernels, SITE, H100, True)
-        assert choices[bisect.bisect_left(bounds, TASK.problem.bucket)] == expected
+        assert defaults.default_of(kernels, SITE, TASK.problem.bucket, H100) == expected
 
 
 def test_defaults_are_near_the_recorded_best_with_no_shipped_winner(ship):

@@ -80,9 +80,11 @@ def _run(variant, tensors, arguments, stream):
     with mock.patch.object(host, "create_tensor_map_tiled", _tensor_map):
         flat = _flat(host.kernel_arguments(call, variant))
     program = program_of(variant)
-    if len(flat) > len(program.parameters):  # DSL 4.9 passes a repeated tensor map once
+    if len(flat) > len(program.parameters):  # DSL 4.9 drops the tensor maps that only fill a place
         maps = {id(value): value for value in flat if isinstance(value, TensorMap)}
         flat = [*maps.values(), *(value for value in flat if id(value) not in maps)]
+    if variant.gather and len(flat) < len(program.parameters):  # 4.9.1 keeps the one in a's place
+        flat.insert(0, flat[0])
     grid = Grid(program, flat, GlobalMemory(tensors), variant.cluster, seed=call.m)
     grid.run(call.blocks, host.THREADS, variant.shared_bytes)
 
