@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from sqlalchemy import BigInteger, ColumnElement, Connection, cast, exists, func, select, tuple_
 
+from gemmtune.core.hardware import Roof, Work, roof_of
 from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Load, Problem
 from gemmtune.core.results import Candidate, Winner
-from gemmtune.core.roofline import Roof, Work, roof_of
 from gemmtune.core.target import Target
 from gemmtune.db import catalog, clock, rows
 from gemmtune.db.database import Database

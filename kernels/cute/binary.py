@@ -11,9 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gemmtune.core.cpus import instruction_set
 from gemmtune.core.errors import CompileError, LaunchError, first_line
 from gemmtune.core.keys import content_key
+from gemmtune.core.process import instruction_set
 from gemmtune.kernels.cache import Compiled, cached, scratch_folder
 from gemmtune.kernels.contract import Resources
 from gemmtune.kernels.cubin import register_use

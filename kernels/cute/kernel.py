@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable
 
-from gemmtune.core.cpus import instruction_set
 from gemmtune.core.problem import Site
+from gemmtune.core.process import instruction_set
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Launch, Resources

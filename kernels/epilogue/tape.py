@@ -42,7 +42,7 @@ from gemmtune.torch_compat import (
     surely,
     version_of,
 )
-from gemmtune.torch_compat_subclasses import overrides_ops
+from gemmtune.torch_compat.subclasses import overrides_ops
 
 
 class StopRecordingError(Exception):

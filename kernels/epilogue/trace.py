@@ -42,7 +42,7 @@ from gemmtune.torch_compat import (
     surely,
     version_of,
 )
-from gemmtune.torch_compat_effects import INSTANCE, Change, dynamo_changes
+from gemmtune.torch_compat.effects import INSTANCE, Change, dynamo_changes
 
 MAX_TAPES = 4096
 

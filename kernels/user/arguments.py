@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from gemmtune.core import formula
-from gemmtune.core.call import Call
 from gemmtune.core.errors import InputError
+from gemmtune.core.user_call import Call
 from gemmtune.kernels.contract import Allocate
 from gemmtune.kernels.user.definition import Arguments, Definition
 from gemmtune.kernels.user.sites import OPTIONS, is_descriptor

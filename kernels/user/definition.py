@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from gemmtune.core.call import FAMILY, Call
 from gemmtune.core.errors import InputError
 from gemmtune.core.results import Candidate
+from gemmtune.core.user_call import FAMILY, Call
 from gemmtune.kernels.user import source
 from gemmtune.kernels.user.access import Access, access_of
 

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 from gemmtune.core import settings
-from gemmtune.core.call import Call
 from gemmtune.core.errors import InputError, first_line
+from gemmtune.core.user_call import Call
 from gemmtune.kernels.user.definition import Definition, defined, definition_for
 
 ENTRY_POINTS = "gemmtune.kernels"

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gemmtune.core.call import Buffer, Call
 from gemmtune.core.errors import UnsupportedError
 from gemmtune.core.problem import MAX_SIZE, Site
+from gemmtune.core.user_call import Buffer, Call
 from gemmtune.kernels.user.definition import Arguments, Definition
 from gemmtune.kernels.user.grid import trace_grid
 

@@ -7,7 +7,7 @@ from torch._dynamo.utils import counters
 
 from gemmtune.compile import backend
 from gemmtune.runtime import table
-from gemmtune.torch_compat_compile import run_post_grad_passes
+from gemmtune.torch_compat.compile import run_post_grad_passes
 from support.graphs import Graphs
 from support.mock_daemon import daemon, ran  # noqa: F401
 

@@ -12,10 +12,10 @@ from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 import gemmtune
-from gemmtune.compile import named
 from gemmtune.compile.backend import backend
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate
+from gemmtune.integrations import dynamo
 from gemmtune.kernels.tl.kernel import TritonKernel
 from gemmtune.runtime import client, table
 from gemmtune.runtime.devices import model_of
@@ -81,7 +81,7 @@ def test_with_no_entry_point_importing_gemmtune_is_enough():
 def test_with_no_entry_point_dynamo_may_be_imported_first(monkeypatch):
     monkeypatch.setattr(registry, "_BACKENDS", {})
     monkeypatch.setattr(registry, "_COMPILER_FNS", {})
-    named.register()
+    dynamo.register()
     assert registry.lookup_backend("gemmtune") is backend
 
 

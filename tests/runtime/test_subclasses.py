@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import gemmtune
 from gemmtune.core.errors import InputError, UnsupportedError
-from gemmtune.huggingface import experts_forward
+from gemmtune.integrations.transformers import experts_forward
 from gemmtune.runtime import table
 from support.products import DEVICE, assert_near, offsets, randn
 

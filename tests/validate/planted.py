@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from gemmtune.torch_compat_distributed import balancer_indices, use_plain_collectives
+from gemmtune.torch_compat.distributed import balancer_indices, use_plain_collectives
 from gemmtune.validate.cp import attention, layouts
 from gemmtune.validate.cp import run as cp
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gemmtune.core.errors import InputError
-from gemmtune.torch_compat_distributed import balancer_indices
+from gemmtune.torch_compat.distributed import balancer_indices
 from gemmtune.validate import PerDocumentBalancer
 from gemmtune.validate.cp import layouts
 from gemmtune.validate.specs import BALANCERS

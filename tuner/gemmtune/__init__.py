@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gemmtune import huggingface
-from gemmtune.compile import named as _named
+from gemmtune.integrations import dynamo as _named
+from gemmtune.integrations import transformers
 
 if TYPE_CHECKING:
     from gemmtune.kernels.epilogue.functions import (
@@ -55,5 +55,5 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-huggingface.register()
+transformers.register()
 _named.register()

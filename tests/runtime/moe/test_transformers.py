@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gemmtune.core.problem import Problem
-from gemmtune.huggingface import experts_forward
+from gemmtune.integrations.transformers import experts_forward
 from gemmtune.runtime import table
 from gemmtune.workloads import sources
 from gemmtune.workloads.options import PlanOptions

@@ -84,7 +84,7 @@ class UnbackedCase(Case):
 def _rows_hidden(
     function: Callable[..., Tensor], backend: Any, a: Tensor, *others: Tensor | None
 ) -> Callable[[], Tensor]:
-    from gemmtune.torch_compat_compile import mark_unbacked
+    from gemmtune.torch_compat.compile import mark_unbacked
 
     hidden = a.detach()
     mark_unbacked(hidden, 0)

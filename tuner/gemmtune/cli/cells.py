@@ -6,9 +6,9 @@ import datetime
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from gemmtune.core.call import Call
 from gemmtune.core.problem import Problem
 from gemmtune.core.results import Winner
+from gemmtune.core.user_call import Call
 
 if TYPE_CHECKING:
     from gemmtune.db.validations import Validation

@@ -18,7 +18,7 @@ from gemmtune.core.errors import first_line
 from gemmtune.core.wire import Solved
 from gemmtune.runtime import ahead, direct, table
 from gemmtune.runtime.devices import model_of
-from gemmtune.torch_compat_compile import (
+from gemmtune.torch_compat.compile import (
     all_sizes_are_dynamic,
     calling_instead,
     compile_inner,

@@ -29,7 +29,7 @@ from gemmtune.kernels.tl.kernel import TritonKernel
 from gemmtune.kernels.tl.tail import fills_tail
 from gemmtune.runtime.devices import runs_triton
 from gemmtune.torch_compat import is_static
-from gemmtune.torch_compat_compile import (
+from gemmtune.torch_compat.compile import (
     has_side_effects,
     is_collective,
     is_generated,

@@ -17,7 +17,7 @@ from gemmtune.compile.sites import Use
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import InputError, first_line
 from gemmtune.core.wire import Observation
-from gemmtune.torch_compat_compile import run_inductor, run_post_grad_passes, tracing_only, value_of
+from gemmtune.torch_compat.compile import run_inductor, run_post_grad_passes, tracing_only, value_of
 
 
 def load_program(path: Path) -> ExportedProgram:

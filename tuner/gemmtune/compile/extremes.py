@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from gemmtune.core.errors import UnsupportedError
-from gemmtune.torch_compat_compile import CONVERT, is_view, op_name, value_of
+from gemmtune.torch_compat.compile import CONVERT, is_view, op_name, value_of
 
 _EXTREMES = ("amax", "amin", "max", "min")
 _EXACT = ("abs", "neg", "relu", "clone")

@@ -18,7 +18,7 @@ from torch.fx import GraphModule
 from gemmtune.compile.sites import Use
 from gemmtune.core.wire import from_data, to_data
 from gemmtune.runtime.checks import is_strided
-from gemmtune.torch_compat_compile import inductor_cache_directory, value_of
+from gemmtune.torch_compat.compile import inductor_cache_directory, value_of
 
 _TRAITS = ("shape", "dtype", "device", "requires_grad", "placements")
 

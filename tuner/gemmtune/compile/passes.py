@@ -14,7 +14,7 @@ from gemmtune.compile.rewrite import rewrite
 from gemmtune.compile.sites import Use, uses_in
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.keys import code_digest
-from gemmtune.torch_compat_compile import (
+from gemmtune.torch_compat.compile import (
     POST_PASS,
     TAKES_PASS_LISTS,
     CustomGraphPass,

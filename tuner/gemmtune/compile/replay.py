@@ -25,7 +25,7 @@ from gemmtune.core.keys import canonical_json
 from gemmtune.kernels.epilogue.trace import trace
 from gemmtune.runtime.sites import graph_of
 from gemmtune.torch_compat import is_static, surely
-from gemmtune.torch_compat_compile import (
+from gemmtune.torch_compat.compile import (
     CONVERT,
     RESHAPES,
     OpOverload,

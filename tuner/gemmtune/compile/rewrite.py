@@ -15,7 +15,7 @@ from gemmtune.compile.replay import Capture
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import first_line
 from gemmtune.torch_compat import is_static
-from gemmtune.torch_compat_compile import aten, inductor_setting, pin_strides, sort_graph, value_of
+from gemmtune.torch_compat.compile import aten, inductor_setting, pin_strides, sort_graph, value_of
 
 # What says where a node came from, and on which stream it runs.
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom", "seq_nr")

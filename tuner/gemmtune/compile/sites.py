@@ -17,7 +17,7 @@ from gemmtune.runtime.moe import library  # noqa: F401  # defines the ops, and i
 from gemmtune.runtime.moe.checks import Tensors
 from gemmtune.runtime.moe.layer import sites_of
 from gemmtune.runtime.sites import site_of
-from gemmtune.torch_compat_compile import value_of, without_fake_tensors
+from gemmtune.torch_compat.compile import value_of, without_fake_tensors
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import MAX_SIZE
 from gemmtune.core.wire import Solved
-from gemmtune.torch_compat_compile import (
+from gemmtune.torch_compat.compile import (
     asserted,
     backed_items,
     backed_values,

@@ -11,7 +11,7 @@ from gemmtune.compile.sites import Use
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import InputError
 from gemmtune.kernels.user.sites import site_of
-from gemmtune.torch_compat_compile import expression_of, value_of, without_fake_tensors
+from gemmtune.torch_compat.compile import expression_of, value_of, without_fake_tensors
 
 
 def launches_in(module: GraphModule, sizes: Sizes) -> Iterator[Use]:

@@ -8,12 +8,12 @@ from functools import cached_property
 from typing import Literal, get_args
 
 from gemmtune.core.buckets import bucket_of
-from gemmtune.core.call import Call
 from gemmtune.core.dtypes import E4M3, FP4, ITEM_BYTES, InputDtype
 from gemmtune.core.epilogue import Capture, Epilogue, Output
 from gemmtune.core.errors import InputError
 from gemmtune.core.keys import content_key
 from gemmtune.core.stored import Stored
+from gemmtune.core.user_call import Call
 
 MAX_SIZE = 1 << 30  # of one dimension
 MAX_GROUPS = 1 << 16

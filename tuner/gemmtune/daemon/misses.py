@@ -4,10 +4,10 @@ import dataclasses
 import threading
 from collections.abc import Callable
 
-from gemmtune.core.call import CPU_ELEMENTS
 from gemmtune.core.errors import StoreError
 from gemmtune.core.problem import Problem, Site
 from gemmtune.core.target import Target
+from gemmtune.core.user_call import CPU_ELEMENTS
 from gemmtune.core.wire import Answer, LookupRequest, LookupResponse
 from gemmtune.daemon import shrink
 from gemmtune.daemon.orders import PROBLEM_BUDGET_S

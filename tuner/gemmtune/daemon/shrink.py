@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Iterable
 
-from gemmtune.core.call import CPU_ELEMENTS
 from gemmtune.core.problem import Problem, Site, Task
+from gemmtune.core.user_call import CPU_ELEMENTS
 from gemmtune.workloads.loads import synthetic_task
 
 MAX_WIDTH = 128

@@ -17,10 +17,10 @@ import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, wait
 
-from gemmtune.core.cpus import cpus_of_this_rank
 from gemmtune.core.errors import first_line
 from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Site
+from gemmtune.core.process import cpus_of_this_rank
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import Device
 from gemmtune.core.wire import to_data

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from gemmtune.core.buckets import bucket_of, nearest_tuned
-from gemmtune.core.cpus import cpus_of_this_rank
 from gemmtune.core.errors import UnsupportedError, first_line
 from gemmtune.core.problem import MAX_SIZE, Site
+from gemmtune.core.process import cpus_of_this_rank
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import Device
 from gemmtune.core.wire import Blocked, Entry

@@ -51,7 +51,7 @@ from gemmtune.torch_compat import (
     surely,
     traced_whole_or_not_at_all,
 )
-from gemmtune.torch_compat_subclasses import grouped_mm_in_torch, overrides_ops
+from gemmtune.torch_compat.subclasses import grouped_mm_in_torch, overrides_ops
 
 Function = Callable[..., Any]
 

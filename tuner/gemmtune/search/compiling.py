@@ -9,8 +9,8 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from gemmtune.core.cpus import usable_cpus
 from gemmtune.core.problem import Site, Task
+from gemmtune.core.process import usable_cpus
 from gemmtune.core.results import Candidate, Config, Outcome
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel, Resources

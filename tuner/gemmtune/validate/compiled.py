@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gemmtune.torch_compat_distributed import compiler_backend
+from gemmtune.torch_compat.distributed import compiler_backend
 
 
 class Compiled:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmtune.core.cpus import cpus_of_this_rank
 from gemmtune.core.epilogue import FINE, Epilogue
 from gemmtune.core.errors import UnsupportedError
 from gemmtune.core.keys import canonical_json
+from gemmtune.core.process import cpus_of_this_rank
 from gemmtune.kernels.contract import Routing
 from gemmtune.kernels.layout import DTYPE_NAMES
 from gemmtune.kernels.moe import graphs, rows

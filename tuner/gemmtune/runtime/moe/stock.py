@@ -10,7 +10,7 @@ from gemmtune.kernels.epilogue.evaluate import group_of_rows
 from gemmtune.kernels.moe.activations import ALPHA, LIMIT
 from gemmtune.kernels.moe.route import route_in_torch
 from gemmtune.runtime.moe.checks import Tensors
-from gemmtune.torch_compat_subclasses import grouped_mm_in_torch
+from gemmtune.torch_compat.subclasses import grouped_mm_in_torch
 
 
 def _activated(h: Tensor, name: str, interleaved: bool) -> Tensor:

@@ -20,7 +20,7 @@ from triton.language import dtype as _triton_dtype
 from gemmtune.core.errors import UnsupportedError
 from gemmtune.kernels.user.definition import Arguments
 from gemmtune.torch_compat import constant_under_dynamo, hidden_from_dynamo, specialized
-from gemmtune.torch_compat_closures import open_function, opened
+from gemmtune.torch_compat.closures import open_function, opened
 
 if TYPE_CHECKING:
     from gemmtune.runtime.user.autotune import Autotuned

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmtune.core.call import CPU_ELEMENTS, Call
 from gemmtune.core.errors import InputError, first_line
+from gemmtune.core.user_call import CPU_ELEMENTS, Call
 from gemmtune.kernels.user.arguments import allocate_arguments, tensors_in
 from gemmtune.kernels.user.definition import Arguments, Definition
 from gemmtune.search.guards import GuardedAllocator

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from gemmtune.torch_compat_distributed import gather_keys_and_values
+from gemmtune.torch_compat.distributed import gather_keys_and_values
 
 SEQUENCE_DIM = 2
 SOFT_CAP = 8.0

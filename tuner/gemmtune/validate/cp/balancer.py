@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import MAX_SIZE
-from gemmtune.torch_compat_distributed import LoadBalancer
+from gemmtune.torch_compat.distributed import LoadBalancer
 from gemmtune.validate.cp.documents import checked_lengths
 from gemmtune.workloads.fields import whole
 

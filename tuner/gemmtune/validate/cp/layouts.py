@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from gemmtune import torch_compat_distributed as compat
 from gemmtune.core.errors import UnsupportedError
+from gemmtune.torch_compat import distributed as compat
 from gemmtune.validate.cp.balancer import PerDocumentBalancer, places
 
 BLOCK = 128  # FlexAttention skips or computes whole blocks of this many queries and keys

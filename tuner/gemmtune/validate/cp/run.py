@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, create_mask
 
-from gemmtune.torch_compat_distributed import (
+from gemmtune.torch_compat.distributed import (
     balancer_indices,
     context_parallel_shard,
     keep_gpu_busy,

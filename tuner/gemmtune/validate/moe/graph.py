@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch.distributed.tensor import DTensor
 
-from gemmtune.torch_compat_distributed import is_local_map_op, traced_values, unbacked_symbols
+from gemmtune.torch_compat.distributed import is_local_map_op, traced_values, unbacked_symbols
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from torch.distributed.tensor.experimental import local_map
 from torch.nn import functional
 
 from gemmtune import grouped_mm, mm
-from gemmtune.torch_compat_distributed import all_to_all, runtime_check
+from gemmtune.torch_compat.distributed import all_to_all, runtime_check
 from gemmtune.workloads.models import Model
 
 SHARDED, REPLICATED, PARTIAL = (Shard(0),), (Replicate(),), (Partial(),)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from gemmtune.core.errors import first_line
 from gemmtune.kernels.layout import DTYPES
-from gemmtune.torch_compat_distributed import flat_pointwise_grids, local_map_as_op
+from gemmtune.torch_compat.distributed import flat_pointwise_grids, local_map_as_op
 from gemmtune.validate.compare import TOLERANCE, Outcome, off_by, row_errors
 from gemmtune.validate.compiled import Compiled
 from gemmtune.validate.moe.audit import Audit, KernelUse

@@ -16,8 +16,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from gemmtune.core.cpus import usable_cpus
 from gemmtune.core.errors import GemmtuneError
+from gemmtune.core.process import usable_cpus
 from gemmtune.validate.ranks.activity import stage_of, stages, whereabouts
 from gemmtune.validate.ranks.placement import Placement
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from gemmtune.core.errors import first_line
-from gemmtune.torch_compat_distributed import use_plain_collectives
+from gemmtune.torch_compat.distributed import use_plain_collectives
 from gemmtune.validate.ranks.placement import Placement
 
 T = TypeVar("T")

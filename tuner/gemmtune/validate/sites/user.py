@@ -13,7 +13,7 @@ from gemmtune.kernels.user.definition import Arguments
 from gemmtune.kernels.user.kernel import UserKernel, UserLaunch, UserOperands
 from gemmtune.runtime.user.autotune import Autotuned
 from gemmtune.search.user.verify import UserExpected
-from gemmtune.torch_compat_distributed import compiler_backend
+from gemmtune.torch_compat.distributed import compiler_backend
 
 
 def peer_launch(

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import gemmtune
-from gemmtune.core.imports import when_imported
+from gemmtune.integrations.import_hook import when_imported
 
 NAME = "gemmtune"
 _REGISTRY = "transformers.integrations.moe"
@@ -35,7 +35,7 @@ def experts_forward(experts: Any, hidden_states: Any, top_k_index: Any, top_k_we
     So do those on a GPU that gemmtune has no kernels for.
     """
     from gemmtune.runtime.devices import left_to_torch
-    from gemmtune.torch_compat_subclasses import overrides_ops
+    from gemmtune.torch_compat.subclasses import overrides_ops
 
     first = experts.gate_up_proj if experts.has_gate else experts.up_proj
     if overrides_ops(first) or overrides_ops(experts.down_proj) or left_to_torch(first.device):

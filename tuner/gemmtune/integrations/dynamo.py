@@ -6,7 +6,7 @@ at once if its registry is loaded, and otherwise when it is. No part of torch is
 
 from types import ModuleType
 
-from gemmtune.core.imports import when_imported
+from gemmtune.integrations.import_hook import when_imported
 
 _REGISTRY = "torch._dynamo.backends.registry"
 

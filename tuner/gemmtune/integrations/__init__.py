@@ -1,0 +1,1 @@
+"""Thin adapters that bring the public ops to other frameworks."""
