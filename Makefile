@@ -35,7 +35,7 @@ LOWEST = --resolution lowest-direct -e '.[cute,postgres,ray]' \
 TRITON_TESTS = tests/compile/test_rewrite.py tests/compile/test_backend.py tests/compile/test_direct.py \
 	tests/compile/test_sizes.py tests/compile/test_distributed.py tests/runtime/moe/test_transformers.py
 NEWEST_TESTS = tests/runtime/test_like_torch.py tests/runtime/test_subclasses.py \
-	tests/kernels/epilogue/test_trace.py tests/kernels/epilogue/test_effects.py \
+	tests/kernels/epilogue/test_trace.py tests/kernels/epilogue/test_side_effects.py \
 	tests/compile tests/runtime/test_repeats.py tests/runtime/test_ops.py tests/runtime/test_autograd.py \
 	tests/runtime/test_compiled.py tests/runtime/moe/test_traced.py tests/user/test_job.py \
 	tests/kernels/test_compiling.py -k 'not cute'

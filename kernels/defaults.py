@@ -18,7 +18,7 @@ from gemmtune.core.problem import MAX_SIZE, Load, Site
 from gemmtune.core.results import Candidate, Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel
-from gemmtune.kernels.shipped import Shipped, current_places, shipped_winners
+from gemmtune.kernels.pretuned import Shipped, current_places, shipped_winners
 
 MOST_CONFIGS = 4
 LEAST_GAIN = 0.004  # in the mean log time over the row counts, for one more config

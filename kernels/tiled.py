@@ -9,7 +9,7 @@ from gemmtune.core.problem import Load, Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel
-from gemmtune.kernels.cost import Tiling, Vector, predict_us, stacked
+from gemmtune.kernels.cost_model import Tiling, Vector, predict_us, stacked
 from gemmtune.kernels.defaults import default_of
 
 

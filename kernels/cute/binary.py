@@ -21,7 +21,7 @@ from gemmtune.kernels.cute import linking
 from gemmtune.kernels.cute.variant import Variant
 from gemmtune.kernels.versions import cute_tool_versions, kernels_digest
 
-SIZE_ARGUMENTS = 21  # the integers that `device.host.Call` begins with
+SIZE_ARGUMENTS = 21  # the integers that `sm90.host.Call` begins with
 _ABORTS = b"cuda_dialect_assert_success\0"  # a function of the DSL's runtime
 
 _DSL_LOCK = threading.Lock()  # the DSL is not thread-safe
@@ -48,7 +48,7 @@ def compile_to_files(v: Variant, folder: Path, symbol: str) -> tuple[bytes, byte
         try:
             if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
                 _keep_off_the_driver()
-            from gemmtune.kernels.cute.device.host import compile_variant
+            from gemmtune.kernels.cute.sm90.host import compile_variant
 
             compiled = compile_variant(v, f"--keep-cubin --keep-ptx --dump-dir {folder}")
             compiled.export_to_c(str(folder / "host.o"), function_name=symbol)

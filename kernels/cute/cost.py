@@ -5,7 +5,7 @@ import math
 
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
-from gemmtune.kernels.cost import Tiling
+from gemmtune.kernels.cost_model import Tiling
 from gemmtune.kernels.cute.variant import (
     LINE_BYTES,
     MAX_AHEAD,

@@ -7,12 +7,12 @@ from gemmtune.core.process import instruction_set
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Launch, Resources
-from gemmtune.kernels.cost import Tiling
+from gemmtune.kernels.cost_model import Tiling
 from gemmtune.kernels.cute import binary, cost, space
 from gemmtune.kernels.cute.launch import Gemm
-from gemmtune.kernels.cute.planes import MAX_MAPS, is_tiled, staged_planes, stored_planes
+from gemmtune.kernels.cute.tma_tensors import MAX_MAPS, is_tiled, staged_planes, stored_planes
 from gemmtune.kernels.cute.variant import passes_for, variant_for
-from gemmtune.kernels.moe.rows import after_gather
+from gemmtune.kernels.moe.permute import after_gather
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.launch import completed, sweep_entries

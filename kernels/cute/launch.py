@@ -1,4 +1,4 @@
-"""Turns operands into a `device.host.Call`. This is the call path."""
+"""Turns operands into a `sm90.host.Call`. This is the call path."""
 
 from collections.abc import Sequence
 from ctypes import c_void_p
@@ -15,8 +15,7 @@ from gemmtune.kernels.cuda import bind_if_unbound, check
 from gemmtune.kernels.cute.binary import SIZE_ARGUMENTS, driver_status, host_function
 from gemmtune.kernels.cute.counters import counter_for
 from gemmtune.kernels.cute.variant import Operand, passes_for, variant_for
-from gemmtune.kernels.layout import capture_strides
-from gemmtune.kernels.recipes import (
+from gemmtune.kernels.launch_args import (
     FIRST_CAPTURE,
     OFFS,
     SOURCES,
@@ -27,6 +26,7 @@ from gemmtune.kernels.recipes import (
     RecipeLaunch,
     gemm_outputs,
 )
+from gemmtune.kernels.layout import capture_strides
 from gemmtune.torch_compat import current_raw_stream
 
 _COUNTER, _RESETS = SIZE_ARGUMENTS - 2, SIZE_ARGUMENTS - 1

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from gemmtune.core.epilogue import FINE
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
-from gemmtune.kernels.cute.planes import MAX_MAPS, staged_planes, stored_planes
+from gemmtune.kernels.cute.tma_tensors import MAX_MAPS, staged_planes, stored_planes
 from gemmtune.kernels.cute.variant import (
     SLAB,
     STREAM_B,
@@ -21,7 +21,7 @@ from gemmtune.kernels.cute.variant import (
     passes_for,
     variant_for,
 )
-from gemmtune.kernels.epilogue.passes import Passes
+from gemmtune.kernels.epilogue.split import Passes
 
 TRIM = 16
 LEAST_STAGES = 3

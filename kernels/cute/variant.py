@@ -15,9 +15,9 @@ from gemmtune.core.dtypes import QUANTISED
 from gemmtune.core.epilogue import Epilogue, Grain
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
-from gemmtune.kernels.cute.planes import Plane, staged_planes, stored_planes
-from gemmtune.kernels.epilogue.passes import Passes, passes_of
-from gemmtune.kernels.epilogue.shortcuts import shortened
+from gemmtune.kernels.cute.tma_tensors import Plane, staged_planes, stored_planes
+from gemmtune.kernels.epilogue.simplify import shortened
+from gemmtune.kernels.epilogue.split import Passes, passes_of
 
 SLAB = 64  # WGMMA's M, and the 16-bit elements in a swizzled line
 LINE_BYTES = 128

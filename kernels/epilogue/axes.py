@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from gemmtune.core.epilogue import WHOLE, Grain, Halves
 from gemmtune.core.errors import InputError
-from gemmtune.kernels.epilogue.rules import NoRuleError
+from gemmtune.kernels.epilogue.decompositions import NoRuleError
 
 _PRIMES = [(1 << power) - 1 for power in (61, 89, 107, 127, 521, 607, 1279, 2203)]
 _DIVISIBLE = WHOLE * 3**4 * 5**3 * 7**2

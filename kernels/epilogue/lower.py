@@ -12,10 +12,10 @@ from gemmtune.core.dtypes import E8M0, FP4
 from gemmtune.core.epilogue import FINE, MX_SCALES, WHOLE, Capture, Epilogue, Node, Output
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.kernels.epilogue import axes as ax
-from gemmtune.kernels.epilogue import rules, views
+from gemmtune.kernels.epilogue import decompositions, views
 from gemmtune.kernels.epilogue.builder import Builder, Value
-from gemmtune.kernels.epilogue.normal import normal_form
-from gemmtune.kernels.epilogue.rules import NoRuleError
+from gemmtune.kernels.epilogue.canonicalize import normal_form
+from gemmtune.kernels.epilogue.decompositions import NoRuleError
 from gemmtune.kernels.epilogue.views import (
     NUMBER_RANK,
     TENSOR_RANK,
@@ -163,7 +163,7 @@ class _Lowering:
         op, operands, keywords = step
         spelled = name_of(op)
         name = _IN_PLACE.get(spelled, spelled.strip("_"))
-        name = rules.ALIASES.get(name, name)
+        name = decompositions.ALIASES.get(name, name)
         shown = "indexing" if name == "getitem" else name or repr(op)
         in_place = writes_first_argument(spelled)
         rule = self._rule(name) if _is_torch_op(op) else None
@@ -202,7 +202,7 @@ class _Lowering:
             return self._assign(args[0], result)
         if self._autocast == "cuda":
             widest = name == "addcmul" and any(map(_is_float32_tensor, [*args, *kwargs.values()]))
-            if widest or name in rules.AUTOCAST_TO_FLOAT32:
+            if widest or name in decompositions.AUTOCAST_TO_FLOAT32:
                 result = Traced(result.value, torch.float32)
         result.axes, result.rank = self._axes, TENSOR_RANK if self._axes else ZERO_DIM_RANK
         return result
@@ -369,9 +369,9 @@ class _Lowering:
 
     def _rule(self, name: str) -> Callable[..., Traced] | None:
         for table, apply in (
-            (rules.ARITHMETIC, self._arithmetic),
-            (rules.COMPARISONS, self._comparison),
-            (rules.LOGIC, self._logic),
+            (decompositions.ARITHMETIC, self._arithmetic),
+            (decompositions.COMPARISONS, self._comparison),
+            (decompositions.LOGIC, self._logic),
         ):
             if name in table:
                 return functools.partial(apply, name, table[name])
@@ -396,16 +396,23 @@ class _Lowering:
         }
         return special.get(name)
 
-    def _arithmetic(self, name: str, rule: rules.Rule, /, *args: Any, **kwargs: Any) -> Traced:
+    def _arithmetic(
+        self, name: str, rule: decompositions.Rule, /, *args: Any, **kwargs: Any
+    ) -> Traced:
         operands = [*args, *kwargs.values()]
         if name == "pow" and any(isinstance(operand, Traced) for operand in operands[1:]):
             raise NoRuleError("an exponent that is not a Python number")
         ranks = [operand.rank for operand in operands[1:] if isinstance(operand, Traced)]
-        if name in rules.CLAMPS_TO_TENSORS and max(ranks, default=NUMBER_RANK) != NUMBER_RANK:
-            rule = rules.CLAMPS_TO_TENSORS[name]
+        if (
+            name in decompositions.CLAMPS_TO_TENSORS
+            and max(ranks, default=NUMBER_RANK) != NUMBER_RANK
+        ):
+            rule = decompositions.CLAMPS_TO_TENSORS[name]
         return Traced(_on_floats(rule, args, kwargs), _promoted(operands))
 
-    def _comparison(self, name: str, rule: rules.Rule, /, *args: Any, **kwargs: Any) -> Traced:
+    def _comparison(
+        self, name: str, rule: decompositions.Rule, /, *args: Any, **kwargs: Any
+    ) -> Traced:
         # Torch rounds a 0-d tensor to the other operand's dtype.
         dtypes = [x.dtype for x in args if _has_rank(x, TENSOR_RANK) and x.dtype in _FLOATS]
         operands = [
@@ -416,7 +423,7 @@ class _Lowering:
         ]
         return Traced(_on_floats(rule, operands, kwargs), torch.bool)
 
-    def _logic(self, name: str, rule: rules.Rule, /, *args: Any) -> Traced:
+    def _logic(self, name: str, rule: decompositions.Rule, /, *args: Any) -> Traced:
         return Traced(_call(rule, [_boolean(arg) for arg in args], {}), torch.bool)
 
     def _where(self, condition: Any, input: Any, other: Any) -> Traced:
@@ -429,7 +436,7 @@ class _Lowering:
     def _extreme(self, op: str, input: Any, other: Any) -> Traced:
         if not isinstance(other, Traced) or other.rank == NUMBER_RANK:
             raise NoRuleError
-        return self._arithmetic(op, rules.ARITHMETIC[op], input, other)
+        return self._arithmetic(op, decompositions.ARITHMETIC[op], input, other)
 
     def _filled(self, input: Any, fill_value: Any, dtype: torch.dtype | None = None) -> Traced:
         dtype = dtype or input.dtype
@@ -483,7 +490,7 @@ def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
     return function(*args, **kwargs)
 
 
-def _on_floats(rule: rules.Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
+def _on_floats(rule: decompositions.Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
     def convert(operand: Any) -> Any:
         if isinstance(operand, bool | torch.dtype):
             raise NoRuleError

@@ -14,8 +14,8 @@ import dataclasses
 import functools
 
 from gemmtune.core.epilogue import FINE, REDUCTIONS, WHOLE, Capture, Epilogue, Node, Output
+from gemmtune.kernels.epilogue.autodiff import is_differentiable
 from gemmtune.kernels.epilogue.builder import Builder, Value
-from gemmtune.kernels.epilogue.derivative import is_differentiable
 
 AXES = {"ragged_m": 0, "ragged_n": 1}
 

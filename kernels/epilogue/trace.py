@@ -14,9 +14,8 @@ from torch.overrides import TorchFunctionMode
 from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError, UnsupportedError, first_line
 from gemmtune.core.keys import canonical_json
+from gemmtune.kernels.epilogue.autodiff import derive, is_differentiable, with_product
 from gemmtune.kernels.epilogue.axes import MisfitError
-from gemmtune.kernels.epilogue.derivative import derive, is_differentiable, with_product
-from gemmtune.kernels.epilogue.effects import Surroundings
 from gemmtune.kernels.epilogue.lower import (
     CHANGES_A_TENSOR,
     NUMBER,
@@ -26,8 +25,9 @@ from gemmtune.kernels.epilogue.lower import (
     lower,
     writes_first_argument,
 )
-from gemmtune.kernels.epilogue.passes import check_passes
 from gemmtune.kernels.epilogue.randomness import Draws, is_random, state_restorer
+from gemmtune.kernels.epilogue.side_effects import Surroundings
+from gemmtune.kernels.epilogue.split import check_passes
 from gemmtune.kernels.epilogue.tape import Proxy, StopRecordingError, Tape, autocast_on, sizes_at
 from gemmtune.kernels.layout import DTYPE_NAMES
 from gemmtune.torch_compat import (

@@ -1,6 +1,6 @@
 """Torch's views, slices, joins and reductions on a traced value.
 
-As in `rules.py`, a rule has its op's parameter names.
+As in `decompositions.py`, a rule has its op's parameter names.
 """
 
 import dataclasses
@@ -15,9 +15,9 @@ import torch
 from gemmtune.core.dtypes import E4M3, FP4, LARGEST
 from gemmtune.core.epilogue import WHOLE, Node
 from gemmtune.kernels.epilogue import axes as ax
-from gemmtune.kernels.epilogue import normal
+from gemmtune.kernels.epilogue import canonicalize
 from gemmtune.kernels.epilogue.builder import Value
-from gemmtune.kernels.epilogue.rules import NoRuleError
+from gemmtune.kernels.epilogue.decompositions import NoRuleError
 from gemmtune.kernels.layout import DTYPE_NAMES
 
 # In type promotion a float of a higher rank decides.
@@ -124,7 +124,7 @@ def _select(input: Traced, dim: int, index: int) -> Traced:
     if input.shape[dim] == 1 and index in (0, -1):
         return _squeeze(input, dim)
     axes, halves = ax.halved(input.axes, dim)
-    value = normal.half(input.value, halves, ax.position(index, 2), ax.width_of(input.axes))
+    value = canonicalize.half(input.value, halves, ax.position(index, 2), ax.width_of(input.axes))
     return input.view(value=value, axes=axes)
 
 
@@ -202,7 +202,7 @@ def _stack(tensors: Sequence[Traced], dim: int = 0) -> Traced:
     if first.dtype != second.dtype:
         raise NoRuleError("parts of different dtypes")
     axes, halves = ax.doubled(first.axes, ax.position(dim, len(first.axes) + 1))
-    return Traced(normal.join(first.value, second.value, halves), first.dtype, axes=axes)
+    return Traced(canonicalize.join(first.value, second.value, halves), first.dtype, axes=axes)
 
 
 def _cat(tensors: Sequence[Traced], dim: int = 0) -> Traced:
@@ -221,7 +221,7 @@ def _reduce(op: str, input: Traced, dim: Any, keepdim: bool, dtype: torch.dtype 
     axes = ax.reduced(input.axes, _dims(input, dim), bool(keepdim))
     source, grain = ax.grain_of(input.axes), ax.grain_of(axes)
     if source != grain:
-        value = normal.reduce(value, op, source, grain, ax.width_of(input.axes))
+        value = canonicalize.reduce(value, op, source, grain, ax.width_of(input.axes))
     return _ranked(Traced(value, dtype or input.dtype, axes=axes))
 
 

@@ -20,7 +20,7 @@ from gemmtune.kernels.contract import Allocate, Kernel, Launch, Operands, Resour
 from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
 from gemmtune.kernels.layout import DTYPES, layout_of, output_layout
 from gemmtune.kernels.library.grouped import multiply_in_loop, multiply_in_tiles, multiply_into
-from gemmtune.kernels.moe.rows import after_gather
+from gemmtune.kernels.moe.permute import after_gather
 from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.launch import Finish, finish_entries_for
 from gemmtune.kernels.tl.tail import compile_fill

@@ -8,7 +8,7 @@ from typing import Any
 from gemmtune.core.dtypes import InputDtype
 from gemmtune.core.epilogue import Epilogue, Halves, Node, Output
 from gemmtune.kernels.epilogue.builder import Builder, Value
-from gemmtune.kernels.epilogue.rules import clamp_passes_gradient_at_bound
+from gemmtune.kernels.epilogue.decompositions import clamp_passes_gradient_at_bound
 
 # gpt-oss's
 ALPHA = 1.702

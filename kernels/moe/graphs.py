@@ -13,8 +13,8 @@ from collections.abc import Callable
 
 from gemmtune.core.dtypes import InputDtype
 from gemmtune.core.epilogue import FINE, WHOLE, Capture, Epilogue, Halves, Node, Output
+from gemmtune.kernels.epilogue.autodiff import backpropagate
 from gemmtune.kernels.epilogue.builder import Builder, Value
-from gemmtune.kernels.epilogue.derivative import backpropagate
 
 SUM_ROWS = 8  # the biases' sums are products, with the least size that keeps them aligned
 

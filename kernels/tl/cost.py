@@ -3,7 +3,7 @@
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
-from gemmtune.kernels.cost import Tiling
+from gemmtune.kernels.cost_model import Tiling
 from gemmtune.kernels.tl.space import can_store_by_tma, shared_bytes
 
 

@@ -7,13 +7,13 @@ from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import ROCM, Device
 from gemmtune.kernels.contract import Launch, Resources
-from gemmtune.kernels.cost import Tiling
-from gemmtune.kernels.moe.rows import after_gather
+from gemmtune.kernels.cost_model import Tiling
+from gemmtune.kernels.moe.permute import after_gather
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.kernels.tl import cost, space
 from gemmtune.kernels.tl.binary import binary_for
+from gemmtune.kernels.tl.epilogue_split import fused_site, gemm_passes
 from gemmtune.kernels.tl.launch import gemm_entry_for, later_entries_for, launch_for
-from gemmtune.kernels.tl.route import fused_site, gemm_passes
 from gemmtune.kernels.tl.tail import compile_fill
 from gemmtune.kernels.versions import family_versions
 

@@ -18,13 +18,8 @@ from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.epilogue.evaluate import combined, in_blocks
 from gemmtune.kernels.epilogue.formats import as_bytes
-from gemmtune.kernels.epilogue.passes import Passes, Sweep
-from gemmtune.kernels.layout import (
-    DTYPE_NAMES,
-    capture_strides,
-    output_layout,
-)
-from gemmtune.kernels.recipes import (
+from gemmtune.kernels.epilogue.split import Passes, Sweep
+from gemmtune.kernels.launch_args import (
     FIRST_CAPTURE,
     OFFS,
     SOURCES,
@@ -37,8 +32,13 @@ from gemmtune.kernels.recipes import (
     fresh_outputs,
     gemm_outputs,
 )
+from gemmtune.kernels.layout import (
+    DTYPE_NAMES,
+    capture_strides,
+    output_layout,
+)
+from gemmtune.kernels.tl.epilogue_split import finish_passes, fused_site, gemm_passes
 from gemmtune.kernels.tl.program import Program, load_program
-from gemmtune.kernels.tl.route import finish_passes, fused_site, gemm_passes
 from gemmtune.kernels.tl.signature import Entry, clear_tail_entry, finish_entry, gemm_entry
 from gemmtune.kernels.tl.variant import (
     PARTIAL_SUMS,

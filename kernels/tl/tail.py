@@ -11,8 +11,8 @@ from gemmtune.kernels.contract import Operands
 from gemmtune.kernels.epilogue.tail import AXES, can_fill, defines_tail
 from gemmtune.kernels.layout import capture_strides
 from gemmtune.kernels.tl.binary import binary_for
+from gemmtune.kernels.tl.epilogue_split import finish_passes
 from gemmtune.kernels.tl.program import load_program
-from gemmtune.kernels.tl.route import finish_passes
 from gemmtune.kernels.tl.signature import Entry, finish_entry
 from gemmtune.kernels.tl.variant import finish_variant
 

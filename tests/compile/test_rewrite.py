@@ -184,9 +184,9 @@ def test_inductors_options_against_fusing_hold(graphs, option):
 
 
 def test_the_tracer_decides_what_is_fused(graphs, monkeypatch):
-    from gemmtune.kernels.epilogue import rules
+    from gemmtune.kernels.epilogue import decompositions
 
-    monkeypatch.setitem(rules.ARITHMETIC, "tan", lambda x: x("sin") / x("cos"))
+    monkeypatch.setitem(decompositions.ARITHMETIC, "tan", lambda x: x("sin") / x("cos"))
     check(lambda a, b: torch.tan(a @ b / 16), tensor(24, 16), tensor(16, 32))
     assert (len(graphs.fused()), graphs.pointwise()) == (1, [])
 

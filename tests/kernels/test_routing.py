@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gemmtune.kernels.moe import route, rows
+from gemmtune.kernels.moe import permute, sort
 from gemmtune.workloads.experts import layer_sites
 from gemmtune.workloads.inputs import make_operands
 from gemmtune.workloads.models import Model
@@ -47,8 +47,8 @@ def test_routing_is_a_stable_sort(tokens, experts, top_k, routing, dtype):
 
     ids = ids.to(TORCH_DEVICE)
     for offs, (sources, places) in (
-        route.Router(dtype, experts, device())(ids),
-        route.route_in_torch(ids, experts),
+        sort.Router(dtype, experts, device())(ids),
+        sort.route_in_torch(ids, experts),
     ):
         assert offs.tolist() == sizes.cumsum(0).tolist()
         assert places.flatten().tolist() == expected.tolist()
@@ -57,24 +57,24 @@ def test_routing_is_a_stable_sort(tokens, experts, top_k, routing, dtype):
 
 @pytest.mark.parametrize(("width", "top_k"), [(1, 1), (40, 3), (1030, 2), (2880, 19)])
 def test_rows_go_out_and_come_back(width, top_k):
-    count, tokens = 21, rows.Tokens("bfloat16", width, top_k)
+    count, tokens = 21, permute.Tokens("bfloat16", width, top_k)
     ids = routed("padded", count, 20, top_k).to(TORCH_DEVICE)
-    offs, (sources, places) = route.route_in_torch(ids, 20)
+    offs, (sources, places) = sort.route_in_torch(ids, 20)
     live, used = int(offs[-1]), places >= 0
-    x = rows.empty_rows(torch.empty(1, width, device=TORCH_DEVICE).bfloat16(), count).normal_()
+    x = permute.empty_rows(torch.empty(1, width, device=TORCH_DEVICE).bfloat16(), count).normal_()
     weights = torch.randn(count, top_k, device=TORCH_DEVICE)
-    copies = rows.empty_rows(x, count * top_k).fill_(torch.nan)
+    copies = permute.empty_rows(x, count * top_k).fill_(torch.nan)
     by_row = torch.full((count * top_k, 1), torch.nan, device=TORCH_DEVICE)
 
-    entry = rows.gather_entry(tokens, device(), "float32")
-    rows.Move(entry, device())(x, copies, places, weights, by_row)
+    entry = permute.gather_entry(tokens, device(), "float32")
+    permute.Move(entry, device())(x, copies, places, weights, by_row)
     assert torch.equal(copies[:live], x[sources[:live]])
     assert copies[live:].isnan().all()
     assert torch.equal(by_row[places[used], 0], weights[used])
 
     out, back = x.new_full(x.shape, torch.nan), torch.full_like(weights, torch.nan)
-    entry = rows.combine_entry(tokens, device(), "float32", "float32")
-    rows.Move(entry, device())(copies, out, places, weights, by_row, back)
+    entry = permute.combine_entry(tokens, device(), "float32", "float32")
+    permute.Move(entry, device())(copies, out, places, weights, by_row, back)
     assert torch.equal(back, weights * used)
     torch.testing.assert_close(out, (x * back.sum(1, keepdim=True)).bfloat16())
 

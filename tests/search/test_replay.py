@@ -13,7 +13,7 @@ from gemmtune.cli import main
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Problem, Task
 from gemmtune.core.results import Candidate
-from gemmtune.kernels.cost import floor_us
+from gemmtune.kernels.cost_model import floor_us
 from gemmtune.kernels.registry import kernel_named
 from gemmtune.search.experience import recall
 from gemmtune.search.lab.chart import chart

@@ -14,8 +14,8 @@ from gemmtune.core.target import H100, Device
 from gemmtune.kernels import cubin
 from gemmtune.kernels.cute.binary import compile_to_files
 from gemmtune.kernels.cute.variant import variant_for
-from gemmtune.kernels.moe import rows
-from gemmtune.kernels.moe.route import route_entries
+from gemmtune.kernels.moe import permute
+from gemmtune.kernels.moe.sort import route_entries
 from gemmtune.kernels.registry import default_candidate
 from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.driver import parameter_formats
@@ -90,13 +90,13 @@ def reports(kernel):
 
 def layer_reports():
     """Every Triton kernel other than the GEMM, and last a GEMM that gathers and gates."""
-    tokens = rows.Tokens("bfloat16", 2048, 8)
+    tokens = permute.Tokens("bfloat16", 2048, 8)
     site = layer_sites(BUILT_IN["qwen3-30b"], "bfloat16", 128, backward=False)["gate_up forward"]
     config = default_candidate(site, 128, H100).config
     entries = [
         *route_entries(torch.int64, 512, H100),
-        rows.gather_entry(tokens, H100, "bfloat16"),
-        rows.combine_entry(tokens, H100, "bfloat16", "float32"),
+        permute.gather_entry(tokens, H100, "bfloat16"),
+        permute.combine_entry(tokens, H100, "bfloat16", "float32"),
         gemm_entry_for(site, config, H100, tma=False),
     ]
     finished = with_epilogue(site_of("ragged_m", n=1024, k=512), EPILOGUES["column statistics"])

@@ -11,8 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError
 from gemmtune.core.wire import from_data
-from gemmtune.kernels.epilogue import rules
-from gemmtune.kernels.epilogue.derivative import derive
+from gemmtune.kernels.epilogue import decompositions
+from gemmtune.kernels.epilogue.autodiff import derive
 from gemmtune.kernels.epilogue.evaluate import evaluate
 from gemmtune.kernels.epilogue.trace import trace
 from gemmtune.kernels.layout import DTYPES
@@ -177,7 +177,7 @@ def test_dtypes_under_cuda_autocast_match_torch():
             torch.set_autocast_enabled("cuda", False)
     assert [DTYPES[graph.outputs[0].dtype] for graph in graphs] == expected
     assert len(set(expected)) == 2
-    assert rules.ARITHMETIC.keys() >= rules.AUTOCAST_TO_FLOAT32
+    assert decompositions.ARITHMETIC.keys() >= decompositions.AUTOCAST_TO_FLOAT32
 
 
 def test_only_casts_round():

@@ -16,7 +16,7 @@ from gemmtune.kernels.contract import Resources
 from gemmtune.kernels.cute import binary, launch
 from gemmtune.kernels.cute.kernel import CuteKernel
 from gemmtune.kernels.cute.variant import passes_for, variant_for
-from gemmtune.kernels.moe.rows import after_gather
+from gemmtune.kernels.moe.permute import after_gather
 from gemmtune.kernels.tl.launch import completed
 from gemmtune.kernels.versions import cute_tool_versions, kernels_digest
 from support.hopper.grid import Grid
@@ -32,7 +32,7 @@ def _every_number_kept():
     from cutlass._mlir import ir
     from cutlass._mlir.dialects import llvm
 
-    from gemmtune.kernels.cute.device import ptx
+    from gemmtune.kernels.cute.sm90 import ptx
 
     address_of = ptx.address_of
 
@@ -74,7 +74,7 @@ def _flat(tree):
 
 
 def _run(variant, tensors, arguments, stream):
-    from gemmtune.kernels.cute.device import host
+    from gemmtune.kernels.cute.sm90 import host
 
     call = host.call_of(arguments, variant)
     with mock.patch.object(host, "create_tensor_map_tiled", _tensor_map):

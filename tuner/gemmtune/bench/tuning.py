@@ -19,8 +19,8 @@ from gemmtune.core.results import Winner
 from gemmtune.core.wire import from_data
 from gemmtune.db.jobs import JobDetail
 from gemmtune.db.store import Store
+from gemmtune.kernels.pretuned import shipped_winners
 from gemmtune.kernels.registry import default_candidate
-from gemmtune.kernels.shipped import shipped_winners
 
 
 def default_slowdown(store: Store, winner: Winner) -> float:

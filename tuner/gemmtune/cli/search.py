@@ -154,7 +154,7 @@ def fit(folder: FolderArgument, as_json: JsonOption = False) -> None:
 
 @app.command()
 def ship(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="Such as kernels/shipped.json.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Such as kernels/pretuned.json.")],
     limit: Annotated[
         float, typer.Option(metavar="SECONDS", help="For tuning; with 0, none is done.")
     ] = 3600.0,
@@ -167,7 +167,7 @@ def ship(
     What the file holds of other problems and cards is kept.
     """
     from gemmtune.db.store import Store
-    from gemmtune.kernels.shipped import format_shipped, parse_shipped
+    from gemmtune.kernels.pretuned import format_shipped, parse_shipped
     from gemmtune.search.lab.shipping import stored_winners, tune_models
     from gemmtune.search.limits import require_seconds
 

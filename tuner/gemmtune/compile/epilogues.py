@@ -24,7 +24,7 @@ from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import Site
 from gemmtune.core.target import H100
 from gemmtune.kernels.epilogue import tail
-from gemmtune.kernels.epilogue.passes import passes_of
+from gemmtune.kernels.epilogue.split import passes_of
 from gemmtune.kernels.tl.kernel import TritonKernel
 from gemmtune.kernels.tl.tail import fills_tail
 from gemmtune.runtime.devices import runs_triton

@@ -20,7 +20,7 @@ the last offset. Blocks start at row 0 of the whole matrix, not of a group.
     MXFP8            s = mx_floor(max(abs(acc)) to grain (1, 32));  acc / s as e4m3;  s as e8m0
 
 A code generator need not take reductions wider than its tile, `rows` or `detach`:
-`kernels/epilogue/passes.py` rewrites a graph without them.
+`kernels/epilogue/split.py` rewrites a graph without them.
 """
 
 import math

@@ -13,7 +13,7 @@ from gemmtune.core.errors import InputError
 from gemmtune.core.keys import canonical_json
 from gemmtune.core.problem import Form, Site
 from gemmtune.kernels.contract import Operands
-from gemmtune.kernels.epilogue.derivative import (
+from gemmtune.kernels.epilogue.autodiff import (
     Derivative,
     derive,
     is_differentiable,
@@ -22,7 +22,7 @@ from gemmtune.kernels.epilogue.derivative import (
 )
 from gemmtune.kernels.epilogue.evaluate import Offsets, evaluate
 from gemmtune.kernels.epilogue.formats import unblocked
-from gemmtune.kernels.epilogue.passes import check_passes
+from gemmtune.kernels.epilogue.split import check_passes
 from gemmtune.kernels.layout import DTYPE_NAMES, output_layout
 from gemmtune.kernels.tl.launch import Finish
 from gemmtune.runtime.checks import PLAIN_TYPES

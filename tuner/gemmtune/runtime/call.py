@@ -21,8 +21,8 @@ from gemmtune.core.problem import Form, Site
 from gemmtune.kernels.contract import Allocate, Launch, Operands, Routing
 from gemmtune.kernels.cuda import on_gpu
 from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
+from gemmtune.kernels.launch_args import MAX_RECIPES, RecipeLaunch
 from gemmtune.kernels.layout import DTYPE_NAMES, DTYPES, layout_of, output_layout, product_dtype
-from gemmtune.kernels.recipes import MAX_RECIPES, RecipeLaunch
 from gemmtune.kernels.tl.launch import clear_tail
 from gemmtune.kernels.tl.tail import TailFill, fills_tail
 from gemmtune.runtime import table

@@ -16,8 +16,8 @@ from gemmtune.core import settings
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.kernels.epilogue.axes import MisfitError
 from gemmtune.kernels.epilogue.randomness import Draws
-from gemmtune.kernels.epilogue.recall import recalled_trace
 from gemmtune.kernels.epilogue.trace import packed, trace
+from gemmtune.kernels.epilogue.trace_cache import recalled_trace
 from gemmtune.kernels.layout import output_layout, product_dtype
 from gemmtune.runtime import repeats
 from gemmtune.runtime.backward import padded

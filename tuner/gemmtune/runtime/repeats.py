@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gemmtune.kernels.contract import Launch
-from gemmtune.kernels.epilogue.recall import Reads, known_trace, reads_of
 from gemmtune.kernels.epilogue.sources import Source, captures_from
 from gemmtune.kernels.epilogue.trace import packed
+from gemmtune.kernels.epilogue.trace_cache import Reads, known_trace, reads_of
 from gemmtune.kernels.layout import product_dtype
 from gemmtune.runtime import call, table
 from gemmtune.runtime.checks import PLAIN_TYPES, is_strided

@@ -11,7 +11,7 @@ import numpy as np
 from gemmtune.core.problem import Load, Problem, Task
 from gemmtune.core.results import Candidate, Trial
 from gemmtune.core.target import Device, Target
-from gemmtune.kernels.shipped import Shipped, current_places
+from gemmtune.kernels.pretuned import Shipped, current_places
 from gemmtune.search.belief import Belief
 from gemmtune.search.record import Record
 from gemmtune.search.space import Space, Vector, logarithms

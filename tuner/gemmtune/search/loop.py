@@ -11,7 +11,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 import numpy as np
 
 from gemmtune.core.results import Candidate
-from gemmtune.kernels.cost import floor_us
+from gemmtune.kernels.cost_model import floor_us
 from gemmtune.search.compiling import Compiled, CompilePool
 from gemmtune.search.ledger import Ledger
 from gemmtune.search.limits import Limits

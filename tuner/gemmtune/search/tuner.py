@@ -13,8 +13,8 @@ from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Task
 from gemmtune.core.results import Trial
 from gemmtune.kernels.contract import Kernel
+from gemmtune.kernels.pretuned import shipped_winners
 from gemmtune.kernels.registry import all_kernels, target_for
-from gemmtune.kernels.shipped import shipped_winners
 from gemmtune.search.compiling import CompilePool
 from gemmtune.search.experience import shipped_seeds
 from gemmtune.search.limits import Limits, require_device_name, require_seconds

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from gemmtune.core.problem import Task
 from gemmtune.core.results import Candidate, Trial, Winner
 from gemmtune.core.target import Device, Target
+from gemmtune.kernels.pretuned import Shipped
 from gemmtune.kernels.registry import default_candidate
-from gemmtune.kernels.shipped import Shipped
 from gemmtune.search.experience import recall, shipped_seeds
 from gemmtune.search.final import Final
 from gemmtune.search.ledger import Ledger

@@ -15,7 +15,7 @@ from gemmtune.kernels.contract import Routing
 from gemmtune.kernels.cuda import on_gpu
 from gemmtune.kernels.layout import output_layout
 from gemmtune.kernels.moe.graphs import SUM_ROWS
-from gemmtune.kernels.moe.rows import empty_rows, of_choices
+from gemmtune.kernels.moe.permute import empty_rows, of_choices
 from gemmtune.runtime import call
 from gemmtune.runtime.backward import is_transposed, live_mask
 from gemmtune.runtime.call import TAIL_UNREAD

@@ -15,9 +15,9 @@ from gemmtune.core.keys import canonical_json
 from gemmtune.core.process import cpus_of_this_rank
 from gemmtune.kernels.contract import Routing
 from gemmtune.kernels.layout import DTYPE_NAMES
-from gemmtune.kernels.moe import graphs, rows
+from gemmtune.kernels.moe import graphs, permute
 from gemmtune.kernels.moe.activations import NAMES, named_activation
-from gemmtune.kernels.moe.route import Router, route_entries, route_in_torch
+from gemmtune.kernels.moe.sort import Router, route_entries, route_in_torch
 from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.signature import Entry
 from gemmtune.runtime.call import run
@@ -33,7 +33,7 @@ Options = tuple[str, Sequence[float], bool, str | None]
 
 @dataclass(frozen=True)
 class Moves:
-    """The kernels between the GEMMs, as `kernels/moe/rows.py` describes them."""
+    """The kernels between the GEMMs, as `kernels/moe/permute.py` describes them."""
 
     route: Callable[[Tensor], tuple[Tensor, Routing]]
     gather: Callable[..., None]
@@ -110,7 +110,7 @@ def new_plan(t: Tensors, options: Options) -> Plan:
     activation, dtype = _activation(text, interleaved, x.dtype), DTYPE_NAMES[x.dtype]
     moves = None
     if ids is not None and weights is not None and ids.shape[1] and not x.is_meta:
-        tokens = rows.Tokens(dtype, x.shape[1], ids.shape[1])
+        tokens = permute.Tokens(dtype, x.shape[1], ids.shape[1])
         in_torch = not runs_triton(x.device, family)
         moves = _moves(tokens, len(t.w_down), ids.dtype, weights.dtype, x.device, in_torch)
     biased, weighted = t.gate_up_bias is not None, weights is not None
@@ -129,7 +129,7 @@ def new_plan(t: Tensors, options: Options) -> Plan:
 
 @functools.lru_cache(maxsize=MAX_PLANS)
 def _moves(
-    tokens: rows.Tokens,
+    tokens: permute.Tokens,
     experts: int,
     id_dtype: torch.dtype,
     weight_dtype: torch.dtype,
@@ -138,17 +138,17 @@ def _moves(
 ) -> Moves:
     if in_torch:
         route = functools.partial(route_in_torch, experts=experts)
-        return Moves(route, *[rows.gather_in_torch] * 2, *[rows.combine_in_torch] * 2)
+        return Moves(route, *[permute.gather_in_torch] * 2, *[permute.combine_in_torch] * 2)
     model, weights = model_of(device), DTYPE_NAMES[weight_dtype]
     entries: list[Entry] = [
-        rows.gather_entry(tokens, model),
-        rows.gather_entry(tokens, model, weights),
-        rows.combine_entry(tokens, model, weights=weights, sums=None),
-        rows.combine_entry(tokens, model, weights=None, sums=weights),
+        permute.gather_entry(tokens, model),
+        permute.gather_entry(tokens, model, weights),
+        permute.combine_entry(tokens, model, weights=weights, sums=None),
+        permute.combine_entry(tokens, model, weights=None, sums=weights),
     ]
     if model.is_gpu:
         every = [*route_entries(id_dtype, experts, model), *entries]
         with ThreadPoolExecutor(cpus_of_this_rank(), "gemmtune-compile") as pool:
             list(pool.map(functools.partial(binary_for, arch=model.arch), every))
     with loading_on(device):
-        return Moves(Router(id_dtype, experts, model), *(rows.Move(e, model) for e in entries))
+        return Moves(Router(id_dtype, experts, model), *(permute.Move(e, model) for e in entries))

@@ -8,7 +8,7 @@ from torch.nn.functional import gelu, relu, silu
 
 from gemmtune.kernels.epilogue.evaluate import group_of_rows
 from gemmtune.kernels.moe.activations import ALPHA, LIMIT
-from gemmtune.kernels.moe.route import route_in_torch
+from gemmtune.kernels.moe.sort import route_in_torch
 from gemmtune.runtime.moe.checks import Tensors
 from gemmtune.torch_compat.subclasses import grouped_mm_in_torch
 

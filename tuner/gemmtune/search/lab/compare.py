@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gemmtune.kernels.cost import Rates
+from gemmtune.kernels.cost_model import Rates
 from gemmtune.kernels.defaults import default_of, rivals
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.search.explorer import Explorer

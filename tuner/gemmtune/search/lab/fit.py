@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.optimize import least_squares
 
-from gemmtune.kernels.cost import RATES, Rates, Vector, predict_us, stacked
+from gemmtune.kernels.cost_model import RATES, Rates, Vector, predict_us, stacked
 from gemmtune.kernels.registry import kernel_named
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.search.lab.recording import Recording

@@ -9,7 +9,7 @@ from gemmtune.core.problem import Load, Site
 from gemmtune.core.results import Candidate, Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel, Launch, Resources
-from gemmtune.kernels.cost import RATES, Rates, Vector, predict_us, stacked
+from gemmtune.kernels.cost_model import RATES, Rates, Vector, predict_us, stacked
 from gemmtune.kernels.defaults import default_of
 from gemmtune.kernels.registry import all_kernels
 from gemmtune.kernels.tiled import TiledKernel

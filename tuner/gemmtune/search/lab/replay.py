@@ -18,7 +18,7 @@ import numpy as np
 from gemmtune.core.problem import Load, Problem, Site, Task
 from gemmtune.core.results import Candidate, Conditions, Trial, Winner
 from gemmtune.core.target import Target
-from gemmtune.kernels.cost import RATES, Rates
+from gemmtune.kernels.cost_model import RATES, Rates
 from gemmtune.search.compiling import CACHE_HIT_S, Compiled, CompilePool, share_of
 from gemmtune.search.lab.recorded import recorded_kernels
 from gemmtune.search.lab.recording import Recording

@@ -7,7 +7,7 @@ from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Task, distinct_tasks
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.db.store import Store
-from gemmtune.kernels.shipped import Shipped
+from gemmtune.kernels.pretuned import Shipped
 from gemmtune.search.record import Result
 from gemmtune.search.space import LIBRARY
 from gemmtune.search.tuner import Tuner

@@ -21,9 +21,9 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from gemmtune.core.dtypes import ITEM_BYTES
 from gemmtune.core.epilogue import FINE, MX_SCALES, REDUCTIONS, WHOLE, Grain, Node, finest
-from gemmtune.kernels.cute.device import formats, ptx
-from gemmtune.kernels.cute.device.pointwise import OPS, exact_quotient
-from gemmtune.kernels.cute.device.shared import Sink, Tile, ceil_div, warp_in_group
+from gemmtune.kernels.cute.sm90 import formats, ptx
+from gemmtune.kernels.cute.sm90.pointwise import OPS, exact_quotient
+from gemmtune.kernels.cute.sm90.smem import Sink, Tile, ceil_div, warp_in_group
 from gemmtune.kernels.cute.variant import SLAB, Variant
 
 Key = tuple[int, int]

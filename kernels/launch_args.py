@@ -12,7 +12,7 @@ from gemmtune.core.epilogue import REDUCTIONS, Epilogue
 from gemmtune.core.problem import Site
 from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.epilogue.formats import as_bytes
-from gemmtune.kernels.epilogue.passes import Sweep
+from gemmtune.kernels.epilogue.split import Sweep
 from gemmtune.kernels.layout import BLOCK_COLUMNS, BLOCK_ROWS, DTYPES, layout_of
 from gemmtune.torch_compat import empty_on_current_gpu
 

@@ -1,4 +1,4 @@
-"""Sorting assignments by expert, with no host sync. `tl/device/route.py` describes the tables."""
+"""Sorting assignments by expert, with no host sync. `tl/device/moe_sort.py` has the tables."""
 
 import torch
 from torch import Tensor
@@ -36,7 +36,9 @@ def route_entries(id_dtype: torch.dtype, experts: int, device: Device) -> list[E
         length, height, width = block
         shape = (not device.is_gpu, (1, 1, 1), length, height)
         variant = Variant("dense", "float32", True, *shape, warps=warps, block_groups=width)
-        return Entry(f"route.{name}", (first, _SIZES, last), variant, Epilogue.identity("float32"))
+        return Entry(
+            f"moe_sort.{name}", (first, _SIZES, last), variant, Epilogue.identity("float32")
+        )
 
     return [
         *(entry("by_expert", ids, _TABLES, warps, most, 0, 0) for most, warps in SINGLE),

@@ -26,11 +26,11 @@ import cutlass
 from cutlass import Constexpr, Float32, GridConstant, Int32, Int64, const_expr, cute
 from cutlass.experimental.cuda import TensorMap
 
-from gemmtune.kernels.cute.device import gather, ptx
-from gemmtune.kernels.cute.device.load import Source, run_loader
-from gemmtune.kernels.cute.device.multiply import make_consumer, multiply
-from gemmtune.kernels.cute.device.schedule import Order, run_scheduler
-from gemmtune.kernels.cute.device.shared import (
+from gemmtune.kernels.cute.sm90 import gather, ptx
+from gemmtune.kernels.cute.sm90.load import Source, run_loader
+from gemmtune.kernels.cute.sm90.mainloop import make_consumer, multiply
+from gemmtune.kernels.cute.sm90.schedule import Order, run_scheduler
+from gemmtune.kernels.cute.sm90.smem import (
     Places,
     Problem,
     Sink,
@@ -38,7 +38,7 @@ from gemmtune.kernels.cute.device.shared import (
     receive,
     steps_of,
 )
-from gemmtune.kernels.cute.device.store import begin_tile, store_tile
+from gemmtune.kernels.cute.sm90.store import begin_tile, store_tile
 from gemmtune.kernels.cute.variant import RING_SLOTS, STREAM_A, STREAM_B, STREAM_OUT, Variant
 
 THREADS = 384

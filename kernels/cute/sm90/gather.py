@@ -9,8 +9,8 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
 
-from gemmtune.kernels.cute.device import ptx
-from gemmtune.kernels.cute.device.shared import Places, Tile, next_stage, receive, steps_of
+from gemmtune.kernels.cute.sm90 import ptx
+from gemmtune.kernels.cute.sm90.smem import Places, Tile, next_stage, receive, steps_of
 from gemmtune.kernels.cute.variant import LINE_BYTES, SLAB, Variant
 
 FIRST_WARP = 2

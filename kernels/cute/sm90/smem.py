@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
-from gemmtune.kernels.cute.device import ptx
+from gemmtune.kernels.cute.sm90 import ptx
 from gemmtune.kernels.cute.variant import MAX_STAGES, MMA_K, RECORD_BYTES, RING_SLOTS, Variant
 
 RAGGED_LINES = 1 << 30

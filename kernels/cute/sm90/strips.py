@@ -5,10 +5,10 @@ from typing import Any
 
 from cutlass import Float32, Int32, cute
 
-from gemmtune.kernels.cute.device import formats, ptx
-from gemmtune.kernels.cute.device.evaluate import Key, keys_in, own_place
-from gemmtune.kernels.cute.device.shared import warp_in_group
-from gemmtune.kernels.cute.planes import Plane
+from gemmtune.kernels.cute.sm90 import formats, ptx
+from gemmtune.kernels.cute.sm90.evaluate import Key, keys_in, own_place
+from gemmtune.kernels.cute.sm90.smem import warp_in_group
+from gemmtune.kernels.cute.tma_tensors import Plane
 from gemmtune.kernels.cute.variant import SLAB, Variant
 
 # The first key of each register of `stmatrix` and `ldmatrix`, in a 16 x 16 square.

@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32
 
 from gemmtune.core.dtypes import E4M3, E5M2, E8M0, FP4
-from gemmtune.kernels.cute.device import ptx
+from gemmtune.kernels.cute.sm90 import ptx
 from gemmtune.kernels.epilogue.formats import mx_terms
 
 _INFINITY, _ONE = 0x7F800000, 0x3F800000

@@ -8,7 +8,7 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Float32, cute
 
-from gemmtune.kernels.cute.device import ptx
+from gemmtune.kernels.cute.sm90 import ptx
 
 
 def _instruction(name: str) -> Callable[..., Float32]:

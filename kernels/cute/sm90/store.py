@@ -13,10 +13,9 @@ from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
 from gemmtune.core.dtypes import ITEM_BYTES
 from gemmtune.core.epilogue import FINE
-from gemmtune.kernels.cute.device import ptx, strips
-from gemmtune.kernels.cute.device.coarse import store_blocks
-from gemmtune.kernels.cute.device.evaluate import Evaluator, Key, keys_in, origin_of
-from gemmtune.kernels.cute.device.shared import (
+from gemmtune.kernels.cute.sm90 import ptx, strips
+from gemmtune.kernels.cute.sm90.evaluate import Evaluator, Key, keys_in, origin_of
+from gemmtune.kernels.cute.sm90.smem import (
     Places,
     Sink,
     Tile,
@@ -24,7 +23,8 @@ from gemmtune.kernels.cute.device.shared import (
     floor_div,
     warp_in_group,
 )
-from gemmtune.kernels.cute.planes import Plane, is_tiled
+from gemmtune.kernels.cute.sm90.store_reduced import store_blocks
+from gemmtune.kernels.cute.tma_tensors import Plane, is_tiled
 from gemmtune.kernels.cute.variant import MAX_AHEAD, SLAB, Variant
 
 

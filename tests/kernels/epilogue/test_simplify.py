@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from gemmtune.core.epilogue import Epilogue, Node, Output
 from gemmtune.kernels.epilogue.evaluate import evaluate
-from gemmtune.kernels.epilogue.shortcuts import shortened
+from gemmtune.kernels.epilogue.simplify import shortened
 from gemmtune.kernels.epilogue.trace import trace
 from gemmtune.runtime.sites import graph_of
 

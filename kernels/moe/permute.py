@@ -60,7 +60,7 @@ def _entry(name: str, tokens: Tokens, device: Device, *optional: tuple[str, ...]
     others = (tuple(Argument(_POINTERS[dtype]) for dtype in dtypes) for dtypes in optional)
     sizes = Argument("i32"), Argument("i32", step)
     arguments = (matrix, matrix, Argument("*i32"), *others, sizes)
-    return Entry(f"rows.{name}", arguments, variant, Epilogue.identity("float32"))
+    return Entry(f"moe_permute.{name}", arguments, variant, Epilogue.identity("float32"))
 
 
 def gather_entry(tokens: Tokens, device: Device, weights: InputDtype | None = None) -> Entry:

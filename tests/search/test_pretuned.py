@@ -11,8 +11,8 @@ from gemmtune.core.buckets import bucket_of
 from gemmtune.core.results import Candidate, Trial, Winner
 from gemmtune.core.target import H100
 from gemmtune.kernels import defaults
+from gemmtune.kernels.pretuned import Shipped, format_shipped, parse_shipped, shipped_winners
 from gemmtune.kernels.registry import all_kernels, default_candidate, kernel_named, target_for
-from gemmtune.kernels.shipped import Shipped, format_shipped, parse_shipped, shipped_winners
 from gemmtune.search.experience import shipped_seeds
 from gemmtune.search.lab.recorded import carried_over
 from gemmtune.search.lab.recording import read_recording

@@ -5,7 +5,7 @@ import functools
 
 from gemmtune.core.epilogue import FINE, WHOLE, Grain
 from gemmtune.core.problem import Site
-from gemmtune.kernels.epilogue.passes import Passes, passes_of
+from gemmtune.kernels.epilogue.split import Passes, passes_of
 from gemmtune.kernels.tl.variant import PARTIAL_SUMS
 
 _LARGEST_TILES: dict[str, Grain] = {"float32": (64, 64), "float8_e4m3fn": (128, 128)}

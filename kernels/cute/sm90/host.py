@@ -16,11 +16,11 @@ from cutlass.experimental.cuda import (
 
 from gemmtune.core.dtypes import ITEM_BYTES
 from gemmtune.core.epilogue import Halves
-from gemmtune.kernels.cute.device.gather import Tokens
-from gemmtune.kernels.cute.device.gemm import THREADS, gemm, reset_counter
-from gemmtune.kernels.cute.device.schedule import Order
-from gemmtune.kernels.cute.device.shared import RAGGED_LINES, Problem
-from gemmtune.kernels.cute.planes import MAX_MAPS, Plane
+from gemmtune.kernels.cute.sm90.gather import Tokens
+from gemmtune.kernels.cute.sm90.gemm import THREADS, gemm, reset_counter
+from gemmtune.kernels.cute.sm90.schedule import Order
+from gemmtune.kernels.cute.sm90.smem import RAGGED_LINES, Problem
+from gemmtune.kernels.cute.tma_tensors import MAX_MAPS, Plane
 from gemmtune.kernels.cute.variant import SLAB, Operand, Variant
 
 _SWIZZLES = {

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
-from gemmtune.kernels.cute.device import ptx
-from gemmtune.kernels.cute.device.gather import Tokens, prefetch_sources
-from gemmtune.kernels.cute.device.shared import Places, Problem, Tile, ceil_div, floor_div
+from gemmtune.kernels.cute.sm90 import ptx
+from gemmtune.kernels.cute.sm90.gather import Tokens, prefetch_sources
+from gemmtune.kernels.cute.sm90.smem import Places, Problem, Tile, ceil_div, floor_div
 from gemmtune.kernels.cute.variant import RECORD_BYTES, RING_SLOTS, Variant
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
-from gemmtune.kernels.cute.device import ptx
-from gemmtune.kernels.cute.device.shared import (
+from gemmtune.kernels.cute.sm90 import ptx
+from gemmtune.kernels.cute.sm90.smem import (
     Places,
     Tile,
     box_at,

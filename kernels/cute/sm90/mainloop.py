@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, const_expr, cute
 
-from gemmtune.kernels.cute.device import ptx
-from gemmtune.kernels.cute.device.shared import (
+from gemmtune.kernels.cute.sm90 import ptx
+from gemmtune.kernels.cute.sm90.smem import (
     Places,
     Tile,
     floor_div,

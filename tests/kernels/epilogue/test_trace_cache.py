@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import gemmtune
 from gemmtune.core.errors import InputError
-from gemmtune.kernels.epilogue import recall
+from gemmtune.kernels.epilogue import trace_cache
 from gemmtune.kernels.epilogue.trace import trace
 
 CALL = (4, 8), torch.float32, torch.device("cpu")
@@ -94,10 +94,10 @@ def test_it_follows_whatever_the_function_reads(name):
         text, captures, scalars, packing, refusal = tracer(function, *CALL, offs=None)
         return text, [c.tolist() for c in captures], repr(scalars), packing, refusal
 
-    with mock.patch.object(recall, "trace", wraps=trace) as recorded:
+    with mock.patch.object(trace_cache, "trace", wraps=trace) as recorded:
         for seed in range(calls):
             change_everything(generator)
-            assert seeded(recall.recalled_trace, seed) == seeded(trace, seed)
+            assert seeded(trace_cache.recalled_trace, seed) == seeded(trace, seed)
     if name in RECORDED:
         assert recorded.call_count == calls
     else:
@@ -121,9 +121,9 @@ def test_a_value_that_is_changed_and_restored_during_a_recording_is_not_kept():
             return trace(*args, **options)
 
     state.alpha = 2.0
-    with mock.patch.object(recall, "trace", disturbed):
-        assert recall.recalled_trace(scaled, *CALL, None)[2] == [3.0]
-    assert [recall.recalled_trace(scaled, *CALL, None)[2] for _ in range(4)] == [[2.0]] * 4
+    with mock.patch.object(trace_cache, "trace", disturbed):
+        assert trace_cache.recalled_trace(scaled, *CALL, None)[2] == [3.0]
+    assert [trace_cache.recalled_trace(scaled, *CALL, None)[2] for _ in range(4)] == [[2.0]] * 4
 
 
 def test_a_view_that_new_strides_forbid_fails_as_in_torch():
@@ -151,5 +151,5 @@ def test_a_change_to_a_captured_tensor_is_still_refused():
     bias = torch.zeros(8)
     for _ in range(3):
         with pytest.raises(InputError, match="add_"):
-            recall.recalled_trace(lambda x: x + bias.add_(1), *CALL, None)
+            trace_cache.recalled_trace(lambda x: x + bias.add_(1), *CALL, None)
     assert not bias.any()
