@@ -28,7 +28,7 @@ from gemmtune.core.wire import Answer, LookupRequest, LookupResponse, from_data,
 from gemmtune.db import clock, rows
 from gemmtune.db.database import Database
 from gemmtune.db.models import blocks, sites, targets, winners
-from gemmtune.db.recall import CHANGED_SITES, Entries, Recall
+from gemmtune.db.winner_cache import CHANGED_SITES, Entries, Recall
 
 Place = tuple[str, int]  # a site's key and a bucket
 

@@ -12,7 +12,7 @@ from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Load, Problem, Task
 from gemmtune.core.results import Winner
 from gemmtune.core.target import Device, Target
-from gemmtune.db import lookup, rows, upgrades
+from gemmtune.db import lookup, rows, stale_winners
 from gemmtune.db.database import Database
 from gemmtune.db.jobs import UNFINISHED, State, read_tasks
 from gemmtune.db.models import jobs, targets, task_loads, tasks, winners
@@ -155,7 +155,7 @@ class Queue:
                 connection, _held(claim), **_progress(claim), **ending, winner_id=winner_id
             )
             if ours and winner and winner_id:
-                upgrades.note_check(connection, winner_id, winner, claim.task)
+                stale_winners.note_check(connection, winner_id, winner, claim.task)
 
     def put_back(self, claim: Claim) -> None:
         """Return an interrupted task. A clean stop is not counted among its attempts."""

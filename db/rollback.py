@@ -24,7 +24,7 @@ from sqlalchemy import (
 from gemmtune.core.collector import collector_paused
 from gemmtune.core.results import Winner
 from gemmtune.core.snapshot import Block
-from gemmtune.db import blocks, clock, marks, rows, snapshots
+from gemmtune.db import blocklist, clock, marks, rows, snapshots
 from gemmtune.db.database import Database
 from gemmtune.db.models import targets, tasks, traffic, winners
 from gemmtune.db.rows import Choice
@@ -98,7 +98,7 @@ class _Plan:
             self._total = snapshots.count(connection, stored)
             problems = _changed_problems(connection, stored, self._now.validated_only)
         self._sites = {key for key, _ in problems} | {it.problem.site.key for it in carried}
-        self._bans = blocks.at_sites(connection, self._sites)
+        self._bans = blocklist.at_sites(connection, self._sites)
         self._block = [block for block in carried if not self._bans.covers(block)]
         self._block_reason = f"blocked in the snapshot {name}"
         self._bans.add(self._block, self._block_reason)
@@ -111,7 +111,7 @@ class _Plan:
     def is_stale(self, connection: Connection) -> bool:
         """Whether anything that matters has happened since, other than promotions."""
         tick, c = self._now.tick, winners.c
-        bans = blocks.at_sites(connection, self._sites, tick)
+        bans = blocklist.at_sites(connection, self._sites, tick)
         return (
             clock.now(connection).validated_only != self._now.validated_only
             or bool(connection.scalar(select(exists().where(c.retracted > tick))))
@@ -124,12 +124,12 @@ class _Plan:
         promoted = select(winners.c.id).where(winners.c.id > self._now.tick, clock.served())
         withdraw, undo = [*self._withdraw, *connection.scalars(promoted)], None
         for block in self._block:
-            blocks.add_with_trial(connection, block, self._block_reason)
+            blocklist.add_with_trial(connection, block, self._block_reason)
         if withdraw or self._restore or self._mark:
             undo = snapshots.name_moment(connection, before)
         # Even with no change here: running jobs may hold winners that this database has lost.
         tick = clock.note_rollback(connection)
-        blocks.retract(connection, withdraw, tick, f"rolled back to the snapshot {self._name}")
+        blocklist.retract(connection, withdraw, tick, f"rolled back to the snapshot {self._name}")
         marks.put_on_rows(connection, [*self._mark, *self._add_rows(connection)], tick)
         _reopen(connection, tick)
         if not (self._blocked or self._held_back):
@@ -164,7 +164,7 @@ class _Plan:
     def _is_usable(self, entry: _Entry) -> bool:
         return not self._is_among(self._bans, entry)
 
-    def _is_among(self, bans: blocks.Bans, entry: _Entry) -> bool:
+    def _is_among(self, bans: blocklist.Bans, entry: _Entry) -> bool:
         return bans.reason(entry.choice, self._devices.get(entry.result[0], "")) is not None
 
     def _stand_ins(self, problem: _Problem, wanted: Sequence[_Entry]) -> list[_Entry]:

@@ -17,7 +17,7 @@ from gemmtune.core.errors import ConflictError, InputError, NotFoundError, Store
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.core.snapshot import Block, Snapshot
-from gemmtune.db import blocks, clock, rows
+from gemmtune.db import blocklist, clock, rows
 from gemmtune.db.database import Database
 from gemmtune.db.models import snapshots, validations, winners
 
@@ -209,7 +209,7 @@ def _site_part(connection: Connection, it: Stored, site: Site) -> Snapshot | Non
     if it.tick is not None:
         ids = _standing_ids(it.tick, it.validated_only).where(winners.c.site_key == site.key)
         held = rows.winners_by_id(connection, ids, site.key).values()
-        banned = blocks.standing(connection, it.tick, site)
+        banned = blocklist.standing(connection, it.tick, site)
         return Snapshot(it.name, it.created_at, tuple(held), tuple(banned))
     with contextlib.suppress(InputError, StoreError):
         return files.site_part(_content(connection, it.name), site)
@@ -243,7 +243,7 @@ def _as_of(
     connection: Connection, name: str, created_at: float, tick: int, validated_only: bool
 ) -> Snapshot:
     held = standing(connection, tick, validated_only).values()
-    return Snapshot(name, created_at, tuple(held), tuple(blocks.standing(connection, tick)))
+    return Snapshot(name, created_at, tuple(held), tuple(blocklist.standing(connection, tick)))
 
 
 def _find(connection: Connection, name: str) -> Stored | None:

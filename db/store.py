@@ -14,9 +14,9 @@ from gemmtune.core.wire import (
     ObservationRequest,
     ObservationResponse,
 )
-from gemmtune.db import blocks, clock, lookup, models, rows, schema, traffic
+from gemmtune.db import blocklist, clock, lookup, models, rows, schema, traffic
 from gemmtune.db.database import Database
-from gemmtune.db.recall import Recall
+from gemmtune.db.winner_cache import Recall
 
 RECENT_WINNERS = 256
 
@@ -82,15 +82,15 @@ class Store:
         """Store a trial. If it was wrong, crashed or hung, block its candidate on its problem."""
         with self.database.write() as connection:
             rows.put_trial(connection, trial)
-            if trial.outcome in blocks.DANGEROUS:
+            if trial.outcome in blocklist.DANGEROUS:
                 block = Block(trial.problem, trial.target, trial.candidate)
-                blocks.add(connection, block, trial.error or trial.outcome)
+                blocklist.add(connection, block, trial.error or trial.outcome)
 
     def block(self, it: Winner | Block, reason: str) -> None:
         """Stop a candidate for good on one problem, as a wrong trial, which no search repeats."""
         block = it if isinstance(it, Block) else Block(it.problem, it.target, it.candidate)
         with self.database.write() as connection:
-            blocks.add_with_trial(connection, block, reason)
+            blocklist.add_with_trial(connection, block, reason)
 
     def trials(self, problem: Problem, target: Target) -> list[Trial]:
         """The problem's trials that still hold on the target, oldest first.
@@ -104,12 +104,12 @@ class Store:
         with self.database.read() as connection:
             found = connection.execute(statement.order_by(trials.c.id))
             held = rows.read_all(found, lambda row: rows.trial_of(row, problem))
-            return [*blocks.carried_over(connection, problem, target), *held]
+            return [*blocklist.carried_over(connection, problem, target), *held]
 
     def promote(self, winner: Winner) -> None:
         """Make this the problem's winner. Earlier ones stay, as its history."""
         with self.database.write() as connection:
-            reason = blocks.at_sites(connection, [winner.problem.site.key]).against(winner)
+            reason = blocklist.at_sites(connection, [winner.problem.site.key]).against(winner)
             if reason is not None:
                 raise InputError(f"{winner.candidate.describe()} is blocked here: {reason}")
             rows.put_winners(connection, [winner])

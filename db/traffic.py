@@ -13,7 +13,7 @@ from sqlalchemy import Connection, func, select, tuple_
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Load, Problem
 from gemmtune.core.wire import ObservationRequest, Solved, from_data, to_data
-from gemmtune.db import mixes, rows
+from gemmtune.db import load_clustering, rows
 from gemmtune.db.models import traffic
 
 HALF_LIFE_S = 600.0
@@ -90,7 +90,7 @@ def _by_problem(request: ObservationRequest) -> dict[Problem, _News]:
 
 def _updated(old: rows.AnyRow | None, new: _News, now: float) -> dict[str, Any]:
     scale = fading(old.seen_at, now) if old else 0.0
-    loads = mixes.absorb(loads_of(old, scale) if old else (), new.loads)
+    loads = load_clustering.absorb(loads_of(old, scale) if old else (), new.loads)
     return {
         "row_count": old.row_count if old and not new.calls else new.rows,
         "recent_calls": (old.recent_calls * scale if old else 0.0) + new.calls,

@@ -14,7 +14,7 @@ from gemmtune.core.results import Winner
 from gemmtune.core.snapshot import Block
 from gemmtune.core.target import Device, Target
 from gemmtune.core.wire import from_data, to_data
-from gemmtune.db import blocks, clock, marks, queue, rows, snapshots
+from gemmtune.db import blocklist, clock, marks, queue, rows, snapshots
 from gemmtune.db.database import Database
 from gemmtune.db.models import validations, winners
 
@@ -139,8 +139,8 @@ def scope(database: Database, validation: Validation, target: Target) -> Scope:
     """A validation that new winners set off need not launch the old ones again. Any other must."""
     with database.read() as connection:
         every = _winners_of(connection, validation.id)
-        standing = blocks.standing(connection, clock.now(connection).tick)
-        held, bans = set(rows.family_keys(target)), blocks.Bans()
+        standing = blocklist.standing(connection, clock.now(connection).tick)
+        held, bans = set(rows.family_keys(target)), blocklist.Bans()
         bans.add(standing, "blocked")
         given = {
             choice: winner
@@ -159,7 +159,7 @@ def mark(database: Database, passed: Sequence[Winner]) -> None:
     """Mark winners that a validation has launched and found right, unless blocked meanwhile."""
     if passed:
         with database.write() as connection:
-            bans = blocks.at_sites(connection, {winner.problem.site.key for winner in passed})
+            bans = blocklist.at_sites(connection, {winner.problem.site.key for winner in passed})
             marks.add(connection, {rows.choice_of(w) for w in passed if bans.against(w) is None})
 
 

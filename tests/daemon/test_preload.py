@@ -6,7 +6,7 @@ from gemmtune.daemon import known as module
 from gemmtune.daemon import preload
 from gemmtune.daemon.preload import Preloader
 from gemmtune.db import lookup, rows
-from gemmtune.db.recall import Recall
+from gemmtune.db.winner_cache import Recall
 from support.stored import FAST, FASTER, GPU, served, site, winner
 
 

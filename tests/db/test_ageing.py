@@ -24,7 +24,7 @@ from gemmtune.db import (
     pruning,
     schema,
     snapshots,
-    upgrades,
+    stale_winners,
     validations,
 )
 from gemmtune.db.database import Database
@@ -91,12 +91,12 @@ def test_an_upgrade_finds_the_winners_that_it_voided(store):
     store.promote(winner(FAST, n=32, target=Target(CPU, FAMILIES)))
 
     def stale(target):
-        return [problem.site.n for problem in upgrades.stale(store.database, target, 10)]
+        return [problem.site.n for problem in stale_winners.stale(store.database, target, 10)]
 
     assert (stale(GPU), stale(UPGRADED)) == ([], [24, 16])
     store.promote(winner(FAST, n=24, target=UPGRADED))
     Queue(store.database).submit(NewJob("upgrade", "upgrade", UPGRADED, (task(16),), 1.0))
-    assert (stale(GPU), stale(UPGRADED), upgrades.count_stale(store.database, UPGRADED)) == (
+    assert (stale(GPU), stale(UPGRADED), stale_winners.count_stale(store.database, UPGRADED)) == (
         [],
         [],
         1,
@@ -106,11 +106,11 @@ def test_an_upgrade_finds_the_winners_that_it_voided(store):
 def test_a_winner_is_due_a_recheck_when_nothing_has_tested_it_lately(store, sql):
     for n in (8, 16):
         tune(store, n=n)
-    assert upgrades.unchecked(store.database, GPU, 1000, 10) == []
+    assert stale_winners.unchecked(store.database, GPU, 1000, 10) == []
     age(sql, 2000)
     tune(store, n=8)
-    assert upgrades.unchecked(store.database, GPU, 1000, 10) == [task(16).problem]
-    assert upgrades.unchecked(store.database, UPGRADED, 1000, 10) == []
+    assert stale_winners.unchecked(store.database, GPU, 1000, 10) == [task(16).problem]
+    assert stale_winners.unchecked(store.database, UPGRADED, 1000, 10) == []
 
 
 def test_a_regression_is_a_slower_time_on_the_same_loads(store):
@@ -123,7 +123,9 @@ def test_a_regression_is_a_slower_time_on_the_same_loads(store):
         (30.0, SKEWED),
     ):
         tune(store, time_us, sizes)
-        found.append([(it.first_us, it.latest_us) for it in upgrades.regressions(store.database)])
+        found.append(
+            [(it.first_us, it.latest_us) for it in stale_winners.regressions(store.database)]
+        )
     assert found == [[], [], [], [(30.0, 34.0)], []]
 
 

@@ -10,7 +10,7 @@ from gemmtune.core.results import Trial
 from gemmtune.core.target import H100
 from gemmtune.daemon.policy import DAY_S, HOUR_S, Policy
 from gemmtune.daemon.upkeep import Upkeep
-from gemmtune.db import leases, queue, upgrades, validations
+from gemmtune.db import leases, queue, stale_winners, validations
 from gemmtune.db.store import Store
 from support.stored import FAST, GPU, task, winner
 
@@ -58,7 +58,7 @@ def test_rechecks_and_validations_go_on_after_the_clock_is_set_back(store, clock
     validations.finish(store.database, number, "worker", validations.Verdict("passed"))
 
     def due():
-        return upgrades.unchecked(store.database, GPU, DAY_S, 8), upkeep._validation_due(GPU)
+        return stale_winners.unchecked(store.database, GPU, DAY_S, 8), upkeep._validation_due(GPU)
 
     assert due() == ([], None)
     clocks.step_s = -YEAR_S

@@ -14,11 +14,11 @@ from gemmtune.core.target import CPU, H100
 from gemmtune.core.wire import Blocked, LookupRequest
 from gemmtune.daemon import rollback_process
 from gemmtune.db import catalog, lookup, queue, rollback, rows, snapshots, validations
-from gemmtune.db.recall import Recall
 from gemmtune.db.rollback import roll_back
 from gemmtune.db.snapshots import Rollback
 from gemmtune.db.store import Store
 from gemmtune.db.validations import Verdict
+from gemmtune.db.winner_cache import Recall
 from support.mock_daemon import eventually
 from support.stored import (
     EVEN,
@@ -361,7 +361,7 @@ def test_a_rollback_in_a_process_of_its_own_gives_the_same(store, monkeypatch):
 def test_the_first_lookup_after_a_rollback_finds_memory_whole(store, monkeypatch, overtaken):
     """It comes between the commit and the result, and perhaps after another write."""
     monkeypatch.setattr(rollback_process, "LARGE_TICKS", 0)
-    monkeypatch.setattr("gemmtune.db.recall.MAX_CHANGES", 1)
+    monkeypatch.setattr("gemmtune.db.winner_cache.MAX_CHANGES", 1)
     recall, seen, allow_commit = Recall(), [], rollback_process._Child.allow_commit
     for it in (winner(FAST, 1), winner(FAST, 2), winner(FAST, 3), winner(FAST, 1, UPGRADED)):
         store.promote(it)

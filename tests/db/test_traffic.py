@@ -8,7 +8,7 @@ from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Load, Site
 from gemmtune.core.target import H100, Target
 from gemmtune.core.wire import Observation, ObservationRequest, Sample, Solved
-from gemmtune.db import mixes, models, traffic
+from gemmtune.db import load_clustering, models, traffic
 
 SITE = Site("ragged_m", "bfloat16", None, 64, 32, groups=4)
 GPU = Target(H100, {"library": {"torch": "2.11"}})
@@ -55,17 +55,19 @@ def test_the_table_is_bounded(store, monkeypatch):
 def test_any_number_of_loads_condenses_to_a_few_real_ones():
     generator = random.Random(0)
     seen = [Load(512, (*generator.choices([0, 1, 9, 64], k=7), 1)) for _ in range(300)]
-    kept = mixes.absorb([], seen)
-    assert (len(kept), sum(load.weight for load in kept)) == (mixes.KEPT_LOADS, 300)
-    mix = mixes.mix(kept, 3)
+    kept = load_clustering.absorb([], seen)
+    assert (len(kept), sum(load.weight for load in kept)) == (load_clustering.KEPT_LOADS, 300)
+    mix = load_clustering.mix(kept, 3)
     assert (len(mix), sum(load.weight for load in mix)) == (3, pytest.approx(1))
     assert set(mix) <= set(seen)
-    assert mixes.mean_profile(mix) == pytest.approx(mixes.mean_profile(seen), abs=0.3)
+    assert load_clustering.mean_profile(mix) == pytest.approx(
+        load_clustering.mean_profile(seen), abs=0.3
+    )
 
 
 def test_layers_that_differ_only_in_their_favourite_expert_are_one_load():
     loads = [Load(64, SKEWED[turn:] + SKEWED[:turn]) for turn in range(4)]
-    assert [load.weight for load in mixes.absorb([], loads)] == [4]
+    assert [load.weight for load in load_clustering.absorb([], loads)] == [4]
 
 
 def test_sizes_that_do_not_fit_are_refused():

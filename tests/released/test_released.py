@@ -22,7 +22,7 @@ from gemmtune.core.problem import Load, Problem, Site, Task
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import H100, Target
 from gemmtune.core.wire import Observation, from_data, to_data
-from gemmtune.db import snapshots, upgrades
+from gemmtune.db import snapshots, stale_winners
 from gemmtune.db.store import Store
 from gemmtune.runtime import table
 from gemmtune.search.tuner import Tuner
@@ -100,14 +100,14 @@ print(json.dumps([digest, [s.key for s in sites], [*map(wire.to_data, [used, *si
 def test_its_winner_is_checked_again_and_not_searched_for(store):
     trials = []
     with Tuner(store, "cpu", on_trial=trials.append) as tuner:
-        (problem,) = upgrades.stale(store.database, tuner.target, 10)
+        (problem,) = stale_winners.stale(store.database, tuner.target, 10)
         earlier = store.earlier_winner(problem, tuner.target)
         assert len(store.trials(problem, earlier.target)) == 4
         result = tuner.tune(Task(problem, (Load(24, (7, 7, 6, 4)),)), 300)
     assert result.winner == store.winner(problem, tuner.target)
     assert result.winner.candidate == earlier.candidate
     assert len({trial.candidate for trial in trials}) == 2  # it, and the default beside it
-    assert upgrades.stale(store.database, tuner.target, 10) == []
+    assert stale_winners.stale(store.database, tuner.target, 10) == []
 
 
 def test_a_job_that_is_pinned_to_its_snapshot_is_told_what_to_do(monkeypatch, caplog):

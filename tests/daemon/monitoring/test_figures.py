@@ -13,7 +13,7 @@ from gemmtune.core.wire import Sample
 from gemmtune.daemon.fleet.station import WorkerState
 from gemmtune.daemon.metrics import Metrics
 from gemmtune.daemon.page import plots
-from gemmtune.db import overview, traffic
+from gemmtune.db import stats, traffic
 from gemmtune.db.store import Store
 from support import stored
 from support.postgres import Postgres
@@ -60,21 +60,21 @@ def test_an_unknown_device_s_roof_is_what_it_reached(store, tuned):
     cpu = Target(CPU, GPU.families)
     tuned(target=cpu)
     tuned(MIX, target=cpu, time_us=10.0)
-    standings = overview.standings(store.database, cpu)
+    standings = stats.standings(store.database, cpu)
     assert (standings.roof.published, standings.roof.flops_per_us) == (False, 2**37 / 200)
     assert max(standings.floor_shares()) == pytest.approx(1)
 
 
 def test_only_the_newest_winners_in_service_are_read(store, tuned, monkeypatch):
-    monkeypatch.setattr(overview, "NEWEST_WINNERS", 2)
+    monkeypatch.setattr(stats, "NEWEST_WINNERS", 2)
     for n in (16, 32, 48, 64):
         last = tuned(stored.task(n, f"n{n}"))
     store.block(last, "wrong")
     store.promote(stored.winner(FASTER, 16))  # as an import does, with no trials
-    standings = overview.standings(store.database, GPU)
+    standings = stats.standings(store.database, GPU)
     assert standings.total == 3
     assert [(it.label, bool(it.work)) for it in standings.newest] == [("n16", False), ("n48", True)]
-    assert overview.standings(store.database, UPGRADED).total == 0
+    assert stats.standings(store.database, UPGRADED).total == 0
     assert scrape(store, [UPGRADED])["stale_winners",] == 3
 
 
@@ -86,7 +86,7 @@ def test_coverage_weighs_calls_and_minds_the_reporter_s_versions(store, tuned):
     seen, per_s = scrape(store), math.log(2) / traffic.HALF_LIFE_S
     assert seen["observed_calls_per_second", "true"] == pytest.approx(600 * per_s, rel=0.05)
     assert seen["observed_calls_per_second", "false"] == pytest.approx(400 * per_s, rel=0.05)
-    first, second = overview.busiest(store.database, 2)
+    first, second = stats.busiest(store.database, 2)
     assert (first.total_calls, first.tuned, first.load.sizes) == (600, True, SKEWED)
     assert (second.rows, second.tuned) == (128, False)
 
@@ -96,7 +96,7 @@ def test_a_search_is_its_latest_mix_in_order(store, tuned):
         store.add_trial(Trial(MIX.problem, load, GPU, candidate, "ok", samples_us=(us,)))
 
     def times_us():
-        (search,) = overview.searches(store.database, 3)
+        (search,) = stats.searches(store.database, 3)
         return [attempt.time_us for attempt in search.attempts]
 
     add(LIBRARY, Load(64, (64, 0, 0, 0)), 1.0)
@@ -106,14 +106,14 @@ def test_a_search_is_its_latest_mix_in_order(store, tuned):
     add(FASTER, MIX.loads[1], 8.0)
     assert times_us() == [20, 30, None, 10, 5]
 
-    plot = plots.progress(overview.searches(store.database, 1)[0])
+    plot = plots.progress(stats.searches(store.database, 1)[0])
     assert [y for _, y in plot.lines["best"][::2]] == [plot.y.at(us) for us in (20, 20, 10, 5)]
     assert [mark.kind for mark in plot.marks] == ["library", "slower", "failed", "triton", "triton"]
 
 
 def test_a_winner_sits_under_the_roof_at_its_speed(store, tuned):
     tuned(time_us=200.0)
-    plot = plots.roofline(overview.standings(store.database, GPU))
+    plot = plots.roofline(stats.standings(store.database, GPU))
     (mark,), (_, ridge, flat) = plot.marks, plot.lines["roof"]
     assert (mark.x, mark.y) == (plot.x.at(4096 / 3), plot.y.at(2**37 / 200e6))
     assert (ridge, flat[1]) == ((plot.x.at(989 / 3.35), plot.y.at(989)), ridge[1])

@@ -13,7 +13,7 @@ from gemmtune.core.results import Candidate
 from gemmtune.core.snapshot import Block
 from gemmtune.core.target import Target
 from gemmtune.daemon.defaults import defaults_at
-from gemmtune.db import blocks, catalog, snapshots
+from gemmtune.db import blocklist, catalog, snapshots
 from gemmtune.db.store import Store
 
 Reason = Annotated[str, Field(min_length=1, max_length=1000)]
@@ -57,7 +57,7 @@ def block_config(store: Store, block: Block, reason: str) -> BlockedConfig:
         raise InputError(f"the target has no kernel family {family[:80]!r}: it has {known}")
     with defaults_at(block.problem, block.target.device) as default_of:
         with store.database.read() as connection:
-            others = block.beside(blocks.standing(connection, site=block.problem.site))
+            others = block.beside(blocklist.standing(connection, site=block.problem.site))
         excluded = others | {block.candidate}
         is_one_left = _has_won_besides(store, block, excluded) or default_of(None, excluded)
         if not is_one_left and default_of(None, others):

@@ -23,7 +23,7 @@ from gemmtune.core.results import Outcome, Trial
 from gemmtune.core.target import Target
 from gemmtune.core.wire import LookupResponse
 from gemmtune.daemon.fleet.station import Activity, WorkerState
-from gemmtune.db import catalog, clock, jobs, overview, upgrades, validations
+from gemmtune.db import catalog, clock, jobs, stale_winners, stats, validations
 from gemmtune.db.database import Database
 
 _LATENCY_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.5, 1, 5)
@@ -96,13 +96,13 @@ class _Stored(Collector):
         yield _labelled("jobs", "Jobs in the database.", "state", jobs.job_counts(self._database))
 
     def _traffic(self) -> Iterator[Metric]:
-        seen = overview.coverage(self._database)
+        seen = stats.coverage(self._database)
         rates = {"true": seen.tuned_per_s, "false": seen.untuned_per_s}
         yield _labelled("observed_calls_per_second", "Calls that jobs report.", "tuned", rates)
         yield _gauge("saved_seconds", "Estimated GPU time saved against the library.", seen.saved_s)
 
     def _checks(self) -> Iterator[Metric]:
-        slower = len(upgrades.regressions(self._database))
+        slower = len(stale_winners.regressions(self._database))
         yield _gauge("regressions", "Winners that a recheck found slower than at first.", slower)
         counts = validations.counts(self._database)
         yield _labelled("validations", "Validations in the database.", "state", counts)
@@ -127,7 +127,7 @@ class _Stored(Collector):
 
     def _describe_winners(self, targets: Sequence[Target]) -> Iterator[Metric]:
         database = self._database
-        stale = sum(upgrades.count_stale(database, target) for target in targets)
+        stale = sum(stale_winners.count_stale(database, target) for target in targets)
         yield _gauge("stale_winners", "Winners that an upgrade has voided.", stale)
         tallies = [tally for target in targets for tally in catalog.tallies(database, target)]
         families: Tally[str] = Tally()
@@ -143,7 +143,7 @@ class _Stored(Collector):
                 "max": max(tally.most or 0.0 for tally in tallies),
             }
         yield _labelled("speedup", "Those winners' speed-up over the library.", "stat", speedups)
-        shares = [s for it in targets for s in overview.standings(database, it).floor_shares()]
+        shares = [s for it in targets for s in stats.standings(database, it).floor_shares()]
         yield _spread("floor_share_ratio", "The floor over the newest winners' times.", shares)
 
 

@@ -14,7 +14,7 @@ from gemmtune.core.target import Target
 from gemmtune.core.wire import LookupRequest, Query
 from gemmtune.daemon.fleet.station import WorkerState
 from gemmtune.daemon.shrink import shrink
-from gemmtune.db import catalog, demand, jobs, upgrades, validations
+from gemmtune.db import catalog, jobs, stale_winners, traffic_planner, validations
 from gemmtune.db.jobs import Job, State
 from gemmtune.db.store import Store
 from gemmtune.kernels.versions import why_no_cute
@@ -39,7 +39,7 @@ class Status:
     jobs: tuple[Job, ...]
     targets: tuple[catalog.KnownTarget, ...]
     winners: tuple[catalog.Promotion, ...]
-    regressions: tuple[upgrades.Regression, ...]
+    regressions: tuple[stale_winners.Regression, ...]
     validation: validations.Validation | None
     workers: tuple[WorkerState, ...]
     absent: dict[str, str]
@@ -91,7 +91,7 @@ class Explanation:
     history: tuple[catalog.Promotion, ...]
     loads: tuple[Load, ...]
     trials: int
-    traffic: tuple[demand.Demand, ...]
+    traffic: tuple[traffic_planner.Demand, ...]
     held_back: bool = False
 
 
@@ -105,7 +105,7 @@ def status(
         tuple(jobs.recent_jobs(database, STATUS_JOBS)),
         tuple(catalog.known_targets(database)),
         tuple(catalog.current_winners(database, STATUS_WINNERS)),
-        tuple(upgrades.regressions(database)[:STATUS_WINNERS]),
+        tuple(stale_winners.regressions(database)[:STATUS_WINNERS]),
         next(iter(validations.recent(database, 1)), None),
         workers,
         _absent([it for worker in workers for it in worker.targets]),
@@ -170,7 +170,7 @@ def _explain(
         history=history,
         loads=tuple({trial.load.key: trial.load for trial in trials}.values()),
         trials=len(trials),
-        traffic=tuple(demand.observed(store.database, problem)),
+        traffic=tuple(traffic_planner.observed(store.database, problem)),
         held_back=held is not None and _is_held_back(store, held, history),
     )
 

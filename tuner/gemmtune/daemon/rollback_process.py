@@ -26,8 +26,8 @@ from gemmtune.core.target import Target
 from gemmtune.core.wire import from_data, to_data
 from gemmtune.db import clock, lookup, rollback
 from gemmtune.db.database import Database
-from gemmtune.db.recall import MAX_ENTRIES, Entries, Recall
 from gemmtune.db.snapshots import Rollback
+from gemmtune.db.winner_cache import MAX_ENTRIES, Entries, Recall
 
 LARGE_TICKS = 2048  # with fewer, starting a process takes longer than any rollback
 NICENESS = 5  # where CPUs are short, lookups come first

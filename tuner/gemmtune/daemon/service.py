@@ -31,9 +31,9 @@ from gemmtune.db import lookup, validations
 from gemmtune.db.jobs import JobDetail, job_detail
 from gemmtune.db.lookup import Reply
 from gemmtune.db.queue import NewJob, Queue
-from gemmtune.db.recall import Recall
 from gemmtune.db.snapshots import Rollback
 from gemmtune.db.store import Store
+from gemmtune.db.winner_cache import Recall
 from gemmtune.search.weights import rough_us
 
 log = logging.getLogger(__name__)

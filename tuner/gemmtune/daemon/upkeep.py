@@ -14,7 +14,7 @@ from gemmtune.daemon import shrink
 from gemmtune.daemon.misses import Refusal, cannot_tune
 from gemmtune.daemon.orders import PROBLEM_BUDGET_S
 from gemmtune.daemon.policy import HOUR_S, Policy
-from gemmtune.db import clock, demand, jobs, pruning, queue, upgrades, validations
+from gemmtune.db import clock, jobs, pruning, queue, stale_winners, traffic_planner, validations
 from gemmtune.db.database import Database
 from gemmtune.workloads.loads import synthetic_task
 
@@ -49,7 +49,7 @@ class Upkeep:
     ) -> None:
         self._database, self._policy, self._targets, self._wake = database, policy, targets, wake
         self._queue = queue.Queue(database)
-        self._planner = demand.Planner(
+        self._planner = traffic_planner.Planner(
             lambda problem, target: _fits(problem, target) and not refusal(problem.site),
             synthetic_task,
             PROBLEM_BUDGET_S,
@@ -92,10 +92,10 @@ class Upkeep:
         return not self._stop.wait(REST * (time.thread_time() - started_cpu_s))
 
     def _traffic(self, targets: Sequence[Target]) -> float:
-        for theirs in demand.targets_with_news(self._database):
+        for theirs in traffic_planner.targets_with_news(self._database):
             if any(cannot_tune(ours, theirs) is None for ours in targets):
                 started = time.thread_time()
-                demand.review(self._database, theirs, self._planner)
+                traffic_planner.review(self._database, theirs, self._planner)
                 self._wake()
                 self._rest(started)
         return 0.0
@@ -105,7 +105,7 @@ class Upkeep:
             return 10 * POLL_S
         found = False
         for target in targets:
-            if stale := upgrades.stale(self._database, target, UPGRADE_BATCH):
+            if stale := stale_winners.stale(self._database, target, UPGRADE_BATCH):
                 self._submit("upgrade", target, stale, PROBLEM_BUDGET_S, queue.AUTOMATIC)
                 found = True
         return 10 * POLL_S if found else SURVEY_GAP_S
@@ -115,7 +115,7 @@ class Upkeep:
         if age_s and self._queue.depth():
             return POLL_S
         for target in targets if age_s else ():
-            if due := upgrades.unchecked(self._database, target, age_s, RECHECK_BATCH):
+            if due := stale_winners.unchecked(self._database, target, age_s, RECHECK_BATCH):
                 self._submit("recheck", target, due, RECHECK_BUDGET_S, queue.IDLE)
                 found = True
         return 10 * POLL_S if found else min(age_s or SURVEY_GAP_S, SURVEY_GAP_S)
@@ -136,7 +136,7 @@ class Upkeep:
         self._wake()
 
     def _raise(self, targets: Sequence[Target]) -> float:
-        known, found = self._raised, upgrades.regressions(self._database)
+        known, found = self._raised, stale_winners.regressions(self._database)
         self._raised = {slower.checked_at for slower in found}
         for slower in [it for it in found if it.checked_at not in known]:
             problem = slower.winner.problem

@@ -9,7 +9,7 @@ from gemmtune.core.buckets import bucket_of
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Load, Problem, Site, Task, distinct_tasks
 from gemmtune.core.wire import MAX_QUERIES, MAX_SAMPLES, Observation, Solved, from_data
-from gemmtune.db import mixes
+from gemmtune.db import load_clustering
 from gemmtune.workloads.fields import shown
 from gemmtune.workloads.loads import recorded_mix, synthetic_task
 from gemmtune.workloads.options import PlanOptions
@@ -89,7 +89,9 @@ def _observed_tasks(seen: list[Observation]) -> Iterator[Task]:
     for problem, count in rows.items():
         label = problem.site.describe(count)
         if problem in loads:
-            yield Task(problem, mixes.mix(mixes.absorb((), loads[problem]), MIX), label)
+            yield Task(
+                problem, load_clustering.mix(load_clustering.absorb((), loads[problem]), MIX), label
+            )
         else:
             yield synthetic_task(problem.site, count, label)
 

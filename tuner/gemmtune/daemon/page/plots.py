@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gemmtune.core.problem import Load
-from gemmtune.db.overview import Attempt, Search, Standings
+from gemmtune.db.stats import Attempt, Search, Standings
 
 LEFT, RIGHT, TOP, BOTTOM = 42, 8, 22, 36
 MAX_TICKS = 7

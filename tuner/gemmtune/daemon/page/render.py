@@ -14,7 +14,7 @@ import jinja2
 from gemmtune.core.target import Target
 from gemmtune.daemon.fleet.station import WorkerState
 from gemmtune.daemon.page import plots, reference
-from gemmtune.db import jobs, overview, upgrades, validations
+from gemmtune.db import jobs, stale_winners, stats, validations
 from gemmtune.db.database import Database
 
 OPENING = b"<!doctype html>\n<!-- gemmtune report -->"  # tells a report from any other file
@@ -26,22 +26,22 @@ def render(
     database: Database, targets: Sequence[Target] = (), workers: Sequence[WorkerState] = ()
 ) -> bytes:
     """The page for a daemon's targets or, with none, for each device model's newest."""
-    shown = targets[:MAX_TARGETS] or overview.newest_targets(database, MAX_TARGETS)
+    shown = targets[:MAX_TARGETS] or stats.newest_targets(database, MAX_TARGETS)
     html = (
         _templates()
         .get_template("page.html")
         .render(
             now=time.time(),
             workers=workers,
-            targets=[overview.standings(database, target) for target in shown],
+            targets=[stats.standings(database, target) for target in shown],
             more_targets=len(targets[MAX_TARGETS:]),
             queue=jobs.task_counts(database),
             jobs=jobs.recent_jobs(database, JOBS),
-            searches=overview.searches(database, SEARCHES),
-            coverage=overview.coverage(database),
-            observed=overview.busiest(database, LOADS),
+            searches=stats.searches(database, SEARCHES),
+            coverage=stats.coverage(database),
+            observed=stats.busiest(database, LOADS),
             validation=validations.last_finished(database),
-            regressions=len(upgrades.regressions(database)),
+            regressions=len(stale_winners.regressions(database)),
         )
     )
     return OPENING + b"\n" + html.encode(errors="replace")

@@ -14,8 +14,8 @@ from gemmtune.daemon.validation.inquiry import Inquiry
 from gemmtune.daemon.validation.launch import Launcher, StoppedError
 from gemmtune.db import jobs, queue, validations
 from gemmtune.db.database import Database
+from gemmtune.db.stale_winners import REGRESSION
 from gemmtune.db.store import Store
-from gemmtune.db.upgrades import REGRESSION
 from gemmtune.db.validations import Validation, Verdict
 from gemmtune.validate.sites.findings import Subject
 from gemmtune.workloads.loads import synthetic_task

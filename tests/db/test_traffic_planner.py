@@ -5,11 +5,11 @@ import pytest
 from gemmtune.core.problem import Site
 from gemmtune.core.target import H100
 from gemmtune.core.wire import Sample, Solved
-from gemmtune.db import demand, queue, traffic
+from gemmtune.db import queue, traffic, traffic_planner
 from gemmtune.workloads.loads import synthetic_task
 from support.stored import EVEN, GPU, SITE, SKEWED, report, site, task, winner
 
-PLANNER = demand.Planner(lambda problem, target: True, synthetic_task, 10.0)
+PLANNER = traffic_planner.Planner(lambda problem, target: True, synthetic_task, 10.0)
 
 
 @pytest.fixture
@@ -19,8 +19,8 @@ def see(store):
     def run(*reports):
         for request in reports:
             store.observe(request)
-        demand.review(store.database, GPU, PLANNER)
-        assert demand.targets_with_news(store.database) == []
+        traffic_planner.review(store.database, GPU, PLANNER)
+        assert traffic_planner.targets_with_news(store.database) == []
         tasks, tuned = queue.Queue(store.database), []
         while claim := tasks.claim("worker", H100, reserved=False):
             won = dataclasses.replace(winner(), problem=claim.task.problem)
@@ -60,7 +60,7 @@ def test_it_tunes_again_only_after_a_drift_and_a_calm(see, monkeypatch):
     monkeypatch.setattr(traffic, "HALF_LIFE_S", 1e-9)
     assert len(see(report(Sample(64, EVEN, 100)))) == 1
     assert see(report(Sample(64, SKEWED, 100))) == []
-    monkeypatch.setattr(demand, "CALM_S", 0.0)
+    monkeypatch.setattr(traffic_planner, "CALM_S", 0.0)
     assert see(report(Sample(64, (15, 17, 14, 18), 100))) == []
     (tuned,) = see(report(Sample(64, SKEWED, 100)))
     assert mix(tuned) == [(SKEWED, "observed", 1.0)]
@@ -87,14 +87,14 @@ def test_a_dense_winner_is_not_tuned_again_for_its_first_traffic(store, see):
 def test_time_saved_counts_only_calls_that_had_a_winner(store, see):
     see(report(Sample(64, EVEN, 100)))
     see(report(Sample(64, EVEN, 7)))
-    (seen,) = demand.observed(store.database)
+    (seen,) = traffic_planner.observed(store.database)
     assert (seen.total_calls, seen.saved_us) == (107, 70)
 
 
 def test_traffic_is_tuned_again_when_its_winner_is_blocked(store, see):
     see(report(Sample(64, EVEN)))
     store.block(winner(), "wrong")
-    demand.review(store.database, GPU, PLANNER)
+    traffic_planner.review(store.database, GPU, PLANNER)
     assert queue.Queue(store.database).depth() == 1
 
 

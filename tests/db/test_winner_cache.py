@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from gemmtune.core.results import Candidate
 from gemmtune.core.wire import LookupRequest, Query
 from gemmtune.db import lookup, marks, rows
-from gemmtune.db import recall as module
-from gemmtune.db.recall import Recall
+from gemmtune.db import winner_cache as module
+from gemmtune.db.winner_cache import Recall
 from support.stored import FAST, FASTER, GPU, UPGRADED, served, site, stamp_of, winner
 
 QUERIES = tuple(Query(site(n), 64) for n in range(1, 6))

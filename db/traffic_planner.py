@@ -12,7 +12,7 @@ from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Load, Problem, Site, Task, flops, least_bytes
 from gemmtune.core.target import Target
 from gemmtune.core.wire import Solved, from_data
-from gemmtune.db import catalog, lookup, mixes, queue, rows
+from gemmtune.db import catalog, load_clustering, lookup, queue, rows
 from gemmtune.db.database import Database
 from gemmtune.db.models import problems, sites, targets, traffic, winners
 from gemmtune.db.traffic import HALF_LIFE_S, fading, loads_of
@@ -115,7 +115,7 @@ class _Batch:
             if not won:
                 self._queue_blind(demand)
             return changes
-        profile = mixes.mean_profile(demand.loads)
+        profile = load_clustering.mean_profile(demand.loads)
         planned = _profile_of(row)
         if planned is None and won and not demand.problem.site.ragged:
             return changes | {"planned": profile}  # it has no groups, so it was tuned on its like
@@ -154,7 +154,7 @@ class _Batch:
         waiting = queue.waiting(self._connection, demand.problem, self._target)
         if not waiting and not wanted:
             return False
-        task = Task(demand.problem, mixes.mix(demand.loads, MIX), self._label(demand))
+        task = Task(demand.problem, load_clustering.mix(demand.loads, MIX), self._label(demand))
         worth = self._worth(demand, task, time_us)
         if waiting:
             queue.amend(self._connection, waiting, worth, task.loads)
@@ -206,7 +206,7 @@ def _demand_of(row: rows.AnyRow) -> Demand:
     )
 
 
-def _profile_of(row: rows.AnyRow) -> mixes.Profile | None:
+def _profile_of(row: rows.AnyRow) -> load_clustering.Profile | None:
     try:
         return from_data(tuple[float, float, float], row.planned) if row.planned else None
     except InputError:
