@@ -32,7 +32,7 @@ lint: .venv-test/.ready
 TESTING = -e '.[cute,dev,ray]'
 LOWEST = --resolution lowest-direct -e '.[cute,postgres,ray]' \
 	'pytest>=8.4' 'pytest-timeout>=2.4' 'pytest-xdist>=3.8'
-TRITON_TESTS = tests/compile/test_rewrite.py tests/compile/test_backend.py tests/compile/test_direct.py \
+TRITON_TESTS = tests/compile/test_rewrite.py tests/compile/test_backend.py tests/compile/test_inductor_entry.py \
 	tests/compile/test_sizes.py tests/compile/test_distributed.py tests/runtime/moe/test_transformers.py
 NEWEST_TESTS = tests/runtime/test_like_torch.py tests/runtime/test_subclasses.py \
 	tests/kernels/epilogue/test_trace.py tests/kernels/epilogue/test_side_effects.py \

@@ -8,7 +8,7 @@ from gemmtune.bench.huggingface import QWEN3_30B, time_steps
 from gemmtune.bench.measure import measure
 from gemmtune.bench.suites import select_cases
 from gemmtune.cli.bench import print_measurements
-from gemmtune.runtime import table
+from gemmtune.runtime import winners
 from gemmtune.workloads.models import Model
 from support.kernels import TORCH_DEVICE
 
@@ -27,11 +27,11 @@ def test_the_suite_and_its_floors():
 
 @pytest.mark.parametrize("kind", ["decode", "backward"])
 def test_a_case_tunes_what_it_runs_on_the_load_that_it_runs(kind, capsys):
-    table.clear()
+    winners.clear()
     case = layer.LayerCase("small", kind, SMALL, 12)
     measured = measure(case, TORCH_DEVICE, [], RATES)
     assert (measured.errors, list(measured.times_us)) == ({}, ["gemmtune"])
-    ran = {record.site for record in table.records()}
+    ran = {record.site for record in winners.records()}
     assert ran == {task.problem.site for task in case.tasks()}
     ids = case.arguments(TORCH_DEVICE)[3]
     assert tuple(ids.flatten().bincount(minlength=16).tolist()) == case.load.sizes

@@ -6,7 +6,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from gemmtune.compile import backend
-from gemmtune.runtime import table
+from gemmtune.runtime import winners
 from gemmtune.torch_compat.compile import run_post_grad_passes
 from support.graphs import Graphs
 from support.mock_daemon import daemon, ran  # noqa: F401
@@ -20,13 +20,13 @@ def fresh_compiler(caplog, tmp_path, monkeypatch):
     torch.manual_seed(0)
     torch.compiler.reset()
     counters.clear()
-    table.clear()
+    winners.clear()
     with (
         torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex),
         torch._inductor.config.patch({"cpp.vec_isa_ok": False}),  # probing takes a minute
     ):
         yield
-    table.clear()
+    winners.clear()
 
 
 @pytest.fixture

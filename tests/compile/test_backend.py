@@ -17,7 +17,7 @@ from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate
 from gemmtune.integrations import dynamo
 from gemmtune.kernels.tl.kernel import TritonKernel
-from gemmtune.runtime import client, table
+from gemmtune.runtime import client, winners
 from gemmtune.runtime.devices import model_of
 from support.graphs import (
     assert_like_eager,
@@ -47,7 +47,7 @@ def product(a, b):
 def restart():
     """All that a new process would have lost."""
     torch.compiler.reset()
-    table.clear()
+    winners.clear()
     counters.clear()
 
 

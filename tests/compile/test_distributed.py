@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.experimental import local_map
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from gemmtune.runtime import table
+from gemmtune.runtime import winners
 from support.graphs import assert_like_eager, compiled, expert_arguments, experts, logged, tensor
 from support.products import DEVICE
 
@@ -23,7 +23,7 @@ def mesh():
 
 def test_a_local_map_region_is_rewritten_and_keeps_its_symbols(graphs, mesh, monkeypatch):
     told, sharded = [], (Shard(0),)
-    monkeypatch.setattr(table, "expect", lambda site, solved, model: told.append(solved.rows))
+    monkeypatch.setattr(winners, "expect", lambda site, solved, model: told.append(solved.rows))
 
     def region(x, count, up, down, offs):
         return experts(x, count, up, down, offs).square().sum(0, keepdim=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._inductor.virtualized import V
 
-from gemmtune.runtime import reporting, table
+from gemmtune.runtime import reporting, winners
 from support.graphs import compiled, logged, tensor
 from support.mock_daemon import eventually
 
@@ -12,7 +12,7 @@ from support.mock_daemon import eventually
 @pytest.fixture
 def expected(graphs, monkeypatch):
     told = []
-    monkeypatch.setattr(table, "expect", lambda site, solved, model: told.append((site, solved)))
+    monkeypatch.setattr(winners, "expect", lambda site, solved, model: told.append((site, solved)))
     return told
 
 
@@ -132,6 +132,6 @@ def test_rows_read_from_scalar_inputs_are_those_of_the_first_call(expected, monk
         return x.new_ones(rows, 16) @ w
 
     announced = []
-    monkeypatch.setattr(table, "announce", lambda sites, model: announced.extend(sites))
+    monkeypatch.setattr(winners, "announce", lambda sites, model: announced.extend(sites))
     compiled(function)(tensor(600, 16), tensor(16, 16), torch.tensor(96), torch.tensor(504))
     assert ([rows for _, rows, _ in announced], expected) == ([600], [])

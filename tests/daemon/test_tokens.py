@@ -19,7 +19,7 @@ from gemmtune.daemon import access, server
 from gemmtune.daemon.access import Access
 from gemmtune.daemon.client import Client
 from gemmtune.runtime import client as job_client
-from gemmtune.runtime import table
+from gemmtune.runtime import winners
 from support.stored import GPU, SITE
 
 TOKEN = "t" * 16
@@ -153,8 +153,8 @@ def test_the_daemon_sends_nobody_to_plain_http(daemon):
 
 
 def test_a_job_warns_once_and_runs(attempts, monkeypatch, caplog, request):
-    table.clear()
-    request.addfinalizer(table.clear)
+    winners.clear()
+    request.addfinalizer(winners.clear)
     monkeypatch.setenv("GEMMTUNE_URL", "http://tuner.invalid:4366")
     for width in (8, 16):
         a, b = torch.randn(4, 8), torch.randn(8, width)

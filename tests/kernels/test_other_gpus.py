@@ -18,7 +18,7 @@ from gemmtune.kernels.library import grouped
 from gemmtune.kernels.library import kernel as library
 from gemmtune.kernels.moe import permute, sort
 from gemmtune.kernels.tl import program
-from gemmtune.runtime import devices, table
+from gemmtune.runtime import devices, winners
 from gemmtune.search.verify import Expected
 from gemmtune.workloads.inputs import make_operands
 from support import experts, products
@@ -63,10 +63,10 @@ def fresh(monkeypatch):
     caches = devices.model_of, devices._warn_of_stock_torch, library._warn_of_tiles
     for cache in caches:
         cache.cache_clear()
-    table.clear()
+    winners.clear()
     yield
     devices.model_of.cache_clear()
-    table.clear()
+    winners.clear()
 
 
 def pretend(monkeypatch, model):

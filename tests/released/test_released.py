@@ -24,7 +24,7 @@ from gemmtune.core.target import H100, Target
 from gemmtune.core.wire import Observation, from_data, to_data
 from gemmtune.db import snapshots, stale_winners
 from gemmtune.db.store import Store
-from gemmtune.runtime import table
+from gemmtune.runtime import winners
 from gemmtune.search.tuner import Tuner
 
 FOLDER = Path(__file__).parent
@@ -113,11 +113,11 @@ def test_its_winner_is_checked_again_and_not_searched_for(store):
 def test_a_job_that_is_pinned_to_its_snapshot_is_told_what_to_do(monkeypatch, caplog):
     monkeypatch.setenv("GEMMTUNE_SNAPSHOT", str(FOLDER / "snapshot.json"))
     x, w = torch.ones(24, 32).bfloat16(), torch.ones(4, 32, 32).bfloat16()
-    table.clear()
+    winners.clear()
     try:
         assert (gemmtune.grouped_mm(x, w.mT, torch.tensor([6, 12, 18, 24]).int()) == 32).all()
     finally:
-        table.clear()
+        winners.clear()
     (warning,) = caplog.messages
     assert "the library family changed" in warning
     assert "gemmtune snapshot create" in warning

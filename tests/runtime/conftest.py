@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from gemmtune.runtime import table
+from gemmtune.runtime import winners
 from support.mock_daemon import daemon, ran  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
 def fresh_table():
     torch.manual_seed(0)
-    table.clear()
+    winners.clear()
     yield
-    table.clear()
+    winners.clear()

@@ -15,7 +15,7 @@ from gemmtune.core.target import CPU
 from gemmtune.core.wire import Query
 from gemmtune.kernels.tl.kernel import TritonKernel
 from gemmtune.runtime import (
-    ahead,
+    async_compile,
     client,
     delegates,
     first_load,
@@ -321,7 +321,9 @@ def test_a_winner_that_one_rank_cannot_compile_runs_on_none(job, daemon, monkeyp
     failed = Future()
     failed.set_result("ptxas died")
     once = [[failed]]
-    monkeypatch.setattr(ahead, "prepare", lambda _, c, __: once.pop() if c == A and once else [])
+    monkeypatch.setattr(
+        async_compile, "prepare", lambda _, c, __: once.pop() if c == A and once else []
+    )
     assert (job.refresh(), job.refresh()) == ([True] * RANKS, [False] * RANKS)
     assert (job.choices(site(), 16), job.choices(site(), 1024)) == ([LIBRARY] * 3, [B] * 3)
 

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import gemmtune
-from gemmtune.runtime import table
+from gemmtune.runtime import winners
 from support.products import (
     DEVICE,
     ENDS,
@@ -198,14 +198,16 @@ def test_checkpointing(options, launches, monkeypatch):
         return gemmtune.grouped_mm(a, b, offs, lambda acc: F.gelu(acc + bias)).sin()
 
     expected = torch.autograd.grad(layer(*leaves).sum(), leaves)
-    count, launch_for = [], table.launch_for
+    count, launch_for = [], winners.launch_for
 
     def counted(launch, *args):
         count.append(1)
         return launch(*args)
 
-    table.clear()
-    monkeypatch.setattr(table, "launch_for", lambda *a: functools.partial(counted, launch_for(*a)))
+    winners.clear()
+    monkeypatch.setattr(
+        winners, "launch_for", lambda *a: functools.partial(counted, launch_for(*a))
+    )
     checkpoint(layer, *leaves, **options).sum().backward()
     assert len(count) == launches
     for leaf, wanted in zip(leaves, expected, strict=True):

@@ -14,7 +14,7 @@ from gemmtune.core.target import H100
 from gemmtune.core.wire import Blocked
 from gemmtune.kernels import registry
 from gemmtune.kernels.tl.kernel import TritonKernel
-from gemmtune.runtime import ahead, menu, staging, table
+from gemmtune.runtime import async_compile, selection, staging, winners
 from gemmtune.runtime.devices import model_of
 from support.mock_daemon import eventually, warnings_in
 from support.products import DEVICE, assert_near, randn
@@ -37,7 +37,7 @@ def call(rows=16, **options):
 
 
 def running(rows=16, family=None):
-    return table.choice_for(SITE, rows, model(), family)[0]
+    return winners.choice_for(SITE, rows, model(), family)[0]
 
 
 @pytest.fixture(params=[False, True], ids=["free", "deterministic"])
@@ -82,9 +82,9 @@ def test_a_blocked_default_gives_way_at_that_bucket_only(daemon, ran, how, monke
 
 def test_a_block_of_what_does_not_run_is_no_change(daemon):
     call()
-    plans = table.plans
+    plans = winners.plans
     daemon.block(16, tuned())
-    assert (gemmtune.refresh(), table.plans is plans) == (False, True)
+    assert (gemmtune.refresh(), winners.plans is plans) == (False, True)
 
 
 def test_a_family_that_is_all_blocked_fails_if_forced_and_is_left_if_preferred(daemon, monkeypatch):
@@ -105,9 +105,9 @@ def test_a_blocked_config_is_no_stand_in(monkeypatch):
         if kernel.family != "library":
             monkeypatch.setattr(type(kernel), "compile", refuse)
             monkeypatch.setattr(type(kernel), "load", refuse)
-    monkeypatch.setattr(menu, "model_of", lambda device: H100)
+    monkeypatch.setattr(selection, "model_of", lambda device: H100)
     site, blocked = Site("ragged_m", "bfloat16", None, 64, 64, 4), {Blocked(4096, LIBRARY)}
-    loaded = menu.load_menu(site, torch.device("cpu"), None, {}, print, None, blocked)
+    loaded = selection.load_menu(site, torch.device("cpu"), None, {}, print, None, blocked)
     assert loaded.choices[3072][0] == LIBRARY
     with pytest.raises(CompileError, match="too large"):
         loaded.launch(4096)
@@ -124,7 +124,7 @@ def test_a_refresh_waits_for_the_replacement_of_a_blocked_kernel(daemon, monkeyp
             compiling.set_result(None)
         return prepare(stage, sites, wait)
 
-    monkeypatch.setattr(ahead, "prepare", lambda *_: [compiling])
+    monkeypatch.setattr(async_compile, "prepare", lambda *_: [compiling])
     monkeypatch.setattr(staging.Stage, "prepare", finish_when_waited_for)
     daemon.block(16, tuned(0))
     daemon.publish({16: tuned(1)})
@@ -135,7 +135,7 @@ def test_a_refresh_waits_for_the_replacement_of_a_blocked_kernel(daemon, monkeyp
 def test_a_winner_that_is_withdrawn_while_it_compiles_never_runs(daemon, then, monkeypatch):
     call()
     compiling = Future()
-    monkeypatch.setattr(ahead, "prepare", lambda *_: [compiling])
+    monkeypatch.setattr(async_compile, "prepare", lambda *_: [compiling])
     daemon.publish({16: tuned(0), 1024: tuned(1)})
     assert not gemmtune.refresh()
     if then == "blocked":
@@ -154,7 +154,7 @@ def test_an_idle_process_leaves_a_blocked_kernel_by_itself_and_says_so(
     call()
     eventually(lambda: daemon.observations)
     daemon.block(16, tuned())
-    eventually(lambda: not table.plans)
+    eventually(lambda: not winners.plans)
     call()
     assert (running(), len(ran)) == (LIBRARY, 1)
     graphs, switched = warnings_in(caplog)

@@ -11,7 +11,7 @@ import gemmtune
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.kernels.epilogue.formats import unpacked_fp4
 from gemmtune.kernels.epilogue.trace import trace
-from gemmtune.runtime import call
+from gemmtune.runtime import launch
 from support.epilogues import (
     DIFFERENTIABLE,
     EPILOGUES,
@@ -209,7 +209,7 @@ def test_a_fused_call_allocates_no_full_size_intermediate(name, monkeypatch):
         sizes.append(size[0] * size[1])
         return torch.empty_strided(size, stride, **options)
 
-    monkeypatch.setattr(call, "_allocate", allocate)
+    monkeypatch.setattr(launch, "_allocate", allocate)
     outs = listed(gemmtune.mm(a, b, lambda x: EPILOGUES[name](x, tensors), kernel="triton"))
     assert 0 <= sum(sizes) - sum(out.numel() for out in outs) <= 64 * 320 / 32
 

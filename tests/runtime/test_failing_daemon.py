@@ -12,7 +12,7 @@ from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import CPU
 from gemmtune.kernels.tl.kernel import TritonKernel
-from gemmtune.runtime import ahead, client, reporting, table
+from gemmtune.runtime import async_compile, client, reporting, winners
 from gemmtune.runtime.devices import model_of
 from service.jobs import SimulatedJob
 from support.mock_daemon import eventually, warnings_in
@@ -32,7 +32,7 @@ def call(n=16):
 
 
 def running():
-    return table.choice_for(SITE, 16, torch.device(DEVICE))[0]
+    return winners.choice_for(SITE, 16, torch.device(DEVICE))[0]
 
 
 def slow_down(daemon, monkeypatch):
@@ -58,7 +58,7 @@ def test_a_process_that_switches_by_itself_hears_of_a_block(daemon, started, fau
     else:
         daemon.report_status = fault
     daemon.block(16, tuned())
-    eventually(lambda: not table.plans)
+    eventually(lambda: not winners.plans)
     call()
     assert running() == LIBRARY
 
@@ -69,7 +69,7 @@ def test_the_first_refresh_after_an_outage_is_answered(daemon, started, monkeypa
     monkeypatch.setattr(client, "PROBE_GAP_S", 0.01)
     assert not gemmtune.refresh()
     daemon.misbehave = None
-    eventually(lambda: table._state.client._probe.done())
+    eventually(lambda: winners._state.client._probe.done())
     monkeypatch.setattr(client, "NETWORK_WAIT_S", 30)
     daemon.block(16, tuned())
     daemon.publish({16: tuned(1)})
@@ -150,7 +150,9 @@ def test_each_kind_of_failure_has_one_warning(daemon, monkeypatch, caplog):
     call(n=32)
     eventually(lambda: len(warnings_in(caplog)) == 3)
     (failed := Future()).set_result("ptxas died")
-    monkeypatch.setattr(ahead, "prepare", lambda _, c, __: [failed] if c == tuned(1) else [])
+    monkeypatch.setattr(
+        async_compile, "prepare", lambda _, c, __: [failed] if c == tuned(1) else []
+    )
     daemon.publish({16: tuned(1)})
     gemmtune.refresh(wait=True)
     daemon.misbehave = lambda handler: handler.reply(b"{}", 500)

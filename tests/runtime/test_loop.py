@@ -12,7 +12,7 @@ from gemmtune.core.problem import Problem, Site
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.kernels import registry
 from gemmtune.kernels.tl.kernel import TritonKernel
-from gemmtune.runtime import ahead, sampling, table
+from gemmtune.runtime import async_compile, sampling, winners
 from gemmtune.runtime.devices import model_of
 from support.mock_daemon import eventually, warnings_in
 from support.products import DEVICE, randn
@@ -33,7 +33,7 @@ def call(rows=16):
 
 
 def running():
-    return table.choice_for(SITE, 16, model())[0]
+    return winners.choice_for(SITE, 16, model())[0]
 
 
 def grouped(*ends):
@@ -66,7 +66,7 @@ def test_samples_are_rare_and_their_memory_is_bounded(monkeypatch):
 
 def test_with_nobody_to_tell_nothing_is_sampled():
     grouped(8, 32)
-    assert [meter for *_, meter in table.plans.values()] == [None]
+    assert [meter for *_, meter in winners.plans.values()] == [None]
 
 
 def test_a_daemon_that_is_named_late_hears_what_was_being_recorded(daemon, monkeypatch, tmp_path):
@@ -85,9 +85,9 @@ def test_a_daemon_that_is_named_late_hears_of_the_calls_after_a_refresh(daemon, 
     assert not gemmtune.refresh()
     grouped(2, 30)
     eventually(lambda: [sample.sizes for sample in samples_of(daemon)] == [(2, 28)])
-    plans = table.plans
+    plans = winners.plans
     gemmtune.refresh()
-    assert table.plans is plans
+    assert winners.plans is plans
 
 
 @pytest.mark.gpu
@@ -107,7 +107,7 @@ def test_sampling_makes_no_host_sync(daemon):
 def test_refresh_does_not_wait_for_a_compiler(daemon, monkeypatch):
     call()
     compiling = Future()
-    monkeypatch.setattr(ahead, "prepare", lambda *_: [compiling])
+    monkeypatch.setattr(async_compile, "prepare", lambda *_: [compiling])
     daemon.publish({16: tuned()})
     assert (gemmtune.refresh(), gemmtune.refresh(), running() == tuned()) == (False,) * 3
     compiling.set_result(None)
@@ -118,7 +118,7 @@ def test_a_winner_that_does_not_compile_is_never_switched_to(daemon, monkeypatch
     call()
     failed, before = Future(), running()
     failed.set_result("ptxas died")
-    monkeypatch.setattr(ahead, "prepare", lambda _, c, __: [failed] if c == tuned() else [])
+    monkeypatch.setattr(async_compile, "prepare", lambda _, c, __: [failed] if c == tuned() else [])
     daemon.publish({16: tuned()})
     assert (gemmtune.refresh(), gemmtune.refresh(), running()) == (False, False, before)
     assert ["ptxas died" in warning for warning in warnings_in(caplog)] == [True]

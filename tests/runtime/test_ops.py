@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gemmtune
 from gemmtune.core.errors import InputError, UnsupportedError
-from gemmtune.runtime import table
+from gemmtune.runtime import winners
 from support.products import (
     DEVICE,
     FORMS,
@@ -28,13 +28,13 @@ from support.products import (
 @pytest.fixture
 def launched(monkeypatch):
     """The site, row count and operands of each launch."""
-    calls, launch_for = [], table.launch_for
+    calls, launch_for = [], winners.launch_for
 
     def spy(site, rows, *rest):
         launch = launch_for(site, rows, *rest)
         return lambda given, allocate: calls.append((site, rows, given)) or launch(given, allocate)
 
-    monkeypatch.setattr(table, "launch_for", spy)
+    monkeypatch.setattr(winners, "launch_for", spy)
     return calls
 
 
@@ -271,14 +271,14 @@ def test_disable_runs_stock_torch_and_the_ops_import_nothing_heavy():
     python(
         """
 import sys, torch, gemmtune
-from gemmtune.runtime import table
+from gemmtune.runtime import winners
 a, b, offs = torch.randn(8, 8), torch.randn(2, 8, 8), torch.tensor([4, 8], dtype=torch.int32)
 assert torch.equal(gemmtune.mm(a, a, torch.relu, kernel="cute"), (a @ a).relu())
 assert torch.equal(gemmtune.grouped_mm(a, b, offs), torch._grouped_mm(a, b, offs))
-assert not table.plans
+assert not winners.plans
 gemmtune.runtime.ops.DISABLED = False
 gemmtune.mm(a, a, torch.relu)
-assert table.plans and not torch.cuda.is_initialized()
+assert winners.plans and not torch.cuda.is_initialized()
 heavy = {"sqlalchemy", "optuna", "fastapi", "prometheus_client", "torch._dynamo"}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 """,

@@ -5,13 +5,13 @@ import torch
 
 import gemmtune
 from gemmtune.core.errors import InputError
-from gemmtune.runtime import table
+from gemmtune.runtime import winners
 from support.products import DEVICE, assert_near, randn
 
 
 def families():
     device = torch.device(DEVICE, 0) if DEVICE == "cuda" else torch.device(DEVICE)
-    return {table.choice_for(r.site, r.rows, device)[0].family for r in table.records()}
+    return {winners.choice_for(r.site, r.rows, device)[0].family for r in winners.records()}
 
 
 @pytest.mark.parametrize("family", ["triton", "library"])

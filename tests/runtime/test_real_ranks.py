@@ -18,7 +18,7 @@ from gemmtune.core.target import CPU
 from gemmtune.db.store import Store
 from gemmtune.kernels import registry
 from gemmtune.kernels.tl.kernel import TritonKernel
-from gemmtune.runtime import first_load, job_store, reporting, table
+from gemmtune.runtime import first_load, job_store, reporting, winners
 from service.jobs import serve_store
 from support.mock_daemon import eventually, warnings_in
 
@@ -151,7 +151,7 @@ def test_a_winner_that_one_rank_cannot_load_runs_on_none_from_the_first_call(
 def test_a_default_that_one_rank_cannot_load_gives_way_on_all(daemon, start, when, monkeypatch):
     monkeypatch.setattr(first_load, "ARRIVAL_WAIT_S", 30 if when == "in time" else 0)
     monkeypatch.setenv("GEMMTUNE_KERNEL", "triton")
-    default = table.choose(SITE, 16, CPU, None, {})[0]
+    default = winners.choose(SITE, 16, CPU, None, {})[0]
     assert default.family == "triton"
     ranks = start(0), start(1)
     ranks[1](break_kernel, default)
@@ -228,7 +228,7 @@ def test_a_forked_worker_leaves_a_blocked_kernel_and_takes_no_other_winner(
 
 
 def test_a_forked_worker_hears_of_a_block_from_the_database_too(fork, monkeypatch):
-    monkeypatch.setattr(table, "DATABASE_POLL_S", 0.05)
+    monkeypatch.setattr(winners, "DATABASE_POLL_S", 0.05)
     winner = Winner(Problem(SITE, 16), registry.target_for(CPU), A, 1.0)
     with Store(os.environ["GEMMTUNE_DB"]) as store:
         store.promote(winner)

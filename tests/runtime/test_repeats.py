@@ -14,7 +14,7 @@ import gemmtune
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.results import Candidate
 from gemmtune.kernels.tl.kernel import TritonKernel
-from gemmtune.runtime import ops, repeats, table
+from gemmtune.runtime import ops, repeats, winners
 from gemmtune.runtime.devices import model_of
 from support.products import DEVICE, assert_near, offsets, operands, randn, reference
 
@@ -195,7 +195,7 @@ def test_bad_input_is_still_refused(name, change):
 
 
 def test_a_refresh_switches_the_kernel(daemon, ran):
-    (record,) = table.records()
+    (record,) = winners.records()
     config = TritonKernel(tma=False).space(record.site, model_of(torch.device(DEVICE)))[1]
     daemon.publish({24: Candidate("triton.pointer", config)})
     assert gemmtune.refresh(wait=True)
@@ -205,7 +205,7 @@ def test_a_refresh_switches_the_kernel(daemon, ran):
 
 
 def test_a_repeat_is_counted():
-    ((meter,),) = (record.meters.values() for record in table.records())
+    ((meter,),) = (record.meters.values() for record in winners.records())
     before = meter.calls
     assert is_repeat()
     assert meter.calls == before + 1

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import gemmtune
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.integrations.transformers import experts_forward
-from gemmtune.runtime import table
+from gemmtune.runtime import winners
 from support.products import DEVICE, assert_near, offsets, randn
 
 DOUBLED_IN = ("matmul", "__matmul__", "_grouped_mm", "add")
@@ -66,7 +66,7 @@ def test_a_forced_kernel_is_refused_with_the_way_out():
 def test_a_subclass_that_changes_no_op_runs_our_kernels():
     x, w = randn(8, 16), Labelled(randn(16, 16))
     assert_near(gemmtune.mm(x, w, torch.relu, kernel="library"), (x @ w).relu())
-    assert table.records()
+    assert winners.records()
 
 
 def layer_arguments():
@@ -77,7 +77,7 @@ def layer_arguments():
 def test_the_layer():
     x, up, down, *routing = layer_arguments()
     got = gemmtune.moe(x, doubling(up), doubling(down), *routing)
-    assert not table.records()
+    assert not winners.records()
     assert_near(got, gemmtune.moe(x, up, down, *routing), 0.04)
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import gemmtune
 from gemmtune.kernels.tl.tail import fills_tail
-from gemmtune.runtime import table
+from gemmtune.runtime import winners
 from support.products import DEVICE, ENDS, assert_near, multiply, operands, randn, reference
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -151,4 +151,4 @@ def test_an_epilogue_that_cannot_define_the_tail_costs_no_launch(epilogue):
     given, _, _ = call("ragged_m")
     bias = randn(SIZE)
     multiply(*given, lambda x: epilogue(x + bias), "library")
-    assert [fills_tail(record.site) for record in table.records()] == [False]
+    assert [fills_tail(record.site) for record in winners.records()] == [False]

@@ -7,7 +7,7 @@ import pytest
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import CPU, H100
 from gemmtune.kernels.registry import all_kernels, default_candidate
-from gemmtune.runtime import ahead
+from gemmtune.runtime import async_compile
 from gemmtune.search.compiling import CompilePool
 from gemmtune.search.limits import Limits
 from gemmtune.search.process import SetupError
@@ -43,10 +43,10 @@ def test_a_job_starts_no_compiler_for_what_a_tuner_has_compiled(
     pool_of, task, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("GEMMTUNE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(ahead, "_add_drivers", lambda _: pytest.fail("it started one"))
+    monkeypatch.setattr(async_compile, "_add_drivers", lambda _: pytest.fail("it started one"))
     candidate = default_candidate(task.problem.site, 40, H100, "triton")
     pool_of(all_kernels(), H100).submit(task, candidate, math.inf).result(300)
-    assert ahead.prepare(task.problem.site, candidate, H100) == []
+    assert async_compile.prepare(task.problem.site, candidate, H100) == []
 
 
 def test_a_shared_binary_is_compiled_once(store, task, planted):

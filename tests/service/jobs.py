@@ -22,9 +22,9 @@ from gemmtune.core.results import Winner
 from gemmtune.core.target import CPU
 from gemmtune.kernels import registry
 from gemmtune.runtime import client, delegates
-from gemmtune.runtime.ranks import Member
+from gemmtune.runtime.distributed import Member
 from gemmtune.runtime.sampling import Meter
-from gemmtune.runtime.table import Table
+from gemmtune.runtime.winners import Table
 
 SITES = [Site("dense", "bfloat16", None, 48 * number, 80) for number in range(1, 9)]
 ROWS = 64

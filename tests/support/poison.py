@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from gemmtune.runtime import call
+from gemmtune.runtime import launch
 
 
 def _allocate_spoilt(*arguments, **options):
@@ -22,7 +22,7 @@ def poisoned_memory():
     # This mode fills `torch.empty` with NaN. On a GPU it would also change what Inductor does.
     torch.use_deterministic_algorithms(earlier or not torch.cuda.is_available())
     try:
-        with mock.patch.object(call, "_allocate", _allocate_spoilt):
+        with mock.patch.object(launch, "_allocate", _allocate_spoilt):
             yield
     finally:
         torch.use_deterministic_algorithms(earlier)

@@ -46,10 +46,10 @@ def promote(number, *sizes):
 
 
 def running(n):
-    from gemmtune.runtime import client, table
+    from gemmtune.runtime import client, winners
 
     client.FILE_WAIT_S = 60
-    return CANDIDATES.index(table.choice_for(site(n), 16, CPU)[0])
+    return CANDIDATES.index(winners.choice_for(site(n), 16, CPU)[0])
 
 
 def between_steps(function, *arguments):
@@ -83,7 +83,7 @@ def run(rank):
         running(8)
         promote(1, 8)
     dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
-    assert ("gemmtune.runtime.ranks" in sys.modules) == (rank == 1)
+    assert ("gemmtune.runtime.distributed" in sys.modules) == (rank == 1)
     for turn in range(2):
         dist.barrier()
         if rank == turn:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gemmtune.runtime import table
+from gemmtune.runtime import winners
 from support.mock_daemon import daemon  # noqa: F401
 
 
@@ -9,9 +9,9 @@ from support.mock_daemon import daemon  # noqa: F401
 def fresh_table(monkeypatch):
     monkeypatch.setenv("GEMMTUNE_KERNELS", "support.user_kernels")
     torch.manual_seed(0)
-    table.clear()
+    winners.clear()
     yield
-    table.clear()
+    winners.clear()
 
 
 @pytest.fixture(
@@ -30,12 +30,12 @@ def site_run(monkeypatch):
     """Calls a function, and returns the site and the rows that its kernel looked up."""
 
     def run(function, *arguments):
-        asked, winner_for = [], table.winner_for
-        table.clear()
+        asked, winner_for = [], winners.winner_for
+        winners.clear()
         with monkeypatch.context() as patch:
-            patch.setattr(table, "winner_for", lambda *a: asked.append(a[:2]) or winner_for(*a))
+            patch.setattr(winners, "winner_for", lambda *a: asked.append(a[:2]) or winner_for(*a))
             function(*arguments)
-        table.clear()
+        winners.clear()
         (found,) = asked
         return found
 

@@ -15,7 +15,7 @@ from gemmtune.cli import main
 from gemmtune.core.problem import Problem
 from gemmtune.core.wire import LookupRequest, Query, to_data
 from gemmtune.kernels.registry import target_for
-from gemmtune.runtime import client, reporting, table
+from gemmtune.runtime import client, reporting, winners
 from gemmtune.runtime.devices import model_of
 from gemmtune.search import limits
 from service.daemons import Daemon, until
@@ -165,7 +165,7 @@ def test_a_daemon_tunes_a_jobs_miss_from_the_modules_that_it_was_given(
         assert command("snapshot", "export", "pinned")[0] == 0
     monkeypatch.delenv("GEMMTUNE_URL")
     monkeypatch.setenv("GEMMTUNE_SNAPSHOT", "pinned")
-    table.clear()
+    winners.clear()
     job["scale"](x, 2.0)
     assert ran(job) == won["winner"]["candidate"]["config"]
 
@@ -208,6 +208,6 @@ def test_a_record_of_a_run_is_a_source(command, example, monkeypatch, tmp_path):
     monkeypatch.setenv("GEMMTUNE_RECORD", record := str(tmp_path / "sites.json"))
     for rows in (20, 30):
         example["scale"](torch.ones(rows, 256), 2.0)
-    table._state.reporter.finish()
+    winners._state.reporter.finish()
     problems = json.loads(command("plan", record, "--json")[1])
     assert [problem["shapes"]["out"] for problem in problems] == [[20, 256], [30, 256]]

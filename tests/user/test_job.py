@@ -12,7 +12,7 @@ from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Problem
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.kernels.registry import target_for
-from gemmtune.runtime import client, table
+from gemmtune.runtime import client, winners
 from gemmtune.runtime.devices import model_of
 from gemmtune.runtime.user import autotune
 from support import user_kernels as kernels
@@ -314,7 +314,7 @@ def test_a_grid_that_the_op_cannot_carry_runs_between_graphs():
 def test_a_launch_can_be_captured():
     x = torch.randn(1000, 256, device="cuda")
     scale(x)
-    table.clear()
+    winners.clear()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = scale(x)
     x.normal_()

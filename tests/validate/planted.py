@@ -135,14 +135,14 @@ def moe_faults(rank, job):
 @contextlib.contextmanager
 def _loading(change):
     """Pass each launcher that the runtime loads for a site with winners through `change`."""
-    from gemmtune.runtime import table
+    from gemmtune.runtime import winners
 
-    real = table.load_menu
+    real = winners.load_menu
 
     def load_menu(site, device, family, winners, *rest):
         return change(lambda kept: real(site, device, family, kept, *rest), winners)
 
-    with mock.patch.object(table, "load_menu", load_menu):
+    with mock.patch.object(winners, "load_menu", load_menu):
         yield
 
 

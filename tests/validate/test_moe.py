@@ -9,7 +9,7 @@ import torch
 import gemmtune
 from gemmtune.core.errors import InputError
 from gemmtune.core.wire import from_data, to_data
-from gemmtune.runtime import table
+from gemmtune.runtime import winners
 from gemmtune.validate import MoeReport, MoeSpec, validate_moe
 from gemmtune.validate.compare import row_errors
 from gemmtune.validate.compiled import Compiled
@@ -115,10 +115,10 @@ def test_made_up_routings_are_not_reported_as_traffic(monkeypatch, tmp_path):
     a, b, offs = torch.randn(8, 8), torch.randn(2, 8, 8), torch.tensor([8, 8], dtype=torch.int32)
     with Audit().watching():
         gemmtune.grouped_mm(a, b, offs)
-        assert [record.meters for record in table.records()] == [{}]
+        assert [record.meters for record in winners.records()] == [{}]
     gemmtune.grouped_mm(a, b, offs)
-    [record] = table.records()
-    table.clear()
+    [record] = winners.records()
+    winners.clear()
     assert record.meters
 
 

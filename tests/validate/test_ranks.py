@@ -95,12 +95,12 @@ def test_a_backward_pass_is_found_in_its_own_thread():
     idle = thread((threading.__file__, "wait"), ("/p/runtime/reporting.py", "_run"))
     backward = thread(
         (threading.__file__, "wait"),
-        ("/p/runtime/ahead.py", "wait_for"),
+        ("/p/runtime/async_compile.py", "wait_for"),
         ("/p/torch/autograd/function.py", "apply"),
     )
     main = thread(("/p/torch/autograd/graph.py", "_engine_run_backward"))
     assert activity._place("\n\n".join([idle, backward, main])) == (
-        "in wait_for (runtime/ahead.py:7) < apply (autograd/function.py:7)"
+        "in wait_for (runtime/async_compile.py:7) < apply (autograd/function.py:7)"
     )
     assert activity._place(f"{idle}\n\n{main}") == "in _engine_run_backward (autograd/graph.py:7)"
 

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     )
     from gemmtune.runtime.moe.ops import grouped_moe, moe
     from gemmtune.runtime.ops import explain, grouped_mm, mm
-    from gemmtune.runtime.table import refresh
     from gemmtune.runtime.user.autotune import autotune
+    from gemmtune.runtime.winners import refresh
 
 __all__ = [
     "autotune",
@@ -35,7 +35,7 @@ __all__ = [
 ]
 
 # The command imports this package too, and must not wait for torch.
-_HOMES = {"grouped_mm": "runtime.ops", "mm": "runtime.ops", "refresh": "runtime.table"}
+_HOMES = {"grouped_mm": "runtime.ops", "mm": "runtime.ops", "refresh": "runtime.winners"}
 _HOMES["autotune"] = "runtime.user.autotune"
 _HOMES["explain"] = "runtime.ops"
 _HOMES |= dict.fromkeys(("grouped_moe", "moe"), "runtime.moe.ops")

@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils import checkpoint
 
 from gemmtune.compile.exported import sites_of
-from gemmtune.runtime import table
+from gemmtune.runtime import winners
 from gemmtune.runtime.moe.checks import Tensors
 from support.experts import LEAVES, arguments, assert_as_close_as_torch, ours, results, routed
 from support.products import DEVICE
@@ -115,7 +115,7 @@ def test_the_backend_finds_the_sites_that_the_layer_runs(routing):
     inputs = ({name: call[name] for name in call if name not in LEAVES},)
     found = sites_of(torch.export.export(Layer(), inputs), backward=True)
     Layer()(*inputs).sum().backward()
-    ran = {(record.site, record.rows) for record in table.records()}
+    ran = {(record.site, record.rows) for record in winners.records()}
     assert {(seen.site, seen.solved.rows) for seen in found} == ran
 
 

@@ -75,7 +75,7 @@ class GroupedCase(Case):
 
 
 def describe_choice(site: Site, rows: int, device: torch.device) -> str:
-    from gemmtune.runtime.table import choice_for
+    from gemmtune.runtime.winners import choice_for
 
     candidate, tuned = choice_for(site, rows, device)
     return candidate.describe() + ("" if tuned else " (untuned)")

@@ -15,7 +15,7 @@ from gemmtune.bench.measure import ROUNDS, as_graph
 from gemmtune.core.problem import Task
 from gemmtune.core.wire import from_data
 from gemmtune.kernels.registry import describe_device
-from gemmtune.runtime.table import choice_for
+from gemmtune.runtime.winners import choice_for
 from gemmtune.search.timing import time_interleaved
 from gemmtune.search.verify import Expected
 from gemmtune.torch_compat import aten_grouped_mm

@@ -75,7 +75,7 @@ def first(backend: str, mode: str) -> dict[str, float]:
 
 def steady(url: str) -> dict[str, Any]:
     """The daemon at `url` has the step's winners. The ops first run without it."""
-    from gemmtune.runtime import table
+    from gemmtune.runtime import winners
 
     inputs = make_inputs()
     stock, ours = make_step(inputs, "inductor"), make_step(inputs, "gemmtune")
@@ -86,24 +86,24 @@ def steady(url: str) -> dict[str, Any]:
     def sampling_if(name: str) -> Iterator[None]:
         """An op decides whether to sample when it plans a call."""
         os.environ["GEMMTUNE_URL"] = "" if name == "unsampled" else url
-        table.plans.clear()
+        winners.plans.clear()
         yield
 
-    table.clear()
+    winners.clear()
     os.environ["GEMMTUNE_URL"] = url
     gemmtune.refresh()
     _check(ours, stock)
-    winners = sum(bool(record.winners) for record in table.records())
+    tuned_sites = sum(bool(record.winners) for record in winners.records())
     start_s, thread_s = time.perf_counter(), _reporting_seconds()
     tuned = _paired({"stock": stock, "ours": ours, "unsampled": ours}, sampling_if)
     reporting = (_reporting_seconds() - thread_s) / (time.perf_counter() - start_s)
     with sampling_if("ours"):
-        sites, host_us = len(table.records()), _host_us()
+        sites, host_us = len(winners.records()), _host_us()
     return {
         "device": torch.cuda.get_device_name() if ON_GPU else "cpu",
         "step": f"{MODEL.name}, {TOKENS} tokens",
         "sites": sites,
-        "tuned_sites": winners,
+        "tuned_sites": tuned_sites,
         "stock_us": 1e6 * statistics.median(untuned["stock"]),
         "untuned": _ratio(untuned["ours"], untuned["stock"]),
         "tuned": _ratio(tuned["ours"], tuned["stock"]),
@@ -157,7 +157,7 @@ def _reporting_seconds() -> float:
 
 def _host_us() -> dict[str, float]:
     """The time to issue a grouped GEMM so small that the GPU is never waited for."""
-    from gemmtune.runtime.direct import grouped_mm as op
+    from gemmtune.runtime.inductor_entry import grouped_mm as op
 
     a = torch.ones(64, 64, dtype=torch.bfloat16, device=DEVICE)
     b, offs = a.repeat(4, 1, 1).mT, torch.tensor([8, 8, 40, 64], dtype=torch.int32, device=DEVICE)

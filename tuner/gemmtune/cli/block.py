@@ -134,7 +134,7 @@ def _problem(place: Client | Store, target: Target, subject: str, rows: int | No
 def _running(problem: Problem, target: Target, answer: Answer) -> Candidate:
     """What a job that starts now runs at the problem."""
     from gemmtune.kernels import registry
-    from gemmtune.runtime import menu
+    from gemmtune.runtime import selection
 
     site, device = problem.site, target.device
     if site.call:
@@ -147,8 +147,8 @@ def _running(problem: Problem, target: Target, answer: Answer) -> Candidate:
             "the daemon has other kernels or versions than this machine, so what runs there is "
             "not known here: name it with --config"
         )
-    winners = menu.valid_winners(site, device, answer.winners, lambda *_: None)
-    return menu.choose(site, problem.bucket, device, None, winners, answer.blocked)[0]
+    winners = selection.valid_winners(site, device, answer.winners, lambda *_: None)
+    return selection.choose(site, problem.bucket, device, None, winners, answer.blocked)[0]
 
 
 def _named(problem: Problem, target: Target, text: str) -> Candidate:

@@ -31,14 +31,14 @@ def precompile(
     if (frozen := pinned()) is None:
         raise InputError("SNAPSHOT is empty: give a file or a name")
     from gemmtune.kernels.cache import why_unusable
-    from gemmtune.runtime import ahead
+    from gemmtune.runtime import async_compile
 
     if cause := why_unusable():
         raise InputError(f"no job would load kernels from GEMMTUNE_CACHE: {cause}")
     kernels, faults = _kernels_of(frozen)
     if not kernels and not faults:
         raise InputError(f"{frozen.name} has no winner for a GPU, so there is nothing to compile")
-    jobs = {job: kernel for kernel in kernels for job in ahead.prepare(*kernel, again=True)}
+    jobs = {job: kernel for kernel in kernels for job in async_compile.prepare(*kernel, again=True)}
     failed = {kernel: why for job, kernel in jobs.items() if (why := job.result())}
     faults += [
         f"{c.describe()} at {site.describe()}: {why}" for (site, c, _), why in failed.items()
@@ -58,7 +58,7 @@ def _kernels_of(frozen: Snapshot) -> tuple[list[tuple[Site, Candidate, Device]],
     """The winners, and the defaults for other row counts. Then why any winner does not hold."""
     from gemmtune.core.wire import LookupRequest, Query
     from gemmtune.kernels.registry import target_for
-    from gemmtune.runtime.menu import candidates_for, valid_winners
+    from gemmtune.runtime.selection import candidates_for, valid_winners
 
     kernels: list[tuple[Site, Candidate, Device]] = []
     faults: list[str] = []

@@ -16,7 +16,7 @@ from gemmtune.compile.user_kernels import launches_in
 from gemmtune.core import settings
 from gemmtune.core.errors import first_line
 from gemmtune.core.wire import Solved
-from gemmtune.runtime import ahead, direct, table
+from gemmtune.runtime import async_compile, inductor_entry, winners
 from gemmtune.runtime.devices import model_of
 from gemmtune.torch_compat.compile import (
     all_sizes_are_dynamic,
@@ -105,7 +105,7 @@ class _Compilation:
             if (remembered := self._manifest.read()) is not None:
                 self._announce(remembered)
             elif _multiplies_on_gpu(module):
-                ahead.warm(EARLY_COMPILERS)
+                async_compile.warm(EARLY_COMPILERS)
         with _harmless():
             self._announce(list(launches_in(module, self._sizes)))
 
@@ -124,7 +124,7 @@ class _Compilation:
         with (
             contextlib.ExitStack() as cleanup,
             visiting(graph, sizes, found),
-            calling_instead(_OPS, direct.__name__),
+            calling_instead(_OPS, inductor_entry.__name__),
         ):
             compiled = compile_inner(graph, inputs, **kwargs)
         if is_backward:
@@ -135,7 +135,7 @@ class _Compilation:
         """Of the solved sizes. It is done last, since a call will soon show the real ones."""
         unbacked, self._unbacked = self._unbacked, {}
         for use, solved in unbacked.items():
-            table.expect(use.site, solved, model_of(torch.device(use.device)))
+            winners.expect(use.site, solved, model_of(torch.device(use.device)))
 
     def _announce(self, uses: list[Use]) -> None:
         solved = self._sizes.solve([use.rows for use in uses])
@@ -149,7 +149,7 @@ class _Compilation:
                 rows = solved[use.rows].rows
             by_device.setdefault(use.device, []).append((use.site, rows, use.family))
         for device, sites in by_device.items():
-            table.announce(sites, model_of(torch.device(device)))
+            winners.announce(sites, model_of(torch.device(device)))
         self._unbacked |= unbacked
 
 

@@ -13,7 +13,7 @@ from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Site
 from gemmtune.runtime.checks import checked_form
-from gemmtune.runtime.moe import library  # noqa: F401  # defines the ops, and imports the others
+from gemmtune.runtime.moe import custom_ops  # noqa: F401  # defines the ops, and imports the others
 from gemmtune.runtime.moe.checks import Tensors
 from gemmtune.runtime.moe.layer import sites_of
 from gemmtune.runtime.sites import site_of

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from gemmtune.runtime.job_store import JobStore
-from gemmtune.runtime.menu import Menu
+from gemmtune.runtime.selection import Menu
 
 ARRIVAL_WAIT_S = 5.0  # for ranks that may never meet the site; less than they wait in a refresh
 LOAD_WAIT_S = 60.0  # for ranks that have met it, and so are compiling

@@ -20,8 +20,8 @@ from typing import Any, TypeVar
 
 from gemmtune.core.errors import GemmtuneError, first_line
 from gemmtune.core.wire import from_data, to_data
+from gemmtune.runtime.distributed import Member
 from gemmtune.runtime.heartbeat import Heartbeat
-from gemmtune.runtime.ranks import Member
 
 STORE_WAIT_S = 10.0  # for one call of the store
 RETRY_S = 60.0  # after the store has raised an error, which torch prints a stack trace for

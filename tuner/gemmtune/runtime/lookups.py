@@ -19,7 +19,7 @@ from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Site
 from gemmtune.core.target import Target
 from gemmtune.core.wire import MAX_STAMP, LookupRequest, LookupResponse, Query
-from gemmtune.runtime import ranks, served
+from gemmtune.runtime import distributed, served
 from gemmtune.runtime.client import Client, Failure, longest_wait_s
 from gemmtune.runtime.job_store import InDoubtError, JobStore, SharingError
 from gemmtune.runtime.served import Served, Sites, name_of
@@ -59,7 +59,7 @@ class Lookups:
     until a refresh, and `failed_rank` is the last rank that asked and got no answer.
     """
 
-    def __init__(self, client: Client, member: Callable[[], ranks.Member | None]) -> None:
+    def __init__(self, client: Client, member: Callable[[], distributed.Member | None]) -> None:
         self.sites: Sites = {}
         self.database: str | None = None
         self.failed, self.failed_rank = False, -1
@@ -89,7 +89,7 @@ class Lookups:
         """The store of the job's current attempt, or `None` for a process that has no peers."""
         if (member := self._member()) is None:
             self.store = None
-            if ranks.lacks_store() and not self._client.is_pinned:
+            if distributed.lacks_store() and not self._client.is_pinned:
                 self._client.warn_once(
                     "mpi",
                     "the mpi backend gives the ranks no store to agree through, so each looks its "
@@ -124,7 +124,7 @@ class Lookups:
         """Put these in `sites`. A request queues its misses, if all its row counts are known."""
         if not (names := {name_of(site, target) for site, _ in wanted} - self._met):
             return
-        wait_s = 0.0 if ranks.is_alone() else UNSHARED_WAIT_S
+        wait_s = 0.0 if distributed.is_alone() else UNSHARED_WAIT_S
         try:
             if (store := self.join()) is not None:
                 while not self.failed and (missing := self._missing(wanted, target)):

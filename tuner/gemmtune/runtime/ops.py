@@ -1,4 +1,4 @@
-"""`mm` and `grouped_mm`: what stands between the user's arguments and the ops in `library.py`.
+"""`mm` and `grouped_mm`: what stands between the user's arguments and the ops in `custom_ops.py`.
 
 Dynamo traces this file, so it keeps to plain Python and adds no guard on a size.
 """
@@ -21,7 +21,6 @@ from gemmtune.kernels.epilogue.trace_cache import recalled_trace
 from gemmtune.kernels.layout import output_layout, product_dtype
 from gemmtune.runtime import repeats
 from gemmtune.runtime.backward import padded
-from gemmtune.runtime.call import checked_call
 from gemmtune.runtime.checks import (
     INPUT_DTYPES,
     PLAIN_TYPES,
@@ -32,9 +31,10 @@ from gemmtune.runtime.checks import (
     is_broadcast_by,
     is_strided,
 )
+from gemmtune.runtime.custom_ops import product
 from gemmtune.runtime.devices import left_to_torch
 from gemmtune.runtime.folding import as_matrix, folded_epilogue, unfolded
-from gemmtune.runtime.library import product
+from gemmtune.runtime.launch import checked_call
 from gemmtune.runtime.sites import has_shapes, pairs_columns
 from gemmtune.runtime.tail import (
     live_part,

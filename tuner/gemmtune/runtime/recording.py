@@ -20,7 +20,7 @@ from pathlib import Path
 
 from gemmtune.core.buckets import bucket_of
 from gemmtune.core.wire import MAX_CALLS, Observation, Sample, from_data, to_data
-from gemmtune.runtime import ranks
+from gemmtune.runtime import distributed
 from gemmtune.runtime.forks import no_fork
 from gemmtune.runtime.sampling import KEPT_LOADS, Meter
 
@@ -66,7 +66,7 @@ class Recorder:
         if (named := record_path()) is None:
             return
         self._absolute(named)  # the job may change its directory
-        self._rank = ranks.rank() or self._rank  # by the exit, the process group may be gone
+        self._rank = distributed.rank() or self._rank  # by the exit, the process group may be gone
         with self._starting:
             if self._thread is None:
                 self._thread = threading.Thread(
@@ -119,7 +119,7 @@ class Recorder:
         if os.path.isdir(path):
             path /= "sites.json"
         _refuse_special(path)
-        if number := ranks.rank() or self._rank:
+        if number := distributed.rank() or self._rank:
             path = path.with_stem(f"{path.stem}-rank{number}")
             _refuse_special(path)
         return Path(os.path.realpath(path))

@@ -14,10 +14,10 @@ from gemmtune.kernels.epilogue.sources import Source, captures_from
 from gemmtune.kernels.epilogue.trace import packed
 from gemmtune.kernels.epilogue.trace_cache import Reads, known_trace, reads_of
 from gemmtune.kernels.layout import product_dtype
-from gemmtune.runtime import call, table
+from gemmtune.runtime import launch, winners
 from gemmtune.runtime.checks import PLAIN_TYPES, is_strided
+from gemmtune.runtime.custom_ops import runs_directly
 from gemmtune.runtime.folding import folded_epilogue, unfolded
-from gemmtune.runtime.library import runs_directly
 from gemmtune.runtime.sampling import Meter
 from gemmtune.torch_compat import (
     any_is_lazy,
@@ -76,11 +76,11 @@ def replay(
     if (repeat := _repeats.get(_key_of(reads, a, b, offs, kernel))) is None:
         return None
     plans, unread_offs, is_like, misalignments, sources, leading, scalars, packing = repeat[:8]
-    launch, gpu, meter = repeat[8:]
+    bound, gpu, meter = repeat[8:]
     tensors = reads[1]
     tensors += (a, b, offs) if unread_offs and offs is not None else (a, b)
     if (
-        plans is not table.plans
+        plans is not winners.plans
         or not is_like(*tensors)
         or misalignments != _misalignments(tensors)
     ):
@@ -89,7 +89,7 @@ def replay(
         return None
     a = a.flatten(0, -2) if leading else a
     fields = a, b, offs, captures_from(tensors, sources), scalars, None
-    outs = call.launched(launch, meter, fields)
+    outs = launch.launched(bound, meter, fields)
     return packed(unfolded(outs, leading) if leading else outs, packing)
 
 
@@ -125,7 +125,7 @@ def note(
     _, sources, scalars, packing = known
     key = _key_of(reads, a, b, offs, kernel)
     unread = [] if offs is None or any(read is offs for read in reads[1]) else [offs]
-    tensors, plans = [*reads[1], a, b, *unread], table.plans
+    tensors, plans = [*reads[1], a, b, *unread], winners.plans
     if not all(map(is_strided, tensors)) or len(set(map(id, tensors))) < len(tensors):
         return
     captures = captures_from(tensors, sources)
@@ -137,7 +137,7 @@ def note(
         text, flat = folded
         sources = [_viewed_as(*each) for each in zip(sources, captures, flat, strict=True)]
         a, captures = a.flatten(0, -2), flat
-    _, by_shape, gpu, meter = call.plan_for(a, b, offs, text, captures, kernel)
+    _, by_shape, gpu, meter = launch.plan_for(a, b, offs, text, captures, kernel)
     if bound := by_shape.get(a.shape):
         checks = bool(unread), like_tensors(tensors), _misalignments(tensors)
         _repeats[key] = _Repeat(

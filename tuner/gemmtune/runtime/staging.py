@@ -13,8 +13,9 @@ from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import Target
 from gemmtune.core.wire import Blocked
-from gemmtune.runtime import ahead
-from gemmtune.runtime.menu import (
+from gemmtune.runtime import async_compile
+from gemmtune.runtime.sampling import Meter
+from gemmtune.runtime.selection import (
     BUCKETS,
     Complain,
     Menu,
@@ -23,7 +24,6 @@ from gemmtune.runtime.menu import (
     load_menu,
     runnable,
 )
-from gemmtune.runtime.sampling import Meter
 from gemmtune.runtime.served import Choice, Served, Sites, name_of
 
 SLICE_S = 1.0  # of work between votes, so that a busy rank is not taken for one that is gone
@@ -87,7 +87,7 @@ class _Change:
     served: Served
     winners: dict[int, Candidate]
     is_blocked: bool
-    jobs: list[tuple[Candidate, ahead.Outcome]]
+    jobs: list[tuple[Candidate, async_compile.Outcome]]
     menus: Menus | None = None
 
 
@@ -194,7 +194,8 @@ class Stage:
         jobs = [
             (candidate, job)
             for candidate in needed
-            for job in ahead.prepare(site, candidate, model) + ahead.import_loader(candidate.family)
+            for job in async_compile.prepare(site, candidate, model)
+            + async_compile.import_loader(candidate.family)
         ]
         return _Change(served, winners, is_blocked, jobs)
 

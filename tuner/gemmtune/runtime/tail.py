@@ -14,7 +14,7 @@ from gemmtune.core.keys import canonical_json
 from gemmtune.kernels.epilogue import tail
 from gemmtune.kernels.epilogue.trace import why_too_large
 from gemmtune.runtime.backward import live_mask
-from gemmtune.runtime.library import product
+from gemmtune.runtime.custom_ops import product
 from gemmtune.runtime.sites import graph_of
 from gemmtune.torch_compat import cached_constant, surely
 

@@ -15,7 +15,7 @@ from gemmtune.core.results import Candidate, Config, Outcome
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel, Resources
 from gemmtune.kernels.registry import kernel_named
-from gemmtune.runtime import ahead
+from gemmtune.runtime import async_compile
 from gemmtune.search.limits import Limits
 from gemmtune.search.process import CallError, SetupError, Worker, despite_a_kill
 from gemmtune.search.space import LIBRARY, binary_of
@@ -70,7 +70,7 @@ class _Compiler:
         resources = kernel.compile(site, config, device)
         if not site.call and kernel_named(kernel.name):  # a job compiles only these ahead
             # Or the first job that shares this cache would start a process only to find it there.
-            ahead.note_compiled(site, Candidate(kernel.name, config), device)
+            async_compile.note_compiled(site, Candidate(kernel.name, config), device)
         return resources
 
 

@@ -16,9 +16,9 @@ from gemmtune.kernels.cuda import on_gpu
 from gemmtune.kernels.layout import output_layout
 from gemmtune.kernels.moe.graphs import SUM_ROWS
 from gemmtune.kernels.moe.permute import empty_rows, of_choices
-from gemmtune.runtime import call
+from gemmtune.runtime import launch
 from gemmtune.runtime.backward import is_transposed, live_mask
-from gemmtune.runtime.call import TAIL_UNREAD
+from gemmtune.runtime.launch import TAIL_UNREAD
 from gemmtune.runtime.moe.checks import Tensors
 from gemmtune.runtime.moe.plan import Moves, Options, Plan, checked_call, new_plan, plan_for
 from gemmtune.runtime.sites import site_of
@@ -194,10 +194,10 @@ def sites_of(t: Tensors, options: Options, saving: bool, needs: Sequence[bool] =
     def multiply(a: Tensor, b: Tensor, offs: Tensor, text: str, captures: Any, *rest: Any) -> Any:
         top_k = rest[3].places.shape[1] if len(rest) > 3 and rest[3] else 0
         a = empty_rows(a, rows) if top_k else a
-        form, groups = call.checked_call(a, b, offs, text, captures)
+        form, groups = launch.checked_call(a, b, offs, text, captures)
         site, _ = site_of(form, groups, a, b, text, captures)
         sites.append(dataclasses.replace(site, top_k=top_k))
-        return call.empty_outputs(form, groups, a, b, call.graph_for(text, a.dtype))
+        return launch.empty_outputs(form, groups, a, b, launch.graph_for(text, a.dtype))
 
     def route(ids: Tensor) -> tuple[Tensor, Routing]:
         return ids.new_empty(len(t.w_down), dtype=torch.int32), Routing(ids.flatten(), ids)

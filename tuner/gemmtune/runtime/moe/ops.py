@@ -1,4 +1,4 @@
-"""`moe` and `grouped_moe`: what stands between the user's arguments and the op in `library.py`.
+"""`moe` and `grouped_moe`: what stands between the user's arguments and the op in `custom_ops.py`.
 
 Dynamo traces this file, so it keeps to plain Python and adds no guard on the token count.
 """
@@ -10,10 +10,10 @@ from torch import Tensor
 from gemmtune.core.errors import InputError
 from gemmtune.kernels.moe.activations import NAMES, UNGATED
 from gemmtune.runtime import ops
+from gemmtune.runtime.moe.activation import traced_activation
 from gemmtune.runtime.moe.checks import FLOATS, Tensors, check_kinds, check_types, checked_rows
-from gemmtune.runtime.moe.functions import traced_activation
-from gemmtune.runtime.moe.library import layer
-from gemmtune.runtime.moe.stock import stock_layer
+from gemmtune.runtime.moe.custom_ops import layer
+from gemmtune.runtime.moe.fallback import stock_layer
 from gemmtune.torch_compat import any_autocast
 
 Activation = str | Callable[[Tensor], Tensor]

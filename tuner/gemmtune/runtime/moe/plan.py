@@ -20,8 +20,8 @@ from gemmtune.kernels.moe.activations import NAMES, named_activation
 from gemmtune.kernels.moe.sort import Router, route_entries, route_in_torch
 from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.signature import Entry
-from gemmtune.runtime.call import run
 from gemmtune.runtime.devices import loading_on, model_of, runs_triton
+from gemmtune.runtime.launch import run
 from gemmtune.runtime.moe.checks import Tensors, check_types, checked_rows
 from gemmtune.runtime.sites import graph_of
 

@@ -18,7 +18,7 @@ from gemmtune.kernels.cuda import bind_if_unbound
 from gemmtune.kernels.user.arguments import gpu_of_descriptors, tensors_in
 from gemmtune.kernels.user.definition import Arguments, Definition, TritonConfig
 from gemmtune.kernels.user.sites import is_descriptor, site_of
-from gemmtune.runtime import table
+from gemmtune.runtime import winners
 from gemmtune.runtime.sampling import Meter
 from gemmtune.runtime.user import traced
 
@@ -90,7 +90,7 @@ class Autotuned:
         self.number = traced.enrol(self)
         self._decisive = {*definition.key, *definition.constexprs}
         self._choices: dict[Hashable, _Choice] = {}
-        self._plans = table.plans
+        self._plans = winners.plans
         self._sites: set[Site] = set()
         self._warned = False
 
@@ -113,8 +113,8 @@ class Autotuned:
     ) -> Any:
         """`run`, on real tensors."""
         arguments = dict(zip(self.arg_names, args, strict=False), **kwargs)
-        if self._plans is not table.plans or len(self._choices) >= MAX_CHOICES:
-            self._choices, self._plans = {}, table.plans  # new plans mean new winners
+        if self._plans is not winners.plans or len(self._choices) >= MAX_CHOICES:
+            self._choices, self._plans = {}, winners.plans  # new plans mean new winners
         signature = self._signature(arguments, grid)
         if (choice := self._choices.get(signature)) is None:
             keywords = kwargs | {"grid": grid, "warmup": warmup}
@@ -139,7 +139,7 @@ class Autotuned:
         if (meter := choice.meter) is not None:
             meter.calls += 1
             if meter.calls >= meter.due:
-                table.sample_rows(meter, choice.rows, None, choice.on_gpu)
+                winners.sample_rows(meter, choice.rows, None, choice.on_gpu)
         return binary
 
     def _signature(self, arguments: Arguments, grid: Any) -> Hashable:
@@ -174,8 +174,8 @@ class Autotuned:
                 logging.getLogger("gemmtune").warning(message, definition.name, error)
             return _Choice(configs)
         device = tensors[0].device
-        winner = table.winner_for(site, rows, device)
-        if blocked := table.blocked_for(site, rows, device):
+        winner = winners.winner_for(site, rows, device)
+        if blocked := winners.blocked_for(site, rows, device):
             configs = [c for c in configs if definition.candidate_of(c) not in blocked]
             if not configs:
                 raise UnsupportedError(
@@ -185,7 +185,7 @@ class Autotuned:
         if winner:
             # Pruning may allow it at the rows that it was tuned on, and forbid it at these.
             configs = [c for c in configs if definition.candidate_of(c) == winner][:1] + configs
-        return _Choice(configs, table.meter_for(site, rows, device), rows, device.type == "cuda")
+        return _Choice(configs, winners.meter_for(site, rows, device), rows, device.type == "cuda")
 
     def _admit(self, site: Site) -> None:
         if site not in self._sites and len(self._sites) >= MAX_SITES:

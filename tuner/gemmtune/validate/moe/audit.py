@@ -16,7 +16,7 @@ from gemmtune.core.wire import Query
 from gemmtune.kernels import reference, registry
 from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.epilogue.evaluate import evaluate
-from gemmtune.runtime import reporting, table
+from gemmtune.runtime import reporting, winners
 from gemmtune.runtime.client import Client
 from gemmtune.runtime.devices import model_of
 from gemmtune.validate.compare import off_by, row_errors
@@ -65,22 +65,22 @@ class Audit:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        launch_for = table.launch_for
+        launch_for = winners.launch_for
 
         def watched(site: Site, rows: int, device: torch.device, family: str | None) -> Launch:
             self._look_up(site, rows, device)
             launch = launch_for(site, rows, device, family)
-            candidate, winner = table.choice_for(site, rows, device, family)
+            candidate, winner = winners.choice_for(site, rows, device, family)
             return self._checked(launch, Problem(site, bucket_of(rows)), candidate, winner)
 
-        table.clear()
-        table.launch_for = watched
+        winners.clear()
+        winners.launch_for = watched
         try:
             with reporting.muted():  # or a daemon would tune for these made-up routings
                 yield
         finally:
-            table.launch_for = launch_for
-            table.clear()
+            winners.launch_for = launch_for
+            winners.clear()
 
     def uses(self) -> tuple[KernelUse, ...]:
         uses = []
@@ -96,7 +96,7 @@ class Audit:
     def _look_up(self, site: Site, rows: int, device: torch.device) -> None:
         """No later than the runtime, so that a winner promoted since is not held against it."""
         if self._client.stamp is None:
-            self._client.stamp = table.stamp()  # the compile backend has asked already
+            self._client.stamp = winners.stamp()  # the compile backend has asked already
         if site not in self._stored:
             answers = self._client.lookup(
                 registry.target_for(model_of(device)), [Query(site, rows)]

@@ -23,9 +23,9 @@ from gemmtune.core.problem import Load, Site
 from gemmtune.core.results import Candidate
 from gemmtune.kernels.contract import Allocate, Launch, Operands, Routing
 from gemmtune.kernels.layout import DTYPES, layout_of
-from gemmtune.runtime import library, reporting, table
-from gemmtune.runtime.call import checked_call
+from gemmtune.runtime import custom_ops, reporting, winners
 from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.launch import checked_call
 from gemmtune.runtime.sites import site_of
 from gemmtune.search.process import CallError
 from gemmtune.search.verify import Expected
@@ -55,7 +55,7 @@ def run(state: object, case: Case) -> None:
     with tempfile.TemporaryDirectory(prefix="gemmtune-site-") as folder, reporting.muted():
         snapshot.write(case.pinned, path := Path(folder, "pin"))
         os.environ["GEMMTUNE_SNAPSHOT"] = str(path)
-        table.clear()
+        winners.clear()
         for load in case.loads:
             torch.compiler.reset()
             try:
@@ -69,13 +69,13 @@ def run(state: object, case: Case) -> None:
 
 def _gemm_fault(case: Case, load: Load, device: torch.device) -> str | None:
     site = case.site
-    table.launch_for(site, load.rows, device, None)  # only loading shows what is passed over
-    chosen, is_winner = table.choice_for(site, load.rows, device)
+    winners.launch_for(site, load.rows, device, None)  # only loading shows what is passed over
+    chosen, is_winner = winners.choice_for(site, load.rows, device)
     if case.candidate and (chosen != case.candidate or not is_winner):
         raise GemmtuneError("it is outside its kernel's space, or does not load")
     expected = Expected(site, make_operands(site, load, device), load)
     if _op_reaches(site, expected.operands, load.rows):
-        with mock.patch.object(table, "launch_for", wraps=table.launch_for) as asked:
+        with mock.patch.object(winners, "launch_for", wraps=winners.launch_for) as asked:
             fault = expected.check(_through_op(site, case.backend))
         # The compiler may have copied an operand into another layout, which is another site.
         if any(call.args[:2] == (site, load.rows) for call in asked.call_args_list):
@@ -105,7 +105,7 @@ def _through_op(site: Site, backend: str) -> Launch:
         scalars = list(operands.scalars)
 
         def graph(a: Tensor, b: Tensor, offs: Tensor | None, *captures: Tensor) -> list[Tensor]:
-            return library.dispatch(a, b, offs, text, captures, scalars, None, False)
+            return custom_ops.dispatch(a, b, offs, text, captures, scalars, None, False)
 
         return list(Compiled(graph, backend)(*operands[:3], *operands.captures))
 
@@ -143,7 +143,7 @@ def _launch(
     routing: Sequence[Tensor],
 ) -> list[Tensor]:
     operands = Operands(a, b, offs, captures, scalars, Routing(*routing) if routing else None)
-    return table.launch_for(_sites[key], rows, a.device, None)(operands, torch.empty_strided)
+    return winners.launch_for(_sites[key], rows, a.device, None)(operands, torch.empty_strided)
 
 
 @_launch.register_fake
@@ -162,7 +162,7 @@ def _user_fault(case: Case, load: Load, device: torch.device) -> str | None:
     from gemmtune.validate.sites.user import compiled_launch, peer_launch
 
     expected = UserExpected(case.site, load, device)
-    if case.candidate and table.winner_for(case.site, load.rows, device) != case.candidate:
+    if case.candidate and winners.winner_for(case.site, load.rows, device) != case.candidate:
         raise GemmtuneError("it is not among the kernel's configs")
     blocked = {block.candidate for block in case.pinned.blocks}
     peer = peer_launch(expected, blocked, model_of(device))

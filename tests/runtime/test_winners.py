@@ -16,7 +16,7 @@ from gemmtune.db.store import Store
 from gemmtune.kernels import registry
 from gemmtune.kernels.library.kernel import LibraryKernel
 from gemmtune.kernels.tl.kernel import TritonKernel
-from gemmtune.runtime import client, menu, table
+from gemmtune.runtime import client, selection, winners
 from gemmtune.runtime.devices import model_of
 from support.mock_daemon import Handler, eventually, warnings_in
 from support.products import DEVICE, assert_near, randn
@@ -57,7 +57,7 @@ def test_winners_come_from_the_database_and_change_only_in_refresh(ran, monkeypa
 def test_no_database_is_no_warning_and_none_is_made(tmp_path, caplog):
     call(16)
     gemmtune.refresh()
-    assert table.choice_for(SITE, 16, model()) == (Candidate("library.aten", {}), False)
+    assert winners.choice_for(SITE, 16, model()) == (Candidate("library.aten", {}), False)
     assert (warnings_in(caplog), list(tmp_path.iterdir())) == ([], [])
 
 
@@ -76,7 +76,7 @@ def test_an_untuned_row_count_takes_a_near_winner_or_the_default(daemon, rows, e
     daemon.winners = {16: tuned(0), 64: tuned(1)}
     default = registry.default_candidate(SITE, rows, model()), False
     wanted = default if expected is None else (tuned(expected), True)
-    assert table.choice_for(SITE, rows, model()) == wanted
+    assert winners.choice_for(SITE, rows, model()) == wanted
 
 
 def test_a_forced_family_passes_over_another_familys_winner(daemon, ran):
@@ -129,7 +129,7 @@ def test_nonsense_costs_one_request_and_one_warning(daemon, misbehave, caplog):
     assert warning.isprintable()
     daemon.misbehave, daemon.winners = None, {16: Candidate("library.aten", {})}
     gemmtune.refresh()
-    assert table.choice_for(SITE, 16, model())[1]
+    assert winners.choice_for(SITE, 16, model())[1]
 
 
 @pytest.mark.parametrize("stall", ["silent", "dripping", "resolving"])
@@ -152,7 +152,7 @@ def test_a_slow_daemon_is_waited_for_once(daemon, stall, monkeypatch, caplog):
     monkeypatch.setenv("GEMMTUNE_URL", f"http://127.0.0.1:{daemon.server_port}")
     daemon.misbehave, daemon.winners = None, {16: Candidate("library.aten", {})}
     daemon.closing.set()
-    eventually(lambda: gemmtune.refresh() or table.choice_for(SITE, 16, model())[1])
+    eventually(lambda: gemmtune.refresh() or winners.choice_for(SITE, 16, model())[1])
 
 
 def test_failures_that_come_just_in_time_do_not_stall_every_refresh(daemon, monkeypatch):
@@ -168,7 +168,7 @@ def test_failures_that_come_just_in_time_do_not_stall_every_refresh(daemon, monk
 
     monkeypatch.setattr(client, "NETWORK_WAIT_S", 30)
     daemon.misbehave, daemon.winners = None, {16: Candidate("library.aten", {})}
-    eventually(lambda: gemmtune.refresh() or table.choice_for(SITE, 16, model())[1])
+    eventually(lambda: gemmtune.refresh() or winners.choice_for(SITE, 16, model())[1])
 
 
 def test_the_wait_is_at_most_200_ms():
@@ -206,7 +206,7 @@ def test_a_winner_that_needs_more_shared_memory_than_the_card_has_never_runs(dae
     small = type(H100)("small", 89, 64, 101_376)
     config = next(c for c in kernel.space(SITE, H100) if c not in kernel.space(SITE, small))
     daemon.winners = {16: Candidate(kernel.name, config)}
-    assert [table.choice_for(SITE, 16, card)[1] for card in (H100, small)] == [True, False]
+    assert [winners.choice_for(SITE, 16, card)[1] for card in (H100, small)] == [True, False]
 
 
 def test_a_winner_that_does_not_load_gives_way_to_the_default(daemon, monkeypatch, caplog):
@@ -216,7 +216,7 @@ def test_a_winner_that_does_not_load_gives_way_to_the_default(daemon, monkeypatc
     monkeypatch.setattr(TritonKernel, "load", refuse)
     daemon.winners = {16: tuned()}
     call(16)
-    assert not table.choice_for(SITE, 16, model())[1]
+    assert not winners.choice_for(SITE, 16, model())[1]
     assert ["too large" in warning for warning in warnings_in(caplog)] == [True]
 
 
@@ -226,12 +226,12 @@ def test_a_default_that_does_not_load_gives_way_to_the_library_unless_it_was_for
 
     monkeypatch.setattr(TritonKernel, "compile", refuse)
     monkeypatch.setattr(TritonKernel, "load", refuse)
-    monkeypatch.setattr(menu, "model_of", lambda device: H100)
+    monkeypatch.setattr(selection, "model_of", lambda device: H100)
     site, cpu, complaints = Site("ragged_m", "bfloat16", None, 64, 64, 4), torch.device("cpu"), []
-    loaded = menu.load_menu(site, cpu, None, {}, lambda _, it: complaints.append(it))
+    loaded = selection.load_menu(site, cpu, None, {}, lambda _, it: complaints.append(it))
     assert (loaded.choices[4096][0].family, len(complaints)) == ("library", 1)
     with pytest.raises(CompileError, match="too large"):
-        menu.load_menu(site, cpu, "triton", {}, pytest.fail).launch(4096)
+        selection.load_menu(site, cpu, "triton", {}, pytest.fail).launch(4096)
 
 
 @pytest.mark.skipif(not registry.kernel_named("cute.hopper"), reason="needs the cute extra")
@@ -242,14 +242,14 @@ def test_a_cute_default_that_does_not_load_gives_way_to_triton(monkeypatch):
     for name in ("compile", "load"):
         monkeypatch.setattr(type(registry.kernel_named("cute.hopper")), name, refuse)
         monkeypatch.setattr(TritonKernel, name, lambda *_: print)
-    monkeypatch.setattr(menu, "model_of", lambda device: H100)
+    monkeypatch.setattr(selection, "model_of", lambda device: H100)
     site, complaints = Site("ragged_m", "bfloat16", None, 2816, 2048, 64), []
     assert registry.default_candidate(site, 32768, H100).family == "cute"
-    loaded = menu.load_menu(
+    loaded = selection.load_menu(
         site, torch.device("cpu"), None, {}, lambda _, it: complaints.append(it)
     )
     assert {candidate.family for candidate, _ in loaded.choices.values()} == {"triton"}
-    assert all(loaded.launch(bucket) is print for bucket in menu.BUCKETS)
+    assert all(loaded.launch(bucket) is print for bucket in selection.BUCKETS)
     assert ["no DSL" in complaint for complaint in complaints] == [True]
 
 
@@ -261,9 +261,9 @@ def test_each_family_s_failure_is_named(monkeypatch):
     ):
         monkeypatch.setattr(kind, "compile", mock.Mock(side_effect=CompileError(cause)))
         monkeypatch.setattr(kind, "load", mock.Mock(side_effect=CompileError(cause)))
-    monkeypatch.setattr(menu, "model_of", lambda device: H100)
+    monkeypatch.setattr(selection, "model_of", lambda device: H100)
     site, complaints = Site("ragged_m", "bfloat16", None, 2816, 2048, 64), []
-    loaded = menu.load_menu(
+    loaded = selection.load_menu(
         site, torch.device("cpu"), None, {}, lambda _, it: complaints.append(it)
     )
     assert loaded.choices[32768][0].family == "library"
@@ -276,8 +276,8 @@ def test_other_threads_compile_but_only_the_caller_loads(monkeypatch):
     for kind in (TritonKernel, LibraryKernel):
         for name, seen in threads.items():
             monkeypatch.setattr(kind, name, lambda *_, s=seen: s.add(threading.get_ident()))
-    monkeypatch.setattr(menu, "model_of", lambda device: H100)
-    menu.load_menu(SITE, torch.device("cpu"), None, {16: tuned(0), 64: tuned(1)}, pytest.fail)
+    monkeypatch.setattr(selection, "model_of", lambda device: H100)
+    selection.load_menu(SITE, torch.device("cpu"), None, {16: tuned(0), 64: tuned(1)}, pytest.fail)
     assert threads["load"] == {threading.get_ident()}
     assert threads["compile"] - threads["load"]
 
@@ -295,7 +295,7 @@ def test_threads_that_meet_a_site_together_look_it_up_once(daemon):
 def test_a_forked_child_looks_up_and_reports(daemon):
     def use(rows, n):
         site = Site("dense", "bfloat16", None, n, 32)
-        table.launch_for(site, rows, torch.device("cpu"), None)
+        winners.launch_for(site, rows, torch.device("cpu"), None)
 
     use(4, 16)
     use(100, 16)
@@ -303,7 +303,7 @@ def test_a_forked_child_looks_up_and_reports(daemon):
     held, release = threading.Event(), threading.Event()
 
     def hold_the_table():
-        with table._lock:
+        with winners._lock:
             held.set()
             release.wait()
 
@@ -332,7 +332,7 @@ def test_a_daemon_that_stops_just_before_the_job_costs_no_warning(daemon, caplog
     eventually(lambda: daemon.observations)
     daemon.shutdown()
     daemon.server_close()
-    reporter = table._state.reporter
+    reporter = winners._state.reporter
     reporter._ending.set()  # so that the next report is the last
     call(16)
     reporter.finish()

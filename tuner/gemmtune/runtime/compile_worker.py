@@ -1,4 +1,4 @@
-"""The process that `ahead.py` starts: a line of JSON in, a kernel into the cache, a line out."""
+"""A process that compiles kernels into the cache: one for each line of JSON that it reads."""
 
 import contextlib
 import json

@@ -13,8 +13,8 @@ from torch.utils import flop_counter
 
 from gemmtune.kernels.layout import product_dtype
 from gemmtune.runtime import backward
-from gemmtune.runtime.call import checked_call, empty_outputs, graph_for, run
 from gemmtune.runtime.checks import PLAIN_TYPES, RAGGED_FORMS, check_not_sharded
+from gemmtune.runtime.launch import checked_call, empty_outputs, graph_for, run
 from gemmtune.torch_compat import (
     below_autograd,
     dispatch_modes,

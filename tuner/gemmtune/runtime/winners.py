@@ -25,16 +25,16 @@ from gemmtune.core.target import Device
 from gemmtune.core.wire import Query, Solved
 from gemmtune.kernels import registry
 from gemmtune.kernels.contract import Launch
-from gemmtune.runtime import ahead, first_load, ranks, reporting
+from gemmtune.runtime import async_compile, distributed, first_load, reporting
 from gemmtune.runtime.client import Client
 from gemmtune.runtime.devices import model_of
 from gemmtune.runtime.job_store import SharingError
 from gemmtune.runtime.lookups import Lookups, Wanted
-from gemmtune.runtime.menu import Menu, blocked_at, candidates_for, choose, load_menu, runnable
+from gemmtune.runtime.refresh import Switch
 from gemmtune.runtime.sampling import Meter
+from gemmtune.runtime.selection import Menu, blocked_at, candidates_for, choose, load_menu, runnable
 from gemmtune.runtime.served import name_of
 from gemmtune.runtime.staging import Record
-from gemmtune.runtime.switching import Switch
 from gemmtune.torch_compat import inside_autograd, on_new_world
 
 DATABASE_POLL_S = 10.0  # in a forked worker that has no daemon to hear of blocks from
@@ -52,7 +52,9 @@ _target_for = functools.cache(registry.target_for)
 class Table:
     """One rank's sites, and what each runs. The functions below lock and use this process's."""
 
-    def __init__(self, member: Callable[[], ranks.Member | None] = ranks.member) -> None:
+    def __init__(
+        self, member: Callable[[], distributed.Member | None] = distributed.member
+    ) -> None:
         self.records: dict[str, Record] = {}
         self.client = Client()
         self.lookups = Lookups(self.client, member)
@@ -127,12 +129,12 @@ class Table:
         self.switch.discard()
 
     def refreshes_by_itself(self) -> bool:
-        has_no_peers = self.by_itself and (ranks.is_alone() or ranks.is_worker())
+        has_no_peers = self.by_itself and (distributed.is_alone() or distributed.is_worker())
         return has_no_peers and not self.client.is_pinned
 
     def look_for_news(self, patient: bool) -> None:
         """Make a plan pending, for a later call to switch to."""
-        takes_winners = ranks.is_alone() and settings.daemon_url() and not self.keeps_winners
+        takes_winners = distributed.is_alone() and settings.daemon_url() and not self.keeps_winners
         plan = self.switch.propose(patient=patient, blocks_only=not takes_winners)
         with _lock:
             held = self.lookups.sites
@@ -239,8 +241,8 @@ def announce(sites: Sequence[tuple[Site, int | None, str | None]], model: Device
         if rows is not None:
             _report_if_missed(record, rows)
         for candidate in candidates_for(site, model, family, record.winners, record.blocked):
-            ahead.prepare(site, candidate, model)
-            ahead.import_loader(candidate.family)
+            async_compile.prepare(site, candidate, model)
+            async_compile.import_loader(candidate.family)
 
 
 def expect(site: Site, solved: Solved, model: Device) -> None:
@@ -282,8 +284,8 @@ def refresh(group: Any = None, *, wait: bool = False) -> bool:
         ...     train_step(batch)
         ...     gemmtune.refresh()
     """
-    members = ranks.ranks_in(group)
-    if members is not None and ranks.rank() not in members:
+    members = distributed.ranks_in(group)
+    if members is not None and distributed.rank() not in members:
         return False
     with _lock:
         _state.by_itself = False
@@ -291,7 +293,7 @@ def refresh(group: Any = None, *, wait: bool = False) -> bool:
             _state.unmetered = False
             _drop_plans(True)
         _state.reporter.start()
-        return _drop_plans(_state.switch.refresh(members, wait, ranks.lacks_store()))
+        return _drop_plans(_state.switch.refresh(members, wait, distributed.lacks_store()))
 
 
 def records() -> list[Record]:
@@ -378,7 +380,7 @@ def _after_fork() -> None:
 def _after_new_world() -> None:
     with _lock:
         _state.lookups.leave()
-        if ranks.is_rank():
+        if distributed.is_rank():
             _state.start_afresh()
             _drop_plans(True)
 

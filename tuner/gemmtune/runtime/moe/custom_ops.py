@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gemmtune.core.errors import UnsupportedError
 from gemmtune.runtime.checks import PLAIN_TYPES, check_not_sharded
-from gemmtune.runtime.library import count_flops
+from gemmtune.runtime.custom_ops import count_flops
 from gemmtune.runtime.moe import layer as passes
 from gemmtune.runtime.moe.checks import DIFFERENTIABLE, Tensors
 from gemmtune.runtime.moe.plan import Options, checked_call

@@ -16,7 +16,7 @@ from gemmtune.core.target import Device
 from gemmtune.core.wire import Blocked, Entry
 from gemmtune.kernels import registry
 from gemmtune.kernels.contract import Kernel, Launch
-from gemmtune.runtime import ahead
+from gemmtune.runtime import async_compile
 from gemmtune.runtime.devices import loading_on, model_of
 
 MAX_COMPILERS = 8
@@ -217,7 +217,7 @@ def _load(
 ) -> dict[Candidate, Launch | Exception]:
     model = model_of(device)
     failures: dict[Candidate, BaseException | None] = {}
-    ahead.wait_for(site, candidates, model)
+    async_compile.wait_for(site, candidates, model)
     if model.is_gpu and len(candidates) > 1:
         workers = min(MAX_COMPILERS, cpus_of_this_rank())
         with ThreadPoolExecutor(workers, "gemmtune-compile") as pool:
@@ -231,7 +231,7 @@ def _load(
                 if failure := failures.get(candidate):
                     raise failure
                 launches[candidate] = _kernel(candidate).load(site, candidate.config, model)
-                ahead.note_compiled(site, candidate, model)
+                async_compile.note_compiled(site, candidate, model)
             except Exception as error:
                 launches[candidate] = error
     return launches

@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gemmtune
-from gemmtune.runtime import direct
+from gemmtune.runtime import inductor_entry
 from support.graphs import assert_like_eager, compiled, logged, offsets, tensor
 
 OPS = ["gemmtune::mm", "gemmtune::grouped_mm"]
@@ -119,12 +119,12 @@ def test_dynamo_is_off_in_a_backward_pass_that_a_compiled_step_starts(monkeypatc
     def step(gradient, *inputs):
         both(*inputs).backward(gradient)
 
-    def run(*args, run=direct.run):
+    def run(*args, run=inductor_entry.run):
         callbacks.append(torch._C._dynamo.eval_frame.get_eval_frame_callback())
         return run(*args)
 
     callbacks = []
-    monkeypatch.setattr(direct, "run", run)
+    monkeypatch.setattr(inductor_entry, "run", run)
     for _ in range(2):  # the second comes from the cache
         torch.compiler.reset()
         torch.compile(step, backend="gemmtune")(tensor(32, 16), *arguments(grad=True))

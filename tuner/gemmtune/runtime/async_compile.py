@@ -133,7 +133,7 @@ def _drive() -> None:
 
 
 class _Worker:
-    """A process that runs `compiler.py`. It ends by itself when this one does."""
+    """A process that runs `compile_worker.py`. It ends by itself when this one does."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -141,7 +141,7 @@ class _Worker:
     def start(self) -> subprocess.Popen[bytes]:
         if self._process is None:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "gemmtune.runtime.compiler"],
+                [sys.executable, "-P", "-m", "gemmtune.runtime.compile_worker"],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -22,8 +22,8 @@ from gemmtune.runtime import served
 from gemmtune.runtime.client import Client, Failure, longest_wait_s
 from gemmtune.runtime.job_store import JobStore, SharingError
 from gemmtune.runtime.lookups import Lookups, Outcome
-from gemmtune.runtime.menu import valid_winners
 from gemmtune.runtime.rendezvous import AbsentError, Rendezvous
+from gemmtune.runtime.selection import valid_winners
 from gemmtune.runtime.served import Choice, Served, Sites
 from gemmtune.runtime.staging import Record, Stage, Vote
 

@@ -19,7 +19,7 @@ from gemmtune.core.results import Winner
 from gemmtune.core.target import H100
 from gemmtune.core.wire import to_data
 from gemmtune.kernels import registry
-from gemmtune.runtime import table
+from gemmtune.runtime import winners
 from gemmtune.workloads.sources import PlanOptions, plan
 from support.graphs import compiled, expert_arguments, experts, results, tensor
 
@@ -63,7 +63,7 @@ def test_an_exported_program_has_the_sites_that_its_job_will_run(program, graphs
         out = compiled(Block())(*arguments())
     if backward:
         out.backward(torch.ones_like(out))
-    ran = {record.site for record in table.records()}
+    ran = {record.site for record in winners.records()}
     assert ({task.problem.site for task in tasks}, len(ran) > 3) == (ran, backward)
     assert {task.loads[0].rows for task in tasks} == {96}
 
@@ -108,7 +108,7 @@ def test_a_recorded_job_is_tuned_on_its_own_loads(graphs, tmp_path, monkeypatch)
     function = compiled(experts)
     for ends in ((8, 8, 24), (0, 40, 96)):
         results(function, *expert_arguments(ends))
-    table._state.reporter.finish()
+    winners._state.reporter.finish()
     tasks = plan(read_source(str(tmp_path / "sites.json")))
     assert sorted(task.loads[0].sizes for task in tasks) == [(0, 40, 56)] * 2 + [(8, 0, 16)] * 2
 
@@ -156,7 +156,7 @@ def test_a_snapshots_kernels_compile_with_no_gpu(tmp_path):
 
 def test_a_snapshot_of_other_versions_fails_to_precompile(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("GEMMTUNE_SNAPSHOT", "")
-    monkeypatch.setattr("gemmtune.runtime.ahead.prepare", lambda *_, again: [])
+    monkeypatch.setattr("gemmtune.runtime.async_compile.prepare", lambda *_, again: [])
     target = registry.target_for(H100)
     older = {name: versions | {"triton": "3.1.0"} for name, versions in target.families.items()}
     path = snapshot_of(tmp_path, SITE, dataclasses.replace(target, families=older))

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from gemmtune.runtime.call import run
-from gemmtune.runtime.library import dispatch
+from gemmtune.runtime.custom_ops import dispatch
+from gemmtune.runtime.launch import run
 from gemmtune.torch_compat import forward_ad_is_on, ops_are_watched, profiler_is_on
 
 

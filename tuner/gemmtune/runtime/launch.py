@@ -25,7 +25,7 @@ from gemmtune.kernels.launch_args import MAX_RECIPES, RecipeLaunch
 from gemmtune.kernels.layout import DTYPE_NAMES, DTYPES, layout_of, output_layout, product_dtype
 from gemmtune.kernels.tl.launch import clear_tail
 from gemmtune.kernels.tl.tail import TailFill, fills_tail
-from gemmtune.runtime import table
+from gemmtune.runtime import winners
 from gemmtune.runtime.checks import check_graph_captures, check_offset_values, checked_form
 from gemmtune.runtime.devices import loading_on, model_of, runs_triton
 from gemmtune.runtime.sampling import Meter
@@ -77,7 +77,7 @@ def launched(launch: Launch, meter: Meter | None, fields: tuple[Any, ...]) -> li
     if meter is not None:
         meter.calls += 1
         if meter.calls >= meter.due:
-            table.sample(meter, *fields[:3])
+            winners.sample(meter, *fields[:3])
     return outs
 
 
@@ -90,7 +90,7 @@ def plan_for(
     family: str | None,
     zero_tail: bool | None = False,
     routing: Routing | None = None,
-) -> table.Plan:
+) -> winners.Plan:
     try:
         a_shape, a_strides, b_shape = a.shape, a.stride(), b.shape
         sizes: tuple[Any, ...]
@@ -120,7 +120,7 @@ def plan_for(
     except RuntimeError:
         cause = "a tensor is sparse or nested, or has no memory of its own"
         raise UnsupportedError(f"{cause}: pass plain strided tensors") from None
-    plans = table.plans  # a refresh replaces it, so a plan made meanwhile is dropped with it
+    plans = winners.plans  # a refresh replaces it, so a plan made meanwhile is dropped with it
     plan = plans.get(key) or plans.get((key, a_shape, b_shape))
     if plan is None:
         if len(plans) >= MAX_PLANS:
@@ -175,7 +175,7 @@ def _plan(
     family: str | None,
     zero_tail: bool | None,
     routing: Routing | None,
-) -> tuple[table.Plan, str | None]:
+) -> tuple[winners.Plan, str | None]:
     """The plan, and the site's row axis if there is a product."""
     form, groups = checked_call(a, b, offs, epilogue, captures)
     device = a.device
@@ -186,7 +186,7 @@ def _plan(
     site, rows = site_of(form, groups, a, b, epilogue, captures)
     if routing is not None:
         site, rows = replace(site, top_k=routing.places.shape[1]), routing.sources.shape[0]
-    launch = table.launch_for(site, rows, device, family)
+    launch = winners.launch_for(site, rows, device, family)
     if offs is not None:
         launch = _with_tidy_strides(launch, site, a, b)
         if zero_tail and form != "ragged_k":
@@ -196,7 +196,7 @@ def _plan(
         if a.is_cpu:
             launch = _with_checked_offsets(launch, site)
     index = device.index if a.is_cuda else None
-    return (launch, {}, index, table.meter_for(site, rows, device)), site.row_axis
+    return (launch, {}, index, winners.meter_for(site, rows, device)), site.row_axis
 
 
 def _without_product(form: Form, groups: int, graph: Epilogue) -> Launch:
@@ -248,7 +248,7 @@ def _with_zero_tail(inner: Launch, site: Site, device: torch.device) -> Launch:
 def _with_filled_tail(
     inner: Launch, site: Site, rows: int, device: torch.device, family: str | None
 ) -> Launch:
-    chosen, _ = table.choice_for(site, rows, device, family)
+    chosen, _ = winners.choice_for(site, rows, device, family)
     if chosen.family == "library" and not runs_triton(device, family):
         return inner  # the library has applied the epilogue to every row
     fill = _tail_fill(site, device)
@@ -270,7 +270,7 @@ def _tail_fill(site: Site, device: torch.device) -> TailFill:
 def _with_checked_offsets(inner: Launch, site: Site) -> Launch:
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
         assert operands.offs is not None
-        check_offset_values(operands.offs.tolist(), table.rows_of(site, *operands[:2]))
+        check_offset_values(operands.offs.tolist(), winners.rows_of(site, *operands[:2]))
         return inner(operands, allocate)
 
     return launch
