@@ -16,7 +16,7 @@ from support.mock_daemon import daemon, ran  # noqa: F401
 def fresh_compiler(caplog, tmp_path, monkeypatch):
     """Inductor's cache of graphs is each test's own. Its cache of C++ headers is not."""
     caplog.set_level(logging.DEBUG, "gemmtune")
-    monkeypatch.setattr("gemmtune.compile.manifest.inductor_cache_directory", lambda: tmp_path)
+    monkeypatch.setattr("gemmtune.compile.site_cache.inductor_cache_directory", lambda: tmp_path)
     torch.manual_seed(0)
     torch.compiler.reset()
     counters.clear()

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
-from gemmtune.compile import epilogues
+from gemmtune.compile import fusion
 from support.graphs import (
     assert_like_eager,
     compiled,
@@ -136,10 +136,10 @@ def test_gates_and_reductions_are_fused_where_a_kernel_takes_them(
 ):
     x, w, down = tensor(*leading, 16), tensor(64, 16), tensor(16, 32)
     with monkeypatch.context() as patch:
-        patch.setattr(epilogues.TritonKernel, "declines", lambda *_: "not today")
+        patch.setattr(fusion.TritonKernel, "declines", lambda *_: "not today")
         check(function, x, w, down)
     assert graphs.fused() == []
-    monkeypatch.setattr(epilogues, "_check_kernels", lambda site, on_gpu: None)
+    monkeypatch.setattr(fusion, "_check_kernels", lambda site, on_gpu: None)
     with torch._inductor.config.patch(fx_graph_cache=False):
         torch.compiler.reset()
         graphs.clear()
@@ -203,12 +203,12 @@ def test_data_dependent_rows_compile_once(graphs):
 
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_dynamic_rows_add_no_guard(graphs, dynamic, monkeypatch):
-    from gemmtune.compile import passes
+    from gemmtune.compile import post_grad
 
     def block(x, w, bias, residual):
         return F.gelu(F.linear(x, w, bias)) + residual
 
-    added, rewrite = [], passes.rewrite
+    added, rewrite = [], post_grad.rewrite
 
     def spy(graph, sizes, *rest):
         before = len(sizes.shape_env.guards), sizes.shape_env.num_deferred_runtime_asserts
@@ -217,7 +217,7 @@ def test_dynamic_rows_add_no_guard(graphs, dynamic, monkeypatch):
             (len(sizes.shape_env.guards), sizes.shape_env.num_deferred_runtime_asserts) != before
         )
 
-    monkeypatch.setattr(passes, "rewrite", spy)
+    monkeypatch.setattr(post_grad, "rewrite", spy)
     # On a GPU, Inductor may pad the 15 rows if that times faster, and nothing fuses past its slice.
     function = compiled(block, dynamic=dynamic, options={"shape_padding": False})
     for batch, tokens in ((3, 5), (4, 7), (2, 100), (9, 9)):
@@ -272,6 +272,6 @@ def test_a_dtype_with_no_kernel_is_left_with_a_reason(graphs, caplog):
 
 
 def test_a_fault_in_planning_leaves_the_gemm_whole(graphs, monkeypatch, caplog):
-    monkeypatch.setattr(epilogues, "_following", lambda node: [][0])
+    monkeypatch.setattr(fusion, "_following", lambda node: [][0])
     check(lambda a, b: (a @ b).relu(), tensor(24, 16), tensor(16, 32))
     assert len(graphs.left()) == len(logged(caplog, "left to Inductor")) == 1

@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from gemmtune.compile.products import is_product
-from gemmtune.compile.replay import is_pointwise
+from gemmtune.compile.fx_to_epilogue import is_pointwise
+from gemmtune.compile.gemm_nodes import is_product
 from support.products import DEVICE
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from gemmtune.compile.manifest import Manifest
-from gemmtune.compile.passes import source_digest, visiting, with_pass
+from gemmtune.compile.post_grad import source_digest, visiting, with_pass
+from gemmtune.compile.site_cache import Manifest
 from gemmtune.compile.sites import Use
 from gemmtune.compile.sizes import Sizes
 from gemmtune.compile.user_kernels import launches_in

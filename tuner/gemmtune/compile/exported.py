@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule
 
-from gemmtune.compile.passes import visiting, with_pass
+from gemmtune.compile.post_grad import visiting, with_pass
 from gemmtune.compile.sites import Use
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import InputError, first_line

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from gemmtune.compile.epilogues import Fusion, Planner
-from gemmtune.compile.products import Product, is_product, read_product
-from gemmtune.compile.replay import Capture
+from gemmtune.compile.fusion import Fusion, Planner
+from gemmtune.compile.fx_to_epilogue import Capture
+from gemmtune.compile.gemm_nodes import Product, is_product, read_product
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import first_line
 from gemmtune.torch_compat import is_static

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from gemmtune.compile.products import product_sizes
+from gemmtune.compile.gemm_nodes import product_sizes
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Site

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from gemmtune.compile.products import is_product
+from gemmtune.compile.gemm_nodes import is_product
 from gemmtune.compile.rewrite import rewrite
 from gemmtune.compile.sites import Use, uses_in
 from gemmtune.compile.sizes import Sizes

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from gemmtune.compile.extremes import check_extremes
-from gemmtune.compile.products import Product, is_dense, same_layout, same_sizes
-from gemmtune.compile.replay import Replayed, is_pointwise, replay
+from gemmtune.compile.fx_to_epilogue import Replayed, is_pointwise, replay
+from gemmtune.compile.gemm_nodes import Product, is_dense, same_layout, same_sizes
 from gemmtune.compile.sites import site_at
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import InputError, UnsupportedError

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from gemmtune.compile.products import Product, is_dense, same_sizes
+from gemmtune.compile.gemm_nodes import Product, is_dense, same_sizes
 from gemmtune.core import epilogue
 from gemmtune.core.errors import UnsupportedError
 from gemmtune.core.keys import canonical_json
