@@ -17,7 +17,7 @@ from gemmtune.daemon.validation.launch import Launcher
 from gemmtune.db import snapshots, validations
 from gemmtune.kernels import registry
 from gemmtune.kernels.user.sites import site_of
-from gemmtune.search.process import CallError
+from gemmtune.search.worker_process import CallError
 from gemmtune.validate.sites import checks
 from gemmtune.validate.sites.workload import Case
 from support import user_kernels

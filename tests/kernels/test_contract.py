@@ -12,7 +12,7 @@ import torch
 from gemmtune.core.epilogue import POINTWISE
 from gemmtune.core.problem import Load
 from gemmtune.kernels.registry import default_candidate
-from gemmtune.search.guards import GuardedAllocator
+from gemmtune.search.verify.guard_bands import GuardedAllocator
 from gemmtune.workloads.inputs import make_operands
 from support.epilogues import EPILOGUES, expert_bias, with_epilogue
 from support.kernels import (

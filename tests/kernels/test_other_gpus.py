@@ -19,7 +19,7 @@ from gemmtune.kernels.library import kernel as library
 from gemmtune.kernels.moe import permute, sort
 from gemmtune.kernels.tl import program
 from gemmtune.runtime import devices, winners
-from gemmtune.search.verify import Expected
+from gemmtune.search.verify.check import Expected
 from gemmtune.workloads.inputs import make_operands
 from support import experts, products
 from support.epilogues import EPILOGUES, expert_bias, with_epilogue

@@ -8,8 +8,8 @@ from gemmtune.kernels.epilogue.evaluate import Offsets, evaluate
 from gemmtune.kernels.epilogue.formats import as_bytes
 from gemmtune.kernels.layout import DTYPES, layout_of
 from gemmtune.kernels.reference import product
-from gemmtune.search import intervals
-from gemmtune.search.verify import Expected
+from gemmtune.search.verify import intervals
+from gemmtune.search.verify.check import Expected
 from gemmtune.workloads.inputs import make_operands
 from support.epilogues import EPILOGUES, with_epilogue
 from support.kernels import TORCH_DEVICE, load_of, site_of

@@ -5,11 +5,11 @@ import signal
 
 import pytest
 
-from gemmtune.search.compiling import _Compiler
-from gemmtune.search.process import Worker
-from gemmtune.search.record import UnavailableError
-from gemmtune.search.rig import Rig
+from gemmtune.search.compile_pool import _Compiler
+from gemmtune.search.measure.worker import Rig
+from gemmtune.search.protocols import UnavailableError
 from gemmtune.search.tuner import Tuner
+from gemmtune.search.worker_process import Worker
 from support.planted import config
 
 

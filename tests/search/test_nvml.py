@@ -6,9 +6,9 @@ import pynvml
 import pytest
 
 from gemmtune.core.results import Conditions
-from gemmtune.search import conditions
-from gemmtune.search.neighbours import Neighbours
-from gemmtune.search.record import UnavailableError
+from gemmtune.search.measure import gpu_state
+from gemmtune.search.measure.gpu_contention import Neighbours
+from gemmtune.search.protocols import UnavailableError
 
 GIB = 1 << 30
 FORMER = ["nvmlDeviceGetCurrentClocksThrottleReasons", "nvmlDeviceGetTemperature"]
@@ -54,9 +54,9 @@ def devices(monkeypatch):
     absent = raising(pynvml.NVML_ERROR_NOT_FOUND)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", lambda u: found.get(u) or absent())
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
-    conditions._handles.cache_clear()
+    gpu_state._handles.cache_clear()
     yield found
-    conditions._handles.cache_clear()
+    gpu_state._handles.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_a_mig_instance_has_its_own_users_and_its_cards_clocks(devices, uuid):
     parent = devices["GPU-a"] = card(ComputeRunningProcesses=[SimpleNamespace(pid=5)])
     own = []
     devices["MIG-b"] = {"ComputeRunningProcesses": own, "DeviceHandleFromMigDeviceHandle": parent}
-    assert (conditions.conditions_of(uuid), conditions.highest_clock_mhz(uuid)) == (HOT, 1980)
+    assert (gpu_state.conditions_of(uuid), gpu_state.highest_clock_mhz(uuid)) == (HOT, 1980)
     Neighbours(uuid).require_vacant()
     own.append(SimpleNamespace(pid=7))
     with pytest.raises(UnavailableError, match=r"\(pid 7\)"):
@@ -106,10 +106,10 @@ def test_cuda_14_and_older_drivers_give_the_same_readings(devices, monkeypatch, 
         else:
             absent = raising(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
             monkeypatch.setattr(pynvml, name, absent)
-    assert conditions.conditions_of("GPU-a") == HOT
+    assert gpu_state.conditions_of("GPU-a") == HOT
 
 
 def test_a_gpu_that_nvml_does_not_show_gets_one_warning(devices, caplog):
-    assert conditions.conditions_of("GPU-a") == Conditions()
-    assert conditions.usage_of("GPU-a") == conditions.Usage()
+    assert gpu_state.conditions_of("GPU-a") == Conditions()
+    assert gpu_state.usage_of("GPU-a") == gpu_state.Usage()
     assert caplog.text.count("NVML does not show GPU-a") == 1

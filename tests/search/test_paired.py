@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from gemmtune.core.results import Candidate
+from gemmtune.search.measure.timing import time_interleaved
 from gemmtune.search.paired import challenge
-from gemmtune.search.timing import time_interleaved
 
 RIVAL, *OTHERS = (Candidate("some.kernel", {"copy": copy}) for copy in range(7))
 
@@ -82,7 +82,7 @@ def test_a_disturbance_that_comes_round_regularly_favours_neither_call(period, m
         number = next(launches)
         return 100 + 50 * (number % period == 0) + (number % 4 == 3)
 
-    monkeypatch.setattr("gemmtune.search.timing._time_on_host", time_us)
+    monkeypatch.setattr("gemmtune.search.measure.timing._time_on_host", time_us)
     races = (time_interleaved([print] * 2, 12, torch.device("cpu")) for _ in range(400))
     promotions = sum(bool(challenge(RIVAL, {RIVAL: a, OTHERS[0]: b})) for a, b in races)
     assert promotions <= 10

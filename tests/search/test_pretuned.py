@@ -13,12 +13,12 @@ from gemmtune.core.target import H100
 from gemmtune.kernels import defaults
 from gemmtune.kernels.pretuned import Shipped, format_shipped, parse_shipped, shipped_winners
 from gemmtune.kernels.registry import all_kernels, default_candidate, kernel_named, target_for
-from gemmtune.search.experience import shipped_seeds
 from gemmtune.search.lab.recorded import carried_over
 from gemmtune.search.lab.recording import read_recording
 from gemmtune.search.lab.reference import reference_tasks
 from gemmtune.search.lab.shipping import shipped_tasks
-from gemmtune.search.space import Space, binary_of
+from gemmtune.search.sampler.space import Space, binary_of
+from gemmtune.search.sampler.warm_start import shipped_seeds
 from support.kernels import BUSY_EPILOGUE, site_of
 
 ROOT = Path(__file__).parents[2]

@@ -15,7 +15,6 @@ from gemmtune.core.problem import Problem, Task
 from gemmtune.core.results import Candidate
 from gemmtune.kernels.cost_model import floor_us
 from gemmtune.kernels.registry import kernel_named
-from gemmtune.search.experience import recall
 from gemmtune.search.lab.chart import chart
 from gemmtune.search.lab.compare import compare, summary
 from gemmtune.search.lab.fit import Sample, fit_rates
@@ -23,6 +22,7 @@ from gemmtune.search.lab.recorded import carried_over
 from gemmtune.search.lab.recording import SUFFIX, read_recording, recordings_in, write_recording
 from gemmtune.search.lab.replay import Ground, Memory, replay
 from gemmtune.search.lab.sweep import sweep
+from gemmtune.search.sampler.warm_start import recall
 from support.planted import config
 
 FOLDER = Path(__file__).parents[2] / "recordings"

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from gemmtune.core.target import CPU
-from gemmtune.search.space import Space
-from gemmtune.search.study import Reading, Study
+from gemmtune.search.sampler.space import Space
+from gemmtune.search.sampler.study import Reading, Study
 from support.planted import Planted, config
 
 

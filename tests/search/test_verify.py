@@ -4,9 +4,9 @@ import torch
 from gemmtune.core.epilogue import Capture, Epilogue, Node, Output
 from gemmtune.core.problem import Load, Problem
 from gemmtune.kernels.epilogue.evaluate import evaluate
-from gemmtune.search import verify
-from gemmtune.search.edges import edge_loads
-from gemmtune.search.verify import Expected
+from gemmtune.search.verify import check
+from gemmtune.search.verify.check import Expected
+from gemmtune.search.verify.edge_cases import edge_loads
 from gemmtune.workloads.inputs import make_operands
 from gemmtune.workloads.sites import contiguous_site
 from support.planted import right_launch
@@ -112,7 +112,7 @@ def test_the_tolerance_follows_the_scale_of_the_output(epilogue, scale):
 )
 @pytest.mark.parametrize("chunk", [1 << 25, 100])
 def test_one_wrong_group_is_named(monkeypatch, form, group, index, chunk):
-    monkeypatch.setattr(verify, "CHUNK_ELEMENTS", chunk)
+    monkeypatch.setattr(check, "CHUNK_ELEMENTS", chunk)
     expected = expect(form)
     assert spoiled(expected, lambda out: None) is None
     assert f"group {group}:" in spoiled(expected, lambda out: out[index].mul_(1.1))

@@ -11,7 +11,7 @@ import time
 from gemmtune.core.results import Candidate, Trial, Winner
 from gemmtune.core.target import H100, Target
 from gemmtune.daemon.fleet import worker
-from gemmtune.search.record import Result
+from gemmtune.search.protocols import Result
 
 TARGET = Target(H100, {"triton": {"triton": "3.6.0"}})
 

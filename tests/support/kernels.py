@@ -7,7 +7,7 @@ import torch
 from gemmtune.core.epilogue import POINTWISE, Capture, Epilogue, Node, Output
 from gemmtune.core.problem import Load, Site, row_axis
 from gemmtune.kernels.registry import all_kernels, describe_device
-from gemmtune.search.verify import Expected
+from gemmtune.search.verify.check import Expected
 from gemmtune.workloads.inputs import make_operands
 from support.hopper.kernel import ModelledCuteKernel
 

@@ -15,7 +15,7 @@ from gemmtune.core.errors import InputError
 from gemmtune.core.results import Candidate, Conditions, Trial, Winner
 from gemmtune.core.target import Device, Target
 from gemmtune.daemon.fleet import worker
-from gemmtune.search.record import Result, UnavailableError
+from gemmtune.search.protocols import Result, UnavailableError
 
 FOLDER = Path(os.environ["SCRIPT"])
 CONDITIONS = Conditions(1755, 2619, 61, 540.0, ("power_cap",))

@@ -17,7 +17,7 @@ from gemmtune.bench.peers import max_autotuned, quack_interface
 from gemmtune.core.problem import Load, Problem, Site, Task, flops, least_bytes
 from gemmtune.kernels.epilogue.trace import trace
 from gemmtune.runtime.sites import graph_of
-from gemmtune.search.verify import Expected
+from gemmtune.search.verify.check import Expected
 from gemmtune.workloads.inputs import make_operands
 from gemmtune.workloads.sites import contiguous_site
 

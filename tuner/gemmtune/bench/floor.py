@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gemmtune.search.timing import time_interleaved
+from gemmtune.search.measure.timing import time_interleaved
 
 ROUNDS = 15
 

@@ -11,7 +11,7 @@ from gemmtune.bench.case import Case, Kind, Race
 from gemmtune.bench.peers import max_autotuned, quack_interface
 from gemmtune.core.problem import Load, Problem, Site, Task, flops, least_bytes
 from gemmtune.kernels.contract import Operands
-from gemmtune.search.verify import Expected
+from gemmtune.search.verify.check import Expected
 from gemmtune.torch_compat import aten_grouped_mm
 from gemmtune.workloads.inputs import make_operands
 from gemmtune.workloads.loads import routed_load

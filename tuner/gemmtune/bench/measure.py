@@ -10,7 +10,7 @@ from gemmtune.bench.case import Case, Measurement
 from gemmtune.bench.floor import Rates
 from gemmtune.core.errors import first_line
 from gemmtune.kernels.registry import describe_device
-from gemmtune.search.timing import time_interleaved
+from gemmtune.search.measure.timing import time_interleaved
 
 ROUNDS = 25
 

@@ -16,8 +16,8 @@ from gemmtune.core.problem import Task
 from gemmtune.core.wire import from_data
 from gemmtune.kernels.registry import describe_device
 from gemmtune.runtime.winners import choice_for
-from gemmtune.search.timing import time_interleaved
-from gemmtune.search.verify import Expected
+from gemmtune.search.measure.timing import time_interleaved
+from gemmtune.search.verify.check import Expected
 from gemmtune.torch_compat import aten_grouped_mm
 from gemmtune.workloads.inputs import make_operands
 

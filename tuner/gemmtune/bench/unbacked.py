@@ -16,7 +16,7 @@ from gemmtune.bench.case import Case, Kind, Race
 from gemmtune.bench.grouped import describe_choice
 from gemmtune.bench.peers import max_autotuned
 from gemmtune.core.problem import Load, Problem, Site, Task, flops, least_bytes
-from gemmtune.search.verify import Expected
+from gemmtune.search.verify.check import Expected
 from gemmtune.torch_compat import aten_grouped_mm
 from gemmtune.workloads.inputs import make_operands
 from gemmtune.workloads.loads import routed_load

@@ -22,7 +22,7 @@ from gemmtune.daemon.validation.launch import Launcher
 from gemmtune.db import validations
 from gemmtune.db.queue import LEASE_S, Claim, Queue
 from gemmtune.db.store import Store
-from gemmtune.search.record import UnavailableError
+from gemmtune.search.protocols import UnavailableError
 
 if TYPE_CHECKING:
     from gemmtune.search.tuner import Tuner

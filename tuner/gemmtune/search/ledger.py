@@ -8,8 +8,8 @@ from typing import Literal
 from gemmtune.core.problem import Load, Task
 from gemmtune.core.results import Candidate, Conditions, Outcome, Trial
 from gemmtune.core.target import Target
-from gemmtune.search.record import Record
-from gemmtune.search.space import weighted_mean
+from gemmtune.search.protocols import Record
+from gemmtune.search.sampler.space import weighted_mean
 
 Phase = Literal["search", "final"]
 

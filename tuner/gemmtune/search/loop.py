@@ -12,12 +12,12 @@ import numpy as np
 
 from gemmtune.core.results import Candidate
 from gemmtune.kernels.cost_model import floor_us
-from gemmtune.search.compiling import Compiled, CompilePool
+from gemmtune.search.compile_pool import Compiled, CompilePool
 from gemmtune.search.ledger import Ledger
 from gemmtune.search.limits import Limits
-from gemmtune.search.measuring import Measurer
-from gemmtune.search.space import Mask, Space, Vector, weighted_mean
-from gemmtune.search.study import Reading, Study
+from gemmtune.search.measure.measurer import Measurer
+from gemmtune.search.sampler.space import Mask, Space, Vector, weighted_mean
+from gemmtune.search.sampler.study import Reading, Study
 from gemmtune.search.trials import measure
 
 BUDGET_WORTH = 0.2  # a whole budget is worth spending on this gain, and a part of it on that part

@@ -11,11 +11,11 @@ from gemmtune.core.problem import Load
 from gemmtune.core.results import Candidate
 from gemmtune.search.ledger import Ledger, Phase
 from gemmtune.search.limits import Effort
-from gemmtune.search.measuring import Measurer
-from gemmtune.search.process import CallError
-from gemmtune.search.rig import Timings
-from gemmtune.search.space import weighted_mean
-from gemmtune.search.study import Reading
+from gemmtune.search.measure.measurer import Measurer
+from gemmtune.search.measure.worker import Timings
+from gemmtune.search.sampler.space import weighted_mean
+from gemmtune.search.sampler.study import Reading
+from gemmtune.search.worker_process import CallError
 
 CLEAR_LOSS = 1.15  # times the best so far
 

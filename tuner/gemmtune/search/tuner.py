@@ -15,16 +15,16 @@ from gemmtune.core.results import Trial
 from gemmtune.kernels.contract import Kernel
 from gemmtune.kernels.pretuned import shipped_winners
 from gemmtune.kernels.registry import all_kernels, target_for
-from gemmtune.search.compiling import CompilePool
-from gemmtune.search.experience import shipped_seeds
+from gemmtune.search.compile_pool import CompilePool
 from gemmtune.search.limits import Limits, require_device_name, require_seconds
 from gemmtune.search.loop import Bench
-from gemmtune.search.measuring import Measurer
-from gemmtune.search.process import SetupError
-from gemmtune.search.record import Record, Result
-from gemmtune.search.space import Space
-from gemmtune.search.study import Study
+from gemmtune.search.measure.measurer import Measurer
+from gemmtune.search.protocols import Record, Result
+from gemmtune.search.sampler.space import Space
+from gemmtune.search.sampler.study import Study
+from gemmtune.search.sampler.warm_start import shipped_seeds
 from gemmtune.search.tuning import Tuning, baselines
+from gemmtune.search.worker_process import SetupError
 
 REMEMBERED_SPACES = 64
 # Of a task still to come, the binaries that promise this gain are compiled, up to a number.

@@ -10,16 +10,16 @@ from gemmtune.core.results import Candidate, Trial, Winner
 from gemmtune.core.target import Device, Target
 from gemmtune.kernels.pretuned import Shipped
 from gemmtune.kernels.registry import default_candidate
-from gemmtune.search.experience import recall, shipped_seeds
-from gemmtune.search.final import Final
 from gemmtune.search.ledger import Ledger
 from gemmtune.search.loop import Bench, Search
-from gemmtune.search.process import SetupError
-from gemmtune.search.record import Record, Result
-from gemmtune.search.space import LIBRARY, Space
-from gemmtune.search.study import Study
+from gemmtune.search.promotion import Final
+from gemmtune.search.protocols import Record, Result
+from gemmtune.search.sampler.space import LIBRARY, Space
+from gemmtune.search.sampler.study import Study
+from gemmtune.search.sampler.warm_start import recall, shipped_seeds
 from gemmtune.search.upgrade import earlier_finalists, still_stands
 from gemmtune.search.user.survey import survey
+from gemmtune.search.worker_process import SetupError
 
 MOST_NAMED = 3
 

@@ -2,8 +2,8 @@
 
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.search.ledger import Ledger
-from gemmtune.search.record import Record
-from gemmtune.search.space import LIBRARY, Space
+from gemmtune.search.protocols import Record
+from gemmtune.search.sampler.space import LIBRARY, Space
 
 MAX_FINALISTS = 8
 KEPT_SPEED = 0.9  # of the earlier result; single timings differ by a few percent

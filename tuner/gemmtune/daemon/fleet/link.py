@@ -10,7 +10,7 @@ import sys
 from multiprocessing.connection import Connection
 from typing import Protocol
 
-from gemmtune.search.record import UnavailableError
+from gemmtune.search.protocols import UnavailableError
 
 EXIT_WAIT_S = 10.0
 STALL_S = 60  # for a frame that has been begun

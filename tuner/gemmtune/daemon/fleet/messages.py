@@ -9,7 +9,7 @@ from gemmtune.core.problem import Task
 from gemmtune.core.results import Trial
 from gemmtune.core.target import Target
 from gemmtune.core.wire import from_data, to_data
-from gemmtune.search.record import Result, UnavailableError
+from gemmtune.search.protocols import Result, UnavailableError
 
 PROTOCOL = 2  # rises with any change to these messages, or to the types in them
 

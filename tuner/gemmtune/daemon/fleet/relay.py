@@ -9,7 +9,7 @@ from gemmtune.core.results import Trial, Winner
 from gemmtune.core.target import Target
 from gemmtune.core.wire import from_data, to_data
 from gemmtune.daemon.fleet.messages import Ask, Done, Failed
-from gemmtune.search.record import Record
+from gemmtune.search.protocols import Record
 
 _SIGNATURES = {
     name: get_type_hints(method) for name, method in vars(Record).items() if name[0] != "_"

@@ -9,7 +9,7 @@ from gemmtune.core.results import Trial
 from gemmtune.daemon.fleet import messages, relay
 from gemmtune.daemon.fleet.link import Link, LostError
 from gemmtune.daemon.fleet.messages import Message
-from gemmtune.search.record import Record
+from gemmtune.search.protocols import Record
 
 POLL_S = 0.1
 SILENCE_S = 120.0  # a worker beats every second, except while it loads a large library

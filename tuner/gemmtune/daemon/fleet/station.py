@@ -17,7 +17,7 @@ from gemmtune.core.target import Target
 from gemmtune.daemon.fleet import messages
 from gemmtune.daemon.fleet.link import Link, LostError
 from gemmtune.daemon.fleet.remote import Remote
-from gemmtune.search.record import Record, Result, UnavailableError
+from gemmtune.search.protocols import Record, Result, UnavailableError
 
 MAX_LOSSES = 10  # in a row on one problem, which is then taken to be their cause
 FIRST_RETRY_S, LAST_RETRY_S = 1.0, 30.0

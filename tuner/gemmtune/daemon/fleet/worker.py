@@ -19,7 +19,7 @@ from gemmtune.daemon.fleet.messages import Ask, Done, Failed, Message, Open
 from gemmtune.daemon.fleet.relay import RelayedStore
 from gemmtune.kernels.user.loading import any_to_load
 from gemmtune.search.limits import Limits
-from gemmtune.search.record import Record
+from gemmtune.search.protocols import Record
 
 if TYPE_CHECKING:
     from gemmtune.search.tuner import Tuner

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from gemmtune.core.errors import first_line
 from gemmtune.runtime.ops import grouped_mm
-from gemmtune.search.timing import time_interleaved
+from gemmtune.search.measure.timing import time_interleaved
 from gemmtune.validate.moe.checks import MoeReport
 from gemmtune.workloads.loads import rank_load
 

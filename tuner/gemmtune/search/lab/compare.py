@@ -9,12 +9,12 @@ import numpy as np
 from gemmtune.kernels.cost_model import Rates
 from gemmtune.kernels.defaults import default_of, rivals
 from gemmtune.kernels.tiled import TiledKernel
-from gemmtune.search.explorer import Explorer
 from gemmtune.search.lab.fit import Sample, fit_rates
 from gemmtune.search.lab.recording import Recording
 from gemmtune.search.lab.replay import Ground, Replayed, SimulatedHost, replay
 from gemmtune.search.limits import Effort
-from gemmtune.search.process import CallError
+from gemmtune.search.sampler.tpe import Explorer
+from gemmtune.search.worker_process import CallError
 
 BUDGET_S = 10.0  # what a problem gets by default
 TRIALS = 48  # that a rival is given

@@ -19,16 +19,16 @@ from gemmtune.core.problem import Load, Problem, Site, Task
 from gemmtune.core.results import Candidate, Conditions, Trial, Winner
 from gemmtune.core.target import Target
 from gemmtune.kernels.cost_model import RATES, Rates
-from gemmtune.search.compiling import CACHE_HIT_S, Compiled, CompilePool, share_of
+from gemmtune.search.compile_pool import CACHE_HIT_S, Compiled, CompilePool, share_of
 from gemmtune.search.lab.recorded import recorded_kernels
 from gemmtune.search.lab.recording import Recording
 from gemmtune.search.limits import Limits
 from gemmtune.search.loop import POLL_S, Bench, Clock
-from gemmtune.search.measuring import Measurer
-from gemmtune.search.process import CallError
-from gemmtune.search.rig import Timings
-from gemmtune.search.space import LIBRARY, Space
+from gemmtune.search.measure.measurer import Measurer
+from gemmtune.search.measure.worker import Timings
+from gemmtune.search.sampler.space import LIBRARY, Space
 from gemmtune.search.tuning import Tuning
+from gemmtune.search.worker_process import CallError
 
 WORKERS = 14  # a machine of 16 cores
 CACHED_S = 0.01  # to find a binary on disk

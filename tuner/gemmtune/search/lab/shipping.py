@@ -8,8 +8,8 @@ from gemmtune.core.problem import Task, distinct_tasks
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.db.store import Store
 from gemmtune.kernels.pretuned import Shipped
-from gemmtune.search.record import Result
-from gemmtune.search.space import LIBRARY
+from gemmtune.search.protocols import Result
+from gemmtune.search.sampler.space import LIBRARY
 from gemmtune.search.tuner import Tuner
 from gemmtune.workloads.layers import model_tasks
 from gemmtune.workloads.models import BUILT_IN

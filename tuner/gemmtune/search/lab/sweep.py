@@ -16,12 +16,12 @@ from gemmtune.core.problem import Task
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel
-from gemmtune.search.compiling import Compiled, CompilePool
+from gemmtune.search.compile_pool import Compiled, CompilePool
 from gemmtune.search.lab.recording import Entry, Overheads, Recording
 from gemmtune.search.limits import Limits
-from gemmtune.search.measuring import Measurer
-from gemmtune.search.process import CallError
-from gemmtune.search.space import weighted_mean
+from gemmtune.search.measure.measurer import Measurer
+from gemmtune.search.sampler.space import weighted_mean
+from gemmtune.search.worker_process import CallError
 
 BATCH = 24
 GLANCE = 2  # rounds

@@ -10,7 +10,7 @@ from gemmtune.core.errors import InputError, first_line
 from gemmtune.core.user_call import CPU_ELEMENTS, Call
 from gemmtune.kernels.user.arguments import allocate_arguments, tensors_in
 from gemmtune.kernels.user.definition import Arguments, Definition
-from gemmtune.search.guards import GuardedAllocator
+from gemmtune.search.verify.guard_bands import GuardedAllocator
 
 
 def make_arguments(

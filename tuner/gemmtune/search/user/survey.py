@@ -11,11 +11,11 @@ from gemmtune.kernels.user import loading
 from gemmtune.kernels.user.kernel import UserKernel
 from gemmtune.search.ledger import Ledger
 from gemmtune.search.limits import Limits
-from gemmtune.search.measuring import Measurer
-from gemmtune.search.process import CallError, SetupError, Worker
-from gemmtune.search.rig import Rig
+from gemmtune.search.measure.measurer import Measurer
+from gemmtune.search.measure.worker import Rig
 from gemmtune.search.trials import passes
 from gemmtune.search.user.verify import UserExpected
+from gemmtune.search.worker_process import CallError, SetupError, Worker
 
 MOST_DISSENTERS = 16  # working configs, among which one must agree with the first
 WITNESSES = 2

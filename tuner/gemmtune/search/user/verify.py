@@ -13,8 +13,8 @@ from gemmtune.core.problem import Load, Site
 from gemmtune.kernels.user.arguments import grid_of, tensors_in
 from gemmtune.kernels.user.kernel import UserLaunch, UserOperands
 from gemmtune.kernels.user.loading import loaded_for
-from gemmtune.search.guards import checksum
 from gemmtune.search.user.inputs import answer_of, distinct, make_arguments
+from gemmtune.search.verify.guard_bands import checksum
 
 # Of an element's magnitude plus its tensor's rms. `tl.dot` rounds float32 to TF32 by default.
 TOLERANCES = {torch.bfloat16: 2.0**-5, torch.float16: 2.0**-7}

@@ -27,8 +27,8 @@ from gemmtune.runtime import custom_ops, reporting, winners
 from gemmtune.runtime.devices import model_of
 from gemmtune.runtime.launch import checked_call
 from gemmtune.runtime.sites import site_of
-from gemmtune.search.process import CallError
-from gemmtune.search.verify import Expected
+from gemmtune.search.verify.check import Expected
+from gemmtune.search.worker_process import CallError
 from gemmtune.validate.compiled import Compiled
 from gemmtune.workloads.inputs import make_operands
 

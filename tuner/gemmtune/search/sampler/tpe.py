@@ -7,7 +7,7 @@ import optuna
 from optuna.distributions import CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from gemmtune.search.space import Mask, Space
+from gemmtune.search.sampler.space import Mask, Space
 
 _Parameters = dict[
     str, tuple[int, IntDistribution | CategoricalDistribution]

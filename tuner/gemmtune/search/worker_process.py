@@ -20,7 +20,7 @@ import torch
 from gemmtune.core.errors import CompileError, GemmtuneError, first_line
 from gemmtune.core.results import Outcome
 from gemmtune.kernels.registry import all_kernels
-from gemmtune.search.record import UnavailableError
+from gemmtune.search.protocols import UnavailableError
 
 PR_SET_PDEATHSIG = 1
 EXIT_WAIT_S = 30.0  # a GPU's memory is free only once its process is gone
@@ -142,7 +142,7 @@ def _context() -> Any:
     # Triton, which reads TRITON_INTERPRET then, or start CUDA, which does not survive a fork.
     modules = {type(kernel).__module__ for kernel in all_kernels()}
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["gemmtune.search.rig", *sorted(modules)])
+    context.set_forkserver_preload(["gemmtune.search.measure.worker", *sorted(modules)])
     return context
 
 

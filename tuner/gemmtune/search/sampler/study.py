@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gemmtune.search.belief import Belief
-from gemmtune.search.explorer import Explorer
-from gemmtune.search.space import Mask, Space, Vector
+from gemmtune.search.sampler.gp import Belief
+from gemmtune.search.sampler.space import Mask, Space, Vector
+from gemmtune.search.sampler.tpe import Explorer
 
 DRIFT = 0.02  # the noise of a time taken alone, in log time: clocks move between trials
 LEAST_NOISE = 0.004  # of a ratio to the leader

@@ -15,11 +15,11 @@ from gemmtune.core.target import CPU, Device
 from gemmtune.kernels.contract import Kernel, Launch
 from gemmtune.kernels.registry import describe_device
 from gemmtune.kernels.user.kernel import UserLaunch
-from gemmtune.search.conditions import read_conditions, uuid_of
-from gemmtune.search.process import CallError
-from gemmtune.search.timing import time_interleaved
+from gemmtune.search.measure.gpu_state import read_conditions, uuid_of
+from gemmtune.search.measure.timing import time_interleaved
 from gemmtune.search.user.verify import UserExpected
-from gemmtune.search.verify import Expected
+from gemmtune.search.verify.check import Expected
+from gemmtune.search.worker_process import CallError
 from gemmtune.workloads.inputs import make_operands
 
 

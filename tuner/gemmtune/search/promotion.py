@@ -4,16 +4,16 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from gemmtune.core.results import Candidate, Evidence, Winner
-from gemmtune.search.edges import edge_loads
 from gemmtune.search.ledger import Ledger
 from gemmtune.search.limits import Effort
-from gemmtune.search.measuring import Measurer
+from gemmtune.search.measure.measurer import Measurer
+from gemmtune.search.measure.worker import Timings
 from gemmtune.search.paired import challenge
-from gemmtune.search.process import CallError, SetupError
-from gemmtune.search.rig import Timings
-from gemmtune.search.space import LIBRARY
+from gemmtune.search.sampler.space import LIBRARY
 from gemmtune.search.trials import by_round, passes
 from gemmtune.search.user.survey import holds_at
+from gemmtune.search.verify.edge_cases import edge_loads
+from gemmtune.search.worker_process import CallError, SetupError
 
 IN_CONTENTION = 1.08  # times the search's best
 HOPELESS = 10.0  # as is a default that Triton interprets

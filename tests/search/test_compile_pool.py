@@ -8,10 +8,10 @@ from gemmtune.core.results import Candidate
 from gemmtune.core.target import CPU, H100
 from gemmtune.kernels.registry import all_kernels, default_candidate
 from gemmtune.runtime import async_compile
-from gemmtune.search.compiling import CompilePool
+from gemmtune.search.compile_pool import CompilePool
 from gemmtune.search.limits import Limits
-from gemmtune.search.process import SetupError
 from gemmtune.search.tuner import Tuner
+from gemmtune.search.worker_process import SetupError
 from gemmtune.workloads.loads import synthetic_task
 from support.planted import config
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from gemmtune.search.record import UnavailableError
+from gemmtune.search.protocols import UnavailableError
 
 POLL_S = 0.002
 # Unlike /tmp, this is one folder for every user and every systemd service.

@@ -2,8 +2,8 @@
 
 import time
 
-from gemmtune.search.conditions import Usage, usage_of
-from gemmtune.search.record import UnavailableError
+from gemmtune.search.measure.gpu_state import Usage, usage_of
+from gemmtune.search.protocols import UnavailableError
 
 SETTLE_S = 2.0  # a process that has just ended lingers in NVML's figures
 POLL_S = 0.1

@@ -10,7 +10,7 @@ import math
 import numpy as np
 from scipy.special import ndtr
 
-from gemmtune.search.space import Space, Vector
+from gemmtune.search.sampler.space import Space, Vector
 
 # The parts of the error, by who shares them.
 LEVEL = 1.0  # all candidates

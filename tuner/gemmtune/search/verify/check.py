@@ -15,9 +15,14 @@ from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.epilogue.formats import as_bytes, unblocked, unpacked_fp4
 from gemmtune.kernels.layout import DTYPES, layout_of, output_layout
 from gemmtune.kernels.reference import product
-from gemmtune.search.guards import GuardedAllocator, checksum, dirty_free_memory, span_bytes
-from gemmtune.search.intervals import output_intervals
-from gemmtune.search.tolerance import accumulator_noise, output_ranges, product_error
+from gemmtune.search.verify.guard_bands import (
+    GuardedAllocator,
+    checksum,
+    dirty_free_memory,
+    span_bytes,
+)
+from gemmtune.search.verify.intervals import output_intervals
+from gemmtune.search.verify.tolerance import accumulator_noise, output_ranges, product_error
 
 CHUNK_ELEMENTS = 1 << 25
 

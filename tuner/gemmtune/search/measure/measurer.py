@@ -11,14 +11,14 @@ from gemmtune.core.results import Candidate
 from gemmtune.core.target import CPU, Device
 from gemmtune.kernels.contract import Kernel
 from gemmtune.search import disturbance
-from gemmtune.search.conditions import conditions_of, highest_clock_mhz
 from gemmtune.search.limits import Effort, Limits
-from gemmtune.search.neighbours import SETTLE_S, Neighbours
-from gemmtune.search.process import CallError, SetupError, Worker, despite_a_kill
-from gemmtune.search.record import UnavailableError
-from gemmtune.search.rig import Rig, Timings
-from gemmtune.search.space import LIBRARY
-from gemmtune.search.turns import turn_on
+from gemmtune.search.measure.gpu_contention import SETTLE_S, Neighbours
+from gemmtune.search.measure.gpu_lock import turn_on
+from gemmtune.search.measure.gpu_state import conditions_of, highest_clock_mhz
+from gemmtune.search.measure.worker import Rig, Timings
+from gemmtune.search.protocols import UnavailableError
+from gemmtune.search.sampler.space import LIBRARY
+from gemmtune.search.worker_process import CallError, SetupError, Worker, despite_a_kill
 
 PATIENCE = 5  # how many times longer than expected a timing may take
 LEAST_FLOPS_PER_S = 1e12  # gives a huge problem more time

@@ -12,10 +12,10 @@ from gemmtune.core.problem import Load, Problem, Task
 from gemmtune.core.results import Candidate, Trial
 from gemmtune.core.target import Device, Target
 from gemmtune.kernels.pretuned import Shipped, current_places
-from gemmtune.search.belief import Belief
-from gemmtune.search.record import Record
-from gemmtune.search.space import Space, Vector, logarithms
-from gemmtune.search.study import DRIFT
+from gemmtune.search.protocols import Record
+from gemmtune.search.sampler.gp import Belief
+from gemmtune.search.sampler.space import Space, Vector, logarithms
+from gemmtune.search.sampler.study import DRIFT
 
 SEEDS = 3  # from the database, and as many from the shipped winners
 TEACHERS = 4  # problems whose trials are read

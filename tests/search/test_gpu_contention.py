@@ -11,12 +11,13 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from gemmtune.search import conditions, disturbance, measuring, turns
+from gemmtune.search import disturbance
 from gemmtune.search.limits import Limits
-from gemmtune.search.process import Worker
-from gemmtune.search.record import UnavailableError
-from gemmtune.search.rig import Rig
+from gemmtune.search.measure import gpu_lock, gpu_state, measurer
+from gemmtune.search.measure.worker import Rig
+from gemmtune.search.protocols import UnavailableError
 from gemmtune.search.tuner import Tuner
+from gemmtune.search.worker_process import Worker
 from gemmtune.workloads.loads import synthetic_task
 from gemmtune.workloads.sites import contiguous_site
 from support.planted import config
@@ -86,10 +87,10 @@ def nvml(monkeypatch, tmp_path):
         return (answer[0], fake.uuid) if method is Rig.open else answer
 
     monkeypatch.setattr(Worker, "call", call)
-    monkeypatch.setattr(conditions, "pynvml", fake)
-    monkeypatch.setattr(measuring, "SETTLE_S", 0)
-    monkeypatch.setattr(measuring, "COOLING_S", (0, 0))
-    monkeypatch.setattr(turns, "SHARED_FOLDER", tmp_path)
+    monkeypatch.setattr(gpu_state, "pynvml", fake)
+    monkeypatch.setattr(measurer, "SETTLE_S", 0)
+    monkeypatch.setattr(measurer, "COOLING_S", (0, 0))
+    monkeypatch.setattr(gpu_lock, "SHARED_FOLDER", tmp_path)
     return fake
 
 
@@ -239,7 +240,10 @@ def test_another_process_s_turn_is_waited_for_until_it_dies(task, nvml, tuner_wi
     command = [sys.executable, "-c", HOLDER, tmp_path, nvml.uuid]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
-        with pytest.raises(UnavailableError, match="is measuring"), turns.turn_on(nvml.uuid, 0.05):
+        with (
+            pytest.raises(UnavailableError, match="is measuring"),
+            gpu_lock.turn_on(nvml.uuid, 0.05),
+        ):
             pass
         seen = []
         timer = threading.Timer(2, lambda: (seen.extend(nvml.contexts), holder.kill()))
@@ -256,7 +260,7 @@ def test_turns_never_overlap_and_nobody_starves(nvml):
 
     def take_turns(name):
         while min(order.count("a"), order.count("b")) < 10:
-            with turns.turn_on(nvml.uuid, 60):
+            with gpu_lock.turn_on(nvml.uuid, 60):
                 order.append(name)
                 time.sleep(0.005)
                 order.append(name)

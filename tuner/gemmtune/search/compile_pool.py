@@ -17,8 +17,8 @@ from gemmtune.kernels.contract import Kernel, Resources
 from gemmtune.kernels.registry import kernel_named
 from gemmtune.runtime import async_compile
 from gemmtune.search.limits import Limits
-from gemmtune.search.process import CallError, SetupError, Worker, despite_a_kill
-from gemmtune.search.space import LIBRARY, binary_of
+from gemmtune.search.sampler.space import LIBRARY, binary_of
+from gemmtune.search.worker_process import CallError, SetupError, Worker, despite_a_kill
 
 MAX_WORKERS = 32
 SPARE_CPUS = 2  # for the tuner and the measuring worker

@@ -1,0 +1,1 @@
+"""Timing candidates in a worker process, on a GPU that nothing else disturbs."""

@@ -1,0 +1,1 @@
+"""Checking a candidate's results against the reference."""
