@@ -16,8 +16,9 @@ from gemmtune import cli
 from gemmtune.core import snapshot
 from gemmtune.core.target import Device, Target
 from gemmtune.core.wire import LookupRequest, Query
-from gemmtune.daemon import logs, reports, server
-from gemmtune.daemon.fleet.station import WorkerState
+from gemmtune.daemon import logs, reports
+from gemmtune.daemon.fleet.device_workers import WorkerState
+from gemmtune.daemon.http import server
 from gemmtune.db.queue import NewJob, Queue
 from gemmtune.db.store import Store
 from support.stored import FAST, FASTER, GPU, served, site, task, winner

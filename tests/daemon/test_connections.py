@@ -21,8 +21,8 @@ from types import SimpleNamespace
 import pytest
 from starlette.responses import Response
 
-from gemmtune.daemon import connections, guard, protocol, server
-from gemmtune.daemon.access import Access
+from gemmtune.daemon.http import connections, middleware, protocol, server
+from gemmtune.daemon.http.auth import Access
 
 CAPACITY = 16
 LARGE = bytes(range(256)) * (1 << 16)  # more than the kernel's buffers take
@@ -99,7 +99,7 @@ def answer_on(client):
 def set_deadlines(monkeypatch, limit_s):
     monkeypatch.setattr(connections, "HEAD_WAIT_S", limit_s)
     monkeypatch.setattr(connections, "ANSWER_WAIT_S", limit_s)
-    monkeypatch.setattr(guard, "BODY_WAIT_S", min(limit_s, 1e6))
+    monkeypatch.setattr(middleware, "BODY_WAIT_S", min(limit_s, 1e6))
 
 
 @pytest.fixture(params=["http", "https"])
@@ -110,7 +110,9 @@ def served(request, certificate, monkeypatch):
     with server.listen("127.0.0.1", 0) as listener, contextlib.ExitStack() as clients:
         served = Served(access.tls and certificate, clients)
         served.address = listener.getsockname()
-        monkeypatch.setattr(server, "create_app", lambda *_: guard.Guard(served.app, None, access))
+        monkeypatch.setattr(
+            server, "create_app", lambda *_: middleware.Guard(served.app, None, access)
+        )
         service = SimpleNamespace(target=lambda: None, interrupt=lambda: None)
         served.server = server.Server(service, None, access)
         served.server.config.timeout_keep_alive = 1e6

@@ -5,9 +5,9 @@ import threading
 import pytest
 
 from gemmtune.core.errors import DaemonError, InputError
-from gemmtune.daemon import server
 from gemmtune.daemon.client import Client
-from gemmtune.daemon.guard import MAX_BODY_BYTES
+from gemmtune.daemon.http import server
+from gemmtune.daemon.http.middleware import MAX_BODY_BYTES
 
 JOB = {"source": "mixtral", "tokens": 1}
 

@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from gemmtune.core.errors import InputError, StoreError
 from gemmtune.core.target import CPU, Target
 from gemmtune.daemon import scheduler
-from gemmtune.daemon.orders import order_body, read_order
+from gemmtune.daemon.job_request import order_body, read_order
 from gemmtune.daemon.service import Service
 from gemmtune.db import jobs, queue
 from gemmtune.workloads.sources import PlanOptions, plan

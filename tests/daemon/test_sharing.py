@@ -9,8 +9,8 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from gemmtune.core.results import Candidate
 from gemmtune.core.wire import LookupRequest, Query, to_data
-from gemmtune.daemon import protocol, server
-from gemmtune.daemon.lookup_api import Sharing
+from gemmtune.daemon.http import protocol, server
+from gemmtune.daemon.http.lookup import Sharing
 from support.stored import GPU, site, winner
 
 

@@ -19,7 +19,7 @@ from gemmtune.core.results import Candidate, Winner
 from gemmtune.core.snapshot import Block
 from gemmtune.core.target import CPU
 from gemmtune.core.wire import LookupRequest, LookupResponse, Query, from_data, to_data
-from gemmtune.daemon import defaults, upkeep
+from gemmtune.daemon import defaults, maintenance
 from gemmtune.daemon.validation import runner
 from gemmtune.daemon.validation.launch import Launcher
 from gemmtune.db import validations
@@ -238,7 +238,7 @@ def test_the_rules_hold_at_every_step(running, store, monkeypatch, seed):
     for name in ("NETWORK_WAIT_S", "FILE_WAIT_S"):
         monkeypatch.setattr(client, name, 60.0)
     monkeypatch.setattr(Launcher, "run", lambda *arguments: {"ok": True})
-    monkeypatch.setattr(upkeep, "POLL_S", 60.0)
+    monkeypatch.setattr(maintenance, "POLL_S", 60.0)
     monkeypatch.setattr(defaults, "_interprets_triton", lambda: True)  # on a GPU's host too
     with contextlib.ExitStack() as stack:
         stack.callback(torch.use_deterministic_algorithms, False)

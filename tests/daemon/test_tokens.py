@@ -15,9 +15,9 @@ import gemmtune
 from gemmtune.core import tokens
 from gemmtune.core.errors import DaemonError, GemmtuneError, InputError
 from gemmtune.core.wire import LookupRequest, LookupResponse, Query
-from gemmtune.daemon import access, server
-from gemmtune.daemon.access import Access
 from gemmtune.daemon.client import Client
+from gemmtune.daemon.http import auth, server
+from gemmtune.daemon.http.auth import Access
 from gemmtune.runtime import client as job_client
 from gemmtune.runtime import winners
 from support.stored import GPU, SITE
@@ -168,7 +168,7 @@ def test_a_job_warns_once_and_runs(attempts, monkeypatch, caplog, request):
 @pytest.mark.parametrize("address", ["0.0.0.0", "::", "192.0.2.1"])
 def test_off_loopback_the_daemon_needs_tls_or_the_operators_word(address, monkeypatch):
     monkeypatch.setattr(socket, "socket", lambda *_: pytest.fail("it opened a socket"))
-    monkeypatch.setattr(access, "_check_tls", lambda *_: None)
+    monkeypatch.setattr(auth, "_check_tls", lambda *_: None)
     for exposed in (Access(read_token=TOKEN), Access(write_token=TOKEN)):
         with pytest.raises(InputError, match="--tls-cert, or --trusted-network"):
             server.listen(address, 0, exposed)

@@ -14,7 +14,7 @@ from gemmtune.core.errors import GemmtuneError
 from gemmtune.core.problem import Problem, Site
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.core.wire import to_data
-from gemmtune.daemon import scheduler, upkeep
+from gemmtune.daemon import maintenance, scheduler
 from gemmtune.daemon.validation import runner
 from gemmtune.daemon.validation.launch import Launcher, StoppedError
 from gemmtune.daemon.validation.workloads import checked_workloads
@@ -72,7 +72,7 @@ def workloads(monkeypatch):
     scripted = Workloads()
     monkeypatch.setattr(Launcher, "run", lambda self, *arguments: scripted.run(*arguments))
     monkeypatch.setattr(Launcher, "launch_each", lambda self, *it: scripted.launch_each(*it))
-    monkeypatch.setattr(upkeep, "POLL_S", 0.01)
+    monkeypatch.setattr(maintenance, "POLL_S", 0.01)
     monkeypatch.setattr(scheduler, "POLL_S", 0.05)
     return scripted
 

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gemmtune.core.wire import LookupRequest, ObservationRequest, Query, Sample, to_data
-from gemmtune.daemon import backlog, lookup_api
+from gemmtune.daemon import backlog
+from gemmtune.daemon.http import lookup
 from gemmtune.db.store import Store
 from support.stored import EVEN, FAST, GPU, report, served, site, stamp_of, winner
 
@@ -29,9 +30,9 @@ def test_a_hit_beside_a_miss_is_answered_and_the_miss_is_queued_later(
 ):
     store.promote(winner())
     if route == "large":
-        monkeypatch.setattr(lookup_api, "SMALL_BYTES", 0)
+        monkeypatch.setattr(lookup, "SMALL_BYTES", 0)
     if route == "plain":
-        monkeypatch.setattr(lookup_api.SharedLookups, "_parse", lambda self, body: None)
+        monkeypatch.setattr(lookup.SharedLookups, "_parse", lambda self, body: None)
     with writing():
         for _ in range(2):
             hit, miss = ask(daemon, 64, 8)
@@ -42,7 +43,7 @@ def test_a_hit_beside_a_miss_is_answered_and_the_miss_is_queued_later(
 
 def test_a_hit_does_not_wait_behind_misses_and_reports(daemon, store, until, monkeypatch):
     store.promote(winner())
-    monkeypatch.setattr(lookup_api, "SMALL_BYTES", 0)
+    monkeypatch.setattr(lookup, "SMALL_BYTES", 0)
     arrived, observe = threading.Semaphore(0), Store.observe
     monkeypatch.setattr(Store, "observe", lambda *it: arrived.release() or observe(*it))
     seen = to_data(report(Sample(64, EVEN)))

@@ -10,7 +10,7 @@ import pytest
 
 from gemmtune.core.target import Target
 from gemmtune.core.wire import from_data
-from gemmtune.daemon.orders import read_order
+from gemmtune.daemon.job_request import read_order
 from gemmtune.db.store import Store
 
 SECOND = os.environ.get("GEMMTUNE_TEST_PYTHON")

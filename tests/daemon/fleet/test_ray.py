@@ -14,7 +14,7 @@ import pytest
 
 from gemmtune.core.errors import InputError
 from gemmtune.core.wire import to_data
-from gemmtune.daemon.fleet.cluster import on_ray
+from gemmtune.daemon.fleet.ray_cluster import on_ray
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from gemmtune.core.errors import InputError, StoreError
-from gemmtune.daemon.fleet import link, messages, remote, station
+from gemmtune.daemon.fleet import device_workers, messages, transport, worker_client
 from gemmtune.daemon.fleet.fleet import on_this_machine
-from gemmtune.daemon.orders import read_order
+from gemmtune.daemon.job_request import read_order
 from gemmtune.daemon.service import Service
 
 
@@ -75,11 +75,11 @@ def test_a_dead_or_frozen_worker_is_replaced(fleet, script, until, monkeypatch, 
     with fleet() as service:
         job = service.order(1)
         (first,) = until(lambda: script.events("tune"))
-        monkeypatch.setattr(link, "EXIT_WAIT_S", 1)
+        monkeypatch.setattr(transport, "EXIT_WAIT_S", 1)
         os.kill(first["pid"], blow)
         script.clear("hold")
         with monkeypatch.context() as impatient:
-            impatient.setattr(remote, "SILENCE_S", 1)
+            impatient.setattr(worker_client, "SILENCE_S", 1)
             until(lambda: not script.running(first["pid"]))
         (result,) = service.ended(job.id).results
         assert service.workers()[0].losses >= 1
@@ -87,7 +87,7 @@ def test_a_dead_or_frozen_worker_is_replaced(fleet, script, until, monkeypatch, 
 
 
 def test_a_problem_that_kills_every_worker_fails_alone(fleet, script, monkeypatch):
-    monkeypatch.setattr(station, "MAX_LOSSES", 3)
+    monkeypatch.setattr(device_workers, "MAX_LOSSES", 3)
     script.set("deadly")
     with fleet() as service:
         (result,) = service.ended(service.order(1).id).results
@@ -196,5 +196,5 @@ def test_even_a_frozen_worker_dies_with_a_killed_daemon(serve, script, until):
 
 
 def test_the_daemon_imports_neither_torch_nor_optuna():
-    code = "import sys, gemmtune.daemon.server; print({'torch', 'optuna'} & set(sys.modules))"
+    code = "import sys, gemmtune.daemon.http.server; print({'torch', 'optuna'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], timeout=120) == b"set()\n"

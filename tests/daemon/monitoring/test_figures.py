@@ -10,7 +10,7 @@ from gemmtune.core.problem import Load, Task
 from gemmtune.core.results import Conditions, Trial
 from gemmtune.core.target import CPU, Target
 from gemmtune.core.wire import Sample
-from gemmtune.daemon.fleet.station import WorkerState
+from gemmtune.daemon.fleet.device_workers import WorkerState
 from gemmtune.daemon.metrics import Metrics
 from gemmtune.daemon.page import plots
 from gemmtune.db import stats, traffic

@@ -16,8 +16,8 @@ from gemmtune.cli import main
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import Target
 from gemmtune.core.wire import Sample
-from gemmtune.daemon.access import Access
-from gemmtune.daemon.fleet.station import WorkerState
+from gemmtune.daemon.fleet.device_workers import WorkerState
+from gemmtune.daemon.http.auth import Access
 from gemmtune.daemon.page.render import render, render_api
 from gemmtune.db import validations
 from support import stored

@@ -52,7 +52,7 @@ def demo(
 ) -> None:
     """Tune a model's expert GEMMs through a daemon, and run the winners in another process."""
     from gemmtune.daemon.client import Client
-    from gemmtune.daemon.orders import checked_budget
+    from gemmtune.daemon.job_request import checked_budget
 
     budget_s = checked_budget(budget)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -75,7 +75,7 @@ def _show(client: Client, folder: Path, budget_s: float | None, as_json: bool) -
     from gemmtune.cli import progress
     from gemmtune.cli.plan import problem_entry
     from gemmtune.core.wire import to_data
-    from gemmtune.daemon.orders import order_body
+    from gemmtune.daemon.job_request import order_body
     from gemmtune.workloads.sources import PlanOptions, plan
 
     def heading(text: str) -> None:

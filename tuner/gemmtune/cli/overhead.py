@@ -24,7 +24,7 @@ def overhead(
 ) -> None:
     """Measure what the torch.compile backend costs a training step, beside Inductor."""
     from gemmtune.bench.overhead import measure_overhead
-    from gemmtune.daemon.orders import checked_budget
+    from gemmtune.daemon.job_request import checked_budget
 
     checked_budget(budget)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from gemmtune.cli import cells
 from gemmtune.cli.output import print_line, print_note, print_table, printable
-from gemmtune.daemon.shrink import LIMITS
+from gemmtune.daemon.cpu_problems import LIMITS
 from gemmtune.db.jobs import UNFINISHED, JobDetail, TaskResult
 
 _POLL_S = 0.25

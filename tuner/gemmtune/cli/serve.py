@@ -111,10 +111,11 @@ def serve(
     as_json: JsonOption = False,
 ) -> None:
     """Run the daemon: it tunes jobs and lookups' misses, and serves the winners."""
-    from gemmtune.daemon import logs, server
-    from gemmtune.daemon.access import Access, token_of
-    from gemmtune.daemon.fleet.cluster import on_ray
+    from gemmtune.daemon import logs
     from gemmtune.daemon.fleet.fleet import on_this_machine
+    from gemmtune.daemon.fleet.ray_cluster import on_ray
+    from gemmtune.daemon.http import server
+    from gemmtune.daemon.http.auth import Access, token_of
     from gemmtune.daemon.policy import DAY_S, HOUR_S, Policy
     from gemmtune.daemon.service import Service
     from gemmtune.db.store import Store

@@ -15,7 +15,7 @@ from gemmtune.cli.place import daemon_url
 from gemmtune.core import settings
 
 if TYPE_CHECKING:
-    from gemmtune.daemon.orders import Order
+    from gemmtune.daemon.job_request import Order
     from gemmtune.db.jobs import JobDetail
 
 BudgetOption = Annotated[
@@ -47,7 +47,7 @@ def tune(
     """Tune a source's problems, here or on a daemon, and store the winners."""
     from gemmtune.cli import progress
     from gemmtune.core.wire import to_data
-    from gemmtune.daemon.orders import order_body, read_order
+    from gemmtune.daemon.job_request import order_body, read_order
 
     address = daemon_url(url, db, device)
     options = plan.plan_options(tokens, tp, ep, backward, dtype, load)

@@ -22,7 +22,7 @@ from gemmtune.core.errors import StoreError
 from gemmtune.core.results import Outcome, Trial
 from gemmtune.core.target import Target
 from gemmtune.core.wire import LookupResponse
-from gemmtune.daemon.fleet.station import Activity, WorkerState
+from gemmtune.daemon.fleet.device_workers import Activity, WorkerState
 from gemmtune.db import catalog, clock, jobs, stale_winners, stats, validations
 from gemmtune.db.database import Database
 

@@ -9,8 +9,8 @@ from gemmtune.core.problem import Problem, Site
 from gemmtune.core.target import Target
 from gemmtune.core.user_call import CPU_ELEMENTS
 from gemmtune.core.wire import Answer, LookupRequest, LookupResponse
-from gemmtune.daemon import shrink
-from gemmtune.daemon.orders import PROBLEM_BUDGET_S
+from gemmtune.daemon import cpu_problems
+from gemmtune.daemon.job_request import PROBLEM_BUDGET_S
 from gemmtune.db.jobs import UNFINISHED
 from gemmtune.db.queue import MAX_QUEUED, Cover, Queue
 from gemmtune.workloads.loads import synthetic_task
@@ -77,9 +77,9 @@ class Misses:
         if self._target and (reason := cannot_tune(self._target, target)):
             return dict.fromkeys(missed, (f"not queued: {reason}", None))
         fates: dict[Problem, Fate] = dict.fromkeys(
-            missed, (f"not queued: a CPU tunes only up to {shrink.LIMITS}", None)
+            missed, (f"not queued: a CPU tunes only up to {cpu_problems.LIMITS}", None)
         )
-        fitting = [p for p in missed if target.device.is_gpu or shrink.is_small(p)]
+        fitting = [p for p in missed if target.device.is_gpu or cpu_problems.is_small(p)]
         for problem in missed:
             if problem.site.call:
                 too_large = f"a CPU tunes a kernel on at most {CPU_ELEMENTS:,} elements"

@@ -12,8 +12,8 @@ from gemmtune.core.problem import Load, Problem, Task
 from gemmtune.core.results import Candidate, Trial, Winner
 from gemmtune.core.target import Target
 from gemmtune.core.wire import LookupRequest, Query
-from gemmtune.daemon.fleet.station import WorkerState
-from gemmtune.daemon.shrink import shrink
+from gemmtune.daemon.cpu_problems import shrink
+from gemmtune.daemon.fleet.device_workers import WorkerState
 from gemmtune.db import catalog, jobs, stale_winners, traffic_planner, validations
 from gemmtune.db.jobs import Job, State
 from gemmtune.db.store import Store

@@ -12,19 +12,19 @@ from gemmtune.core.target import Target
 from gemmtune.core.wire import LookupRequest, LookupResponse
 from gemmtune.daemon import rollback_process
 from gemmtune.daemon.backlog import Backlog, Handover
+from gemmtune.daemon.cpu_problems import shrink_all
+from gemmtune.daemon.fleet.device_workers import Station, WorkerState
 from gemmtune.daemon.fleet.fleet import Fleet, Layout
 from gemmtune.daemon.fleet.local import LocalDevice
 from gemmtune.daemon.fleet.routing import RoutedMisses
-from gemmtune.daemon.fleet.station import Station, WorkerState
+from gemmtune.daemon.job_request import PROBLEM_BUDGET_S, Order
 from gemmtune.daemon.known import Known
+from gemmtune.daemon.maintenance import Upkeep
 from gemmtune.daemon.metrics import Metrics
 from gemmtune.daemon.misses import Misses
-from gemmtune.daemon.orders import PROBLEM_BUDGET_S, Order
 from gemmtune.daemon.policy import Policy
 from gemmtune.daemon.preload import Preloader
 from gemmtune.daemon.scheduler import OpenTuner, Scheduler
-from gemmtune.daemon.shrink import shrink_all
-from gemmtune.daemon.upkeep import Upkeep
 from gemmtune.daemon.validation.launch import Launcher
 from gemmtune.daemon.validation.workloads import checked_workloads
 from gemmtune.db import lookup, validations

@@ -11,8 +11,8 @@ from typing import cast
 
 from gemmtune.core.errors import GemmtuneError, first_line
 from gemmtune.core.target import Target
+from gemmtune.daemon.fleet.device_workers import Place, Station, WorkerState
 from gemmtune.daemon.fleet.local import LocalDevice, check_interpreters, device_names
-from gemmtune.daemon.fleet.station import Place, Station, WorkerState
 from gemmtune.daemon.scheduler import OpenTuner, Scheduler
 
 WATCH_S = 0.1

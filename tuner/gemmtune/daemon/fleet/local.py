@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gemmtune.core.errors import InputError
-from gemmtune.daemon.fleet.link import Link, ProcessLink
 from gemmtune.daemon.fleet.messages import Open
+from gemmtune.daemon.fleet.transport import Link, ProcessLink
 
 
 @dataclass

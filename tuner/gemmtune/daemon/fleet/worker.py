@@ -16,7 +16,7 @@ from gemmtune.core.processes import die_with_parent
 from gemmtune.core.results import Trial
 from gemmtune.daemon.fleet import messages
 from gemmtune.daemon.fleet.messages import Ask, Done, Failed, Message, Open
-from gemmtune.daemon.fleet.relay import RelayedStore
+from gemmtune.daemon.fleet.store_proxy import RelayedStore
 from gemmtune.kernels.user.loading import any_to_load
 from gemmtune.search.limits import Limits
 from gemmtune.search.protocols import Record

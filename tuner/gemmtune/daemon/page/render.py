@@ -12,7 +12,7 @@ from importlib import resources
 import jinja2
 
 from gemmtune.core.target import Target
-from gemmtune.daemon.fleet.station import WorkerState
+from gemmtune.daemon.fleet.device_workers import WorkerState
 from gemmtune.daemon.page import plots, reference
 from gemmtune.db import jobs, stale_winners, stats, validations
 from gemmtune.db.database import Database

@@ -3,8 +3,8 @@
 from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse
 
+from gemmtune.daemon.http.dependencies import Daemon
 from gemmtune.daemon.page.render import render, render_api
-from gemmtune.daemon.routes import Daemon
 
 # These are headers, so that a saved copy has none of them.
 _HEADERS = {"refresh": "30", "cache-control": "no-store", "x-frame-options": "deny"}

@@ -48,7 +48,7 @@ def _launch_each(data: Any, device: str, timeout_s: float) -> list[Any]:
 
 def _run(workload: dict[str, Any], device: str, timed: bool) -> dict[str, Any]:
     from gemmtune import validate
-    from gemmtune.daemon.validation.steps import step_times
+    from gemmtune.daemon.validation.step_timing import step_times
 
     spec = spec_of(workload, device)
     if isinstance(spec, CpSpec):

@@ -15,12 +15,13 @@ from gemmtune.core.wire import (
     ObservationResponse,
     describe_invalid,
 )
-from gemmtune.daemon import lookup_api, release_api, reports
-from gemmtune.daemon.access import Access
-from gemmtune.daemon.guard import Guard, refusal, refusal_of
-from gemmtune.daemon.orders import read_order
+from gemmtune.daemon import reports
+from gemmtune.daemon.http import lookup, releases
+from gemmtune.daemon.http.auth import Access
+from gemmtune.daemon.http.dependencies import Before, Daemon, Id, Limit, new_router, started
+from gemmtune.daemon.http.middleware import Guard, refusal, refusal_of
+from gemmtune.daemon.job_request import read_order
 from gemmtune.daemon.page.route import router as page_router
-from gemmtune.daemon.routes import Before, Daemon, Id, Limit, new_router, started
 from gemmtune.daemon.service import Service, cancel_job
 from gemmtune.db import catalog, jobs
 from gemmtune.db.queue import Queue
@@ -69,11 +70,11 @@ def create_app(
         title="gemmtune", version="1", docs_url=None, redoc_url=None, redirect_slashes=False
     )
     app.state.service = service
-    app.include_router(lookup_api.router)
+    app.include_router(lookup.router)
     app.include_router(router)
-    app.include_router(release_api.router)
+    app.include_router(releases.router)
     app.include_router(page_router)
-    app.add_middleware(lookup_api.SharedLookups, service=service)
+    app.add_middleware(lookup.SharedLookups, service=service)
     app.add_middleware(Guard, names=names, access=access or Access())
     app.add_exception_handler(GemmtuneError, _refuse_error)
     app.add_exception_handler(RequestValidationError, _refuse_invalid)

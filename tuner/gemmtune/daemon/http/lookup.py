@@ -15,9 +15,9 @@ from gemmtune.core.errors import GemmtuneError, InputError
 from gemmtune.core.target import Target
 from gemmtune.core.wire import MAX_QUERIES, LookupRequest, LookupResponse, from_data
 from gemmtune.daemon.backlog import Handover
-from gemmtune.daemon.guard import refusal_of, replay
+from gemmtune.daemon.http.dependencies import Daemon, new_router
+from gemmtune.daemon.http.middleware import refusal_of, replay
 from gemmtune.daemon.known import Known
-from gemmtune.daemon.routes import Daemon, new_router
 from gemmtune.daemon.service import Service
 from gemmtune.db.lookup import Reply
 

@@ -12,10 +12,10 @@ from collections.abc import Callable
 import uvicorn
 
 from gemmtune.core.errors import InputError, first_line
-from gemmtune.daemon.access import Access
-from gemmtune.daemon.api import create_app
-from gemmtune.daemon.connections import Acceptor, Progress, reserve_descriptors
-from gemmtune.daemon.protocol import Protocol
+from gemmtune.daemon.http.app import create_app
+from gemmtune.daemon.http.auth import Access
+from gemmtune.daemon.http.connections import Acceptor, Progress, reserve_descriptors
+from gemmtune.daemon.http.protocol import Protocol
 from gemmtune.daemon.service import Service
 
 DRAIN_S = 5

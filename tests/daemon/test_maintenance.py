@@ -9,14 +9,14 @@ import pytest
 from gemmtune.core.results import Trial
 from gemmtune.core.target import Device
 from gemmtune.core.wire import Sample, to_data
-from gemmtune.daemon import upkeep
+from gemmtune.daemon import maintenance
 from gemmtune.db.queue import NewJob, Queue
 from support.stored import FASTER, GPU, SKEWED, UPGRADED, report, served, site, task, winner
 
 
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch):
-    monkeypatch.setattr(upkeep, "POLL_S", 0.01)
+    monkeypatch.setattr(maintenance, "POLL_S", 0.01)
 
 
 def jobs_of(daemon, origin):

@@ -10,8 +10,8 @@ from typing import Any
 
 from gemmtune.core.errors import InputError, first_line
 from gemmtune.daemon.fleet.fleet import Layout
-from gemmtune.daemon.fleet.link import STALL_S, Link, LostError, ProcessLink
 from gemmtune.daemon.fleet.messages import Open
+from gemmtune.daemon.fleet.transport import STALL_S, Link, LostError, ProcessLink
 
 CONNECT_S = 5.0
 POLL_S = 0.2

@@ -9,9 +9,9 @@ import pytest
 from gemmtune.core.epilogue import MAX_NODES
 from gemmtune.core.errors import DaemonError, InputError
 from gemmtune.core.wire import MAX_QUERIES, LookupRequest, Query, to_data
-from gemmtune.daemon import guard, server
-from gemmtune.daemon.access import Access, token_of
 from gemmtune.daemon.client import Client
+from gemmtune.daemon.http import middleware, server
+from gemmtune.daemon.http.auth import Access, token_of
 from support.stored import GPU, SITE
 
 READ, WRITE = "r" * 16, "w" * 16
@@ -123,7 +123,7 @@ def test_what_is_past_a_limit_is_refused_by_name(daemon):
 
 
 def test_a_body_that_never_ends_is_given_up(daemon, monkeypatch):
-    monkeypatch.setattr(guard, "BODY_WAIT_S", 0.1)
+    monkeypatch.setattr(middleware, "BODY_WAIT_S", 0.1)
     with socket.create_connection((daemon.base_url.host, daemon.base_url.port), 30) as connection:
         connection.sendall(b"POST /v1/jobs HTTP/1.1\r\nHost: localhost\r\n")
         connection.sendall(b"Content-Length: 9\r\n\r\n{")

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from gemmtune.core.results import Trial
-from gemmtune.daemon.fleet import messages, relay
-from gemmtune.daemon.fleet.link import Link, LostError
+from gemmtune.daemon.fleet import messages, store_proxy
 from gemmtune.daemon.fleet.messages import Message
+from gemmtune.daemon.fleet.transport import Link, LostError
 from gemmtune.search.protocols import Record
 
 POLL_S = 0.1
@@ -65,7 +65,7 @@ class Remote:
                 case Trial():
                     self._on_trial(message)
                 case messages.Ask():
-                    self.tell(relay.answer(self._store, message))
+                    self.tell(store_proxy.answer(self._store, message))
                 case messages.Beat():
                     pass
                 case _:

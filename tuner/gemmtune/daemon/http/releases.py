@@ -12,7 +12,7 @@ from pydantic import ConfigDict, Field, with_config
 from gemmtune.core import snapshot as files
 from gemmtune.core.collector import collector_paused
 from gemmtune.daemon import blocking
-from gemmtune.daemon.routes import Before, Daemon, Id, Limit, new_router, started
+from gemmtune.daemon.http.dependencies import Before, Daemon, Id, Limit, new_router, started
 from gemmtune.daemon.snapshots import NewSnapshot, Shelf
 from gemmtune.db import snapshots, validations
 

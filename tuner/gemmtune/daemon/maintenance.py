@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from gemmtune.core.errors import GemmtuneError
 from gemmtune.core.problem import Problem
 from gemmtune.core.target import Target
-from gemmtune.daemon import shrink
+from gemmtune.daemon import cpu_problems
+from gemmtune.daemon.job_request import PROBLEM_BUDGET_S
 from gemmtune.daemon.misses import Refusal, cannot_tune
-from gemmtune.daemon.orders import PROBLEM_BUDGET_S
 from gemmtune.daemon.policy import HOUR_S, Policy
 from gemmtune.db import clock, jobs, pruning, queue, stale_winners, traffic_planner, validations
 from gemmtune.db.database import Database
@@ -33,7 +33,7 @@ Chore = Callable[[Sequence[Target]], float]
 
 
 def _fits(problem: Problem, target: Target) -> bool:
-    return target.device.is_gpu or shrink.is_small(problem)
+    return target.device.is_gpu or cpu_problems.is_small(problem)
 
 
 class Upkeep:

@@ -1,6 +1,6 @@
 import pytest
 
-from gemmtune.daemon.shrink import is_small, shrink, shrink_all
+from gemmtune.daemon.cpu_problems import is_small, shrink, shrink_all
 from gemmtune.workloads.models import BUILT_IN
 from gemmtune.workloads.sources import PlanOptions, plan
 

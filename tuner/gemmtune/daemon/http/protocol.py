@@ -8,7 +8,7 @@ from typing import Any
 
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
-from gemmtune.daemon.connections import PIECE_BYTES, Connection
+from gemmtune.daemon.http.connections import PIECE_BYTES, Connection
 
 MAX_HEAD_BYTES = 1 << 16
 MAX_PIPELINED = 1024  # requests that are sent ahead of their answers

@@ -15,8 +15,8 @@ from gemmtune.core.problem import Task
 from gemmtune.core.results import Conditions, Outcome, Trial
 from gemmtune.core.target import Target
 from gemmtune.daemon.fleet import messages
-from gemmtune.daemon.fleet.link import Link, LostError
-from gemmtune.daemon.fleet.remote import Remote
+from gemmtune.daemon.fleet.transport import Link, LostError
+from gemmtune.daemon.fleet.worker_client import Remote
 from gemmtune.search.protocols import Record, Result, UnavailableError
 
 MAX_LOSSES = 10  # in a row on one problem, which is then taken to be their cause

@@ -18,7 +18,7 @@ from gemmtune.core.errors import (
     QueueFullError,
 )
 from gemmtune.core.tokens import is_loopback
-from gemmtune.daemon.access import Access
+from gemmtune.daemon.http.auth import Access
 
 MAX_BODY_BYTES = 8 << 20
 MAX_SNAPSHOT_BYTES = 64 << 20
