@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from gemmtune.cli import main
-from gemmtune.cli.programs import read_source
+from gemmtune.cli.sources import read_source
 from gemmtune.core import snapshot
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Problem, Site

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gemmtune.cli import cells
+from gemmtune.cli import formatting
+from gemmtune.cli.connection import daemon_url, existing, local_target
 from gemmtune.cli.output import (
     DbOption,
     DeviceOption,
@@ -17,7 +18,6 @@ from gemmtune.cli.output import (
     print_json,
     print_line,
 )
-from gemmtune.cli.place import daemon_url, existing, local_target
 from gemmtune.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def block(
         print_json(to_data(done))
         return
     what = done.winner if isinstance(done, blocking.BlockedWinner) else done
-    print_line(f"Blocked {what.candidate.describe()} on {cells.shape(what.problem)}.")
+    print_line(f"Blocked {what.candidate.describe()} on {formatting.shape(what.problem)}.")
     if done.snapshots:
         print_line(f"Jobs pinned to these snapshots still run it: {', '.join(done.snapshots)}")
 
@@ -172,6 +172,6 @@ def _named(problem: Problem, target: Target, text: str) -> Candidate:
             if known == config:  # which takes 1 for True, but the key does not
                 return Candidate(name, known)
     raise InputError(
-        f"{text[:200]!r} is no config of {cells.shape(problem)}: give a kernel and all its "
+        f"{text[:200]!r} is no config of {formatting.shape(problem)}: give a kernel and all its "
         "settings, as `explain` prints them"
     )

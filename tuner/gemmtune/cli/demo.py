@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gemmtune.cli import cells
+from gemmtune.cli import formatting
 from gemmtune.cli.output import JsonOption, print_json, print_line, print_note, print_table
 
 if TYPE_CHECKING:
@@ -157,9 +157,9 @@ def _print_served(served: list[dict[str, Any]]) -> None:
             entry["label"],
             entry["kernel"],
             "tuned" if entry["tuned"] else "default",
-            cells.microseconds(entry["gemmtune_us"]),
-            cells.microseconds(entry["torch_us"]),
-            cells.speedup(entry["gemmtune_us"], entry["torch_us"]),
+            formatting.microseconds(entry["gemmtune_us"]),
+            formatting.microseconds(entry["torch_us"]),
+            formatting.speedup(entry["gemmtune_us"], entry["torch_us"]),
         )
         for entry in served
     ]

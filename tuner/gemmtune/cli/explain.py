@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gemmtune.cli import cells, plan
+from gemmtune.cli import formatting, plan
+from gemmtune.cli.connection import daemon_url, local_target, stored
 from gemmtune.cli.kernels import KernelsOption, read_with_kernels
 from gemmtune.cli.output import (
     DbOption,
@@ -19,7 +20,6 @@ from gemmtune.cli.output import (
     print_line,
     print_table,
 )
-from gemmtune.cli.place import daemon_url, local_target, stored
 from gemmtune.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -89,9 +89,9 @@ def question_of(subject: str, options: PlanOptions) -> Question:
 
 
 def _print_verdict(it: Explanation) -> None:
-    key, shrunk = it.key[: cells.KEY_DIGITS], " (shrunk for the CPU)" if it.shrunk else ""
+    key, shrunk = it.key[: formatting.KEY_DIGITS], " (shrunk for the CPU)" if it.shrunk else ""
     print_line(f"{key} {it.label}".strip())
-    print_line(f"Problem: {cells.shape(it.problem)}{shrunk}, on {it.target.device.name}")
+    print_line(f"Problem: {formatting.shape(it.problem)}{shrunk}, on {it.target.device.name}")
     if it.miss:
         print_line(f"Miss: {it.miss}")
     if winner := it.winner:
@@ -99,13 +99,15 @@ def _print_verdict(it: Explanation) -> None:
         print_line(f"Winner{where}: {winner.candidate.describe()}")
         for p in [p for p in it.history if p.winner == winner and p.retraction is None][:1]:
             validated = ", validated" if p.validated else ""
-            print_line(f"Promoted: {cells.moment(p.promoted_at)}, with the id {p.id}{validated}")
+            print_line(
+                f"Promoted: {formatting.moment(p.promoted_at)}, with the id {p.id}{validated}"
+            )
         if it.held_back:
             print_line("Held back: it is not validated yet, so jobs get an earlier winner or none")
         print_line(f"Time: {_time(winner)}")
         print_line(f"Why: {_why(winner)}")
         if it.problem.site.call:
-            print_line(f"Checked: {cells.check_of(it.problem.site.call)}")
+            print_line(f"Checked: {formatting.check_of(it.problem.site.call)}")
     for load in it.loads:
         spread = ""
         if load.sizes:
@@ -125,10 +127,10 @@ def _print_verdict(it: Explanation) -> None:
 
 
 def _time(winner: Winner) -> str:
-    ours = f"{cells.microseconds(winner.time_us)} us"
+    ours = f"{formatting.microseconds(winner.time_us)} us"
     if winner.library_us is None:
         return f"{ours}; the library does not take this problem"
-    return f"{ours}, against the library's {cells.microseconds(winner.library_us)} us"
+    return f"{ours}, against the library's {formatting.microseconds(winner.library_us)} us"
 
 
 def _why(winner: Winner) -> str:
@@ -144,7 +146,7 @@ def _why(winner: Winner) -> str:
 def _print_tables(it: Explanation) -> None:
     if it.runners_up:
         timings = [
-            (timing.candidate.describe(), cells.microseconds(timing.time_us), timing.samples)
+            (timing.candidate.describe(), formatting.microseconds(timing.time_us), timing.samples)
             for timing in it.runners_up
         ]
         print_table(("runner-up", "time us", "samples"), timings)
@@ -158,11 +160,11 @@ def _print_tables(it: Explanation) -> None:
     if len(it.history) > 1:
         history = [
             (
-                cells.moment(p.promoted_at),
+                formatting.moment(p.promoted_at),
                 p.winner.target.device.name,
-                *cells.winner_cells(p.winner),
+                *formatting.winner_cells(p.winner),
                 p.retraction,
             )
             for p in it.history
         ]
-        print_table(("promoted", "device", *cells.WINNER_COLUMNS, "withdrawn"), history)
+        print_table(("promoted", "device", *formatting.WINNER_COLUMNS, "withdrawn"), history)

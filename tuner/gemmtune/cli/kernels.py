@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gemmtune.cli.programs import read_source
+from gemmtune.cli.sources import read_source
 
 if TYPE_CHECKING:
     from gemmtune.workloads.options import PlanOptions

@@ -10,7 +10,7 @@ import typer
 
 from gemmtune.cli.kernels import KernelsOption, read_with_kernels
 from gemmtune.cli.output import JsonOption, print_json, print_line, print_table
-from gemmtune.cli.programs import is_program
+from gemmtune.cli.sources import is_program
 from gemmtune.core.errors import InputError
 from gemmtune.core.keys import canonical_json
 

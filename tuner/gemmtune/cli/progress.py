@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from gemmtune.cli import cells
+from gemmtune.cli import formatting
 from gemmtune.cli.output import print_line, print_note, print_table, printable
 from gemmtune.daemon.cpu_problems import LIMITS
 from gemmtune.db.jobs import UNFINISHED, JobDetail, TaskResult
@@ -62,7 +62,7 @@ def _progress() -> Iterator[Callable[[JobDetail], None]]:
 
 def print_results(job: JobDetail) -> None:
     print_table(
-        ("problem", "shape", *cells.WINNER_COLUMNS, "trials"),
+        ("problem", "shape", *formatting.WINNER_COLUMNS, "trials"),
         map(_row, job.results),
         title=f"Job {job.id}, {job.name}, on {job.device}",
     )
@@ -76,7 +76,7 @@ def print_notes(job: JobDetail, as_json: bool) -> None:
         if result.error:
             print_note(f"{_name(result)} {result.state}: {result.error}")
         elif (call := result.task.problem.site.call) and not call.has_reference:
-            print_note(f"{_name(result)}: {cells.check_of(call)}")
+            print_note(f"{_name(result)}: {formatting.check_of(call)}")
 
 
 def _cpu_notice(job: JobDetail) -> str:
@@ -88,7 +88,7 @@ def _cpu_notice(job: JobDetail) -> str:
 
 
 def _name(result: TaskResult) -> str:
-    return result.task.label or result.key[: cells.KEY_DIGITS]
+    return result.task.label or result.key[: formatting.KEY_DIGITS]
 
 
 def _activity(job: JobDetail) -> str:
@@ -99,5 +99,10 @@ def _activity(job: JobDetail) -> str:
 
 def _row(result: TaskResult) -> tuple[object, ...]:
     task, winner = result.task, result.winner
-    outcome = cells.winner_cells(winner) if winner else (result.state, None, None, None)
-    return _name(result), cells.shape(task.problem, task.loads[0].rows), *outcome, result.trials
+    outcome = formatting.winner_cells(winner) if winner else (result.state, None, None, None)
+    return (
+        _name(result),
+        formatting.shape(task.problem, task.loads[0].rows),
+        *outcome,
+        result.trials,
+    )

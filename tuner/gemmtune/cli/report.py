@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
+from gemmtune.cli.connection import daemon_url, existing
 from gemmtune.cli.output import DbOption, JsonOption, UrlOption, print_json, print_line
-from gemmtune.cli.place import daemon_url, existing
 from gemmtune.core.errors import DaemonError, InputError
 
 

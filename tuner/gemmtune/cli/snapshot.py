@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from gemmtune.cli import cells
+from gemmtune.cli import formatting
+from gemmtune.cli.connection import daemon_url, existing, local_target, stored
 from gemmtune.cli.output import (
     DbOption,
     DeviceOption,
@@ -23,7 +24,6 @@ from gemmtune.cli.output import (
     print_note,
     print_table,
 )
-from gemmtune.cli.place import daemon_url, existing, local_target, stored
 from gemmtune.core import settings
 from gemmtune.core.errors import InputError
 
@@ -75,8 +75,8 @@ def list_(url: UrlOption = None, db: DbOption = None, as_json: JsonOption = Fals
                 s.name,
                 s.winners,
                 "yes" if s.validated else "no",
-                cells.moment(s.created_at),
-                s.digest[: cells.KEY_DIGITS],
+                formatting.moment(s.created_at),
+                s.digest[: formatting.KEY_DIGITS],
             )
             for s in listings
         ]
@@ -114,7 +114,7 @@ def diff(
     if changes:
         rows = [
             (
-                cells.shape(either.problem),
+                formatting.shape(either.problem),
                 either.target.device.name,
                 *_side(c.before),
                 *_side(c.after),
@@ -127,7 +127,7 @@ def diff(
         names = {"before": before, "after": after or "now"}
         blocked = [
             (
-                cells.shape(c.block.problem),
+                formatting.shape(c.block.problem),
                 c.block.target.device.name,
                 c.block.candidate.describe(),
                 names[c.only],
@@ -227,9 +227,11 @@ def validate(
     if as_json:
         print_json(to_data(validation))
     else:
-        print_line(cells.validation(validation))
+        print_line(formatting.validation(validation))
         for winner in validation.verdict.blocked if validation.verdict else ():
-            print_line(f"Blocked {winner.candidate.describe()} on {cells.shape(winner.problem)}.")
+            print_line(
+                f"Blocked {winner.candidate.describe()} on {formatting.shape(winner.problem)}."
+            )
     return 0 if validation.state == "passed" else 1
 
 
@@ -320,7 +322,7 @@ def _keep_copy(snapshot: Snapshot, path: Path) -> None:
 
 def _side(winner: Winner | None) -> tuple[str | None, str | None]:
     return (
-        (winner.candidate.describe(), cells.microseconds(winner.time_us))
+        (winner.candidate.describe(), formatting.microseconds(winner.time_us))
         if winner
         else (None, None)
     )

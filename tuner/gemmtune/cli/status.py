@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from gemmtune.cli import cells
+from gemmtune.cli import formatting
+from gemmtune.cli.connection import daemon_url, stored
 from gemmtune.cli.output import DbOption, JsonOption, UrlOption, print_json, print_line, print_table
-from gemmtune.cli.place import daemon_url, stored
 
 if TYPE_CHECKING:
     from gemmtune.daemon.reports import Status
@@ -41,10 +41,10 @@ def status(url: UrlOption = None, db: DbOption = None, as_json: JsonOption = Fal
     if report.validated_only:
         print_line("Serving: only validated winners")
     if report.validation:
-        print_line(cells.validation(report.validation))
+        print_line(formatting.validation(report.validation))
     for slower in report.regressions:
         times = " to ".join(f"{us:,.1f} us" for us in (slower.first_us, slower.latest_us))
-        print_line(f"Regression: {cells.shape(slower.winner.problem)} has slowed from {times}")
+        print_line(f"Regression: {formatting.shape(slower.winner.problem)} has slowed from {times}")
     if report.jobs:
         _print_jobs(report)
     if report.winners:
@@ -56,7 +56,14 @@ def status(url: UrlOption = None, db: DbOption = None, as_json: JsonOption = Fal
 
 def _print_jobs(report: Status) -> None:
     rows = [
-        (j.id, j.name, j.device, j.state, f"{j.finished}/{j.total}", cells.moment(j.created_at))
+        (
+            j.id,
+            j.name,
+            j.device,
+            j.state,
+            f"{j.finished}/{j.total}",
+            formatting.moment(j.created_at),
+        )
         for j in report.jobs
     ]
     print_line()
@@ -70,7 +77,7 @@ def _print_targets(report: Status) -> None:
             f"{family}: " + " ".join(f"{name}={value}" for name, value in parts.items())
             for family, parts in known.target.families.items()
         )
-        key = known.key[: cells.KEY_DIGITS]
+        key = known.key[: formatting.KEY_DIGITS]
         rows.append((key, known.target.device.name, versions, known.winners))
     print_line()
     print_table(("target", "device", "versions", "winners"), rows, "Targets")
@@ -80,15 +87,15 @@ def _print_winners(report: Status) -> None:
     for known in report.targets:
         rows = [
             (
-                promotion.key[: cells.KEY_DIGITS],
-                f"{promotion.label} {cells.shape(promotion.winner.problem)}".strip(),
-                *cells.winner_cells(promotion.winner),
+                promotion.key[: formatting.KEY_DIGITS],
+                f"{promotion.label} {formatting.shape(promotion.winner.problem)}".strip(),
+                *formatting.winner_cells(promotion.winner),
             )
             for promotion in report.winners
             if promotion.winner.target == known.target
         ]
         if rows:
             newest = f", the newest {len(rows)}" if len(rows) < known.winners else ""
-            title = f"Winners on {known.target.device.name} ({known.key[: cells.KEY_DIGITS]})"
+            title = f"Winners on {known.target.device.name} ({known.key[: formatting.KEY_DIGITS]})"
             print_line()
-            print_table(("key", "problem", *cells.WINNER_COLUMNS), rows, title + newest)
+            print_table(("key", "problem", *formatting.WINNER_COLUMNS), rows, title + newest)

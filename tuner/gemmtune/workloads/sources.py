@@ -7,16 +7,16 @@ from typing import Any
 
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Task
-from gemmtune.workloads.configs import is_config, read_config
 from gemmtune.workloads.csv_text import csv_records
 from gemmtune.workloads.fields import folded, shown
 from gemmtune.workloads.files import naming, parse_document, read_text
+from gemmtune.workloads.hf_config import is_config, read_config
 from gemmtune.workloads.layers import model_tasks
 from gemmtune.workloads.models import BUILT_IN, Model
 from gemmtune.workloads.options import PlanOptions, checked_records
-from gemmtune.workloads.problems import problem_tasks, read_statements, solve_statements
-from gemmtune.workloads.recorded import is_site_list, site_tasks
+from gemmtune.workloads.problem_files import problem_tasks, read_statements, solve_statements
 from gemmtune.workloads.records import records_in
+from gemmtune.workloads.site_files import is_site_list, site_tasks
 from gemmtune.workloads.sizes import Solution
 from gemmtune.workloads.tables import check_counts
 

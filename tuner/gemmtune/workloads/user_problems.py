@@ -13,7 +13,7 @@ from gemmtune.core.wire import Observation, Sample, to_data
 from gemmtune.workloads.fields import DTYPES, folded, shown, suggestion, with_folded_keys
 from gemmtune.workloads.files import naming
 from gemmtune.workloads.options import PlanOptions
-from gemmtune.workloads.problems import MAX_PROBLEMS, read_constraints, sizes_by_name
+from gemmtune.workloads.problem_files import MAX_PROBLEMS, read_constraints, sizes_by_name
 from gemmtune.workloads.sizes import Solution, solve_sizes
 
 KEYS = ("kernel", "args", "grid", "hints", "constraints", "observed", "workload")

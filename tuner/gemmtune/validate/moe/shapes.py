@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from gemmtune.core.errors import InputError
-from gemmtune.workloads.configs import is_config, read_config
+from gemmtune.workloads.hf_config import is_config, read_config
 from gemmtune.workloads.models import BUILT_IN, Model
 from gemmtune.workloads.sources import plan
 

@@ -13,7 +13,7 @@ from gemmtune.db import load_clustering
 from gemmtune.workloads.fields import shown
 from gemmtune.workloads.loads import recorded_mix, synthetic_task
 from gemmtune.workloads.options import PlanOptions
-from gemmtune.workloads.problems import MAX_TOTAL_GROUPS, TOTAL_TIME_LIMIT_S
+from gemmtune.workloads.problem_files import MAX_TOTAL_GROUPS, TOTAL_TIME_LIMIT_S
 from gemmtune.workloads.sizes import clock, solve_sizes
 
 MIX = 3  # every load in a mix multiplies the tuning time
