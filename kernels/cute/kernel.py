@@ -1,5 +1,7 @@
 """The CuTe kernel under the kernel contract."""
 
+import functools
+import math
 from collections.abc import Hashable
 
 from gemmtune.core.problem import Site
@@ -8,10 +10,18 @@ from gemmtune.core.results import Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Launch, Resources
 from gemmtune.kernels.cost_model import Tiling
-from gemmtune.kernels.cute import binary, cost, space
+from gemmtune.kernels.cute import binary, space
 from gemmtune.kernels.cute.launch import Gemm
 from gemmtune.kernels.cute.tma_tensors import MAX_MAPS, is_tiled, staged_planes, stored_planes
-from gemmtune.kernels.cute.variant import passes_for, variant_for
+from gemmtune.kernels.cute.variant import (
+    LINE_BYTES,
+    MAX_AHEAD,
+    STREAM_B,
+    STREAM_OUT,
+    Variant,
+    passes_for,
+    variant_for,
+)
 from gemmtune.kernels.moe.permute import after_gather
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.kernels.tl.binary import binary_for
@@ -72,7 +82,7 @@ class CuteKernel(TiledKernel):
         return space.space(site)
 
     def tiling(self, site: Site, config: Config, device: Device) -> Tiling:
-        return cost.tiling(site, config)
+        return _tiling(site, config)
 
     def binary_key(self, site: Site, config: Config, device: Device) -> Hashable:
         return variant_for(site, config), instruction_set()
@@ -87,3 +97,42 @@ class CuteKernel(TiledKernel):
     def load(self, site: Site, config: Config, device: Device) -> Launch:
         gemm = completed(Gemm(site, config, device), site, passes_for(site, config), device)
         return gemm if config.get("gather") else after_gather(gemm, site, device)
+
+
+# A CuTe config in the terms of the cost model.
+
+
+def _tiling(site: Site, config: Config) -> Tiling:
+    streaming = int(config["streaming"])
+    return _compiled_part(variant_for(site, config))._replace(
+        band=config["band"],
+        balanced=config["dynamic"],
+        mix=config["mix"],
+        stream_b=bool(streaming & STREAM_B),
+        stream_out=bool(streaming & STREAM_OUT),
+        counter=config["dynamic"],
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled_part(v: Variant) -> Tiling:
+    row_bytes = max(map(v.row_bytes, v.stored + v.staged), default=LINE_BYTES)
+    return Tiling(
+        v.block_m,
+        v.block_n,
+        v.block_k,
+        v.stages,
+        mma_width=v.wide.size,
+        band=1,
+        balanced=False,
+        specialised=True,
+        pingpong=v.pingpong,
+        crowding=max(v.slabs * v.slab_registers / 64 - 2, 0) * len(v.staged),
+        shallow=bool(v.staged) and v.ahead < MAX_AHEAD,
+        shortness=math.log2(LINE_BYTES / row_bytes),
+        row_step=v.trim,
+        k_step=16 if v.form == "ragged_k" else 0,
+        cluster_m=v.cluster_m,
+        cluster_n=v.cluster_n,
+        gathers=v.gather,
+    )

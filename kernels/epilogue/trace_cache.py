@@ -5,8 +5,10 @@ and on what it reads, provided that those are numbers, plain functions and tenso
 ops untouched or as views. Any other function is recorded on every call.
 """
 
+import builtins
+import dis
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
@@ -15,11 +17,92 @@ from torch import Tensor
 
 from gemmtune.kernels.epilogue import functions
 from gemmtune.kernels.epilogue.randomness import Draws
-from gemmtune.kernels.epilogue.reads import Reader, hides_attributes, reader_of
-from gemmtune.kernels.epilogue.sources import VIEW_METHODS, Source, captures_from, is_fixed_view
-from gemmtune.kernels.epilogue.tape import first_proxy
+from gemmtune.kernels.epilogue.tape import Proxy, first_proxy
 from gemmtune.kernels.epilogue.trace import MAX_TAPES, Trace, Watch, trace
 from gemmtune.torch_compat import any_autocast
+
+# Where a captured tensor comes from: one that the function reads, through some views.
+
+VIEW_METHODS = {"view", "reshape", "unsqueeze"}
+_VIEWS = {Tensor.__getitem__, *(getattr(Tensor, name) for name in VIEW_METHODS)}
+
+View = tuple[Callable[..., Tensor], tuple[Any, ...]]  # an op, and its arguments after the tensor
+Source = tuple[int, tuple[View, ...]]  # a place among the tensors read
+
+
+def is_fixed_view(op: Any, arguments: Sequence[Any]) -> bool:
+    """Whether the op, given these after the tensor, depends on no tensor's values."""
+    return op in _VIEWS and all(map(_is_fixed, arguments))
+
+
+def _is_fixed(argument: Any) -> bool:
+    if type(argument) is slice:
+        argument = argument.start, argument.stop, argument.step
+    if type(argument) in (tuple, torch.Size):
+        return all(map(_is_fixed, argument))
+    return argument is None or argument is Ellipsis or type(argument) is int
+
+
+def captures_from(tensors: Sequence[Tensor], sources: Sequence[Source]) -> list[Tensor]:
+    captures = []
+    for place, views in sources:
+        tensor = tensors[place]
+        for op, arguments in views:
+            tensor = op(tensor, *arguments)
+        captures.append(tensor)
+    return captures
+
+
+# Everything from outside that a Python function can read, found in its bytecode.
+
+Reader = Callable[[FunctionType], tuple[Any, ...]]
+
+_WRITES = ("STORE_", "DELETE_")
+_OPAQUE = ("IMPORT_", "MAKE_", "LOAD_NAME", "LOAD_SUPER", "LOAD_FROM", "LOAD_BUILD", "RETURN_GEN")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_OF_A_PRODUCT = {*dir(Proxy), "values"}
+
+
+def reader_of(code: CodeType) -> Reader | None:
+    """Gives a function's defaults, then each outer name with the attributes that follow it.
+
+    `None` if the code may change something outside itself, or read it in any other way.
+    """
+    paths: list[list[str]] = []
+    following = False
+    for instruction in dis.get_instructions(code):
+        op, name = instruction.opname, instruction.argval
+        following &= not instruction.is_jump_target  # as in `(a if c else b).name`
+        if op.startswith(_OPAQUE) or (op.startswith(_WRITES) and "FAST" not in op):
+            return None
+        if op in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            paths.append([op, name])
+            following = True
+        elif op in _ATTRIBUTES and following:
+            paths[-1].append(name)
+        elif op in _ATTRIBUTES and name not in _OF_A_PRODUCT:
+            return None
+        elif op != "EXTENDED_ARG":
+            following = False
+    if not all(name.isidentifier() for path in paths for name in path[1:]):
+        return None
+    reads = [".".join([_root(code, op, name), *rest]) for op, name, *rest in paths]
+    # One expression, since a call for each name would double the time.
+    return eval(f"lambda f: (*(f.__defaults__ or ()), {', '.join(dict.fromkeys(reads))})", {})
+
+
+def hides_attributes(value: Any) -> bool:
+    """Whether a local that holds this may be read, as in `t.mean`, with no reader knowing."""
+    return not _OF_A_PRODUCT.isdisjoint(vars(value))
+
+
+def _root(code: CodeType, op: str, name: str) -> str:
+    if op == "LOAD_DEREF":
+        return f"f.__closure__[{code.co_freevars.index(name)}].cell_contents"
+    if hasattr(builtins, name):
+        return f"f.__globals__.get({name!r}, f.__builtins__[{name!r}])"
+    return f"f.__globals__[{name!r}]"
+
 
 MAX_DEPTH = 4  # of functions that call one another
 

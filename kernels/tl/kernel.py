@@ -10,10 +10,11 @@ from gemmtune.kernels.contract import Launch, Resources
 from gemmtune.kernels.cost_model import Tiling
 from gemmtune.kernels.moe.permute import after_gather
 from gemmtune.kernels.tiled import TiledKernel
-from gemmtune.kernels.tl import cost, space
+from gemmtune.kernels.tl import space
 from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.epilogue_split import fused_site, gemm_passes
 from gemmtune.kernels.tl.launch import gemm_entry_for, later_entries_for, launch_for
+from gemmtune.kernels.tl.space import can_store_by_tma, shared_bytes
 from gemmtune.kernels.tl.tail import compile_fill
 from gemmtune.kernels.versions import family_versions
 
@@ -64,7 +65,7 @@ class TritonKernel(TiledKernel):
         return [config | {"gather": gather} for gather in choices for config in configs]
 
     def tiling(self, site: Site, config: Config, device: Device) -> Tiling:
-        return cost.tiling(fused_site(site), config, device, self.tma)
+        return _tiling(fused_site(site), config, device, self.tma)
 
     def binary_key(self, site: Site, config: Config, device: Device) -> Hashable:
         return gemm_entry_for(site, config, device, self.tma), site.graph
@@ -80,3 +81,42 @@ class TritonKernel(TiledKernel):
     def load(self, site: Site, config: Config, device: Device) -> Launch:
         gemm = launch_for(site, config, device, self.tma)
         return gemm if config.get("gather") else after_gather(gemm, site, device)
+
+
+# A Triton config in the terms of the cost model.
+
+
+def _tiling(site: Site, config: Config, device: Device, tma: bool) -> Tiling:
+    m, n, k = int(config["block_m"]), int(config["block_n"]), int(config["block_k"])
+    threads = 32 * int(config["warps"])
+    registers = min(m * n // threads + (50 if tma else 90), 255)
+    by_memory = device.shared_bytes // shared_bytes(site, config, device)
+    resident = min(by_memory, 65536 // registers // threads)
+    return Tiling(
+        m,
+        n,
+        k,
+        int(config["stages"]),
+        mma_width=m if config["swap_ab"] else n,
+        band=config["band"],
+        balanced=not config["persistent"],
+        prefetches=config["flatten"],
+        tma_load=tma,
+        tma_store=config["tma_store"],
+        spills=_spills(site, config, m * n // threads, tma),
+        resident=max(resident, 1),
+        split_k=config["split_k"],
+        sorts=config["order"] != 0,
+        gathers=config.get("gather", False),
+    )
+
+
+def _spills(site: Site, config: Config, accumulators: int, tma: bool) -> bool:
+    """A heavy epilogue or masked stores spill beside the largest accumulators."""
+    graph = site.epilogue
+    if not site.aligned and max(int(config["block_m"]), int(config["block_n"])) > 128:
+        return True  # every element has an address of its own
+    if graph is None:
+        return accumulators >= 128 and not (site.aligned and can_store_by_tma(site))
+    light = len(graph.captures) + len(graph.outputs) <= 2
+    return accumulators >= 128 and not (light and tma and config["tma_store"])

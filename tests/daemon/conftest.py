@@ -13,7 +13,7 @@ from gemmtune.core.target import H100, Target
 from gemmtune.core.wire import LookupRequest, Query, to_data
 from gemmtune.daemon import backlog
 from gemmtune.daemon.http import server
-from gemmtune.daemon.policy import Policy
+from gemmtune.daemon.maintenance import Policy
 from gemmtune.daemon.service import Service
 from gemmtune.db.store import Store
 

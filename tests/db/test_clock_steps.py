@@ -8,8 +8,7 @@ import pytest
 from gemmtune.core.problem import Load
 from gemmtune.core.results import Trial
 from gemmtune.core.target import H100
-from gemmtune.daemon.maintenance import Upkeep
-from gemmtune.daemon.policy import DAY_S, HOUR_S, Policy
+from gemmtune.daemon.maintenance import DAY_S, HOUR_S, Policy, Upkeep
 from gemmtune.db import leases, queue, stale_winners, validations
 from gemmtune.db.store import Store
 from support.stored import FAST, GPU, task, winner

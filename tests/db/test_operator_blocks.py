@@ -14,7 +14,7 @@ from gemmtune.daemon import blocking
 from gemmtune.db import snapshots, validations
 from gemmtune.db.rollback import roll_back
 from gemmtune.db.store import Store
-from gemmtune.search.ledger import Ledger
+from gemmtune.search.trials import Ledger
 from support.stored import (
     FAST,
     GPU,

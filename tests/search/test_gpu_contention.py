@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from gemmtune.search import disturbance
 from gemmtune.search.limits import Limits
 from gemmtune.search.measure import gpu_lock, gpu_state, measurer
 from gemmtune.search.measure.worker import Rig
@@ -211,9 +210,9 @@ def test_a_disturbed_sample_is_taken_again(store, task, nvml, tuner_with):
 
 def test_rounds_are_dropped_whole():
     samples_us = [[[10, 11, 50, 12]], [[20, 90, 21, 22]]]
-    assert disturbance.undisturbed(samples_us) == 2
-    assert disturbance.calmest(samples_us, 2) == [[[10, 12]], [[20, 22]]]
-    assert disturbance.calmest(samples_us, 3) == [[[10, 11, 12]], [[20, 90, 22]]]
+    assert gpu_state.undisturbed(samples_us) == 2
+    assert gpu_state.calmest(samples_us, 2) == [[[10, 12]], [[20, 22]]]
+    assert gpu_state.calmest(samples_us, 3) == [[[10, 11, 12]], [[20, 90, 22]]]
 
 
 def test_no_candidate_is_blamed_for_memory_that_a_newcomer_took(store, task, nvml, planted):

@@ -11,8 +11,8 @@ from gemmtune.db.store import Store
 from gemmtune.kernels.tl.interpreter import mend_loop_bounds
 from gemmtune.kernels.user.kernel import UserKernel
 from gemmtune.kernels.user.sites import site_of
-from gemmtune.search.ledger import Ledger
 from gemmtune.search.limits import Limits
+from gemmtune.search.trials import Ledger
 from gemmtune.search.tuner import Tuner
 from gemmtune.workloads.loads import synthetic_task
 from support import user_kernels as kernels

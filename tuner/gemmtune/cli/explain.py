@@ -10,7 +10,6 @@ import typer
 
 from gemmtune.cli import formatting, plan
 from gemmtune.cli.connection import daemon_url, local_target, stored
-from gemmtune.cli.kernels import KernelsOption, read_with_kernels
 from gemmtune.cli.output import (
     DbOption,
     DeviceOption,
@@ -20,6 +19,7 @@ from gemmtune.cli.output import (
     print_line,
     print_table,
 )
+from gemmtune.cli.sources import KernelsOption, read_with_kernels
 from gemmtune.core.errors import InputError
 
 if TYPE_CHECKING:

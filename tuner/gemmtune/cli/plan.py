@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gemmtune.cli.kernels import KernelsOption, read_with_kernels
 from gemmtune.cli.output import JsonOption, print_json, print_line, print_table
-from gemmtune.cli.sources import is_program
+from gemmtune.cli.sources import KernelsOption, is_program, read_with_kernels
 from gemmtune.core.errors import InputError
 from gemmtune.core.keys import canonical_json
 

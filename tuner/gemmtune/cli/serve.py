@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import typer
 
 from gemmtune.cli import config
-from gemmtune.cli.kernels import KernelsOption
 from gemmtune.cli.output import DbOption, JsonOption, print_line
 from gemmtune.cli.snapshot import WorkloadOption, workloads_of
+from gemmtune.cli.sources import KernelsOption
 from gemmtune.core import settings
 from gemmtune.core.errors import InputError
 
@@ -116,7 +116,7 @@ def serve(
     from gemmtune.daemon.fleet.ray_cluster import on_ray
     from gemmtune.daemon.http import server
     from gemmtune.daemon.http.auth import Access, token_of
-    from gemmtune.daemon.policy import DAY_S, HOUR_S, Policy
+    from gemmtune.daemon.maintenance import DAY_S, HOUR_S, Policy
     from gemmtune.daemon.service import Service
     from gemmtune.db.store import Store
 

@@ -1,9 +1,17 @@
 """A SOURCE that may be a `torch.export` program. Only its sites leave this process."""
 
+from __future__ import annotations
+
 import contextlib
+import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from gemmtune.workloads.options import PlanOptions
 
 
 def is_program(source: str) -> bool:
@@ -21,3 +29,37 @@ def read_source(source: str, backward: bool = False) -> Any:
     with contextlib.redirect_stdout(sys.stderr):
         sites = sites_of(load_program(Path(source).expanduser()), backward)
     return sites_document(sites) | {"backward": backward}
+
+
+# `--kernels`: the modules whose kernels a command may import.
+
+
+def read_with_kernels(source: str, options: PlanOptions) -> tuple[Any, PlanOptions]:
+    """A source as data that a daemon can plan, and the options that still apply to it."""
+    from gemmtune.workloads import user_problems
+    from gemmtune.workloads.files import naming
+    from gemmtune.workloads.sources import PlanOptions
+
+    document = read_source(source, options.backward)
+    if not user_problems.names_kernels(document):
+        return document, options
+    with naming(source):
+        return user_problems.as_sites(document, options), PlanOptions()
+
+
+def _name(modules: list[str] | None) -> list[str] | None:
+    """In the environment, which every worker inherits."""
+    if modules:
+        os.environ["GEMMTUNE_KERNELS"] = ",".join(modules)
+    return modules
+
+
+KernelsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--kernels",
+        metavar="MODULE",
+        callback=_name,
+        help="A module or a .py file with gemmtune.autotune kernels. Repeatable.",
+    ),
+]

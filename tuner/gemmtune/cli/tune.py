@@ -10,8 +10,8 @@ import typer
 
 from gemmtune.cli import plan
 from gemmtune.cli.connection import daemon_url
-from gemmtune.cli.kernels import KernelsOption, read_with_kernels
 from gemmtune.cli.output import DbOption, DeviceOption, JsonOption, UrlOption, print_json
+from gemmtune.cli.sources import KernelsOption, read_with_kernels
 from gemmtune.core import settings
 
 if TYPE_CHECKING:

@@ -7,7 +7,8 @@ where its result must be stored anyway: as an operand of a GEMM, say, or as an o
 import heapq
 import logging
 import math
-from collections.abc import Collection, Iterator, Sequence
+import operator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,6 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from gemmtune.compile.extremes import check_extremes
 from gemmtune.compile.fx_to_epilogue import Replayed, is_pointwise, replay
 from gemmtune.compile.gemm_nodes import Product, is_dense, same_layout, same_sizes
 from gemmtune.compile.sites import site_at
@@ -30,10 +30,12 @@ from gemmtune.kernels.tl.tail import fills_tail
 from gemmtune.runtime.devices import runs_triton
 from gemmtune.torch_compat import is_static
 from gemmtune.torch_compat.compile import (
+    CONVERT,
     has_side_effects,
     is_collective,
     is_generated,
     is_view,
+    op_name,
     value_of,
 )
 
@@ -276,3 +278,37 @@ def _any_between(nodes: Sequence[Node], first: Node, last: Node) -> bool:
 
 def _stream_of(node: Node) -> Any:
     return node.meta.get("custom", {}).get("stream")
+
+
+# Which maxima and minima an epilogue may return.
+#
+# The gradient of a maximum goes to the elements that equal it, and is NaN if none does. Inductor's
+# kernels compute those elements again, so an epilogue's must have the very same bits.
+
+_EXTREMES = ("amax", "amin", "max", "min")
+_EXACT = ("abs", "neg", "relu", "clone")
+
+
+def check_extremes(product: Node, region: frozenset[Node], outputs: Iterable[Node]) -> None:
+    """Raises if one of the `outputs` is an extreme of values that took arithmetic to compute."""
+    for output in outputs:
+        *exact, source = _exact_path(output, product, region)
+        if source is not product and any(op_name(node) in _EXTREMES for node in exact):
+            raise UnsupportedError(f"a maximum of {source} must match what Inductor computes")
+
+
+def _exact_path(node: Node, product: Node, region: frozenset[Node]) -> Iterator[Node]:
+    """Back from the node, up to and with the first that may round."""
+    while node in region and _is_exact(node, value_of(product).dtype):
+        yield node
+        node = node.all_input_nodes[0]
+    yield node
+
+
+def _is_exact(node: Node, dtype: torch.dtype) -> bool:
+    """On values that fit `dtype`."""
+    if node.target is CONVERT:
+        return node.args[1] in (dtype, torch.float32)
+    return (
+        node.target is operator.getitem or is_view(node) or op_name(node) in (*_EXACT, *_EXTREMES)
+    )

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gemmtune.core.problem import Load, Site, flops, least_bytes
+from gemmtune.core.problem import Load, Site, Task, flops, least_bytes
 from gemmtune.core.target import Device
 
 # From NVIDIA's data sheets, by the driver's name: dense 16-bit TFLOP/s, and TB/s of memory.
@@ -60,3 +60,16 @@ def roof_of(device: Device, works: Sequence[Work]) -> Roof | None:
         max(work.bytes / work.time_us for work in works),
         published=False,
     )
+
+
+# A task's weight in its model's step. The daemon imports this, so it needs no torch.
+
+LAUNCH_US = 5.0
+FLOPS_PER_US = 6.5e8
+BYTES_PER_US = 3e6
+
+
+def rough_us(task: Task) -> float:
+    """About how long a call takes. Only the ratios matter, which differ little among GPUs."""
+    site, load = task.problem.site, task.loads[0]
+    return LAUNCH_US + max(flops(site, load) / FLOPS_PER_US, least_bytes(site, load) / BYTES_PER_US)

@@ -1,10 +1,12 @@
-"""The CPUs that there are to compile on."""
+"""This process's CPUs, and the child processes that it starts."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
 import platform
+import signal
 from pathlib import Path
 
 
@@ -31,3 +33,11 @@ def cpus_of_this_rank() -> int:
     """An equal share among the ranks that `torchrun` started on this machine."""
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     return max(usable_cpus() // max(int(ranks) if ranks.isdecimal() else 1, 1), 1)
+
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent() -> None:
+    """Have Linux kill this process when the thread that started it ends."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

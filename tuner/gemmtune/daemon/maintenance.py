@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from gemmtune.core.errors import GemmtuneError
 from gemmtune.core.problem import Problem
@@ -13,10 +14,32 @@ from gemmtune.core.target import Target
 from gemmtune.daemon import cpu_problems
 from gemmtune.daemon.job_request import PROBLEM_BUDGET_S
 from gemmtune.daemon.misses import Refusal, cannot_tune
-from gemmtune.daemon.policy import HOUR_S, Policy
+from gemmtune.daemon.validation.workloads import DEFAULT_WORKLOADS
 from gemmtune.db import clock, jobs, pruning, queue, stale_winners, traffic_planner, validations
 from gemmtune.db.database import Database
+from gemmtune.db.validations import Workloads
 from gemmtune.workloads.loads import synthetic_task
+
+# What a daemon does of its own accord, and which winners it serves.
+
+HOUR_S, DAY_S = 3600.0, 86400.0
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A daemon's settings, in which a period of 0 means never.
+
+    `validated_only` is stored in the database when the daemon starts, and `None` leaves it as it
+    is there. Serving only validated winners implies validating new ones.
+    """
+
+    validated_only: bool | None = None
+    validate_winners: bool = False
+    validate_every_s: float = 0.0
+    workloads: Workloads = DEFAULT_WORKLOADS
+    recheck_every_s: float = 7 * DAY_S
+    keep_s: float = 30 * DAY_S
+
 
 POLL_S = 1.0
 REST = 9  # times as long as it worked, so that lookups seldom share the interpreter with it

@@ -21,7 +21,7 @@ from typing import IO, Any
 from sqlalchemy import Connection
 
 from gemmtune.core import errors
-from gemmtune.core.processes import die_with_parent
+from gemmtune.core.process import die_with_parent
 from gemmtune.core.target import Target
 from gemmtune.core.wire import from_data, to_data
 from gemmtune.db import clock, lookup, rollback

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from gemmtune.core.errors import InputError, NotFoundError, QueueFullError
+from gemmtune.core.hardware import rough_us
 from gemmtune.core.problem import Site
 from gemmtune.core.target import Target
 from gemmtune.core.wire import LookupRequest, LookupResponse
@@ -16,13 +17,11 @@ from gemmtune.daemon.cpu_problems import shrink_all
 from gemmtune.daemon.fleet.device_workers import Station, WorkerState
 from gemmtune.daemon.fleet.fleet import Fleet, Layout
 from gemmtune.daemon.fleet.local import LocalDevice
-from gemmtune.daemon.fleet.routing import RoutedMisses
 from gemmtune.daemon.job_request import PROBLEM_BUDGET_S, Order
 from gemmtune.daemon.known import Known
-from gemmtune.daemon.maintenance import Upkeep
+from gemmtune.daemon.maintenance import Policy, Upkeep
 from gemmtune.daemon.metrics import Metrics
-from gemmtune.daemon.misses import Misses
-from gemmtune.daemon.policy import Policy
+from gemmtune.daemon.misses import Misses, RoutedMisses
 from gemmtune.daemon.preload import Preloader
 from gemmtune.daemon.scheduler import OpenTuner, Scheduler
 from gemmtune.daemon.validation.launch import Launcher
@@ -34,7 +33,6 @@ from gemmtune.db.queue import NewJob, Queue
 from gemmtune.db.snapshots import Rollback
 from gemmtune.db.store import Store
 from gemmtune.db.winner_cache import Recall
-from gemmtune.search.weights import rough_us
 
 log = logging.getLogger(__name__)
 

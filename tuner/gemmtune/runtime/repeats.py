@@ -10,9 +10,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gemmtune.kernels.contract import Launch
-from gemmtune.kernels.epilogue.sources import Source, captures_from
 from gemmtune.kernels.epilogue.trace import packed
-from gemmtune.kernels.epilogue.trace_cache import Reads, known_trace, reads_of
+from gemmtune.kernels.epilogue.trace_cache import (
+    Reads,
+    Source,
+    captures_from,
+    known_trace,
+    reads_of,
+)
 from gemmtune.kernels.layout import product_dtype
 from gemmtune.runtime import launch, winners
 from gemmtune.runtime.checks import PLAIN_TYPES, is_strided

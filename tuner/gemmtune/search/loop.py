@@ -13,12 +13,11 @@ import numpy as np
 from gemmtune.core.results import Candidate
 from gemmtune.kernels.cost_model import floor_us
 from gemmtune.search.compile_pool import Compiled, CompilePool
-from gemmtune.search.ledger import Ledger
 from gemmtune.search.limits import Limits
 from gemmtune.search.measure.measurer import Measurer
 from gemmtune.search.sampler.space import Mask, Space, Vector, weighted_mean
 from gemmtune.search.sampler.study import Reading, Study
-from gemmtune.search.trials import measure
+from gemmtune.search.trials import Ledger, measure
 
 BUDGET_WORTH = 0.2  # a whole budget is worth spending on this gain, and a part of it on that part
 LEAST_TRIAL_S = 0.04  # more, for choosing and storing a trial, and for its noise

@@ -1,19 +1,56 @@
 """The final test: the best few race the incumbent, and the outcome is verified once more."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from gemmtune.core.results import Candidate, Evidence, Winner
-from gemmtune.search.ledger import Ledger
 from gemmtune.search.limits import Effort
 from gemmtune.search.measure.measurer import Measurer
 from gemmtune.search.measure.worker import Timings
-from gemmtune.search.paired import challenge
 from gemmtune.search.sampler.space import LIBRARY
-from gemmtune.search.trials import by_round, passes
+from gemmtune.search.trials import Ledger, by_round, passes
 from gemmtune.search.user.survey import holds_at
 from gemmtune.search.verify.edge_cases import edge_loads
 from gemmtune.search.worker_process import CallError, SetupError
+
+# The paired test: is a challenger really faster than the incumbent?
+
+ALPHA = 0.02  # two-sided, and shared among the challengers
+# Identical kernels can differ steadily by a fraction of a percent, from where they lie in memory.
+LEAST_SPEEDUP = 1.005
+
+
+def challenge(
+    rival: Candidate, rounds_us: Mapping[Candidate, Sequence[float]]
+) -> dict[Candidate, Evidence]:
+    """The candidates that beat `rival`, the fastest first.
+
+    Everyone's times come from the same rounds. The speed-up is the median of their ratios, and its
+    interval is the sign test's. That assumes nothing of the noise: only that each round's order was
+    drawn at random.
+    """
+    challengers = [candidate for candidate in rounds_us if candidate != rival]
+    pairs = len(rounds_us[rival])
+    losses = _most_losses(pairs, ALPHA / 2 / max(len(challengers), 1))
+    proven = {}
+    for candidate in challengers if losses >= 0 else ():
+        ratios = np.sort(np.divide(rounds_us[rival], rounds_us[candidate]))
+        speedup, low, high = map(float, (np.median(ratios), ratios[losses], ratios[-1 - losses]))
+        if low > 1 and speedup >= LEAST_SPEEDUP:
+            proven[candidate] = Evidence(rival, speedup, low, high, pairs)
+    return dict(sorted(proven.items(), key=lambda item: -item[1].speedup))
+
+
+def _most_losses(pairs: int, chance: float) -> int:
+    """An equal loses this few rounds with at most that chance. -1 if even none is too likely."""
+    losses, ways = -1, 0
+    while (ways := ways + math.comb(pairs, losses + 1)) / 2**pairs <= chance:
+        losses += 1
+    return losses
+
 
 IN_CONTENTION = 1.08  # times the search's best
 HOPELESS = 10.0  # as is a default that Triton interprets

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from gemmtune.core.errors import GemmtuneError
-from gemmtune.core.processes import die_with_parent
+from gemmtune.core.process import die_with_parent
 from gemmtune.core.results import Trial
 from gemmtune.daemon.fleet import messages
 from gemmtune.daemon.fleet.messages import Ask, Done, Failed, Message, Open

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from fastapi import Body, FastAPI, Request, Response
+from fastapi import APIRouter, Body, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
@@ -21,10 +22,29 @@ from gemmtune.daemon.http.auth import Access
 from gemmtune.daemon.http.dependencies import Before, Daemon, Id, Limit, new_router, started
 from gemmtune.daemon.http.middleware import Guard, refusal, refusal_of
 from gemmtune.daemon.job_request import read_order
-from gemmtune.daemon.page.route import router as page_router
+from gemmtune.daemon.page.render import render, render_api
 from gemmtune.daemon.service import Service, cancel_job
 from gemmtune.db import catalog, jobs
 from gemmtune.db.queue import Queue
+
+# `GET /` and `GET /docs`.
+
+# These are headers, so that a saved copy has none of them.
+_HEADERS = {"refresh": "30", "cache-control": "no-store", "x-frame-options": "deny"}
+
+page_router = APIRouter(include_in_schema=False)
+
+
+@page_router.get("/")
+def page(service: Daemon) -> HTMLResponse:
+    html = render(service.store.database, service.targets(), service.workers())
+    return HTMLResponse(html, headers=_HEADERS)
+
+
+@page_router.get("/docs")
+def docs(request: Request) -> HTMLResponse:
+    return HTMLResponse(render_api(request.app.openapi()))
+
 
 _JOB_EXAMPLES = [
     {"source": "qwen3-30b", "tokens": [16, 4096], "budget": 120},

@@ -27,7 +27,7 @@ from gemmtune.search.loop import POLL_S, Bench, Clock
 from gemmtune.search.measure.measurer import Measurer
 from gemmtune.search.measure.worker import Timings
 from gemmtune.search.sampler.space import LIBRARY, Space
-from gemmtune.search.tuning import Tuning
+from gemmtune.search.tuner import Tuning
 from gemmtune.search.worker_process import CallError
 
 WORKERS = 14  # a machine of 16 cores

@@ -10,8 +10,8 @@ from gemmtune.core.problem import Load, Site, flops
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import CPU, Device
 from gemmtune.kernels.contract import Kernel
-from gemmtune.search import disturbance
 from gemmtune.search.limits import Effort, Limits
+from gemmtune.search.measure import gpu_state
 from gemmtune.search.measure.gpu_contention import SETTLE_S, Neighbours
 from gemmtune.search.measure.gpu_lock import turn_on
 from gemmtune.search.measure.gpu_state import conditions_of, highest_clock_mhz
@@ -121,11 +121,11 @@ class Measurer:
         timings = self._time_unthrottled(candidates, rounds, round_s)
         samples_us = timings.samples_us
         for _ in range(RETAKES if self._uuid else 0):
-            if (missing := rounds - disturbance.undisturbed(samples_us)) <= 0:
+            if (missing := rounds - gpu_state.undisturbed(samples_us)) <= 0:
                 break
             timings = self._time_unthrottled(candidates, missing, round_s)
-            samples_us = disturbance.joined(samples_us, timings.samples_us)
-        return Timings(disturbance.calmest(samples_us, rounds), timings.conditions)
+            samples_us = gpu_state.joined(samples_us, timings.samples_us)
+        return Timings(gpu_state.calmest(samples_us, rounds), timings.conditions)
 
     def _time_unthrottled(
         self, candidates: Sequence[Candidate], rounds: int, round_s: float
@@ -148,7 +148,7 @@ class Measurer:
 
     def _slowdown(self) -> str | None:
         uuid = self._uuid
-        return uuid and disturbance.slowdown(conditions_of(uuid), highest_clock_mhz(uuid))
+        return uuid and gpu_state.slowdown(conditions_of(uuid), highest_clock_mhz(uuid))
 
     def _require_no_neighbour(self) -> None:
         if self._neighbours is None:

@@ -9,11 +9,10 @@ from gemmtune.core.problem import Load
 from gemmtune.core.results import Candidate
 from gemmtune.kernels.user import loading
 from gemmtune.kernels.user.kernel import UserKernel
-from gemmtune.search.ledger import Ledger
 from gemmtune.search.limits import Limits
 from gemmtune.search.measure.measurer import Measurer
 from gemmtune.search.measure.worker import Rig
-from gemmtune.search.trials import passes
+from gemmtune.search.trials import Ledger, passes
 from gemmtune.search.user.verify import UserExpected
 from gemmtune.search.worker_process import CallError, SetupError, Worker
 
