@@ -28,7 +28,7 @@ from gemmtune.core.wire import Answer, LookupRequest, LookupResponse, from_data,
 from gemmtune.db import clock, rows
 from gemmtune.db.database import Database
 from gemmtune.db.models import blocks, sites, targets, winners
-from gemmtune.db.winner_cache import CHANGED_SITES, Entries, Recall
+from gemmtune.db.winner_cache import CHANGED_SITES, Entries, WinnerCache
 
 Place = tuple[str, int]  # a site's key and a bucket
 
@@ -87,7 +87,7 @@ def _latest_ids(site_keys: Any, family_keys: Any, served: ColumnElement[bool]) -
 
 
 def answer(
-    connection: Connection, request: LookupRequest, validated: bool | None, recall: Recall
+    connection: Connection, request: LookupRequest, validated: bool | None, recall: WinnerCache
 ) -> Reply:
     """The winners as of the request's stamp, less those blocked since, and the blocks as of now.
 
@@ -112,7 +112,7 @@ def answer(
 
 
 def from_memory(
-    database: Database, request: LookupRequest, validated: bool | None, recall: Recall
+    database: Database, request: LookupRequest, validated: bool | None, recall: WinnerCache
 ) -> Reply | None:
     """What `answer` would give, if all are hits that are in memory. It never waits."""
     if (now := recall.catch_up_at_a_glance(database)) is None:
@@ -136,7 +136,7 @@ def recalled(
     target: Target,
     stamp: int,
     validated: bool,
-    recall: Recall,
+    recall: WinnerCache,
 ) -> dict[str, Entries]:
     """Each site's winners: from memory or else from the database, and then kept."""
     view = target.key, validated

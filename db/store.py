@@ -16,7 +16,7 @@ from gemmtune.core.wire import (
 )
 from gemmtune.db import blocklist, clock, lookup, models, rows, schema, traffic
 from gemmtune.db.database import Database
-from gemmtune.db.winner_cache import Recall
+from gemmtune.db.winner_cache import WinnerCache
 
 RECENT_WINNERS = 256
 
@@ -147,14 +147,18 @@ class Store:
             return rows.read_all(connection.execute(latest.limit(RECENT_WINNERS)), rows.winner_of)
 
     def lookup(
-        self, request: LookupRequest, *, validated: bool | None = None, recall: Recall | None = None
+        self,
+        request: LookupRequest,
+        *,
+        validated: bool | None = None,
+        recall: WinnerCache | None = None,
     ) -> LookupResponse:
         """Answer as of the request's stamp, or of now. Nothing is queued.
 
         `validated` says whether only validated winners count. By default the stored policy does.
         """
         with self.database.read() as connection:
-            return lookup.answer(connection, request, validated, recall or Recall()).response()
+            return lookup.answer(connection, request, validated, recall or WinnerCache()).response()
 
     def observe(self, request: ObservationRequest) -> ObservationResponse:
         """Record a job's traffic. Any daemon on this database then tunes for it."""

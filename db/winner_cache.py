@@ -42,7 +42,7 @@ class Entries(NamedTuple):
     json: bytes
 
 
-class Recall:
+class WinnerCache:
     """Never stale, whichever process writes: each lookup first drops what has changed.
 
     What is kept with a stamp holds from then until the latest stamp seen.
@@ -51,7 +51,7 @@ class Recall:
     def __init__(self, stamp: int = 0) -> None:
         self._lock = threading.Lock()
         self._stamp = stamp
-        self._expected: tuple[clock.Moment, Recall] | None = None
+        self._expected: tuple[clock.Moment, WinnerCache] | None = None
         self._sites: OrderedDict[str, dict[View, tuple[int, Entries]]] = OrderedDict()
         self._size = 0
         self._changed: set[str] | None = None  # since `take_changes`; `None` stands for all
@@ -132,7 +132,7 @@ class Recall:
 
     @contextlib.contextmanager
     def expecting(
-        self, after: clock.Moment, changed: Collection[str], successor: "Recall"
+        self, after: clock.Moment, changed: Collection[str], successor: "WinnerCache"
     ) -> Iterator[None]:
         """Turn into `successor` at the first sight of the rollback that ends at `after`.
 

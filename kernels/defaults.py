@@ -18,7 +18,7 @@ from gemmtune.core.problem import MAX_SIZE, Load, Site
 from gemmtune.core.results import Candidate, Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel
-from gemmtune.kernels.pretuned import Shipped, current_places, shipped_winners
+from gemmtune.kernels.pretuned import Pretuned, current_places, shipped_winners
 
 MOST_CONFIGS = 4
 LEAST_GAIN = 0.004  # in the mean log time over the row counts, for one more config
@@ -134,7 +134,7 @@ def _worth_a_slow_start(
 
 
 def _columns_of(
-    shipped: Sequence[Shipped], spaces: Sequence[tuple[Kernel, list[Config]]]
+    shipped: Sequence[Pretuned], spaces: Sequence[tuple[Kernel, list[Config]]]
 ) -> list[list[int]]:
     """Where each one's candidates are among all the spaces' configs, if they are."""
     columns: dict[Candidate, int] = {}
@@ -158,7 +158,7 @@ def _cover(costs: np.ndarray, allowed: np.ndarray, chosen: list[int], most: int)
     return chosen
 
 
-def _is_like(shipped: Shipped, site: Site, device: Device) -> bool:
+def _is_like(shipped: Pretuned, site: Site, device: Device) -> bool:
     theirs = shipped.problem.site
     same_work = (theirs.form, theirs.row_axis) == (site.form, site.row_axis)
     same_work &= theirs.epilogue in (None, site.epilogue)

@@ -12,7 +12,7 @@ from gemmtune.core.epilogue import REDUCTIONS, Epilogue
 from gemmtune.core.problem import Site
 from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.epilogue.formats import as_bytes
-from gemmtune.kernels.epilogue.split import Sweep
+from gemmtune.kernels.epilogue.split import EpiloguePass
 from gemmtune.kernels.layout import BLOCK_COLUMNS, BLOCK_ROWS, DTYPES, layout_of
 from gemmtune.torch_compat import empty_on_current_gpu
 
@@ -23,7 +23,7 @@ A, B, OFFS, FIRST_CAPTURE = range(4)
 SOURCES = -1  # of the routing, which come last
 
 
-class Fresh(NamedTuple):
+class OutputSpec(NamedTuple):
     """A tensor to allocate, its first value if it needs one, and its group and row strides."""
 
     shape: tuple[int, ...]
@@ -33,14 +33,14 @@ class Fresh(NamedTuple):
     steps: tuple[int, int] = (0, 0)
 
 
-class Blank(NamedTuple):
+class TensorArg(NamedTuple):
     """An argument that is made from a tensor on each call."""
 
     tensor: int
     make: Callable[[Tensor], Any]
 
 
-def fresh_outputs(site: Site, graph: Epilogue, m: int, n: int) -> list[Fresh]:
+def fresh_outputs(site: Site, graph: Epilogue, m: int, n: int) -> list[OutputSpec]:
     outputs = []
     for output in graph.outputs:
         shape, strides = layout_of(graph, output, site.form, site.groups, m, n)
@@ -48,11 +48,13 @@ def fresh_outputs(site: Site, graph: Epilogue, m: int, n: int) -> list[Fresh]:
         # The padding of blocked scales must be zero, and no tile need cover it.
         padded = output.blocked and (rows % BLOCK_ROWS or columns % BLOCK_COLUMNS)
         steps = (shape[-1], 0) if output.blocked else (rows * strides[-2], strides[-2])
-        outputs.append(Fresh(shape, strides, DTYPES[output.dtype], 0 if padded else None, steps))
+        outputs.append(
+            OutputSpec(shape, strides, DTYPES[output.dtype], 0 if padded else None, steps)
+        )
     return outputs
 
 
-def gemm_outputs(site: Site, sweep: Sweep, m: int, n: int) -> list[Fresh]:
+def gemm_outputs(site: Site, sweep: EpiloguePass, m: int, n: int) -> list[OutputSpec]:
     """No tile covers the rows past the last offset, so their partials must start as nothing."""
     outputs = fresh_outputs(site, sweep.graph, m, n)
     for fold in sweep.folds:
@@ -61,7 +63,9 @@ def gemm_outputs(site: Site, sweep: Sweep, m: int, n: int) -> list[Fresh]:
     return outputs
 
 
-def allocated(fresh: Sequence[Fresh], device: torch.device, allocate: Allocate) -> list[Tensor]:
+def allocated(
+    fresh: Sequence[OutputSpec], device: torch.device, allocate: Allocate
+) -> list[Tensor]:
     tensors = []
     for shape, strides, dtype, fill, _ in fresh:
         tensors.append(allocate(shape, strides, dtype=dtype, device=device))
@@ -70,15 +74,15 @@ def allocated(fresh: Sequence[Fresh], device: torch.device, allocate: Allocate) 
     return tensors
 
 
-class RecipeLaunch(abc.ABC):
+class CachedLaunch(abc.ABC):
     """A `Launch` that returns all that it allocates."""
 
     def __init__(self) -> None:
         self._bound: dict[tuple[Any, ...], Launch] = {}
 
     @abc.abstractmethod
-    def recipe(self, operands: Operands) -> tuple[list[Fresh], list[Any], int]:
-        """What to allocate, the arguments with their `Blank`s, and the blocks to launch."""
+    def recipe(self, operands: Operands) -> tuple[list[OutputSpec], list[Any], int]:
+        """What to allocate, the arguments with their `TensorArg`s, and the blocks to launch."""
 
     @abc.abstractmethod
     def run(self, blocks: int, arguments: list[Any], scalars: Sequence[float]) -> None: ...
@@ -100,7 +104,7 @@ class RecipeLaunch(abc.ABC):
     def bound_to(self, operands: Operands) -> Launch:
         """A quicker launch, which takes only tensors with the sizes and strides of these."""
         fresh, template, blocks = self.recipe(operands)
-        blanks = [(place, *item) for place, item in enumerate(template) if type(item) is Blank]
+        blanks = [(place, *item) for place, item in enumerate(template) if type(item) is TensorArg]
         run, device = self.run, operands.a.device
         plain = device.type == "cuda" and all(tensor.fill is None for tensor in fresh)
         layouts = [(tuple(tensor.shape), tuple(tensor.strides), tensor.dtype) for tensor in fresh]

@@ -14,7 +14,7 @@ from gemmtune.core.wire import from_data, to_data
 
 
 @dataclass(frozen=True)
-class Shipped:
+class Pretuned:
     """A problem's fastest candidate of each family, the winner first.
 
     They were measured on some earlier version of the kernels, so none may run as it is: see
@@ -42,23 +42,23 @@ def current_places(earlier: Sequence[Config], space: Sequence[Config]) -> list[i
 
 
 @functools.cache
-def shipped_winners() -> tuple[Shipped, ...]:
+def shipped_winners() -> tuple[Pretuned, ...]:
     return parse_shipped(Path(__file__).with_suffix(".json").read_text())
 
 
-def parse_shipped(text: str) -> tuple[Shipped, ...]:
+def parse_shipped(text: str) -> tuple[Pretuned, ...]:
     tables = json.loads(text)
     devices, sites, candidates = (
         [from_data(kind, fields) for fields in tables[name]]
         for name, kind in (("devices", Device), ("sites", Site), ("candidates", Candidate))
     )
     return tuple(
-        Shipped(Problem(sites[site], bucket), devices[device], tuple(candidates[c] for c in best))
+        Pretuned(Problem(sites[site], bucket), devices[device], tuple(candidates[c] for c in best))
         for device, site, bucket, *best in tables["winners"]
     )
 
 
-def format_shipped(winners: Iterable[Shipped]) -> str:
+def format_shipped(winners: Iterable[Pretuned]) -> str:
     """Each device, site and candidate once, on a line of its own."""
     tables: dict[str, list[Any]] = {"devices": [], "sites": [], "candidates": [], "winners": []}
 

@@ -21,9 +21,9 @@ from gemmtune.kernels.launch_args import (
     SOURCES,
     A,
     B,
-    Blank,
-    Fresh,
-    RecipeLaunch,
+    CachedLaunch,
+    OutputSpec,
+    TensorArg,
     gemm_outputs,
 )
 from gemmtune.kernels.layout import capture_strides
@@ -32,8 +32,8 @@ from gemmtune.torch_compat import current_raw_stream
 _COUNTER, _RESETS = SIZE_ARGUMENTS - 2, SIZE_ARGUMENTS - 1
 
 
-def _address(tensor: int) -> Blank:
-    return Blank(tensor, Tensor.data_ptr)
+def _address(tensor: int) -> TensorArg:
+    return TensorArg(tensor, Tensor.data_ptr)
 
 
 def _strides(tensor: Tensor, line_axis: int, operand: Operand) -> tuple[int, int]:
@@ -42,7 +42,7 @@ def _strides(tensor: Tensor, line_axis: int, operand: Operand) -> tuple[int, int
     return tensor.stride(0) if operand.grouped and tensor.size(0) > 1 else line, line
 
 
-class Gemm(RecipeLaunch):
+class Gemm(CachedLaunch):
     """The GEMM of one config at one site, with as much of the epilogue as its tile holds."""
 
     def __init__(self, site: Site, config: Config, device: Device) -> None:
@@ -56,7 +56,7 @@ class Gemm(RecipeLaunch):
         self._clusters = device.sms // v.cluster
         self._device_index = torch.cuda.current_device()
 
-    def recipe(self, operands: Operands) -> tuple[list[Fresh], list[Any], int]:
+    def recipe(self, operands: Operands) -> tuple[list[OutputSpec], list[Any], int]:
         v, (a, b, offs, captures) = self._variant, operands[:4]
         (m, k), n = a.shape[-2:], b.size(-1)
         if v.gather:

@@ -25,7 +25,7 @@ class Fold:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class EpiloguePass:
     """One kernel, whose graph captures the tensors `reads`. M is its last scalar, if `counts`."""
 
     graph: Epilogue
@@ -42,7 +42,7 @@ class Sweep:
 class Passes:
     """`results` has the number of each of the graph's outputs."""
 
-    sweeps: tuple[Sweep, ...]
+    sweeps: tuple[EpiloguePass, ...]
     results: tuple[int, ...]
 
     @property
@@ -110,7 +110,7 @@ class _Splitting:
         results = [self._results[number] for number in range(len(self._graph.outputs))]
         return Passes(tuple(sweep for sweep in sweeps if sweep), tuple(results))
 
-    def _sweep(self, level: int) -> Sweep | None:
+    def _sweep(self, level: int) -> EpiloguePass | None:
         graph, builder = self._graph, Builder()
         captures, reads = list(graph.captures), list(range(len(graph.captures)))
 
@@ -151,7 +151,7 @@ class _Splitting:
         self._count += len(folds)
         counts = Node("scalar", index=graph.scalars) in builder.nodes
         local = builder.graph(outputs, captures, graph.scalars + counts, graph.gate)
-        return Sweep(local, tuple(reads), tuple(folds.values()), counts)
+        return EpiloguePass(local, tuple(reads), tuple(folds.values()), counts)
 
     def _partials(self, node: Node, operand: Value) -> Output:
         assert node.source is not None

@@ -18,16 +18,16 @@ from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.epilogue.evaluate import combined, in_blocks
 from gemmtune.kernels.epilogue.formats import as_bytes
-from gemmtune.kernels.epilogue.split import Passes, Sweep
+from gemmtune.kernels.epilogue.split import EpiloguePass, Passes
 from gemmtune.kernels.launch_args import (
     FIRST_CAPTURE,
     OFFS,
     SOURCES,
     A,
     B,
-    Blank,
-    Fresh,
-    RecipeLaunch,
+    CachedLaunch,
+    OutputSpec,
+    TensorArg,
     allocated,
     fresh_outputs,
     gemm_outputs,
@@ -85,7 +85,9 @@ def _from_column(describe: Callable[[Tensor], Any], column: int) -> Callable[[Te
     return (lambda tensor: describe(tensor[..., column:])) if column else describe
 
 
-def sweep_entries(site: Site, sweeps: Sequence[Sweep], device: Device, dtype: str) -> list[Entry]:
+def sweep_entries(
+    site: Site, sweeps: Sequence[EpiloguePass], device: Device, dtype: str
+) -> list[Entry]:
     return [finish_entry(finish_variant(site, s.graph, device, dtype), s.graph) for s in sweeps]
 
 
@@ -156,7 +158,9 @@ class Completion:
         return [tensors[number] for number in self._passes.results]
 
 
-def arguments_of(sweep: Sweep, operands: Operands, tensors: Sequence[Tensor], m: int) -> Operands:
+def arguments_of(
+    sweep: EpiloguePass, operands: Operands, tensors: Sequence[Tensor], m: int
+) -> Operands:
     scalars = (*operands.scalars, float(m)) if sweep.counts else operands.scalars
     return Operands(*operands[:3], [tensors[number] for number in sweep.reads], scalars)
 
@@ -221,7 +225,7 @@ def completed(gemm: Launch, site: Site, passes: Passes, device: Device) -> Launc
     return through_partials
 
 
-class Gemm(RecipeLaunch):
+class Gemm(CachedLaunch):
     """The GEMM of one config at one site, with as much of the epilogue as its tile holds."""
 
     def __init__(self, site: Site, config: Config, device: Device, tma: bool) -> None:
@@ -240,20 +244,20 @@ class Gemm(RecipeLaunch):
         self._most_blocks = resident if config["persistent"] else (1 << 31) - 1
         self._out_groups = site.groups if v.out_grouped else 1
 
-    def recipe(self, operands: Operands) -> tuple[list[Fresh], list[Any], int]:
+    def recipe(self, operands: Operands) -> tuple[list[OutputSpec], list[Any], int]:
         pointer, (a, b, offs, captures) = self._program.pointer, operands[:4]
         (m, k), n = a.shape[-2:], b.shape[-1]
         arguments = self._operands(a, b)
         if self._variant.gather:
             assert operands.routing is not None
             m = len(operands.routing.sources)
-            arguments.insert(3, Blank(SOURCES, pointer))
-        arguments += (Blank(A if offs is None else OFFS, pointer), self._band, self._splits)
+            arguments.insert(3, TensorArg(SOURCES, pointer))
+        arguments += (TensorArg(A if offs is None else OFFS, pointer), self._band, self._splits)
         arguments += (self._groups, m, n, k)
         fresh = self._fresh(m, n)
         arguments += self._sinks(fresh, m, FIRST_CAPTURE + len(captures))
         for number, capture in enumerate(captures, FIRST_CAPTURE):
-            arguments += (Blank(number, pointer), *capture_strides(capture))
+            arguments += (TensorArg(number, pointer), *capture_strides(capture))
         return fresh, arguments, min(self._most_tiles(m, n) * self._splits, self._most_blocks)
 
     def run(self, blocks: int, arguments: list[Any], scalars: Sequence[float]) -> None:
@@ -277,28 +281,28 @@ class Gemm(RecipeLaunch):
                 make_b = _described_in_halves(program, shape, b_strides)
             else:
                 make_b = _described(program, 1, shape, b_strides, form in _RAGGED_B)
-        return [Blank(A, make_a), *a_strides, Blank(B, make_b), *b_strides]
+        return [TensorArg(A, make_a), *a_strides, TensorArg(B, make_b), *b_strides]
 
-    def _fresh(self, m: int, n: int) -> list[Fresh]:
+    def _fresh(self, m: int, n: int) -> list[OutputSpec]:
         if self._variant.partials:
             row = output_layout(self._form, 1, m, n, 4)[1][-2]
             slabs = (self._out_groups * self._splits, m, n)
-            return [Fresh(slabs, (m * row, row, 1), torch.float32, None, (m * row, row))]
+            return [OutputSpec(slabs, (m * row, row, 1), torch.float32, None, (m * row, row))]
         if passes := gemm_passes(self._site):
             return gemm_outputs(self._site, passes.sweeps[0], m, n)
         return fresh_outputs(self._site, self._graph, m, n)
 
-    def _sinks(self, fresh: Sequence[Fresh], m: int, first: int) -> list[Any]:
+    def _sinks(self, fresh: Sequence[OutputSpec], m: int, first: int) -> list[Any]:
         program, arguments, slot = self._program, [], 2
         for number, (output, out) in enumerate(zip(self._graph.outputs, fresh, strict=True), first):
             if not (self._variant.tma_store and stores_by_tma(output)):
-                arguments += [Blank(number, program.pointer), *out.steps]
+                arguments += [TensorArg(number, program.pointer), *out.steps]
                 continue
             width = out.shape[-1] // (2 if output.halves == "concatenated" else 1)
             for column in range(0, out.shape[-1], width):
                 shape = self._out_groups, m, width
                 describe = _described(program, slot, shape, out.steps, self._form == "ragged_m")
-                arguments += [Blank(number, _from_column(describe, column)), *out.steps]
+                arguments += [TensorArg(number, _from_column(describe, column)), *out.steps]
                 slot += 1
         return arguments
 

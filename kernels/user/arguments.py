@@ -8,14 +8,14 @@ from torch import Tensor
 
 from gemmtune.core import formula
 from gemmtune.core.errors import InputError
-from gemmtune.core.user_call import Call
+from gemmtune.core.user_call import UserCall
 from gemmtune.kernels.contract import Allocate
 from gemmtune.kernels.user.definition import Arguments, Definition
 from gemmtune.kernels.user.sites import OPTIONS, is_descriptor
 
 
 def allocate_arguments(
-    definition: Definition, call: Call, rows: int, device: torch.device, allocate: Allocate
+    definition: Definition, call: UserCall, rows: int, device: torch.device, allocate: Allocate
 ) -> Arguments:
     """The tensors are not filled."""
     arguments: Arguments = {}
@@ -31,7 +31,7 @@ def allocate_arguments(
     return arguments
 
 
-def grid_of(call: Call, rows: int) -> Callable[[Arguments], tuple[int, ...]]:
+def grid_of(call: UserCall, rows: int) -> Callable[[Arguments], tuple[int, ...]]:
     def grid(meta: Arguments) -> tuple[int, ...]:
         return tuple(formula.evaluate(text, meta | {"rows": rows}) for text in call.grid)
 

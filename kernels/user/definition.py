@@ -13,7 +13,7 @@ from typing import Any
 
 from gemmtune.core.errors import InputError
 from gemmtune.core.results import Candidate
-from gemmtune.core.user_call import FAMILY, Call
+from gemmtune.core.user_call import FAMILY, UserCall
 from gemmtune.kernels.user import source
 from gemmtune.kernels.user.access import Access, access_of
 
@@ -194,7 +194,7 @@ def defined() -> list[Definition]:
     return list(_defined.values())
 
 
-def definition_for(call: Call) -> Definition | None:
+def definition_for(call: UserCall) -> Definition | None:
     return next((d for d in defined() if d.name == call.kernel and d.source == call.source), None)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gemmtune.core import settings
 from gemmtune.core.errors import InputError, first_line
-from gemmtune.core.user_call import Call
+from gemmtune.core.user_call import UserCall
 from gemmtune.kernels.user.definition import Definition, defined, definition_for
 
 ENTRY_POINTS = "gemmtune.kernels"
@@ -28,7 +28,7 @@ def load() -> list[Definition]:
     return defined()
 
 
-def loaded_for(call: Call) -> Definition:
+def loaded_for(call: UserCall) -> Definition:
     sources = [(definition.name, definition.source) for definition in load()]
     if (definition := definition_for(call)) is None:
         raise InputError(call.why_not_among(sources))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gemmtune.core.errors import UnsupportedError
 from gemmtune.core.problem import MAX_SIZE, Site
-from gemmtune.core.user_call import Buffer, Call
+from gemmtune.core.user_call import Buffer, UserCall
 from gemmtune.kernels.user.definition import Arguments, Definition
 from gemmtune.kernels.user.grid import trace_grid
 
@@ -70,7 +70,7 @@ def site_of(definition: Definition, arguments: Arguments, grid: Any) -> tuple[Si
 @functools.lru_cache(maxsize=1024)
 def _site(head: tuple[str, str, bool], *parts: Any) -> Site:
     """One object for each site, so that it is checked, and its key worked out, once."""
-    return Site.of_call(Call(*head, *parts))
+    return Site.of_call(UserCall(*head, *parts))
 
 
 def _defaults(definition: Definition) -> Arguments:

@@ -18,7 +18,7 @@ from gemmtune.core.results import Candidate
 from gemmtune.integrations import dynamo
 from gemmtune.kernels.tl.kernel import TritonKernel
 from gemmtune.runtime import client, winners
-from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.devices import device_spec
 from support.graphs import (
     assert_like_eager,
     compiled,
@@ -36,7 +36,7 @@ SITE = Site("dense", "bfloat16", None, 16, 32, b_major="n")
 
 
 def tuned(number=0):
-    space = TritonKernel(tma=False).space(SITE, model_of(torch.device(DEVICE)))
+    space = TritonKernel(tma=False).space(SITE, device_spec(torch.device(DEVICE)))
     return Candidate("triton.pointer", space[number])
 
 

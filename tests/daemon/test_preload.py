@@ -6,12 +6,12 @@ from gemmtune.daemon import known as module
 from gemmtune.daemon import preload
 from gemmtune.daemon.preload import Preloader
 from gemmtune.db import lookup, rows
-from gemmtune.db.winner_cache import Recall
+from gemmtune.db.winner_cache import WinnerCache
 from support.stored import FAST, FASTER, GPU, served, site, winner
 
 
 def test_a_first_lookup_reads_no_winner_and_checks_no_site(store, monkeypatch):
-    recall, known = Recall(), module.Known(Site)
+    recall, known = WinnerCache(), module.Known(Site)
     preloader = Preloader(store.database, recall, known, lambda: [GPU])
 
     def after_preloading():
@@ -33,7 +33,10 @@ def test_a_first_lookup_reads_no_winner_and_checks_no_site(store, monkeypatch):
 
 @pytest.mark.parametrize("is_asked", [False, True])
 def test_it_reads_only_what_changed_and_rests_only_for_lookups(store, monkeypatch, is_asked):
-    preloader, rests_s = Preloader(store.database, Recall(), module.Known(Site), lambda: [GPU]), []
+    preloader, rests_s = (
+        Preloader(store.database, WinnerCache(), module.Known(Site), lambda: [GPU]),
+        [],
+    )
     preloader.catch_up()
     monkeypatch.delattr(lookup, "sites_won")
     monkeypatch.setattr(preload, "IDLE_S", 600)

@@ -8,7 +8,7 @@ import pytest
 from gemmtune.core.problem import Load
 from gemmtune.core.results import Trial
 from gemmtune.core.target import H100
-from gemmtune.daemon.maintenance import DAY_S, HOUR_S, Policy, Upkeep
+from gemmtune.daemon.maintenance import DAY_S, HOUR_S, Maintenance, Policy
 from gemmtune.db import leases, queue, stale_winners, validations
 from gemmtune.db.store import Store
 from support.stored import FAST, GPU, task, winner
@@ -50,7 +50,9 @@ def test_a_lease_lasts_while_it_is_renewed_and_no_longer(store, url, clocks, ste
 
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 def test_rechecks_and_validations_go_on_after_the_clock_is_set_back(store, clocks):
-    upkeep = Upkeep(store.database, Policy(validate_every_s=HOUR_S), lambda: [GPU], lambda: None)
+    upkeep = Maintenance(
+        store.database, Policy(validate_every_s=HOUR_S), lambda: [GPU], lambda: None
+    )
     store.promote(winner())
     number = validations.submit(store.database, H100, "schedule", ({"workload": "cp"},))
     validations.claim(store.database, "worker", H100)
@@ -71,7 +73,10 @@ def test_a_step_forward_prunes_nothing_early(store, clocks):
         return len(store.trials(task().problem, GPU))
 
     store.add_trial(Trial(task().problem, Load(64), GPU, FAST, "ok", samples_us=(1.0,)))
-    running = Upkeep(store.database, Policy(), lambda: [GPU], lambda: None)
+    running = Maintenance(store.database, Policy(), lambda: [GPU], lambda: None)
     clocks.step_s = YEAR_S
     assert trials_after_pruning(running) == 1
-    assert trials_after_pruning(Upkeep(store.database, Policy(), lambda: [GPU], lambda: None)) == 0
+    assert (
+        trials_after_pruning(Maintenance(store.database, Policy(), lambda: [GPU], lambda: None))
+        == 0
+    )

@@ -14,7 +14,7 @@ from gemmtune.daemon import blocking
 from gemmtune.db import snapshots, validations
 from gemmtune.db.rollback import roll_back
 from gemmtune.db.store import Store
-from gemmtune.search.trials import Ledger
+from gemmtune.search.trials import TrialLog
 from support.stored import (
     FAST,
     GPU,
@@ -45,9 +45,9 @@ def test_it_holds_for_versions_that_come_later(store, url):
         for source in (store, reader, pinned):
             told = [answer(source, target=it).blocked for it in (GPU, UPGRADED, OTHER_GPU)]
             assert told == [BLOCKED, BLOCKED, ()]
-    assert Ledger(store, task(), UPGRADED, None).failures[FAST].error == "NaN"
-    assert not Ledger(store, task(), OTHER_GPU, None).failures
-    assert not Ledger(store, task(8), UPGRADED, None).failures
+    assert TrialLog(store, task(), UPGRADED, None).failures[FAST].error == "NaN"
+    assert not TrialLog(store, task(), OTHER_GPU, None).failures
+    assert not TrialLog(store, task(8), UPGRADED, None).failures
     with pytest.raises(InputError, match="blocked here: NaN"):
         store.promote(winner(FAST, target=UPGRADED))
     store.promote(winner(FAST, target=OTHER_GPU))

@@ -18,7 +18,7 @@ from gemmtune.db.rollback import roll_back
 from gemmtune.db.snapshots import Rollback
 from gemmtune.db.store import Store
 from gemmtune.db.validations import Verdict
-from gemmtune.db.winner_cache import Recall
+from gemmtune.db.winner_cache import WinnerCache
 from support.mock_daemon import eventually
 from support.stored import (
     EVEN,
@@ -351,10 +351,10 @@ def test_a_rollback_in_a_process_of_its_own_gives_the_same(store, monkeypatch):
     monkeypatch.delattr(rollback, "roll_back")
     snapshots.create(store.database, "empty")
     store.promote(winner())
-    done = rollback_process.roll_back(store.database, "empty", Recall(), [GPU])
+    done = rollback_process.roll_back(store.database, "empty", WinnerCache(), [GPU])
     assert (done, served(store)) == (Rollback(0, 0, 0, 1, "before-rollback-1"), None)
     with pytest.raises(NotFoundError, match="no snapshot none"):
-        rollback_process.roll_back(store.database, "none", Recall(), [GPU])
+        rollback_process.roll_back(store.database, "none", WinnerCache(), [GPU])
 
 
 @pytest.mark.parametrize("overtaken", [False, True])
@@ -362,7 +362,7 @@ def test_the_first_lookup_after_a_rollback_finds_memory_whole(store, monkeypatch
     """It comes between the commit and the result, and perhaps after another write."""
     monkeypatch.setattr(rollback_process, "LARGE_TICKS", 0)
     monkeypatch.setattr("gemmtune.db.winner_cache.MAX_CHANGES", 1)
-    recall, seen, allow_commit = Recall(), [], rollback_process._Child.allow_commit
+    recall, seen, allow_commit = WinnerCache(), [], rollback_process._Child.allow_commit
     for it in (winner(FAST, 1), winner(FAST, 2), winner(FAST, 3), winner(FAST, 1, UPGRADED)):
         store.promote(it)
     snapshots.create(store.database, "first")
@@ -395,7 +395,7 @@ def test_a_stuck_rollback_is_stopped_and_changes_nothing(store, monkeypatch, whe
     monkeypatch.setattr(rollback_process, "WAIT_S", 1.0 if when == "starting" else 8.0)
     snapshots.create(store.database, "empty")
     store.promote(winner())
-    recall, before, pids = Recall(), stamp_of(store), []
+    recall, before, pids = WinnerCache(), stamp_of(store), []
 
     def stop(*_):
         os.kill(pids[0], signal.SIGSTOP)

@@ -7,7 +7,7 @@ from gemmtune.core.results import Candidate
 from gemmtune.core.wire import LookupRequest, Query
 from gemmtune.db import lookup, marks, rows
 from gemmtune.db import winner_cache as module
-from gemmtune.db.winner_cache import Recall
+from gemmtune.db.winner_cache import WinnerCache
 from support.stored import FAST, FASTER, GPU, UPGRADED, served, site, stamp_of, winner
 
 QUERIES = tuple(Query(site(n), 64) for n in range(1, 6))
@@ -15,7 +15,7 @@ QUERIES = tuple(Query(site(n), 64) for n in range(1, 6))
 
 def test_any_history_reads_the_same_at_any_stamp(store, monkeypatch):
     monkeypatch.setattr(module, "MAX_ENTRIES", 60)
-    chance, recall, stamps, promoted = random.Random(0), Recall(), [stamp_of(store)], []
+    chance, recall, stamps, promoted = random.Random(0), WinnerCache(), [stamp_of(store)], []
     quick_ones = 0
     for step in range(120):
         if (draw := chance.random()) < 0.8 or not promoted:
@@ -43,7 +43,7 @@ def test_any_history_reads_the_same_at_any_stamp(store, monkeypatch):
 
 
 def test_a_promotion_drops_only_its_own_site(store, sql):
-    recall = Recall()
+    recall = WinnerCache()
     store.promote(winner(FAST, n=1))
     assert (served(store, 1, recall=recall), served(store, 2, recall=recall)) == (FAST, None)
     sql("UPDATE winners SET kernel = 'read.again'")
@@ -52,7 +52,7 @@ def test_a_promotion_drops_only_its_own_site(store, sql):
 
 
 def test_another_sites_promotion_leaves_a_hit_in_memory(store):
-    recall, request = Recall(), LookupRequest(GPU, QUERIES[:1])
+    recall, request = WinnerCache(), LookupRequest(GPU, QUERIES[:1])
     store.promote(winner(FAST, n=1))
     store.lookup(request, recall=recall)
     store.promote(winner(FAST, n=2))
@@ -63,7 +63,7 @@ def test_another_sites_promotion_leaves_a_hit_in_memory(store):
 
 
 def test_a_restored_database_is_read_again(store, sql):
-    recall = Recall()
+    recall = WinnerCache()
     for candidate in (FAST, FASTER):
         store.promote(winner(candidate))
     assert served(store, recall=recall) == FASTER
@@ -73,7 +73,7 @@ def test_a_restored_database_is_read_again(store, sql):
 
 
 def test_readers_that_race_a_writer_get_the_winner_of_their_stamp(store):
-    recall, first, last = Recall(), stamp_of(store), 40
+    recall, first, last = WinnerCache(), stamp_of(store), 40
 
     def read():
         step = 0

@@ -60,12 +60,12 @@ def fresh(monkeypatch):
         monkeypatch.setattr(program, name, refuse)
     monkeypatch.setattr(library, "binary_for", refuse)
     monkeypatch.delenv("GEMMTUNE_KERNEL", raising=False)
-    caches = devices.model_of, devices._warn_of_stock_torch, library._warn_of_tiles
+    caches = devices.device_spec, devices._warn_of_stock_torch, library._warn_of_tiles
     for cache in caches:
         cache.cache_clear()
     winners.clear()
     yield
-    devices.model_of.cache_clear()
+    devices.device_spec.cache_clear()
     winners.clear()
 
 
@@ -222,7 +222,7 @@ def test_rocm_and_old_cards_get_stock_torch_and_one_warning(monkeypatch, caplog,
     assert all(devices.left_to_torch(torch.device("cuda", gpu)) for gpu in (0, 1, 0))
     assert [properties["name"] in record.getMessage() for record in caplog.records] == [True]
     assert not devices.runs_triton(CUDA, "triton")
-    model = devices.model_of(CUDA)
+    model = devices.device_spec(CUDA)
     for site in SITES:
         takers = [k.family for k in registry.all_kernels() if not k.declines(site, model)]
         assert takers == ["library"]

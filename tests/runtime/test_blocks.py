@@ -15,7 +15,7 @@ from gemmtune.core.wire import Blocked
 from gemmtune.kernels import registry
 from gemmtune.kernels.tl.kernel import TritonKernel
 from gemmtune.runtime import async_compile, selection, staging, winners
-from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.devices import device_spec
 from support.mock_daemon import eventually, warnings_in
 from support.products import DEVICE, assert_near, randn
 
@@ -24,7 +24,7 @@ LIBRARY = Candidate("library.aten", {})
 
 
 def model():
-    return model_of(torch.device(DEVICE))
+    return device_spec(torch.device(DEVICE))
 
 
 def tuned(number=0):
@@ -105,7 +105,7 @@ def test_a_blocked_config_is_no_stand_in(monkeypatch):
         if kernel.family != "library":
             monkeypatch.setattr(type(kernel), "compile", refuse)
             monkeypatch.setattr(type(kernel), "load", refuse)
-    monkeypatch.setattr(selection, "model_of", lambda device: H100)
+    monkeypatch.setattr(selection, "device_spec", lambda device: H100)
     site, blocked = Site("ragged_m", "bfloat16", None, 64, 64, 4), {Blocked(4096, LIBRARY)}
     loaded = selection.load_menu(site, torch.device("cpu"), None, {}, print, None, blocked)
     assert loaded.choices[3072][0] == LIBRARY

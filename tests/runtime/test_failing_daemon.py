@@ -13,7 +13,7 @@ from gemmtune.core.results import Candidate
 from gemmtune.core.target import CPU
 from gemmtune.kernels.tl.kernel import TritonKernel
 from gemmtune.runtime import async_compile, client, reporting, winners
-from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.devices import device_spec
 from service.jobs import SimulatedJob
 from support.mock_daemon import eventually, warnings_in
 from support.products import DEVICE, randn
@@ -23,7 +23,7 @@ LIBRARY = Candidate("library.aten", {})
 
 
 def tuned(number=0):
-    space = TritonKernel(tma=False).space(SITE, model_of(torch.device(DEVICE)))
+    space = TritonKernel(tma=False).space(SITE, device_spec(torch.device(DEVICE)))
     return Candidate("triton.pointer", space[number])
 
 

@@ -13,7 +13,7 @@ from gemmtune.core.results import Candidate, Winner
 from gemmtune.kernels import registry
 from gemmtune.kernels.tl.kernel import TritonKernel
 from gemmtune.runtime import async_compile, sampling, winners
-from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.devices import device_spec
 from support.mock_daemon import eventually, warnings_in
 from support.products import DEVICE, randn
 
@@ -21,7 +21,7 @@ SITE = Site("dense", "bfloat16", None, 16, 32, b_major="n")
 
 
 def model():
-    return model_of(torch.device(DEVICE))
+    return device_spec(torch.device(DEVICE))
 
 
 def tuned(number=0):

@@ -15,7 +15,7 @@ from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.results import Candidate
 from gemmtune.kernels.tl.kernel import TritonKernel
 from gemmtune.runtime import ops, repeats, winners
-from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.devices import device_spec
 from support.products import DEVICE, assert_near, offsets, operands, randn, reference
 
 now = types.SimpleNamespace()
@@ -196,7 +196,7 @@ def test_bad_input_is_still_refused(name, change):
 
 def test_a_refresh_switches_the_kernel(daemon, ran):
     (record,) = winners.records()
-    config = TritonKernel(tma=False).space(record.site, model_of(torch.device(DEVICE)))[1]
+    config = TritonKernel(tma=False).space(record.site, device_spec(torch.device(DEVICE)))[1]
     daemon.publish({24: Candidate("triton.pointer", config)})
     assert gemmtune.refresh(wait=True)
     for _ in range(3):

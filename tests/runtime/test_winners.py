@@ -17,7 +17,7 @@ from gemmtune.kernels import registry
 from gemmtune.kernels.library.kernel import LibraryKernel
 from gemmtune.kernels.tl.kernel import TritonKernel
 from gemmtune.runtime import client, selection, winners
-from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.devices import device_spec
 from support.mock_daemon import Handler, eventually, warnings_in
 from support.products import DEVICE, assert_near, randn
 
@@ -25,7 +25,7 @@ SITE = Site("dense", "bfloat16", None, 16, 32, b_major="n")
 
 
 def model():
-    return model_of(torch.device(DEVICE))
+    return device_spec(torch.device(DEVICE))
 
 
 def tuned(number=0):
@@ -226,7 +226,7 @@ def test_a_default_that_does_not_load_gives_way_to_the_library_unless_it_was_for
 
     monkeypatch.setattr(TritonKernel, "compile", refuse)
     monkeypatch.setattr(TritonKernel, "load", refuse)
-    monkeypatch.setattr(selection, "model_of", lambda device: H100)
+    monkeypatch.setattr(selection, "device_spec", lambda device: H100)
     site, cpu, complaints = Site("ragged_m", "bfloat16", None, 64, 64, 4), torch.device("cpu"), []
     loaded = selection.load_menu(site, cpu, None, {}, lambda _, it: complaints.append(it))
     assert (loaded.choices[4096][0].family, len(complaints)) == ("library", 1)
@@ -242,7 +242,7 @@ def test_a_cute_default_that_does_not_load_gives_way_to_triton(monkeypatch):
     for name in ("compile", "load"):
         monkeypatch.setattr(type(registry.kernel_named("cute.hopper")), name, refuse)
         monkeypatch.setattr(TritonKernel, name, lambda *_: print)
-    monkeypatch.setattr(selection, "model_of", lambda device: H100)
+    monkeypatch.setattr(selection, "device_spec", lambda device: H100)
     site, complaints = Site("ragged_m", "bfloat16", None, 2816, 2048, 64), []
     assert registry.default_candidate(site, 32768, H100).family == "cute"
     loaded = selection.load_menu(
@@ -261,7 +261,7 @@ def test_each_family_s_failure_is_named(monkeypatch):
     ):
         monkeypatch.setattr(kind, "compile", mock.Mock(side_effect=CompileError(cause)))
         monkeypatch.setattr(kind, "load", mock.Mock(side_effect=CompileError(cause)))
-    monkeypatch.setattr(selection, "model_of", lambda device: H100)
+    monkeypatch.setattr(selection, "device_spec", lambda device: H100)
     site, complaints = Site("ragged_m", "bfloat16", None, 2816, 2048, 64), []
     loaded = selection.load_menu(
         site, torch.device("cpu"), None, {}, lambda _, it: complaints.append(it)
@@ -276,7 +276,7 @@ def test_other_threads_compile_but_only_the_caller_loads(monkeypatch):
     for kind in (TritonKernel, LibraryKernel):
         for name, seen in threads.items():
             monkeypatch.setattr(kind, name, lambda *_, s=seen: s.add(threading.get_ident()))
-    monkeypatch.setattr(selection, "model_of", lambda device: H100)
+    monkeypatch.setattr(selection, "device_spec", lambda device: H100)
     selection.load_menu(SITE, torch.device("cpu"), None, {16: tuned(0), 64: tuned(1)}, pytest.fail)
     assert threads["load"] == {threading.get_ident()}
     assert threads["compile"] - threads["load"]

@@ -21,7 +21,7 @@ from gemmtune.core.problem import Site
 from gemmtune.kernels import registry
 from gemmtune.kernels.contract import Operands
 from gemmtune.kernels.cuda import current_context, driver, primary_context
-from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.devices import device_spec
 from support import user_kernels
 from support.products import assert_near, operands, randn, reference
 
@@ -41,7 +41,10 @@ def call_of(family):
         return lambda: [gemmtune.moe(x, up, down, ids, weights)]
     a, b, offs = operands("ragged_m", m=ROWS, n=1024, k=512, ends=ENDS)
     if family == "cute dynamic":
-        site, model = Site("ragged_m", "bfloat16", None, 1024, 512, len(ENDS)), model_of(a.device)
+        site, model = (
+            Site("ragged_m", "bfloat16", None, 1024, 512, len(ENDS)),
+            device_spec(a.device),
+        )
         config = registry.default_candidate(site, ROWS, model, "cute").config | {"dynamic": True}
         launch = registry.kernel_named("cute.hopper").load(site, config, model)
         return lambda: launch(Operands(a, b, offs), torch.empty_strided)
@@ -161,7 +164,7 @@ def time_us(call):
 def driver_error(family):
     """The driver refuses a tensor map whose address is no multiple of 16 bytes."""
     a, b, offs = operands("ragged_m", m=ROWS, n=1024, k=512, ends=ENDS)
-    site, model = Site("ragged_m", "bfloat16", None, 1024, 512, len(ENDS)), model_of(a.device)
+    site, model = Site("ragged_m", "bfloat16", None, 1024, 512, len(ENDS)), device_spec(a.device)
     kernel = registry.kernel_named({"triton": "triton.tma", "cute": "cute.hopper"}[family])
     launch = kernel.load(site, kernel.default(site, ROWS, model), model)
     shifted = a.new_empty(a.numel() + 1)[1:].view(a.shape)

@@ -16,7 +16,7 @@ from gemmtune.core.problem import Problem
 from gemmtune.core.wire import LookupRequest, Query, to_data
 from gemmtune.kernels.registry import target_for
 from gemmtune.runtime import client, reporting, winners
-from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.devices import device_spec
 from gemmtune.search import limits
 from service.daemons import Daemon, until
 from support import user_kernels as kernels
@@ -153,7 +153,7 @@ def test_a_daemon_tunes_a_jobs_miss_from_the_modules_that_it_was_given(
         assert 'gemmtune_trials_total{family="user",outcome="ok"}' in metrics
 
         queries = (Query(edited, 100), Query(foreign, 100))
-        body = to_data(LookupRequest(target_for(model_of(x.device)), queries))
+        body = to_data(LookupRequest(target_for(device_spec(x.device)), queries))
         stale, unknown = daemon.http.post("/v1/lookup", json=body).json()["answers"]
         assert (stale["winners"], stale["job"], unknown["job"]) == ([], None, None)
         assert "not queued: the source of scale_bare is" in stale["reason"]

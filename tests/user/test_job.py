@@ -13,7 +13,7 @@ from gemmtune.core.problem import Problem
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.kernels.registry import target_for
 from gemmtune.runtime import client, winners
-from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.devices import device_spec
 from gemmtune.runtime.user import autotune
 from support import user_kernels as kernels
 from support.mock_daemon import eventually, warnings_in
@@ -84,7 +84,7 @@ def test_a_blocked_config_never_runs_on_its_bucket(daemon, device):
 def test_a_pinned_snapshot_is_all_that_is_asked(daemon, site_run, monkeypatch, tmp_path):
     x = torch.randn(100, 48)
     site, rows = site_run(scale, x)
-    winner = Winner(Problem.at(site, rows), target_for(model_of(x.device)), WINNER, 1.0)
+    winner = Winner(Problem.at(site, rows), target_for(device_spec(x.device)), WINNER, 1.0)
     snapshot.write(snapshot.Snapshot("pin", 0.0, (winner,)), tmp_path / "pin.json")
     monkeypatch.setenv("GEMMTUNE_SNAPSHOT", str(tmp_path / "pin.json"))
     daemon.requests.clear()

@@ -12,7 +12,7 @@ from gemmtune.kernels.tl.interpreter import mend_loop_bounds
 from gemmtune.kernels.user.kernel import UserKernel
 from gemmtune.kernels.user.sites import site_of
 from gemmtune.search.limits import Limits
-from gemmtune.search.trials import Ledger
+from gemmtune.search.trials import TrialLog
 from gemmtune.search.tuner import Tuner
 from gemmtune.workloads.loads import synthetic_task
 from support import user_kernels as kernels
@@ -79,7 +79,9 @@ def test_a_spent_budget_is_no_failure_when_only_the_first_config_is_bad(tuner, s
     definition, x = kernels.PLANTED[name].definition, torch.empty(256, device="meta")
     site, _ = site_of(definition, {"x": x, "out": x, "n": 256}, kernels.by_blocks(256))
     task, (first, second, *_) = synthetic_task(site, 256), definition.candidates
-    Ledger(store, task, tuner.target, None).add_failure(first, "search", "hang", "took the budget")
+    TrialLog(store, task, tuner.target, None).add_failure(
+        first, "search", "hang", "took the budget"
+    )
     assert tuner.tune(task, 1e-6).winner.candidate == second
 
 

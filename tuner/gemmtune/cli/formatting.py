@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from gemmtune.core.problem import Problem
 from gemmtune.core.results import Winner
-from gemmtune.core.user_call import Call
+from gemmtune.core.user_call import UserCall
 
 if TYPE_CHECKING:
     from gemmtune.db.validations import Validation
@@ -21,7 +21,7 @@ def shape(problem: Problem, rows: int | None = None) -> str:
     return problem.site.describe(rows or problem.bucket)
 
 
-def check_of(call: Call) -> str:
+def check_of(call: UserCall) -> str:
     if call.has_reference:
         return "against its reference"
     return "it has no reference, so its configs were checked only against one another"

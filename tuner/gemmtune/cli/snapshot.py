@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from gemmtune.core.results import Winner
     from gemmtune.core.snapshot import Snapshot
     from gemmtune.daemon.client import Client
-    from gemmtune.daemon.snapshots import Shelf
+    from gemmtune.daemon.snapshots import LocalSnapshots
     from gemmtune.db.snapshots import Listing
     from gemmtune.db.validations import Validation, Workloads
 
@@ -292,9 +292,9 @@ def _validate_here(
 @contextlib.contextmanager
 def _shelf(
     url: str | None, db: str | None, need: Literal["read", "write", "create"]
-) -> Iterator[Shelf | Client]:
+) -> Iterator[LocalSnapshots | Client]:
     from gemmtune.daemon.client import Client
-    from gemmtune.daemon.snapshots import Shelf
+    from gemmtune.daemon.snapshots import LocalSnapshots
     from gemmtune.db.store import Store
 
     if address := daemon_url(url, db):
@@ -302,10 +302,10 @@ def _shelf(
             yield client
     elif need == "read":
         with stored(db) as (store, _):
-            yield Shelf(store.database)
+            yield LocalSnapshots(store.database)
     else:
         with Store(db or settings.database_url()) if need == "create" else existing(db) as store:
-            yield Shelf(store.database)
+            yield LocalSnapshots(store.database)
 
 
 def _keep_copy(snapshot: Snapshot, path: Path) -> None:

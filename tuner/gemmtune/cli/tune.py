@@ -15,7 +15,7 @@ from gemmtune.cli.sources import KernelsOption, read_with_kernels
 from gemmtune.core import settings
 
 if TYPE_CHECKING:
-    from gemmtune.daemon.job_request import Order
+    from gemmtune.daemon.job_request import JobRequest
     from gemmtune.db.jobs import JobDetail
 
 BudgetOption = Annotated[
@@ -71,7 +71,7 @@ def _tune_on(address: str, body: Any) -> JobDetail:
         return follow(lambda: client.submit(body), client.job, outlives_us=True)
 
 
-def _tune_here(order: Order, db: str | None, device: str) -> JobDetail:
+def _tune_here(order: JobRequest, db: str | None, device: str) -> JobDetail:
     from gemmtune.cli.progress import follow
     from gemmtune.daemon.scheduler import tuner_on
     from gemmtune.daemon.service import Service

@@ -17,7 +17,7 @@ from gemmtune.core import settings
 from gemmtune.core.errors import first_line
 from gemmtune.core.wire import Solved
 from gemmtune.runtime import async_compile, inductor_entry, winners
-from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.devices import device_spec
 from gemmtune.torch_compat.compile import (
     all_sizes_are_dynamic,
     calling_instead,
@@ -135,7 +135,7 @@ class _Compilation:
         """Of the solved sizes. It is done last, since a call will soon show the real ones."""
         unbacked, self._unbacked = self._unbacked, {}
         for use, solved in unbacked.items():
-            winners.expect(use.site, solved, model_of(torch.device(use.device)))
+            winners.expect(use.site, solved, device_spec(torch.device(use.device)))
 
     def _announce(self, uses: list[Use]) -> None:
         solved = self._sizes.solve([use.rows for use in uses])
@@ -149,7 +149,7 @@ class _Compilation:
                 rows = solved[use.rows].rows
             by_device.setdefault(use.device, []).append((use.site, rows, use.family))
         for device, sites in by_device.items():
-            winners.announce(sites, model_of(torch.device(device)))
+            winners.announce(sites, device_spec(torch.device(device)))
         self._unbacked |= unbacked
 
 

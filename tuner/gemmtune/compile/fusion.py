@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from gemmtune.compile.fx_to_epilogue import Replayed, is_pointwise, replay
-from gemmtune.compile.gemm_nodes import Product, is_dense, same_layout, same_sizes
+from gemmtune.compile.gemm_nodes import GemmNode, is_dense, same_layout, same_sizes
 from gemmtune.compile.sites import site_at
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import InputError, UnsupportedError
@@ -62,11 +62,11 @@ class Planner:
         self._effects = [node for node in graph.nodes if has_side_effects(node)]
         self._collectives = [node for node in graph.nodes if is_collective(node)]
 
-    def bare(self, product: Product) -> Fusion:
+    def bare(self, product: GemmNode) -> Fusion:
         """The product alone, with its bias. Raises `InputError` if no op can stand for it."""
         return self._fusion(product, frozenset(), ())
 
-    def best(self, product: Product) -> Fusion:
+    def best(self, product: GemmNode) -> Fusion:
         best, most = self.bare(product), 0
         following, region = _following(product.node), frozenset[Node]()
         for end in sorted(following):
@@ -83,7 +83,7 @@ class Planner:
                 best, most = fusion, saved
         return best
 
-    def _with_or_without_inlining(self, product: Product, region: frozenset[Node]) -> Fusion:
+    def _with_or_without_inlining(self, product: GemmNode, region: frozenset[Node]) -> Fusion:
         if inlinable := _feeding(product.node, region):
             try:
                 return self._fusion(product, region, inlinable)
@@ -92,7 +92,7 @@ class Planner:
         return self._fusion(product, region, ())
 
     def _fusion(
-        self, product: Product, region: frozenset[Node], inlinable: Collection[Node]
+        self, product: GemmNode, region: frozenset[Node], inlinable: Collection[Node]
     ) -> Fusion:
         outputs = [node for node in (product.node, *sorted(region)) if _outside_users(node, region)]
         outputs = outputs or [product.node]
@@ -120,7 +120,7 @@ class Planner:
         return Fusion(region, replayed, results, shapes, anchor)
 
     def _check_order(
-        self, product: Product, region: frozenset[Node], replayed: Replayed, anchor: Node
+        self, product: GemmNode, region: frozenset[Node], replayed: Replayed, anchor: Node
     ) -> None:
         nodes = [product.node, *region, *replayed.inlined]
         if any(user <= anchor for node in replayed.places for user in _outside_users(node, region)):
@@ -132,7 +132,7 @@ class Planner:
         if any(_stream_of(node) != _stream_of(product.node) for node in nodes):
             raise UnsupportedError("it runs on another stream")
 
-    def _bytes_saved(self, product: Product, fusion: Fusion) -> int:
+    def _bytes_saved(self, product: GemmNode, fusion: Fusion) -> int:
         """Unfused, the product is written, and one kernel reads it and does the rest."""
         region, replayed = fusion.region, fusion.replayed
         inside = region | replayed.inlined | {product.node}

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from gemmtune.compile.gemm_nodes import Product, is_dense, same_sizes
+from gemmtune.compile.gemm_nodes import GemmNode, is_dense, same_sizes
 from gemmtune.core import epilogue
 from gemmtune.core.errors import UnsupportedError
 from gemmtune.core.keys import canonical_json
@@ -63,7 +63,10 @@ class Replayed:
 
 
 def replay(
-    product: Product, region: Collection[Node], outputs: Sequence[Node], inlinable: Collection[Node]
+    product: GemmNode,
+    region: Collection[Node],
+    outputs: Sequence[Node],
+    inlinable: Collection[Node],
 ) -> Replayed:
     """`region` follows the product. Of the other nodes that it reads, `inlinable` ones are computed
     in the epilogue too. Raises `InputError` with the tracer's reason.
@@ -107,7 +110,7 @@ def is_pointwise(node: Node) -> bool:
 class _Replay:
     def __init__(
         self,
-        product: Product,
+        product: GemmNode,
         region: Collection[Node],
         outputs: Sequence[Node],
         inlinable: Collection[Node],

@@ -22,7 +22,7 @@ _NAMES = ("mm", "bmm", "addmm", "baddbmm", "_grouped_mm", "_scaled_mm", "_scaled
 
 
 @dataclass(frozen=True)
-class Product:
+class GemmNode:
     """`alpha * (a @ b) + beta * bias`. `operands` are the fake `a` and `b` that the op will get."""
 
     node: Node
@@ -44,7 +44,7 @@ def is_product(node: Node) -> bool:
     return is_aten(node) and op_name(node) in _NAMES
 
 
-def read_product(node: Node, all_dynamic: bool) -> Product:
+def read_product(node: Node, all_dynamic: bool) -> GemmNode:
     """Raises `InputError`, with the reason, for a GEMM that is better left to Inductor."""
     arguments: list[Any] = list(node.args)
     offs, bias, alpha, beta = None, None, node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
@@ -69,7 +69,7 @@ def read_product(node: Node, all_dynamic: bool) -> Product:
     form, groups = checked_form(*operands, value_of(offs))
     _check_device(operands[0])
     _check_sizes(form, groups, *operands, all_dynamic)
-    return Product(node, form, a, b, offs, operands, bias if beta != 0 else None, alpha, beta)
+    return GemmNode(node, form, a, b, offs, operands, bias if beta != 0 else None, alpha, beta)
 
 
 def rows_axis(form: Form, a: Tensor, b: Tensor) -> int:

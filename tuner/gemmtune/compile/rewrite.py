@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from gemmtune.compile.fusion import Fusion, Planner
 from gemmtune.compile.fx_to_epilogue import Capture
-from gemmtune.compile.gemm_nodes import Product, is_product, read_product
+from gemmtune.compile.gemm_nodes import GemmNode, is_product, read_product
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import first_line
 from gemmtune.torch_compat import is_static
@@ -50,7 +50,7 @@ def _described(node: Node) -> str:
 
 
 class _Replacement:
-    def __init__(self, graph: Graph, product: Product, fusion: Fusion) -> None:
+    def __init__(self, graph: Graph, product: GemmNode, fusion: Fusion) -> None:
         self._graph, self._product, self._fusion = graph, product, fusion
 
     def make(self) -> None:

@@ -13,7 +13,7 @@ from gemmtune.core.epilogue import Capture, Epilogue, Output
 from gemmtune.core.errors import InputError
 from gemmtune.core.keys import content_key
 from gemmtune.core.stored import Stored
-from gemmtune.core.user_call import Call
+from gemmtune.core.user_call import UserCall
 
 MAX_SIZE = 1 << 30  # of one dimension
 MAX_GROUPS = 1 << 16
@@ -63,12 +63,12 @@ class Site(Stored):
     aligned: bool = True
     epilogue: Epilogue | None = None
     top_k: int = 0
-    call: Call | None = None
+    call: UserCall | None = None
 
     FORMAT_1_FIELDS = "groups a_major b_major aligned epilogue top_k call"
 
     @classmethod
-    def of_call(cls, call: Call) -> "Site":
+    def of_call(cls, call: UserCall) -> "Site":
         return cls("dense", "float32", None, 1, 1, call=call)
 
     def __post_init__(self) -> None:

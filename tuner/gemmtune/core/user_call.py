@@ -42,7 +42,7 @@ class Buffer(Stored):
 
 
 @dataclass(frozen=True)
-class Call(Stored):
+class UserCall(Stored):
     """`source` is a digest of all the code that decides the kernel's results.
 
     `values` are the other arguments that tell sites apart, and `samples` show what the rest may be.

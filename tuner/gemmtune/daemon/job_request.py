@@ -19,7 +19,7 @@ _KEYS = ("source", "name", "budget", "priority", "tokens", "tp", "ep", "backward
 
 
 @dataclass(frozen=True)
-class Order:
+class JobRequest:
     """Planned tasks, not yet fitted to a device. No `budget_s` means the default."""
 
     name: str
@@ -38,7 +38,7 @@ def order_body(
     return {"source": document, "name": name, **fields}
 
 
-def read_order(body: Any) -> Order:
+def read_order(body: Any) -> JobRequest:
     """Plan a document that is the whole body, or that is under `source`, beside its options."""
     fields = _fields(body)
     source, budget_s = fields["source"], checked_budget(fields.get("budget"))
@@ -48,7 +48,7 @@ def read_order(body: Any) -> Order:
     name = fields.get("name", source if isinstance(source, str) else "request")
     if not isinstance(name, str):
         raise InputError(f"name is {shown(name)}: give a string")
-    return Order(name[:MAX_NAME], tasks, budget_s, _priority(fields.get("priority")))
+    return JobRequest(name[:MAX_NAME], tasks, budget_s, _priority(fields.get("priority")))
 
 
 def _fields(body: Any) -> dict[str, Any]:

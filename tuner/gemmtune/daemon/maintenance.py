@@ -59,7 +59,7 @@ def _fits(problem: Problem, target: Target) -> bool:
     return target.device.is_gpu or cpu_problems.is_small(problem)
 
 
-class Upkeep:
+class Maintenance:
     """`targets` are those that the daemon tunes for, and `wake` tells it of new work."""
 
     def __init__(

@@ -12,7 +12,7 @@ from gemmtune.core.target import Target
 from gemmtune.daemon.known import Known
 from gemmtune.db import lookup
 from gemmtune.db.database import Database
-from gemmtune.db.winner_cache import Recall
+from gemmtune.db.winner_cache import WinnerCache
 
 POLL_S = 0.5
 IDLE_S = 0.5  # with no lookup for this long, it reads at full speed
@@ -25,7 +25,7 @@ class Preloader:
     def __init__(
         self,
         database: Database,
-        recall: Recall,
+        recall: WinnerCache,
         sites: Known[Site],
         targets: Callable[[], Sequence[Target]],
     ) -> None:

@@ -27,7 +27,7 @@ from gemmtune.core.wire import from_data, to_data
 from gemmtune.db import clock, lookup, rollback
 from gemmtune.db.database import Database
 from gemmtune.db.snapshots import Rollback
-from gemmtune.db.winner_cache import MAX_ENTRIES, Entries, Recall
+from gemmtune.db.winner_cache import MAX_ENTRIES, Entries, WinnerCache
 
 LARGE_TICKS = 2048  # with fewer, starting a process takes longer than any rollback
 NICENESS = 5  # where CPUs are short, lookups come first
@@ -36,7 +36,9 @@ WAIT_S = 60.0  # twice what the process may wait for another writer
 WAIT_A_TICK_S = 0.0001  # on top of that, since a rollback may change every winner
 
 
-def roll_back(database: Database, name: str, recall: Recall, targets: Sequence[Target]) -> Rollback:
+def roll_back(
+    database: Database, name: str, recall: WinnerCache, targets: Sequence[Target]
+) -> Rollback:
     """`rollback.roll_back`, with the same result and errors. `recall` gets the targets' winners."""
     with database.read() as connection:
         ticks = clock.now(connection).tick
@@ -45,7 +47,7 @@ def roll_back(database: Database, name: str, recall: Recall, targets: Sequence[T
     with _child(database.url, name, targets, WAIT_S + ticks * WAIT_A_TICK_S) as child:
         plan, _ = child.receive()
         after = clock.Moment(*plan["after"])
-        successor = Recall(after.stamp)
+        successor = WinnerCache(after.stamp)
         while (line := child.receive())[1]:
             (target_key, site_key, buckets, blocks), text = line
             entries = {site_key: Entries(tuple(buckets), blocks, text)}
@@ -59,7 +61,7 @@ def roll_back(database: Database, name: str, recall: Recall, targets: Sequence[T
     return from_data(Rollback, result)
 
 
-def _catch_up(database: Database, recall: Recall) -> None:
+def _catch_up(database: Database, recall: WinnerCache) -> None:
     with database.read() as connection:
         recall.catch_up(connection)
 

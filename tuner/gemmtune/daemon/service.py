@@ -14,12 +14,12 @@ from gemmtune.core.wire import LookupRequest, LookupResponse
 from gemmtune.daemon import rollback_process
 from gemmtune.daemon.backlog import Backlog, Handover
 from gemmtune.daemon.cpu_problems import shrink_all
-from gemmtune.daemon.fleet.device_workers import Station, WorkerState
-from gemmtune.daemon.fleet.fleet import Fleet, Layout
+from gemmtune.daemon.fleet.device_workers import DeviceWorkers, WorkerState
+from gemmtune.daemon.fleet.fleet import Fleet, FleetSpec
 from gemmtune.daemon.fleet.local import LocalDevice
-from gemmtune.daemon.job_request import PROBLEM_BUDGET_S, Order
+from gemmtune.daemon.job_request import PROBLEM_BUDGET_S, JobRequest
 from gemmtune.daemon.known import Known
-from gemmtune.daemon.maintenance import Policy, Upkeep
+from gemmtune.daemon.maintenance import Maintenance, Policy
 from gemmtune.daemon.metrics import Metrics
 from gemmtune.daemon.misses import Misses, RoutedMisses
 from gemmtune.daemon.preload import Preloader
@@ -32,7 +32,7 @@ from gemmtune.db.lookup import Reply
 from gemmtune.db.queue import NewJob, Queue
 from gemmtune.db.snapshots import Rollback
 from gemmtune.db.store import Store
-from gemmtune.db.winner_cache import Recall
+from gemmtune.db.winner_cache import WinnerCache
 
 log = logging.getLogger(__name__)
 
@@ -60,15 +60,15 @@ class Service:
     def __init__(
         self,
         store: Store,
-        where: Layout | OpenTuner,
+        where: FleetSpec | OpenTuner,
         policy: Policy | None = None,
         *,
         local: bool = False,
     ) -> None:
         def launcher(tuner: Any) -> Launcher | None:
-            if not isinstance(tuner, Station):
+            if not isinstance(tuner, DeviceWorkers):
                 return None if local else Launcher.on("auto", tuner.target)
-            assert isinstance(where, Layout)
+            assert isinstance(where, FleetSpec)
             here = isinstance(tuner.place, LocalDevice)
             return Launcher.on(tuner.place.name, tuner.target, where.pythons[0]) if here else None
 
@@ -84,24 +84,24 @@ class Service:
 
         self.store, self.policy = store, policy or Policy()
         self.metrics = Metrics(store.database, self.targets, self.workers)
-        self._queue, self._recall = Queue(store.database), Recall()
+        self._queue, self._recall = Queue(store.database), WinnerCache()
         self._backlog = Backlog(store.database)
         self._misses: Misses | RoutedMisses = Misses(self._queue)
         self._scheduler: Scheduler | Fleet
-        if isinstance(where, Layout):
+        if isinstance(where, FleetSpec):
             self._scheduler = Fleet(where, scheduler)
             self._misses = RoutedMisses(
                 lambda: Misses(self._queue, self._refusal), self._scheduler.targets
             )
         else:
             self._scheduler = scheduler(where)
-        self._upkeep = Upkeep(
+        self._upkeep = Maintenance(
             store.database, self.policy, self.targets, self._scheduler.wake, self._refusal
         )
         self.sites = Known(Site)
         self._preloader = Preloader(store.database, self._recall, self.sites, self.targets)
         self._local = local
-        self._environments = len(where.pythons) if isinstance(where, Layout) else 1
+        self._environments = len(where.pythons) if isinstance(where, FleetSpec) else 1
         self._local_jobs: list[int] = []
 
     def __enter__(self) -> Self:
@@ -156,7 +156,7 @@ class Service:
             return None
         return site.call.why_not_among([kernel for w in started for kernel in w.kernels])
 
-    def submit(self, order: Order, target: Target) -> JobDetail:
+    def submit(self, order: JobRequest, target: Target) -> JobDetail:
         """Queue a job for `target`, and a copy of it for each other GPU model of the fleet."""
         job = self._submit(order, target)
         models = {t.device: t for worker in self.workers() for t in reversed(worker.targets)}
@@ -166,7 +166,7 @@ class Service:
                     self._submit(order, other)
         return job
 
-    def _submit(self, order: Order, target: Target) -> JobDetail:
+    def _submit(self, order: JobRequest, target: Target) -> JobDetail:
         tasks = order.tasks if target.device.is_gpu else shrink_all(order.tasks)
         job = NewJob(
             order.name,

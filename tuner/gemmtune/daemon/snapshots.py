@@ -35,7 +35,7 @@ class BlockChange(Change):
     only: Literal["before", "after"]
 
 
-class Shelf:
+class LocalSnapshots:
     def __init__(self, database: Database) -> None:
         self._database = database
 

@@ -26,7 +26,7 @@ from gemmtune.kernels.epilogue.split import check_passes
 from gemmtune.kernels.layout import DTYPE_NAMES, output_layout
 from gemmtune.kernels.tl.launch import Finish
 from gemmtune.runtime.checks import PLAIN_TYPES
-from gemmtune.runtime.devices import loading_on, model_of, runs_triton
+from gemmtune.runtime.devices import device_spec, loading_on, runs_triton
 from gemmtune.runtime.sites import captured_layout, graph_of, interned_site
 from gemmtune.torch_compat import in_memory, ops_are_watched, surely
 
@@ -209,7 +209,7 @@ def _fused(
 @functools.lru_cache(maxsize=1024)
 def _finish(site: Site, device: torch.device) -> Finish:
     with loading_on(device):
-        return Finish(site, model_of(device), site.dtype)
+        return Finish(site, device_spec(device), site.dtype)
 
 
 def is_transposed(operand: Tensor) -> bool:

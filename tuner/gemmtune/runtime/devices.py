@@ -18,7 +18,7 @@ _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 @functools.cache
-def model_of(device: torch.device) -> Device:
+def device_spec(device: torch.device) -> Device:
     model = describe_device(device)
     if model.is_left_to_torch:
         _warn_of_stock_torch(model.name)
@@ -35,7 +35,7 @@ def _warn_of_stock_torch(gpu: str) -> None:
 @constant_under_dynamo
 def left_to_torch(device: torch.device) -> bool:
     """Whether calls on this device go to stock torch. The first time that they do, it warns."""
-    return device.type == "cuda" and model_of(device).is_left_to_torch
+    return device.type == "cuda" and device_spec(device).is_left_to_torch
 
 
 def runs_triton(device: torch.device, family: str | None) -> bool:
@@ -46,7 +46,7 @@ def runs_triton(device: torch.device, family: str | None) -> bool:
     """
     if device.type not in ("cuda", "cpu"):
         return False
-    model = model_of(device)
+    model = device_spec(device)
     if model.is_hopper or model.is_left_to_torch:
         return model.is_hopper
     return (family or settings.preferred_family()) == "triton"

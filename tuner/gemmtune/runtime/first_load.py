@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from gemmtune.runtime.job_store import JobStore
-from gemmtune.runtime.selection import Menu
+from gemmtune.runtime.selection import LoadedKernels
 
 ARRIVAL_WAIT_S = 5.0  # for ranks that may never meet the site; less than they wait in a refresh
 LOAD_WAIT_S = 60.0  # for ranks that have met it, and so are compiling
@@ -23,7 +23,9 @@ class _Unloadable:
     keys: tuple[str, ...]
 
 
-def verdicts(store: JobStore, name: str, load: Callable[[], Menu]) -> Iterator[frozenset[str]]:
+def verdicts(
+    store: JobStore, name: str, load: Callable[[], LoadedKernels]
+) -> Iterator[frozenset[str]]:
     """Each round's newly broken kernels, by key. The next `load` must pass over them."""
     agreed: frozenset[str] = frozenset()
     for number in itertools.count():

@@ -21,13 +21,13 @@ from gemmtune.core.problem import Form, Site
 from gemmtune.kernels.contract import Allocate, Launch, Operands, Routing
 from gemmtune.kernels.cuda import on_gpu
 from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
-from gemmtune.kernels.launch_args import MAX_RECIPES, RecipeLaunch
+from gemmtune.kernels.launch_args import MAX_RECIPES, CachedLaunch
 from gemmtune.kernels.layout import DTYPE_NAMES, DTYPES, layout_of, output_layout, product_dtype
 from gemmtune.kernels.tl.launch import clear_tail
 from gemmtune.kernels.tl.tail import TailFill, fills_tail
 from gemmtune.runtime import winners
 from gemmtune.runtime.checks import check_graph_captures, check_offset_values, checked_form
-from gemmtune.runtime.devices import loading_on, model_of, runs_triton
+from gemmtune.runtime.devices import device_spec, loading_on, runs_triton
 from gemmtune.runtime.sampling import Meter
 from gemmtune.runtime.sites import graph_of, site_of, tidy_strides
 from gemmtune.torch_compat import any_is_lazy, current_device, in_memory
@@ -90,7 +90,7 @@ def plan_for(
     family: str | None,
     zero_tail: bool | None = False,
     routing: Routing | None = None,
-) -> winners.Plan:
+) -> winners.LaunchPlan:
     try:
         a_shape, a_strides, b_shape = a.shape, a.stride(), b.shape
         sizes: tuple[Any, ...]
@@ -134,7 +134,7 @@ def _bound(launch: Launch, by_shape: dict[torch.Size, Launch], operands: Operand
     """A plan's key and the shape of `a` settle every size and stride but the routing's."""
     if len(by_shape) >= MAX_RECIPES:
         by_shape.clear()
-    if isinstance(launch, RecipeLaunch) and operands.routing is None:
+    if isinstance(launch, CachedLaunch) and operands.routing is None:
         launch = launch.bound_to(operands)
     by_shape[operands.a.shape] = launch
     return launch
@@ -175,7 +175,7 @@ def _plan(
     family: str | None,
     zero_tail: bool | None,
     routing: Routing | None,
-) -> tuple[winners.Plan, str | None]:
+) -> tuple[winners.LaunchPlan, str | None]:
     """The plan, and the site's row axis if there is a product."""
     form, groups = checked_call(a, b, offs, epilogue, captures)
     device = a.device
@@ -230,7 +230,7 @@ def _with_tidy_strides(inner: Launch, site: Site, a: Tensor, b: Tensor) -> Launc
 
 
 def _with_zero_tail(inner: Launch, site: Site, device: torch.device) -> Launch:
-    model = model_of(device)
+    model = device_spec(device)
 
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
         outs, offs = inner(operands, allocate), operands.offs
@@ -264,7 +264,7 @@ def _with_filled_tail(
 @functools.lru_cache(maxsize=1024)
 def _tail_fill(site: Site, device: torch.device) -> TailFill:
     with loading_on(device):
-        return TailFill(site, model_of(device))
+        return TailFill(site, device_spec(device))
 
 
 def _with_checked_offsets(inner: Launch, site: Site) -> Launch:

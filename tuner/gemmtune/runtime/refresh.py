@@ -25,7 +25,7 @@ from gemmtune.runtime.lookups import Lookups, Outcome
 from gemmtune.runtime.rendezvous import AbsentError, Rendezvous
 from gemmtune.runtime.selection import valid_winners
 from gemmtune.runtime.served import Choice, Served, Sites
-from gemmtune.runtime.staging import Record, Stage, Vote
+from gemmtune.runtime.staging import SiteState, Stage, Vote
 
 COMPILE_WAIT_S = 600.0  # for all of a plan's kernels; then it stays pending
 MAX_BROKEN = 64  # in one message; the rest go in the next
@@ -34,7 +34,7 @@ _log = logging.getLogger("gemmtune")
 
 
 @dataclass(frozen=True)
-class Plan:
+class WinnerUpdate:
     """A table of winners to switch to, and the request that it came of.
 
     Unless it `is_whole`, it puts off some new winners.
@@ -84,14 +84,14 @@ class _Published:
 class Switch:
     """Changes what a process's records run. `pending` is a plan that is still compiling."""
 
-    def __init__(self, records: Mapping[str, Record], client: Client, lookups: Lookups) -> None:
+    def __init__(self, records: Mapping[str, SiteState], client: Client, lookups: Lookups) -> None:
         self._records, self._client, self._lookups = records, client, lookups
         self.stage = Stage(records, client.warn)
         self._groups: dict[tuple[JobStore, int | None, Sequence[int]], Rendezvous] = {}
         self._told: dict[Rendezvous, set[Choice]] = {}  # what all of a group avoid already
         self._current: int | None = None
         self._has_switched = False
-        self.pending: Plan | None = None
+        self.pending: WinnerUpdate | None = None
 
     def refresh(self, ranks: Sequence[int] | None, wait: bool, blocks_only: bool = False) -> bool:
         """Switch with these ranks, or with all, and say whether what any of them runs changed.
@@ -115,7 +115,9 @@ class Switch:
             )
         return False
 
-    def propose(self, wait: bool = False, patient: bool = False, blocks_only: bool = False) -> Plan:
+    def propose(
+        self, wait: bool = False, patient: bool = False, blocks_only: bool = False
+    ) -> WinnerUpdate:
         """The plan of a process on its own, after one bounded wait. Any thread may ask for it."""
         lookups, fixed = self._lookups, blocks_only or torch.are_deterministic_algorithms_enabled()
         before = Outcome(stamp=self._client.stamp, database=lookups.database)
@@ -177,7 +179,7 @@ class Switch:
             raise AbsentError(f"rank {published.outcome.asker}")
         is_held = published.digest == lookups.digest
         sites = lookups.sites if is_held else _decoded(published.sites)
-        plan = Plan(sites, published.outcome, max(o.ended_logs for o in offers.values()))
+        plan = WinnerUpdate(sites, published.outcome, max(o.ended_logs for o in offers.values()))
         if not broken and all(offer.digest == published.digest for offer in offers.values()):
             self.stage.discard()
             self._commit(plan)
@@ -237,7 +239,7 @@ class Switch:
         fixed: bool,
         wait: bool,
         patient: bool,
-    ) -> Plan:
+    ) -> WinnerUpdate:
         """Ask what has changed since the moment `before`. If `fixed`, take only the blocks."""
         by_target: dict[Target, list[Served]] = {}
         for held in running.values():
@@ -261,7 +263,9 @@ class Switch:
             late = self._client.late_blocks
             sites = {name: it.blocking(late(it.target, it.site)) for name, it in running.items()}
             outcome = replace(before, failure=failures[0])
-            return Plan(served.without(sites, tuple(self.stage.broken)), outcome, ended_logs)
+            return WinnerUpdate(
+                served.without(sites, tuple(self.stage.broken)), outcome, ended_logs
+            )
         sites = latest = served.without(sites, tuple(self.stage.broken))
         if not wait and (pending := self.pending) is not None:
             sites = {
@@ -271,7 +275,7 @@ class Switch:
         outcome = replace(before, answered=bool(running), latest=stamp)
         if running and not (fixed and before.stamp is not None):
             outcome = replace(outcome, stamp=stamp, database=database)
-        return Plan(sites, outcome, ended_logs, sites == latest)
+        return WinnerUpdate(sites, outcome, ended_logs, sites == latest)
 
     def _is_unusable(self, held: Served, answer: Answer) -> bool:
         """Whether the answer has new winners, of which none may run. It then takes none away."""
@@ -282,7 +286,11 @@ class Switch:
         return not valid_winners(held.site, held.target.device, answer.winners, self._client.warn)
 
     def _carry_out(
-        self, plan: Plan, group: Rendezvous | None, wait: bool, offered: Collection[Choice] = ()
+        self,
+        plan: WinnerUpdate,
+        group: Rendezvous | None,
+        wait: bool,
+        offered: Collection[Choice] = (),
     ) -> bool:
         """Vote until all are ready, and switch. Compilers are waited for only to leave a block."""
         until_s = time.monotonic() + COMPILE_WAIT_S
@@ -312,7 +320,7 @@ class Switch:
             elif "compiling" in states and "working" not in states and not wait:
                 return False
 
-    def _vote(self, plan: Plan, wait: bool, until_s: float) -> Vote:
+    def _vote(self, plan: WinnerUpdate, wait: bool, until_s: float) -> Vote:
         try:
             if time.monotonic() > until_s:
                 raise TimeoutError(f"they are not ready after {COMPILE_WAIT_S:.0f} s")
@@ -324,7 +332,7 @@ class Switch:
             return Vote("failed")
         return replace(vote, broken=vote.broken[:MAX_BROKEN])
 
-    def _commit(self, plan: Plan) -> None:
+    def _commit(self, plan: WinnerUpdate) -> None:
         self._lookups.switch(plan.sites, plan.outcome, plan.ended_logs)
         if plan.outcome.answered:
             self.pending, self._current = None, plan.current

@@ -17,7 +17,7 @@ from gemmtune.core.wire import Blocked, Entry
 from gemmtune.kernels import registry
 from gemmtune.kernels.contract import Kernel, Launch
 from gemmtune.runtime import async_compile
-from gemmtune.runtime.devices import loading_on, model_of
+from gemmtune.runtime.devices import device_spec, loading_on
 
 MAX_COMPILERS = 8
 
@@ -126,7 +126,7 @@ def candidates_for(
 
 
 @dataclass(frozen=True)
-class Menu:
+class LoadedKernels:
     """A site's choice for every bucket, loaded on one device. No later call waits for a compile."""
 
     choices: dict[int, tuple[Candidate, bool]]
@@ -162,21 +162,21 @@ def load_menu(
     family: str | None,
     winners: Winners,
     complain: Complain,
-    earlier: Menu | None = None,
+    earlier: LoadedKernels | None = None,
     blocked: Collection[Blocked] = (),
     avoided: frozenset[str] = frozenset(),
-) -> Menu:
+) -> LoadedKernels:
     """What does not load is passed over. If nothing is left, the call that needs it fails.
 
     What is `avoided` does not load on some rank, and is passed over wherever there is another.
     """
-    model = model_of(device)
+    model = device_spec(device)
     launches = dict(earlier.launches) if earlier else {}
     winners = {bucket: c for bucket, c in winners.items() if c.key not in avoided}
     while True:
         choices, refusals = _choose_all(site, model, family, winners, blocked)
         launches |= _load(site, device, {c for c, _ in choices.values() if c not in launches})
-        menu = Menu(choices, launches, refusals, avoided)
+        menu = LoadedKernels(choices, launches, refusals, avoided)
         if not (broken := menu.broken(winners)):
             return menu if family else _with_stand_ins(menu, site, device, blocked, complain)
         cause = first_line(next(iter(broken.values())))
@@ -185,12 +185,12 @@ def load_menu(
 
 
 def _with_stand_ins(
-    menu: Menu,
+    menu: LoadedKernels,
     site: Site,
     device: torch.device,
     blocked: Collection[Blocked],
     complain: Complain,
-) -> Menu:
+) -> LoadedKernels:
     """Triton's defaults stand in for CuTe's that do not load, and the library for either's."""
     for family, replaced in (("triton", {"cute"}), ("library", {"cute", "triton"})):
         chosen = [c for c, _ in menu.choices.values()]
@@ -201,7 +201,7 @@ def _with_stand_ins(
             if candidate in failed and candidate.family in replaced:
                 with contextlib.suppress(UnsupportedError):
                     others[bucket] = registry.default_candidate(
-                        site, bucket, model_of(device), family, blocked_at(bucket, blocked)
+                        site, bucket, device_spec(device), family, blocked_at(bucket, blocked)
                     )
         if others:
             cause = "; ".join(dict.fromkeys(failed.values()))
@@ -215,7 +215,7 @@ def _with_stand_ins(
 def _load(
     site: Site, device: torch.device, candidates: Collection[Candidate]
 ) -> dict[Candidate, Launch | Exception]:
-    model = model_of(device)
+    model = device_spec(device)
     failures: dict[Candidate, BaseException | None] = {}
     async_compile.wait_for(site, candidates, model)
     if model.is_gpu and len(candidates) > 1:

@@ -18,7 +18,7 @@ from gemmtune.runtime.sampling import Meter
 from gemmtune.runtime.selection import (
     BUCKETS,
     Complain,
-    Menu,
+    LoadedKernels,
     candidates_for,
     choose,
     load_menu,
@@ -28,11 +28,11 @@ from gemmtune.runtime.served import Choice, Served, Sites, name_of
 
 SLICE_S = 1.0  # of work between votes, so that a busy rank is not taken for one that is gone
 
-Menus = dict[tuple[torch.device, str | None], Menu]  # by device and forced family
+Menus = dict[tuple[torch.device, str | None], LoadedKernels]  # by device and forced family
 
 
 @dataclass(eq=False)
-class Record:
+class SiteState:
     """One site that this process has met, on one target. `winners` are those that may run here."""
 
     site: Site
@@ -97,9 +97,9 @@ class Stage:
     `broken` has the kernels that some rank is known not to compile or load.
     """
 
-    def __init__(self, records: Mapping[str, Record], warn: Complain) -> None:
+    def __init__(self, records: Mapping[str, SiteState], warn: Complain) -> None:
         self._records, self._warn = records, warn
-        self._changes: dict[Record, _Change] = {}
+        self._changes: dict[SiteState, _Change] = {}
         self.broken: set[Choice] = set()
 
     def prepare(self, sites: Sites, wait: bool) -> Vote:
@@ -155,12 +155,12 @@ class Stage:
         for record in self._records.values():
             self.broken |= _passed_over(record, record.menus)
 
-    def broken_at(self, record: Record) -> frozenset[str]:
+    def broken_at(self, record: SiteState) -> frozenset[str]:
         """The keys of the site's broken kernels."""
         site = record.name
         return frozenset(key for name, key in self.broken if name == site)
 
-    def _runs_broken(self, record: Record, menus: Menus) -> bool:
+    def _runs_broken(self, record: SiteState, menus: Menus) -> bool:
         return any(menu.runs_any(self.broken_at(record)) for menu in menus.values())
 
     def _start_compiles(self, sites: Sites, until_s: float) -> bool:
@@ -179,7 +179,7 @@ class Stage:
                     return False
         return True
 
-    def _change(self, record: Record, served: Served) -> _Change:
+    def _change(self, record: SiteState, served: Served) -> _Change:
         site, model = record.site, record.target.device
         winners = runnable(site, model, served.winners, self._warn)
         is_blocked = any(map(record.runs, served.blocked - record.blocked))
@@ -213,7 +213,7 @@ class Stage:
         return True
 
 
-def _passed_over(record: Record, menus: Menus) -> set[Choice]:
+def _passed_over(record: SiteState, menus: Menus) -> set[Choice]:
     return {(record.name, key) for menu in menus.values() for key in menu.passed_over}
 
 
@@ -221,6 +221,6 @@ def _is_same(one: Served, other: Served) -> bool:
     return one is other or (one.winners, one.blocked) == (other.winners, other.blocked)
 
 
-def _is_behind(change: _Change, record: Record) -> bool:
+def _is_behind(change: _Change, record: SiteState) -> bool:
     """Whether the site has since been called on another device, or with another family."""
     return change.menus is not None and change.menus.keys() != record.menus.keys()

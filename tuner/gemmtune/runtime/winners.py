@@ -27,23 +27,30 @@ from gemmtune.kernels import registry
 from gemmtune.kernels.contract import Launch
 from gemmtune.runtime import async_compile, distributed, first_load, reporting
 from gemmtune.runtime.client import Client
-from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.devices import device_spec
 from gemmtune.runtime.job_store import SharingError
 from gemmtune.runtime.lookups import Lookups, Wanted
 from gemmtune.runtime.refresh import Switch
 from gemmtune.runtime.sampling import Meter
-from gemmtune.runtime.selection import Menu, blocked_at, candidates_for, choose, load_menu, runnable
+from gemmtune.runtime.selection import (
+    LoadedKernels,
+    blocked_at,
+    candidates_for,
+    choose,
+    load_menu,
+    runnable,
+)
 from gemmtune.runtime.served import name_of
-from gemmtune.runtime.staging import Record
+from gemmtune.runtime.staging import SiteState
 from gemmtune.torch_compat import inside_autograd, on_new_world
 
 DATABASE_POLL_S = 10.0  # in a forked worker that has no daemon to hear of blocks from
 
 # A launch, its quicker forms by the shape of `a`, the GPU that must be current, and the meter.
-Plan = tuple[Launch, dict[torch.Size, Launch], int | None, Meter | None]
+LaunchPlan = tuple[Launch, dict[torch.Size, Launch], int | None, Meter | None]
 
 # The call path's cache. It is derived from the records, so it is replaced whenever they change.
-plans: dict[Hashable, Plan] = {}
+plans: dict[Hashable, LaunchPlan] = {}
 
 _lock = threading.RLock()
 _target_for = functools.cache(registry.target_for)
@@ -55,7 +62,7 @@ class Table:
     def __init__(
         self, member: Callable[[], distributed.Member | None] = distributed.member
     ) -> None:
-        self.records: dict[str, Record] = {}
+        self.records: dict[str, SiteState] = {}
         self.client = Client()
         self.lookups = Lookups(self.client, member)
         self.switch = Switch(self.records, self.client, self.lookups)
@@ -68,7 +75,7 @@ class Table:
         self._meters: dict[str, dict[int, Meter]] = {}  # by site; they outlast its record
         self.unmetered = False  # a call was planned while nobody wanted to know
 
-    def records_for(self, sites: Wanted, model: Device) -> list[Record]:
+    def records_for(self, sites: Wanted, model: Device) -> list[SiteState]:
         """The sites' records. Those that are new to the job take one request."""
         target, records = _target_for(model), self.records
         new = {name: s for s in sites if (name := name_of(s[0], target)) not in records}
@@ -78,7 +85,9 @@ class Table:
             winners = runnable(site, model, served.winners, self.client.warn)
             reported = {bucket_of(served.rows)} if served.queued else set()
             meters = self._meters.setdefault(name, {})
-            records[name] = Record(site, target, served, winners, rows or 1, reported, {}, meters)
+            records[name] = SiteState(
+                site, target, served, winners, rows or 1, reported, {}, meters
+            )
         return [records[name_of(site, target)] for site, _ in sites]
 
     def choice_for(
@@ -90,15 +99,17 @@ class Table:
                 return menu.choices[bucket]
         return choose(site, bucket, model, family, record.winners, record.blocked)
 
-    def menu_for(self, record: Record, device: torch.device, family: str | None) -> Menu:
+    def menu_for(
+        self, record: SiteState, device: torch.device, family: str | None
+    ) -> LoadedKernels:
         """The record's menu. It passes over what any rank that is waited for cannot load."""
         if (device, family) in record.menus:
             return record.menus[device, family]
         site, winners, blocked = record.site, record.winners, record.blocked
         stage, warn = self.switch.stage, self.client.warn
-        menu: Menu | None = None
+        menu: LoadedKernels | None = None
 
-        def load() -> Menu:
+        def load() -> LoadedKernels:
             nonlocal menu
             broken = stage.broken_at(record)
             if menu is None or menu.runs_any(broken):
@@ -159,7 +170,7 @@ def launch_for(site: Site, rows: int, device: torch.device, family: str | None) 
     if inside_autograd():
         _state.by_itself = False
     _switch_by_itself()
-    bucket, model = bucket_of(rows), model_of(device)
+    bucket, model = bucket_of(rows), device_spec(device)
     record = _state.records.get(name_of(site, _target_for(model)))
     menu = record.menus.get((device, family)) if record else None
     if record is None or menu is None:
@@ -176,7 +187,7 @@ def winner_for(site: Site, rows: int, device: torch.device) -> Candidate | None:
         _state.by_itself = False
     with _lock:
         _switch_by_itself()
-        (record,) = _state.records_for([(site, rows)], model_of(device))
+        (record,) = _state.records_for([(site, rows)], device_spec(device))
     _report_if_missed(record, rows)
     return record.winners.get(bucket_of(rows))
 
@@ -184,13 +195,13 @@ def winner_for(site: Site, rows: int, device: torch.device) -> Candidate | None:
 def blocked_for(site: Site, rows: int, device: torch.device) -> frozenset[Candidate]:
     """The configs of a user's kernel that must not run on this call's problem."""
     with _lock:
-        (record,) = _state.records_for([(site, rows)], model_of(device))
+        (record,) = _state.records_for([(site, rows)], device_spec(device))
     return blocked_at(bucket_of(rows), record.blocked)
 
 
 def meter_for(site: Site, rows: int, device: torch.device) -> Meter | None:
     """What counts the calls of a problem that has a launcher, if anybody wants to know."""
-    record = _state.records.get(name_of(site, _target_for(model_of(device))))
+    record = _state.records.get(name_of(site, _target_for(device_spec(device))))
     if record is None or not reporting.is_wanted():
         _state.unmetered = True
         return None
@@ -256,7 +267,7 @@ def choice_for(
     site: Site, rows: int, device: Device | torch.device, family: str | None = None
 ) -> tuple[Candidate, bool]:
     """What a call would run, and whether that is a winner, of its own bucket or of a near one."""
-    model = device if isinstance(device, Device) else model_of(device)
+    model = device if isinstance(device, Device) else device_spec(device)
     with _lock:
         return _state.choice_for(site, rows, model, family)
 
@@ -296,7 +307,7 @@ def refresh(group: Any = None, *, wait: bool = False) -> bool:
         return _drop_plans(_state.switch.refresh(members, wait, distributed.lacks_store()))
 
 
-def records() -> list[Record]:
+def records() -> list[SiteState]:
     """The sites that this process has met."""
     return list(_state.records.values())
 
@@ -349,7 +360,7 @@ def _drop_plans(switched: bool) -> bool:
     return switched
 
 
-def _needs_vote(record: Record, family: str | None) -> bool:
+def _needs_vote(record: SiteState, family: str | None) -> bool:
     """A rank votes once, whatever its devices. Nothing replaces the library, so it needs none."""
     if any(loaded == family for _, loaded in record.menus):
         return False
@@ -358,7 +369,7 @@ def _needs_vote(record: Record, family: str | None) -> bool:
     return any(candidate.family != "library" for candidate in wanted)
 
 
-def _report_if_missed(record: Record, rows: int) -> None:
+def _report_if_missed(record: SiteState, rows: int) -> None:
     bucket = bucket_of(rows)
     if bucket not in record.reported and bucket not in record.winners:
         record.reported.add(bucket)

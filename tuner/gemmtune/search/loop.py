@@ -17,7 +17,7 @@ from gemmtune.search.limits import Limits
 from gemmtune.search.measure.measurer import Measurer
 from gemmtune.search.sampler.space import Mask, Space, Vector, weighted_mean
 from gemmtune.search.sampler.study import Reading, Study
-from gemmtune.search.trials import Ledger, measure
+from gemmtune.search.trials import TrialLog, measure
 
 BUDGET_WORTH = 0.2  # a whole budget is worth spending on this gain, and a part of it on that part
 LEAST_TRIAL_S = 0.04  # more, for choosing and storing a trial, and for its noise
@@ -41,7 +41,7 @@ class Clock:
 
 
 @dataclasses.dataclass(frozen=True)
-class Bench:
+class SearchContext:
     """What a search works with."""
 
     compilers: CompilePool
@@ -53,7 +53,7 @@ class Bench:
 class Search:
     """One task's search. It resumes from the ledger."""
 
-    def __init__(self, ledger: Ledger, space: Space, study: Study, bench: Bench) -> None:
+    def __init__(self, ledger: TrialLog, space: Space, study: Study, bench: SearchContext) -> None:
         self._ledger, self._space, self._study, self._bench = ledger, space, study, bench
         self._compiling: dict[int, Future[Compiled]] = {}  # by the row that it was ordered for
         self._ordered_at: dict[int, float] = {}  # likewise

@@ -11,7 +11,7 @@ from gemmtune.search.limits import Effort
 from gemmtune.search.measure.measurer import Measurer
 from gemmtune.search.measure.worker import Timings
 from gemmtune.search.sampler.space import LIBRARY
-from gemmtune.search.trials import Ledger, by_round, passes
+from gemmtune.search.trials import TrialLog, by_round, passes
 from gemmtune.search.user.survey import holds_at
 from gemmtune.search.verify.edge_cases import edge_loads
 from gemmtune.search.worker_process import CallError, SetupError
@@ -65,7 +65,7 @@ class Final:
     The first of them that works is the incumbent. The best of `estimates_us` challenge it.
     """
 
-    ledger: Ledger
+    ledger: TrialLog
     measurer: Measurer
     estimates_us: Mapping[Candidate, float]
     holders: Sequence[Candidate]

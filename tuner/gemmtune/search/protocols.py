@@ -28,7 +28,7 @@ class Result:
     elapsed_s: float
 
 
-class Record(Protocol):
+class TrialStore(Protocol):
     """The part of `Store` that a search uses."""
 
     def add_trial(self, trial: Trial) -> None: ...

@@ -16,7 +16,7 @@ from gemmtune.core.target import Target
 from gemmtune.search.limits import Effort
 from gemmtune.search.measure.measurer import Measurer
 from gemmtune.search.measure.worker import Timings
-from gemmtune.search.protocols import Record
+from gemmtune.search.protocols import TrialStore
 from gemmtune.search.sampler.space import weighted_mean
 from gemmtune.search.sampler.study import Reading
 from gemmtune.search.worker_process import CallError
@@ -26,14 +26,18 @@ from gemmtune.search.worker_process import CallError
 Phase = Literal["search", "final"]
 
 
-class Ledger:
+class TrialLog:
     """`times_us` has the working candidates that the search has timed on all of the task's loads.
 
     `failures` has those that ever failed on the problem, under any load.
     """
 
     def __init__(
-        self, store: Record, task: Task, target: Target, on_trial: Callable[[Trial], None] | None
+        self,
+        store: TrialStore,
+        task: Task,
+        target: Target,
+        on_trial: Callable[[Trial], None] | None,
     ) -> None:
         self.task, self.target = task, target
         self.times_us: dict[Candidate, float] = {}
@@ -107,7 +111,7 @@ CLEAR_LOSS = 1.15  # times the best so far
 
 def passes(
     measurer: Measurer,
-    ledger: Ledger,
+    ledger: TrialLog,
     candidate: Candidate,
     phase: Phase,
     loads: Sequence[Load],
@@ -128,7 +132,7 @@ def passes(
 
 def measure(
     measurer: Measurer,
-    ledger: Ledger,
+    ledger: TrialLog,
     candidate: Candidate,
     leader: Candidate | None,
     compile_s: float,

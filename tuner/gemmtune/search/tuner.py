@@ -16,14 +16,14 @@ from gemmtune.core.problem import Task
 from gemmtune.core.results import Candidate, Trial, Winner
 from gemmtune.core.target import Device, Target
 from gemmtune.kernels.contract import Kernel
-from gemmtune.kernels.pretuned import Shipped, shipped_winners
+from gemmtune.kernels.pretuned import Pretuned, shipped_winners
 from gemmtune.kernels.registry import all_kernels, default_candidate, target_for
 from gemmtune.search.compile_pool import CompilePool
 from gemmtune.search.limits import Limits, require_device_name, require_seconds
-from gemmtune.search.loop import Bench, Search
+from gemmtune.search.loop import Search, SearchContext
 from gemmtune.search.measure.measurer import Measurer
 from gemmtune.search.promotion import Final
-from gemmtune.search.protocols import Record, Result
+from gemmtune.search.protocols import Result, TrialStore
 from gemmtune.search.sampler.space import LIBRARY, Space
 from gemmtune.search.sampler.study import Study
 from gemmtune.search.sampler.warm_start import (
@@ -32,7 +32,7 @@ from gemmtune.search.sampler.warm_start import (
     shipped_seeds,
     still_stands,
 )
-from gemmtune.search.trials import Ledger
+from gemmtune.search.trials import TrialLog
 from gemmtune.search.user.survey import survey
 from gemmtune.search.worker_process import SetupError
 
@@ -51,7 +51,7 @@ class Tuner:
 
     def __init__(
         self,
-        store: Record,
+        store: TrialStore,
         device: str = "auto",
         *,
         kernels: Sequence[Kernel] | None = None,
@@ -96,8 +96,8 @@ class Tuner:
         Its trials are kept, so tuning it again resumes. The same holds after `UnavailableError`.
         """
         require_seconds("the budget", budget_s)
-        bench = Bench(self._compilers, self._measurer, self._limits)
-        tuning = Tuning(self._store, self.target, bench, self._built_in, self._shipped)
+        bench = SearchContext(self._compilers, self._measurer, self._limits)
+        tuning = TaskRun(self._store, self.target, bench, self._built_in, self._shipped)
         space = None if task.problem.site.call else self._space(task)
         return tuning.run(task, space, budget_s, stop, self._on_trial)
 
@@ -144,14 +144,14 @@ MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
-class Tuning:
+class TaskRun:
     """`built_in` says that the kernels are those that a job chooses its default from."""
 
-    store: Record
+    store: TrialStore
     target: Target
-    bench: Bench
+    bench: SearchContext
     built_in: bool = False
-    shipped: Sequence[Shipped] = ()
+    shipped: Sequence[Pretuned] = ()
     seed: int = 0
 
     def run(
@@ -164,7 +164,7 @@ class Tuning:
     ) -> Result:
         """A user's kernel has no `space` until it has been asked for one."""
         start = self.bench.clock.now()
-        ledger = Ledger(self.store, task, self.target, on_trial)
+        ledger = TrialLog(self.store, task, self.target, on_trial)
         current = self.store.winner(task.problem, self.target)
         winner, error = None, None
         try:
@@ -179,7 +179,7 @@ class Tuning:
 
     def _find_winner(
         self,
-        ledger: Ledger,
+        ledger: TrialLog,
         space: Space | None,
         current: Winner | None,
         budget_s: float,
@@ -220,7 +220,7 @@ class Tuning:
         return winner
 
 
-def _warn_of_untimed(ledger: Ledger, listed: Sequence[Candidate]) -> None:
+def _warn_of_untimed(ledger: TrialLog, listed: Sequence[Candidate]) -> None:
     """Triton's autotuner times every config that a user lists, so they will assume that we did."""
     if untimed := [c for c in listed if c not in ledger.times_us and c not in ledger.failures]:
         names = [candidate.describe() for candidate in untimed[:MOST_NAMED]]

@@ -16,8 +16,8 @@ from gemmtune.core.results import Conditions, Outcome, Trial
 from gemmtune.core.target import Target
 from gemmtune.daemon.fleet import messages
 from gemmtune.daemon.fleet.transport import Link, LostError
-from gemmtune.daemon.fleet.worker_client import Remote
-from gemmtune.search.protocols import Record, Result, UnavailableError
+from gemmtune.daemon.fleet.worker_client import WorkerClient
+from gemmtune.search.protocols import Result, TrialStore, UnavailableError
 
 MAX_LOSSES = 10  # in a row on one problem, which is then taken to be their cause
 FIRST_RETRY_S, LAST_RETRY_S = 1.0, 30.0
@@ -44,7 +44,7 @@ class WorkerState:
     kernels: tuple[tuple[str, str], ...] = ()  # users' own, by name and source digest
 
 
-class Place(Protocol):
+class WorkerHost(Protocol):
     """Where a station's workers run. If it is `essential`, a first start that fails is final."""
 
     name: str
@@ -55,16 +55,16 @@ class Place(Protocol):
         ...
 
 
-class Station:
+class DeviceWorkers:
     """Tunes each task in every environment, in turn, and replaces workers that are lost.
 
     Only `state` and `interrupt` are for threads other than the scheduler's.
     """
 
-    def __init__(self, place: Place, pythons: Sequence[str | None]) -> None:
+    def __init__(self, place: WorkerHost, pythons: Sequence[str | None]) -> None:
         self.state = WorkerState(place.name, "starting", None, ())
         self.place, self._pythons = place, pythons
-        self._remotes: dict[str | None, Remote] = {}
+        self._remotes: dict[str | None, WorkerClient] = {}
         self._targets: dict[str | None, Target] = {}
         self._kernels: dict[str | None, set[tuple[str, str]]] = {}
         self._holder = pythons[0]  # the only environment that may have the device open
@@ -77,7 +77,9 @@ class Station:
         return self.state.targets[0]
 
     @contextlib.contextmanager
-    def open(self, store: Record, on_trial: Callable[[Trial], None]) -> Iterator["Station"]:
+    def open(
+        self, store: TrialStore, on_trial: Callable[[Trial], None]
+    ) -> Iterator["DeviceWorkers"]:
         self._store, self._on_trial = store, on_trial
         try:
             if self.place.essential:
@@ -169,7 +171,7 @@ class Station:
     def _start_worker(self, python: str | None) -> None:
         try:
             link, order = self.place.start(python, self._stop)
-            remote = self._remotes[python] = Remote(link, self._store, self._note_trial)
+            remote = self._remotes[python] = WorkerClient(link, self._store, self._note_trial)
             wanted = messages.Import(settings.kernel_modules())
             found = remote.request(wanted, messages.Done, self._stop).value
             self._kernels[python] = {(name, source) for name, source in found}

@@ -11,7 +11,7 @@ from typing import cast
 
 from gemmtune.core.errors import GemmtuneError, first_line
 from gemmtune.core.target import Target
-from gemmtune.daemon.fleet.device_workers import Place, Station, WorkerState
+from gemmtune.daemon.fleet.device_workers import DeviceWorkers, WorkerHost, WorkerState
 from gemmtune.daemon.fleet.local import LocalDevice, check_interpreters, device_names
 from gemmtune.daemon.scheduler import OpenTuner, Scheduler
 
@@ -24,26 +24,26 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Layout:
+class FleetSpec:
     """Where to tune. `find` returns the places that have appeared since it was last called.
 
     `pythons` are the interpreters to tune in, with `None` for the place's own.
     """
 
-    find: Callable[[], Sequence[Place]]
+    find: Callable[[], Sequence[WorkerHost]]
     pythons: Sequence[str | None]
 
 
 def on_this_machine(
     devices: str, database: str | None, pythons: Sequence[str] = (), *, share_gpu: bool = False
-) -> Layout:
+) -> FleetSpec:
     """Bad names are refused now, before anything is stored."""
     names = device_names(devices)
     check_interpreters(pythons)
     if database and database.strip().removesuffix(":memory:").rstrip("/").endswith(":"):
         database = None  # SQLite in memory, which no other process can open
     found = iter([[LocalDevice(name, len(names), share_gpu, database) for name in names]])
-    return Layout(lambda: next(found, []), [*dict.fromkeys(pythons)] or [None])
+    return FleetSpec(lambda: next(found, []), [*dict.fromkeys(pythons)] or [None])
 
 
 class Fleet:
@@ -51,11 +51,11 @@ class Fleet:
 
     worker = None  # no job is reserved for a fleet
 
-    def __init__(self, layout: Layout, make_scheduler: MakeScheduler) -> None:
+    def __init__(self, layout: FleetSpec, make_scheduler: MakeScheduler) -> None:
         self.target: Target | None = None
         self.failure: GemmtuneError | None = None
         self._layout, self._make_scheduler = layout, make_scheduler
-        self._members: list[tuple[Station, Scheduler]] = []
+        self._members: list[tuple[DeviceWorkers, Scheduler]] = []
         self._stop = threading.Event()
         self._watcher: threading.Thread
 
@@ -114,8 +114,8 @@ class Fleet:
             log.exception("the fleet failed", extra={"event": "tuner_failed"})
             self.failure = GemmtuneError(f"the fleet failed: {first_line(error)}")
 
-    def _add(self, place: Place) -> None:
-        station = Station(place, self._layout.pythons)
+    def _add(self, place: WorkerHost) -> None:
+        station = DeviceWorkers(place, self._layout.pythons)
         scheduler = self._make_scheduler(
             cast(OpenTuner, station.open), lambda: self.target is not None and station.available()
         )

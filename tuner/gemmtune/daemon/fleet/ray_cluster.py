@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gemmtune.core.errors import InputError, first_line
-from gemmtune.daemon.fleet.fleet import Layout
+from gemmtune.daemon.fleet.fleet import FleetSpec
 from gemmtune.daemon.fleet.messages import Open
 from gemmtune.daemon.fleet.transport import STALL_S, Link, LostError, ProcessLink
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def on_ray(
     address: str, pythons: Sequence[str] = (), *, share_gpu: bool = False
-) -> Iterator[Layout]:
+) -> Iterator[FleetSpec]:
     """Join a running cluster, from one of its nodes. Enter this before setting signal handlers."""
     ray = _join(address)
     seats: list[Seat] = []
@@ -43,7 +43,7 @@ def on_ray(
                 "the Ray cluster has no GPU: tuning starts when one joins",
                 extra={"event": "no_gpu"},
             )
-        yield Layout(find, [*dict.fromkeys(pythons)] or [None])
+        yield FleetSpec(find, [*dict.fromkeys(pythons)] or [None])
     finally:
         ray.shutdown()
 

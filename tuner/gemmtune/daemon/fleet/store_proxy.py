@@ -9,15 +9,15 @@ from gemmtune.core.results import Trial, Winner
 from gemmtune.core.target import Target
 from gemmtune.core.wire import from_data, to_data
 from gemmtune.daemon.fleet.messages import Ask, Done, Failed
-from gemmtune.search.protocols import Record
+from gemmtune.search.protocols import TrialStore
 
 _SIGNATURES = {
-    name: get_type_hints(method) for name, method in vars(Record).items() if name[0] != "_"
+    name: get_type_hints(method) for name, method in vars(TrialStore).items() if name[0] != "_"
 }
 
 
-class RelayedStore:
-    """A `Record` in the worker. Each call returns once the daemon has carried it out."""
+class StoreProxy:
+    """A `TrialStore` in the worker. Each call returns once the daemon has carried it out."""
 
     def __init__(self, ask: Callable[[Ask], Done | Failed]) -> None:
         self._ask = ask
@@ -50,7 +50,7 @@ class RelayedStore:
         return from_data(_SIGNATURES[method]["return"], reply.value)
 
 
-def answer(store: Record, ask: Ask) -> Done | Failed:
+def answer(store: TrialStore, ask: Ask) -> Done | Failed:
     """Carry a worker's call out, in the daemon."""
     *kinds, _ = _SIGNATURES[ask.method].values()
     try:

@@ -16,10 +16,10 @@ from gemmtune.core.process import die_with_parent
 from gemmtune.core.results import Trial
 from gemmtune.daemon.fleet import messages
 from gemmtune.daemon.fleet.messages import Ask, Done, Failed, Message, Open
-from gemmtune.daemon.fleet.store_proxy import RelayedStore
+from gemmtune.daemon.fleet.store_proxy import StoreProxy
 from gemmtune.kernels.user.loading import any_to_load
 from gemmtune.search.limits import Limits
-from gemmtune.search.protocols import Record
+from gemmtune.search.protocols import TrialStore
 
 if TYPE_CHECKING:
     from gemmtune.search.tuner import Tuner
@@ -27,10 +27,10 @@ if TYPE_CHECKING:
 BEAT_S = 1.0
 NICENESS = 5  # where CPUs are short, lookups come first
 
-MakeTuner = Callable[[Record, Open, Callable[[Trial], None]], "Tuner"]
+MakeTuner = Callable[[TrialStore, Open, Callable[[Trial], None]], "Tuner"]
 
 
-def real_tuner(store: Record, order: Open, on_trial: Callable[[Trial], None]) -> Tuner:
+def real_tuner(store: TrialStore, order: Open, on_trial: Callable[[Trial], None]) -> Tuner:
     from gemmtune.search.tuner import Tuner
 
     limits = Limits(share_gpu=order.share_gpu, tuners=order.tuners)
@@ -98,9 +98,9 @@ class _Session:
                 self._tuner.release()
         return Done()
 
-    def _store(self, url: str | None) -> Record:
+    def _store(self, url: str | None) -> TrialStore:
         if url is None:
-            return RelayedStore(self._ask)
+            return StoreProxy(self._ask)
         from gemmtune.db.store import Store
 
         return self._opened.enter_context(Store(url, check=False))  # the daemon has

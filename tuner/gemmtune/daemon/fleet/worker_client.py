@@ -9,7 +9,7 @@ from gemmtune.core.results import Trial
 from gemmtune.daemon.fleet import messages, store_proxy
 from gemmtune.daemon.fleet.messages import Message
 from gemmtune.daemon.fleet.transport import Link, LostError
-from gemmtune.search.protocols import Record
+from gemmtune.search.protocols import TrialStore
 
 POLL_S = 0.1
 SILENCE_S = 120.0  # a worker beats every second, except while it loads a large library
@@ -17,10 +17,10 @@ SILENCE_S = 120.0  # a worker beats every second, except while it loads a large 
 T = TypeVar("T")
 
 
-class Remote:
+class WorkerClient:
     """Requests to a worker, one at a time. After a `LostError` it is closed, and `lost`."""
 
-    def __init__(self, link: Link, store: Record, on_trial: Callable[[Trial], None]) -> None:
+    def __init__(self, link: Link, store: TrialStore, on_trial: Callable[[Trial], None]) -> None:
         self.lost = False
         self._link, self._store, self._on_trial = link, store, on_trial
 

@@ -13,7 +13,7 @@ from gemmtune.core import snapshot as files
 from gemmtune.core.collector import collector_paused
 from gemmtune.daemon import blocking
 from gemmtune.daemon.http.dependencies import Before, Daemon, Id, Limit, new_router, started
-from gemmtune.daemon.snapshots import NewSnapshot, Shelf
+from gemmtune.daemon.snapshots import LocalSnapshots, NewSnapshot
 from gemmtune.db import snapshots, validations
 
 Name = Annotated[str, Path(pattern=files.NAME_PATTERN)]
@@ -54,14 +54,14 @@ def list_snapshots(service: Daemon) -> list[snapshots.Listing]:
 @router.post("/v1/snapshots", status_code=201)
 def create_snapshot(service: Daemon, body: NewSnapshot) -> snapshots.Listing:
     """Name the winners as they are now."""
-    return Shelf(service.store.database).create_snapshot(body.name)
+    return LocalSnapshots(service.store.database).create_snapshot(body.name)
 
 
 @router.get("/v1/snapshot", response_class=Response)
 def export_winners(service: Daemon) -> Response:
     """The file that a snapshot made now would have."""
     with collector_paused():
-        content = files.encode(Shelf(service.store.database).snapshot(None))
+        content = files.encode(LocalSnapshots(service.store.database).snapshot(None))
     return Response(content, media_type="application/json")
 
 
@@ -76,7 +76,7 @@ async def import_snapshot(service: Daemon, name: Name, request: Request) -> snap
     """Keep a snapshot's file under this name. What is served does not change."""
     snapshot = await run_in_threadpool(files.decode, await request.body(), "the body")
     named = dataclasses.replace(snapshot, name=name)
-    return await run_in_threadpool(Shelf(service.store.database).add_snapshot, named)
+    return await run_in_threadpool(LocalSnapshots(service.store.database).add_snapshot, named)
 
 
 @router.post("/v1/snapshots/{name}/rollback")

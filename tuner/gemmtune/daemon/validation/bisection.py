@@ -22,7 +22,7 @@ Report = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Inquiry:
+class Bisection:
     """One validation of `winners`, which are in the order of their promotion.
 
     `subjects_of` gives winners their loads. `mark` is called with winners as soon as they have

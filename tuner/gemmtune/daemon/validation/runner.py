@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from gemmtune.core.errors import GemmtuneError, StoreError, first_line
 from gemmtune.core.results import Winner
 from gemmtune.core.target import Target
-from gemmtune.daemon.validation.bisection import Inquiry
+from gemmtune.daemon.validation.bisection import Bisection
 from gemmtune.daemon.validation.launch import Launcher, StoppedError
 from gemmtune.db import jobs, queue, validations
 from gemmtune.db.database import Database
@@ -38,7 +38,7 @@ def run(
     try:
         with _lease_kept(store, validation, worker):
             scope = validations.scope(database, validation, target)
-            inquiry = Inquiry(
+            inquiry = Bisection(
                 dataclasses.replace(launcher, blocks=tuple(scope.blocks)),
                 scope.winners,
                 stop,

@@ -20,7 +20,14 @@ from gemmtune.runtime import launch
 from gemmtune.runtime.backward import is_transposed, live_mask
 from gemmtune.runtime.launch import TAIL_UNREAD
 from gemmtune.runtime.moe.checks import Tensors
-from gemmtune.runtime.moe.plan import Moves, Options, Plan, checked_call, new_plan, plan_for
+from gemmtune.runtime.moe.plan import (
+    LayerPlan,
+    Options,
+    PermuteKernels,
+    checked_call,
+    new_plan,
+    plan_for,
+)
 from gemmtune.runtime.sites import site_of
 from gemmtune.torch_compat import any_is_lazy, current_device, in_memory
 
@@ -86,7 +93,7 @@ def _in_memory(t: Tensors) -> Tensors:
     return Tensors(*map(in_memory, t)) if any_is_lazy(t) else t
 
 
-def _forward(plan: Plan, t: Tensors, options: Options, saving: bool) -> list[Tensor]:
+def _forward(plan: LayerPlan, t: Tensors, options: Options, saving: bool) -> list[Tensor]:
     x, w_up, w_down, weights, up_bias, down_bias, ids, offs = t
     (_, scalars, _, family), moves, multiply = options, plan.moves, plan.multiply
     routing, captures = None, _per_group(down_bias)
@@ -107,7 +114,7 @@ def _forward(plan: Plan, t: Tensors, options: Options, saving: bool) -> list[Ten
 
 
 def _backward(
-    plan: Plan,
+    plan: LayerPlan,
     t: Tensors,
     options: Options,
     grad: Tensor,
@@ -203,7 +210,7 @@ def sites_of(t: Tensors, options: Options, saving: bool, needs: Sequence[bool] =
         return ids.new_empty(len(t.w_down), dtype=torch.int32), Routing(ids.flatten(), ids)
 
     if rows:
-        moves = None if t.expert_ids is None else Moves(route, *[lambda *_: None] * 4)
+        moves = None if t.expert_ids is None else PermuteKernels(route, *[lambda *_: None] * 4)
         plan = dataclasses.replace(new_plan(t, options), moves=moves, multiply=multiply)
         out, *saved = _forward(plan, t, options, saving)
         if needs:

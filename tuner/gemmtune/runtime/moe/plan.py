@@ -20,7 +20,7 @@ from gemmtune.kernels.moe.activations import NAMES, named_activation
 from gemmtune.kernels.moe.sort import Router, route_entries, route_in_torch
 from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.signature import Entry
-from gemmtune.runtime.devices import loading_on, model_of, runs_triton
+from gemmtune.runtime.devices import device_spec, loading_on, runs_triton
 from gemmtune.runtime.launch import run
 from gemmtune.runtime.moe.checks import Tensors, check_types, checked_rows
 from gemmtune.runtime.sites import graph_of
@@ -32,7 +32,7 @@ Options = tuple[str, Sequence[float], bool, str | None]
 
 
 @dataclass(frozen=True)
-class Moves:
+class PermuteKernels:
     """The kernels between the GEMMs, as `kernels/moe/permute.py` describes them."""
 
     route: Callable[[Tensor], tuple[Tensor, Routing]]
@@ -43,14 +43,14 @@ class Moves:
 
 
 @dataclass(frozen=True)
-class Plan:
+class LayerPlan:
     """The epilogues are JSON. `moves` is `None` if no row is routed. No token count is in here."""
 
     up: str
     up_saving: str
     down: str
     gradient: str
-    moves: Moves | None
+    moves: PermuteKernels | None
     gpu: int | None
     multiply: Callable[..., list[Tensor]] = run
 
@@ -78,10 +78,10 @@ def checked_call(t: Tensors, options: Options) -> int:
     return checked_rows(t, _activation(options[0], options[2], t.x.dtype).gate is not None)
 
 
-_plans: dict[Any, Plan] = {}
+_plans: dict[Any, LayerPlan] = {}
 
 
-def plan_for(t: Tensors, options: Options) -> Plan:
+def plan_for(t: Tensors, options: Options) -> LayerPlan:
     x, w_up, w_down, weights, up_bias, down_bias, ids, offs = t
     key: Any = (options[0], options[2], options[3])
     try:
@@ -104,7 +104,7 @@ def plan_for(t: Tensors, options: Options) -> Plan:
     return plan
 
 
-def new_plan(t: Tensors, options: Options) -> Plan:
+def new_plan(t: Tensors, options: Options) -> LayerPlan:
     checked_call(t, options)
     (text, _, interleaved, family), x, ids, weights = options, t.x, t.expert_ids, t.expert_weights
     activation, dtype = _activation(text, interleaved, x.dtype), DTYPE_NAMES[x.dtype]
@@ -115,7 +115,7 @@ def new_plan(t: Tensors, options: Options) -> Plan:
         moves = _moves(tokens, len(t.w_down), ids.dtype, weights.dtype, x.device, in_torch)
     biased, weighted = t.gate_up_bias is not None, weights is not None
     down = graphs.down_graph(dtype, t.down_bias is not None, weighted and ids is None)
-    return Plan(
+    return LayerPlan(
         canonical_json(graphs.up_graph(activation, dtype, biased, saving=False)),
         canonical_json(graphs.up_graph(activation, dtype, biased, saving=True)),
         canonical_json(down) if down else "",
@@ -135,11 +135,13 @@ def _moves(
     weight_dtype: torch.dtype,
     device: torch.device,
     in_torch: bool,
-) -> Moves:
+) -> PermuteKernels:
     if in_torch:
         route = functools.partial(route_in_torch, experts=experts)
-        return Moves(route, *[permute.gather_in_torch] * 2, *[permute.combine_in_torch] * 2)
-    model, weights = model_of(device), DTYPE_NAMES[weight_dtype]
+        return PermuteKernels(
+            route, *[permute.gather_in_torch] * 2, *[permute.combine_in_torch] * 2
+        )
+    model, weights = device_spec(device), DTYPE_NAMES[weight_dtype]
     entries: list[Entry] = [
         permute.gather_entry(tokens, model),
         permute.gather_entry(tokens, model, weights),
@@ -151,4 +153,6 @@ def _moves(
         with ThreadPoolExecutor(cpus_of_this_rank(), "gemmtune-compile") as pool:
             list(pool.map(functools.partial(binary_for, arch=model.arch), every))
     with loading_on(device):
-        return Moves(Router(id_dtype, experts, model), *(permute.Move(e, model) for e in entries))
+        return PermuteKernels(
+            Router(id_dtype, experts, model), *(permute.Move(e, model) for e in entries)
+        )

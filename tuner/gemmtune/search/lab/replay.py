@@ -23,11 +23,11 @@ from gemmtune.search.compile_pool import CACHE_HIT_S, Compiled, CompilePool, sha
 from gemmtune.search.lab.recorded import recorded_kernels
 from gemmtune.search.lab.recording import Recording
 from gemmtune.search.limits import Limits
-from gemmtune.search.loop import POLL_S, Bench, Clock
+from gemmtune.search.loop import POLL_S, Clock, SearchContext
 from gemmtune.search.measure.measurer import Measurer
 from gemmtune.search.measure.worker import Timings
 from gemmtune.search.sampler.space import LIBRARY, Space
-from gemmtune.search.tuner import Tuning
+from gemmtune.search.tuner import TaskRun
 from gemmtune.search.worker_process import CallError
 
 WORKERS = 14  # a machine of 16 cores
@@ -115,9 +115,9 @@ def replay(
         if trial.phase == "search" and trial.candidate not in tried:
             tried.append(trial.candidate)
 
-    bench = Bench(cast(CompilePool, host), cast(Measurer, host), Limits(), host)
+    bench = SearchContext(cast(CompilePool, host), cast(Measurer, host), Limits(), host)
     target = Target(ground.recording.device, {})
-    tuning = Tuning(Memory() if store is None else store, target, bench, seed=seed)
+    tuning = TaskRun(Memory() if store is None else store, target, bench, seed=seed)
     result = tuning.run(ground.recording.task, ground.space, budget_s, on_trial=note)
     winner_gap = ground.gap(result.winner.candidate) if result.winner else np.inf
     return Replayed([ground.gap(candidate) for candidate in tried], winner_gap, result.elapsed_s)

@@ -7,7 +7,7 @@ from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Task, distinct_tasks
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.db.store import Store
-from gemmtune.kernels.pretuned import Shipped
+from gemmtune.kernels.pretuned import Pretuned
 from gemmtune.search.protocols import Result
 from gemmtune.search.sampler.space import LIBRARY
 from gemmtune.search.tuner import Tuner
@@ -40,13 +40,13 @@ def tune_models(store: Store, device: str, limit_s: float) -> Iterator[Result]:
                 yield tuner.tune(task, BUDGET_S)
 
 
-def stored_winners(store: Store) -> list[Shipped]:
+def stored_winners(store: Store) -> list[Pretuned]:
     """The latest winner of each of the tasks, on each GPU that the store has lately tuned."""
     targets = {w.target.device: w.target for w in reversed(store.recent_winners())}
     gpus = [target for target in targets.values() if target.device.is_gpu]
     winners = (store.winner(task.problem, target) for target in gpus for task in shipped_tasks())
     return [
-        Shipped(winner.problem, winner.target.device, _best_of_each_family(store, winner))
+        Pretuned(winner.problem, winner.target.device, _best_of_each_family(store, winner))
         for winner in winners
         if winner is not None
     ]

@@ -11,12 +11,12 @@ import numpy as np
 from gemmtune.core.problem import Load, Problem, Task
 from gemmtune.core.results import Candidate, Trial, Winner
 from gemmtune.core.target import Device, Target
-from gemmtune.kernels.pretuned import Shipped, current_places
-from gemmtune.search.protocols import Record
+from gemmtune.kernels.pretuned import Pretuned, current_places
+from gemmtune.search.protocols import TrialStore
 from gemmtune.search.sampler.gp import Belief
 from gemmtune.search.sampler.space import LIBRARY, Space, Vector, logarithms
 from gemmtune.search.sampler.study import DRIFT
-from gemmtune.search.trials import Ledger
+from gemmtune.search.trials import TrialLog
 
 SEEDS = 3  # from the database, and as many from the shipped winners
 TEACHERS = 4  # problems whose trials are read
@@ -55,7 +55,7 @@ def distance(ours: Problem, device: Device, theirs: Problem, their_device: Devic
 
 
 def shipped_seeds(
-    problem: Problem, device: Device, space: Space, shipped: Sequence[Shipped]
+    problem: Problem, device: Device, space: Space, shipped: Sequence[Pretuned]
 ) -> list[Candidate]:
     """The nearest shipped winners, as the configs that they are today."""
     ranked = _nearest((distance(problem, device, s.problem, s.device), s) for s in shipped)
@@ -68,7 +68,7 @@ def shipped_seeds(
     return list(seeds)[:SEEDS]
 
 
-def recall(store: Record, task: Task, target: Target, space: Space) -> Experience:
+def recall(store: TrialStore, task: Task, target: Target, space: Space) -> Experience:
     problem = task.problem
     winners = store.site_winners(problem.site, target) + store.recent_winners()
     ranked = _nearest(
@@ -141,7 +141,7 @@ MAX_FINALISTS = 8
 KEPT_SPEED = 0.9  # of the earlier result; single timings differ by a few percent
 
 
-def earlier_finalists(store: Record, earlier: Winner, space: Space) -> list[Candidate]:
+def earlier_finalists(store: TrialStore, earlier: Winner, space: Space) -> list[Candidate]:
     """The earlier winner and its latest rivals, as far as they still exist."""
     trials = reversed(store.trials(earlier.problem, earlier.target))
     raced = (t.candidate for t in trials if t.phase == "final" and t.outcome == "ok")
@@ -149,7 +149,7 @@ def earlier_finalists(store: Record, earlier: Winner, space: Space) -> list[Cand
     return [candidate for candidate in finalists if candidate in space.row][:MAX_FINALISTS]
 
 
-def still_stands(earlier: Winner, ledger: Ledger, space: Space) -> bool:
+def still_stands(earlier: Winner, ledger: TrialLog, space: Space) -> bool:
     """Whether the finalists, now measured again, make a new search needless."""
     times_us = ledger.times_us
     if earlier.candidate not in times_us or space.families.keys() - earlier.target.families.keys():

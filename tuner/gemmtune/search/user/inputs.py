@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from gemmtune.core.errors import InputError, first_line
-from gemmtune.core.user_call import CPU_ELEMENTS, Call
+from gemmtune.core.user_call import CPU_ELEMENTS, UserCall
 from gemmtune.kernels.user.arguments import allocate_arguments, tensors_in
 from gemmtune.kernels.user.definition import Arguments, Definition
 from gemmtune.search.verify.guard_bands import GuardedAllocator
 
 
 def make_arguments(
-    definition: Definition, call: Call, rows: int, device: torch.device
+    definition: Definition, call: UserCall, rows: int, device: torch.device
 ) -> Arguments:
     """Every tensor lies between guard bands, and one that is only stored to starts as NaN."""
     if device.type == "cpu" and call.elements(rows) > CPU_ELEMENTS:

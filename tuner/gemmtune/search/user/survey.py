@@ -12,7 +12,7 @@ from gemmtune.kernels.user.kernel import UserKernel
 from gemmtune.search.limits import Limits
 from gemmtune.search.measure.measurer import Measurer
 from gemmtune.search.measure.worker import Rig
-from gemmtune.search.trials import Ledger, passes
+from gemmtune.search.trials import TrialLog, passes
 from gemmtune.search.user.verify import UserExpected
 from gemmtune.search.worker_process import CallError, SetupError, Worker
 
@@ -35,7 +35,7 @@ def loaded_kernels() -> list[tuple[str, str]]:
 
 
 def survey(
-    measurer: Measurer, ledger: Ledger, stop: threading.Event
+    measurer: Measurer, ledger: TrialLog, stop: threading.Event
 ) -> tuple[UserKernel, list[Candidate]]:
     """The task's kernel, which the measurer is given too, and the configs that its user listed."""
     task = ledger.task
@@ -57,7 +57,7 @@ def survey(
     return kernel, [candidate for candidate, is_listed in allowed.items() if is_listed]
 
 
-def holds_at(measurer: Measurer, ledger: Ledger, candidate: Candidate, edge: Load) -> bool:
+def holds_at(measurer: Measurer, ledger: TrialLog, candidate: Candidate, edge: Load) -> bool:
     """Whether a winner may serve this load. One that no config takes is no call of the kernel."""
     site, kernel = ledger.task.problem.site, measurer.kernel(candidate)
     assert isinstance(kernel, UserKernel)
@@ -79,7 +79,7 @@ def holds_at(measurer: Measurer, ledger: Ledger, candidate: Candidate, edge: Loa
 
 
 def _first_working(
-    measurer: Measurer, ledger: Ledger, kernel: UserKernel, stop: threading.Event
+    measurer: Measurer, ledger: TrialLog, kernel: UserKernel, stop: threading.Event
 ) -> Candidate | None:
     measurer.adopt(kernel)
     for candidate in [c for c in kernel.candidates if c not in ledger.failures][:UNBUDGETED]:
@@ -93,7 +93,7 @@ def _first_working(
 
 
 def _standard(
-    measurer: Measurer, ledger: Ledger, kernel: UserKernel, stop: threading.Event
+    measurer: Measurer, ledger: TrialLog, kernel: UserKernel, stop: threading.Event
 ) -> Candidate:
     """The first config that works, which jobs run untuned. Tuning must not change their results.
 

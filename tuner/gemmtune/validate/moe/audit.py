@@ -18,7 +18,7 @@ from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.epilogue.evaluate import evaluate
 from gemmtune.runtime import reporting, winners
 from gemmtune.runtime.client import Client
-from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.devices import device_spec
 from gemmtune.validate.compare import off_by, row_errors
 
 # Of a row's norm. One GEMM rounds once, so this is far tighter than the layer's tolerance.
@@ -99,7 +99,7 @@ class Audit:
             self._client.stamp = winners.stamp()  # the compile backend has asked already
         if site not in self._stored:
             answers = self._client.lookup(
-                registry.target_for(model_of(device)), [Query(site, rows)]
+                registry.target_for(device_spec(device)), [Query(site, rows)]
             )
             entries = answers[0].winners if answers else ()
             self._stored[site] = {entry.bucket: entry.candidate for entry in entries}

@@ -24,7 +24,7 @@ from gemmtune.core.results import Candidate
 from gemmtune.kernels.contract import Allocate, Launch, Operands, Routing
 from gemmtune.kernels.layout import DTYPES, layout_of
 from gemmtune.runtime import custom_ops, reporting, winners
-from gemmtune.runtime.devices import model_of
+from gemmtune.runtime.devices import device_spec
 from gemmtune.runtime.launch import checked_call
 from gemmtune.runtime.sites import site_of
 from gemmtune.search.verify.check import Expected
@@ -165,7 +165,7 @@ def _user_fault(case: Case, load: Load, device: torch.device) -> str | None:
     if case.candidate and winners.winner_for(case.site, load.rows, device) != case.candidate:
         raise GemmtuneError("it is not among the kernel's configs")
     blocked = {block.candidate for block in case.pinned.blocks}
-    peer = peer_launch(expected, blocked, model_of(device))
+    peer = peer_launch(expected, blocked, device_spec(device))
     launch = dataclasses.replace(peer, peer=peer)
     if case.candidate:
         launch = dataclasses.replace(launch, config=expected.definition.config_of(case.candidate))
