@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import json
 import os
 import select
@@ -19,6 +18,7 @@ import typer
 
 from gemmtune.cli import formatting
 from gemmtune.cli.output import JsonOption, print_json, print_line, print_note, print_table
+from gemmtune.core.process import die_with_parent, same_imports
 
 if TYPE_CHECKING:
     from gemmtune.daemon.client import Client
@@ -39,8 +39,6 @@ KEY_METRICS = (
     "gemmtune_winners",
     "gemmtune_speedup",
 )
-
-_PR_SET_PDEATHSIG = 1
 
 
 def demo(
@@ -197,7 +195,7 @@ def _environment(folder: Path) -> dict[str, str]:
     }
     return kept | {
         "GEMMTUNE_DB": f"sqlite:///{folder / 'unused.db'}",
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        **same_imports(),
     }
 
 
@@ -206,14 +204,13 @@ def _child(
     arguments: list[str], environment: dict[str, str], **streams: Any
 ) -> Iterator[subprocess.Popen[str]]:
     """A Python process, ended with this block or, should this process be killed, by the system."""
-    prctl = ctypes.CDLL(None).prctl
     with subprocess.Popen(
         [sys.executable, "-P", *arguments],  # -P: files in the user's folder shadow no module
         env=environment,
         stdout=subprocess.PIPE,
         text=True,
         start_new_session=True,  # Ctrl-C reaches only us, and we end the children in order
-        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)),
+        preexec_fn=die_with_parent,
         **streams,
     ) as child:
         try:

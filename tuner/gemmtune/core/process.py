@@ -7,7 +7,10 @@ import math
 import os
 import platform
 import signal
+import sys
 from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
 
 
 def usable_cpus() -> int:
@@ -35,9 +38,16 @@ def cpus_of_this_rank() -> int:
     return max(usable_cpus() // max(int(ranks) if ranks.isdecimal() else 1, 1), 1)
 
 
-_PR_SET_PDEATHSIG = 1
-
-
 def die_with_parent() -> None:
     """Have Linux kill this process when the thread that started it ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def same_imports() -> dict[str, str]:
+    """The environment variable with which a child process imports what this process does."""
+    return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
+def describe_exit(code: int | None) -> str:
+    """A child process's exit code in words, such as `Killed` or `exit status 1`."""
+    return (code and code < 0 and signal.strsignal(-code)) or f"exit status {code}"

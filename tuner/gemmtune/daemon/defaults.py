@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 from gemmtune.core.errors import DaemonError, UnsupportedError
 from gemmtune.core.problem import Problem
+from gemmtune.core.process import same_imports
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import Device
 from gemmtune.core.wire import from_data, to_data
@@ -42,7 +43,7 @@ def defaults_at(problem: Problem, device: Device) -> Iterator[DefaultOf]:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=os.environ | same_imports(),
             )
             return stack.enter_context(started)
 

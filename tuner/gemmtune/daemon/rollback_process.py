@@ -21,7 +21,7 @@ from typing import IO, Any
 from sqlalchemy import Connection
 
 from gemmtune.core import errors
-from gemmtune.core.process import die_with_parent
+from gemmtune.core.process import die_with_parent, same_imports
 from gemmtune.core.target import Target
 from gemmtune.core.wire import from_data, to_data
 from gemmtune.db import clock, lookup, rollback
@@ -102,7 +102,7 @@ def _child(url: str, name: str, targets: Sequence[Target], wait_s: float) -> Ite
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=complaints,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env=os.environ | same_imports(),
             process_group=0,  # out of Ctrl-C's reach; in a new session, niceness would do nothing
         ) as process,
     ):

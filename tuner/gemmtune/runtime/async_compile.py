@@ -20,7 +20,7 @@ from concurrent.futures import Future, wait
 from gemmtune.core.errors import first_line
 from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Site
-from gemmtune.core.process import cpus_of_this_rank
+from gemmtune.core.process import cpus_of_this_rank, same_imports
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import Device
 from gemmtune.core.wire import to_data
@@ -87,8 +87,7 @@ def note_compiled(site: Site, candidate: Candidate, model: Device) -> None:
 
 def child_environment() -> dict[str, str]:
     """For a subprocess that imports what this one does, and sees no GPU."""
-    path = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
-    environment = os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | same_imports() | {"CUDA_VISIBLE_DEVICES": ""}
     environment.pop("TRITON_INTERPRET", None)
     return environment | {"OMP_NUM_THREADS": "1"}
 

@@ -1,7 +1,6 @@
 """Disposable worker processes: every call has a deadline, and no worker outlives its parent."""
 
 import contextlib
-import ctypes
 import functools
 import multiprocessing
 import multiprocessing.forkserver
@@ -18,11 +17,11 @@ from typing import Any, Generic, TypeVar, TypeVarTuple
 import torch
 
 from gemmtune.core.errors import CompileError, GemmtuneError, first_line
+from gemmtune.core.process import describe_exit, die_with_parent
 from gemmtune.core.results import Outcome
 from gemmtune.kernels.registry import all_kernels
 from gemmtune.search.protocols import UnavailableError
 
-PR_SET_PDEATHSIG = 1
 EXIT_WAIT_S = 30.0  # a GPU's memory is free only once its process is gone
 # Signals that ask a service to stop, and what multiprocessing reports when its server has stopped.
 OUTSIDE_EXITS = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, 255)
@@ -128,7 +127,7 @@ class Worker(Generic[S]):
                 return self._pipe.recv()
         wait([self._process.sentinel], EXIT_WAIT_S)
         code = self._exit_code()
-        how = signal.strsignal(-code) if code and code < 0 else f"exit status {code}"
+        how = describe_exit(code)
         if code in OUTSIDE_EXITS:
             raise UnavailableError(f"a worker was stopped from outside ({how})")
         if code == -signal.SIGKILL:
@@ -147,7 +146,7 @@ def _context() -> Any:
 
 
 def _serve(pipe: Connection, make_state: Callable[[], Any], environment: dict[str, str]) -> None:
-    _die_with_parent()
+    _die_with_the_tuner()
     os.setpgid(0, 0)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are routine here
     os.dup2(2, 1)  # the parent's standard output may be JSON
@@ -161,13 +160,13 @@ def _serve(pipe: Connection, make_state: Callable[[], Any], environment: dict[st
             pipe.send(_answer(state, pipe.recv_bytes()))
 
 
-def _die_with_parent() -> None:
+def _die_with_the_tuner() -> None:
     """Have the operating system kill this process, however stuck, when the tuner's is gone.
 
     Our parent is the fork server, which exits once nobody holds its "alive" pipe open. It gives
     each child a copy of that pipe, so ours must be closed.
     """
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    die_with_parent()
     os.close(vars(multiprocessing.forkserver)["_forkserver"]._forkserver_alive_fd)
 
 

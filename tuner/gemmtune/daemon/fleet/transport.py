@@ -10,6 +10,7 @@ import sys
 from multiprocessing.connection import Connection
 from typing import Protocol
 
+from gemmtune.core.process import describe_exit, same_imports
 from gemmtune.search.protocols import UnavailableError
 
 EXIT_WAIT_S = 10.0
@@ -78,11 +79,11 @@ class ProcessLink:
     def _lost(self) -> LostError:
         self.close()
         code = self._process.returncode
-        how = signal.strsignal(-code) if code and code < 0 else f"exit status {code}"
+        how = describe_exit(code)
         return LostError(f"the worker ended ({how})")
 
 
 def _environment(own: bool) -> dict[str, str]:
     if own:
-        return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        return os.environ | same_imports()
     return {name: value for name, value in os.environ.items() if name not in _OWN_VARIABLES}

@@ -15,6 +15,7 @@ from typing import Any, Self
 
 from gemmtune.core import snapshot
 from gemmtune.core.errors import GemmtuneError
+from gemmtune.core.process import same_imports
 from gemmtune.core.results import Winner
 from gemmtune.core.target import Target
 from gemmtune.core.wire import from_data, to_data
@@ -123,7 +124,7 @@ class Launcher:
         if self.device == "cpu":  # as when the winners were tuned
             kept["TRITON_INTERPRET"] = "1"
         if self.python is None:
-            kept["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+            kept |= same_imports()
         # The made-up loads of a workload must reach no daemon and no database as traffic.
         return kept | {
             "GEMMTUNE_SNAPSHOT": str(folder / "pin"),

@@ -7,7 +7,6 @@ import os
 import pickle
 import select
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -17,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gemmtune.core.errors import GemmtuneError
-from gemmtune.core.process import usable_cpus
+from gemmtune.core.process import describe_exit, same_imports, usable_cpus
 from gemmtune.validate.ranks.activity import stage_of, stages, whereabouts
 from gemmtune.validate.ranks.placement import Placement
 
@@ -75,7 +74,7 @@ def _environment(placement: Placement) -> dict[str, str]:
     share = str(max(1, usable_cpus() // placement.world))
     defaults = {"OMP_NUM_THREADS": share, "TORCHINDUCTOR_COMPILE_THREADS": share}
     fixed = {
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        **same_imports(),
         "LOCAL_WORLD_SIZE": str(placement.world),  # or each rank's compilers take every CPU
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
@@ -113,7 +112,7 @@ def _cause(folder: Path, failed: list[int], exits: dict[int, int]) -> str:
         path = folder / f"{rank}.error"
         if not path.exists():
             code = exits[rank]
-            how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            how = describe_exit(code)
             words = _last_words(folder / f"{rank}.log")
             return f"rank {rank} died ({how}) while {stage_of(folder, rank)}{words}"
         errors.append((*json.loads(path.read_text()), rank))

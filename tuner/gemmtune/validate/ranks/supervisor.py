@@ -18,9 +18,9 @@ import time
 import traceback
 from pathlib import Path
 
+from gemmtune.core.process import die_with_parent
 from gemmtune.validate.ranks.activity import STACK_SIGNAL
 
-PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 POLL_S = 0.05
 GRACE_S = 1.0  # a rank's peers can notice its death before it has finished dying
@@ -29,7 +29,7 @@ RANK_MODULE = "gemmtune.validate.ranks.rank"
 
 def main(folder: Path, world: int, transport: str) -> None:
     # Whatever a rank has started becomes ours when the rank dies, so it can be found and reaped.
-    _prctl(PR_SET_CHILD_SUBREAPER, 1)
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
     try:
         if transport == "gloo-cpu":
             # Importing once saves seconds a rank. It may start CUDA, which no fork survives.
@@ -43,16 +43,12 @@ def main(folder: Path, world: int, transport: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _prctl(option: int, value: int) -> None:
-    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
-
-
 def _fork(folder: Path, rank: int) -> int:
     supervisor = os.getpid()
     if pid := os.fork():
         return pid
     try:
-        _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         if os.getppid() == supervisor:
             log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
