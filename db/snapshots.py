@@ -17,6 +17,7 @@ from gemmtune.core.errors import ConflictError, InputError, NotFoundError, Store
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.core.snapshot import Block, Snapshot
+from gemmtune.core.target import LIBRARY
 from gemmtune.db import blocklist, clock, rows
 from gemmtune.db.database import Database
 from gemmtune.db.models import snapshots, validations, winners
@@ -228,7 +229,7 @@ def _gives(part: Snapshot, block: Block, default_of: DefaultOf | None) -> bool:
             if by_bucket[nearest] == block.candidate:
                 return True
         # A job that forces the library gets its one config, whatever the snapshot has.
-        elif default_of and family != "library" and default_of(family, excluded) == block.candidate:
+        elif default_of and family != LIBRARY and default_of(family, excluded) == block.candidate:
             return True
     return False
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gemmtune.core.target import H100
+from gemmtune.core.target import FAMILIES, H100
 from gemmtune.kernels import registry, versions
 
 KERNELS = Path(versions.__file__).parent
@@ -71,3 +71,8 @@ def test_the_versions_of_a_familys_kernels_merge():
     merged = {"f": {"revision": "1, 2", "a": "7", "b": "8"}}
     assert registry.target_for(H100, [first, second]).families == merged
     assert registry.target_for(H100, [second, first]).families == merged
+
+
+def test_the_list_of_families_is_the_registrys():
+    listed = {kernel.family for kernel in registry.all_kernels()}
+    assert listed | {"cute"} == set(FAMILIES) == versions.REVISIONS.keys()

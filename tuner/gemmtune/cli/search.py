@@ -21,6 +21,7 @@ from gemmtune.cli.output import (
 )
 from gemmtune.core import settings
 from gemmtune.core.errors import InputError, first_line
+from gemmtune.core.target import LIBRARY
 
 if TYPE_CHECKING:
     from gemmtune.search.lab.recording import Recording
@@ -200,7 +201,7 @@ def _read_all(folder: Path) -> dict[Path, Recording]:
     for path in recordings_in(folder):
         recordings[path] = carried_over(read_recording(path))
         timed = (c for c, entry in recordings[path].entries.items() if entry.samples_us)
-        if all(candidate.family == "library" for candidate in timed):
+        if all(candidate.family == LIBRARY for candidate in timed):
             raise InputError(f"{path} times no config that exists today: record it again")
     if not recordings:
         raise InputError(f"{folder} is no folder of recordings: see `gemmtune search record`")

@@ -7,8 +7,7 @@ from urllib.parse import unquote
 import platformdirs
 
 from gemmtune.core.errors import InputError
-
-FAMILIES = ("triton", "cute", "library")
+from gemmtune.core.target import FAMILIES
 
 
 def database_url() -> str:

@@ -6,6 +6,10 @@ from functools import cached_property
 from gemmtune.core.keys import content_key
 from gemmtune.core.stored import Stored
 
+# The built-in kernel families, for code that must not import torch to ask the registry.
+LIBRARY = "library"
+FAMILIES = ("triton", "cute", LIBRARY)
+
 # The `arch` of every AMD GPU. Torch's own numbers for them, such as 9.0, would pass for NVIDIA's.
 ROCM = 1
 

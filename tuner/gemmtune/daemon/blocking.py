@@ -11,7 +11,7 @@ from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Problem
 from gemmtune.core.results import Candidate
 from gemmtune.core.snapshot import Block
-from gemmtune.core.target import Target
+from gemmtune.core.target import LIBRARY, Target
 from gemmtune.daemon.defaults import defaults_at
 from gemmtune.db import blocklist, catalog, snapshots
 from gemmtune.db.store import Store
@@ -80,7 +80,7 @@ def _has_won_besides(store: Store, block: Block, excluded: frozenset[Candidate])
     return any(
         it.candidate not in excluded
         and not target.mismatch(it.target, it.candidate.family)
-        and (target.device.is_gpu or it.candidate.family == "library")  # or it was interpreted
+        and (target.device.is_gpu or it.candidate.family == LIBRARY)  # or it was interpreted
         for it in (promotion.winner for promotion in catalog.history(store.database, block.problem))
     )
 

@@ -18,7 +18,7 @@ from gemmtune.core.errors import DaemonError, UnsupportedError
 from gemmtune.core.problem import Problem
 from gemmtune.core.process import same_imports
 from gemmtune.core.results import Candidate
-from gemmtune.core.target import Device
+from gemmtune.core.target import LIBRARY, Device
 from gemmtune.core.wire import from_data, to_data
 from gemmtune.db.snapshots import DefaultOf
 
@@ -82,7 +82,7 @@ def _default(question: _Question) -> Candidate | None:
     problem, excluded = question.problem, frozenset(question.excluded)
     family = question.family
     if family is None and not question.device.is_gpu and not _interprets_triton():
-        family = "library"  # nothing else runs on the CPU
+        family = LIBRARY  # nothing else runs on the CPU
     try:
         return default_candidate(problem.site, problem.bucket, question.device, family, excluded)
     except UnsupportedError:

@@ -20,14 +20,13 @@ from prometheus_client.registry import Collector
 
 from gemmtune.core.errors import StoreError
 from gemmtune.core.results import Outcome, Trial
-from gemmtune.core.target import Target
+from gemmtune.core.target import FAMILIES, Target
 from gemmtune.core.wire import LookupResponse
 from gemmtune.daemon.fleet.device_workers import Activity, WorkerState
 from gemmtune.db import catalog, clock, jobs, stale_winners, stats, validations
 from gemmtune.db.database import Database
 
 _LATENCY_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.5, 1, 5)
-_FAMILIES = ("library", "triton", "cute")
 _SEARCHED_VALIDATIONS = 20  # for each workload's latest report
 
 Targets = Callable[[], Sequence[Target]]
@@ -54,7 +53,7 @@ class Metrics:
         )
         self._hits, self._misses = self._lookups.labels("hit"), self._lookups.labels("miss")
         # Prometheus sees no increase in a series that appears with its first event.
-        for labels in itertools.product(get_args(Outcome), _FAMILIES):
+        for labels in itertools.product(get_args(Outcome), FAMILIES):
             self._trials.labels(*labels)
 
     def count_trial(self, trial: Trial) -> None:

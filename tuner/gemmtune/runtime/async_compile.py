@@ -22,7 +22,7 @@ from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Site
 from gemmtune.core.process import cpus_of_this_rank, same_imports
 from gemmtune.core.results import Candidate
-from gemmtune.core.target import Device
+from gemmtune.core.target import LIBRARY, Device
 from gemmtune.core.wire import to_data
 from gemmtune.kernels import cache, registry
 from gemmtune.kernels.versions import kernels_digest
@@ -43,15 +43,15 @@ _waiting: queue.SimpleQueue[tuple[str, bytes, Outcome]] = queue.SimpleQueue()
 _drivers = 0
 
 
-def prepare(site: Site, candidate: Candidate, model: Device, again: bool = False) -> list[Outcome]:
+def prepare(site: Site, candidate: Candidate, spec: Device, again: bool = False) -> list[Outcome]:
     """Start the candidate's compile, if it needs one. With `again`, no mark is trusted."""
-    key = _key(site, candidate, model)
+    key = _key(site, candidate, spec)
     if key is None or (cache.is_marked(key) and not again):
         return []
     with _lock:
         if key not in _jobs:
             _jobs[key] = Future()
-            order = json.dumps([to_data(part) for part in (site, candidate, model)])
+            order = json.dumps([to_data(part) for part in (site, candidate, spec)])
             _waiting.put((key, order.encode() + b"\n", _jobs[key]))
             _add_drivers(sum(not job.done() for job in _jobs.values()))
         return [_jobs[key]]
@@ -74,14 +74,14 @@ def warm(count: int) -> None:
         _add_drivers(count)
 
 
-def wait_for(site: Site, candidates: Iterable[Candidate], model: Device) -> None:
+def wait_for(site: Site, candidates: Iterable[Candidate], spec: Device) -> None:
     """Let compiles that are under way end, so that none is done twice."""
-    keys = (_key(site, candidate, model) for candidate in candidates)
+    keys = (_key(site, candidate, spec) for candidate in candidates)
     wait([_jobs[key] for key in keys if key in _jobs], COMPILE_S)
 
 
-def note_compiled(site: Site, candidate: Candidate, model: Device) -> None:
-    if key := _key(site, candidate, model):
+def note_compiled(site: Site, candidate: Candidate, spec: Device) -> None:
+    if key := _key(site, candidate, spec):
         cache.mark(key)
 
 
@@ -93,14 +93,14 @@ def child_environment() -> dict[str, str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _key(site: Site, candidate: Candidate, model: Device) -> str | None:
+def _key(site: Site, candidate: Candidate, spec: Device) -> str | None:
     """What names the candidate's binary, or `None` if it has none."""
-    if not model.is_gpu or (candidate.family == "library" and site.epilogue is None):
+    if not spec.is_gpu or (candidate.family == LIBRARY and site.epilogue is None):
         return None
     kernel = registry.kernel_named(candidate.kernel)
     assert kernel is not None
-    binary = kernel.binary_key(site, candidate.config, model)
-    return content_key((kernel.name, kernel.versions(), kernels_digest(), model.arch, binary))
+    binary = kernel.binary_key(site, candidate.config, spec)
+    return content_key((kernel.name, kernel.versions(), kernels_digest(), spec.arch, binary))
 
 
 def _add_drivers(wanted: int) -> None:

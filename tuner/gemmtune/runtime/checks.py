@@ -8,7 +8,7 @@ from torch import Tensor
 from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import Form
-from gemmtune.core.settings import FAMILIES
+from gemmtune.core.target import FAMILIES
 from gemmtune.kernels.epilogue.tape import Proxy
 from gemmtune.torch_compat import surely
 

@@ -19,10 +19,10 @@ _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 @functools.cache
 def device_spec(device: torch.device) -> Device:
-    model = describe_device(device)
-    if model.is_left_to_torch:
-        _warn_of_stock_torch(model.name)
-    return model
+    spec = describe_device(device)
+    if spec.is_left_to_torch:
+        _warn_of_stock_torch(spec.name)
+    return spec
 
 
 @functools.cache
@@ -46,9 +46,9 @@ def runs_triton(device: torch.device, family: str | None) -> bool:
     """
     if device.type not in ("cuda", "cpu"):
         return False
-    model = device_spec(device)
-    if model.is_hopper or model.is_left_to_torch:
-        return model.is_hopper
+    spec = device_spec(device)
+    if spec.is_hopper or spec.is_left_to_torch:
+        return spec.is_hopper
     return (family or settings.preferred_family()) == "triton"
 
 

@@ -18,6 +18,7 @@ from gemmtune.core.buckets import bucket_of
 from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import Form, Site
+from gemmtune.core.target import LIBRARY
 from gemmtune.kernels.contract import Allocate, Launch, Operands, Routing
 from gemmtune.kernels.cuda import on_gpu
 from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
@@ -230,14 +231,14 @@ def _with_tidy_strides(inner: Launch, site: Site, a: Tensor, b: Tensor) -> Launc
 
 
 def _with_zero_tail(inner: Launch, site: Site, device: torch.device) -> Launch:
-    model = device_spec(device)
+    spec = device_spec(device)
 
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
         outs, offs = inner(operands, allocate), operands.offs
         assert offs is not None
         for out in outs:
-            if model.is_gpu:
-                clear_tail(out, offs, site.form, model)
+            if spec.is_gpu:
+                clear_tail(out, offs, site.form, spec)
             else:
                 (out if site.form == "ragged_m" else out.mT)[int(offs[-1]) :] = 0
         return outs
@@ -249,7 +250,7 @@ def _with_filled_tail(
     inner: Launch, site: Site, rows: int, device: torch.device, family: str | None
 ) -> Launch:
     chosen, _ = winners.choice_for(site, rows, device, family)
-    if chosen.family == "library" and not runs_triton(device, family):
+    if chosen.family == LIBRARY and not runs_triton(device, family):
         return inner  # the library has applied the epilogue to every row
     fill = _tail_fill(site, device)
 

@@ -12,7 +12,7 @@ from gemmtune.core.errors import UnsupportedError, first_line
 from gemmtune.core.problem import MAX_SIZE, Site
 from gemmtune.core.process import cpus_of_this_rank
 from gemmtune.core.results import Candidate
-from gemmtune.core.target import Device
+from gemmtune.core.target import LIBRARY, Device
 from gemmtune.core.wire import Blocked, Entry
 from gemmtune.kernels import registry
 from gemmtune.kernels.contract import Kernel, Launch
@@ -170,11 +170,11 @@ def load_menu(
 
     What is `avoided` does not load on some rank, and is passed over wherever there is another.
     """
-    model = device_spec(device)
+    spec = device_spec(device)
     launches = dict(earlier.launches) if earlier else {}
     winners = {bucket: c for bucket, c in winners.items() if c.key not in avoided}
     while True:
-        choices, refusals = _choose_all(site, model, family, winners, blocked)
+        choices, refusals = _choose_all(site, spec, family, winners, blocked)
         launches |= _load(site, device, {c for c, _ in choices.values() if c not in launches})
         menu = LoadedKernels(choices, launches, refusals, avoided)
         if not (broken := menu.broken(winners)):
@@ -215,23 +215,23 @@ def _with_stand_ins(
 def _load(
     site: Site, device: torch.device, candidates: Collection[Candidate]
 ) -> dict[Candidate, Launch | Exception]:
-    model = device_spec(device)
+    spec = device_spec(device)
     failures: dict[Candidate, BaseException | None] = {}
-    async_compile.wait_for(site, candidates, model)
-    if model.is_gpu and len(candidates) > 1:
+    async_compile.wait_for(site, candidates, spec)
+    if spec.is_gpu and len(candidates) > 1:
         workers = min(MAX_COMPILERS, cpus_of_this_rank())
         with ThreadPoolExecutor(workers, "gemmtune-compile") as pool:
-            jobs = {c: pool.submit(_kernel(c).compile, site, c.config, model) for c in candidates}
+            jobs = {c: pool.submit(_kernel(c).compile, site, c.config, spec) for c in candidates}
         failures = {candidate: job.exception() for candidate, job in jobs.items()}
     launches: dict[Candidate, Launch | Exception] = {}
-    needs_cublas = any(c.family == "library" for c in candidates)
+    needs_cublas = any(c.family == LIBRARY for c in candidates)
     with loading_on(device, needs_cublas):
         for candidate in candidates:
             try:
                 if failure := failures.get(candidate):
                     raise failure
-                launches[candidate] = _kernel(candidate).load(site, candidate.config, model)
-                async_compile.note_compiled(site, candidate, model)
+                launches[candidate] = _kernel(candidate).load(site, candidate.config, spec)
+                async_compile.note_compiled(site, candidate, spec)
             except Exception as error:
                 launches[candidate] = error
     return launches

@@ -58,9 +58,9 @@ class SiteState:
             return True
         chosen = [menu.choices.get(block.bucket) for menu in self.menus.values()]
         if not self.menus and block.bucket in BUCKETS:
-            model = self.target.device
+            spec = self.target.device
             try:
-                chosen = [choose(self.site, block.bucket, model, None, self.winners, self.blocked)]
+                chosen = [choose(self.site, block.bucket, spec, None, self.winners, self.blocked)]
             except UnsupportedError:
                 return False
         return any(choice and choice[0] == block.candidate for choice in chosen)
@@ -180,21 +180,19 @@ class Stage:
         return True
 
     def _change(self, record: SiteState, served: Served) -> _Change:
-        site, model = record.site, record.target.device
-        winners = runnable(site, model, served.winners, self._warn)
+        site, spec = record.site, record.target.device
+        winners = runnable(site, spec, served.winners, self._warn)
         is_blocked = any(map(record.runs, served.blocked - record.blocked))
         # A default is among what is needed, where a winner was withdrawn.
         needed = set()
         for family, loaded in [(f, m.launches) for (_, f), m in record.menus.items()] or [
             (None, {})
         ]:
-            needed |= set(candidates_for(site, model, family, winners, served.blocked)) - set(
-                loaded
-            )
+            needed |= set(candidates_for(site, spec, family, winners, served.blocked)) - set(loaded)
         jobs = [
             (candidate, job)
             for candidate in needed
-            for job in async_compile.prepare(site, candidate, model)
+            for job in async_compile.prepare(site, candidate, spec)
             + async_compile.import_loader(candidate.family)
         ]
         return _Change(served, winners, is_blocked, jobs)

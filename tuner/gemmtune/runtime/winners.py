@@ -21,7 +21,7 @@ from gemmtune.core.buckets import bucket_of
 from gemmtune.core.errors import UnsupportedError, first_line
 from gemmtune.core.problem import MAX_SIZE, Site
 from gemmtune.core.results import Candidate
-from gemmtune.core.target import Device
+from gemmtune.core.target import LIBRARY, Device
 from gemmtune.core.wire import Query, Solved
 from gemmtune.kernels import registry
 from gemmtune.kernels.contract import Launch
@@ -75,14 +75,14 @@ class Table:
         self._meters: dict[str, dict[int, Meter]] = {}  # by site; they outlast its record
         self.unmetered = False  # a call was planned while nobody wanted to know
 
-    def records_for(self, sites: Wanted, model: Device) -> list[SiteState]:
+    def records_for(self, sites: Wanted, spec: Device) -> list[SiteState]:
         """The sites' records. Those that are new to the job take one request."""
-        target, records = _target_for(model), self.records
+        target, records = _target_for(spec), self.records
         new = {name: s for s in sites if (name := name_of(s[0], target)) not in records}
         self.lookups.look_up(list(new.values()), target)
         for name, (site, rows) in new.items():
             served = self.lookups.sites[name]
-            winners = runnable(site, model, served.winners, self.client.warn)
+            winners = runnable(site, spec, served.winners, self.client.warn)
             reported = {bucket_of(served.rows)} if served.queued else set()
             meters = self._meters.setdefault(name, {})
             records[name] = SiteState(
@@ -91,13 +91,13 @@ class Table:
         return [records[name_of(site, target)] for site, _ in sites]
 
     def choice_for(
-        self, site: Site, rows: int, model: Device, family: str | None = None
+        self, site: Site, rows: int, spec: Device, family: str | None = None
     ) -> tuple[Candidate, bool]:
-        bucket, (record,) = bucket_of(rows), self.records_for([(site, rows)], model)
+        bucket, (record,) = bucket_of(rows), self.records_for([(site, rows)], spec)
         for (_, loaded_family), menu in record.menus.items():
             if loaded_family == family and bucket in menu.choices:
                 return menu.choices[bucket]
-        return choose(site, bucket, model, family, record.winners, record.blocked)
+        return choose(site, bucket, spec, family, record.winners, record.blocked)
 
     def menu_for(
         self, record: SiteState, device: torch.device, family: str | None
@@ -170,12 +170,12 @@ def launch_for(site: Site, rows: int, device: torch.device, family: str | None) 
     if inside_autograd():
         _state.by_itself = False
     _switch_by_itself()
-    bucket, model = bucket_of(rows), device_spec(device)
-    record = _state.records.get(name_of(site, _target_for(model)))
+    bucket, spec = bucket_of(rows), device_spec(device)
+    record = _state.records.get(name_of(site, _target_for(spec)))
     menu = record.menus.get((device, family)) if record else None
     if record is None or menu is None:
         with _lock:
-            (record,) = _state.records_for([(site, rows)], model)
+            (record,) = _state.records_for([(site, rows)], spec)
             menu = _state.menu_for(record, device, family)
     _report_if_missed(record, rows)
     return menu.launch(bucket)
@@ -241,24 +241,24 @@ def rows_of(site: Site, a: Tensor, b: Tensor) -> int:
     return b.shape[-1] if axis == "n" else a.shape[-2 if axis == "m" else -1] * (site.top_k or 1)
 
 
-def announce(sites: Sequence[tuple[Site, int | None, str | None]], model: Device) -> None:
+def announce(sites: Sequence[tuple[Site, int | None, str | None]], spec: Device) -> None:
     """Look up a graph's sites in one request, and start to compile their kernels.
 
     Each comes with its row count, unless that depends on the data, and its forced family.
     """
     with _lock:
-        records = _state.records_for([(site, rows) for site, rows, _ in sites], model)
+        records = _state.records_for([(site, rows) for site, rows, _ in sites], spec)
     for record, (site, rows, family) in zip(records, sites, strict=True):
         if rows is not None:
             _report_if_missed(record, rows)
-        for candidate in candidates_for(site, model, family, record.winners, record.blocked):
-            async_compile.prepare(site, candidate, model)
+        for candidate in candidates_for(site, spec, family, record.winners, record.blocked):
+            async_compile.prepare(site, candidate, spec)
             async_compile.import_loader(candidate.family)
 
 
-def expect(site: Site, solved: Solved, model: Device) -> None:
+def expect(site: Site, solved: Solved, spec: Device) -> None:
     """Tell the daemon of an announced site's constraints, and the size that they give."""
-    record = _state.records.get(name_of(site, _target_for(model)))
+    record = _state.records.get(name_of(site, _target_for(spec)))
     if record and bucket_of(solved.rows) not in record.winners:
         _state.reporter.expect(record.target, site, solved)
 
@@ -267,9 +267,9 @@ def choice_for(
     site: Site, rows: int, device: Device | torch.device, family: str | None = None
 ) -> tuple[Candidate, bool]:
     """What a call would run, and whether that is a winner, of its own bucket or of a near one."""
-    model = device if isinstance(device, Device) else device_spec(device)
+    spec = device if isinstance(device, Device) else device_spec(device)
     with _lock:
-        return _state.choice_for(site, rows, model, family)
+        return _state.choice_for(site, rows, spec, family)
 
 
 def refresh(group: Any = None, *, wait: bool = False) -> bool:
@@ -364,9 +364,9 @@ def _needs_vote(record: SiteState, family: str | None) -> bool:
     """A rank votes once, whatever its devices. Nothing replaces the library, so it needs none."""
     if any(loaded == family for _, loaded in record.menus):
         return False
-    model = record.target.device
-    wanted = candidates_for(record.site, model, family, record.winners, record.blocked)
-    return any(candidate.family != "library" for candidate in wanted)
+    spec = record.target.device
+    wanted = candidates_for(record.site, spec, family, record.winners, record.blocked)
+    return any(candidate.family != LIBRARY for candidate in wanted)
 
 
 def _report_if_missed(record: SiteState, rows: int) -> None:

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from gemmtune.core.problem import Site, Task
 from gemmtune.core.process import usable_cpus
 from gemmtune.core.results import Candidate, Config, Outcome
-from gemmtune.core.target import Device
+from gemmtune.core.target import LIBRARY, Device
 from gemmtune.kernels.contract import Kernel, Resources
 from gemmtune.kernels.registry import kernel_named
 from gemmtune.runtime import async_compile
 from gemmtune.search.limits import Limits
-from gemmtune.search.sampler.space import LIBRARY, binary_of
+from gemmtune.search.sampler.space import binary_of
 from gemmtune.search.worker_process import CallError, SetupError, Worker, despite_a_kill
 
 MAX_WORKERS = 32

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from gemmtune.core.results import Candidate, Evidence, Winner
+from gemmtune.core.target import LIBRARY
 from gemmtune.search.limits import Effort
 from gemmtune.search.measure.measurer import Measurer
 from gemmtune.search.measure.worker import Timings
-from gemmtune.search.sampler.space import LIBRARY
 from gemmtune.search.trials import TrialLog, by_round, passes
 from gemmtune.search.user.survey import holds_at
 from gemmtune.search.verify.edge_cases import edge_loads

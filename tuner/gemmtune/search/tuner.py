@@ -14,7 +14,7 @@ import numpy as np
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Task
 from gemmtune.core.results import Candidate, Trial, Winner
-from gemmtune.core.target import Device, Target
+from gemmtune.core.target import LIBRARY, Device, Target
 from gemmtune.kernels.contract import Kernel
 from gemmtune.kernels.pretuned import Pretuned, shipped_winners
 from gemmtune.kernels.registry import all_kernels, default_candidate, target_for
@@ -24,7 +24,7 @@ from gemmtune.search.loop import Search, SearchContext
 from gemmtune.search.measure.measurer import Measurer
 from gemmtune.search.promotion import Final
 from gemmtune.search.protocols import Result, TrialStore
-from gemmtune.search.sampler.space import LIBRARY, Space
+from gemmtune.search.sampler.space import Space
 from gemmtune.search.sampler.study import Study
 from gemmtune.search.sampler.warm_start import (
     earlier_finalists,

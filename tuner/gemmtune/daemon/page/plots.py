@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gemmtune.core.problem import Load
+from gemmtune.core.target import FAMILIES, LIBRARY
 from gemmtune.db.stats import Attempt, Search, Standings
 
 LEFT, RIGHT, TOP, BOTTOM = 42, 8, 22, 36
 MAX_TICKS = 7
 MAX_BARS = 128
 SLOWEST_SHOWN = 4  # times a search's best; slower candidates sit on the top edge
-FAMILIES = ("cute", "triton", "library")  # those that have a colour
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def progress(search: Search) -> Plot:
     turns = list(enumerate(search.attempts, 1))
     timed = [(turn, it.time_us, it.candidate.family) for turn, it in turns if it.time_us]
     times_us = [us for _, us, _ in timed] or [1.0]
-    library_us = min((us for _, us, family in timed if family == "library"), default=0.0)
+    library_us = min((us for _, us, family in timed if family == LIBRARY), default=0.0)
     top_us = max(min(max(times_us), SLOWEST_SHOWN * min(times_us)), library_us)
     x = Axis("candidates tried", 0, len(turns) + 1, LEFT, width - RIGHT, log=False)
     y = Axis("µs", min(times_us) / 1.12, top_us * 1.12, height - BOTTOM, TOP)

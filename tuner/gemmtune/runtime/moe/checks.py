@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import MAX_GROUPS, MAX_SIZE
-from gemmtune.core.settings import FAMILIES
+from gemmtune.core.target import FAMILIES
 from gemmtune.kernels.moe.sort import MAX_EXPERTS
 from gemmtune.runtime.checks import check_offsets, fix_for_dtypes, is_strided
 from gemmtune.torch_compat import surely

@@ -17,7 +17,7 @@ import numpy as np
 
 from gemmtune.core.problem import Load, Problem, Site, Task
 from gemmtune.core.results import Candidate, Conditions, Trial, Winner
-from gemmtune.core.target import Target
+from gemmtune.core.target import LIBRARY, Target
 from gemmtune.kernels.cost_model import RATES, Rates
 from gemmtune.search.compile_pool import CACHE_HIT_S, Compiled, CompilePool, share_of
 from gemmtune.search.lab.recorded import recorded_kernels
@@ -26,7 +26,7 @@ from gemmtune.search.limits import Limits
 from gemmtune.search.loop import POLL_S, Clock, SearchContext
 from gemmtune.search.measure.measurer import Measurer
 from gemmtune.search.measure.worker import Timings
-from gemmtune.search.sampler.space import LIBRARY, Space
+from gemmtune.search.sampler.space import Space
 from gemmtune.search.tuner import TaskRun
 from gemmtune.search.worker_process import CallError
 

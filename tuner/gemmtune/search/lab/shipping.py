@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Task, distinct_tasks
 from gemmtune.core.results import Candidate, Winner
+from gemmtune.core.target import LIBRARY
 from gemmtune.db.store import Store
 from gemmtune.kernels.pretuned import Pretuned
 from gemmtune.search.protocols import Result
-from gemmtune.search.sampler.space import LIBRARY
 from gemmtune.search.tuner import Tuner
 from gemmtune.workloads.layers import model_tasks
 from gemmtune.workloads.models import BUILT_IN

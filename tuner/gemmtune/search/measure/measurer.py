@@ -8,7 +8,7 @@ from typing import TypeVar, TypeVarTuple
 
 from gemmtune.core.problem import Load, Site, flops
 from gemmtune.core.results import Candidate
-from gemmtune.core.target import CPU, Device
+from gemmtune.core.target import CPU, LIBRARY, Device
 from gemmtune.kernels.contract import Kernel
 from gemmtune.search.limits import Effort, Limits
 from gemmtune.search.measure import gpu_state
@@ -17,7 +17,6 @@ from gemmtune.search.measure.gpu_lock import turn_on
 from gemmtune.search.measure.gpu_state import conditions_of, highest_clock_mhz
 from gemmtune.search.measure.worker import Rig, Timings
 from gemmtune.search.protocols import UnavailableError
-from gemmtune.search.sampler.space import LIBRARY
 from gemmtune.search.worker_process import CallError, SetupError, Worker, despite_a_kill
 
 PATIENCE = 5  # how many times longer than expected a timing may take

@@ -10,8 +10,6 @@ from gemmtune.core.results import Candidate, Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel
 
-LIBRARY = "library"
-
 Mask = NDArray[np.bool_]
 Vector = NDArray[np.float64]
 

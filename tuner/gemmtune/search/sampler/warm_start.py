@@ -10,11 +10,11 @@ import numpy as np
 
 from gemmtune.core.problem import Load, Problem, Task
 from gemmtune.core.results import Candidate, Trial, Winner
-from gemmtune.core.target import Device, Target
+from gemmtune.core.target import LIBRARY, Device, Target
 from gemmtune.kernels.pretuned import Pretuned, current_places
 from gemmtune.search.protocols import TrialStore
 from gemmtune.search.sampler.gp import Belief
-from gemmtune.search.sampler.space import LIBRARY, Space, Vector, logarithms
+from gemmtune.search.sampler.space import Space, Vector, logarithms
 from gemmtune.search.sampler.study import DRIFT
 from gemmtune.search.trials import TrialLog
 
