@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from gemmtune.core.wire import LookupRequest, Query
+from gemmtune.core.wire import Answer, Entry, LookupRequest, Query, Withdrawals
 from gemmtune.db import marks, rows, snapshots
 from gemmtune.db.rollback import roll_back
 from gemmtune.db.store import Store
@@ -100,3 +100,9 @@ def test_a_rolled_back_winner_does_not_outlast_a_replacement_that_was_put_off(st
     held = told(running, store).limited_to(running, pending=running)
     store.block(winner(FASTER), "wrong")
     assert (held.winners, told(held, store).winners) == ({64: FAST}, {})
+
+
+def test_a_backup_that_follows_an_empty_database_brings_no_new_rollback():
+    given, rolled_back = Answer(True, (Entry(64, FAST, 1.0),)), Withdrawals(rollback_ms=5)
+    held = NEW.answered(given, rolled_back).answered(Answer(False), Withdrawals())
+    assert held.answered(Answer(False), rolled_back).winners == {64: FAST}

@@ -86,3 +86,10 @@ def test_the_kernels_are_not_loaded_where_another_winner_is_left(store, monkeypa
         store.promote(winner(candidate))
     snapshots.create(store.database, "before")
     assert (block(store).snapshots, served(store)) == (("before",), LIBRARY)
+
+
+def test_nor_where_the_library_was_timed_beside_the_winner(store, monkeypatch):
+    monkeypatch.delitem(sys.modules, "gemmtune.kernels.registry", raising=False)
+    monkeypatch.delattr(subprocess, "Popen")
+    store.promote(winner(FAST))
+    assert (block(store).snapshots, served(store)) == ((), None)

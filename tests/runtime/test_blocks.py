@@ -157,15 +157,17 @@ def test_an_idle_process_leaves_a_blocked_kernel_by_itself_and_says_so(
     eventually(lambda: not winners.plans)
     call()
     assert (running(), len(ran)) == (LIBRARY, 1)
-    graphs, switched = warnings_in(caplog)
-    assert ("CUDA graph" in graphs, "by itself" in switched, "block" in switched) == (True,) * 3
+    *graphs, switched = warnings_in(caplog)
+    assert ("by itself" in switched, "block" in switched) == (True, True)
+    assert len(graphs) == (DEVICE == "cuda")
 
 
-def test_a_refresh_warns_that_a_captured_graph_keeps_a_blocked_kernel(daemon, caplog):
+def test_a_refresh_warns_that_a_captured_graph_keeps_a_blocked_kernel(daemon, caplog, monkeypatch):
     call()
     daemon.publish({16: tuned()})
     assert (gemmtune.refresh(wait=True), warnings_in(caplog)) == (True, [])
     daemon.block(16, tuned())
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     assert gemmtune.refresh()
     assert ["CUDA graph" in said for said in warnings_in(caplog)] == [True]
 
@@ -194,7 +196,9 @@ def test_a_daemon_that_loses_its_database_takes_no_winner_or_block_away(daemon, 
     assert (gemmtune.refresh(wait=True), running(16), running(256)) == (True, tuned(0), LIBRARY)
     daemon.publish({})  # a rollback withdraws what the job inherited too
     assert (gemmtune.refresh(wait=True), running(16)) == (True, LIBRARY)
-    assert ["was lost" in said for said in warnings_in(caplog)] == [True, False]
+    assert ["was lost" in said for said in warnings_in(caplog) if "CUDA graph" not in said] == [
+        True
+    ]
 
 
 def test_a_rollback_does_take_winners_away(daemon, caplog):

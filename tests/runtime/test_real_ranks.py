@@ -147,15 +147,17 @@ def test_a_winner_that_one_rank_cannot_load_runs_on_none_from_the_first_call(
     assert together(ranks, call) == [B, B]
 
 
-@pytest.mark.parametrize("when", ["in time", "late"])
+@pytest.mark.parametrize("when", ["first", "late"])
 def test_a_default_that_one_rank_cannot_load_gives_way_on_all(daemon, start, when, monkeypatch):
-    monkeypatch.setattr(first_load, "ARRIVAL_WAIT_S", 30 if when == "in time" else 0)
+    monkeypatch.setattr(first_load, "ARRIVAL_WAIT_S", 600)  # no rank waits at an untuned site
     monkeypatch.setenv("GEMMTUNE_KERNEL", "triton")
     default = winners.choose(SITE, 16, CPU, None, {})[0]
     assert default.family == "triton"
     ranks = start(0), start(1)
     ranks[1](break_kernel, default)
-    if when == "late":
+    if when == "first":
+        assert ranks[1](call) == LIBRARY
+    else:
         assert [rank(call) for rank in ranks] == [default, LIBRARY]
         assert together(ranks, gemmtune.refresh) == [True, True]
     assert together(ranks, call) == [LIBRARY, LIBRARY]
@@ -179,6 +181,35 @@ def test_a_new_group_keeps_the_blocks_if_the_daemon_is_down(daemon, start):
     together(ranks, dist.init_process_group, "gloo")
     assert together(ranks, call) == before
     assert LIBRARY not in before
+
+
+def test_a_block_that_one_rank_knew_before_the_group_holds_and_spreads(daemon, start):
+    daemon.block(16, LIBRARY)
+    knowing, other = ranks = start(0, has_group=False), start(1, has_group=False)
+    replacement = knowing(call)
+    daemon.misbehave = lambda handler: handler.reply(b"{}", 500)
+    together(ranks, dist.init_process_group, "gloo")
+    other(call)
+    assert knowing(call) == replacement != LIBRARY
+    together(ranks, gemmtune.refresh)
+    assert together(ranks, call) == [replacement] * 2
+
+
+def test_a_new_group_keeps_winners_that_a_lost_database_lacks(daemon, start):
+    daemon.publish({16: A})
+    ranks = start(0, has_group=False), start(1, has_group=False)
+    assert together(ranks, call) == [A, A]
+    daemon.lose("second")
+    together(ranks, dist.init_process_group, "gloo")
+    assert together(ranks, call) == [A, A]
+
+
+def test_a_rank_that_has_ended_cleanly_is_not_waited_for(daemon, start, monkeypatch):
+    monkeypatch.setattr(job_store, "HEARTBEAT_WAIT_S", 600)
+    first, second = start(0), start(1)
+    first(call)
+    first(dist.destroy_process_group)
+    assert second(call) == LIBRARY
 
 
 def test_a_restart_that_no_node_counts_does_not_serve_a_blocked_kernel(daemon, start, monkeypatch):

@@ -59,7 +59,7 @@ def block_config(store: Store, block: Block, reason: str) -> BlockedConfig:
         with store.database.read() as connection:
             others = block.beside(blocklist.standing(connection, site=block.problem.site))
         excluded = others | {block.candidate}
-        is_one_left = _has_won_besides(store, block, excluded) or default_of(None, excluded)
+        is_one_left = _has_run_besides(store, block, excluded) or default_of(None, excluded)
         if not is_one_left and default_of(None, others):
             raise InputError(
                 f"{block.candidate.describe()} is the last kernel that takes "
@@ -74,14 +74,18 @@ def block_config(store: Store, block: Block, reason: str) -> BlockedConfig:
     return BlockedConfig(block.problem, block.target, block.candidate, holders, every_version=True)
 
 
-def _has_won_besides(store: Store, block: Block, excluded: frozenset[Candidate]) -> bool:
+def _has_run_besides(store: Store, block: Block, excluded: frozenset[Candidate]) -> bool:
     """Whether another candidate is known to run there, which spares loading the kernels to ask."""
     target = block.target
-    return any(
+    earlier = [promotion.winner for promotion in catalog.history(store.database, block.problem)]
+    has_library = all(candidate.family != LIBRARY for candidate in excluded) and any(
+        it.library_us and not target.mismatch(it.target, LIBRARY) for it in earlier
+    )
+    return has_library or any(
         it.candidate not in excluded
         and not target.mismatch(it.target, it.candidate.family)
         and (target.device.is_gpu or it.candidate.family == LIBRARY)  # or it was interpreted
-        for it in (promotion.winner for promotion in catalog.history(store.database, block.problem))
+        for it in earlier
     )
 
 

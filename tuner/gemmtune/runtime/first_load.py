@@ -2,10 +2,12 @@
 
 Each rank loads the site's menu and says what it had to pass over. All then pass over the same, and
 vote again on what replaces it. Ranks need not all meet a site, so the wait for them is bounded, and
-once it has run out no rank of the attempt waits again.
+once it has run out no rank of the attempt waits again. At a site with no winners nobody waits: the
+first rank to load it decides, so an untuned job never stalls here.
 """
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -24,7 +26,7 @@ class _Unloadable:
 
 
 def verdicts(
-    store: JobStore, name: str, load: Callable[[], LoadedKernels]
+    store: JobStore, name: str, load: Callable[[], LoadedKernels], waits: bool
 ) -> Iterator[frozenset[str]]:
     """Each round's newly broken kernels, by key. The next `load` must pass over them."""
     agreed: frozenset[str] = frozenset()
@@ -32,20 +34,24 @@ def verdicts(
         key = f"load/{name}/{number}"
         store.tally(f"{key}/began")
         mine = _Unloadable(tuple(sorted(load().passed_over)))
-        if not (new := frozenset(_vote(store, key, mine).keys) - agreed):
+        if not (new := frozenset(_vote(store, key, mine, waits).keys) - agreed):
             return
         agreed |= new
         yield new
 
 
-def _vote(store: JobStore, key: str, mine: _Unloadable) -> _Unloadable:
+def _vote(store: JobStore, key: str, mine: _Unloadable, waits: bool) -> _Unloadable:
     verdict, size = f"{key}/verdict", store.member.size
-    if store.push(key, mine) < size and not store.has_all([_APART]):
+    if store.push(key, mine) < size and waits and not store.has_all([_APART]):
         decided = store.wait(verdict, _Unloadable, ARRIVAL_WAIT_S)
         if decided is None and store.tallied(f"{key}/began") == size:
             decided = store.wait(verdict, _Unloadable, LOAD_WAIT_S)
         if decided is not None:
             return decided
-        store.claim(_APART)
+        if store.claim(_APART):
+            logging.getLogger("gemmtune").info(
+                "gemmtune: not every rank met a site in time, so ranks now launch each site's "
+                "kernels without waiting to hear that all can load them"
+            )
     keys = {broken for vote in store.pushed(key, _Unloadable) for broken in vote.keys}
     return store.decide(verdict, _Unloadable(tuple(sorted(keys))))

@@ -14,11 +14,16 @@ LONGEST_GAP_S = 1.0
 class Heartbeat:
     """Calls `beat(store)`, ever more rarely, until it returns false or raises.
 
+    If it is stopped before that, it calls `leave(store)`.
+
     The job may block its own connection for minutes, as it waits for the very rank that needs a
     beat. Another connection can take seconds to open. So a thread beats on each.
     """
 
-    def __init__(self, store: Callable[[], Any], beat: Callable[[Any], bool]) -> None:
+    def __init__(
+        self, store: Callable[[], Any], beat: Callable[[Any], bool], leave: Callable[[Any], object]
+    ) -> None:
+        self._leave, self._is_stopped = leave, False
         self._beat, self._ended, self._process = beat, threading.Event(), os.getpid()
         self._threads = [
             threading.Thread(target=self._run, args=it, name="gemmtune-heartbeat", daemon=True)
@@ -30,6 +35,7 @@ class Heartbeat:
     def stop(self) -> None:
         """Wait for the threads too: one that is inside torch as Python ends aborts the process."""
         if os.getpid() == self._process:
+            self._is_stopped = not self._ended.is_set()
             self._ended.set()
             for thread in set(self._threads) - {threading.current_thread()}:
                 thread.join(LONGEST_GAP_S)
@@ -44,3 +50,5 @@ class Heartbeat:
                 age_s = time.monotonic() - start_s
                 self._ended.wait(min(max(FIRST_GAP_S, age_s / 8), LONGEST_GAP_S))
             self._ended.set()
+            if self._is_stopped:
+                self._leave(store)

@@ -162,16 +162,24 @@ class JobStore:
         """Begin the attempt, or wait for a beat from one of its ranks. Say whether that came.
 
         The first to enter beat until all have. From then on, any successor finds its place taken.
+        A rank that ends cleanly says so, and is not waited for.
         """
         over, beat, entered = (self._key(key, attempt) for key in ("over", "beat", "entered"))
+        hearts, left = self._key("hearts", attempt), self._key("left", attempt)
         if not self.claim("founder", attempt):
             last = self._peek(beat)
-            news = self._poll(
-                lambda: self._peek(beat) != last or self._is_over(attempt) or None, HEARTBEAT_WAIT_S
-            )
-            if news is None or self._is_over(attempt):
+
+            def is_alive() -> bool | None:
+                beating = set(self._peek(hearts) or "")
+                if self._is_over(attempt) or (beating and beating <= set(self._peek(left) or "")):
+                    return False
+                return self._peek(beat) != last or None
+
+            if not self._poll(is_alive, HEARTBEAT_WAIT_S):
                 return False
-        has_heart = self.claim(f"heart/{self.member.rank % HEARTS}", attempt)
+        heart = str(self.member.rank % HEARTS)  # one digit
+        if has_heart := self.claim(f"heart/{heart}", attempt):
+            self._call("append", hearts, heart)
         self._call("append", entered, "1")
         if has_heart:
             size = self.member.size
@@ -181,7 +189,7 @@ class JobStore:
                 count = len(store.compare_set(entered, _ABSENT, _ABSENT))
                 return count < size and not store.check([over])
 
-            heartbeat = Heartbeat(self.member.store, write_beat)
+            heartbeat = Heartbeat(self.member.store, write_beat, lambda s: s.append(left, heart))
             self._stop_beating = weakref.finalize(self, heartbeat.stop)
         return True
 

@@ -42,7 +42,6 @@ class Outcome:
     answered: bool = False
     failure: Failure | None = None
     stamp: Annotated[int, Field(ge=0, le=MAX_STAMP)] | None = None
-    database: str | None = None
     latest: int | None = None
 
 
@@ -61,7 +60,6 @@ class Lookups:
 
     def __init__(self, client: Client, member: Callable[[], distributed.Member | None]) -> None:
         self.sites: Sites = {}
-        self.database: str | None = None
         self.failed, self.failed_rank = False, -1
         self.store: JobStore | None = None
         self._client, self._member = client, member
@@ -103,7 +101,7 @@ class Lookups:
             if self._attempt is not None:
                 self.sites = {name: it for name, it in self.sites.items() if name in self._met}
                 self._carried, self._digest = set(self.sites), None
-            self._attempt, self._client.stamp, self.database = attempt, None, None
+            self._attempt, self._client.stamp = attempt, None
             self._log, self._ended_logs, self._is_log_unusable = "start", 0, False
             self.failed, self.failed_rank = False, -1
             self._positions.clear()
@@ -116,7 +114,7 @@ class Lookups:
             store.close()
 
     def forget(self) -> None:
-        """Look every site up again. Blocks are kept, in case nobody answers."""
+        """Look every site up again. Blocks are kept, and winners that nothing has withdrawn."""
         self._former |= self.sites
         self.sites, self._met, self._carried, self._digest = {}, set(), set(), None
 
@@ -152,7 +150,7 @@ class Lookups:
         if any(self.sites.get(name) is not held for name, held in sites.items()):
             self.sites, self._digest = self.sites | sites, None
         self._carried.clear()
-        self._client.stamp, self.database = outcome.stamp, outcome.database
+        self._client.stamp = outcome.stamp
         self.failed, self._is_log_unusable = outcome.failure is not None, False
         self._log, self._ended_logs = f"{outcome.stamp}.{outcome.latest}.{ended_logs}", ended_logs
         self._positions = collections.Counter({self._log: self._positions[self._log]})
@@ -217,26 +215,38 @@ class Lookups:
             return Outcome(rank, False, response), {it.name: it for it in untuned}
         queued = queue and not self._client.is_pinned
         found = [
-            self._untuned(query, target, queued).answered(answer, response.withdrawals)
+            self._as_before(query, target, queued).answered(answer, response.withdrawals)
             for query, answer in zip(queries, response.answers, strict=True)
         ]
-        outcome = Outcome(rank, True, None, response.stamp, response.database)
+        outcome = Outcome(rank, True, None, response.stamp)
         return outcome, {it.name: it for it in found}
 
-    def _untuned(self, query: Query, target: Target, queued: bool = False) -> Served:
-        former = self._former.get(name_of(query.site, target))
-        blocks = former.blocked if former else ()
-        return Served(query.site, target, query.rows, queued).blocking(blocks)
+    def _as_before(self, query: Query, target: Target, queued: bool = False) -> Served:
+        """What this rank knew of the site before it had this process group, if anything."""
+        new = Served(query.site, target, query.rows, queued)
+        return replace(self._former.get(new.name, new), rows=query.rows, queued=queued)
+
+    def _untuned(self, query: Query, target: Target) -> Served:
+        return self._as_before(query, target).keeping(lambda *_: False)
 
     def _add(self, outcome: Outcome, sites: Sites) -> None:
         self.note(outcome)
         self.failed |= outcome.failure is not None
         if self._client.stamp is None:
-            self._client.stamp, self.database = outcome.stamp, outcome.database
+            self._client.stamp = outcome.stamp
         for name, held in sites.items():
-            mine = self.sites.setdefault(name, held)
-            differs = (mine.winners, mine.blocked) != (held.winners, held.blocked)
-            if differs and name in self._carried:
+            known = self._former.get(name, held).blocked
+            mine = self.sites.setdefault(name, held.blocking(known))
+            if not known <= held.blocked:
+                self._client.warn_once(
+                    "unshared block",
+                    f"only some ranks know of a block at {held.site.describe()}, from before the "
+                    "process group was made, so ranks may run different kernels until a refresh()",
+                )
+            elif name in self._carried and (mine.winners, mine.blocked) != (
+                held.winners,
+                held.blocked,
+            ):
                 self._client.warn_once(
                     "restart",
                     f"this rank looked up {held.site.describe()} before it could tell that the job "

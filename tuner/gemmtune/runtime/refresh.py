@@ -58,7 +58,6 @@ class _Offer:
     digest: str
     sites: int
     stamp: int | None
-    database: str | None
     ended_logs: int
     failed_rank: int
     is_answered: bool
@@ -120,7 +119,7 @@ class Switch:
     ) -> WinnerUpdate:
         """The plan of a process on its own, after one bounded wait. Any thread may ask for it."""
         lookups, fixed = self._lookups, blocks_only or torch.are_deterministic_algorithms_enabled()
-        before = Outcome(stamp=self._client.stamp, database=lookups.database)
+        before = Outcome(stamp=self._client.stamp)
         return self._plan(dict(lookups.sites), before, lookups.ended_logs, fixed, wait, patient)
 
     def is_behind(self, stamp: int) -> bool:
@@ -192,7 +191,6 @@ class Switch:
             lookups.digest,
             len(lookups.sites),
             client.stamp,
-            lookups.database,
             lookups.ended_logs,
             lookups.failed_rank,
             client.is_answered,
@@ -223,7 +221,7 @@ class Switch:
             else:
                 return group.publish("plan", _Published(Outcome(rank)))
         newest = max(offers.values(), key=lambda it: -1 if it.stamp is None else it.stamp)
-        before = Outcome(asker, stamp=newest.stamp, database=newest.database)
+        before = Outcome(asker, stamp=newest.stamp)
         fixed = any(offer.is_deterministic for offer in offers.values())
         plan = self._plan(served.merge(tables), before, 0, fixed, wait, patient=wait)
         if len(holders) == 1 and all(it is tables[0][name] for name, it in plan.sites.items()):
@@ -245,7 +243,7 @@ class Switch:
         for held in running.values():
             by_target.setdefault(held.target, []).append(held)
         sites: Sites = {}
-        stamp = database = None
+        stamp = None
         failures: list[Failure | None] = []
         for target, members in by_target.items():
             queries = tuple(Query(held.site, held.rows) for held in members)
@@ -253,7 +251,7 @@ class Switch:
             if not isinstance(response, LookupResponse):
                 failures.append(response)  # the other targets are still asked for, or probed
                 continue
-            stamp, database = response.stamp, response.database
+            stamp = response.stamp
             for held, answer in zip(members, response.answers, strict=True):
                 if fixed or self._is_unusable(held, answer):
                     sites[held.name] = held.blocking(answer.blocked)
@@ -274,7 +272,7 @@ class Switch:
             }
         outcome = replace(before, answered=bool(running), latest=stamp)
         if running and not (fixed and before.stamp is not None):
-            outcome = replace(outcome, stamp=stamp, database=database)
+            outcome = replace(outcome, stamp=stamp)
         return WinnerUpdate(sites, outcome, ended_logs, sites == latest)
 
     def _is_unusable(self, held: Served, answer: Answer) -> bool:
@@ -311,7 +309,7 @@ class Switch:
                 self._commit(plan)
                 if group is not None:
                     self._told[group].update(offered)
-                if vote.is_blocked:
+                if vote.is_blocked and torch.cuda.is_initialized():
                     _log.warning(
                         "gemmtune: a blocked kernel has been replaced, but a CUDA graph that "
                         "captured it replays it until the graph is captured again"

@@ -68,6 +68,8 @@ class Served:
         is_whole = withdrawals is None or withdrawals.adds_to(self.withdrawals)
         winners = given if is_whole else {**self.winners, **given}
         inherited, told = frozenset(winners.keys() - given.keys()), withdrawals or Withdrawals()
+        # A backup that is restored later brings its rollbacks back, and they are no news.
+        told = replace(told, rollback_ms=max(told.rollback_ms, self.withdrawals.rollback_ms))
         served = self.blocking(answer.blocked)
         if (winners, inherited, told) == (served.winners, served.inherited, served.withdrawals):
             return served

@@ -117,8 +117,9 @@ class Table:
             return menu
 
         if (store := self.lookups.joined()) and _needs_vote(record, family):
+            name, waits = f"{record.name}/{family}", bool(winners)
             try:
-                for broken in first_load.verdicts(store, f"{record.name}/{family}", load):
+                for broken in first_load.verdicts(store, name, load, waits):
                     stage.broken |= {(record.name, key) for key in broken}
                     warn("winner load", f"kernels for {site.describe()} do not load on every rank")
             except SharingError as error:
@@ -138,6 +139,7 @@ class Table:
         self.records.clear()
         self.lookups.forget()
         self.switch.discard()
+        self.switch.stage.broken.clear()  # or only some ranks would know of them
 
     def refreshes_by_itself(self) -> bool:
         has_no_peers = self.by_itself and (distributed.is_alone() or distributed.is_worker())
