@@ -1,5 +1,7 @@
-"""What a tuner reads, writes and returns. The daemon imports this, so it needs no torch."""
+"""The interfaces of a tuner and its store. The daemon imports this, so it needs no torch."""
 
+import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -44,3 +46,22 @@ class TrialStore(Protocol):
     def site_winners(self, site: Site, target: Target) -> list[Winner]: ...
 
     def recent_winners(self) -> list[Winner]: ...
+
+
+class TunerLike(Protocol):
+    """What a scheduler needs of a `Tuner`, which may run in this process or in another."""
+
+    @property
+    def target(self) -> Target: ...
+
+    def tune(
+        self, task: Task, budget_s: float, stop: threading.Event | None = None, /
+    ) -> Result: ...
+
+    def prefetch(self, tasks: Iterable[Task], /) -> None: ...
+
+    def require_device(self) -> None: ...
+
+    def release(self) -> None: ...
+
+    def close(self) -> None: ...
