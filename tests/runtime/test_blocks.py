@@ -14,7 +14,7 @@ from gemmtune.core.target import H100
 from gemmtune.core.wire import Blocked
 from gemmtune.kernels import registry
 from gemmtune.kernels.tl.kernel import TritonKernel
-from gemmtune.runtime import async_compile, selection, staging, winners
+from gemmtune.runtime import async_compile, launch, selection, staging, winners
 from gemmtune.runtime.devices import device_spec
 from support.mock_daemon import eventually, warnings_in
 from support.products import DEVICE, assert_near, randn
@@ -82,9 +82,9 @@ def test_a_blocked_default_gives_way_at_that_bucket_only(daemon, ran, how, monke
 
 def test_a_block_of_what_does_not_run_is_no_change(daemon):
     call()
-    plans = winners.plans
+    plans = launch.plans
     daemon.block(16, tuned())
-    assert (gemmtune.refresh(), winners.plans is plans) == (False, True)
+    assert (gemmtune.refresh(), launch.plans is plans) == (False, True)
 
 
 def test_a_family_that_is_all_blocked_fails_if_forced_and_is_left_if_preferred(daemon, monkeypatch):
@@ -154,7 +154,7 @@ def test_an_idle_process_leaves_a_blocked_kernel_by_itself_and_says_so(
     call()
     eventually(lambda: daemon.observations)
     daemon.block(16, tuned())
-    eventually(lambda: not winners.plans)
+    eventually(lambda: not launch.plans)
     call()
     assert (running(), len(ran)) == (LIBRARY, 1)
     *graphs, switched = warnings_in(caplog)

@@ -12,7 +12,7 @@ from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import CPU
 from gemmtune.kernels.tl.kernel import TritonKernel
-from gemmtune.runtime import async_compile, client, reporting, winners
+from gemmtune.runtime import async_compile, client, launch, reporting, winners
 from gemmtune.runtime.devices import device_spec
 from service.jobs import SimulatedJob
 from support.mock_daemon import eventually, warnings_in
@@ -58,7 +58,7 @@ def test_a_process_that_switches_by_itself_hears_of_a_block(daemon, started, fau
     else:
         daemon.report_status = fault
     daemon.block(16, tuned())
-    eventually(lambda: not winners.plans)
+    eventually(lambda: not launch.plans)
     call()
     assert running() == LIBRARY
 

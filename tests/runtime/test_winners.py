@@ -338,3 +338,18 @@ def test_a_daemon_that_stops_just_before_the_job_costs_no_warning(daemon, caplog
     reporter.finish()
     reporter._thread.join(30)
     assert warnings_in(caplog) == []
+
+
+def test_a_launch_hook_wraps_the_launches_of_its_block_and_no_others():
+    a, b, rows_seen = torch.randn(5, 8), torch.randn(8, 8), []
+
+    def hook(launch_for, site, rows, device, family):
+        inner = launch_for(site, rows, device, family)
+        return lambda *args: rows_seen.append(rows) or inner(*args)
+
+    gemmtune.mm(a, b)
+    with winners.launch_hook(hook):
+        for _ in range(2):
+            torch.testing.assert_close(gemmtune.mm(a, b), a @ b)
+    gemmtune.mm(a, b)
+    assert rows_seen == [5, 5]

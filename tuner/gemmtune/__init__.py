@@ -3,8 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gemmtune.integrations import dynamo as _named
-from gemmtune.integrations import transformers
+from gemmtune.core.errors import GemmtuneError, InputError, UnsupportedError
+from gemmtune.integrations import dynamo as _dynamo
+from gemmtune.integrations import transformers as _transformers
 
 if TYPE_CHECKING:
     from gemmtune.kernels.epilogue.functions import (
@@ -19,7 +20,12 @@ if TYPE_CHECKING:
     from gemmtune.runtime.user.autotune import autotune
     from gemmtune.runtime.winners import refresh
 
+__version__ = "0.1.0"  # the build reads it from here
+
 __all__ = [
+    "GemmtuneError",
+    "InputError",
+    "UnsupportedError",
     "autotune",
     "explain",
     "grouped_mm",
@@ -35,13 +41,16 @@ __all__ = [
 ]
 
 # The command imports this package too, and must not wait for torch.
-_HOMES = {"grouped_mm": "runtime.ops", "mm": "runtime.ops", "refresh": "runtime.winners"}
-_HOMES["autotune"] = "runtime.user.autotune"
-_HOMES["explain"] = "runtime.ops"
-_HOMES |= dict.fromkeys(("grouped_moe", "moe"), "runtime.moe.ops")
-_HOMES |= dict.fromkeys(
-    ("mx_scale", "nvfp4_scale", "pack_fp4", "per_group", "to_blocked"), "kernels.epilogue.functions"
-)
+_HOMES = {
+    "autotune": "runtime.user.autotune",
+    "refresh": "runtime.winners",
+    **dict.fromkeys(("explain", "grouped_mm", "mm"), "runtime.ops"),
+    **dict.fromkeys(("grouped_moe", "moe"), "runtime.moe.ops"),
+    **dict.fromkeys(
+        ("mx_scale", "nvfp4_scale", "pack_fp4", "per_group", "to_blocked"),
+        "kernels.epilogue.functions",
+    ),
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -55,5 +64,5 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-transformers.register()
-_named.register()
+_transformers.register()
+_dynamo.register()

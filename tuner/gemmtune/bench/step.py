@@ -75,7 +75,7 @@ def first(backend: str, mode: str) -> dict[str, float]:
 
 def steady(url: str) -> dict[str, Any]:
     """The daemon at `url` has the step's winners. The ops first run without it."""
-    from gemmtune.runtime import winners
+    from gemmtune.runtime import launch, winners
 
     inputs = make_inputs()
     stock, ours = make_step(inputs, "inductor"), make_step(inputs, "gemmtune")
@@ -86,7 +86,7 @@ def steady(url: str) -> dict[str, Any]:
     def sampling_if(name: str) -> Iterator[None]:
         """An op decides whether to sample when it plans a call."""
         os.environ["GEMMTUNE_URL"] = "" if name == "unsampled" else url
-        winners.plans.clear()
+        launch.drop_plans()
         yield
 
     winners.clear()

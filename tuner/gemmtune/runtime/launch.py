@@ -7,9 +7,9 @@ So nothing in a plan may depend on the exact count.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +38,27 @@ TAIL_UNREAD = None  # for `zero_tail`: nothing reads past the last offset
 
 _new_tuple = tuple.__new__  # a third of the cost of a named tuple's own constructor
 _allocate = torch.empty_strided
+
+
+class LaunchPlan(NamedTuple):
+    """All that follows from a call's metadata."""
+
+    launch: Launch
+    by_shape: dict[torch.Size, Launch]  # quicker forms of `launch`, by the shape of `a`
+    gpu: int | None = None  # the device that must be current
+    meter: Meter | None = None
+
+
+# Replaced, never cleared, when the winners change: a plan made meanwhile goes with the old one.
+plans: dict[Hashable, LaunchPlan] = {}
+
+
+def drop_plans() -> None:
+    global plans
+    plans = {}
+
+
+winners.on_switch(drop_plans)
 
 
 def run(
@@ -91,7 +112,7 @@ def plan_for(
     family: str | None,
     zero_tail: bool | None = False,
     routing: Routing | None = None,
-) -> winners.LaunchPlan:
+) -> LaunchPlan:
     try:
         a_shape, a_strides, b_shape = a.shape, a.stride(), b.shape
         sizes: tuple[Any, ...]
@@ -121,13 +142,13 @@ def plan_for(
     except RuntimeError:
         cause = "a tensor is sparse or nested, or has no memory of its own"
         raise UnsupportedError(f"{cause}: pass plain strided tensors") from None
-    plans = winners.plans  # a refresh replaces it, so a plan made meanwhile is dropped with it
-    plan = plans.get(key) or plans.get((key, a_shape, b_shape))
+    known = plans
+    plan = known.get(key) or known.get((key, a_shape, b_shape))
     if plan is None:
-        if len(plans) >= MAX_PLANS:
-            plans.clear()
+        if len(known) >= MAX_PLANS:
+            known.clear()
         plan, row_axis = _plan(a, b, offs, epilogue, captures, family, zero_tail, routing)
-        plans[key if row_axis == axis else (key, a_shape, b_shape)] = plan
+        known[key if row_axis == axis else (key, a_shape, b_shape)] = plan
     return plan
 
 
@@ -176,14 +197,14 @@ def _plan(
     family: str | None,
     zero_tail: bool | None,
     routing: Routing | None,
-) -> tuple[winners.LaunchPlan, str | None]:
+) -> tuple[LaunchPlan, str | None]:
     """The plan, and the site's row axis if there is a product."""
     form, groups = checked_call(a, b, offs, epilogue, captures)
     device = a.device
     if not (a.is_cuda or a.is_cpu or a.is_meta):
         raise UnsupportedError(f"a and b are on {device}: move them to a CUDA device or the CPU")
     if a.is_meta or groups == 0 or a.numel() == 0 or b.numel() == 0:
-        return (_without_product(form, groups, graph_for(epilogue, a.dtype)), {}, None, None), None
+        return LaunchPlan(_without_product(form, groups, graph_for(epilogue, a.dtype)), {}), None
     site, rows = site_of(form, groups, a, b, epilogue, captures)
     if routing is not None:
         site, rows = replace(site, top_k=routing.places.shape[1]), routing.sources.shape[0]
@@ -197,7 +218,7 @@ def _plan(
         if a.is_cpu:
             launch = _with_checked_offsets(launch, site)
     index = device.index if a.is_cuda else None
-    return (launch, {}, index, winners.meter_for(site, rows, device)), site.row_axis
+    return LaunchPlan(launch, {}, index, winners.meter_for(site, rows, device)), site.row_axis
 
 
 def _without_product(form: Form, groups: int, graph: Epilogue) -> Launch:

@@ -19,7 +19,7 @@ from gemmtune.kernels.epilogue.trace_cache import (
     reads_of,
 )
 from gemmtune.kernels.layout import product_dtype
-from gemmtune.runtime import launch, winners
+from gemmtune.runtime import launch
 from gemmtune.runtime.checks import PLAIN_TYPES, is_strided
 from gemmtune.runtime.custom_ops import runs_directly
 from gemmtune.runtime.folding import folded_epilogue, unfolded
@@ -85,7 +85,7 @@ def replay(
     tensors = reads[1]
     tensors += (a, b, offs) if unread_offs and offs is not None else (a, b)
     if (
-        plans is not winners.plans
+        plans is not launch.plans
         or not is_like(*tensors)
         or misalignments != _misalignments(tensors)
     ):
@@ -130,7 +130,7 @@ def note(
     _, sources, scalars, packing = known
     key = _key_of(reads, a, b, offs, kernel)
     unread = [] if offs is None or any(read is offs for read in reads[1]) else [offs]
-    tensors, plans = [*reads[1], a, b, *unread], winners.plans
+    tensors, plans = [*reads[1], a, b, *unread], launch.plans
     if not all(map(is_strided, tensors)) or len(set(map(id, tensors))) < len(tensors):
         return
     captures = captures_from(tensors, sources)

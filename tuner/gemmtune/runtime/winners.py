@@ -6,11 +6,12 @@ must equal the first. Only a process that has no peers, and has never trained, r
 """
 
 import atexit
+import contextlib
 import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -46,12 +47,12 @@ from gemmtune.torch_compat import inside_autograd, on_new_world
 
 DATABASE_POLL_S = 10.0  # in a forked worker that has no daemon to hear of blocks from
 
-# A launch, its quicker forms by the shape of `a`, the GPU that must be current, and the meter.
-LaunchPlan = tuple[Launch, dict[torch.Size, Launch], int | None, Meter | None]
+LaunchFor = Callable[[Site, int, torch.device, str | None], Launch]
+# Answers in place of `launch_for`, which it gets as its first argument.
+LaunchHook = Callable[[LaunchFor, Site, int, torch.device, str | None], Launch]
 
-# The call path's cache. It is derived from the records, so it is replaced whenever they change.
-plans: dict[Hashable, LaunchPlan] = {}
-
+_hook: LaunchHook | None = None
+_switch_listeners: list[Callable[[], None]] = []
 _lock = threading.RLock()
 _target_for = functools.cache(registry.target_for)
 
@@ -167,6 +168,33 @@ _state = Table()
 
 def launch_for(site: Site, rows: int, device: torch.device, family: str | None) -> Launch:
     """The launcher of a call. Only a site's first call on a device may wait."""
+    if _hook is not None:
+        return _hook(_launch_for, site, rows, device, family)
+    return _launch_for(site, rows, device, family)
+
+
+@contextlib.contextmanager
+def launch_hook(hook: LaunchHook) -> Iterator[None]:
+    """Let validation see or wrap every launcher that this process uses within the block.
+
+    The hook runs when a call is planned, not on each launch. Plans are dropped on entry and exit.
+    """
+    global _hook
+    outer, _hook = _hook, hook
+    _drop_plans(True)
+    try:
+        yield
+    finally:
+        _hook = outer
+        _drop_plans(True)
+
+
+def on_switch(listener: Callable[[], None]) -> None:
+    """Call `listener` whenever whatever was derived from the winners must be dropped."""
+    _switch_listeners.append(listener)
+
+
+def _launch_for(site: Site, rows: int, device: torch.device, family: str | None) -> Launch:
     if rows > MAX_SIZE:
         raise UnsupportedError(f"{rows} rows are more than {MAX_SIZE}: split the call")
     if inside_autograd():
@@ -321,10 +349,11 @@ def stamp() -> int | None:
 
 def clear() -> None:
     """Forget every site, and any failure to look one up."""
-    global plans, _state
+    global _state
     with _lock:
         _state.reporter.close()
-        plans, _state = {}, Table()
+        _state = Table()
+        _drop_plans(True)
 
 
 def _switch_by_itself() -> None:
@@ -356,9 +385,9 @@ def _poll(state: Table) -> None:
 
 
 def _drop_plans(switched: bool) -> bool:
-    global plans
     if switched:
-        plans = {}
+        for listener in _switch_listeners:
+            listener()
     return switched
 
 
