@@ -9,7 +9,8 @@ from typing import Any
 from sqlalchemy import Connection, select
 
 from gemmtune.core.errors import InputError
-from gemmtune.core.problem import Load, Problem, Site, Task, flops, least_bytes
+from gemmtune.core.hardware import LEAST_LAUNCH_US, TYPICAL_PER_SM
+from gemmtune.core.problem import Load, Problem, Site, Task
 from gemmtune.core.target import Target
 from gemmtune.core.wire import Solved, from_data
 from gemmtune.db import catalog, load_clustering, lookup, queue, rows
@@ -23,9 +24,8 @@ CALM_S = 600.0  # between two tunings of one problem
 BATCH = 64
 
 # Only the order of the queue rests on these: the share of its time that tuning is expected to save
-# a default kernel and a winner of other loads, and roughly an H100's rates for each SM.
+# a default kernel and a winner of other loads.
 _UNTUNED_GAIN, _RETUNED_GAIN = 0.15, 0.05
-_FLOPS_PER_US, _BYTES_PER_US, _LAUNCH_US = 5e6, 2e4, 3.0
 
 
 @dataclass(frozen=True)
@@ -173,11 +173,10 @@ class _Batch:
             return demand.calls_per_s * time_us * _RETUNED_GAIN
         site, sms = task.problem.site, max(self._target.device.sms, 1)
         work_us = sum(
-            load.weight
-            * max(flops(site, load) / _FLOPS_PER_US, least_bytes(site, load) / _BYTES_PER_US)
+            load.weight * TYPICAL_PER_SM.time_us(site, load, self._target.device.arch)
             for load in task.loads
         )
-        return demand.calls_per_s * (_LAUNCH_US + work_us / sms) * _UNTUNED_GAIN
+        return demand.calls_per_s * (LEAST_LAUNCH_US + work_us / sms) * _UNTUNED_GAIN
 
     def _label(self, demand: Demand) -> str:
         return catalog.label_of(self._connection, demand.problem)

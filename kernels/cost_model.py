@@ -16,14 +16,12 @@ from numpy.typing import NDArray
 
 from gemmtune.core.dtypes import ITEM_BYTES
 from gemmtune.core.epilogue import Epilogue
+from gemmtune.core.hardware import LEAST_LAUNCH_US, reached_peak
 from gemmtune.core.problem import Load, Site, flops, least_bytes
 from gemmtune.core.target import H100, Device
 
 Vector = NDArray[np.float64]
 
-# The most that any kernel has been seen to reach, or a little more: flops, then bytes, in 1 us.
-_PEAKS = {H100.name: (8.2e8, 3.15e6)}
-_LEAST_LAUNCH_US = 3.0
 _H200_BANDWIDTH = 1.43  # as a multiple of the H100's
 
 
@@ -131,13 +129,14 @@ def stacked(tilings: Sequence[Tiling]) -> Tiling:
 
 def floor_us(site: Site, load: Load, device: Device) -> float:
     """A time that nothing beats, or 0 for a user's kernel or a device that is not measured."""
-    if device.name not in _PEAKS or site.call:
+    peak = reached_peak(device, site.dtype)
+    if peak is None or site.call:
         return 0.0
-    flops_per_us, bytes_per_us = _PEAKS[device.name]
     m, n, _ = site.sizes(load.live_rows)
-    unwritten_bytes = min(_batch(site) * m * n * 2, 3e7)  # still in L2 at the end
-    memory_us = (_least_bytes(site, load) - unwritten_bytes) / bytes_per_us
-    return _LEAST_LAUNCH_US + max(flops(site, load) / flops_per_us, memory_us)
+    out_bytes = _batch(site) * m * n * ITEM_BYTES[site.product_dtype]
+    unwritten_bytes = min(out_bytes, 3e7)  # still in L2 at the end
+    memory_us = (_least_bytes(site, load) - unwritten_bytes) / peak.bytes_per_us
+    return LEAST_LAUNCH_US + max(flops(site, load) / peak.flops_per_us, memory_us)
 
 
 class _Cover(NamedTuple):
@@ -189,7 +188,7 @@ def predict_us(site: Site, load: Load, t: Tiling, device: Device, r: Rates = RAT
     solo_us = r.solo_tail * (feed_us + waiting_us) / c.tiles
     launches_us = r.launch_us + r.reset_us * t.counter + r.finish_us * (t.split_k > 1)
     if site.top_k:
-        rows_bytes = load.live_rows * (site.k or 0) * ITEM_BYTES[site.dtype]
+        rows_bytes = load.live_rows * (site.k or 0) * ITEM_BYTES[site.a_dtype]
         launches_us += (1 - t.gathers) * (r.finish_us + rows_bytes / bandwidth)
     return launches_us + busy_us + solo_us
 
@@ -212,12 +211,13 @@ def _cover(site: Site, load: Load, t: Tiling) -> _Cover:
     rows = covered("m", m, np.where(t.row_step > 0, t.row_step, t.block_m * t.cluster_m))
     depth = covered("k", k, np.where(t.k_step > 0, t.k_step, t.block_k * t.split_k))
     depth *= 1 if site.ragged else _batch(site)
-    columns, line_bytes = tiles_n * t.block_n, depth * ITEM_BYTES[site.dtype]
+    columns = tiles_n * t.block_n
+    a_line, b_line = depth * ITEM_BYTES[site.a_dtype], depth * ITEM_BYTES[site.b_dtype]
     tiles = _batch(site) * tiles_m * tiles_n * t.split_k
-    a_bytes = rows * tiles_n * line_bytes
-    b_bytes = n * tiles_m * line_bytes
-    past_end = (-n % t.block_n) * tiles_m + (site.form != "ragged_m") * (-m % t.block_m) * tiles_n
-    absent_bytes = past_end * t.tma_load * line_bytes
+    a_bytes = rows * tiles_n * a_line
+    b_bytes = n * tiles_m * b_line
+    a_absent = (site.form != "ragged_m") * (-m % t.block_m) * tiles_n * a_line
+    absent_bytes = t.tma_load * (a_absent + (-n % t.block_n) * tiles_m * b_line)
     return _Cover(tiles_m, tiles_n, tiles, rows, columns, depth, a_bytes, b_bytes, absent_bytes)
 
 
@@ -273,11 +273,12 @@ def _moved_bytes(
     r: Rates,
 ) -> Vector:
     """To and from device memory: each tensor once, and again wherever L2 has lost it."""
-    item, least = ITEM_BYTES[site.dtype], _least_bytes(site, load)
+    a_item, b_item = ITEM_BYTES[site.a_dtype], ITEM_BYTES[site.b_dtype]
+    out_item, least = ITEM_BYTES[site.product_dtype], _least_bytes(site, load)
     m, n, k = site.sizes(load.live_rows)
-    out_bytes = _batch(site) * m * n * item * _per_element(site.graph)[0]
-    a_once = m * k * item * (site.groups if site.form == "batched" else 1)
-    b_once = max(min(least - out_bytes - a_once, n * k * item * site.groups), 1)
+    out_bytes = _batch(site) * m * n * out_item * _per_element(site.graph)[0]
+    a_once = m * k * a_item * (site.groups if site.form == "batched" else 1)
+    b_once = max(min(least - out_bytes - a_once, n * k * b_item * site.groups), 1)
     partial_bytes = np.where(t.split_k > 1, 4 * _batch(site) * m * n * t.split_k, 0)
 
     # The blocks in flight cover a patch of a typical group's output.
@@ -286,28 +287,28 @@ def _moved_bytes(
     blocks = device.sms * t.resident / t.mix
     across = np.clip(blocks / np.minimum(t.band * t.cluster_m, tiles_m), 1, tiles_n)
     down = np.clip(blocks / across, 1, tiles_m)
-    line_bytes = k * item * t.mix
-    a_patch = down * t.block_m * line_bytes
-    out_patch = device.sms * t.block_m * t.block_n * item * (1 - t.stream_out)
+    a_line, b_line = k * a_item * t.mix, k * b_item * t.mix
+    a_patch = down * t.block_m * a_line
+    out_patch = device.sms * t.block_m * t.block_n * out_item * (1 - t.stream_out)
 
     def lost(passing_bytes: Vector) -> Vector:
         return 1 / (1 + (r.l2_bytes / passing_bytes) ** 2)
 
     kept = 1 / (1 + t.stream_b * (r.streamed_relief + r.streamed_out_relief * t.stream_out))
-    a_lost = lost(a_patch + kept * across * t.block_n * line_bytes + out_patch)
-    b_lost = lost(a_patch + n * line_bytes + out_patch * tiles_n / across)
+    a_lost = lost(a_patch + kept * across * t.block_n * b_line + out_patch)
+    b_lost = lost(a_patch + n * b_line + out_patch * tiles_n / across)
     again = a_once * (tiles_n / across - 1) * a_lost + b_once * (tiles_m / down - 1) * b_lost
 
     a_shared = np.maximum(c.a_bytes / t.cluster_n - a_once, 0)
     b_shared = np.maximum(c.b_bytes / t.cluster_m - b_once, 0)
     drift = np.where(t.specialised, r.drift_misses, r.unspecialised_drift_misses)
     stray = r.stray_misses + drift * uneven * (1 - t.balanced)
-    again += stray * (a_shared + b_shared) * kept * lost(a_patch + n * line_bytes + r.l2_bytes)
+    again += stray * (a_shared + b_shared) * kept * lost(a_patch + n * b_line + r.l2_bytes)
     again += (
         t.stream_b
         * (r.streamed_misses + r.streamed_drift_misses * uneven * (1 - t.balanced))
         * b_shared
-        * lost(a_patch + across * t.block_n * line_bytes + out_patch)
+        * lost(a_patch + across * t.block_n * b_line + out_patch)
     )
     unstreamed = least - t.stream_b * b_once - t.stream_out * out_bytes
     dirty = r.dirty_bytes * lost(unstreamed + 1.0)

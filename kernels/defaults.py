@@ -18,7 +18,7 @@ from gemmtune.core.problem import MAX_SIZE, Load, Site
 from gemmtune.core.results import Candidate, Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel
-from gemmtune.kernels.pretuned import Pretuned, current_places, shipped_winners
+from gemmtune.kernels.pretuned import Pretuned, current_places, pretuned_winners
 
 MOST_CONFIGS = 4
 LEAST_GAIN = 0.004  # in the mean log time over the row counts, for one more config
@@ -28,7 +28,7 @@ SLOW_ROWS_A_GROUP = 32  # that binary has a large tile, which the model flatters
 ROWS_A_GROUP = (1 / 8, 1, 4, 16, 32, 64, 128, 256, 512, 2048)
 ROWS = (1, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384)  # at a site that is not ragged
 SIGMA = 0.7  # of the log of the groups' sizes
-# What a shipped winner is taken to gain: on the model's choice at its own site, and on its own
+# What a pretuned winner is taken to gain: on the model's choice at its own site, and on its own
 # predicted time at another.
 SHIPPED_GAIN = 0.04
 
@@ -46,16 +46,16 @@ def default_of(
     rows: int,
     device: Device,
     *,
-    shipped: bool = True,
+    pretuned: bool = True,
     excluded: frozenset[Candidate] = frozenset(),
 ) -> Candidate:
     """The default among kernels that all take the site, and all have a config outside `excluded`.
 
     Excluding other candidates than the default does not move it.
     """
-    bounds, choices = _ladder(kernels, site, device, shipped, frozenset())
+    bounds, choices = _ladder(kernels, site, device, pretuned, frozenset())
     if choices[bisect.bisect_left(bounds, rows)] in excluded:
-        bounds, choices = _ladder(kernels, site, device, shipped, excluded)
+        bounds, choices = _ladder(kernels, site, device, pretuned, excluded)
     return choices[bisect.bisect_left(bounds, rows)]
 
 
@@ -72,12 +72,14 @@ def _ladder(
     kernels: tuple[Kernel, ...],
     site: Site,
     device: Device,
-    use_shipped: bool,
+    use_pretuned: bool,
     excluded: frozenset[Candidate],
 ) -> tuple[list[float], list[Candidate]]:
     """The row counts at which the choice may change, and the choices on either side of them."""
-    shipped = [each for each in shipped_winners() if use_shipped and _is_like(each, site, device)]
-    own = [each.problem.bucket for each in shipped if each.problem.site == site]
+    pretuned = [
+        each for each in pretuned_winners() if use_pretuned and _is_like(each, site, device)
+    ]
+    own = [each.problem.bucket for each in pretuned if each.problem.site == site]
     grid = [math.ceil(share * site.groups) for share in ROWS_A_GROUP] if site.ragged else ROWS
     counts = sorted({min(rows, MAX_SIZE) for rows in (*grid, *own)})
     loads = [_skewed_load(site, rows) for rows in counts]
@@ -94,7 +96,7 @@ def _ladder(
     slow &= not slow.all()  # there is no choice
     costs[np.ix_(np.less(counts, SLOW_ROWS_A_GROUP * site.groups), slow)] = np.inf
     predicted = costs.copy()
-    for each, columns in zip(shipped, _columns_of(shipped, pairs), strict=True):
+    for each, columns in zip(pretuned, _columns_of(pretuned, pairs), strict=True):
         rows = each.problem.bucket * site.groups / each.problem.site.groups
         at = np.abs(np.log(np.divide(counts, rows))).argmin()
         column = next((column for column in columns if predicted[at, column] < np.inf), None)
@@ -134,17 +136,17 @@ def _worth_a_slow_start(
 
 
 def _columns_of(
-    shipped: Sequence[Pretuned], spaces: Sequence[tuple[Kernel, list[Config]]]
+    pretuned: Sequence[Pretuned], spaces: Sequence[tuple[Kernel, list[Config]]]
 ) -> list[list[int]]:
     """Where each one's candidates are among all the spaces' configs, if they are."""
     columns: dict[Candidate, int] = {}
     first = 0
     for kernel, space in spaces:
-        own = [c for each in shipped for c in each.candidates if c.kernel == kernel.name]
+        own = [c for each in pretuned for c in each.candidates if c.kernel == kernel.name]
         places = zip(own, current_places([c.config for c in own], space), strict=True)
         columns |= {candidate: first + place for candidate, place in places if place is not None}
         first += len(space)
-    return [[columns[c] for c in each.candidates if c in columns] for each in shipped]
+    return [[columns[c] for c in each.candidates if c in columns] for each in pretuned]
 
 
 def _cover(costs: np.ndarray, allowed: np.ndarray, chosen: list[int], most: int) -> list[int]:
@@ -158,11 +160,11 @@ def _cover(costs: np.ndarray, allowed: np.ndarray, chosen: list[int], most: int)
     return chosen
 
 
-def _is_like(shipped: Pretuned, site: Site, device: Device) -> bool:
-    theirs = shipped.problem.site
+def _is_like(pretuned: Pretuned, site: Site, device: Device) -> bool:
+    theirs = pretuned.problem.site
     same_work = (theirs.form, theirs.row_axis) == (site.form, site.row_axis)
     same_work &= theirs.epilogue in (None, site.epilogue)
-    return same_work and shipped.device.arch == device.arch
+    return same_work and pretuned.device.arch == device.arch
 
 
 def _skewed_load(site: Site, rows: int) -> Load:

@@ -42,11 +42,11 @@ def current_places(earlier: Sequence[Config], space: Sequence[Config]) -> list[i
 
 
 @functools.cache
-def shipped_winners() -> tuple[Pretuned, ...]:
-    return parse_shipped(Path(__file__).with_suffix(".json").read_text())
+def pretuned_winners() -> tuple[Pretuned, ...]:
+    return parse_pretuned(Path(__file__).with_suffix(".json").read_text())
 
 
-def parse_shipped(text: str) -> tuple[Pretuned, ...]:
+def parse_pretuned(text: str) -> tuple[Pretuned, ...]:
     tables = json.loads(text)
     devices, sites, candidates = (
         [from_data(kind, fields) for fields in tables[name]]
@@ -58,7 +58,7 @@ def parse_shipped(text: str) -> tuple[Pretuned, ...]:
     )
 
 
-def format_shipped(winners: Iterable[Pretuned]) -> str:
+def format_pretuned(winners: Iterable[Pretuned]) -> str:
     """Each device, site and candidate once, on a line of its own."""
     tables: dict[str, list[Any]] = {"devices": [], "sites": [], "candidates": [], "winners": []}
 

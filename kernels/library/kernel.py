@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from gemmtune.core.dtypes import E4M3
-from gemmtune.core.problem import Load, Site, flops, least_bytes
+from gemmtune.core.hardware import LAUNCH_US, TYPICAL_PER_SM, Peak
+from gemmtune.core.problem import Load, Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Allocate, Kernel, Launch, Operands, Resources
@@ -28,6 +29,7 @@ from gemmtune.kernels.versions import family_versions
 from gemmtune.torch_compat import any_autocast, aten_fp8_mm, aten_grouped_mm
 
 MAX_GROUPS = 1023
+_BYTES_PER_US = 2.5e6  # the bandwidth that the ranking credits the library with
 
 Product = Callable[[Operands, Allocate], Tensor]
 
@@ -45,7 +47,8 @@ class LibraryKernel(Kernel):
         return [{}]
 
     def cost_us(self, site: Site, load: Load, config: Config, device: Device) -> float:
-        return 5 + max(flops(site, load) / (device.sms * 5e6), least_bytes(site, load) / 2.5e6)
+        peak = Peak(device.sms * TYPICAL_PER_SM.flops_per_us, _BYTES_PER_US)
+        return LAUNCH_US + peak.time_us(site, load, device.arch)
 
     def default(self, site: Site, rows: int, device: Device) -> Config:
         return {}

@@ -11,7 +11,7 @@ from gemmtune.core.buckets import bucket_of
 from gemmtune.core.results import Candidate, Trial, Winner
 from gemmtune.core.target import H100
 from gemmtune.kernels import defaults
-from gemmtune.kernels.pretuned import Pretuned, format_shipped, parse_shipped, shipped_winners
+from gemmtune.kernels.pretuned import Pretuned, format_pretuned, parse_pretuned, pretuned_winners
 from gemmtune.kernels.registry import all_kernels, default_candidate, kernel_named, target_for
 from gemmtune.search.lab.recorded import carried_over
 from gemmtune.search.lab.recording import read_recording
@@ -30,7 +30,7 @@ SITE, TMA = TASK.problem.site, kernel_named("triton.tma")
 def ship(monkeypatch):
     def replace(*configs):
         winners = [Pretuned(TASK.problem, H100, (Candidate(TMA.name, c),)) for c in configs]
-        monkeypatch.setattr(defaults, "shipped_winners", lambda: winners)
+        monkeypatch.setattr(defaults, "pretuned_winners", lambda: winners)
         defaults._ladder.cache_clear()
         return winners
 
@@ -78,7 +78,7 @@ def test_a_shipped_runner_up_does_not_displace_the_winner(ship, monkeypatch):
     best = Candidate(pointer.name, max(pointer.space(SITE, H100), key=lambda c: c["block_m"]))
     second = Candidate(TMA.name, max(TMA.space(SITE, H100), key=lambda c: c["block_m"]))
     shipped = [Pretuned(TASK.problem, H100, (best, second))]
-    monkeypatch.setattr(defaults, "shipped_winners", lambda: shipped)
+    monkeypatch.setattr(defaults, "pretuned_winners", lambda: shipped)
     for kernels, expected in (((TMA, pointer), best), ((TMA,), second)):
         assert defaults.default_of(kernels, SITE, TASK.problem.bucket, H100) == expected
 
@@ -125,7 +125,7 @@ def test_shipping_keeps_each_family_s_best_and_other_cards(store, tmp_path):
         store.promote(Winner(TASK.problem, target, library, 4.0))
         with pytest.raises(SystemExit, match="0"):
             main(["search", "ship", str(path), "--limit", "0", "--db", url])
-    assert parse_shipped(path.read_text()) == tuple(
+    assert parse_pretuned(path.read_text()) == tuple(
         Pretuned(TASK.problem, c, (fast,)) for c in cards
     )
 
@@ -135,10 +135,10 @@ def test_every_site_that_ships_reads_back():
     winners = tuple(Pretuned(task.problem, H100, best) for task in shipped_tasks())
     assert len({each.problem for each in winners}) == len(winners)
     assert any(each.problem.site.epilogue for each in winners)
-    assert parse_shipped(format_shipped(winners)) == winners
+    assert parse_pretuned(format_pretuned(winners)) == winners
 
 
 def test_the_data_is_there_and_stays_small():
-    assert {each.problem.site.form for each in shipped_winners()} == {"ragged_m", "ragged_k"}
+    assert {each.problem.site.form for each in pretuned_winners()} == {"ragged_m", "ragged_k"}
     files = [*ROOT.glob("recordings/**/*.xz"), *ROOT.glob("kernels/*.json")]
     assert sum(path.stat().st_size for path in files) < 500_000

@@ -19,7 +19,7 @@ from gemmtune.core.results import Winner
 from gemmtune.core.wire import from_data
 from gemmtune.db.jobs import JobDetail
 from gemmtune.db.store import Store
-from gemmtune.kernels.pretuned import shipped_winners
+from gemmtune.kernels.pretuned import pretuned_winners
 from gemmtune.kernels.registry import default_candidate
 
 
@@ -54,7 +54,7 @@ def tune_in(folder: Path, source: str, tokens: str, backward: bool) -> dict[str,
     }
     with Store(database) as store:
         slowdowns = {label: default_slowdown(store, winner) for label, winner in winners.items()}
-    shipped = {each.problem.site for each in shipped_winners()}
+    shipped = {each.problem.site for each in pretuned_winners()}
     return {
         "source": source,
         "device": job.device,

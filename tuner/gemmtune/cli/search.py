@@ -168,14 +168,14 @@ def ship(
     What the file holds of other problems and cards is kept.
     """
     from gemmtune.db.store import Store
-    from gemmtune.kernels.pretuned import format_shipped, parse_shipped
+    from gemmtune.kernels.pretuned import format_pretuned, parse_pretuned
     from gemmtune.search.lab.shipping import stored_winners, tune_models
     from gemmtune.search.limits import require_seconds
 
     if limit:
         require_seconds("--limit", limit)
     try:
-        earlier = parse_shipped(file.read_text(encoding="utf-8")) if file.exists() else ()
+        earlier = parse_pretuned(file.read_text(encoding="utf-8")) if file.exists() else ()
     except (OSError, ValueError, LookupError, TypeError, InputError) as error:
         raise InputError(f"{file} holds no shipped winners: {first_line(error)}") from None
     with Store(db or settings.database_url()) as store:
@@ -186,7 +186,7 @@ def ship(
     if not found:
         raise InputError("the database has no GPU's winner for a built-in model: tune on a GPU")
     winners = {(each.device, each.problem): each for each in (*earlier, *found)}
-    _write(file, format_shipped(winners.values()))
+    _write(file, format_pretuned(winners.values()))
     if as_json:
         print_json({"new": len(found), "winners": len(winners)})
     else:

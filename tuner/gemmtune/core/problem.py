@@ -124,7 +124,16 @@ class Site(Stored):
         return row_axis(self.form, self.a_major, self.b_major)
 
     @property
+    def a_dtype(self) -> InputDtype:
+        return self.dtype
+
+    @property
+    def b_dtype(self) -> InputDtype:
+        return self.dtype
+
+    @property
     def product_dtype(self) -> InputDtype:
+        """The dtype of `a @ b` where the site has no epilogue."""
         return "bfloat16" if self.dtype == E4M3 else self.dtype
 
     @property
@@ -263,6 +272,7 @@ def least_bytes(site: Site, load: Load) -> int:
         *graph.outputs,
         *(c for c in graph.captures if c.by_row and c.by_column),
     ]
-    operand_bytes = (a_count * m + b_count * n) * k * ITEM_BYTES[site.dtype]
+    a_bytes = a_count * m * k * ITEM_BYTES[site.a_dtype]
+    b_bytes = b_count * n * k * ITEM_BYTES[site.b_dtype]
     matrix_bytes = sum(math.prod(graph.shape_of(t, m, n)) * ITEM_BYTES[t.dtype] for t in full)
-    return operand_bytes + out_count * matrix_bytes
+    return a_bytes + b_bytes + out_count * matrix_bytes

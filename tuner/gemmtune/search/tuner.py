@@ -16,7 +16,7 @@ from gemmtune.core.problem import Task
 from gemmtune.core.results import Candidate, Trial, Winner
 from gemmtune.core.target import LIBRARY, Device, Target
 from gemmtune.kernels.contract import Kernel
-from gemmtune.kernels.pretuned import Pretuned, shipped_winners
+from gemmtune.kernels.pretuned import Pretuned, pretuned_winners
 from gemmtune.kernels.registry import all_kernels, default_candidate, target_for
 from gemmtune.search.compile_pool import CompilePool
 from gemmtune.search.limits import Limits, require_device_name, require_seconds
@@ -72,7 +72,7 @@ class Tuner:
         self.target = target_for(self._device, kernels)
         self._compilers = CompilePool(self._kernels, self._device, self._limits)
         self._prefetcher = ThreadPoolExecutor(1, "prefetch")
-        self._shipped = shipped_winners() if self._device.is_gpu else ()
+        self._shipped = pretuned_winners() if self._device.is_gpu else ()
         self._making_space = threading.Lock()
         gemms = tuple(self._kernels.values())  # a user's kernel joins them while it is tuned
         self._make_space = functools.lru_cache(REMEMBERED_SPACES)(

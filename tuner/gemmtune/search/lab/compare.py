@@ -53,7 +53,7 @@ def compare(ground: Ground, seeds: int, trials: int = TRIALS) -> Comparison:
     problem = recording.task.problem
     tiled = [kernel for kernel in ground.kernels if isinstance(kernel.real, TiledKernel)]
     kernels = rivals(tiled or ground.kernels[:1], problem.site)
-    default = default_of(kernels, problem.site, problem.bucket, recording.device, shipped=False)
+    default = default_of(kernels, problem.site, problem.bucket, recording.device, pretuned=False)
     found = Comparison(recording.task.label, len(recording.entries), ground.gap(default))
     found.warm = [replay(ground, seed, BUDGET_S, cold=False) for seed in range(seeds)]
     found.cold = [replay(ground, seed, BUDGET_S, cold=True) for seed in range(seeds)]

@@ -71,7 +71,7 @@ class RecordedKernel(Kernel):
         return np.array([predict_us(site, load, tilings, device, self.rates) for load in loads])
 
     def default(self, site: Site, rows: int, device: Device) -> Config:
-        return default_of((self,), site, rows, device, shipped=False).config
+        return default_of((self,), site, rows, device, pretuned=False).config
 
     def binary_key(self, site: Site, config: Config, device: Device) -> Hashable:
         return self.real.binary_key(site, config, device)
