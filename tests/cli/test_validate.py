@@ -100,5 +100,5 @@ def test_the_defaults_on_a_gpu(gemmtune, workload, world):
     report = gemmtune("validate", workload, "--world", world, "--timeout", 580, "--json").json()
     found = statuses(report)
     found.pop("winners", None)
-    assert set(found.values()) == {"passed"}, report["checks"]
+    assert set(found.values()) == {"passed"}, str(report["checks"])  # which pytest would shorten
     assert report["transport"] != "gloo-cpu"

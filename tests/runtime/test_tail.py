@@ -50,6 +50,10 @@ MASKED = {
 def test_a_masked_tail_has_its_values(name, form, kernel):
     if (form, kernel) == ("ragged_n", "cute"):
         pytest.skip("the CuTe kernel does not split N")
+    if (form, kernel, DEVICE) == ("ragged_n", "library", "cuda"):
+        pytest.skip("ATen's kernel does not take unaligned groups of columns")
+    if kernel == "cute" and name in ("a sum of rows", "a mean fed back"):
+        pytest.skip("the CuTe kernel does not reduce over rows that the offsets split")
     given, dead, product = call(form)
     t = randn(SIZE)
     got = multiply(*given, lambda x: MASKED[name](x, dead, t), kernel)
