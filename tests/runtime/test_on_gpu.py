@@ -1,7 +1,5 @@
-import statistics
 import subprocess
 import sys
-import time
 
 import pytest
 import torch
@@ -10,9 +8,8 @@ import torch.nn.functional as F
 import gemmtune
 from gemmtune.core.results import Candidate
 from gemmtune.kernels import registry
-from gemmtune.kernels.cute import binary, counters
-from gemmtune.kernels.cute.variant import variant_for
-from support.kernels import KERNELS, device, site_of
+from gemmtune.kernels.cute import counters
+from support.kernels import KERNELS
 from support.products import assert_near, offsets, operands, randn, reference
 
 pytestmark = pytest.mark.gpu
@@ -123,50 +120,6 @@ def test_no_memory_beyond_the_output():
     before = torch.cuda.memory_allocated()
     out = gemmtune.grouped_mm(wide[:, 128:], b, offs, lambda y: F.silu(y + bias), kernel="triton")
     assert torch.cuda.max_memory_allocated() - before == out.nbytes
-
-
-@pytest.mark.parametrize("inference", [False, True])
-@pytest.mark.parametrize("case", ["grouped", "wgrad", "dense", "3-D", "epilogue", "per_group"])
-def test_host_time_is_at_most_25_us(request, kernel, case, inference):
-    a, b, offs = expert_layer()
-    bias, biases, w, turned, stack = randn(128), randn(3, 128), b[0], a.T, a.view(2, 128, 128)
-    call = {
-        "grouped": lambda: gemmtune.grouped_mm(a, b, offs, kernel=kernel),
-        "wgrad": lambda: gemmtune.grouped_mm(turned, a, offs, kernel=kernel),
-        "dense": lambda: gemmtune.mm(a, w, kernel=kernel),
-        "3-D": lambda: gemmtune.mm(stack, w, kernel=kernel),
-        "per_group": lambda: gemmtune.grouped_mm(
-            a, b, offs, lambda y: F.silu(y + gemmtune.per_group(biases, offs, y)), kernel=kernel
-        ),
-        "epilogue": lambda: gemmtune.grouped_mm(
-            a, b, offs, lambda y: F.silu(y + bias), kernel=kernel
-        ),
-    }[case]
-    times_us = []
-    with torch.inference_mode(inference):
-        for _ in range(20):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(100):
-                call()
-            times_us.append((time.perf_counter() - start) * 1e4)
-    print(f"host time, {request.node.callspec.id}: {min(times_us):.1f} us")
-    assert min(times_us) <= 25
-
-
-@NEEDS_CUTE
-@pytest.mark.hopper
-def test_a_cached_cute_kernel_loads_in_milliseconds():
-    kernel, site = KERNELS["cute.hopper"], site_of("ragged_m")
-    config = kernel.default(site, 4000, device())
-    kernel.load(site, config, device())
-    times_ms = []
-    for _ in range(5):
-        start = time.perf_counter()
-        binary.host_function.__wrapped__(variant_for(site, config))
-        times_ms.append((time.perf_counter() - start) * 1e3)
-    print(f"loading a cached kernel: {statistics.median(times_ms):.1f} ms")
-    assert statistics.median(times_ms) <= 50
 
 
 def test_a_call_runs_on_its_tensors_device():

@@ -1,0 +1,152 @@
+"""Times how long the host takes to issue each kind of call, and holds that to its bound.
+
+    python -m gemmtune.bench.host_time
+
+Each figure is the best of many rounds of small calls, none of which waits for the GPU. The exit
+status is 1 if any figure is past its bound.
+"""
+
+import argparse
+import itertools
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+import gemmtune
+from gemmtune.bench.overhead import Figure
+from gemmtune.core.results import Candidate
+from gemmtune.kernels import registry
+from gemmtune.workloads.sites import contiguous_site
+
+BOUND_US = 25.0
+BOUNDS_US = {"epilogue, new rows": 35.0}  # where a case's bound differs
+LOAD_BOUND_MS = 50.0
+ROUNDS, CALLS = 20, 100
+ROWS, ENDS = 256, (100, 100, 256)
+CUTE = "cute.hopper"
+
+_new_row_counts = itertools.count(4097)  # shared, so that no case sees a count that another has
+
+
+def measure(device: torch.device, rounds: int = ROUNDS, calls: int = CALLS) -> Iterator[Figure]:
+    """Time every case on the default kernels and, if it runs here, on CuTe's."""
+    yield from _time_cases("default", None, 128, device, rounds, calls)
+    if not _has_cute(device):
+        return
+    default = registry.default_candidate
+    # Most of CuTe's winners take their tiles from a counter, which the host must hand them. A site
+    # keeps its first default, so each schedule has a width of its own.
+    for label, dynamic, width in (("cute", False, 128), ("cute dynamic", True, 256)):
+
+        def scheduled(*arguments: Any, dynamic: bool = dynamic) -> Candidate:
+            return Candidate(CUTE, {**default(*arguments).config, "dynamic": dynamic})
+
+        with mock.patch.object(registry, "default_candidate", scheduled):
+            yield from _time_cases(label, "cute", width, device, rounds, calls)
+    yield Figure("cute: loading a cached kernel", _load_ms(device), "ms", LOAD_BOUND_MS)
+
+
+def report(figures: Iterable[Figure]) -> int:
+    """Print each figure beside its bound, and return the exit status."""
+    status = 0
+    for figure in figures:
+        past = figure.limit is not None and figure.value > figure.limit
+        status |= past
+        line = f"{figure.name:<48}{figure.value:8.1f} {figure.unit}  (at most {figure.limit:g})"
+        print(line + ("  TOO SLOW" if past else ""), flush=True)
+    return status
+
+
+def _has_cute(device: torch.device) -> bool:
+    return registry.kernel_named(CUTE) is not None and registry.describe_device(device).is_hopper
+
+
+def _time_cases(
+    label: str, kernel: Any, width: int, device: torch.device, rounds: int, calls: int
+) -> Iterator[Figure]:
+    """Time each case with `kernel` forced and N = K = `width`, in and out of inference mode."""
+
+    def ones(*shape: int) -> Tensor:
+        return torch.ones(shape, dtype=torch.bfloat16, device=device)
+
+    def new_rows() -> list[Tensor]:
+        counts = list(itertools.islice(_new_row_counts, rounds * calls))
+        tall = ones(counts[-1], width)
+        return [tall[:rows] for rows in counts]
+
+    a, b = ones(ROWS, width), ones(len(ENDS), width, width).mT
+    offs = torch.tensor(ENDS, dtype=torch.int32, device=device)
+    bias, biases = ones(width), ones(len(ENDS), width)
+    w, turned, stack = b[0], a.T, a.view(2, -1, width)
+    cases: dict[str, Callable[[Tensor], object]] = {
+        "grouped": lambda x: gemmtune.grouped_mm(x, b, offs, kernel=kernel),
+        "wgrad": lambda x: gemmtune.grouped_mm(turned, x, offs, kernel=kernel),
+        "dense": lambda x: gemmtune.mm(x, w, kernel=kernel),
+        "3-D": lambda _: gemmtune.mm(stack, w, kernel=kernel),
+        "epilogue": lambda x: gemmtune.grouped_mm(
+            x, b, offs, lambda y: silu(y + bias), kernel=kernel
+        ),
+        "per_group": lambda x: gemmtune.grouped_mm(
+            x, b, offs, lambda y: silu(y + gemmtune.per_group(biases, offs, y)), kernel=kernel
+        ),
+    }
+    cases |= {f"{name}, new rows": cases[name] for name in ("grouped", "epilogue")}
+    for (name, call), inference in itertools.product(cases.items(), (False, True)):
+        inputs = new_rows() if name.endswith("new rows") else [a] * (rounds * calls)
+        with torch.inference_mode(inference):
+            time_us = min(
+                _mean_us(call, inputs[i * calls : (i + 1) * calls]) for i in range(rounds)
+            )
+        mode = ", inference mode" if inference else ""
+        yield Figure(f"{label}: {name}{mode}", time_us, "us", BOUNDS_US.get(name, BOUND_US))
+
+
+def _mean_us(call: Callable[[Tensor], object], inputs: list[Tensor]) -> float:
+    """The host's mean time for a call on each input, starting from an idle GPU."""
+    if inputs[0].is_cuda:
+        torch.cuda.synchronize()
+    start_s = time.perf_counter()
+    for x in inputs:
+        call(x)
+    return 1e6 * (time.perf_counter() - start_s) / len(inputs)
+
+
+def _load_ms(device: torch.device) -> float:
+    """The median time to load a CuTe kernel that is in the disk cache."""
+    from gemmtune.kernels.cute import binary
+    from gemmtune.kernels.cute.variant import variant_for
+
+    kernel, spec = registry.kernel_named(CUTE), registry.describe_device(device)
+    assert kernel is not None
+    site = contiguous_site("ragged_m", "bfloat16", 4000, 136, 200, groups=4)
+    config = kernel.default(site, 4000, spec)
+    kernel.load(site, config, spec)
+    times_ms = []
+    for _ in range(5):
+        start_s = time.perf_counter()
+        binary.host_function.__wrapped__(variant_for(site, config))  # past the cache in memory
+        times_ms.append(1e3 * (time.perf_counter() - start_s))
+    return statistics.median(times_ms)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this needs a CUDA GPU, and torch sees none")
+    device = torch.device("cuda", torch.cuda.current_device())
+    print(f"Host time on {torch.cuda.get_device_name(device)}")
+    if not _has_cute(device):
+        print("CuTe's cases are skipped: they need a Hopper GPU and the cute extra")
+    sys.exit(report(measure(device)))
+
+
+if __name__ == "__main__":
+    main()
