@@ -7,7 +7,7 @@ import torch
 
 from gemmtune.bench import dense
 from gemmtune.bench.case import Measurement, Race
-from gemmtune.bench.floor import Rates, measure_rates
+from gemmtune.bench.floor import MeasuredRates, measure_rates
 from gemmtune.bench.grouped import GroupedCase
 from gemmtune.bench.measure import measure
 from gemmtune.bench.suites import select_cases
@@ -16,7 +16,7 @@ from gemmtune.cli import main
 from gemmtune.core.errors import InputError
 from support.kernels import ON_GPU, TORCH_DEVICE, load_of, site_of
 
-RATES = Rates(flops_per_us=790e6, bytes_per_us=4.3e6)
+RATES = MeasuredRates(flops_per_us=790e6, bytes_per_us=4.3e6)
 
 
 def small_case(kind=GroupedCase):

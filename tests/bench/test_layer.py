@@ -3,7 +3,7 @@ import torch
 
 import gemmtune
 from gemmtune.bench import layer
-from gemmtune.bench.floor import Rates
+from gemmtune.bench.floor import MeasuredRates
 from gemmtune.bench.huggingface import QWEN3_30B, time_steps
 from gemmtune.bench.measure import measure
 from gemmtune.bench.suites import select_cases
@@ -12,7 +12,7 @@ from gemmtune.runtime import winners
 from gemmtune.workloads.models import Model
 from support.kernels import TORCH_DEVICE
 
-RATES = Rates(flops_per_us=790e6, bytes_per_us=4.3e6)
+RATES = MeasuredRates(flops_per_us=790e6, bytes_per_us=4.3e6)
 SMALL = Model("small", hidden=64, intermediate=32, experts=16, top_k=2)
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gemmtune.bench.floor import Rates
+from gemmtune.bench.floor import MeasuredRates
 from gemmtune.bench.measure import measure
 from gemmtune.bench.overhead import Figure, Overhead
 from gemmtune.bench.suites import select_cases
@@ -21,7 +21,7 @@ def test_the_unbacked_suite_has_its_four_cases():
 def test_an_unbacked_case_runs_the_site_that_it_tunes_with_its_rows_hidden(load, caplog):
     case = UnbackedCase("small", 32, 64, load)
     (task,) = case.tasks()
-    measured = measure(case, torch.device(DEVICE), ["aten"], Rates(1e6, 1e6))
+    measured = measure(case, torch.device(DEVICE), ["aten"], MeasuredRates(1e6, 1e6))
     assert (measured.errors, list(measured.times_us)) == ({}, ["gemmtune", "aten"])
     assert [record.site for record in winners.records()] == [task.problem.site]
     assert task.problem.site.epilogue

@@ -13,7 +13,7 @@ import pytest
 
 from gemmtune.search.limits import Limits
 from gemmtune.search.measure import gpu_lock, gpu_state, measurer
-from gemmtune.search.measure.worker import Rig
+from gemmtune.search.measure.worker import DeviceSession
 from gemmtune.search.protocols import UnavailableError
 from gemmtune.search.tuner import Tuner
 from gemmtune.search.worker_process import Worker
@@ -42,7 +42,7 @@ class FakeNvml:
         self.uuid, self.view = f"GPU-{uuid.uuid4()}", VIEWS["our pids"]
         self.contexts, self.others, self.displays = [], [], []
         self.reasons, self.clock_mhz, self.timings = 0, 1980, 0
-        self.after_timing, self.listed_from = lambda timings: None, Rig.occupy
+        self.after_timing, self.listed_from = lambda timings: None, DeviceSession.occupy
 
     def ours(self):
         return [worker.pid for worker in self.contexts if worker.alive]
@@ -77,13 +77,13 @@ def nvml(monkeypatch, tmp_path):
         answer = real_call(worker, method, *arguments, **options)
         if method is fake.listed_from:
             fake.contexts.append(worker)
-        if method is Rig.time:
+        if method is DeviceSession.time:
             fake.timings += 1
             # Each timing can be told by its samples, and none is an outlier by chance.
             steady = [[[100.0 + fake.timings] * len(s) for s in c] for c in answer.samples_us]
             answer = dataclasses.replace(answer, samples_us=steady)
             fake.after_timing(answer)
-        return (answer[0], fake.uuid) if method is Rig.open else answer
+        return (answer[0], fake.uuid) if method is DeviceSession.open else answer
 
     monkeypatch.setattr(Worker, "call", call)
     monkeypatch.setattr(gpu_state, "pynvml", fake)
@@ -141,7 +141,7 @@ def test_a_worker_that_is_listed_twice_is_learnt(task, nvml, tuner_with):
 
 @pytest.mark.parametrize("asked_first", [False, True])
 def test_a_worker_that_is_listed_before_it_takes_the_gpu(task, nvml, tuner_with, asked_first):
-    nvml.view, nvml.listed_from = VIEWS["the host's pids"], Rig.open
+    nvml.view, nvml.listed_from = VIEWS["the host's pids"], DeviceSession.open
     with tuner_with() as tuner:
         if asked_first:
             tuner.require_device()
@@ -211,8 +211,8 @@ def test_a_disturbed_sample_is_taken_again(store, task, nvml, tuner_with):
 def test_rounds_are_dropped_whole():
     samples_us = [[[10, 11, 50, 12]], [[20, 90, 21, 22]]]
     assert gpu_state.undisturbed(samples_us) == 2
-    assert gpu_state.calmest(samples_us, 2) == [[[10, 12]], [[20, 22]]]
-    assert gpu_state.calmest(samples_us, 3) == [[[10, 11, 12]], [[20, 90, 22]]]
+    assert gpu_state.least_disturbed(samples_us, 2) == [[[10, 12]], [[20, 22]]]
+    assert gpu_state.least_disturbed(samples_us, 3) == [[[10, 11, 12]], [[20, 90, 22]]]
 
 
 def test_no_candidate_is_blamed_for_memory_that_a_newcomer_took(store, task, nvml, planted):
@@ -227,9 +227,9 @@ def test_no_candidate_is_blamed_for_memory_that_a_newcomer_took(store, task, nvm
 
 HOLDER = """
 import pathlib, sys
-from gemmtune.search import turns
-turns.SHARED_FOLDER = pathlib.Path(sys.argv[1])
-with turns.turn_on(sys.argv[2], 60):
+from gemmtune.search.measure import gpu_lock
+gpu_lock.SHARED_FOLDER = pathlib.Path(sys.argv[1])
+with gpu_lock.locked_gpu(sys.argv[2], 60):
     print(flush=True)
     input()
 """
@@ -241,7 +241,7 @@ def test_another_process_s_turn_is_waited_for_until_it_dies(task, nvml, tuner_wi
         holder.stdout.readline()
         with (
             pytest.raises(UnavailableError, match="is measuring"),
-            gpu_lock.turn_on(nvml.uuid, 0.05),
+            gpu_lock.locked_gpu(nvml.uuid, 0.05),
         ):
             pass
         seen = []
@@ -259,7 +259,7 @@ def test_turns_never_overlap_and_nobody_starves(nvml):
 
     def take_turns(name):
         while min(order.count("a"), order.count("b")) < 10:
-            with gpu_lock.turn_on(nvml.uuid, 60):
+            with gpu_lock.locked_gpu(nvml.uuid, 60):
                 order.append(name)
                 time.sleep(0.005)
                 order.append(name)

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from gemmtune.search.compile_pool import _Compiler
-from gemmtune.search.measure.worker import Rig
+from gemmtune.search.measure.worker import DeviceSession
 from gemmtune.search.protocols import UnavailableError
 from gemmtune.search.tuner import Tuner
 from gemmtune.search.worker_process import Worker
@@ -31,7 +31,16 @@ def strike(monkeypatch):
     return arrange
 
 
-@pytest.mark.parametrize("method", [_Compiler.compile, Rig.prepare, Rig.load, Rig.verify, Rig.time])
+@pytest.mark.parametrize(
+    "method",
+    [
+        _Compiler.compile,
+        DeviceSession.prepare,
+        DeviceSession.load,
+        DeviceSession.verify,
+        DeviceSession.time,
+    ],
+)
 def test_one_kill_is_only_a_delay(store, task, planted, strike, method):
     left = strike(method, signal.SIGKILL, 1)
     with Tuner(store, "cpu", kernels=[planted(config())]) as tuner:
@@ -40,13 +49,13 @@ def test_one_kill_is_only_a_delay(store, task, planted, strike, method):
 
 
 def test_a_candidate_that_is_killed_again_is_out_of_memory(store, task, planted, strike):
-    strike(Rig.verify, signal.SIGKILL, 2)
+    strike(DeviceSession.verify, signal.SIGKILL, 2)
     with Tuner(store, "cpu", kernels=[planted(config())]) as tuner:
         assert tuner.tune(task, 300).outcomes == {"out_of_memory": 1}
 
 
 def test_a_worker_that_is_told_to_stop_leaves_the_task_open(store, task, planted, strike):
-    strike(Rig.verify, signal.SIGTERM, 1)
+    strike(DeviceSession.verify, signal.SIGTERM, 1)
     with Tuner(store, "cpu", kernels=[planted(config())]) as tuner:
         with pytest.raises(UnavailableError, match="stopped from outside"):
             tuner.tune(task, 300)

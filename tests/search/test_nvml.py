@@ -7,7 +7,7 @@ import pytest
 
 from gemmtune.core.results import Conditions
 from gemmtune.search.measure import gpu_state
-from gemmtune.search.measure.gpu_contention import Neighbours
+from gemmtune.search.measure.gpu_contention import ContentionMonitor
 from gemmtune.search.protocols import UnavailableError
 
 GIB = 1 << 30
@@ -64,7 +64,7 @@ def devices(monkeypatch):
 )
 def test_the_page_cache_of_a_grace_system_is_no_neighbour(devices, grace):
     gpu = devices["GPU-a"] = card(MemoryInfo=SimpleNamespace(used=30 * GIB), **grace)
-    neighbours = Neighbours("GPU-a")
+    neighbours = ContentionMonitor("GPU-a")
     neighbours.require_vacant()
     neighbours.note_arrival(2 * GIB)
     gpu["MemoryInfo"].used = 60 * GIB
@@ -81,7 +81,7 @@ def test_the_page_cache_of_a_grace_system_is_no_neighbour(devices, grace):
 def test_on_other_cards_memory_gives_a_hidden_process_away(devices):
     devices["GPU-a"] = card(MemoryInfo=SimpleNamespace(used=30 * GIB))
     with pytest.raises(UnavailableError, match="30720 MiB in use"):
-        Neighbours("GPU-a").require_vacant()
+        ContentionMonitor("GPU-a").require_vacant()
 
 
 @pytest.mark.parametrize("uuid", ["GPU-b", "MIG-b"])
@@ -90,10 +90,10 @@ def test_a_mig_instance_has_its_own_users_and_its_cards_clocks(devices, uuid):
     own = []
     devices["MIG-b"] = {"ComputeRunningProcesses": own, "DeviceHandleFromMigDeviceHandle": parent}
     assert (gpu_state.conditions_of(uuid), gpu_state.highest_clock_mhz(uuid)) == (HOT, 1980)
-    Neighbours(uuid).require_vacant()
+    ContentionMonitor(uuid).require_vacant()
     own.append(SimpleNamespace(pid=7))
     with pytest.raises(UnavailableError, match=r"\(pid 7\)"):
-        Neighbours(uuid).require_vacant()
+        ContentionMonitor(uuid).require_vacant()
 
 
 @pytest.mark.parametrize("names", [FORMER, CURRENT])

@@ -13,16 +13,16 @@ from gemmtune.core.target import H100
 from gemmtune.kernels import defaults
 from gemmtune.kernels.pretuned import Pretuned, format_pretuned, parse_pretuned, pretuned_winners
 from gemmtune.kernels.registry import all_kernels, default_candidate, kernel_named, target_for
+from gemmtune.search.lab.pretune import pretuned_tasks
 from gemmtune.search.lab.recorded import carried_over
 from gemmtune.search.lab.recording import read_recording
 from gemmtune.search.lab.reference import reference_tasks
-from gemmtune.search.lab.shipping import shipped_tasks
 from gemmtune.search.sampler.space import Space, binary_of
-from gemmtune.search.sampler.warm_start import shipped_seeds
+from gemmtune.search.sampler.warm_start import pretuned_seeds
 from support.kernels import BUSY_EPILOGUE, site_of
 
 ROOT = Path(__file__).parents[2]
-TASK = shipped_tasks()[0]
+TASK = pretuned_tasks()[0]
 SITE, TMA = TASK.problem.site, kernel_named("triton.tma")
 
 
@@ -72,7 +72,7 @@ def test_a_large_dense_site_waits_for_cute_only_if_it_has_an_epilogue():
     assert [default_candidate(site, 8192, H100).family for site in sites] == ["cute", "library"]
 
 
-def test_a_shipped_runner_up_does_not_displace_the_winner(ship, monkeypatch):
+def test_a_pretuned_runner_up_does_not_displace_the_winner(ship, monkeypatch):
     ship()
     pointer = kernel_named("triton.pointer")
     best = Candidate(pointer.name, max(pointer.space(SITE, H100), key=lambda c: c["block_m"]))
@@ -83,7 +83,7 @@ def test_a_shipped_runner_up_does_not_displace_the_winner(ship, monkeypatch):
         assert defaults.default_of(kernels, SITE, TASK.problem.bucket, H100) == expected
 
 
-def test_defaults_are_near_the_recorded_best_with_no_shipped_winner(ship):
+def test_defaults_are_near_the_recorded_best_with_no_pretuned_winner(ship):
     ship()
     ratios = []
     for path in ROOT.glob("recordings/*.xz"):
@@ -95,23 +95,23 @@ def test_defaults_are_near_the_recorded_best_with_no_shipped_winner(ship):
     assert statistics.geometric_mean(ratios) < 1.10
 
 
-def test_a_shipped_winner_is_the_default_and_a_seed_even_after_a_setting_is_added(ship):
+def test_a_pretuned_winner_is_the_default_and_a_seed_even_after_a_setting_is_added(ship):
     odd = next(c for c in TMA.space(SITE, H100) if c["block_m"] == 256)
     winners = ship({name: value for name, value in odd.items() if name != "band"})
     assert default_candidate(SITE, TASK.problem.bucket, H100).config == odd
-    seeds = shipped_seeds(TASK.problem, H100, Space(TASK, [TMA], H100), winners)
+    seeds = pretuned_seeds(TASK.problem, H100, Space(TASK, [TMA], H100), winners)
     assert [seed.config for seed in seeds] == [odd]
 
 
-def test_a_shipped_winner_that_has_left_the_space_is_never_used(ship):
+def test_a_pretuned_winner_that_has_left_the_space_is_never_used(ship):
     winners = ship(TMA.space(SITE, H100)[0] | {"stages": 64}, {"unknown": 1})
     default = default_candidate(SITE, TASK.problem.bucket, H100)
     assert kernel_named(default.kernel).accepts(SITE, default.config, H100)
     assert default.config["block_m"] < TMA.space(SITE, H100)[0]["block_m"]  # nor is its like
-    assert shipped_seeds(TASK.problem, H100, Space(TASK, [TMA], H100), winners) == []
+    assert pretuned_seeds(TASK.problem, H100, Space(TASK, [TMA], H100), winners) == []
 
 
-def test_shipping_keeps_each_family_s_best_and_other_cards(store, tmp_path):
+def test_pretuning_keeps_each_family_s_best_and_other_cards(store, tmp_path):
     path, url = tmp_path / "shipped.json", f"sqlite:///{tmp_path / 'trials.db'}"
     library = Candidate("library.aten", {})
     fast, wrong, slow = (Candidate(TMA.name, config) for config in TMA.space(SITE, H100)[:3])
@@ -132,7 +132,7 @@ def test_shipping_keeps_each_family_s_best_and_other_cards(store, tmp_path):
 
 def test_every_site_that_ships_reads_back():
     best = (Candidate("library.aten", {}),)
-    winners = tuple(Pretuned(task.problem, H100, best) for task in shipped_tasks())
+    winners = tuple(Pretuned(task.problem, H100, best) for task in pretuned_tasks())
     assert len({each.problem for each in winners}) == len(winners)
     assert any(each.problem.site.epilogue for each in winners)
     assert parse_pretuned(format_pretuned(winners)) == winners

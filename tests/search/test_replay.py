@@ -19,10 +19,10 @@ from gemmtune.search.lab.chart import chart
 from gemmtune.search.lab.compare import compare, summary
 from gemmtune.search.lab.fit import Sample, fit_rates
 from gemmtune.search.lab.recorded import carried_over
+from gemmtune.search.lab.recorder import record_spaces
 from gemmtune.search.lab.recording import SUFFIX, read_recording, recordings_in, write_recording
-from gemmtune.search.lab.replay import Ground, Memory, replay
-from gemmtune.search.lab.sweep import sweep
-from gemmtune.search.sampler.warm_start import recall
+from gemmtune.search.lab.replay import MemoryStore, RecordedSpace, replay
+from gemmtune.search.sampler.warm_start import warm_start_for
 from support.planted import config
 
 FOLDER = Path(__file__).parents[2] / "recordings"
@@ -39,7 +39,7 @@ def recordings():
 
 
 @pytest.fixture(scope="module")
-def grounds(recordings):
+def spaces(recordings):
     """The two with the fewest good candidates, ranked by a fit to the others."""
     partial = [
         carried_over(read_recording(path)) for path in FOLDER.glob(f"partial/*4096*{SUFFIX}")
@@ -47,12 +47,12 @@ def grounds(recordings):
     judged = [recordings[name].task.problem for name in HELD_OUT]
     others = [each for each in (*recordings.values(), *partial) if each.task.problem not in judged]
     rates = fit_rates([Sample(each) for each in others])
-    return [Ground(recordings[name], rates) for name in HELD_OUT]
+    return [RecordedSpace(recordings[name], rates) for name in HELD_OUT]
 
 
 @needs_cute
-def test_the_search_beats_its_rivals_on_problems_that_it_was_not_fitted_to(grounds):
-    comparisons = [compare(ground, seeds=3, trials=24) for ground in grounds]
+def test_the_search_beats_its_rivals_on_problems_that_it_was_not_fitted_to(spaces):
+    comparisons = [compare(recorded, seeds=3, trials=24) for recorded in spaces]
     tables = summary(comparisons)
     ours, *rivals = tables["strategies"]
     assert ours["median_trials_to_2%"] <= 24
@@ -65,21 +65,21 @@ def test_the_search_beats_its_rivals_on_problems_that_it_was_not_fitted_to(groun
     assert len(ElementTree.fromstring(chart(comparisons)).findall("{*}polyline")) == 6
 
 
-def test_a_replay_is_repeatable_and_has_noise(grounds):
-    first, again, other = (replay(grounds[1], seed, 10, cold=True) for seed in (0, 0, 1))
+def test_a_replay_is_repeatable_and_has_noise(spaces):
+    first, again, other = (replay(spaces[1], seed, 10, cold=True) for seed in (0, 0, 1))
     assert first == again != other
 
 
-def test_a_small_budget_is_kept_and_a_large_one_searches_further(grounds):
-    small, usual, large = (replay(grounds[1], 0, s, cold=False) for s in (0.1, 10, 60))
+def test_a_small_budget_is_kept_and_a_large_one_searches_further(spaces):
+    small, usual, large = (replay(spaces[1], 0, s, cold=False) for s in (0.1, 10, 60))
     assert small.seconds < 0.6
     assert len(small.gaps) < len(usual.gaps) < len(large.gaps)
 
 
 def test_a_candidate_at_the_floor_ends_the_search(recordings, monkeypatch):
-    ground = Ground(recordings["dsv2-lite-down-forward-16"])
-    monkeypatch.setattr("gemmtune.search.loop.floor_us", lambda *_: ground.best_us)
-    stopped = replay(ground, 0, 10, cold=False)
+    recorded = RecordedSpace(recordings["dsv2-lite-down-forward-16"])
+    monkeypatch.setattr("gemmtune.search.loop.floor_us", lambda *_: recorded.best_us)
+    stopped = replay(recorded, 0, 10, cold=False)
     assert len(stopped.gaps) < 16
     assert stopped.winner_gap < 0.03
 
@@ -91,26 +91,26 @@ def test_nothing_recorded_beats_the_floor(recordings):
 
 
 @needs_cute
-def test_a_neighbour_in_the_database_shortens_the_search(grounds):
-    ground = grounds[0]
-    task = ground.recording.task
+def test_a_neighbour_in_the_database_shortens_the_search(spaces):
+    recorded = spaces[0]
+    task = recorded.recording.task
     site = dataclasses.replace(task.problem.site, k=task.problem.site.k + 64)
     near = dataclasses.replace(
-        ground.recording, task=Task(Problem(site, task.problem.bucket), task.loads)
+        recorded.recording, task=Task(Problem(site, task.problem.bucket), task.loads)
     )
-    store = Memory()
-    taught = replay(Ground(near), 0, 100, cold=False, store=store)
-    helped = replay(ground, 1, 10, cold=False, store=store)
-    alone = replay(ground, 1, 10, cold=False)
+    store = MemoryStore()
+    taught = replay(RecordedSpace(near), 0, 100, cold=False, store=store)
+    helped = replay(recorded, 1, 10, cold=False, store=store)
+    alone = replay(recorded, 1, 10, cold=False)
     assert min(helped.gaps[:3]) <= taught.winner_gap < 0.02 < min(alone.gaps[:3])
 
     store.winners.pop(0)
     store.stored = [trial for trial in store.stored if trial.problem != task.problem]
-    space = ground.space
-    hints = recall(store, task, store.winners[0].target, space).hints
-    close = [space.row[c] for c in ground.times_us if ground.gap(c) < 0.1]
+    space = recorded.space
+    hints = warm_start_for(store, task, store.winners[0].target, space).hints
+    close = [space.row[c] for c in recorded.times_us if recorded.gap(c) < 0.1]
     errors = (
-        np.log([ground.times_us[space.candidates[row]] for row in close]) - space.log_costs[close]
+        np.log([recorded.times_us[space.candidates[row]] for row in close]) - space.log_costs[close]
     )
     assert np.std(errors - hints[close]) < 0.9 * np.std(errors)
 
@@ -128,12 +128,12 @@ def test_a_recording_outlasts_changes_to_a_space(recordings):
     then[Candidate(first.kernel, first.config | {"block_m": 48})] = then[first]
     carried = carried_over(dataclasses.replace(whole, entries=then))
     assert carried.entries == narrow
-    assert replay(Ground(carried), 0, 10, cold=False).winner_gap < 0.03
+    assert replay(RecordedSpace(carried), 0, 10, cold=False).winner_gap < 0.03
 
 
-def test_a_sweep_records_times_and_failures_as_t4(task, planted, tmp_path):
+def test_recording_a_space_stores_times_and_failures_as_t4(task, planted, tmp_path):
     kernel = planted(config(), config(ms=15), config("zeros"), config("spills"), config("fault"))
-    (recording,) = sweep([task], [kernel], "cpu", 300)
+    (recording,) = record_spaces([task], [kernel], "cpu", 300)
     write_recording(recording, path := tmp_path / f"planted{SUFFIX}")
     results = json.loads(lzma.decompress(path.read_bytes()))["results"]
     found = {(r["configuration"]["defect"], r["invalidity"], r["correctness"]) for r in results}
@@ -186,7 +186,9 @@ def test_a_partial_recording_does_not_replace_a_fuller_one(tmp_path, monkeypatch
     whole = read_recording(RECORDING)
     few = dataclasses.replace(whole, entries=dict(list(whole.entries.items())[:3]))
     for recording, status in ((few, "0"), (whole, "0"), (few, "1")):
-        monkeypatch.setattr("gemmtune.search.lab.sweep.sweep", lambda *a, r=recording, **k: [r])
+        monkeypatch.setattr(
+            "gemmtune.search.lab.recorder.record_spaces", lambda *a, r=recording, **k: [r]
+        )
         with pytest.raises(SystemExit, match=status):
             main(["search", "record", str(tmp_path), "--cases", "dense 16x"])
     (path,) = recordings_in(tmp_path)

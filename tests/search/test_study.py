@@ -58,7 +58,7 @@ def test_a_paired_reading_outweighs_a_time_taken_at_other_clocks(task):
     assert study.leader == 1
 
 
-def test_compiles_are_ordered_for_different_binaries(task):
+def test_compiles_are_chosen_for_different_binaries(task):
     space = Space(task, [Blind(grid("ab", range(5), range(3)), None)], CPU)
-    rows = list(Study(space).binaries(np.zeros(30), ordered=[0]))
+    rows = list(Study(space).binaries(np.zeros(30), compiling=[0]))
     assert sorted(space.siblings[row][0] for row in [0, *rows]) == [0, 1, 2, 15, 16, 17]

@@ -194,10 +194,10 @@ def _wrong_gradient(rank):
 @contextlib.contextmanager
 def _sloppy(rank):
     """It ignores winners and its routing bias, drops its size check and compiles for each call."""
-    from gemmtune.validate.compiled import Compiled
+    from gemmtune.validate.compiled import CompiledFunction
     from gemmtune.validate.moe import layer
 
-    region, call = layer._region, Compiled.__call__
+    region, call = layer._region, CompiledFunction.__call__
 
     def careless(top_k, gated, mesh, x, router, bias, capacity, *weights):
         return region(top_k, gated, mesh, x, router, -bias, capacity + (1 << 30), *weights)
@@ -210,7 +210,7 @@ def _sloppy(rank):
     with (
         _loading(lambda load, winners: load({})),
         mock.patch.object(layer, "_region", careless),
-        mock.patch.object(Compiled, "__call__", forgetful),
+        mock.patch.object(CompiledFunction, "__call__", forgetful),
     ):
         yield
 

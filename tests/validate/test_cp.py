@@ -7,13 +7,13 @@ from gemmtune.core.wire import from_data, to_data
 from gemmtune.validate import CpReport, CpSpec, validate_cp
 from gemmtune.validate.cp import attention, checks
 from gemmtune.validate.cp.layouts import Layout, recommend, torch_layout_warning
-from gemmtune.validate.cp.run import Job
+from gemmtune.validate.cp.run import RankJob
 from gemmtune.validate.ranks.launch import run_ranks
 from gemmtune.validate.ranks.placement import place
 from validate import planted
 
 CASES = {
-    name: Job(docs, balancer, "aot_eager", attend)
+    name: RankJob(docs, balancer, "aot_eager", attend)
     for name, docs, balancer, attend in [
         ("causal, off", (16,), "none", True),
         ("causal, on", (16,), "head-tail", True),

@@ -12,11 +12,11 @@ from gemmtune.core.wire import from_data, to_data
 from gemmtune.runtime import winners
 from gemmtune.validate import MoeReport, MoeSpec, validate_moe
 from gemmtune.validate.compare import row_errors
-from gemmtune.validate.compiled import Compiled
+from gemmtune.validate.compiled import CompiledFunction
 from gemmtune.validate.moe import checks, shapes
 from gemmtune.validate.moe.audit import Audit
 from gemmtune.validate.moe.graph import read_graph
-from gemmtune.validate.moe.run import Result
+from gemmtune.validate.moe.run import RankResult
 from gemmtune.validate.ranks.launch import run_ranks
 from gemmtune.validate.ranks.placement import place
 from gemmtune.workloads.layers import model_tasks
@@ -89,7 +89,7 @@ def test_an_unbacked_size_that_leaves_is_seen(leak):
         rows = x[x > 0]
         return rows if leak else rows.sum()
 
-    compiled = Compiled(region, "eager")
+    compiled = CompiledFunction(region, "eager")
     torch.compiler.reset()
     compiled(torch.randn(8))
     facts = read_graph(compiled.graphs[0])
@@ -104,7 +104,7 @@ def test_winners_that_cannot_be_read_are_not_taken_for_none(tmp_path, damaged, s
     audit = Audit()
     with audit.watching():
         gemmtune.mm(torch.randn(8, 8), torch.randn(8, 8))
-    kernels, winners = checks._kernel_checks([Result({}, audit.uses(), audit.lookup_fault)])
+    kernels, winners = checks._kernel_checks([RankResult({}, audit.uses(), audit.lookup_fault)])
     assert winners.status == status
     assert ("cannot get winners from the database" in winners.detail) == damaged
     assert kernels.detail.startswith("no grouped GEMM ran")

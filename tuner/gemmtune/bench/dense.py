@@ -15,7 +15,7 @@ from gemmtune.bench.case import Case, Kind, Race
 from gemmtune.bench.grouped import describe_choice
 from gemmtune.bench.peers import max_autotuned, quack_interface
 from gemmtune.core.problem import Load, Problem, Site, Task, flops, least_bytes
-from gemmtune.kernels.epilogue.trace import trace
+from gemmtune.kernels.epilogue.trace import Trace, trace
 from gemmtune.runtime.sites import graph_of
 from gemmtune.search.verify.check import Expected
 from gemmtune.workloads.inputs import make_operands
@@ -79,15 +79,14 @@ class DenseCase(Case):
     suite: str = "dense"
 
     @functools.cached_property
-    def _traced(self) -> tuple[Site, list[float]]:
+    def _traced(self) -> Trace:
         with torch.no_grad():
-            found = trace(self.function, self.sizes[:2], torch.bfloat16, torch.device("cpu"))
-        site = contiguous_site("dense", "bfloat16", *self.sizes, epilogue=graph_of(found[0]))
-        return site, found[2]
+            return trace(self.function, self.sizes[:2], torch.bfloat16, torch.device("cpu"))
 
-    @property
+    @functools.cached_property
     def site(self) -> Site:
-        return self._traced[0]
+        graph = graph_of(self._traced[0])
+        return contiguous_site("dense", "bfloat16", *self.sizes, epilogue=graph)
 
     @property
     def load(self) -> Load:
@@ -102,8 +101,8 @@ class DenseCase(Case):
     def race(self, device: torch.device, peers: Collection[str]) -> Race:
         # Another seed than the tuner's, so that no winner has seen these values.
         operands = make_operands(self.site, self.load, device, seed=1)
-        operands = operands._replace(scalars=self._traced[1])
-        a, b = operands[:2]
+        operands = operands._replace(scalars=self._traced[2])
+        a, b = operands.a, operands.b
         compiled = mxfp8_in_integers if self.function is mxfp8 else self.function
         calls: dict[str, Callable[[], Any]] = {
             "bare": lambda: (a @ b,),

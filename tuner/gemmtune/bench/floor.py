@@ -12,7 +12,7 @@ ROUNDS = 15
 
 
 @dataclass(frozen=True)
-class Rates:
+class MeasuredRates:
     flops_per_us: float
     bytes_per_us: float
 
@@ -20,7 +20,7 @@ class Rates:
         return max(flops / self.flops_per_us, least_bytes / self.bytes_per_us)
 
 
-def measure_rates(device: torch.device) -> Rates:
+def measure_rates(device: torch.device) -> MeasuredRates:
     """The rates of a large library GEMM, and of an elementwise kernel over far more than L2."""
     size, elements = (4096, 1 << 29) if device.type == "cuda" else (128, 1 << 20)
     a = torch.randn(2 * size, size, dtype=torch.bfloat16, device=device)
@@ -31,7 +31,7 @@ def measure_rates(device: torch.device) -> Rates:
     def median_us(call: Callable[[], object]) -> float:
         return statistics.median(time_interleaved([call], ROUNDS, device)[0])
 
-    return Rates(
+    return MeasuredRates(
         4 * size**3 / median_us(lambda: a @ b.T),
         2 * source.nbytes / median_us(lambda: torch.neg(source, out=sink)),
     )

@@ -53,7 +53,8 @@ class GroupedCase(Case):
     def race(self, device: torch.device, peers: Collection[str]) -> Race:
         # Another seed than the tuner's, so that no winner has seen these values.
         operands = make_operands(self.site, self.load, device, seed=1)
-        a, b, offs = operands[:3]
+        a, b, offs = operands.a, operands.b, operands.offs
+        assert offs is not None
         calls = {
             "aten": lambda: aten_grouped_mm(a, b, offs),
             "inductor": max_autotuned(lambda a, b, offs: aten_grouped_mm(a, b, offs), a, b, offs),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gemmtune.bench.case import Case, Measurement
-from gemmtune.bench.floor import Rates
+from gemmtune.bench.floor import MeasuredRates
 from gemmtune.core.errors import first_line
 from gemmtune.kernels.registry import describe_device
 from gemmtune.search.measure.timing import time_interleaved
@@ -15,7 +15,9 @@ from gemmtune.search.measure.timing import time_interleaved
 ROUNDS = 25
 
 
-def measure(case: Case, device: torch.device, peers: Collection[str], rates: Rates) -> Measurement:
+def measure(
+    case: Case, device: torch.device, peers: Collection[str], rates: MeasuredRates
+) -> Measurement:
     torch.compiler.reset()  # the cases share code, which would count as recompiling it
     race = case.race(device, peers)
     replays, errors = {}, {}

@@ -13,19 +13,12 @@ PEERS = ("aten", "inductor", "quack", "compiled", "bare")
 
 def max_autotuned(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
     """Inductor at its best: max-autotune, told the true sizes."""
-    return _compiled(function, arguments, "max-autotune-no-cudagraphs")
 
-
-def default_compiled(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
-    return _compiled(function, arguments, "default")
-
-
-def _compiled(
-    function: Callable[..., Any], arguments: tuple[Any, ...], mode: str
-) -> Callable[[], Any]:
     @functools.cache
     def compiled() -> Callable[..., Any]:
-        return torch.compile(function, mode=mode, dynamic=False, fullgraph=True)
+        return torch.compile(
+            function, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True
+        )
 
     return lambda: compiled()(*arguments)
 

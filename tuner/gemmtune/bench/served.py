@@ -25,8 +25,8 @@ from gemmtune.workloads.inputs import make_operands
 def run_task(task: Task, device: torch.device) -> dict[str, Any]:
     site, load = task.problem.site, task.loads[0]
     operands = make_operands(site, load, device, seed=1)
-    a, b, offs = operands[:3]
-    if site.ragged:
+    a, b, offs = operands.a, operands.b, operands.offs
+    if offs is not None:
         calls = lambda: gemmtune.grouped_mm(a, b, offs), lambda: aten_grouped_mm(a, b, offs)
     else:
         calls = lambda: gemmtune.mm(a, b), lambda: a @ b

@@ -65,7 +65,7 @@ class UnbackedCase(Case):
         from gemmtune.compile.backend import backend
 
         operands = make_operands(self.site, self.load, device, seed=1)
-        function, arguments = _Activated().forward, operands[:3]
+        function, arguments = _Activated().forward, (operands.a, operands.b, operands.offs)
         calls = {
             "aten": lambda: function(*arguments),
             # Dynamo remembers sizes by code object, so each contender has its own.

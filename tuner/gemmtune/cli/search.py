@@ -55,9 +55,9 @@ def record(
 ) -> None:
     """Verify and time every candidate of some problems, into files of T4 results."""
     from gemmtune.kernels.registry import all_kernels
+    from gemmtune.search.lab.recorder import record_spaces
     from gemmtune.search.lab.recording import SUFFIX, is_cut_shorter, write_recording
     from gemmtune.search.lab.reference import reference_tasks
-    from gemmtune.search.lab.sweep import sweep
     from gemmtune.search.limits import require_device_name, require_seconds
     from gemmtune.workloads.sources import plan as plan_tasks
     from gemmtune.workloads.sources import read_source
@@ -80,7 +80,7 @@ def record(
 
     rows: list[dict[str, object]] = []
     names: set[str] = set()
-    for recording in sweep(tasks, all_kernels(), device, limit, needs_gpu=not sources):
+    for recording in record_spaces(tasks, all_kernels(), device, limit, needs_gpu=not sources):
         task, times_us = recording.task, recording.times_us()
         if not recording.entries:
             continue
@@ -169,7 +169,7 @@ def ship(
     """
     from gemmtune.db.store import Store
     from gemmtune.kernels.pretuned import format_pretuned, parse_pretuned
-    from gemmtune.search.lab.shipping import stored_winners, tune_models
+    from gemmtune.search.lab.pretune import stored_winners, tune_models
     from gemmtune.search.limits import require_seconds
 
     if limit:

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from gemmtune.core.problem import Site, Task
 from gemmtune.core.process import usable_cpus
@@ -30,7 +31,7 @@ RECENT_COMPILES = 15
 
 
 @dataclass(frozen=True)
-class Compiled:
+class CompileResult:
     """How a compile ended."""
 
     outcome: Outcome
@@ -38,7 +39,7 @@ class Compiled:
     resources: Resources = field(default_factory=Resources)
     seconds: float = 0.0
 
-    def within(self, device: Device, spill_bytes: float) -> "Compiled":
+    def within(self, device: Device, spill_bytes: float) -> "CompileResult":
         """The same, but pruned if the binary takes too much."""
         used = self.resources
         if used.shared_bytes > device.shared_bytes:
@@ -47,7 +48,25 @@ class Compiled:
             error = f"spills {used.spill_bytes} bytes of registers, over the limit of {spill_bytes}"
         else:
             return self
-        return Compiled("pruned", error, used, self.seconds)
+        return CompileResult("pruned", error, used, self.seconds)
+
+
+class CompilePoolLike(Protocol):
+    """What a search needs of a `CompilePool`. A replay simulates one."""
+
+    size: int
+
+    def submit(
+        self, task: Task, candidate: Candidate, due: float | None
+    ) -> Future[CompileResult]: ...
+
+    def withdraw(self, task: Task) -> None: ...
+
+    def has_built(self, binary: Hashable) -> bool: ...
+
+    def typical_s(self, family: str) -> float | None: ...
+
+    def workers_for(self, family: str) -> int: ...
 
 
 @dataclass(eq=False)
@@ -55,7 +74,7 @@ class _Job:
     kernel: Kernel
     site: Site
     config: Config
-    future: Future[Compiled] = field(default_factory=Future)
+    future: Future[CompileResult] = field(default_factory=Future)
     # Who wants it: by when, for the task being tuned, and `None` for one still to come.
     due: dict[Task, float | None] = field(default_factory=dict)
 
@@ -90,14 +109,14 @@ class CompilePool:
         self._kernels, self._device, self._limits = kernels, device, limits
         self._changed = threading.Condition()
         self._queue: dict[Hashable, _Job] = {}  # the oldest first
-        self._taken: dict[Hashable, Future[Compiled]] = {}
+        self._taken: dict[Hashable, Future[CompileResult]] = {}
         self._running: Counter[str] = Counter()  # by family
         self._recent_s: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=RECENT_COMPILES))
         self._threads: list[threading.Thread] = []
         self._workers: dict[int, Worker[_Compiler]] = {}
         self._closed = False
 
-    def submit(self, task: Task, candidate: Candidate, due: float | None) -> Future[Compiled]:
+    def submit(self, task: Task, candidate: Candidate, due: float | None) -> Future[CompileResult]:
         """Compile the candidate's binary once, however many candidates and tasks share it.
 
         `due` is the `time.monotonic()` after which the search has no use for it. With `None`, it
@@ -167,12 +186,13 @@ class CompilePool:
             if self._running[family] < self.workers_for(family)
         }
 
-        def rank(item: tuple[Hashable, _Job]) -> int:
-            dues, end = item[1].due.values(), ready_at[item[1].kernel.family]
-            return min(1 if due is None else 0 if end <= due else 2 for due in dues)
+        def rank(binary: Hashable) -> int:
+            job = self._queue[binary]
+            end = ready_at[job.kernel.family]
+            return min(1 if due is None else 0 if end <= due else 2 for due in job.due.values())
 
-        allowed = [item for item in self._queue.items() if item[1].kernel.family in ready_at]
-        return min(allowed, key=rank)[0] if allowed else None
+        allowed = (binary for binary, job in self._queue.items() if job.kernel.family in ready_at)
+        return min(allowed, key=rank, default=None)
 
     def _take(self) -> _Job | None:
         with self._changed:
@@ -219,7 +239,7 @@ class CompilePool:
                     raise SetupError("the tuner is closed")
         return worker
 
-    def _compile(self, slot: int, job: _Job) -> Compiled:
+    def _compile(self, slot: int, job: _Job) -> CompileResult:
         arguments = job.kernel, job.site, job.config, self._device
         start = 0.0
 
@@ -235,8 +255,8 @@ class CompilePool:
             if self._closed:
                 raise SetupError("the tuner is closed") from None
             outcome: Outcome = "hang" if error.outcome == "hang" else "compile_error"
-            return Compiled(outcome, f"compiling: {error}", seconds=time.monotonic() - start)
-        return Compiled("ok", resources=resources, seconds=time.monotonic() - start)
+            return CompileResult(outcome, f"compiling: {error}", seconds=time.monotonic() - start)
+        return CompileResult("ok", resources=resources, seconds=time.monotonic() - start)
 
 
 def share_of(workers: int, families: int, typical_s: float | None) -> int:

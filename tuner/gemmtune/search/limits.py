@@ -24,9 +24,7 @@ class Limits:
     """Deadlines and ceilings. A worker that passes a deadline is killed."""
 
     compile_s: float = 120.0  # to compile or load one candidate
-    run_s: float | None = (
-        None  # to verify or time one, beyond what is expected; by default, Effort's
-    )
+    run_s: float | None = None  # extra time to verify or time one; by default, `Effort.run_s`
     setup_s: float = 180.0  # to start a worker, make a problem's inputs or start the library
     spill_bytes: int = 64  # a candidate that spills more is pruned
     compile_workers: int | None = None  # by default, this tuner's share of the spare CPUs
@@ -46,7 +44,7 @@ class Limits:
 class Effort:
     """How much is measured. Sample counts are for each load."""
 
-    glance: int  # samples after which a clear loser is dropped
+    screening: int  # samples after which a clear loser is dropped
     samples: int  # samples of any other candidate
     finalists: int
     least_rounds: int  # of the final test, which takes more if they fit in `final_s`
@@ -61,8 +59,8 @@ class Effort:
 
 
 _GPU = Effort(
-    glance=3, samples=10, finalists=5, least_rounds=16, most_rounds=48, final_s=0.2, run_s=10
+    screening=3, samples=10, finalists=5, least_rounds=16, most_rounds=48, final_s=0.2, run_s=10
 )
 _CPU = Effort(
-    glance=1, samples=3, finalists=2, least_rounds=12, most_rounds=20, final_s=0.2, run_s=60
+    screening=1, samples=3, finalists=2, least_rounds=12, most_rounds=20, final_s=0.2, run_s=60
 )

@@ -12,9 +12,9 @@ import numpy as np
 
 from gemmtune.core.results import Candidate
 from gemmtune.kernels.cost_model import floor_us
-from gemmtune.search.compile_pool import Compiled, CompilePool
+from gemmtune.search.compile_pool import CompilePoolLike, CompileResult
 from gemmtune.search.limits import Limits
-from gemmtune.search.measure.measurer import Measurer
+from gemmtune.search.measure.measurer import MeasurerLike
 from gemmtune.search.sampler.space import Mask, Space, Vector, weighted_mean
 from gemmtune.search.sampler.study import Reading, Study
 from gemmtune.search.trials import TrialLog, measure
@@ -35,7 +35,7 @@ class Clock:
     def now(self) -> float:
         return time.monotonic()
 
-    def wait_for_one(self, futures: Collection[Future[Compiled]]) -> None:
+    def wait_for_one(self, futures: Collection[Future[CompileResult]]) -> None:
         """Or for a moment."""
         wait(futures, POLL_S, FIRST_COMPLETED)
 
@@ -44,8 +44,8 @@ class Clock:
 class SearchContext:
     """What a search works with."""
 
-    compilers: CompilePool
-    measurer: Measurer
+    compilers: CompilePoolLike
+    measurer: MeasurerLike
     limits: Limits
     clock: Clock = dataclasses.field(default_factory=Clock)
 
@@ -53,10 +53,10 @@ class SearchContext:
 class Search:
     """One task's search. It resumes from the ledger."""
 
-    def __init__(self, ledger: TrialLog, space: Space, study: Study, bench: SearchContext) -> None:
-        self._ledger, self._space, self._study, self._bench = ledger, space, study, bench
-        self._compiling: dict[int, Future[Compiled]] = {}  # by the row that it was ordered for
-        self._ordered_at: dict[int, float] = {}  # likewise
+    def __init__(self, log: TrialLog, space: Space, study: Study, context: SearchContext) -> None:
+        self._log, self._space, self._study, self._context = log, space, study, context
+        self._compiling: dict[int, Future[CompileResult]] = {}  # by the row that it was ordered for
+        self._compile_started_at: dict[int, float] = {}  # likewise
         self._one_of_each_binary = [rows[0] for rows in space.binaries.values()]
         self._built = ~space.everything()  # the rows that need no compile
         self._unpaid_s: dict[int, float] = {}  # by a binary's first row; one trial is charged
@@ -64,15 +64,15 @@ class Search:
         self._trials_s: list[float] = []
         self._price = 0.0  # the gain that a second is worth
         self._began = self._deadline = 0.0  # of the budget
-        site, loads = ledger.task.problem.site, ledger.task.loads
-        floors_us = (floor_us(site, load, ledger.target.device) for load in loads)
+        site, loads = log.task.problem.site, log.task.loads
+        floors_us = (floor_us(site, load, log.target.device) for load in loads)
         self._floor_us = weighted_mean(loads, floors_us)
-        for candidate in (*ledger.times_us, *ledger.failures):
+        for candidate in (*log.times_us, *log.failures):
             if candidate in space.row:
-                time_us = ledger.times_us.get(candidate)
+                time_us = log.times_us.get(candidate)
                 self._learn(space.row[candidate], Reading(time_us) if time_us else None)
         for binary, rows in space.binaries.items():
-            self._built[rows] = bench.compilers.has_built(binary)
+            self._built[rows] = context.compilers.has_built(binary)
 
     def run(
         self,
@@ -82,7 +82,7 @@ class Search:
         stop: threading.Event,
     ) -> None:
         """Measure the `required` whatever the budget, then the seeds, then what is worth it."""
-        task, clock, row_of = self._ledger.task, self._bench.clock, self._space.row
+        task, clock, row_of = self._log.task, self._context.clock, self._space.row
         self._required = [row_of[candidate] for candidate in required]
         firsts = [*self._required, *(row_of[seed] for seed in seeds if seed in row_of)]
         self._price = BUDGET_WORTH / budget_s if budget_s else math.inf
@@ -90,99 +90,99 @@ class Search:
         try:
             for row in firsts:
                 if self._study.free[row]:
-                    self._order(row)
-            self._order_worthy()
+                    self._start_compile(row)
+            self._start_promising_compiles()
             # Starting a worker and making the inputs overlap the first compiles, and are free.
-            self._bench.measurer.use(task.problem.site, task.loads)
+            self._context.measurer.use(task.problem.site, task.loads)
             self._began, self._deadline = clock.now(), clock.now() + budget_s
             while not stop.is_set() and self._step(firsts):
                 pass
         finally:
-            self._bench.compilers.withdraw(task)
+            self._context.compilers.withdraw(task)
             self._compiling.clear()
 
     def _step(self, firsts: list[int]) -> bool:
         """Make one trial, or wait a moment for a compile. Says whether to go on."""
         study = self._study
         self._collect()
-        self._order_worthy()
-        going = self._is_going()
+        self._start_promising_compiles()
+        going = self._may_go_on()
         ready = (row for row in (firsts if going else self._required) if self._built[row])
         row = next((row for row in ready if study.free[row]), None)
         owed = any(study.free[self._required])
         gains = study.gains()
         worthy = going & study.free & (gains >= self._least_gains())
         if row is None:
-            keen = going and self._is_keen()
-            row = study.ask(self._built & (worthy if (worthy & self._built).any() else keen))
+            exploring = going and self._is_exploring()
+            row = study.ask(self._built & (worthy if (worthy & self._built).any() else exploring))
         if row is not None:
             self._try(row)
             return True
         owed |= going and study.tried < LEAST_TRIALS and bool(self._compiling)
         if owed or (going and any(self._is_worth_waiting_for(r, gains) for r in self._compiling)):
-            self._bench.clock.wait_for_one(self._compiling.values())
+            self._context.clock.wait_for_one(self._compiling.values())
             return True
         return False
 
     def _is_worth_waiting_for(self, row: int, gains: Vector) -> bool:
         """The GPU idles meanwhile. The binary will serve later tasks, whether or not this waits."""
-        typical_s = self._bench.compilers.typical_s(self._space.candidates[row].family) or 0.0
-        waited_s = self._bench.clock.now() - self._ordered_at[row]
+        typical_s = self._context.compilers.typical_s(self._space.candidates[row].family) or 0.0
+        waited_s = self._context.clock.now() - self._compile_started_at[row]
         wait_s = max(typical_s - waited_s, typical_s / 4)
         rows = [sibling for sibling in self._space.siblings[row] if self._study.free[sibling]]
         gain = gains[rows].max(initial=0.0)
         return bool(gain >= self._price * (LEAST_TRIAL_S + IDLE_WORTH * wait_s))
 
-    def _is_going(self) -> bool:
+    def _may_go_on(self) -> bool:
         leader = self._study.leader
         best_us = math.inf if leader is None else self._study.estimates_us()[leader]
-        return self._bench.clock.now() < self._deadline and best_us > NEAR_FLOOR * self._floor_us
+        return self._context.clock.now() < self._deadline and best_us > NEAR_FLOOR * self._floor_us
 
-    def _is_keen(self) -> bool:
+    def _is_exploring(self) -> bool:
         """The first few trials need promise nothing, but they wait a while for ones that do."""
-        patient = self._compiling and self._bench.clock.now() < self._began + PATIENCE_S
+        patient = self._compiling and self._context.clock.now() < self._began + PATIENCE_S
         patient = patient and self._built[self._one_of_each_binary].sum() < VARIETY
         return self._study.tried < LEAST_TRIALS and not patient
 
     def _least_gains(self) -> Vector:
         """What each row must promise. A compile counts as its share of all the workers' time."""
-        compilers = self._bench.compilers
+        compilers = self._context.compilers
         trial_s = float(np.median(self._trials_s[-9:])) if self._trials_s else 1e-3
         seconds = np.full(len(self._built), trial_s)
         for family, members in self._space.families.items():
             seconds[members & ~self._built] += (compilers.typical_s(family) or 0) / compilers.size
         return self._price * (seconds + LEAST_TRIAL_S)
 
-    def _order_worthy(self) -> None:
-        if not self._is_going() or not (compilable := self._compilable()).any():
+    def _start_promising_compiles(self) -> None:
+        if not self._may_go_on() or not (compilable := self._compilable()).any():
             return
         least_gains = np.where(compilable, self._least_gains(), np.inf)
         for row in self._study.binaries(least_gains, list(self._compiling)):
-            self._order(row)
+            self._start_compile(row)
             least_gains[~self._compilable()] = np.inf
-        if self._is_keen() and not (self._study.free & self._built).any():
+        if self._is_exploring() and not (self._study.free & self._built).any():
             for row in self._study.binaries(np.where(self._compilable(), 0.0, np.inf)):
-                self._order(row)
+                self._start_compile(row)
                 break
 
     def _compilable(self) -> Mask:
         """The unbuilt rows of families with a worker to spare, and time for one more compile."""
-        compilers, rows = self._bench.compilers, ~self._space.everything()
+        compilers, rows = self._context.compilers, ~self._space.everything()
         busy = Counter(self._space.candidates[row].family for row in self._compiling)
         for family, members in self._space.families.items():
-            ready_at = self._bench.clock.now() + (compilers.typical_s(family) or 0.0)
+            ready_at = self._context.clock.now() + (compilers.typical_s(family) or 0.0)
             if ready_at < self._deadline and busy[family] < compilers.workers_for(family):
                 rows |= members
         return rows & ~self._built
 
-    def _submit(self, row: int) -> Future[Compiled]:
+    def _submit(self, row: int) -> Future[CompileResult]:
         due = math.inf if row in self._required else self._deadline
-        return self._bench.compilers.submit(self._ledger.task, self._space.candidates[row], due)
+        return self._context.compilers.submit(self._log.task, self._space.candidates[row], due)
 
-    def _order(self, row: int) -> None:
+    def _start_compile(self, row: int) -> None:
         if not self._built[row]:
             self._compiling[row] = self._submit(row)
-            self._ordered_at.setdefault(row, self._bench.clock.now())
+            self._compile_started_at.setdefault(row, self._context.clock.now())
 
     def _collect(self) -> None:
         for row in [row for row, future in self._compiling.items() if future.done()]:
@@ -193,27 +193,27 @@ class Search:
             if self._study.free[row] and self._judged(row, compiled).outcome != "ok":
                 self._try(row)
 
-    def _judged(self, row: int, compiled: Compiled) -> Compiled:
-        spill_bytes = math.inf if row in self._required else self._bench.limits.spill_bytes
-        return compiled.within(self._ledger.target.device, spill_bytes)
+    def _judged(self, row: int, compiled: CompileResult) -> CompileResult:
+        spill_bytes = math.inf if row in self._required else self._context.limits.spill_bytes
+        return compiled.within(self._log.target.device, spill_bytes)
 
     def _try(self, row: int) -> None:
-        ledger, candidate = self._ledger, self._space.candidates[row]
+        log, candidate = self._log, self._space.candidates[row]
         compiled, reading = self._judged(row, self._submit(row).result()), None
         compile_s = self._unpaid_s.pop(self._space.siblings[row][0], 0.0)
         if compiled.outcome == "ok":
-            start, leader = self._bench.clock.now(), self._study.leader
+            start, leader = self._context.clock.now(), self._study.leader
             rival = None if leader is None else self._space.candidates[leader]
-            reading = measure(self._bench.measurer, ledger, candidate, rival, compile_s)
-            self._trials_s.append(self._bench.clock.now() - start)
+            reading = measure(self._context.measurer, log, candidate, rival, compile_s)
+            self._trials_s.append(self._context.clock.now() - start)
         else:
             outcome, error = compiled.outcome, compiled.error
-            ledger.add_failure(candidate, "search", outcome, error, compile_s=compile_s)
+            log.add_failure(candidate, "search", outcome, error, compile_s=compile_s)
         self._learn(row, reading)
 
     def _learn(self, row: int, reading: Reading | None) -> None:
         self._study.tell(row, reading)
-        failure = self._ledger.failures.get(self._space.candidates[row])
+        failure = self._log.failures.get(self._space.candidates[row])
         if failure and failure.outcome in ("pruned", "compile_error"):
             spared = [sibling for sibling in self._required if self._study.free[sibling]]
             self._study.free[self._space.siblings[row]] = False

@@ -2,25 +2,27 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from gemmtune.core.problem import Load
 from gemmtune.core.results import Candidate, Evidence, Winner
 from gemmtune.core.target import LIBRARY
 from gemmtune.search.limits import Effort
-from gemmtune.search.measure.measurer import Measurer
+from gemmtune.search.measure.measurer import MeasurerLike
 from gemmtune.search.measure.worker import Timings
 from gemmtune.search.trials import TrialLog, by_round, passes
-from gemmtune.search.user.survey import holds_at
 from gemmtune.search.verify.edge_cases import edge_loads
 from gemmtune.search.worker_process import CallError, SetupError
-
-# The paired test: is a challenger really faster than the incumbent?
 
 ALPHA = 0.02  # two-sided, and shared among the challengers
 # Identical kernels can differ steadily by a fraction of a percent, from where they lie in memory.
 LEAST_SPEEDUP = 1.005
+IN_CONTENTION = 1.08  # times the search's best: what is slower is no finalist
+HOPELESS = 10.0  # times the search's best: a slower default, such as an interpreted one, sits out
+
+Samples = dict[Candidate, list[list[float]]]  # by load, then round
 
 
 def challenge(
@@ -52,24 +54,19 @@ def _most_losses(pairs: int, chance: float) -> int:
     return losses
 
 
-IN_CONTENTION = 1.08  # times the search's best
-HOPELESS = 10.0  # as is a default that Triton interprets
-
-Samples = dict[Candidate, list[list[float]]]  # by load, then round
-
-
 @dataclasses.dataclass(frozen=True)
-class Final:
+class FinalTest:
     """`holders` are the current winner, the library and the default: those that exist, in order.
 
     The first of them that works is the incumbent. The best of `estimates_us` challenge it.
     """
 
-    ledger: TrialLog
-    measurer: Measurer
+    log: TrialLog
+    measurer: MeasurerLike
     estimates_us: Mapping[Candidate, float]
-    holders: Sequence[Candidate]
+    baselines: Sequence[Candidate]
     current: Winner | None
+    holds_at: Callable[[Candidate, Load], bool]  # verifies at an edge load, and logs a failure
 
     def decide(self) -> Winner | None:
         """The current winner if it stands, a new one, or `None` if nothing works."""
@@ -82,20 +79,20 @@ class Final:
 
     def _contenders(self) -> list[Candidate]:
         """The incumbent, then the other holders and the finalists."""
-        working, times_us = self.ledger.times_us, self.estimates_us
+        working, times_us = self.log.times_us, self.estimates_us
         field = sorted((c for c in times_us if c in working), key=times_us.__getitem__)
         close = [c for c in field if times_us[c] <= IN_CONTENTION * times_us[field[0]]]
-        finalists = close[: Effort.on(self.ledger.target.device).finalists]
-        holders = [c for c in self.holders if c in working]
+        finalists = close[: Effort.on(self.log.target.device).finalists]
+        baselines = [c for c in self.baselines if c in working]
         most_us = HOPELESS * min(working.values(), default=0.0)
-        others = [c for c in holders[1:] if c.family == LIBRARY or working[c] <= most_us]
-        return list(dict.fromkeys([*holders[:1], *others, *finalists]))
+        others = [c for c in baselines[1:] if c.family == LIBRARY or working[c] <= most_us]
+        return list(dict.fromkeys([*baselines[:1], *others, *finalists]))
 
     def _race(self, contenders: list[Candidate]) -> Samples | None:
         """Everyone's samples, or `None` if a contender fails."""
-        ledger = self.ledger
+        log = self.log
         for contender in contenders:
-            if not passes(self.measurer, ledger, contender, "final", ledger.task.loads):
+            if not passes(self.measurer, log, contender, "final", log.task.loads):
                 return None
         try:
             timings = self._time(contenders)
@@ -104,12 +101,12 @@ class Final:
             return None
         samples = dict(zip(contenders, timings.samples_us, strict=True))
         for contender, samples_us in samples.items():
-            ledger.add_timings(contender, "final", samples_us, timings.conditions)
+            log.add_timings(contender, "final", samples_us, timings.conditions)
         return samples
 
     def _time(self, contenders: list[Candidate]) -> Timings:
-        ledger, effort = self.ledger, Effort.on(self.ledger.target.device)
-        round_s = len(ledger.task.loads) * sum(ledger.times_us[c] for c in contenders) / 1e6
+        log, effort = self.log, Effort.on(self.log.target.device)
+        round_s = len(log.task.loads) * sum(log.times_us[c] for c in contenders) / 1e6
         rounds = min(max(int(effort.final_s / round_s), effort.least_rounds), effort.most_rounds)
         return self.measurer.time(contenders, rounds, round_s)
 
@@ -119,17 +116,17 @@ class Final:
             try:
                 self._time([contender])
             except CallError as error:
-                self.ledger.add_failure(contender, "final", error.outcome, error.reason)
+                self.log.add_failure(contender, "final", error.outcome, error.reason)
                 return
         raise SetupError(f"the final test failed, though no candidate does alone: {failure}")
 
     def _judge(self, incumbent: Candidate, samples: Samples) -> Winner | None:
-        loads = self.ledger.task.loads
+        loads = self.log.task.loads
         rounds_us = {c: by_round(loads, by_load) for c, by_load in samples.items()}
         for challenger, evidence in challenge(incumbent, rounds_us).items():
             if self._holds_at_edges(challenger):
                 return self._winner(challenger, samples, evidence)
-        if any(contender in self.ledger.failures for contender in samples):
+        if any(contender in self.log.failures for contender in samples):
             return None  # the next best deserve a race
         if self.current and self.current.candidate == incumbent:
             return self.current
@@ -137,16 +134,14 @@ class Final:
 
     def _holds_at_edges(self, candidate: Candidate) -> bool:
         # One at a time, so that this needs little more memory than the search did.
-        task = self.ledger.task
+        task = self.log.task
         edges = (load for load in edge_loads(task.problem) if load not in task.loads)
-        if task.problem.site.call:
-            return all(holds_at(self.measurer, self.ledger, candidate, edge) for edge in edges)
-        return all(passes(self.measurer, self.ledger, candidate, "final", [e]) for e in edges)
+        return all(self.holds_at(candidate, edge) for edge in edges)
 
     def _winner(self, candidate: Candidate, samples: Samples, evidence: Evidence | None) -> Winner:
-        ledger = self.ledger
-        times_us = {contender: ledger.objective_us(samples[contender]) for contender in samples}
+        log = self.log
+        times_us = {contender: log.objective_us(samples[contender]) for contender in samples}
         library_us = min((us for c, us in times_us.items() if c.family == LIBRARY), default=None)
         return Winner(
-            ledger.task.problem, ledger.target, candidate, times_us[candidate], library_us, evidence
+            log.task.problem, log.target, candidate, times_us[candidate], library_us, evidence
         )

@@ -14,14 +14,14 @@ from gemmtune.core.problem import Load, Task
 from gemmtune.core.results import Candidate, Conditions, Outcome, Trial
 from gemmtune.core.target import Target
 from gemmtune.search.limits import Effort
-from gemmtune.search.measure.measurer import Measurer
+from gemmtune.search.measure.measurer import MeasurerLike
 from gemmtune.search.measure.worker import Timings
 from gemmtune.search.protocols import TrialStore
 from gemmtune.search.sampler.space import weighted_mean
 from gemmtune.search.sampler.study import Reading
 from gemmtune.search.worker_process import CallError
 
-# One task's record: what the store already knew, and each new trial as it ends.
+CLEAR_LOSS = 1.15  # times the best so far
 
 Phase = Literal["search", "final"]
 
@@ -106,24 +106,21 @@ class TrialLog:
                 self.times_us[candidate] = weighted_mean(loads, times_us)
 
 
-CLEAR_LOSS = 1.15  # times the best so far
-
-
 def passes(
-    measurer: Measurer,
-    ledger: TrialLog,
+    measurer: MeasurerLike,
+    log: TrialLog,
     candidate: Candidate,
     phase: Phase,
     loads: Sequence[Load],
     compile_s: float = 0.0,
 ) -> bool:
     """Whether the candidate is right on all of these loads. A failure is recorded."""
-    measurer.use(ledger.task.problem.site, loads)
+    measurer.use(log.task.problem.site, loads)
     for index, load in enumerate(loads):
         try:
             measurer.verify(candidate, index)
         except CallError as error:
-            ledger.add_failure(
+            log.add_failure(
                 candidate, phase, error.outcome, error.reason, load=load, compile_s=compile_s
             )
             return False
@@ -131,8 +128,8 @@ def passes(
 
 
 def measure(
-    measurer: Measurer,
-    ledger: TrialLog,
+    measurer: MeasurerLike,
+    log: TrialLog,
     candidate: Candidate,
     leader: Candidate | None,
     compile_s: float,
@@ -142,28 +139,30 @@ def measure(
     Clocks move by more between two trials than good candidates differ, and a pair shares them.
     """
     start = time.monotonic()
-    if not passes(measurer, ledger, candidate, "search", ledger.task.loads, compile_s):
+    if not passes(measurer, log, candidate, "search", log.task.loads, compile_s):
         return None
-    effort, ratios = Effort.on(ledger.target.device), None
-    best_us = math.inf if leader is None else ledger.times_us[leader]
+    effort, ratios = Effort.on(log.target.device), None
+    best_us = math.inf if leader is None else log.times_us[leader]
     try:
-        timings = measurer.time([candidate], effort.glance, time.monotonic() - start)
+        timings = measurer.time([candidate], effort.screening, time.monotonic() - start)
         (samples_us,) = timings.samples_us
-        if ledger.objective_us(samples_us) <= CLEAR_LOSS * best_us:
+        if log.objective_us(samples_us) <= CLEAR_LOSS * best_us:
             round_s = sum(map(max, samples_us)) / 1e6
-            timings = _beside(measurer, candidate, leader, effort.samples - effort.glance, round_s)
+            timings = _beside(
+                measurer, candidate, leader, effort.samples - effort.screening, round_s
+            )
             for samples, more in zip(samples_us, timings.samples_us[0], strict=True):
                 samples += more
-            ours, *theirs = (by_round(ledger.task.loads, each) for each in timings.samples_us)
+            ours, *theirs = (by_round(log.task.loads, each) for each in timings.samples_us)
             ratios = np.divide(ours, theirs[0]) if theirs else None
     except CallError as error:
-        ledger.add_failure(candidate, "search", error.outcome, error.reason, compile_s=compile_s)
+        log.add_failure(candidate, "search", error.outcome, error.reason, compile_s=compile_s)
         return None
-    ledger.add_timings(candidate, "search", samples_us, timings.conditions, compile_s)
+    log.add_timings(candidate, "search", samples_us, timings.conditions, compile_s)
     if ratios is None:
-        return Reading(ledger.objective_us(samples_us))
+        return Reading(log.objective_us(samples_us))
     noise = np.log(ratios).std() / math.sqrt(len(ratios))
-    return Reading(ledger.objective_us(samples_us), float(np.median(ratios)), float(noise))
+    return Reading(log.objective_us(samples_us), float(np.median(ratios)), float(noise))
 
 
 def by_round(loads: Sequence[Load], samples_us: Sequence[Sequence[float]]) -> list[float]:
@@ -172,7 +171,11 @@ def by_round(loads: Sequence[Load], samples_us: Sequence[Sequence[float]]) -> li
 
 
 def _beside(
-    measurer: Measurer, candidate: Candidate, leader: Candidate | None, rounds: int, round_s: float
+    measurer: MeasurerLike,
+    candidate: Candidate,
+    leader: Candidate | None,
+    rounds: int,
+    round_s: float,
 ) -> Timings:
     if leader is not None:
         with contextlib.suppress(CallError):  # only a failure alone is surely the candidate's

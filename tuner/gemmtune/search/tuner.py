@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from gemmtune.core.errors import InputError
-from gemmtune.core.problem import Task
+from gemmtune.core.problem import Load, Task
 from gemmtune.core.results import Candidate, Trial, Winner
 from gemmtune.core.target import LIBRARY, Device, Target
 from gemmtune.kernels.contract import Kernel
@@ -22,24 +22,25 @@ from gemmtune.search.compile_pool import CompilePool
 from gemmtune.search.limits import Limits, require_device_name, require_seconds
 from gemmtune.search.loop import Search, SearchContext
 from gemmtune.search.measure.measurer import Measurer
-from gemmtune.search.promotion import Final
+from gemmtune.search.promotion import FinalTest
 from gemmtune.search.protocols import Result, TrialStore
 from gemmtune.search.sampler.space import Space
 from gemmtune.search.sampler.study import Study
 from gemmtune.search.sampler.warm_start import (
     earlier_finalists,
-    recall,
-    shipped_seeds,
+    pretuned_seeds,
     still_stands,
+    warm_start_for,
 )
-from gemmtune.search.trials import TrialLog
-from gemmtune.search.user.survey import survey
+from gemmtune.search.trials import TrialLog, passes
+from gemmtune.search.user.survey import holds_at, survey
 from gemmtune.search.worker_process import SetupError
 
 REMEMBERED_SPACES = 64
 # Of a task still to come, the binaries that promise this gain are compiled, up to a number.
 AHEAD_GAIN = 0.002
 MOST_AHEAD = 16
+MOST_NAMED = 3  # untimed configs in a warning
 
 
 class Tuner:
@@ -72,7 +73,7 @@ class Tuner:
         self.target = target_for(self._device, kernels)
         self._compilers = CompilePool(self._kernels, self._device, self._limits)
         self._prefetcher = ThreadPoolExecutor(1, "prefetch")
-        self._shipped = pretuned_winners() if self._device.is_gpu else ()
+        self._pretuned = pretuned_winners() if self._device.is_gpu else ()
         self._making_space = threading.Lock()
         gemms = tuple(self._kernels.values())  # a user's kernel joins them while it is tuned
         self._make_space = functools.lru_cache(REMEMBERED_SPACES)(
@@ -96,10 +97,17 @@ class Tuner:
         Its trials are kept, so tuning it again resumes. The same holds after `UnavailableError`.
         """
         require_seconds("the budget", budget_s)
-        bench = SearchContext(self._compilers, self._measurer, self._limits)
-        tuning = TaskRun(self._store, self.target, bench, self._built_in, self._shipped)
+        context = SearchContext(self._compilers, self._measurer, self._limits)
+        run = TaskRun(
+            self._store,
+            self.target,
+            context,
+            self._built_in,
+            self._pretuned,
+            user_measurer=self._measurer,
+        )
         space = None if task.problem.site.call else self._space(task)
-        return tuning.run(task, space, budget_s, stop, self._on_trial)
+        return run.run(task, space, budget_s, stop, self._on_trial)
 
     def prefetch(self, tasks: Iterable[Task]) -> None:
         """Compile the first candidates of these tasks, in order, whenever a compiler is idle."""
@@ -129,18 +137,13 @@ class Tuner:
         space = self._space(task)
         if not space.candidates:
             return
-        firsts = [*baselines(task, space, self._device, self._built_in)]
-        firsts += shipped_seeds(task.problem, self._device, space, self._shipped)
+        firsts = [*default_baselines(task, space, self._device, self._built_in)]
+        firsts += pretuned_seeds(task.problem, self._device, space, self._pretuned)
         least_gains = np.full(len(space.candidates), AHEAD_GAIN)
         rows = Study(space).binaries(least_gains, [space.row[first] for first in firsts])
         firsts += [space.candidates[row] for row in itertools.islice(rows, MOST_AHEAD)]
         for candidate in firsts:
             self._compilers.submit(task, candidate, due=None)
-
-
-# One task from start to end: baselines, search, final test and promotion.
-
-MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -149,10 +152,11 @@ class TaskRun:
 
     store: TrialStore
     target: Target
-    bench: SearchContext
+    context: SearchContext
     built_in: bool = False
-    shipped: Sequence[Pretuned] = ()
+    pretuned: Sequence[Pretuned] = ()
     seed: int = 0
+    user_measurer: Measurer | None = None  # for users' kernels, which a replay cannot simulate
 
     def run(
         self,
@@ -163,77 +167,86 @@ class TaskRun:
         on_trial: Callable[[Trial], None] | None = None,
     ) -> Result:
         """A user's kernel has no `space` until it has been asked for one."""
-        start = self.bench.clock.now()
-        ledger = TrialLog(self.store, task, self.target, on_trial)
+        start = self.context.clock.now()
+        log = TrialLog(self.store, task, self.target, on_trial)
         current = self.store.winner(task.problem, self.target)
         winner, error = None, None
         try:
-            winner = self._find_winner(ledger, space, current, budget_s, stop or threading.Event())
+            winner = self._find_winner(log, space, current, budget_s, stop or threading.Event())
         except SetupError as failure:
             error = str(failure)
         promoted = winner is not None and winner is not current
         if winner is not None and promoted:
             self.store.promote(winner)
-        elapsed_s = self.bench.clock.now() - start
-        return Result(task, winner, error, promoted, dict(ledger.outcomes), elapsed_s)
+        elapsed_s = self.context.clock.now() - start
+        return Result(task, winner, error, promoted, dict(log.outcomes), elapsed_s)
 
     def _find_winner(
         self,
-        ledger: TrialLog,
+        log: TrialLog,
         space: Space | None,
         current: Winner | None,
         budget_s: float,
         stop: threading.Event,
     ) -> Winner:
-        task, device = ledger.task, self.target.device
+        task, device = log.task, self.target.device
         listed: list[Candidate] = []
+
+        def holds(candidate: Candidate, edge: Load) -> bool:
+            if self.user_measurer and task.problem.site.call:
+                return holds_at(self.user_measurer, log, kernel, candidate, edge)
+            return passes(self.context.measurer, log, candidate, "final", [edge])
+
         if space is None:
-            kernel, listed = survey(self.bench.measurer, ledger, stop)
+            assert self.user_measurer is not None
+            kernel, listed = survey(self.user_measurer, log, stop)
             space = Space(task, [kernel], device)
         if not space.candidates:
             reasons = "; ".join(f"{name}: {why}" for name, why in space.declined.items())
             raise SetupError(f"no kernel takes this problem: {reasons or 'their spaces are empty'}")
-        holders = baselines(task, space, device, self.built_in)
+        baselines = default_baselines(task, space, device, self.built_in)
         if current and current.candidate in space.row:
-            holders = list(dict.fromkeys([current.candidate, *holders]))
-        experience = recall(self.store, task, self.target, space)
-        study = Study(space, experience.hints, self.seed)
-        search = Search(ledger, space, study, self.bench)
+            baselines = list(dict.fromkeys([current.candidate, *baselines]))
+        warm = warm_start_for(self.store, task, self.target, space)
+        study = Study(space, warm.hints, self.seed)
+        search = Search(log, space, study, self.context)
 
         earlier = self.store.earlier_winner(task.problem, self.target)
         finalists = earlier_finalists(self.store, earlier, space) if earlier else []
         carried_over = False
         if earlier and current is None:
-            search.run(list(dict.fromkeys([*finalists, *holders])), [], 0.0, stop)
-            carried_over = still_stands(earlier, ledger, space)
+            search.run(list(dict.fromkeys([*finalists, *baselines])), [], 0.0, stop)
+            carried_over = still_stands(earlier, log, space)
         if not carried_over:
-            shipped = shipped_seeds(task.problem, device, space, self.shipped)
-            search.run(holders, [*finalists, *experience.seeds, *shipped, *listed], budget_s, stop)
+            pretuned = pretuned_seeds(task.problem, device, space, self.pretuned)
+            search.run(baselines, [*finalists, *warm.seeds, *pretuned, *listed], budget_s, stop)
         if stop.is_set():
             raise SetupError("stopped before the final test")
         estimates_us = {space.candidates[row]: us for row, us in study.estimates_us().items()}
-        winner = Final(ledger, self.bench.measurer, estimates_us, holders, current).decide()
+        winner = FinalTest(
+            log, self.context.measurer, estimates_us, baselines, current, holds
+        ).decide()
         if winner is None:
-            raise SetupError(f"no candidate works: {ledger.explain_failures()}")
+            raise SetupError(f"no candidate works: {log.explain_failures()}")
         if not carried_over:
-            _warn_of_untimed(ledger, listed)
+            _warn_of_untimed(log, listed)
         return winner
 
 
-def _warn_of_untimed(ledger: TrialLog, listed: Sequence[Candidate]) -> None:
+def _warn_of_untimed(log: TrialLog, listed: Sequence[Candidate]) -> None:
     """Triton's autotuner times every config that a user lists, so they will assume that we did."""
-    if untimed := [c for c in listed if c not in ledger.times_us and c not in ledger.failures]:
+    if untimed := [c for c in listed if c not in log.times_us and c not in log.failures]:
         names = [candidate.describe() for candidate in untimed[:MOST_NAMED]]
         logging.getLogger("gemmtune").warning(
             "gemmtune: the search of %s ended with %d of its %d configs untimed, such as %s",
-            ledger.task.problem.site.describe(ledger.task.problem.bucket),
+            log.task.problem.site.describe(log.task.problem.bucket),
             len(untimed),
             len(listed),
             "; ".join(names),
         )
 
 
-def baselines(task: Task, space: Space, device: Device, built_in: bool) -> list[Candidate]:
+def default_baselines(task: Task, space: Space, device: Device, built_in: bool) -> list[Candidate]:
     """The library, what runs untuned and, if those are one, the first kernel's default."""
     site, rows = task.problem.site, task.problem.bucket
     found = [candidate for candidate in space.candidates if candidate.family == LIBRARY]

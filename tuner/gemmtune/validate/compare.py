@@ -14,14 +14,14 @@ TOLERANCE = {torch.bfloat16: 0.05, torch.float16: 0.01, torch.float32: 0.001}
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Deviation:
     """The largest error of some comparisons, and the first that was too large, in words."""
 
     error: float = 0.0
     fault: str | None = None
 
-    def then(self, later: "Outcome") -> "Outcome":
-        return Outcome(max(self.error, later.error), self.fault or later.fault)
+    def then(self, later: "Deviation") -> "Deviation":
+        return Deviation(max(self.error, later.error), self.fault or later.fault)
 
 
 def row_errors(got: Tensor, expected: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def off_by(error: float) -> str:
     return f"is off by {error:.1%}" if math.isfinite(error) else "is not finite, or should be zero"
 
 
-def compared(name: str, outcomes: Sequence[Outcome], note: str = "") -> Check:
-    error = max(outcome.error for outcome in outcomes)
+def compared(name: str, deviations: Sequence[Deviation], note: str = "") -> Check:
+    error = max(deviation.error for deviation in deviations)
     detail = f"the worst row is off by {error:.2g} of its norm" + (f", {note}" if note else "")
-    return judged(name, (outcome.fault for outcome in outcomes), detail)
+    return judged(name, (deviation.fault for deviation in deviations), detail)

@@ -8,7 +8,7 @@ import torch
 from gemmtune.torch_compat.distributed import compiler_backend
 
 
-class Compiled:
+class CompiledFunction:
     """A graph break raises, and each recompile adds to `graphs`."""
 
     def __init__(self, function: Callable[..., Any], backend: str) -> None:

@@ -11,9 +11,9 @@ from gemmtune.kernels.defaults import default_of, rivals
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.search.lab.fit import Sample, fit_rates
 from gemmtune.search.lab.recording import Recording
-from gemmtune.search.lab.replay import Ground, Replayed, SimulatedHost, replay
+from gemmtune.search.lab.replay import RecordedSpace, Replayed, SimulatedHost, replay
 from gemmtune.search.limits import Effort
-from gemmtune.search.sampler.tpe import Explorer
+from gemmtune.search.sampler.tpe import TpeSampler
 from gemmtune.search.worker_process import CallError
 
 BUDGET_S = 10.0  # what a problem gets by default
@@ -40,26 +40,28 @@ class Comparison:
     cold: list[Replayed] = field(default_factory=list)
 
 
-def held_out(judged: Sequence[Recording], others: Sequence[Recording]) -> Iterator[Ground]:
+def held_out(judged: Sequence[Recording], others: Sequence[Recording]) -> Iterator[RecordedSpace]:
     """Each recording, with rates that were fitted to all recordings of other problems."""
     samples = [(each.task.problem, Sample(each)) for each in (*judged, *others)]
     for recording in judged:
         rest = [sample for problem, sample in samples if problem != recording.task.problem]
-        yield Ground(recording, fit_rates(rest) if rest else Rates())
+        yield RecordedSpace(recording, fit_rates(rest) if rest else Rates())
 
 
-def compare(ground: Ground, seeds: int, trials: int = TRIALS) -> Comparison:
-    recording = ground.recording
+def compare(recorded: RecordedSpace, seeds: int, trials: int = TRIALS) -> Comparison:
+    recording = recorded.recording
     problem = recording.task.problem
-    tiled = [kernel for kernel in ground.kernels if isinstance(kernel.real, TiledKernel)]
-    kernels = rivals(tiled or ground.kernels[:1], problem.site)
+    tiled = [kernel for kernel in recorded.kernels if isinstance(kernel.real, TiledKernel)]
+    kernels = rivals(tiled or recorded.kernels[:1], problem.site)
     default = default_of(kernels, problem.site, problem.bucket, recording.device, pretuned=False)
-    found = Comparison(recording.task.label, len(recording.entries), ground.gap(default))
-    found.warm = [replay(ground, seed, BUDGET_S, cold=False) for seed in range(seeds)]
-    found.cold = [replay(ground, seed, BUDGET_S, cold=True) for seed in range(seeds)]
+    found = Comparison(recording.task.label, len(recording.entries), recorded.gap(default))
+    found.warm = [replay(recorded, seed, BUDGET_S, cold=False) for seed in range(seeds)]
+    found.cold = [replay(recorded, seed, BUDGET_S, cold=True) for seed in range(seeds)]
     found.curves[OURS] = [_curve(run.gaps, trials) for run in found.warm]
     for name, rival in _RIVALS.items():
-        found.curves[name] = [_curve(rival(ground, seed, trials), trials) for seed in range(seeds)]
+        found.curves[name] = [
+            _curve(rival(recorded, seed, trials), trials) for seed in range(seeds)
+        ]
     return found
 
 
@@ -113,27 +115,30 @@ def _curve(gaps: list[float], trials: int) -> list[float]:
     return np.minimum.accumulate((gaps + [math.inf] * trials)[:trials]).tolist()
 
 
-def _random(ground: Ground, seed: int, trials: int) -> list[float]:
-    rows = np.random.default_rng(seed).permutation(len(ground.space.candidates))[:trials]
-    return [ground.gap(ground.space.candidates[row]) for row in rows]
+def _random(recorded: RecordedSpace, seed: int, trials: int) -> list[float]:
+    rows = np.random.default_rng(seed).permutation(len(recorded.space.candidates))[:trials]
+    return [recorded.gap(recorded.space.candidates[row]) for row in rows]
 
 
-def _tpe(ground: Ground, seed: int, trials: int) -> list[float]:
+def _tpe(recorded: RecordedSpace, seed: int, trials: int) -> list[float]:
     """It knows the space's structure and wastes no trial on a repeat, but has no cost model."""
-    space, host, gaps = ground.space, SimulatedHost(ground, seed), []
-    explorer, free = Explorer(space, seed, TPE_RANDOM_STARTS), space.everything()
-    task, samples = ground.recording.task, Effort.on(ground.recording.device).samples
+    space, host, gaps = recorded.space, SimulatedHost(recorded, seed), []
+    tpe, free = TpeSampler(space, seed, TPE_RANDOM_STARTS), space.everything()
+    task, samples = recorded.recording.task, Effort.on(recorded.recording.device).samples
     host.use(task.problem.site, task.loads)
     for _ in range(min(trials, len(free))):
-        row = explorer.ask(free)
+        row = tpe.ask(free)
         free[row], candidate = False, space.candidates[row]
         try:
             host.verify(candidate, 0)
-            explorer.tell(row, float(np.median(host.time([candidate], samples, 0.0).samples_us)))
+            tpe.tell(row, float(np.median(host.time([candidate], samples, 0.0).samples_us)))
         except CallError:
-            explorer.tell(row, math.inf)
-        gaps.append(ground.gap(candidate))
+            tpe.tell(row, math.inf)
+        gaps.append(recorded.gap(candidate))
     return gaps
 
 
-_RIVALS: dict[str, Callable[[Ground, int, int], list[float]]] = {"TPE": _tpe, "random": _random}
+_RIVALS: dict[str, Callable[[RecordedSpace, int, int], list[float]]] = {
+    "TPE": _tpe,
+    "random": _random,
+}

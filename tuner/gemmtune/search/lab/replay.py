@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,12 +19,11 @@ from gemmtune.core.problem import Load, Problem, Site, Task
 from gemmtune.core.results import Candidate, Conditions, Trial, Winner
 from gemmtune.core.target import LIBRARY, Target
 from gemmtune.kernels.cost_model import RATES, Rates
-from gemmtune.search.compile_pool import CACHE_HIT_S, Compiled, CompilePool, share_of
+from gemmtune.search.compile_pool import CACHE_HIT_S, CompileResult, share_of
 from gemmtune.search.lab.recorded import recorded_kernels
 from gemmtune.search.lab.recording import Recording
 from gemmtune.search.limits import Limits
 from gemmtune.search.loop import POLL_S, Clock, SearchContext
-from gemmtune.search.measure.measurer import Measurer
 from gemmtune.search.measure.worker import Timings
 from gemmtune.search.sampler.space import Space
 from gemmtune.search.tuner import TaskRun
@@ -37,7 +36,7 @@ MOST_SETUP_S = 0.2  # a longer one also timed the start of CUDA
 WELL_SAMPLED = 7  # with fewer samples, a candidate's errors from its own median look too small
 
 
-class Ground:
+class RecordedSpace:
     """A recording that has been carried over, ready to be searched with these rates."""
 
     def __init__(self, recording: Recording, rates: Rates = RATES) -> None:
@@ -67,7 +66,7 @@ class Ground:
 
 
 @dataclass
-class Memory:
+class MemoryStore:
     """A `Record` that lasts as long as a replay."""
 
     stored: list[Trial] = field(default_factory=list)
@@ -106,21 +105,34 @@ class Replayed:
 
 
 def replay(
-    ground: Ground, seed: int, budget_s: float, *, cold: bool, store: Memory | None = None
+    recorded: RecordedSpace,
+    seed: int,
+    budget_s: float,
+    *,
+    cold: bool,
+    store: MemoryStore | None = None,
 ) -> Replayed:
     """`cold` charges every binary its recorded compile. No shipped winner takes part."""
-    host, tried = SimulatedHost(ground, seed, cold), []
+    host, tried = SimulatedHost(recorded, seed, cold), []
 
     def note(trial: Trial) -> None:
         if trial.phase == "search" and trial.candidate not in tried:
             tried.append(trial.candidate)
 
-    bench = SearchContext(cast(CompilePool, host), cast(Measurer, host), Limits(), host)
-    target = Target(ground.recording.device, {})
-    tuning = TaskRun(Memory() if store is None else store, target, bench, seed=seed)
-    result = tuning.run(ground.recording.task, ground.space, budget_s, on_trial=note)
-    winner_gap = ground.gap(result.winner.candidate) if result.winner else np.inf
-    return Replayed([ground.gap(candidate) for candidate in tried], winner_gap, result.elapsed_s)
+    context = SearchContext(host, host, Limits(), host)
+    target = Target(recorded.recording.device, {})
+    run = TaskRun(MemoryStore() if store is None else store, target, context, seed=seed)
+    result = run.run(recorded.recording.task, recorded.space, budget_s, on_trial=note)
+    winner_gap = recorded.gap(result.winner.candidate) if result.winner else np.inf
+    return Replayed([recorded.gap(candidate) for candidate in tried], winner_gap, result.elapsed_s)
+
+
+class _Running(NamedTuple):
+    """A simulated compile. `number` orders those that end together."""
+
+    end: float
+    number: int
+    candidate: Candidate
 
 
 class SimulatedHost(Clock):
@@ -128,25 +140,25 @@ class SimulatedHost(Clock):
 
     size = WORKERS
 
-    def __init__(self, ground: Ground, seed: int, cold: bool = False) -> None:
-        self._ground, self._cold, self._random = ground, cold, np.random.default_rng(seed)
-        self._entries, self._overheads = ground.recording.entries, ground.recording.overheads
+    def __init__(self, recorded: RecordedSpace, seed: int, cold: bool = False) -> None:
+        self._recorded, self._cold, self._random = recorded, cold, np.random.default_rng(seed)
+        self._entries, self._overheads = recorded.recording.entries, recorded.recording.overheads
         self._now = 0.0
         self._loads: Sequence[Load] = ()
         self._loaded: set[int] = set()
-        self._futures: dict[int, Future[Compiled]] = {}  # by a binary's first row
+        self._futures: dict[int, Future[CompileResult]] = {}  # by a binary's first row
         self._queued: list[Candidate] = []
-        self._running: list[tuple[float, int, Candidate]] = []  # a heap of ends
+        self._running: list[_Running] = []  # a heap
         self._numbers = itertools.count()
-        self._seen_s: dict[str, list[float]] = {family: [] for family in ground.space.families}
+        self._seen_s: dict[str, list[float]] = {family: [] for family in recorded.space.families}
 
     def now(self) -> float:
         return self._now
 
-    def wait_for_one(self, futures: Collection[Future[Compiled]]) -> None:
-        self._spend(min(self._running[0][0] - self._now, POLL_S) if self._running else POLL_S)
+    def wait_for_one(self, futures: Collection[Future[CompileResult]]) -> None:
+        self._spend(min(self._running[0].end - self._now, POLL_S) if self._running else POLL_S)
 
-    def submit(self, task: Task, candidate: Candidate, due: float | None) -> Future[Compiled]:
+    def submit(self, task: Task, candidate: Candidate, due: float | None) -> Future[CompileResult]:
         if (binary := self._binary(candidate)) not in self._futures:
             self._futures[binary] = Future()
             self._queued.append(candidate)
@@ -158,7 +170,7 @@ class SimulatedHost(Clock):
             del self._futures[self._binary(self._queued.pop())]
 
     def has_built(self, binary: Hashable) -> bool:
-        future = self._futures.get(self._ground.space.binaries[binary][0])
+        future = self._futures.get(self._recorded.space.binaries[binary][0])
         return future is not None and future.done() and future.result().outcome == "ok"
 
     def typical_s(self, family: str) -> float | None:
@@ -177,44 +189,46 @@ class SimulatedHost(Clock):
         first = self._binary(candidate) not in self._loaded
         self._loaded.add(self._binary(candidate))
         self._spend(self._overheads.verify_s / len(self._loads) + first * self._overheads.load_s)
-        if candidate not in self._ground.times_us:
+        if candidate not in self._recorded.times_us:
             entry = self._entries[candidate]
             raise CallError(entry.outcome if entry.error else "crash", entry.error or "not timed")
 
     def time(self, candidates: Sequence[Candidate], rounds: int, round_s: float) -> Timings:
-        ground, shape = self._ground, (len(candidates), len(self._loads), rounds)
-        times_us = np.array([ground.times_us[candidate] for candidate in candidates])
-        noise = self._random.choice(ground.slownesses) * self._random.choice(ground.errors, shape)
+        recorded, shape = self._recorded, (len(candidates), len(self._loads), rounds)
+        times_us = np.array([recorded.times_us[candidate] for candidate in candidates])
+        noise = self._random.choice(recorded.slownesses) * self._random.choice(
+            recorded.errors, shape
+        )
         samples_us = times_us[:, None, None] * noise
         launches_s = samples_us.size * self._overheads.launch_s + self._overheads.batch_s
         self._spend(launches_s + samples_us.sum() * (1 + 1 / rounds) / 1e6)
         return Timings(samples_us.tolist(), Conditions())
 
     def _binary(self, candidate: Candidate) -> int:
-        return self._ground.space.siblings[self._ground.space.row[candidate]][0]
+        return self._recorded.space.siblings[self._recorded.space.row[candidate]][0]
 
     def _compile_s(self, candidate: Candidate) -> float:
-        return self._ground.compile_s(candidate) if self._cold else CACHED_S
+        return self._recorded.compile_s(candidate) if self._cold else CACHED_S
 
     def _start_compiles(self) -> None:
         for candidate in list(self._queued):
-            busy = Counter(running.family for *_, running in self._running)
+            busy = Counter(running.candidate.family for running in self._running)
             family = candidate.family
             if busy.total() < self.size and busy[family] < self.workers_for(family):
                 self._queued.remove(candidate)
                 end = self._now + self._compile_s(candidate)
-                heapq.heappush(self._running, (end, next(self._numbers), candidate))
+                heapq.heappush(self._running, _Running(end, next(self._numbers), candidate))
 
     def _spend(self, seconds: float) -> None:
         until = self._now + seconds
-        while self._running and self._running[0][0] <= until + 1e-9:
+        while self._running and self._running[0].end <= until + 1e-9:
             self._now, _, candidate = heapq.heappop(self._running)
             entry, took_s = self._entries[candidate], self._compile_s(candidate)
             if took_s > CACHE_HIT_S:
                 self._seen_s[candidate.family].append(took_s)
-            compiled = Compiled("ok", seconds=took_s)
+            compiled = CompileResult("ok", seconds=took_s)
             if entry.outcome in ("pruned", "compile_error"):
-                compiled = Compiled(entry.outcome, entry.error, seconds=took_s)
+                compiled = CompileResult(entry.outcome, entry.error, seconds=took_s)
             self._futures[self._binary(candidate)].set_result(compiled)
             self._start_compiles()
         self._now = until

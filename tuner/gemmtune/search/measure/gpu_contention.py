@@ -12,7 +12,7 @@ HIDDEN_BYTES = 1 << 30
 HIDDEN_PERCENT = 30
 
 
-class Neighbours:
+class ContentionMonitor:
     """Tells our one worker from the rest by counting, since a pid may mean nothing here.
 
     The worker takes the GPU only when it is vacant, and is ended at any doubt. So a pause is only

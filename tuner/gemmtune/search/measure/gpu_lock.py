@@ -16,7 +16,7 @@ SHARED_FOLDER = Path("/dev/shm")
 
 
 @contextlib.contextmanager
-def turn_on(uuid: str, patience_s: float) -> Iterator[None]:
+def locked_gpu(uuid: str, patience_s: float) -> Iterator[None]:
     """Hold the GPU's lock, which the system frees if this process dies."""
     folder = SHARED_FOLDER if os.access(SHARED_FOLDER, os.W_OK) else Path(tempfile.gettempdir())
     deadline = time.monotonic() + patience_s

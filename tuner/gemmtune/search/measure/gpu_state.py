@@ -21,6 +21,12 @@ THROTTLE_BITS = {
     0x40: "hardware_thermal",
     0x80: "power_brake",
 }
+# Power capping is how a GPU normally runs under load, and so is not among these.
+SLOWDOWNS = ("hardware_slowdown", "hardware_thermal", "power_brake", "thermal")
+MILD_CLOCK = 0.9  # of the highest: the driver's thermal steps begin at under 1%
+OUTLIER = 2.0  # times the same call's fastest sample: more than any change of clocks explains
+
+Samples = list[list[list[float]]]  # by candidate, then load, then round
 
 # Older drivers know these queries only by names that CUDA 14 removes.
 _FORMER_NAMES = {
@@ -125,16 +131,6 @@ def _ask(query: str, *args: Any) -> Any:
     return None
 
 
-# Which samples to drop: those that the GPU's state or another process has spoilt.
-
-# Power capping is how a GPU normally runs under load, and so is not among these.
-SLOWDOWNS = ("hardware_slowdown", "hardware_thermal", "power_brake", "thermal")
-MILD_CLOCK = 0.9  # of the highest: the driver's thermal steps begin at under 1%
-OUTLIER = 2.0  # times the same call's fastest sample: more than any change of clocks explains
-
-Samples = list[list[list[float]]]  # by candidate, then load, then round
-
-
 def slowdown(conditions: Conditions, highest_clock_mhz: int | None) -> str | None:
     """The kind of throttling that spoils samples taken in these conditions, if any."""
     kind = next((kind for kind in SLOWDOWNS if kind in conditions.throttling), None)
@@ -155,7 +151,7 @@ def joined(first: Samples, second: Samples) -> Samples:
     ]
 
 
-def calmest(samples_us: Samples, rounds: int) -> Samples:
+def least_disturbed(samples_us: Samples, rounds: int) -> Samples:
     """That many rounds, the disturbed ones last. Rounds go whole, so that they stay paired."""
     excesses = _excesses(samples_us)
     ranked = sorted(range(len(excesses)), key=lambda round_: max(excesses[round_], OUTLIER))

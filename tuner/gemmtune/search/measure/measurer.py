@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar, TypeVarTuple
+from typing import Protocol, TypeVar, TypeVarTuple
 
 from gemmtune.core.problem import Load, Site, flops
 from gemmtune.core.results import Candidate
@@ -12,10 +12,10 @@ from gemmtune.core.target import CPU, LIBRARY, Device
 from gemmtune.kernels.contract import Kernel
 from gemmtune.search.limits import Effort, Limits
 from gemmtune.search.measure import gpu_state
-from gemmtune.search.measure.gpu_contention import SETTLE_S, Neighbours
-from gemmtune.search.measure.gpu_lock import turn_on
+from gemmtune.search.measure.gpu_contention import SETTLE_S, ContentionMonitor
+from gemmtune.search.measure.gpu_lock import locked_gpu
 from gemmtune.search.measure.gpu_state import conditions_of, highest_clock_mhz
-from gemmtune.search.measure.worker import Rig, Timings
+from gemmtune.search.measure.worker import DeviceSession, Timings
 from gemmtune.search.protocols import UnavailableError
 from gemmtune.search.worker_process import CallError, SetupError, Worker, despite_a_kill
 
@@ -26,6 +26,16 @@ RETAKES = 2  # of disturbed rounds
 
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
+
+
+class MeasurerLike(Protocol):
+    """What a search needs of a `Measurer`. A replay simulates one."""
+
+    def use(self, site: Site, loads: Sequence[Load]) -> None: ...
+
+    def verify(self, candidate: Candidate, load_index: int) -> None: ...
+
+    def time(self, candidates: Sequence[Candidate], rounds: int, round_s: float) -> Timings: ...
 
 
 class Measurer:
@@ -39,9 +49,9 @@ class Measurer:
         self._device_name, self._kernels, self._limits = device_name, kernels, limits
         self._device = CPU
         self._uuid: str | None = None
-        self._neighbours: Neighbours | None = None  # unless the device is shared
+        self._contention: ContentionMonitor | None = None  # unless the device is shared
         self._occupying = False
-        self._worker: Worker[Rig] | None = None
+        self._worker: Worker[DeviceSession] | None = None
         self._wanted: tuple[Site, tuple[Load, ...]] | None = None
         self._prepared = False
         self._loaded: set[Candidate] = set()
@@ -51,22 +61,22 @@ class Measurer:
             self.start()
         return self._device
 
-    def start(self) -> Worker[Rig]:
+    def start(self) -> Worker[DeviceSession]:
         """The worker, with its device open."""
         if self._worker is None or not self._worker.alive:
             self.release()
             limit_s = self._limits.setup_s
-            worker = Worker(Rig, dict(os.environ), limit_s)
+            worker = Worker(DeviceSession, dict(os.environ), limit_s)
             try:
                 self._device, self._uuid = worker.call(
-                    Rig.open, self._device_name, deadline_s=limit_s
+                    DeviceSession.open, self._device_name, deadline_s=limit_s
                 )
             except CallError as error:
                 worker.close()
                 raise SetupError(f"cannot use device {self._device_name}: {error}") from None
             self._worker, self._prepared = worker, False
             if self._uuid and not self._limits.share_gpu:
-                self._neighbours = self._neighbours or Neighbours(self._uuid)
+                self._contention = self._contention or ContentionMonitor(self._uuid)
         return self._worker
 
     def release(self) -> None:
@@ -75,8 +85,8 @@ class Measurer:
         self._worker, self._occupying = None, False
 
     def require_device(self) -> None:
-        with self._yielding():
-            self._require_no_neighbour()
+        with self._releasing_if_unavailable():
+            self._require_no_contention()
             if kind := self._slowdown():
                 raise UnavailableError(f"the GPU is throttled ({kind})")
 
@@ -91,10 +101,7 @@ class Measurer:
         self._kernels[kernel.name] = kernel
         self._loaded = {candidate for candidate in self._loaded if candidate.kernel != kernel.name}
 
-    def kernel(self, candidate: Candidate) -> Kernel:
-        return self._kernels[candidate.kernel]
-
-    def ask(self, question: Callable[[Rig], R]) -> R:
+    def ask(self, question: Callable[[DeviceSession], R]) -> R:
         """Call a function in the worker, once that has its inputs."""
         self._ready()
         return self._run(question, deadline_s=self._limits.compile_s)
@@ -108,7 +115,7 @@ class Measurer:
 
         def attempt() -> None:
             self._ready(candidate)
-            self._run(Rig.verify, candidate, load_index, deadline_s=deadline_s)
+            self._run(DeviceSession.verify, candidate, load_index, deadline_s=deadline_s)
 
         despite_a_kill(attempt)
 
@@ -124,7 +131,7 @@ class Measurer:
                 break
             timings = self._time_unthrottled(candidates, missing, round_s)
             samples_us = gpu_state.joined(samples_us, timings.samples_us)
-        return Timings(gpu_state.calmest(samples_us, rounds), timings.conditions)
+        return Timings(gpu_state.least_disturbed(samples_us, rounds), timings.conditions)
 
     def _time_unthrottled(
         self, candidates: Sequence[Candidate], rounds: int, round_s: float
@@ -133,14 +140,14 @@ class Measurer:
 
         def attempt() -> Timings:
             self._ready(*candidates)
-            return self._run(Rig.time, candidates, rounds, deadline_s=deadline_s)
+            return self._run(DeviceSession.time, candidates, rounds, deadline_s=deadline_s)
 
-        with self._yielding():
+        with self._releasing_if_unavailable():
             for wait_s in (0.0, *COOLING_S):
                 time.sleep(wait_s)
                 timings = despite_a_kill(attempt)
                 kind = self._slowdown()
-                self._require_no_neighbour()
+                self._require_no_contention()
                 if kind is None:
                     return timings
             raise UnavailableError(f"the GPU is throttled ({kind})")
@@ -149,29 +156,29 @@ class Measurer:
         uuid = self._uuid
         return uuid and gpu_state.slowdown(conditions_of(uuid), highest_clock_mhz(uuid))
 
-    def _require_no_neighbour(self) -> None:
-        if self._neighbours is None:
+    def _require_no_contention(self) -> None:
+        if self._contention is None:
             return
         if self._occupying and self._worker and self._worker.alive:
-            self._neighbours.require_alone(self._held_bytes() if self._neighbours.hidden else 0)
+            self._contention.require_alone(self._held_bytes() if self._contention.hidden else 0)
         else:
-            self._require_vacant(self._neighbours, 0.0)
+            self._require_vacant(self._contention, 0.0)
 
-    def _require_vacant(self, neighbours: Neighbours, settle_s: float) -> None:
+    def _require_vacant(self, monitor: ContentionMonitor, settle_s: float) -> None:
         try:
-            neighbours.require_vacant(settle_s)
+            monitor.require_vacant(settle_s)
         except UnavailableError:
             if self._worker is None:
                 raise
             # A sandbox may list a worker that has only opened the driver.
             self.release()
-            neighbours.require_vacant(SETTLE_S)
+            monitor.require_vacant(SETTLE_S)
 
     def _held_bytes(self) -> int:
-        return self.start().call(Rig.held_bytes, deadline_s=self._run_s())
+        return self.start().call(DeviceSession.held_bytes, deadline_s=self._run_s())
 
     @contextlib.contextmanager
-    def _yielding(self) -> Iterator[None]:
+    def _releasing_if_unavailable(self) -> Iterator[None]:
         """Give the GPU up if it turns out to be unavailable."""
         try:
             yield
@@ -180,42 +187,46 @@ class Measurer:
                 self.release()
             raise
 
-    def _turn(self) -> contextlib.AbstractContextManager[None]:
-        return turn_on(self._uuid, self._limits.setup_s) if self._uuid else contextlib.nullcontext()
+    def _gpu_lock(self) -> contextlib.AbstractContextManager[None]:
+        return (
+            locked_gpu(self._uuid, self._limits.setup_s) if self._uuid else contextlib.nullcontext()
+        )
 
-    def _run(self, method: Callable[[Rig, *Args], R], *args: *Args, deadline_s: float) -> R:
+    def _run(
+        self, method: Callable[[DeviceSession, *Args], R], *args: *Args, deadline_s: float
+    ) -> R:
         """A call that puts work on the device."""
         assert self._worker is not None
-        with self._yielding(), self._turn():
+        with self._releasing_if_unavailable(), self._gpu_lock():
             try:
                 return self._worker.call(method, *args, deadline_s=deadline_s)
             except CallError as error:
                 # A stored failure is final, and these two may be a newcomer's doing.
-                if self._neighbours and error.outcome in ("out_of_memory", "hang"):
+                if self._contention and error.outcome in ("out_of_memory", "hang"):
                     self.release()
-                    self._neighbours.require_vacant(SETTLE_S)
+                    self._contention.require_vacant(SETTLE_S)
                 raise
 
     def _occupy(self) -> None:
         # In one turn, so that of two tuners that find the GPU vacant only one takes it.
-        with self._turn():
-            if self._neighbours:
-                self._require_vacant(self._neighbours, SETTLE_S)
-            self.start().call(Rig.occupy, deadline_s=self._limits.setup_s)
+        with self._gpu_lock():
+            if self._contention:
+                self._require_vacant(self._contention, SETTLE_S)
+            self.start().call(DeviceSession.occupy, deadline_s=self._limits.setup_s)
             self._occupying = True
-            if self._neighbours:
-                self._neighbours.note_arrival(self._held_bytes())
+            if self._contention:
+                self._contention.note_arrival(self._held_bytes())
 
     def _run_s(self) -> float:
         return self._limits.run_s or Effort.on(self._device).run_s
 
-    def _prepare(self) -> Worker[Rig]:
+    def _prepare(self) -> Worker[DeviceSession]:
         self.start()
         if not self._occupying:
             self._occupy()
         if not self._prepared:
             assert self._wanted is not None, "`use` comes first"
-            self._run(Rig.prepare, *self._wanted, deadline_s=self._limits.setup_s)
+            self._run(DeviceSession.prepare, *self._wanted, deadline_s=self._limits.setup_s)
             self._prepared, self._loaded = True, set()
         assert self._worker is not None
         return self._worker
@@ -231,5 +242,7 @@ class Measurer:
         for candidate in candidates:
             if candidate not in self._loaded:
                 kernel = self._kernels[candidate.kernel]
-                worker.call(Rig.load, kernel, candidate, deadline_s=self._limits.compile_s)
+                worker.call(
+                    DeviceSession.load, kernel, candidate, deadline_s=self._limits.compile_s
+                )
                 self._loaded.add(candidate)

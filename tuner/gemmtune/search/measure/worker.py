@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -14,7 +14,6 @@ from gemmtune.core.results import Candidate, Conditions
 from gemmtune.core.target import CPU, Device
 from gemmtune.kernels.contract import Kernel, Launch
 from gemmtune.kernels.registry import describe_device
-from gemmtune.kernels.user.kernel import UserLaunch
 from gemmtune.search.measure.gpu_state import read_conditions, uuid_of
 from gemmtune.search.measure.timing import time_interleaved
 from gemmtune.search.user.verify import UserExpected
@@ -31,12 +30,33 @@ class Timings:
     conditions: Conditions
 
 
-class Rig:
+class Checker(Protocol):
+    """One load's inputs and their right results: an `Expected`, or a `UserExpected`."""
+
+    site: Site
+    damaged: bool
+
+    @property
+    def operands(self) -> Any: ...
+
+    def rehearse(self) -> None: ...
+
+    def warm(self, launch: Any) -> None: ...
+
+    def reset(self) -> None: ...
+
+    def check(self, launch: Any) -> str | None: ...
+
+    def check_inputs(self) -> str | None: ...
+
+
+class DeviceSession:
     """A device, one problem's inputs on it, and the candidates loaded for that problem."""
 
     def __init__(self) -> None:
-        self._device, self._model = torch.device("cpu"), CPU
-        self._expected: list[Any] = []  # an `Expected` or a `UserExpected` for each load
+        self._device, self._spec = torch.device("cpu"), CPU
+        self._expected: list[Checker] = []  # one for each load
+        self.user_expected: list[UserExpected] = []  # the same, for a user's kernel
         self._launches: dict[Candidate, Launch] = {}
 
     def open(self, name: str) -> tuple[Device, str | None]:
@@ -45,13 +65,13 @@ class Rig:
         torch.set_num_threads(1)
         if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
             os.environ["TRITON_INTERPRET"] = "1"
-            return self._model, None
+            return self._spec, None
         os.environ.pop("TRITON_INTERPRET", None)
         self._device = torch.device("cuda", int(name.partition(":")[2] or 0))
         if self._device.index >= (count := torch.cuda.device_count()):
             raise CallError("crash", f"this machine has {count} CUDA GPUs")
-        self._model = describe_device(self._device)
-        return self._model, uuid_of(self._device)
+        self._spec = describe_device(self._device)
+        return self._spec, uuid_of(self._device)
 
     def occupy(self) -> None:
         """Create the GPU's context."""
@@ -66,20 +86,17 @@ class Rig:
         """Replace the problem. The same site keeps its weights and its memory."""
         same_site = bool(self._expected) and self._expected[0].site == site and not site.call
         operands = self._expected[0].operands if same_site else None
-        self._expected, self._launches = [], {}
+        self._expected, self.user_expected, self._launches = [], [], {}
         if not same_site:
             torch.cuda.empty_cache()  # does nothing where CUDA has not started
         for load in loads:
             if site.call:
-                self._expected.append(self._user_expected(site, load))
+                self.user_expected.append(self._user_expected(site, load))
+                self._expected.append(self.user_expected[-1])
             else:
                 operands = make_operands(site, load, self._device, share=operands)
                 self._expected.append(Expected(site, operands, load))
         self._rehearse()
-
-    @property
-    def expected(self) -> Sequence[Expected | UserExpected]:
-        return self._expected
 
     def _user_expected(self, site: Site, load: Load) -> UserExpected:
         try:
@@ -94,16 +111,15 @@ class Rig:
         This also shows that there is room for the outputs.
         """
         for expected in self._expected:
-            expected.check(expected.allocate_outputs)
+            expected.rehearse()
         time_interleaved([lambda: None], 1, self._device)
         read_conditions(self._device)
 
     def load(self, kernel: Kernel, candidate: Candidate) -> None:
         site = self._expected[0].site
-        launch = self._launches[candidate] = kernel.load(site, candidate.config, self._model)
-        if isinstance(launch, UserLaunch):
-            for expected in self._expected:
-                launch.warm(expected.operands)
+        launch = self._launches[candidate] = kernel.load(site, candidate.config, self._spec)
+        for expected in self._expected:
+            expected.warm(launch)
 
     def verify(self, candidate: Candidate, load_index: int) -> None:
         expected = self._expected[load_index]
@@ -112,8 +128,7 @@ class Rig:
 
     def _reset(self) -> None:
         for expected in self._expected:
-            if isinstance(expected, UserExpected):
-                expected.reset()
+            expected.reset()
 
     def time(self, candidates: Sequence[Candidate], rounds: int) -> Timings:
         calls = [

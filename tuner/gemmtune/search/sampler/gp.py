@@ -26,7 +26,7 @@ MOST_LOSS = 1.5  # no model is believed beyond this
 BLIND = 8.0  # how much larger they are for a kernel whose model ranks nothing
 
 
-class Belief:
+class GaussianProcess:
     """A joint normal distribution over the rows of a space. `hints` add to the model's times."""
 
     def __init__(self, space: Space, hints: Vector | None = None) -> None:
@@ -46,7 +46,7 @@ class Belief:
         # The covariance is the prior's, less the outer product of each of these with itself.
         self._explained = np.empty((0, len(self.mean)))
 
-    def copy(self) -> "Belief":
+    def copy(self) -> "GaussianProcess":
         return copy.copy(self)  # no array is ever changed in place
 
     def observe(self, row: int, value: float, noise: float, against: int | None = None) -> None:

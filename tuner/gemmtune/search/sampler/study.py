@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gemmtune.search.sampler.gp import Belief
+from gemmtune.search.sampler.gp import GaussianProcess
 from gemmtune.search.sampler.space import Mask, Space, Vector
-from gemmtune.search.sampler.tpe import Explorer
+from gemmtune.search.sampler.tpe import TpeSampler
 
 DRIFT = 0.02  # the noise of a time taken alone, in log time: clocks move between trials
 LEAST_NOISE = 0.004  # of a ratio to the leader
@@ -35,9 +35,9 @@ class Study:
     def __init__(self, space: Space, hints: Vector | None = None, seed: int = 0) -> None:
         self.free = space.everything()
         self.tried = 0
-        self._space, self._belief = space, Belief(space, hints)
+        self._space, self._gp = space, GaussianProcess(space, hints)
         self._timed: list[int] = []
-        self._explorer = Explorer(space, seed)
+        self._tpe = TpeSampler(space, seed)
         self._unreported: list[tuple[int, float]] = []  # to Optuna, which few searches ask
         self._promised = self._gained = 0.0
         self._turns = itertools.count(1)
@@ -45,14 +45,14 @@ class Study:
     @property
     def leader(self) -> int | None:
         """The row believed fastest, of those that were timed."""
-        return min(self._timed, key=self._belief.mean.__getitem__, default=None)
+        return min(self._timed, key=self._gp.mean.__getitem__, default=None)
 
     def estimates_us(self) -> dict[int, float]:
         """The timed rows' times, as if all had been taken at the same clocks."""
-        return {row: math.exp(self._belief.mean[row]) for row in self._timed}
+        return {row: math.exp(self._gp.mean[row]) for row in self._timed}
 
     def gains(self) -> Vector:
-        return self._gains(self._belief, self._timed)
+        return self._gains(self._gp, self._timed)
 
     def tell(self, row: int, reading: Reading | None) -> None:
         """Report a reading, or `None` for a failure, whether or not the row was asked for."""
@@ -63,12 +63,12 @@ class Study:
             return
         if (leader := self.leader) is not None:
             gain = -math.log(reading.to_leader or 1.0) - reading.noise
-            self._promised = MEMORY * self._promised + self._belief.gains(leader)[row]
+            self._promised = MEMORY * self._promised + self._gp.gains(leader)[row]
             self._gained = MEMORY * self._gained + max(gain, 0.0)
         if reading.to_leader is not None:
             noise = math.hypot(reading.noise, LEAST_NOISE)
-            self._belief.observe(row, math.log(reading.to_leader), noise, self.leader)
-        self._belief.observe(row, math.log(reading.time_us), DRIFT)
+            self._gp.observe(row, math.log(reading.to_leader), noise, self.leader)
+        self._gp.observe(row, math.log(reading.time_us), DRIFT)
         self._timed.append(row)
         self._unreported.append((row, math.log(reading.time_us)))
 
@@ -77,39 +77,39 @@ class Study:
         if not (free := self.free & allowed).any():
             return None
         if self.tried < EXPLORE_AFTER or next(self._turns) % EXPLORE_EVERY:
-            return self._most_gainful(self._belief, self.gains(), free)
+            return self._most_gainful(self._gp, self.gains(), free)
         while self._unreported:
-            self._explorer.tell(*self._unreported.pop(0))
-        return self._explorer.ask(free)
+            self._tpe.tell(*self._unreported.pop(0))
+        return self._tpe.ask(free)
 
-    def binaries(self, least_gains: Vector, ordered: Iterable[int] = ()) -> Iterator[int]:
+    def binaries(self, least_gains: Vector, compiling: Iterable[int] = ()) -> Iterator[int]:
         """Rows to compile, each of another binary, while one promises its least gain.
 
         Each is chosen as if the `ordered` rows, and those before it, had been timed and had been as
         expected. So a batch of compiles spreads over the settings. `least_gains` is read anew for
         each.
         """
-        belief, timed, free = self._belief.copy(), list(self._timed), self.free.copy()
+        gp, timed, free = self._gp.copy(), list(self._timed), self.free.copy()
 
         def suppose(row: int) -> None:
-            belief.observe(row, belief.mean[row], LEAST_NOISE)
+            gp.observe(row, gp.mean[row], LEAST_NOISE)
             timed.append(row)
             free[self._space.siblings[row]] = False
 
         if (free & (self.gains() >= least_gains)).any():
-            for row in ordered:
+            for row in compiling:
                 suppose(row)
-        while (worthy := free & ((gains := self._gains(belief, timed)) >= least_gains)).any():
-            yield (row := self._most_gainful(belief, gains, worthy))
+        while (worthy := free & ((gains := self._gains(gp, timed)) >= least_gains)).any():
+            yield (row := self._most_gainful(gp, gains, worthy))
             suppose(row)
 
-    def _gains(self, belief: Belief, timed: list[int]) -> Vector:
+    def _gains(self, gp: GaussianProcess, timed: list[int]) -> Vector:
         if not timed:  # anything that works is a gain
-            return np.exp(belief.mean.min() - belief.mean)
+            return np.exp(gp.mean.min() - gp.mean)
         trust = min((BENEFIT_OF_DOUBT + self._gained) / (BENEFIT_OF_DOUBT + self._promised), 1.0)
-        return trust * belief.gains(min(timed, key=belief.mean.__getitem__))
+        return trust * gp.gains(min(timed, key=gp.mean.__getitem__))
 
     @staticmethod
-    def _most_gainful(belief: Belief, gains: Vector, allowed: Mask) -> int:
+    def _most_gainful(gp: GaussianProcess, gains: Vector, allowed: Mask) -> int:
         # Where no gain is left to expect, the believed times decide.
-        return int(np.where(allowed, gains - 1e-9 * belief.mean, -np.inf).argmax())
+        return int(np.where(allowed, gains - 1e-9 * gp.mean, -np.inf).argmax())

@@ -9,12 +9,11 @@ from optuna.trial import TrialState
 
 from gemmtune.search.sampler.space import Mask, Space
 
-_Parameters = dict[
-    str, tuple[int, IntDistribution | CategoricalDistribution]
-]  # each with its column
+# Each parameter's column in the space, and its distribution.
+_Parameters = dict[str, tuple[int, IntDistribution | CategoricalDistribution]]
 
 
-class Explorer:
+class TpeSampler:
     """Its parameters are the grid's coordinates. Few points of the grid are configs."""
 
     def __init__(self, space: Space, seed: int = 0, random_starts: int = 0) -> None:

@@ -13,26 +13,29 @@ from gemmtune.core.results import Candidate, Trial, Winner
 from gemmtune.core.target import LIBRARY, Device, Target
 from gemmtune.kernels.pretuned import Pretuned, current_places
 from gemmtune.search.protocols import TrialStore
-from gemmtune.search.sampler.gp import Belief
+from gemmtune.search.sampler.gp import GaussianProcess
 from gemmtune.search.sampler.space import Space, Vector, logarithms
 from gemmtune.search.sampler.study import DRIFT
 from gemmtune.search.trials import TrialLog
 
 SEEDS = 3  # from the database, and as many from the shipped winners
-TEACHERS = 4  # problems whose trials are read
-MOST_LESSONS = 96  # trials of one load
+SOURCE_PROBLEMS = 4  # problems whose trials are read
+MOST_SOURCE_TRIALS = 96  # trials of one load
 FARTHEST = 3.0
 # Distances. At 1, a problem's errors count for 1/e.
 PER_DOUBLING = 0.3  # of any size
 OTHER_LAYOUT = OTHER_LOAD = OTHER_VERSIONS = 0.2
 OTHER_EPILOGUE = OTHER_DEVICE = 0.8
 MODEL_WEIGHT = 0.4  # of the uncorrected model, beside the teachers' weights
+# After an upgrade.
+MAX_FINALISTS = 8
+KEPT_SPEED = 0.9  # of the earlier result; single timings differ by a few percent
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Experience:
+class WarmStart:
     """`hints` correct the model's log time of each row."""
 
     seeds: list[Candidate]
@@ -54,11 +57,11 @@ def distance(ours: Problem, device: Device, theirs: Problem, their_device: Devic
     )
 
 
-def shipped_seeds(
-    problem: Problem, device: Device, space: Space, shipped: Sequence[Pretuned]
+def pretuned_seeds(
+    problem: Problem, device: Device, space: Space, pretuned: Sequence[Pretuned]
 ) -> list[Candidate]:
     """The nearest shipped winners, as the configs that they are today."""
-    ranked = _nearest((distance(problem, device, s.problem, s.device), s) for s in shipped)
+    ranked = _nearest((distance(problem, device, s.problem, s.device), s) for s in pretuned)
     seeds: dict[Candidate, None] = {}
     for candidate in (c for _, each in ranked[:SEEDS] for c in each.candidates):
         if kernel := space.kernels.get(candidate.kernel):
@@ -68,7 +71,7 @@ def shipped_seeds(
     return list(seeds)[:SEEDS]
 
 
-def recall(store: TrialStore, task: Task, target: Target, space: Space) -> Experience:
+def warm_start_for(store: TrialStore, task: Task, target: Target, space: Space) -> WarmStart:
     problem = task.problem
     winners = store.site_winners(problem.site, target) + store.recent_winners()
     ranked = _nearest(
@@ -79,23 +82,23 @@ def recall(store: TrialStore, task: Task, target: Target, space: Space) -> Exper
         )
         for winner in winners
     )
-    teachers = {(problem, target): OTHER_LOAD}
+    sources = {(problem, target): OTHER_LOAD}
     for far, winner in ranked:
-        if len(teachers) <= TEACHERS:
-            teachers.setdefault((winner.problem, winner.target), far)
+        if len(sources) <= SOURCE_PROBLEMS:
+            sources.setdefault((winner.problem, winner.target), far)
 
     seeds, hints, weights = [], np.zeros(len(space.candidates)), MODEL_WEIGHT
-    for teacher, far in teachers.items():
-        by_load = _lessons(store.trials(*teacher), space)
-        if teacher == (problem, target):
+    for source, far in sources.items():
+        by_load = _times_by_load(store.trials(*source), space)
+        if source == (problem, target):
             by_load = {load: each for load, each in by_load.items() if load not in task.loads}
             seeds += [min(each, key=each.__getitem__) for each in reversed(by_load.values())]
         if by_load:
             load = max(by_load, key=lambda load: len(by_load[load]))
-            hints += math.exp(-far) * _errors(*teacher, load, by_load[load], space)
+            hints += math.exp(-far) * _errors(*source, load, by_load[load], space)
             weights += math.exp(-far)
     seeds = [*seeds[:1], *(w.candidate for _, w in ranked if w.candidate in space.row)]
-    return Experience(list(dict.fromkeys(seeds))[:SEEDS], hints / weights)
+    return WarmStart(list(dict.fromkeys(seeds))[:SEEDS], hints / weights)
 
 
 def _sizes(problem: Problem) -> Iterator[float]:
@@ -109,7 +112,7 @@ def _nearest(scored: Iterable[tuple[float, T]]) -> list[tuple[float, T]]:
     return sorted((item for item in scored if item[0] <= FARTHEST), key=lambda item: item[0])
 
 
-def _lessons(trials: list[Trial], space: Space) -> dict[Load, dict[Candidate, float]]:
+def _times_by_load(trials: list[Trial], space: Space) -> dict[Load, dict[Candidate, float]]:
     by_load: dict[Load, dict[Candidate, float]] = defaultdict(dict)
     for trial in trials:
         if trial.phase == "search" and trial.time_us and trial.candidate in space.row:
@@ -121,24 +124,18 @@ def _errors(
     problem: Problem, target: Target, load: Load, times_us: dict[Candidate, float], space: Space
 ) -> Vector:
     """The model's errors there, spread over like candidates here."""
-    belief = Belief(space)
-    prior = belief.mean
-    fastest = sorted(times_us, key=times_us.__getitem__)[:MOST_LESSONS]
+    gp = GaussianProcess(space)
+    prior = gp.mean
+    fastest = sorted(times_us, key=times_us.__getitem__)[:MOST_SOURCE_TRIALS]
     for name, kernel in space.kernels.items():
         if own := [candidate for candidate in fastest if candidate.kernel == name]:
             configs = [candidate.config for candidate in own]
             (costs_us,) = kernel.costs_us(problem.site, [load], configs, target.device)
             for candidate, log_cost in zip(own, logarithms(costs_us), strict=True):
                 row = space.row[candidate]
-                belief.observe(row, prior[row] + math.log(times_us[candidate]) - log_cost, DRIFT)
-    errors = belief.mean - prior
+                gp.observe(row, prior[row] + math.log(times_us[candidate]) - log_cost, DRIFT)
+    errors = gp.mean - prior
     return errors - errors[space.row[fastest[0]]]
-
-
-# Carrying a problem's result over to new versions of torch, Triton or the kernels.
-
-MAX_FINALISTS = 8
-KEPT_SPEED = 0.9  # of the earlier result; single timings differ by a few percent
 
 
 def earlier_finalists(store: TrialStore, earlier: Winner, space: Space) -> list[Candidate]:
@@ -149,9 +146,9 @@ def earlier_finalists(store: TrialStore, earlier: Winner, space: Space) -> list[
     return [candidate for candidate in finalists if candidate in space.row][:MAX_FINALISTS]
 
 
-def still_stands(earlier: Winner, ledger: TrialLog, space: Space) -> bool:
+def still_stands(earlier: Winner, log: TrialLog, space: Space) -> bool:
     """Whether the finalists, now measured again, make a new search needless."""
-    times_us = ledger.times_us
+    times_us = log.times_us
     if earlier.candidate not in times_us or space.families.keys() - earlier.target.families.keys():
         return False
     best_us = min(times_us.values())

@@ -11,12 +11,11 @@ from gemmtune.kernels.user import loading
 from gemmtune.kernels.user.kernel import UserKernel
 from gemmtune.search.limits import Limits
 from gemmtune.search.measure.measurer import Measurer
-from gemmtune.search.measure.worker import Rig
+from gemmtune.search.measure.worker import DeviceSession
 from gemmtune.search.trials import TrialLog, passes
-from gemmtune.search.user.verify import UserExpected
 from gemmtune.search.worker_process import CallError, SetupError, Worker
 
-MOST_DISSENTERS = 16  # working configs, among which one must agree with the first
+MOST_DISAGREEMENTS = 16  # working configs, among which one must agree with the first
 WITNESSES = 2
 UNBUDGETED = 16  # configs that are tried, whatever the budget, to find one that works
 
@@ -35,10 +34,10 @@ def loaded_kernels() -> list[tuple[str, str]]:
 
 
 def survey(
-    measurer: Measurer, ledger: TrialLog, stop: threading.Event
+    measurer: Measurer, log: TrialLog, stop: threading.Event
 ) -> tuple[UserKernel, list[Candidate]]:
     """The task's kernel, which the measurer is given too, and the configs that its user listed."""
-    task = ledger.task
+    task = log.task
     measurer.use(task.problem.site, task.loads)
     allowed = _allowed(measurer)
     kernel = UserKernel(tuple(allowed), task.loads[0].rows)
@@ -46,9 +45,9 @@ def survey(
         raise SetupError("the kernel's space is empty, or its pruning leaves no config")
     assert task.problem.site.call is not None
     if task.problem.site.call.has_reference:
-        working = _first_working(measurer, ledger, kernel, stop)
+        working = _first_working(measurer, log, kernel, stop)
     else:
-        working = _standard(measurer, ledger, kernel, stop)
+        working = _first_agreed(measurer, log, kernel, stop)
         kernel = dataclasses.replace(kernel, peer=working)
     if working is not None:
         # The first is measured whatever the budget, all of which one hang can take.
@@ -57,43 +56,41 @@ def survey(
     return kernel, [candidate for candidate, is_listed in allowed.items() if is_listed]
 
 
-def holds_at(measurer: Measurer, ledger: TrialLog, candidate: Candidate, edge: Load) -> bool:
+def holds_at(
+    measurer: Measurer, log: TrialLog, kernel: UserKernel, candidate: Candidate, edge: Load
+) -> bool:
     """Whether a winner may serve this load. One that no config takes is no call of the kernel."""
-    site, kernel = ledger.task.problem.site, measurer.kernel(candidate)
-    assert isinstance(kernel, UserKernel)
     try:
-        measurer.use(site, [edge])
+        measurer.use(log.task.problem.site, [edge])
         allowed = _allowed(measurer)
         if candidate not in allowed or (kernel.peer and kernel.peer not in allowed):
             return True
         if (failure := _failure(measurer, candidate)) is None:
             return True
-        others = [c for c in allowed if c in ledger.times_us and c != candidate]
+        others = [c for c in allowed if c in log.times_us and c != candidate]
         if all(_failure(measurer, other) for other in others[:WITNESSES]):
             return True
     except SetupError:  # the reference or the input builder refuses these rows
         return True
     reason = f"at {edge.rows} rows, {failure.reason}"
-    ledger.add_failure(candidate, "final", failure.outcome, reason, load=edge)
+    log.add_failure(candidate, "final", failure.outcome, reason, load=edge)
     return False
 
 
 def _first_working(
-    measurer: Measurer, ledger: TrialLog, kernel: UserKernel, stop: threading.Event
+    measurer: Measurer, log: TrialLog, kernel: UserKernel, stop: threading.Event
 ) -> Candidate | None:
     measurer.adopt(kernel)
-    for candidate in [c for c in kernel.candidates if c not in ledger.failures][:UNBUDGETED]:
+    for candidate in [c for c in kernel.candidates if c not in log.failures][:UNBUDGETED]:
         if stop.is_set():
             raise SetupError("stopped before the search")
-        if candidate in ledger.times_us or passes(
-            measurer, ledger, candidate, "search", ledger.task.loads
-        ):
+        if candidate in log.times_us or passes(measurer, log, candidate, "search", log.task.loads):
             return candidate
     return None
 
 
-def _standard(
-    measurer: Measurer, ledger: TrialLog, kernel: UserKernel, stop: threading.Event
+def _first_agreed(
+    measurer: Measurer, log: TrialLog, kernel: UserKernel, stop: threading.Event
 ) -> Candidate:
     """The first config that works, which jobs run untuned. Tuning must not change their results.
 
@@ -104,8 +101,8 @@ def _standard(
         if stop.is_set():
             raise SetupError("stopped before the search")
         measurer.adopt(kernel)
-        if candidate in ledger.failures or not passes(
-            measurer, ledger, candidate, "search", ledger.task.loads
+        if candidate in log.failures or not passes(
+            measurer, log, candidate, "search", log.task.loads
         ):
             continue
         if first is None:
@@ -115,10 +112,10 @@ def _standard(
         if (disagreement := _failure(measurer, candidate)) is None:
             return first
         disagreements.append(disagreement)
-        if len(disagreements) >= MOST_DISSENTERS:
+        if len(disagreements) >= MOST_DISAGREEMENTS:
             break
     if first is None:
-        raise SetupError(f"no candidate works: {ledger.explain_failures()}")
+        raise SetupError(f"no candidate works: {log.explain_failures()}")
     if disagreements:
         raise SetupError(
             f"no other config agrees with the first that works, {first.describe()} "
@@ -142,15 +139,11 @@ def _allowed(measurer: Measurer) -> dict[Candidate, bool]:
         raise SetupError(f"pruning the kernel's configs failed: {error}") from None
 
 
-def _prune(rig: Rig) -> dict[Candidate, bool]:
+def _prune(session: DeviceSession) -> dict[Candidate, bool]:
     """The configs that pruning leaves on every load, and whether each must be timed."""
     kept: list[dict[Candidate, bool]] = []
-    for expected in rig.expected:
-        assert isinstance(expected, UserExpected)
-        definition, (arguments, grid) = expected.definition, expected.operands
-        # Whether the job passed an argument by position or by name is not known here.
-        keywords = arguments | {"grid": grid, "warmup": False}
-        left = [definition.stored(config) for config in definition.pruned(arguments, keywords)]
+    for expected in session.user_expected:
+        definition, left = expected.definition, expected.unpruned()
         unlisted = definition.candidates.keys() - map(definition.candidate_of, definition.listed)
         kept.append({candidate: candidate not in unlisted for candidate in left})
     return {c: kept[0][c] for c in kept[0] if all(c in others for others in kept)}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Load, Site
+from gemmtune.core.results import Candidate
 from gemmtune.kernels.user.arguments import grid_of, tensors_in
 from gemmtune.kernels.user.kernel import UserLaunch, UserOperands
 from gemmtune.kernels.user.loading import loaded_for
@@ -52,11 +53,24 @@ class UserExpected:
         self._wanted = self._reference(whole) if definition.reference else {}
         self._peer: Any = None  # the config whose results are wanted
 
-    def check(self, launch: Any) -> str | None:
+    def unpruned(self) -> list[Candidate]:
+        """The configs that the kernel's own pruning leaves for these arguments."""
+        definition, arguments = self.definition, self.operands.arguments
+        # Whether the job passed an argument by position or by name is not known here.
+        keywords = arguments | {"grid": self.operands.grid, "warmup": False}
+        return [definition.stored(config) for config in definition.pruned(arguments, keywords)]
+
+    def rehearse(self) -> None:
+        """Run the checks with no launch, so that no candidate pays for their first use."""
+        self._compare(self._initial, self._initial, "itself")
+        self.check_inputs()
+
+    def warm(self, launch: UserLaunch) -> None:
+        """Compile the launch for these arguments, on which Triton specialises."""
+        launch.warm(self.operands)
+
+    def check(self, launch: UserLaunch) -> str | None:
         """Launch, and say what is wrong with the results, if anything is."""
-        if not isinstance(launch, UserLaunch):
-            self._compare(self._initial, self._initial, "itself")  # a rehearsal
-            return self.check_inputs()
         try:
             if self.definition.reference:
                 self._check_against_reference(launch)
@@ -76,9 +90,6 @@ class UserExpected:
                 self.damaged = True
                 return f"wrote outside {name}" if name in self._initial else f"modified {name}"
         return None
-
-    def allocate_outputs(self, operands: object, allocate: object) -> list[Tensor]:
-        return []
 
     def reset(self) -> None:
         """What comes before each timed launch, outside its time."""

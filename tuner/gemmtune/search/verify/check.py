@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,8 +26,16 @@ from gemmtune.search.verify.intervals import output_intervals
 from gemmtune.search.verify.tolerance import accumulator_noise, output_ranges, product_error
 
 CHUNK_ELEMENTS = 1 << 25
+_OPERAND_NAMES = {"offs": "the offsets", "routing": "the routing", "captures": "captured tensor {}"}
 
 Index = tuple[slice, ...]
+
+
+class Bounds(NamedTuple):
+    """The least and greatest right value of each element of an output."""
+
+    low: Tensor
+    high: Tensor
 
 
 class Expected:
@@ -47,6 +56,16 @@ class Expected:
         self._has_nan = [bool(site.epilogue and low.isnan().any()) for low, _ in self._bounds]
         self._watched = self._watch_list()
         self._checksums = [checksum(tensor) for _, tensor in self._watched]
+
+    def rehearse(self) -> None:
+        """Check a launch that only allocates, so that no candidate pays for a first use."""
+        self.check(self.allocate_outputs)
+
+    def warm(self, launch: Launch) -> None:
+        """Do nothing: a GEMM's binary does not depend on its operands."""
+
+    def reset(self) -> None:
+        """Do nothing: a GEMM never writes its operands."""
 
     def check(self, launch: Launch) -> str | None:
         """Launch once, and say what is wrong with the result, if anything is."""
@@ -113,7 +132,7 @@ class Expected:
         if output.dtype == FP4:
             tensor = unpacked_fp4(tensor)
         tensor = tensor.view(torch.uint8) if output.dtype == "bool" else tensor
-        return tensor[self._live_in(output)].to(self._bounds[number][0].dtype)
+        return tensor[self._live_in(output)].to(self._bounds[number].low.dtype)
 
     def _padding(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         graph, found = self.site.graph, []
@@ -134,7 +153,7 @@ class Expected:
             sizes.append(span_bytes(*layout, dtype))
         return sizes
 
-    def _compute_bounds(self) -> list[tuple[Tensor, Tensor]]:
+    def _compute_bounds(self) -> list[Bounds]:
         site, load, operands = self.site, self.load, self.operands
         with _exact_products(site, operands.a.device):
             a = operands.a if operands.routing is None else operands.a[operands.routing.sources]
@@ -146,21 +165,23 @@ class Expected:
             found = zip(
                 output_intervals(site, whole, delta, operands), site.graph.outputs, strict=True
             )
-            return [(low[self._live_in(o)], high[self._live_in(o)]) for (low, high), o in found]
+            return [
+                Bounds(low[self._live_in(o)], high[self._live_in(o)]) for (low, high), o in found
+            ]
         captures = [capture.expand(whole.shape)[self._live] for capture in operands.captures]
         noise = accumulator_noise(site, load, acc).expand(acc.shape)
         # Booleans are compared as bytes, so that an unwritten one is neither true nor false.
         dtypes = [torch.uint8 if o.dtype == "bool" else DTYPES[o.dtype] for o in site.graph.outputs]
         bounds = [
-            (acc.new_empty(acc.shape, dtype=dtype), acc.new_empty(acc.shape, dtype=dtype))
+            Bounds(acc.new_empty(acc.shape, dtype=dtype), acc.new_empty(acc.shape, dtype=dtype))
             for dtype in dtypes
         ]
         for index in _chunks(acc.shape):
             if site.epilogue is None:
                 # A tenth of the general case's memory traffic, for the largest outputs.
                 error = product_error(site, load, acc[index], noise[index])
-                torch.sub(acc[index], error, out=bounds[0][0][index])
-                torch.add(acc[index], error, out=bounds[0][1][index])
+                torch.sub(acc[index], error, out=bounds[0].low[index])
+                torch.add(acc[index], error, out=bounds[0].high[index])
                 continue
             parts = [capture[index] for capture in captures]
             ranges = output_ranges(site, load, acc[index], noise[index], parts, operands.scalars)
@@ -169,12 +190,11 @@ class Expected:
         return bounds
 
     def _watch_list(self) -> list[tuple[str, Tensor]]:
-        operands = self.operands
-        watched = [("operand a", operands.a), ("operand b", operands.b)]
-        if operands.offs is not None:
-            watched.append(("the offsets", operands.offs))
-        watched += [("the routing", table) for table in operands.routing or ()]
-        watched += [(f"captured tensor {i}", tensor) for i, tensor in enumerate(operands.captures)]
+        watched = []
+        for field, value in self.operands._asdict().items():
+            name = _OPERAND_NAMES.get(field, f"operand {field}")
+            parts = enumerate(value if isinstance(value, Sequence) else [value])
+            watched += [(name.format(i), part) for i, part in parts if isinstance(part, Tensor)]
         # A wild store into the bounds would otherwise be blamed on the kernels that follow.
         return watched + [("unrelated memory", bound) for pair in self._bounds for bound in pair]
 

@@ -178,11 +178,11 @@ def _stored(x: Interval, output: Output) -> tuple[Tensor, Tensor]:
         return x.low.to(torch.uint8), x.high.to(torch.uint8)
     anything = x.value.isnan() | ((x.low == -math.inf) & (x.high == math.inf))
     if output.dtype == FP4:
-        low, high = (fp4_values(fp4_codes(bound)) for bound in x[1:])
+        low, high = (fp4_values(fp4_codes(bound)) for bound in (x.low, x.high))
     elif output.dtype == E8M0:
-        low, high = x[1:]
+        low, high = x.low, x.high
     else:
-        low, high = (narrowed(bound, output.dtype) for bound in x[1:])
+        low, high = (narrowed(bound, output.dtype) for bound in (x.low, x.high))
     if output.dtype in QUANTISED:  # bfloat16 holds them all, and torch can compare it
         low, high = low.bfloat16(), high.bfloat16()
     return low.masked_fill(anything, math.nan), high

@@ -11,7 +11,7 @@ from gemmtune.core.errors import InputError
 from gemmtune.validate.backend import default_backend
 from gemmtune.validate.compare import compared
 from gemmtune.validate.cp.layouts import BLOCK, Layout, layout_of, recommend, torch_layout_warning
-from gemmtune.validate.cp.run import Job, Result, run
+from gemmtune.validate.cp.run import RankJob, RankResult, run
 from gemmtune.validate.ranks.launch import RankError, run_ranks
 from gemmtune.validate.ranks.placement import place
 from gemmtune.validate.report import Check, Report, finished, judged, unfinished
@@ -52,7 +52,7 @@ def validate_cp(spec: CpSpec) -> CpReport:
     backend = spec.backend or default_backend(placement.on_gpu)
     fused = placement.on_gpu and backend != "aot_eager"
     timed = tuple(name for name in BALANCERS if fused and not layouts[name].unavailable)
-    job = Job(docs, spec.balancer, backend, fused or sum(docs) <= MAX_DENSE_TOKENS, timed)
+    job = RankJob(docs, spec.balancer, backend, fused or sum(docs) <= MAX_DENSE_TOKENS, timed)
     try:
         results = run_ranks(run, job, placement, spec.timeout_s)
     except RankError as error:
@@ -89,7 +89,7 @@ def _default_docs(world: int, on_gpu: bool) -> tuple[int, ...]:
     return tuple(part * world * blocks * BLOCK // sum(DEFAULT_MIX) for part in DEFAULT_MIX)
 
 
-def judge(job: Job, results: Sequence[Result], on_gpu: bool) -> Iterator[Check]:
+def judge(job: RankJob, results: Sequence[RankResult], on_gpu: bool) -> Iterator[Check]:
     misplaced = max(result.misplaced for result in results)
     fault = f"restoring leaves {misplaced} tokens out of place" if misplaced else None
     yield judged("restore", [fault], f"all {sum(job.docs)} tokens return to their places")
@@ -107,7 +107,7 @@ def judge(job: Job, results: Sequence[Result], on_gpu: bool) -> Iterator[Check]:
         yield Check("flex backward", "skipped", "FlexAttention has no backward pass on a CPU")
 
 
-def _balance(job: Job, work: list[int]) -> Check:
+def _balance(job: RankJob, work: list[int]) -> Check:
     world, mean = len(work), sum(work) / len(work)
     needed = sum(length * (length + 1) // 2 for length in job.docs)
     summary = f"work per rank is {', '.join(map(str, work))}"

@@ -14,8 +14,8 @@ from gemmtune.torch_compat.distributed import (
     context_parallel_shard,
     keep_gpu_busy,
 )
-from gemmtune.validate.compare import TOLERANCE, Outcome, off_by, row_errors
-from gemmtune.validate.compiled import Compiled
+from gemmtune.validate.compare import TOLERANCE, Deviation, off_by, row_errors
+from gemmtune.validate.compiled import CompiledFunction
 from gemmtune.validate.cp import attention
 from gemmtune.validate.cp.attention import SEQUENCE_DIM
 from gemmtune.validate.cp.layouts import BLOCK, FixedOrder, make_balancer
@@ -29,7 +29,7 @@ EAGER_MASK_PAIRS = 1 << 28  # a larger mask is built by a compiled kernel, which
 
 
 @dataclass(frozen=True)
-class Job:
+class RankJob:
     """Attention runs only if `attend`. The balancers in `timed` are timed too."""
 
     docs: tuple[int, ...]
@@ -40,17 +40,17 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Result:
+class RankResult:
     """`work` is counted in this rank's own mask. `misplaced` tokens were not restored."""
 
     work: int
     misplaced: int
-    outputs: Outcome
-    gradients: Outcome
+    outputs: Deviation
+    gradients: Deviation
     times_us: dict[str, float]
 
 
-def run(rank: Rank, job: Job) -> Result:
+def run(rank: Rank, job: RankJob) -> RankResult:
     rank.stage("sharding the sequence")
     tokens = sum(job.docs)
     balancer = make_balancer(job.balancer, job.docs, rank.world, rank.device)
@@ -61,7 +61,7 @@ def run(rank: Rank, job: Job) -> Result:
     misplaced = int((restored != torch.arange(tokens)).sum())
     if not job.attend:
         work = _work(attention.document_mask(job.docs, rank.device), positions, tokens)
-        return Result(work, misplaced, Outcome(), Outcome(), {})
+        return RankResult(work, misplaced, Deviation(), Deviation(), {})
 
     mask = _sharded_mask(rank, job.docs, balancer)
     work = _work(mask.mask_mod, torch.arange(len(positions), device=rank.device), tokens)
@@ -74,7 +74,7 @@ def run(rank: Rank, job: Job) -> Result:
         _compare(name, rank, mine, right[:, :, positions], positions)
         for name, mine, right in zip(("the output", "dq", "dk", "dv"), got, expected, strict=True)
     )
-    return Result(work, misplaced, out, dq.then(dk).then(dv), _times_us(rank, job, whole))
+    return RankResult(work, misplaced, out, dq.then(dk).then(dv), _times_us(rank, job, whole))
 
 
 def _inputs(rank: Rank, tokens: int) -> list[Tensor]:
@@ -128,29 +128,31 @@ def _attend(rank: Rank, backend: str, shards: list[Tensor], mask: BlockMask) -> 
     *plain, dout = (shard.contiguous() for shard in shards)
     leaves = [shard.detach().requires_grad_() for shard in plain]
     group = rank.mesh.get_group().group_name
-    flex = Compiled(attention.sharded_flex, backend)
+    flex = CompiledFunction(attention.sharded_flex, backend)
     if rank.placement.on_gpu:
         out = differentiable = flex(*leaves, mask, group)
     else:
         # FlexAttention has no backward pass on a CPU.
         out = flex(*plain, mask, group)
         dense_mask = create_mask(mask.mask_mod, 1, 1, *mask.seq_lengths, device=rank.device)
-        differentiable = Compiled(attention.sharded_dense, backend)(*leaves, dense_mask, group)
+        differentiable = CompiledFunction(attention.sharded_dense, backend)(
+            *leaves, dense_mask, group
+        )
     return [out.detach(), *torch.autograd.grad(differentiable, leaves, dout)]
 
 
-def _compare(name: str, rank: Rank, got: Tensor, expected: Tensor, positions: Tensor) -> Outcome:
+def _compare(name: str, rank: Rank, got: Tensor, expected: Tensor, positions: Tensor) -> Deviation:
     # A token's heads form one row: in one head, a gradient can be small through cancellation.
     errors = row_errors(*(part[0].transpose(0, 1).flatten(1) for part in (got, expected)))
     error, token = float(errors.max()), int(positions[errors.argmax()])
     if error <= TOLERANCE[got.dtype]:
-        return Outcome(error)
-    return Outcome(error, f"{name} of token {token}, on rank {rank.index}, {off_by(error)}")
+        return Deviation(error)
+    return Deviation(error, f"{name} of token {token}, on rank {rank.index}, {off_by(error)}")
 
 
-def _times_us(rank: Rank, job: Job, whole: list[Tensor]) -> dict[str, float]:
+def _times_us(rank: Rank, job: RankJob, whole: list[Tensor]) -> dict[str, float]:
     """Attention alone, with no collective, which would make every rank as slow as the slowest."""
-    flex = Compiled(attention.flex, job.backend)
+    flex = CompiledFunction(attention.flex, job.backend)
     times = {}
     for name in job.timed:
         rank.stage(f"timing {name}")
@@ -172,7 +174,7 @@ def _times_us(rank: Rank, job: Job, whole: list[Tensor]) -> dict[str, float]:
     return times
 
 
-def _time_us(flex: Compiled, leaves: list[Tensor], mask: BlockMask, dout: Tensor) -> float:
+def _time_us(flex: CompiledFunction, leaves: list[Tensor], mask: BlockMask, dout: Tensor) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     keep_gpu_busy(HEAD_START_CYCLES)
     start.record()

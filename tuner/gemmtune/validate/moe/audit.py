@@ -41,7 +41,7 @@ class KernelUse:
     passed_over: Candidate | None = None
 
 
-class _Witness(Client):
+class _FaultKeepingClient(Client):
     """Keeps why winners could not be read, which a job only logs."""
 
     fault: str | None = None
@@ -57,7 +57,7 @@ class Audit:
         self._calls: Counter[tuple[Problem, Candidate, bool]] = Counter()
         self._faults: dict[tuple[Problem, Candidate], str] = {}
         self._stored: dict[Site, dict[int, Candidate]] = {}
-        self._client = _Witness()
+        self._client = _FaultKeepingClient()
 
     @property
     def lookup_fault(self) -> str | None:
@@ -65,21 +65,24 @@ class Audit:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        launch_for = winners.launch_for
-
-        def watched(site: Site, rows: int, device: torch.device, family: str | None) -> Launch:
+        def watched(
+            launch_for: winners.LaunchFor,
+            site: Site,
+            rows: int,
+            device: torch.device,
+            family: str | None,
+        ) -> Launch:
             self._look_up(site, rows, device)
             launch = launch_for(site, rows, device, family)
             candidate, winner = winners.choice_for(site, rows, device, family)
             return self._checked(launch, Problem(site, bucket_of(rows)), candidate, winner)
 
         winners.clear()
-        winners.launch_for = watched
         try:
-            with reporting.muted():  # or a daemon would tune for these made-up routings
+            # Muted, or a daemon would tune for these made-up routings.
+            with winners.launch_hook(watched), reporting.muted():
                 yield
         finally:
-            winners.launch_for = launch_for
             winners.clear()
 
     def uses(self) -> tuple[KernelUse, ...]:

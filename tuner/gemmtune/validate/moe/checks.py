@@ -12,11 +12,11 @@ import torch
 from gemmtune.core.dtypes import ITEM_BYTES
 from gemmtune.core.errors import InputError
 from gemmtune.validate.backend import default_backend
-from gemmtune.validate.compare import Outcome, compared
+from gemmtune.validate.compare import Deviation, compared
 from gemmtune.validate.moe import shapes
 from gemmtune.validate.moe.audit import KernelUse
 from gemmtune.validate.moe.routing import ROUTINGS, routing_of
-from gemmtune.validate.moe.run import Job, Result, Step, run
+from gemmtune.validate.moe.run import RankJob, RankResult, Step, run
 from gemmtune.validate.ranks.launch import RankError, run_ranks
 from gemmtune.validate.ranks.placement import Placement, place
 from gemmtune.validate.report import Check, Report, finished, judged, unfinished
@@ -68,7 +68,7 @@ def validate_moe(spec: MoeSpec) -> MoeReport:
     )
 
 
-def job_of(spec: MoeSpec, placement: Placement) -> Job:
+def job_of(spec: MoeSpec, placement: Placement) -> RankJob:
     """The spec with its defaults filled in, and checked again."""
     model = spec.model or shapes.default_model(spec.world, placement.on_gpu)
     model = dataclasses.replace(model, hidden=model.expert_hidden or model.hidden, expert_hidden=0)
@@ -76,7 +76,7 @@ def job_of(spec: MoeSpec, placement: Placement) -> Job:
     tokens = spec.tokens or (shapes.GPU_TOKENS if placement.on_gpu else shapes.CPU_TOKENS)
     _check_memory(model, tokens, placement)
     regions = REGIONS if spec.local_map == "both" else (spec.local_map,)
-    return Job(
+    return RankJob(
         model, tokens, spec.steps, spec.backend or default_backend(placement.on_gpu), regions
     )
 
@@ -101,7 +101,7 @@ def _check_memory(model: Model, tokens: int, placement: Placement) -> None:
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _RankStep:
     """One step on one rank."""
 
     where: str
@@ -110,18 +110,18 @@ class _Seen:
     def locate(self, fault: str | None) -> str | None:
         return fault and f"{self.where}: {fault}"
 
-    def outcome(self, outcome: Outcome) -> Outcome:
-        return Outcome(outcome.error, self.locate(outcome.fault))
+    def deviation(self, deviation: Deviation) -> Deviation:
+        return Deviation(deviation.error, self.locate(deviation.fault))
 
 
-def judge(job: Job, results: Sequence[Result]) -> Iterator[Check]:
+def judge(job: RankJob, results: Sequence[RankResult]) -> Iterator[Check]:
     regions = list(results[0].trainings)
     if not regions:
         yield from (Check(name, "skipped", "this torch has no local_map op") for name in CHECKS)
         return
     # In order of time, since one wrong step spoils the weights of all later ones.
     seen = [
-        _Seen(
+        _RankStep(
             f"rank {rank}, step {index + 1} ({routing_of(index)}, local_map {region})",
             result.trainings[region].steps[index],
         )
@@ -135,14 +135,14 @@ def judge(job: Job, results: Sequence[Result]) -> Iterator[Check]:
         (it.locate(it.step.routing) for it in seen),
         "each token went to its best experts",
     )
-    yield compared("outputs", [it.outcome(it.step.outputs) for it in seen])
-    yield compared("gradients", [it.outcome(it.step.gradients) for it in seen])
+    yield compared("outputs", [it.deviation(it.step.outputs) for it in seen])
+    yield compared("gradients", [it.deviation(it.step.gradients) for it in seen])
     yield _edge("empty experts", job, seen, lambda rows: any(rows) and not all(rows))
     yield _edge("idle rank", job, seen, lambda rows: not any(rows))
     yield from _compiler_checks(job, results, seen)
 
 
-def _kernels(results: Sequence[Result]) -> tuple[KernelUse, ...]:
+def _kernels(results: Sequence[RankResult]) -> tuple[KernelUse, ...]:
     merged: dict[object, KernelUse] = {}
     for use in (use for result in results for use in result.kernels):
         key = (use.problem, use.candidate, use.winner, use.passed_over)
@@ -154,7 +154,7 @@ def _kernels(results: Sequence[Result]) -> tuple[KernelUse, ...]:
     return tuple(merged.values())
 
 
-def _kernel_checks(results: Sequence[Result]) -> Iterator[Check]:
+def _kernel_checks(results: Sequence[RankResult]) -> Iterator[Check]:
     def problem(use: KernelUse) -> str:
         return use.problem.site.describe(use.problem.bucket)
 
@@ -184,7 +184,7 @@ def _kernel_checks(results: Sequence[Result]) -> Iterator[Check]:
 
 
 def _edge(
-    name: str, job: Job, seen: Sequence[_Seen], is_edge: Callable[[tuple[int, ...]], bool]
+    name: str, job: RankJob, seen: Sequence[_RankStep], is_edge: Callable[[tuple[int, ...]], bool]
 ) -> Check:
     cases = [it for it in seen if is_edge(it.step.rows)]
     if cases:
@@ -195,7 +195,9 @@ def _edge(
     return Check(name, "skipped", "cannot occur with these numbers of experts and ranks")
 
 
-def _compiler_checks(job: Job, results: Sequence[Result], seen: Sequence[_Seen]) -> Iterator[Check]:
+def _compiler_checks(
+    job: RankJob, results: Sequence[RankResult], seen: Sequence[_RankStep]
+) -> Iterator[Check]:
     trainings = [item for result in results for item in result.trainings.items()]
     recompiles = (it.locate("the layer was compiled again") for it in seen if it.step.graphs > 1)
     yield judged("one graph", recompiles, f"no graph break, and no recompile in {job.steps} steps")

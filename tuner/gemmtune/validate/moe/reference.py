@@ -16,7 +16,7 @@ OnGradient = Callable[[str, int | None, Tensor], None]
 
 
 @dataclass(frozen=True)
-class Expected:
+class ReferenceStep:
     """For the tokens that were asked for. `parts` is what each chosen expert adds to `y`."""
 
     y: Tensor
@@ -38,7 +38,9 @@ class Reference:
         }
         self._model, self._learning_rate = model, learning_rate
 
-    def step(self, x: Tensor, dy: Tensor, ids: Tensor, mine: slice, report: OnGradient) -> Expected:
+    def step(
+        self, x: Tensor, dy: Tensor, ids: Tensor, mine: slice, report: OnGradient
+    ) -> ReferenceStep:
         """One optimizer step on all ranks' tokens, which go to the experts in `ids`."""
         x, dy = x.detach().float().requires_grad_(), dy.float()
         router = self._leaf("router", None)
@@ -61,7 +63,7 @@ class Reference:
             y, dx = y + out, dx + dx_part
         dx_part, drouter = torch.autograd.grad(gates, (x, router), dgates)
         self._update("router", None, drouter, report)
-        return Expected(y[mine], (dx + dx_part)[mine], parts, scores.detach()[mine])
+        return ReferenceStep(y[mine], (dx + dx_part)[mine], parts, scores.detach()[mine])
 
     def _mlp(
         self, prefix: str, expert: int | None, x: Tensor, dy: Tensor, report: OnGradient

@@ -11,12 +11,12 @@ from torch.distributed.tensor import DTensor, Placement
 from gemmtune.core.errors import first_line
 from gemmtune.kernels.layout import DTYPES
 from gemmtune.torch_compat.distributed import flat_pointwise_grids, local_map_as_op
-from gemmtune.validate.compare import TOLERANCE, Outcome, off_by, row_errors
-from gemmtune.validate.compiled import Compiled
+from gemmtune.validate.compare import TOLERANCE, Deviation, off_by, row_errors
+from gemmtune.validate.compiled import CompiledFunction
 from gemmtune.validate.moe.audit import Audit, KernelUse
 from gemmtune.validate.moe.graph import GraphFacts, read_graph
 from gemmtune.validate.moe.layer import REPLICATED, SHARDED, make_layer, placement_of
-from gemmtune.validate.moe.reference import Expected, Reference
+from gemmtune.validate.moe.reference import Reference, ReferenceStep
 from gemmtune.validate.moe.routing import bias_for, routing_of
 from gemmtune.validate.ranks.rank import Rank
 from gemmtune.workloads.models import Model
@@ -26,7 +26,7 @@ NEAR_TIE = 0.02  # rounding may swap experts whose scores are this close
 
 
 @dataclass(frozen=True)
-class Job:
+class RankJob:
     """`regions` holds `traced`, `op` or both."""
 
     model: Model
@@ -43,8 +43,8 @@ class Step:
     rows: tuple[int, ...]
     graphs: int
     routing: str | None
-    outputs: Outcome
-    gradients: Outcome
+    outputs: Deviation
+    gradients: Deviation
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,13 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Result:
+class RankResult:
     trainings: dict[str, Training]  # by region
     kernels: tuple[KernelUse, ...]
     lookup_fault: str | None
 
 
-def run(rank: Rank, job: Job) -> Result:
+def run(rank: Rank, job: RankJob) -> RankResult:
     audit, trainings = Audit(), {}
     with audit.watching(), flat_pointwise_grids():
         for region in job.regions:
@@ -72,11 +72,11 @@ def run(rank: Rank, job: Job) -> Result:
                 torch.compiler.reset()
                 with context:
                     trainings[region] = _Trainer(rank, job, region).train()
-    return Result(trainings, audit.uses(), audit.lookup_fault)
+    return RankResult(trainings, audit.uses(), audit.lookup_fault)
 
 
 class _Trainer:
-    def __init__(self, rank: Rank, job: Job, region: str) -> None:
+    def __init__(self, rank: Rank, job: RankJob, region: str) -> None:
         rank.stage("making the weights")
         self._rank, self._job, self._region = rank, job, region
         self._tolerance = TOLERANCE[DTYPES[job.model.dtype]]
@@ -91,7 +91,7 @@ class _Trainer:
         }
         self._optimizer = torch.optim.SGD(self._weights.values(), learning_rate, foreach=False)
         layer = make_layer(job.model, rank.mesh, list(self._weights), as_op=region == "op")
-        self._layer = Compiled(layer, job.backend)
+        self._layer = CompiledFunction(layer, job.backend)
 
     def train(self) -> Training:
         steps = tuple(self._step(index) for index in range(self._job.steps))
@@ -134,21 +134,23 @@ class _Trainer:
 
         rank.stage(f"checking {name}")
         ids = self._gathered(my_ids)
-        outcomes = []
+        deviations = []
 
         def compare(weight: str, expert: int | None, expected: Tensor) -> None:
             if expert is None:
-                outcomes.append(self._compare(f"{weight}'s gradient", gradients[weight], expected))
+                deviations.append(
+                    self._compare(f"{weight}'s gradient", gradients[weight], expected)
+                )
             elif expert in self._experts:
                 got = gradients[weight][expert - self._experts.start]
-                outcomes.append(
+                deviations.append(
                     self._compare(f"expert {expert}'s {weight} gradient", got, expected)
                 )
 
         expected = self._reference.step(x, dy, ids, self._mine, compare)
         worst = self._compare("x's gradient", gradients["x"], expected.dx)
-        for outcome in reversed(outcomes):
-            worst = outcome.then(worst)
+        for deviation in reversed(deviations):
+            worst = deviation.then(worst)
         self._optimizer.step()
         self._optimizer.zero_grad()
         return Step(
@@ -166,26 +168,26 @@ class _Trainer:
         counts = torch.bincount(ids.flatten(), minlength=self._experts.stop)
         return tuple(counts[self._experts.start : self._experts.stop].tolist())
 
-    def _compare(self, what: str, got: Tensor, expected: Tensor) -> Outcome:
+    def _compare(self, what: str, got: Tensor, expected: Tensor) -> Deviation:
         errors = row_errors(got, expected)
         error = float(errors.max())
         if error <= self._tolerance:
-            return Outcome(error)
-        return Outcome(error, f"{what} {off_by(error)} in row {int(errors.argmax())}")
+            return Deviation(error)
+        return Deviation(error, f"{what} {off_by(error)} in row {int(errors.argmax())}")
 
-    def _compare_outputs(self, y: Tensor, expected: Expected, ids: Tensor) -> Outcome:
-        outcome = self._compare("the output", y, expected.y)
-        if outcome.fault is None:
-            return outcome
+    def _compare_outputs(self, y: Tensor, expected: ReferenceStep, ids: Tensor) -> Deviation:
+        deviation = self._compare("the output", y, expected.y)
+        if deviation.fault is None:
+            return deviation
         token = int(row_errors(y, expected.y).argmax())
         parts = expected.parts[token]
         without = expected.y[token] - torch.cat([parts, parts.sum(0, keepdim=True)])
         errors = row_errors(y[token].expand_as(without), without)
         if errors.min() > self._tolerance:
-            return outcome
+            return deviation
         lost = [*(f"expert {expert}" for expert in ids[token].tolist()), "any routed expert"]
         fault = f"token {token} was dropped: it has nothing from {lost[int(errors.argmin())]}"
-        return Outcome(outcome.error, fault)
+        return Deviation(deviation.error, fault)
 
     def _violate(self) -> str | None:
         """Every rank gets one row too many, so that none is left waiting in a collective."""

@@ -98,7 +98,7 @@ def _wait(supervisor: subprocess.Popen[bytes], folder: Path, world: int, timeout
         _log.info("After %.0f s of at most %g, %s", waited_s, timeout_s, stages(folder, world))
     line = supervisor.stdout.readline()
     if not line:
-        raise RankError(f"the ranks' supervisor died{_last_words(folder / 'supervisor.log')}")
+        raise RankError(f"the ranks' supervisor died{_last_output(folder / 'supervisor.log')}")
     exits = dict(json.loads(line))
     failed = [rank for rank in exits if not (folder / f"{rank}.result").exists()]
     if failed:
@@ -113,14 +113,14 @@ def _cause(folder: Path, failed: list[int], exits: dict[int, int]) -> str:
         if not path.exists():
             code = exits[rank]
             how = describe_exit(code)
-            words = _last_words(folder / f"{rank}.log")
+            words = _last_output(folder / f"{rank}.log")
             return f"rank {rank} died ({how}) while {stage_of(folder, rank)}{words}"
         errors.append((*json.loads(path.read_text()), rank))
     _, error, rank = min(errors)
     return f"rank {rank} failed while {stage_of(folder, rank)}: {error}"
 
 
-def _last_words(log: Path) -> str:
+def _last_output(log: Path) -> str:
     lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
     return f"; its last output: {lines[-1][:300]}" if lines else ""
 

@@ -20,9 +20,8 @@ def peer_launch(
     expected: UserExpected, blocked: Collection[Candidate], device: Device
 ) -> UserLaunch:
     """The launch of what a job runs untuned: the first config that is not pruned or blocked."""
-    definition, (arguments, grid) = expected.definition, expected.operands
-    for config in definition.pruned(arguments, arguments | {"grid": grid, "warmup": False}):
-        if (candidate := definition.stored(config)) not in blocked:
+    for candidate in expected.unpruned():
+        if candidate not in blocked:
             launch: UserLaunch = UserKernel().load(expected.site, candidate.config, device)
             return launch
     raise InputError("every config of the kernel is pruned or blocked")

@@ -11,17 +11,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.fx.node import map_aggregate
 
 from gemmtune.core import snapshot
 from gemmtune.core.errors import GemmtuneError, first_line
 from gemmtune.core.keys import canonical_json
 from gemmtune.core.problem import Load, Site
 from gemmtune.core.results import Candidate
-from gemmtune.kernels.contract import Allocate, Launch, Operands, Routing
+from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.layout import DTYPES, layout_of
 from gemmtune.runtime import custom_ops, reporting, winners
 from gemmtune.runtime.devices import device_spec
@@ -29,10 +29,11 @@ from gemmtune.runtime.launch import checked_call
 from gemmtune.runtime.sites import site_of
 from gemmtune.search.verify.check import Expected
 from gemmtune.search.worker_process import CallError
-from gemmtune.validate.compiled import Compiled
+from gemmtune.validate.compiled import CompiledFunction
 from gemmtune.workloads.inputs import make_operands
 
-_sites: dict[str, Site] = {}  # by key, for the op below
+# The site and operands of the launch in progress, by the site's key: an op can take neither.
+_calls: dict[str, tuple[Site, Operands]] = {}
 
 
 @dataclass(frozen=True)
@@ -75,12 +76,18 @@ def _gemm_fault(case: Case, load: Load, device: torch.device) -> str | None:
         raise GemmtuneError("it is outside its kernel's space, or does not load")
     expected = Expected(site, make_operands(site, load, device), load)
     if _op_reaches(site, expected.operands, load.rows):
-        with mock.patch.object(winners, "launch_for", wraps=winners.launch_for) as asked:
+        asked = set()
+
+        def note(launch_for: winners.LaunchFor, site: Site, rows: int, *others: Any) -> Launch:
+            asked.add((site, rows))
+            return launch_for(site, rows, *others)
+
+        with winners.launch_hook(note):
             fault = expected.check(_through_op(site, case.backend))
         # The compiler may have copied an operand into another layout, which is another site.
-        if any(call.args[:2] == (site, load.rows) for call in asked.call_args_list):
+        if (site, load.rows) in asked:
             return fault
-    return expected.check(_through_table(site, load.rows, case.backend))
+    return expected.check(_through_winners(site, load.rows, case.backend))
 
 
 def _text_of(site: Site) -> str:
@@ -89,7 +96,7 @@ def _text_of(site: Site) -> str:
 
 def _op_reaches(site: Site, operands: Operands, rows: int) -> bool:
     """Whether `mm` or `grouped_mm` of these operands is this site. Neither gathers its rows."""
-    a, b, offs, captures = operands[:4]
+    a, b, offs, captures = operands.a, operands.b, operands.offs, operands.captures
     try:
         form, groups = checked_call(a, b, offs, _text_of(site), captures)
         return site_of(form, groups, a, b, _text_of(site), captures) == (site, rows)
@@ -104,27 +111,31 @@ def _through_op(site: Site, backend: str) -> Launch:
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
         scalars = list(operands.scalars)
 
-        def graph(a: Tensor, b: Tensor, offs: Tensor | None, *captures: Tensor) -> list[Tensor]:
+        def graph(operands: Operands) -> list[Tensor]:
+            a, b, offs, captures = operands.a, operands.b, operands.offs, operands.captures
             return custom_ops.dispatch(a, b, offs, text, captures, scalars, None, False)
 
-        return list(Compiled(graph, backend)(*operands[:3], *operands.captures))
+        return list(CompiledFunction(graph, backend)(operands))
 
     return launch
 
 
-def _through_table(site: Site, rows: int, backend: str) -> Launch:
+def _through_winners(site: Site, rows: int, backend: str) -> Launch:
     """A compiled graph around an op that launches whatever a job would run at this site."""
     key = site.key
-    _sites[key] = site
+
+    def graph(tensors: list[Tensor]) -> list[Tensor]:
+        return list(_launch(key, rows, tensors))
 
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
-        a, b, offs, captures, numbers, routing = operands
-        scalars = list(numbers)
-
-        def graph(*tensors: Any) -> list[Tensor]:
-            return list(_launch(key, rows, scalars, *tensors))
-
-        return list(Compiled(graph, backend)(a, b, offs, list(captures), list(routing or ())))
+        leaves: list[Any] = []
+        map_aggregate(operands, leaves.append)
+        _calls[key] = site, operands
+        try:
+            tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+            return list(CompiledFunction(graph, backend)(tensors))
+        finally:
+            del _calls[key]
 
     return launch
 
@@ -132,23 +143,16 @@ def _through_table(site: Site, rows: int, backend: str) -> Launch:
 @torch.library.custom_op(
     "gemmtune_validation::launch", mutates_args=(), tags=(torch.Tag.needs_exact_strides,)
 )
-def _launch(
-    key: str,
-    rows: int,
-    scalars: Sequence[float],
-    a: Tensor,
-    b: Tensor,
-    offs: Tensor | None,
-    captures: Sequence[Tensor],
-    routing: Sequence[Tensor],
-) -> list[Tensor]:
-    operands = Operands(a, b, offs, captures, scalars, Routing(*routing) if routing else None)
-    return winners.launch_for(_sites[key], rows, a.device, None)(operands, torch.empty_strided)
+def _launch(key: str, rows: int, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Launch the call in `_calls`, with the graph's tensors in place of its operands' own."""
+    (site, original), given = _calls[key], iter(tensors)
+    operands = map_aggregate(original, lambda it: next(given) if isinstance(it, Tensor) else it)
+    return winners.launch_for(site, rows, operands.a.device, None)(operands, torch.empty_strided)
 
 
 @_launch.register_fake
-def _(key: str, rows: int, scalars: Sequence[float], a: Tensor, *others: Any) -> list[Tensor]:
-    site = _sites[key]
+def _(key: str, rows: int, tensors: Sequence[Tensor]) -> list[Tensor]:
+    (site, _), a = _calls[key], tensors[0]
     place = site.form, site.groups, *site.sizes(rows)[:2]
     return [
         a.new_empty_strided(*layout_of(site.graph, output, *place), dtype=DTYPES[output.dtype])

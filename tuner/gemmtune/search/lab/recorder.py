@@ -16,7 +16,7 @@ from gemmtune.core.problem import Task
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel
-from gemmtune.search.compile_pool import Compiled, CompilePool
+from gemmtune.search.compile_pool import CompilePool, CompileResult
 from gemmtune.search.lab.recording import Entry, Overheads, Recording
 from gemmtune.search.limits import Limits
 from gemmtune.search.measure.measurer import Measurer
@@ -24,12 +24,12 @@ from gemmtune.search.sampler.space import weighted_mean
 from gemmtune.search.worker_process import CallError
 
 BATCH = 24
-GLANCE = 2  # rounds
+SCREENING_ROUNDS = 2  # rounds
 # How many of the fastest are timed again, and for how many rounds.
-HEATS = ((288, 2), (96, 3), (48, 5), (24, 8), (24, 8))
+RETIMINGS = ((288, 2), (96, 3), (48, 5), (24, 8), (24, 8))
 
 
-def sweep(
+def record_spaces(
     tasks: Sequence[Task],
     kernels: Sequence[Kernel],
     device_name: str,
@@ -51,7 +51,7 @@ def sweep(
             for task, futures in zip(tasks, queued, strict=True):
                 if time.monotonic() < deadline:
                     recording = Recording(task, device, len(futures))
-                    _Sweep(recording, measurer, limits).run(futures, deadline)
+                    _Recorder(recording, measurer, limits).run(futures, deadline)
                     yield recording
         finally:
             compilers.close()
@@ -61,7 +61,7 @@ def sweep(
 
 def _submit(
     task: Task, kernels: Sequence[Kernel], device: Device, compilers: CompilePool
-) -> dict[Candidate, Future[Compiled]]:
+) -> dict[Candidate, Future[CompileResult]]:
     site = task.problem.site
     takers = [kernel for kernel in kernels if kernel.declines(site, device) is None]
     candidates = [Candidate(k.name, config) for k in takers for config in k.space(site, device)]
@@ -69,17 +69,17 @@ def _submit(
     return {candidate: compilers.submit(task, candidate, None) for candidate in candidates}
 
 
-class _Sweep:
+class _Recorder:
     def __init__(self, recording: Recording, measurer: Measurer, limits: Limits) -> None:
         self._recording, self._measurer, self._limits = recording, measurer, limits
         self._entries, self._loads = recording.entries, recording.task.loads
         self._random = random.Random(0)
-        self._loaded: set[Future[Compiled]] = set()
+        self._loaded: set[Future[CompileResult]] = set()
         self._verify_s: dict[bool, list[float]] = {False: [], True: []}  # by whether it was loaded
         self._spent: list[tuple[int, float]] = []  # each batch's launches, and its other seconds
         self._anchor: Candidate | None = None
 
-    def run(self, futures: dict[Candidate, Future[Compiled]], deadline: float) -> None:
+    def run(self, futures: dict[Candidate, Future[CompileResult]], deadline: float) -> None:
         start = time.monotonic()
         self._measurer.use(self._recording.task.problem.site, self._loads)
         setup_s = time.monotonic() - start
@@ -90,8 +90,8 @@ class _Sweep:
                 wait({f for f in left.values() if not f.done()}, left_s, FIRST_COMPLETED)
                 continue
             batch = self._random.sample(ready, min(BATCH, len(ready)))
-            self._glance([c for c in batch if self._admit(c, left.pop(c))])
-        for count, rounds in HEATS:
+            self._screen([c for c in batch if self._admit(c, left.pop(c))])
+        for count, rounds in RETIMINGS:
             times_us, _ = self._recording.polish(passes=2)
             best = sorted(times_us, key=times_us.__getitem__)[:count]
             self._random.shuffle(best)
@@ -99,7 +99,7 @@ class _Sweep:
                 self._time(best[first : first + BATCH], rounds)
         self._recording.overheads = dataclasses.replace(self._overheads(), setup_s=setup_s)
 
-    def _admit(self, candidate: Candidate, future: Future[Compiled]) -> bool:
+    def _admit(self, candidate: Candidate, future: Future[CompileResult]) -> bool:
         compiled = future.result().within(self._recording.device, self._limits.spill_bytes)
         entry = self._entries[candidate] = Entry(compiled.outcome, compiled.seconds, compiled.error)
         if compiled.outcome != "ok":
@@ -115,8 +115,8 @@ class _Sweep:
         self._loaded.add(future)
         return True
 
-    def _glance(self, batch: list[Candidate]) -> None:
-        self._time(batch, GLANCE)
+    def _screen(self, batch: list[Candidate]) -> None:
+        self._time(batch, SCREENING_ROUNDS)
         if self._anchor is None:
             timed = [c for c in batch if self._entries[c].samples_us]
             self._anchor = min(timed, key=lambda c: self._entries[c].samples_us, default=None)

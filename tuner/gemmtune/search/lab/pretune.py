@@ -21,7 +21,7 @@ BUDGET_S = 10.0
 AHEAD = 6
 
 
-def shipped_tasks() -> list[Task]:
+def pretuned_tasks() -> list[Task]:
     passes = (PlanOptions(tokens, backward=True) for tokens in TOKENS)
     tasks = (t for options in passes for m in BUILT_IN.values() for t in model_tasks(m, options))
     return distinct_tasks(tasks)  # the layer shares some of its sites with plain grouped GEMMs
@@ -33,7 +33,7 @@ def tune_models(store: Store, device: str, limit_s: float) -> Iterator[Result]:
     with Tuner(store, device) as tuner:
         if not tuner.target.device.is_gpu:
             raise InputError("winners are shipped for GPUs, and this is a CPU: use --limit 0")
-        tasks = [task for task in shipped_tasks() if not store.winner(task.problem, tuner.target)]
+        tasks = [task for task in pretuned_tasks() if not store.winner(task.problem, tuner.target)]
         for number, task in enumerate(tasks):
             if time.monotonic() < deadline:
                 tuner.prefetch(tasks[number : number + AHEAD])
@@ -44,7 +44,7 @@ def stored_winners(store: Store) -> list[Pretuned]:
     """The latest winner of each of the tasks, on each GPU that the store has lately tuned."""
     targets = {w.target.device: w.target for w in reversed(store.recent_winners())}
     gpus = [target for target in targets.values() if target.device.is_gpu]
-    winners = (store.winner(task.problem, target) for target in gpus for task in shipped_tasks())
+    winners = (store.winner(task.problem, target) for target in gpus for task in pretuned_tasks())
     return [
         Pretuned(winner.problem, winner.target.device, _best_of_each_family(store, winner))
         for winner in winners
