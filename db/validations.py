@@ -12,7 +12,7 @@ from gemmtune.core.errors import NotFoundError, QueueFullError
 from gemmtune.core.keys import content_key
 from gemmtune.core.results import Winner
 from gemmtune.core.snapshot import Block
-from gemmtune.core.target import Device, Target
+from gemmtune.core.target import CPU, Device, Target
 from gemmtune.core.wire import from_data, to_data
 from gemmtune.db import blocklist, clock, marks, queue, rows, snapshots
 from gemmtune.db.database import Database
@@ -44,8 +44,12 @@ class Verdict:
 
     @property
     def step_speedup(self) -> float | None:
-        """How many times as fast as on torch's own kernels the workloads' steps were."""
-        times_us = [report["step_us"] for report in self.reports if "step_us" in report]
+        """The speed-up of the workloads' steps over torch's own kernels, on a GPU.
+
+        On a CPU both sides run torch's kernels, so their ratio would say nothing about tuning.
+        """
+        on_gpus = [report for report in self.reports if report.get("device") != CPU.name]
+        times_us = [report["step_us"] for report in on_gpus if "step_us" in report]
         ratios = [us["stock"] / us["gemmtune"] for us in times_us]
         return statistics.geometric_mean(ratios) if ratios else None
 

@@ -49,6 +49,11 @@ def test_tune_stores_winners_that_status_and_explain_show(gemmtune):
     } == winners
     explained = gemmtune("explain", *source, "--json").json()
     assert {e["key"]: e["winner"] for e in explained if e["miss"] is None} == winners
+    library = [w for w in winners.values() if w["candidate"]["kernel"] == LIBRARY.kernel]
+    assert library  # interpreted Triton is far slower
+    assert all(winner["time_us"] == winner["library_us"] for winner in library)
+    rows = [line for line in gemmtune("status").out.splitlines() if LIBRARY.kernel in line]
+    assert [row.split()[-1] for row in rows] == ["1.00x"] * len(library)
 
 
 def test_tune_exits_1_and_says_why_when_a_problem_fails(gemmtune, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -111,6 +112,13 @@ def test_the_demo_runs_the_whole_loop_with_no_gpu(start, tmp_path):
     demo = start("demo", "--budget", "1", "--json", CUDA_VISIBLE_DEVICES="", GEMMTUNE_DISABLE="1")
     job = check_demo(demo, tmp_path)
     assert (job["total"], job["gpu"], job["shrunk"]) == (4, False, True)
+
+
+def test_the_demo_prints_no_speed_up_with_no_gpu(start):
+    demo = start("demo", "--budget", "1", CUDA_VISIBLE_DEVICES="")
+    out = demo.communicate(timeout=500)[0]
+    assert (demo.returncode, out.count(" tuned")) == (0, 4), out
+    assert not re.search(r"speed-?up|\d\.\d+x", out)
 
 
 @pytest.mark.gpu

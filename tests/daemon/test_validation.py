@@ -285,7 +285,8 @@ def test_real_ranks_find_a_wrong_winner_and_pass_without_it(store, monkeypatch, 
     assert all(store.winner(it.problem, target).candidate == sound for it in failed.blocked)
     passed = verdict("sound")
     assert (passed.state, passed.ran) == ("passed", 6), passed.cause
-    assert passed.step_speedup, passed.reports[0].get("step_skipped")
+    assert passed.reports[0].get("step_us"), passed.reports[0].get("step_skipped")
+    assert (passed.step_speedup is not None) == hardware.is_gpu
     assert snapshots.listing(store.database, "sound").validated
 
 

@@ -3,10 +3,12 @@
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
+import gemmtune
 from gemmtune.cli import (
     bench,
     block,
@@ -24,19 +26,48 @@ from gemmtune.cli import (
     tune,
     validate,
 )
-from gemmtune.cli.output import print_note
+from gemmtune.cli.output import print_line, print_note
 from gemmtune.core.errors import GemmtuneError
 
 INTERRUPTED = 130
+MAINTAINER_COMMANDS = ("bench", "overhead", "search")
 
 # Typer exports it under no name, and its module depends on whether Typer bundles Click.
 _UsageError: Any = typer.BadParameter.__base__
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+class _Commands(TyperGroup):
+    """Lists the maintainers' commands apart. Typer's own help panels need Rich's markup."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = formatter.width - 6 - max(map(len, self.commands))
+        rows = [(name, it.get_short_help_str(width)) for name, it in self.commands.items()]
+        with formatter.section("Commands"):
+            formatter.write_dl([row for row in rows if row[0] not in MAINTAINER_COMMANDS])
+        with formatter.section("Commands for gemmtune's maintainers"):
+            formatter.write_dl([row for row in rows if row[0] in MAINTAINER_COMMANDS])
+
+
+app = typer.Typer(
+    cls=_Commands, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print_line(f"gemmtune {gemmtune.__version__}")
+        raise typer.Exit
 
 
 @app.callback()
-def _root() -> None:
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", is_eager=True, callback=_print_version, help="Print the version."
+        ),
+    ] = False,
+) -> None:
     """Tune GEMM and mixture-of-experts kernels on the sizes that a job really runs."""
 
 

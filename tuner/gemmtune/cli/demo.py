@@ -19,6 +19,7 @@ import typer
 from gemmtune.cli import formatting
 from gemmtune.cli.output import JsonOption, print_json, print_line, print_note, print_table
 from gemmtune.core.process import die_with_parent, same_imports
+from gemmtune.core.target import LIBRARY
 
 if TYPE_CHECKING:
     from gemmtune.daemon.client import Client
@@ -37,8 +38,8 @@ KEY_METRICS = (
     "gemmtune_lookup_seconds_sum",
     "gemmtune_queue_depth",
     "gemmtune_winners",
-    "gemmtune_speedup",
 )
+GPU_METRICS = ("gemmtune_speedup",)
 
 
 def demo(
@@ -73,7 +74,7 @@ def _show(client: Client, folder: Path, budget_s: float | None, as_json: bool) -
     from gemmtune.cli import progress
     from gemmtune.cli.plan import problem_entry
     from gemmtune.core.wire import to_data
-    from gemmtune.daemon.job_request import order_body
+    from gemmtune.daemon.job_request import request_body
     from gemmtune.workloads.sources import PlanOptions, plan
 
     def heading(text: str) -> None:
@@ -85,26 +86,26 @@ def _show(client: Client, folder: Path, budget_s: float | None, as_json: bool) -
     def submit() -> JobDetail:
         default_s = None if client.target().device.is_gpu else CPU_BUDGET_S
         plain = [problem_entry(task) for task in plan(MODEL) if not task.problem.site.epilogue]
-        return client.submit(order_body(MODEL, plain, PlanOptions(), budget_s or default_s))
+        return client.submit(request_body(MODEL, plain, PlanOptions(), budget_s or default_s))
 
     heading(f"1. A daemon at {client.name} tunes {MODEL}'s expert GEMMs.")
     job = progress.follow(submit, client.job)
     if not as_json:
-        progress.print_results(job)
+        progress.print_results(job, with_times=job.gpu)
     progress.print_notes(job, as_json)
 
     served: list[dict[str, Any]] = []
     ok = job.state == "done"
     if ok:
-        heading(
-            "2. Another process looks the winners up, checks them, and times them beside torch."
-        )
+        timing = ", and times them beside torch" if job.gpu else ""
+        heading(f"2. Another process looks the winners up and checks their results{timing}.")
         served, ok = _run_served(job, client.name, folder)
         if served and not as_json:
-            _print_served(served)
+            _print_served(served, with_times=job.gpu)
 
     lines = client.metrics().splitlines()
-    metrics = [line for line in lines if line.startswith(KEY_METRICS) and not _is_unused(line)]
+    names = (*KEY_METRICS, *GPU_METRICS) if job.gpu else KEY_METRICS
+    metrics = [line for line in lines if line.startswith(names) and not _is_unused(line)]
     if not as_json:
         heading(f"3. The daemon's /metrics, {len(metrics)} lines of {len(lines)}.")
         for line in metrics:
@@ -149,20 +150,18 @@ def second_process() -> None:
         served.main()
 
 
-def _print_served(served: list[dict[str, Any]]) -> None:
-    rows = [
-        (
-            entry["label"],
-            entry["kernel"],
-            "tuned" if entry["tuned"] else "default",
-            formatting.microseconds(entry["gemmtune_us"]),
-            formatting.microseconds(entry["torch_us"]),
-            formatting.speedup(entry["gemmtune_us"], entry["torch_us"]),
-        )
-        for entry in served
-    ]
-    columns = ("problem", "kernel", "config", "gemmtune us", "torch us", "speed-up")
-    print_table(columns, rows, title=f"gemmtune.grouped_mm against torch, on {served[0]['device']}")
+def _print_served(served: list[dict[str, Any]], *, with_times: bool) -> None:
+    """Print what the second process ran. A CPU's times would say nothing about a GPU."""
+    columns = ["problem", "kernel", "config"]
+    rows = [[it["label"], it["kernel"], "tuned" if it["tuned"] else "default"] for it in served]
+    if with_times:
+        columns += "gemmtune us", "torch us", "speed-up"
+        for row, it in zip(rows, served, strict=True):
+            times_us = it["gemmtune_us"], it["torch_us"]
+            is_torch = it["kernel"].partition(".")[0] == LIBRARY  # any difference is not tuning's
+            row += map(formatting.microseconds, times_us)
+            row.append(None if is_torch else formatting.speedup(*times_us))
+    print_table(columns, rows, title=f"gemmtune.grouped_mm on {served[0]['device']}")
 
 
 @contextlib.contextmanager

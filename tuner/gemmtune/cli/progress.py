@@ -60,12 +60,17 @@ def _progress() -> Iterator[Callable[[JobDetail], None]]:
     console.print(bar)
 
 
-def print_results(job: JobDetail) -> None:
-    print_table(
-        ("problem", "shape", *formatting.WINNER_COLUMNS, "trials"),
-        map(_row, job.results),
-        title=f"Job {job.id}, {job.name}, on {job.device}",
-    )
+def print_results(job: JobDetail, *, with_times: bool = True) -> None:
+    """Print a row for each of the job's problems, with its winner or else its state."""
+    columns = formatting.WINNER_COLUMNS if with_times else formatting.WINNER_COLUMNS[:1]
+    rows = []
+    for result in job.results:
+        task, winner = result.task, result.winner
+        cells = formatting.winner_cells(winner) if winner else (result.state, None, None, None)
+        shape = formatting.shape(task.problem, task.loads[0].rows)
+        rows.append((_name(result), shape, *cells[: len(columns)], result.trials))
+    title = f"Job {job.id}, {job.name}, on {job.device}"
+    print_table(("problem", "shape", *columns, "trials"), rows, title)
 
 
 def print_notes(job: JobDetail, as_json: bool) -> None:
@@ -95,14 +100,3 @@ def _activity(job: JobDetail) -> str:
     trials = sum(result.trials for result in job.results)
     running = next((result for result in job.results if result.state == "running"), None)
     return printable(f"{trials} trials, {_name(running) if running else job.state}")
-
-
-def _row(result: TaskResult) -> tuple[object, ...]:
-    task, winner = result.task, result.winner
-    outcome = formatting.winner_cells(winner) if winner else (result.state, None, None, None)
-    return (
-        _name(result),
-        formatting.shape(task.problem, task.loads[0].rows),
-        *outcome,
-        result.trials,
-    )
