@@ -87,18 +87,18 @@ def _latest_ids(site_keys: Any, family_keys: Any, served: ColumnElement[bool]) -
 
 
 def answer(
-    connection: Connection, request: LookupRequest, validated: bool | None, recall: WinnerCache
+    connection: Connection, request: LookupRequest, validated: bool | None, cache: WinnerCache
 ) -> Reply:
     """The winners as of the request's stamp, less those blocked since, and the blocks as of now.
 
     Only `validated` winners count, or all, or with `None` those that the stored policy serves.
     """
-    now = recall.catch_up(connection)
+    now = cache.catch_up(connection)
     stamp = clock.chosen(now.stamp, request.stamp)
     validated = now.validated_only if validated is None else validated
     places = [(query.site.key, bucket_of(query.rows)) for query in request.queries]
-    held = recalled(
-        connection, {key for key, _ in places}, request.target, stamp, validated, recall
+    held = cached_entries(
+        connection, {key for key, _ in places}, request.target, stamp, validated, cache
     )
     answers = {}
     if missed := {place for place in places if place[1] not in held[place[0]].buckets}:
@@ -112,15 +112,15 @@ def answer(
 
 
 def from_memory(
-    database: Database, request: LookupRequest, validated: bool | None, recall: WinnerCache
+    database: Database, request: LookupRequest, validated: bool | None, cache: WinnerCache
 ) -> Reply | None:
     """What `answer` would give, if all are hits that are in memory. It never waits."""
-    if (now := recall.catch_up_at_a_glance(database)) is None:
+    if (now := cache.catch_up_at_a_glance(database)) is None:
         return None
     stamp = clock.chosen(now.stamp, request.stamp)
     validated = now.validated_only if validated is None else validated
     keys = [query.site.key for query in request.queries]
-    held = recall.get(keys, (request.target.key, validated), stamp)
+    held = cache.get(keys, (request.target.key, validated), stamp)
     for key, query in zip(keys, request.queries, strict=True):
         if key not in held or bucket_of(query.rows) not in held[key].buckets:
             return None
@@ -130,20 +130,20 @@ def from_memory(
     return Reply(bare, [held[key].json for key in keys])
 
 
-def recalled(
+def cached_entries(
     connection: Connection,
     site_keys: set[str],
     target: Target,
     stamp: int,
     validated: bool,
-    recall: WinnerCache,
+    cache: WinnerCache,
 ) -> dict[str, Entries]:
     """Each site's winners: from memory or else from the database, and then kept."""
     view = target.key, validated
-    entries = recall.get(site_keys, view, stamp)
+    entries = cache.get(site_keys, view, stamp)
     if unknown := site_keys - entries.keys():
         read = read_entries(connection, unknown, target, clock.tick_of(stamp), validated)
-        recall.keep(read, view, stamp)
+        cache.keep(read, view, stamp)
         entries |= read
     return entries
 

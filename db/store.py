@@ -151,14 +151,14 @@ class Store:
         request: LookupRequest,
         *,
         validated: bool | None = None,
-        recall: WinnerCache | None = None,
+        cache: WinnerCache | None = None,
     ) -> LookupResponse:
         """Answer as of the request's stamp, or of now. Nothing is queued.
 
         `validated` says whether only validated winners count. By default the stored policy does.
         """
         with self.database.read() as connection:
-            return lookup.answer(connection, request, validated, recall or WinnerCache()).response()
+            return lookup.answer(connection, request, validated, cache or WinnerCache()).response()
 
     def observe(self, request: ObservationRequest) -> ObservationResponse:
         """Record a job's traffic. Any daemon on this database then tunes for it."""

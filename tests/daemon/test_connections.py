@@ -21,7 +21,7 @@ from types import SimpleNamespace
 import pytest
 from starlette.responses import Response
 
-from gemmtune.daemon.http import connections, middleware, protocol, server
+from gemmtune.daemon.http import connections, middleware, server
 from gemmtune.daemon.http.auth import Access
 
 CAPACITY = 16
@@ -204,7 +204,10 @@ def test_a_download_that_moves_outlasts_newcomers(served):
 
 @pytest.mark.parametrize(
     "endless",
-    [HEAD + b"X: " + b"x" * 16 * protocol.MAX_HEAD_BYTES, STALLS["an unread answer"] + GET * 9999],
+    [
+        HEAD + b"X: " + b"x" * 16 * connections.MAX_HEAD_BYTES,
+        STALLS["an unread answer"] + GET * 9999,
+    ],
     ids=["headers", "requests"],
 )
 def test_what_has_no_end_is_not_buffered(served, until, endless):

@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from gemmtune.core.errors import InputError, StoreError
 from gemmtune.core.target import CPU, Target
 from gemmtune.daemon import scheduler
-from gemmtune.daemon.job_request import order_body, read_order
+from gemmtune.daemon.job_request import read_request, request_body
 from gemmtune.daemon.service import Service
 from gemmtune.db import jobs, queue
 from gemmtune.workloads.sources import PlanOptions, plan
@@ -50,7 +50,7 @@ def test_a_bare_problem_is_a_job_and_may_carry_a_budget(daemon, budget):
 
 def test_every_option_survives_the_wire():
     options = PlanOptions((8, 64), 2, 2, True, "float16", ((1, 0, 3, 4, 5, 6, 7, 80),))
-    order = read_order(json.loads(json.dumps(order_body("mine", "mixtral", options, 7))))
+    order = read_request(json.loads(json.dumps(request_body("mine", "mixtral", options, 7))))
     assert (order.name, order.budget_s) == ("mine", 7)
     assert list(order.tasks) == plan("mixtral", options)
 
@@ -150,7 +150,7 @@ def test_a_long_task_keeps_its_lease(running, store, tuner, until):
 
 
 def test_a_local_service_takes_only_its_own_job_and_cancels_what_is_left(store, tuner, until):
-    order = read_order(DECODE)
+    order = read_request(DECODE)
     theirs = queue.NewJob("theirs", "request", tuner.target, order.tasks, 1.0)
     queue.Queue(store.database).submit(theirs)
     tuner.may_end.clear()

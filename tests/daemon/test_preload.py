@@ -2,8 +2,7 @@ import pytest
 
 from gemmtune.core.problem import Site
 from gemmtune.core.wire import to_data
-from gemmtune.daemon import known as module
-from gemmtune.daemon import preload
+from gemmtune.daemon import parse_cache, preload
 from gemmtune.daemon.preload import Preloader
 from gemmtune.db import lookup, rows
 from gemmtune.db.winner_cache import WinnerCache
@@ -11,16 +10,16 @@ from support.stored import FAST, FASTER, GPU, served, site, winner
 
 
 def test_a_first_lookup_reads_no_winner_and_checks_no_site(store, monkeypatch):
-    recall, known = WinnerCache(), module.Known(Site)
-    preloader = Preloader(store.database, recall, known, lambda: [GPU])
+    cache, sites = WinnerCache(), parse_cache.ParseCache(Site)
+    preloader = Preloader(store.database, cache, sites, lambda: [GPU])
 
     def after_preloading():
         preloader.catch_up()
         with monkeypatch.context() as patch:
             patch.delattr(lookup, "read_entries")
-            patch.delattr(module, "from_data")
-            assert known.read(to_data(site(2))) == site(2)
-            return [served(store, n, recall=recall) for n in (1, 2)]
+            patch.delattr(parse_cache, "from_data")
+            assert sites.read(to_data(site(2))) == site(2)
+            return [served(store, n, cache=cache) for n in (1, 2)]
 
     for n in (1, 2):
         store.promote(winner(FAST, n))
@@ -34,7 +33,7 @@ def test_a_first_lookup_reads_no_winner_and_checks_no_site(store, monkeypatch):
 @pytest.mark.parametrize("is_asked", [False, True])
 def test_it_reads_only_what_changed_and_rests_only_for_lookups(store, monkeypatch, is_asked):
     preloader, rests_s = (
-        Preloader(store.database, WinnerCache(), module.Known(Site), lambda: [GPU]),
+        Preloader(store.database, WinnerCache(), parse_cache.ParseCache(Site), lambda: [GPU]),
         [],
     )
     preloader.catch_up()

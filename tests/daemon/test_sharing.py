@@ -2,6 +2,7 @@ import asyncio
 import importlib.util
 import json
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +10,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from gemmtune.core.results import Candidate
 from gemmtune.core.wire import LookupRequest, Query, to_data
-from gemmtune.daemon.http import protocol, server
+from gemmtune.daemon.http import connections, server
 from gemmtune.daemon.http.lookup import Sharing
 from support.stored import GPU, site, winner
 
@@ -32,8 +33,10 @@ def test_requests_share_work_but_none_that_began_before_they_came():
         asked[1].cancel()  # its client has gone
         gate.set()
         results = await asyncio.gather(*asked, return_exceptions=True)
-        assert not sharing._running
-        assert not sharing._waiting
+        await sharing.share(key := frozenset("a body"), work)
+        forgotten = weakref.ref(key)
+        del key
+        assert forgotten() is None
         return results
 
     first, _, *rest = asyncio.run(run())
@@ -54,10 +57,10 @@ def test_each_rank_gets_the_stores_answer_and_is_counted(daemon, store):
 def test_it_answers_without_httptools(running, store, monkeypatch, encoding):
     monkeypatch.setitem(sys.modules, "httptools", None)
     monkeypatch.delitem(sys.modules, "uvicorn.protocols.http.auto")
-    spec = importlib.util.find_spec(protocol.__name__)
+    spec = importlib.util.find_spec(connections.__name__)
     spec.loader.exec_module(again := importlib.util.module_from_spec(spec))
-    assert issubclass(again.Protocol, H11Protocol)
-    monkeypatch.setattr(server, "Protocol", again.Protocol)
+    assert issubclass(again.HttpProtocol, H11Protocol)
+    monkeypatch.setattr(server, "HttpProtocol", again.HttpProtocol)
     store.promote(winner())
     request = LookupRequest(GPU, (Query(site(), 64), Query(site(), 1)), False)
     with running() as daemon:

@@ -12,7 +12,7 @@ from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Problem, Site
 from gemmtune.core.results import Winner
 from gemmtune.core.target import CPU, Device
-from gemmtune.core.wire import Blocked, LookupRequest, Query, from_data, to_data
+from gemmtune.core.wire import Blocked, LookupRequest, Query, to_data
 from gemmtune.daemon import blocking, defaults
 from gemmtune.db import snapshots
 from gemmtune.kernels import registry
@@ -198,10 +198,3 @@ def test_without_tritons_interpreter_the_library_is_the_cpus_last_kernel(store, 
     problem = Problem(Site("dense", "float32", None, 64, 64), 64)
     with pytest.raises(InputError, match="last kernel"):
         blocking.block_config(store, files.Block(problem, registry.target_for(CPU), LIBRARY), "no")
-
-
-def test_an_older_daemons_answer_to_a_block_is_understood(store):
-    store.promote(winner())
-    answer = to_data(blocking.block_winner(store, 1, "wrong"))
-    del answer["snapshots"]
-    assert from_data(blocking.BlockedWinner, answer).snapshots == ()

@@ -50,7 +50,7 @@ def test_a_lease_lasts_while_it_is_renewed_and_no_longer(store, url, clocks, ste
 
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 def test_rechecks_and_validations_go_on_after_the_clock_is_set_back(store, clocks):
-    upkeep = Maintenance(
+    maintenance = Maintenance(
         store.database, Policy(validate_every_s=HOUR_S), lambda: [GPU], lambda: None
     )
     store.promote(winner())
@@ -59,7 +59,9 @@ def test_rechecks_and_validations_go_on_after_the_clock_is_set_back(store, clock
     validations.finish(store.database, number, "worker", validations.Verdict("passed"))
 
     def due():
-        return stale_winners.unchecked(store.database, GPU, DAY_S, 8), upkeep._validation_due(GPU)
+        return stale_winners.unchecked(store.database, GPU, DAY_S, 8), maintenance._validation_due(
+            GPU
+        )
 
     assert due() == ([], None)
     clocks.step_s = -YEAR_S
@@ -68,8 +70,8 @@ def test_rechecks_and_validations_go_on_after_the_clock_is_set_back(store, clock
 
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 def test_a_step_forward_prunes_nothing_early(store, clocks):
-    def trials_after_pruning(upkeep):
-        upkeep._prune([GPU])
+    def trials_after_pruning(maintenance):
+        maintenance._prune([GPU])
         return len(store.trials(task().problem, GPU))
 
     store.add_trial(Trial(task().problem, Load(64), GPU, FAST, "ok", samples_us=(1.0,)))

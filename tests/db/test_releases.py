@@ -362,30 +362,30 @@ def test_the_first_lookup_after_a_rollback_finds_memory_whole(store, monkeypatch
     """It comes between the commit and the result, and perhaps after another write."""
     monkeypatch.setattr(rollback_process, "LARGE_TICKS", 0)
     monkeypatch.setattr("gemmtune.db.winner_cache.MAX_CHANGES", 1)
-    recall, seen, allow_commit = WinnerCache(), [], rollback_process._Child.allow_commit
+    cache, seen, allow_commit = WinnerCache(), [], rollback_process._Child.allow_commit
     for it in (winner(FAST, 1), winner(FAST, 2), winner(FAST, 3), winner(FAST, 1, UPGRADED)):
         store.promote(it)
     snapshots.create(store.database, "first")
     for it in (winner(FASTER, 1), winner(FASTER, 2), winner(FASTER, 1, UPGRADED)):
         store.promote(it)
     for n, target in ((1, GPU), (3, GPU), (1, UPGRADED)):
-        served(store, n, target, recall=recall)
+        served(store, n, target, cache=cache)
 
     def look_up_around_the_commit(child):
         before = stamp_of(store)
-        seen.append(served(store, 1, recall=recall))
+        seen.append(served(store, 1, cache=cache))
         allow_commit(child)
         eventually(lambda: stamp_of(store) > before)
         if overtaken:
             store.promote(winner(LIBRARY, 2))
         with monkeypatch.context() as patch:
             patch.delattr(lookup, "read_entries")
-            seen.extend(served(store, n, recall=recall) for n in (1, 3))
-        seen.extend(served(store, *at, recall=recall) for at in ((2, GPU), (1, UPGRADED)))
-        seen.append(served(store, 1, stamp=before, recall=recall))
+            seen.extend(served(store, n, cache=cache) for n in (1, 3))
+        seen.extend(served(store, *at, cache=cache) for at in ((2, GPU), (1, UPGRADED)))
+        seen.append(served(store, 1, stamp=before, cache=cache))
 
     monkeypatch.setattr(rollback_process._Child, "allow_commit", look_up_around_the_commit)
-    rollback_process.roll_back(store.database, "first", recall, [GPU])
+    rollback_process.roll_back(store.database, "first", cache, [GPU])
     assert seen == [FASTER, FAST, FAST, LIBRARY if overtaken else FAST, FAST, FASTER]
 
 
@@ -395,7 +395,7 @@ def test_a_stuck_rollback_is_stopped_and_changes_nothing(store, monkeypatch, whe
     monkeypatch.setattr(rollback_process, "WAIT_S", 1.0 if when == "starting" else 8.0)
     snapshots.create(store.database, "empty")
     store.promote(winner())
-    recall, before, pids = WinnerCache(), stamp_of(store), []
+    cache, before, pids = WinnerCache(), stamp_of(store), []
 
     def stop(*_):
         os.kill(pids[0], signal.SIGSTOP)
@@ -409,10 +409,10 @@ def test_a_stuck_rollback_is_stopped_and_changes_nothing(store, monkeypatch, whe
     monkeypatch.setattr(rollback_process, "_catch_up", stop)
     outcome = "nothing was changed" if when == "starting" else "it was done wholly or not at all"
     with pytest.raises(DaemonError, match=f"had not finished after .* stopped, so {outcome}"):
-        rollback_process.roll_back(store.database, "empty", recall, [GPU])
+        rollback_process.roll_back(store.database, "empty", cache, [GPU])
     assert stamp_of(store) == before
     store.promote(winner(n=8))  # the lock is free, and this takes the tick that the rollback had
-    assert (served(store, recall=recall), len(snapshots.listed(store.database))) == (FAST, 1)
+    assert (served(store, cache=cache), len(snapshots.listed(store.database))) == (FAST, 1)
 
 
 @pytest.mark.parametrize("is_replaced", [False, True])

@@ -15,7 +15,7 @@ QUERIES = tuple(Query(site(n), 64) for n in range(1, 6))
 
 def test_any_history_reads_the_same_at_any_stamp(store, monkeypatch):
     monkeypatch.setattr(module, "MAX_ENTRIES", 60)
-    chance, recall, stamps, promoted = random.Random(0), WinnerCache(), [stamp_of(store)], []
+    chance, cache, stamps, promoted = random.Random(0), WinnerCache(), [stamp_of(store)], []
     quick_ones = 0
     for step in range(120):
         if (draw := chance.random()) < 0.8 or not promoted:
@@ -34,51 +34,51 @@ def test_any_history_reads_the_same_at_any_stamp(store, monkeypatch):
             options = {"validated": chance.random() < 0.3}
             expected = store.lookup(request, **options)
             for _ in range(2):
-                quick = lookup.from_memory(store.database, request, options["validated"], recall)
+                quick = lookup.from_memory(store.database, request, options["validated"], cache)
                 quick_ones += quick is not None
                 assert quick is None or quick.response() == expected
-                assert store.lookup(request, recall=recall, **options) == expected
-        assert recall._size <= 60
+                assert store.lookup(request, cache=cache, **options) == expected
+        assert cache._size <= 60
     assert bool(quick_ones) == bool(store.database.path)
 
 
 def test_a_promotion_drops_only_its_own_site(store, sql):
-    recall = WinnerCache()
+    cache = WinnerCache()
     store.promote(winner(FAST, n=1))
-    assert (served(store, 1, recall=recall), served(store, 2, recall=recall)) == (FAST, None)
+    assert (served(store, 1, cache=cache), served(store, 2, cache=cache)) == (FAST, None)
     sql("UPDATE winners SET kernel = 'read.again'")
     store.promote(winner(FASTER, n=2))
-    assert (served(store, 1, recall=recall), served(store, 2, recall=recall)) == (FAST, FASTER)
+    assert (served(store, 1, cache=cache), served(store, 2, cache=cache)) == (FAST, FASTER)
 
 
 def test_another_sites_promotion_leaves_a_hit_in_memory(store):
-    recall, request = WinnerCache(), LookupRequest(GPU, QUERIES[:1])
+    cache, request = WinnerCache(), LookupRequest(GPU, QUERIES[:1])
     store.promote(winner(FAST, n=1))
-    store.lookup(request, recall=recall)
+    store.lookup(request, cache=cache)
     store.promote(winner(FAST, n=2))
-    quick = lookup.from_memory(store.database, request, False, recall)
+    quick = lookup.from_memory(store.database, request, False, cache)
     assert (quick and quick.response()) == (store.database.path and store.lookup(request))
     store.promote(winner(FASTER, n=1))
-    assert lookup.from_memory(store.database, request, False, recall) is None
+    assert lookup.from_memory(store.database, request, False, cache) is None
 
 
 def test_a_restored_database_is_read_again(store, sql):
-    recall = WinnerCache()
+    cache = WinnerCache()
     for candidate in (FAST, FASTER):
         store.promote(winner(candidate))
-    assert served(store, recall=recall) == FASTER
+    assert served(store, cache=cache) == FASTER
     sql("DELETE FROM winners WHERE id = 2")
     sql("UPDATE clock SET tick = 1")
-    assert served(store, recall=recall) == FAST
+    assert served(store, cache=cache) == FAST
 
 
 def test_readers_that_race_a_writer_get_the_winner_of_their_stamp(store):
-    recall, first, last = WinnerCache(), stamp_of(store), 40
+    cache, first, last = WinnerCache(), stamp_of(store), 40
 
     def read():
         step = 0
         while step < last:
-            response = store.lookup(LookupRequest(GPU, QUERIES[:1]), recall=recall)
+            response = store.lookup(LookupRequest(GPU, QUERIES[:1]), cache=cache)
             step = response.stamp - first
             steps = [entry.candidate.config["step"] for entry in response.answers[0].winners]
             assert steps == ([step] if step else [])

@@ -3,7 +3,6 @@
 Each result that the store has acknowledged adds a line to the file `ACKNOWLEDGED`.
 """
 
-import contextlib
 import os
 import secrets
 import time
@@ -16,11 +15,10 @@ from gemmtune.search.protocols import Result
 TARGET = Target(H100, {"triton": {"triton": "3.6.0"}})
 
 
-class QuickTuner(contextlib.nullcontext):
+class QuickTuner:
     target = TARGET
 
-    def __init__(self, store, order, on_trial):
-        super().__init__(self)
+    def __init__(self, store, request, on_trial):
         self._store = store
 
     def tune(self, task, budget_s, stop):
@@ -45,6 +43,9 @@ class QuickTuner(contextlib.nullcontext):
         pass
 
     def prefetch(self, tasks):
+        pass
+
+    def close(self):
         pass
 
     def release(self):

@@ -4,7 +4,6 @@ It stays in a task while `hold` exists, is paused while `busy-DEVICE` does, and 
 while `deadly` does. It adds a JSON line to `log` for each thing that it does.
 """
 
-import contextlib
 import json
 import os
 import signal
@@ -21,13 +20,12 @@ FOLDER = Path(os.environ["SCRIPT"])
 CONDITIONS = Conditions(1755, 2619, 61, 540.0, ("power_cap",))
 
 
-class ScriptedTuner(contextlib.nullcontext):
-    def __init__(self, store, order, on_trial):
-        super().__init__(self)
-        if order.device == "cuda:99":
+class ScriptedTuner:
+    def __init__(self, store, request, on_trial):
+        if request.device == "cuda:99":
             raise InputError("this machine has 2 CUDA GPUs")
-        self._store, self._device, self._on_trial = store, order.device, on_trial
-        model = os.environ.get("MODEL") or ("B" if order.device == "cuda:7" else "A")
+        self._store, self._device, self._on_trial = store, request.device, on_trial
+        model = os.environ.get("MODEL") or ("B" if request.device == "cuda:7" else "A")
         self.target = Target(Device(model, 90), {"triton": {"triton": os.environ["VERSION"]}})
         self._note("open")
 
@@ -54,6 +52,9 @@ class ScriptedTuner(contextlib.nullcontext):
             raise UnavailableError("another process is using the GPU (pid 7)")
 
     def prefetch(self, tasks):
+        pass
+
+    def close(self):
         pass
 
     def release(self):

@@ -10,7 +10,7 @@ import pytest
 
 from gemmtune.core.target import Target
 from gemmtune.core.wire import from_data
-from gemmtune.daemon.job_request import read_order
+from gemmtune.daemon.job_request import read_request
 from gemmtune.db.store import Store
 
 SECOND = os.environ.get("GEMMTUNE_TEST_PYTHON")
@@ -37,6 +37,6 @@ def test_one_daemon_tunes_for_two_versions_of_torch(serve):
         time.sleep(0.2)
         job = client.get(f"/v1/jobs/{job['id']}").json()
     assert job["state"] == "done", job["results"][0]["error"]
-    problem = read_order(PROBLEM).tasks[0].problem
+    problem = read_request(PROBLEM).tasks[0].problem
     with Store(os.environ["GEMMTUNE_DB"]) as store:
         assert [store.winner(problem, target).target for target in targets] == targets

@@ -11,7 +11,7 @@ import pytest
 from gemmtune.core.errors import InputError, StoreError
 from gemmtune.daemon.fleet import device_workers, messages, transport, worker_client
 from gemmtune.daemon.fleet.fleet import on_this_machine
-from gemmtune.daemon.job_request import read_order
+from gemmtune.daemon.job_request import read_request
 from gemmtune.daemon.service import Service
 
 
@@ -26,7 +26,9 @@ def fleet(store, script, until):
     def run(devices="cuda:0", versions="1"):
         layout = on_this_machine(devices, None, [script.python(v) for v in versions])
         with Service(store, layout) as service:
-            service.order = lambda n: service.submit(read_order(problems(n)), until(service.target))
+            service.order = lambda n: service.submit(
+                read_request(problems(n)), until(service.target)
+            )
             service.ended = lambda job: until(
                 lambda: (seen := service.job(job)).state in ("done", "failed") and seen
             )

@@ -47,12 +47,12 @@ def tune(
     """Tune a source's problems, here or on a daemon, and store the winners."""
     from gemmtune.cli import progress
     from gemmtune.core.wire import to_data
-    from gemmtune.daemon.job_request import order_body, read_order
+    from gemmtune.daemon.job_request import read_request, request_body
 
     address = daemon_url(url, db, device)
     options = plan.plan_options(tokens, tp, ep, backward, dtype, load)
-    body = order_body(source, *read_with_kernels(source, options), budget, priority)
-    order = read_order(body)  # bad input is refused before anything is opened or sent
+    body = request_body(source, *read_with_kernels(source, options), budget, priority)
+    order = read_request(body)  # bad input is refused before anything is opened or sent
     job = _tune_on(address, body) if address else _tune_here(order, db, device)
     if as_json:
         print_json(to_data(job))

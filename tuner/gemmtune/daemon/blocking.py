@@ -42,7 +42,7 @@ class BlockedConfig(Block):
 class BlockedWinner(catalog.Promotion):
     """A winner that is blocked. Jobs that are pinned to one of `snapshots` still run it."""
 
-    snapshots: tuple[str, ...] = ()  # the last release's daemon does not send it
+    snapshots: tuple[str, ...]
 
 
 def block_config(store: Store, block: Block, reason: str) -> BlockedConfig:

@@ -28,17 +28,17 @@ class JobRequest:
     priority: int = 0
 
 
-def order_body(
+def request_body(
     name: str, document: Any, options: PlanOptions, budget_s: float | None, priority: int = 0
 ) -> Any:
-    """The request that `read_order` turns back into these."""
+    """The request that `read_request` turns back into these."""
     fields = dataclasses.asdict(options)
     fields["load"] = fields.pop("loads") or None
     fields |= {"budget": checked_budget(budget_s), "priority": priority}
     return {"source": document, "name": name, **fields}
 
 
-def read_order(body: Any) -> JobRequest:
+def read_request(body: Any) -> JobRequest:
     """Plan a document that is the whole body, or that is under `source`, beside its options."""
     fields = _fields(body)
     source, budget_s = fields["source"], checked_budget(fields.get("budget"))

@@ -11,18 +11,27 @@ from dataclasses import dataclass
 from gemmtune.core.errors import GemmtuneError
 from gemmtune.core.problem import Problem
 from gemmtune.core.target import Target
-from gemmtune.daemon import cpu_problems
 from gemmtune.daemon.job_request import PROBLEM_BUDGET_S
-from gemmtune.daemon.misses import Refusal, cannot_tune
+from gemmtune.daemon.misses import Refusal, cannot_tune, why_untunable
 from gemmtune.daemon.validation.workloads import DEFAULT_WORKLOADS
 from gemmtune.db import clock, jobs, pruning, queue, stale_winners, traffic_planner, validations
 from gemmtune.db.database import Database
 from gemmtune.db.validations import Workloads
 from gemmtune.workloads.loads import synthetic_task
 
-# What a daemon does of its own accord, and which winners it serves.
-
 HOUR_S, DAY_S = 3600.0, 86400.0
+POLL_S = 1.0
+REST = 9  # times as long as it worked, so that lookups seldom share the interpreter with it
+UPGRADE_BATCH, RECHECK_BATCH = 64, 8
+RECHECK_BUDGET_S = 0.1  # the winner is verified and raced whatever the budget
+QUIET_S = 600.0  # how long new winners wait for the queue to empty before they are validated
+SURVEY_GAP_S = 600.0  # after a look through all the winners has found nothing to do
+FAILURE_GAP_S = 10.0
+
+log = logging.getLogger(__name__)
+
+# A chore returns the seconds until it is due again.
+Chore = Callable[[Sequence[Target]], float]
 
 
 @dataclass(frozen=True)
@@ -41,24 +50,6 @@ class Policy:
     keep_s: float = 30 * DAY_S
 
 
-POLL_S = 1.0
-REST = 9  # times as long as it worked, so that lookups seldom share the interpreter with it
-UPGRADE_BATCH, RECHECK_BATCH = 64, 8
-RECHECK_BUDGET_S = 0.1  # the winner is verified and raced whatever the budget
-QUIET_S = 600.0  # how long new winners wait for the queue to empty before they are validated
-SURVEY_GAP_S = 600.0  # after a look through all the winners has found nothing to do
-FAILURE_GAP_S = 10.0
-
-log = logging.getLogger(__name__)
-
-# A chore returns the seconds until it is due again.
-Chore = Callable[[Sequence[Target]], float]
-
-
-def _fits(problem: Problem, target: Target) -> bool:
-    return target.device.is_gpu or cpu_problems.is_small(problem)
-
-
 class Maintenance:
     """`targets` are those that the daemon tunes for, and `wake` tells it of new work."""
 
@@ -73,7 +64,7 @@ class Maintenance:
         self._database, self._policy, self._targets, self._wake = database, policy, targets, wake
         self._queue = queue.Queue(database)
         self._planner = traffic_planner.Planner(
-            lambda problem, target: _fits(problem, target) and not refusal(problem.site),
+            lambda problem, target: not why_untunable(problem, target, refusal),
             synthetic_task,
             PROBLEM_BUDGET_S,
         )

@@ -3,22 +3,39 @@
 import dataclasses
 import threading
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from gemmtune.core.errors import StoreError
-from gemmtune.core.problem import Problem, Site
+from gemmtune.core.problem import Problem, Site, Task
 from gemmtune.core.target import Target
 from gemmtune.core.user_call import CPU_ELEMENTS
-from gemmtune.core.wire import Answer, LookupRequest, LookupResponse
+from gemmtune.core.wire import LookupRequest, LookupResponse
 from gemmtune.daemon import cpu_problems
 from gemmtune.daemon.job_request import PROBLEM_BUDGET_S
 from gemmtune.db.jobs import UNFINISHED
 from gemmtune.db.queue import MAX_QUEUED, Cover, Queue
 from gemmtune.workloads.loads import synthetic_task
 
-# What to add to a miss's reason, and the job that will tune it.
-Fate = tuple[str, int | None]
 # Why the daemon cannot tune a site on any target, if it cannot.
 Refusal = Callable[[Site], str | None]
+
+
+class _Outcome(NamedTuple):
+    """What to add to a miss's reason, and the job that will tune it, if any."""
+
+    note: str
+    job: int | None = None
+
+
+def why_untunable(problem: Problem, target: Target, refusal: Refusal) -> str | None:
+    """Why the daemon would not tune this problem even if the target were its own."""
+    if reason := refusal(problem.site):
+        return reason
+    if target.device.is_gpu or cpu_problems.is_small(problem):
+        return None
+    if problem.site.call:
+        return f"a CPU tunes a kernel on at most {CPU_ELEMENTS:,} elements"
+    return f"a CPU tunes only up to {cpu_problems.LIMITS}"
 
 
 def cannot_tune(ours: Target, theirs: Target) -> str | None:
@@ -38,122 +55,88 @@ def cannot_tune(ours: Target, theirs: Target) -> str | None:
 
 
 class Misses:
-    """Until the tuner has named its target, misses are queued on trust, and checked when it has."""
+    """Queues the problems that lookups miss, and tells each miss what was done about it.
 
-    def __init__(self, queue: Queue, refusal: Refusal = lambda site: None) -> None:
-        self._queue, self._refusal = queue, refusal
+    Until the daemon's `targets` are known, misses are queued on trust. `check_trusted` then cancels
+    those that no target can tune.
+    """
+
+    def __init__(
+        self, queue: Queue, targets: Callable[[], Sequence[Target]], refusal: Refusal
+    ) -> None:
+        self._queue, self._targets, self._refusal = queue, targets, refusal
         self._lock = threading.Lock()
-        self._target: Target | None = None
-        self._on_trust: list[tuple[int, Target]] = []
+        self._started = False
+        self._on_trust: dict[int, Target] = {}  # the client's target, by job
 
-    def set_target(self, target: Target) -> None:
+    def check_trusted(self) -> None:
+        """Cancel the jobs that no target can tune. Call this once the targets are known."""
         with self._lock:
-            self._target = target
-            for job, wanted in self._on_trust:
-                if reason := cannot_tune(target, wanted):
+            self._started = True
+            for job, theirs in self._on_trust.items():
+                if reason := self._why_not(theirs):
                     self._queue.cancel(job, reason)
             self._on_trust.clear()
 
-    def queue(self, request: LookupRequest, response: LookupResponse) -> LookupResponse:
-        """The response, with each miss saying what was done about it."""
-        problems = [
-            None if answer.hit else Problem.at(query.site, query.rows)
-            for query, answer in zip(request.queries, response.answers, strict=True)
-        ]
-        missed = {p: q.rows for p, q in zip(problems, request.queries, strict=True) if p}
-        if not missed:
-            return response
+    def queue(
+        self, request: LookupRequest, response: LookupResponse, missed: Sequence[int]
+    ) -> LookupResponse:
+        """Queue the queries at the indices `missed`, and add each one's outcome to its answer."""
+        queries = [request.queries[index] for index in missed]
+        problems = [Problem.at(query.site, query.rows) for query in queries]
+        rows = {problem: query.rows for problem, query in zip(problems, queries, strict=True)}
         try:
-            fates = self._fates(missed, request.target)
+            outcomes = self._queue_problems(rows, request.target)
         except StoreError as error:
-            fates = dict.fromkeys(missed, (f"not queued: {error}", None))
-        answers = tuple(
-            _with_fate(answer, fates[problem]) if problem else answer
-            for problem, answer in zip(problems, response.answers, strict=True)
-        )
-        return dataclasses.replace(response, answers=answers)
+            outcomes = dict.fromkeys(problems, _Outcome(f"not queued: {error}"))
+        answers = list(response.answers)
+        for index, problem in zip(missed, problems, strict=True):
+            reason, job = (
+                f"{answers[index].reason}; {outcomes[problem].note}",
+                outcomes[problem].job,
+            )
+            answers[index] = dataclasses.replace(answers[index], reason=reason, job=job)
+        return dataclasses.replace(response, answers=tuple(answers))
 
-    def _fates(self, missed: dict[Problem, int], target: Target) -> dict[Problem, Fate]:
-        if self._target and (reason := cannot_tune(self._target, target)):
-            return dict.fromkeys(missed, (f"not queued: {reason}", None))
-        fates: dict[Problem, Fate] = dict.fromkeys(
-            missed, (f"not queued: a CPU tunes only up to {cpu_problems.LIMITS}", None)
-        )
-        fitting = [p for p in missed if target.device.is_gpu or cpu_problems.is_small(p)]
-        for problem in missed:
-            if problem.site.call:
-                too_large = f"a CPU tunes a kernel on at most {CPU_ELEMENTS:,} elements"
-                fates[problem] = f"not queued: {self._refusal(problem.site) or too_large}", None
-        fitting = [problem for problem in fitting if not self._refusal(problem.site)]
-        covers = self._queue.covers(fitting, target)
-        if new := {problem: missed[problem] for problem in fitting if problem.key not in covers}:
+    def _why_not(self, theirs: Target) -> str | None:
+        """Why none of the daemon's targets can tune for a client, going by the nearest one."""
+        if not self._started:
+            return None
+        nearest_first = sorted(self._targets(), key=lambda ours: ours.device != theirs.device)
+        reasons = [cannot_tune(ours, theirs) for ours in nearest_first]
+        return reasons[0] if all(reasons) else None
+
+    def _queue_problems(self, rows: dict[Problem, int], target: Target) -> dict[Problem, _Outcome]:
+        """Queue, at its row count, each problem that can be tuned and has no task yet."""
+        wrong_target = self._why_not(target)
+        refused = {
+            problem: _Outcome(f"not queued: {reason}")
+            for problem in rows
+            if (reason := wrong_target or why_untunable(problem, target, self._refusal))
+        }
+        if not (tunable := [problem for problem in rows if problem not in refused]):
+            return refused
+        covers = self._queue.covers(tunable, target)
+        if new := [synthetic_task(p.site, rows[p]) for p in tunable if p.key not in covers]:
             self._submit(new, target)
-            covers = self._queue.covers(fitting, target)
-        return fates | {problem: _fate(covers.get(problem.key)) for problem in fitting}
+            covers = self._queue.covers(tunable, target)
+        return refused | {problem: _outcome_of(covers.get(problem.key)) for problem in tunable}
 
-    def _submit(self, new: dict[Problem, int], target: Target) -> None:
-        tasks = [synthetic_task(problem.site, rows) for problem, rows in new.items()]
+    def _submit(self, tasks: Sequence[Task], target: Target) -> None:
         with self._lock:
             job = self._queue.submit_misses(tasks, target, PROBLEM_BUDGET_S)
             if job is None:
                 return
-            if self._target is None:
-                self._on_trust.append((job, target))
-            elif reason := cannot_tune(self._target, target):  # it started during this lookup
+            if not self._started:
+                self._on_trust[job] = target
+            elif reason := self._why_not(target):  # the tuner started during this lookup
                 self._queue.cancel(job, reason)
 
 
-def _fate(cover: Cover | None) -> Fate:
+def _outcome_of(cover: Cover | None) -> _Outcome:
     if cover is None:
-        return f"not queued: the queue is full, at {MAX_QUEUED} problems", None
+        return _Outcome(f"not queued: the queue is full, at {MAX_QUEUED} problems")
     if cover.state in UNFINISHED:
-        return f"queued in job {cover.job}", cover.job
-    outcome = f"failed on it: {cover.error}" if cover.error else "has tuned it"
-    return f"not queued again: job {cover.job} {outcome}", None
-
-
-def _with_fate(answer: Answer, fate: Fate) -> Answer:
-    return dataclasses.replace(answer, reason=f"{answer.reason}; {fate[0]}", job=fate[1])
-
-
-# Misses, for a daemon that has several targets: each is judged against the one that fits it.
-
-MAX_TRUSTED = 64  # clients' targets that are told apart while the workers start
-
-
-def closest(ours: Sequence[Target], theirs: Target) -> Target:
-    """The first of our targets that can tune for a client, or else the one that comes nearest."""
-    return min(ours, key=lambda t: (cannot_tune(t, theirs) is not None, t.device != theirs.device))
-
-
-class RoutedMisses:
-    """Keeps a `Misses` for each of `targets` and, until they are known, for each client's."""
-
-    def __init__(self, make: Callable[[], Misses], targets: Callable[[], list[Target]]) -> None:
-        self._make, self._targets = make, targets
-        self._choosing = threading.Lock()
-        self._started = False
-        self._by_target: dict[Target, Misses] = {}
-
-    def set_target(self, target: Target) -> None:
-        with self._choosing:
-            trusting = {} if self._started else self._by_target
-            self._started, self._by_target = True, {}
-        for theirs, misses in trusting.items():
-            misses.set_target(closest(self._targets(), theirs))
-
-    def queue(self, request: LookupRequest, response: LookupResponse) -> LookupResponse:
-        if all(answer.hit for answer in response.answers):
-            return response
-        return self._misses_for(request.target).queue(request, response)
-
-    def _misses_for(self, theirs: Target) -> Misses:
-        with self._choosing:
-            target = closest(self._targets(), theirs) if self._started else theirs
-            if target not in self._by_target:
-                if not self._started and len(self._by_target) >= MAX_TRUSTED:
-                    return next(iter(self._by_target.values()))
-                self._by_target[target] = self._make()
-                if self._started:
-                    self._by_target[target].set_target(target)
-            return self._by_target[target]
+        return _Outcome(f"queued in job {cover.job}", cover.job)
+    ending = f"failed on it: {cover.error}" if cover.error else "has tuned it"
+    return _Outcome(f"not queued again: job {cover.job} {ending}")

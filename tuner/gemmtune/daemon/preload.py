@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from gemmtune.core.errors import InputError, StoreError
 from gemmtune.core.problem import Site
 from gemmtune.core.target import Target
-from gemmtune.daemon.known import Known
+from gemmtune.daemon.parse_cache import ParseCache
 from gemmtune.db import lookup
 from gemmtune.db.database import Database
 from gemmtune.db.winner_cache import WinnerCache
@@ -25,11 +25,11 @@ class Preloader:
     def __init__(
         self,
         database: Database,
-        recall: WinnerCache,
-        sites: Known[Site],
+        cache: WinnerCache,
+        sites: ParseCache[Site],
         targets: Callable[[], Sequence[Target]],
     ) -> None:
-        self._database, self._recall, self._sites = database, recall, sites
+        self._database, self._cache, self._sites = database, cache, sites
         self._targets = targets
         self._basis: object = None
         self._asked_at_s = -math.inf
@@ -52,8 +52,8 @@ class Preloader:
         """Read the sites that have changed since the last call, and say whether they were many."""
         targets, earlier, self._basis = self._targets(), self._basis, None  # until it has ended
         with self._database.read() as connection:
-            basis = targets, self._recall.catch_up(connection).validated_only
-            changed = self._recall.take_changes()
+            basis = targets, self._cache.catch_up(connection).validated_only
+            changed = self._cache.take_changes()
         if changed is None or basis != earlier:
             with self._database.read() as connection:
                 keys = lookup.sites_won(connection, targets)
@@ -61,7 +61,7 @@ class Preloader:
             keys = [*changed]
         for at in range(0, len(keys), BATCH):
             started = time.thread_time()
-            if self._recall.is_half_full:
+            if self._cache.is_half_full:
                 break
             self._read(set(keys[at : at + BATCH]), targets)
             is_idle = time.monotonic() > self._asked_at_s + IDLE_S
@@ -72,10 +72,10 @@ class Preloader:
 
     def _read(self, keys: set[str], targets: Sequence[Target]) -> None:
         with self._database.read() as connection:
-            now = self._recall.catch_up(connection)
+            now = self._cache.catch_up(connection)
             for target in targets:
-                lookup.recalled(
-                    connection, keys, target, now.stamp, now.validated_only, self._recall
+                lookup.cached_entries(
+                    connection, keys, target, now.stamp, now.validated_only, self._cache
                 )
             stored = lookup.site_data(connection, keys - self._parsed)
         self._parsed |= keys

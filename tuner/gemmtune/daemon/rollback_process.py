@@ -37,9 +37,9 @@ WAIT_A_TICK_S = 0.0001  # on top of that, since a rollback may change every winn
 
 
 def roll_back(
-    database: Database, name: str, recall: WinnerCache, targets: Sequence[Target]
+    database: Database, name: str, cache: WinnerCache, targets: Sequence[Target]
 ) -> Rollback:
-    """`rollback.roll_back`, with the same result and errors. `recall` gets the targets' winners."""
+    """`rollback.roll_back`, with the same result and errors. `cache` gets the targets' winners."""
     with database.read() as connection:
         ticks = clock.now(connection).tick
     if ticks < LARGE_TICKS or database.url is None:
@@ -52,18 +52,18 @@ def roll_back(
             (target_key, site_key, buckets, blocks), text = line
             entries = {site_key: Entries(tuple(buckets), blocks, text)}
             successor.keep(entries, (target_key, after.validated_only), after.stamp)
-        _catch_up(database, recall)  # no other writer can come before the commit
-        with recall.expecting(after, set(plan["changed"]), successor):
+        _catch_up(database, cache)  # no other writer can come before the commit
+        with cache.expecting(after, set(plan["changed"]), successor):
             child.allow_commit()
             result, _ = child.receive()
             with contextlib.suppress(errors.StoreError):  # the rollback is done all the same
-                _catch_up(database, recall)
+                _catch_up(database, cache)
     return from_data(Rollback, result)
 
 
-def _catch_up(database: Database, recall: WinnerCache) -> None:
+def _catch_up(database: Database, cache: WinnerCache) -> None:
     with database.read() as connection:
-        recall.catch_up(connection)
+        cache.catch_up(connection)
 
 
 class _EndedError(Exception):

@@ -1,7 +1,5 @@
 """The thread that takes tasks from the queue and gives them to one tuner."""
 
-from __future__ import annotations
-
 import dataclasses
 import logging
 import os
@@ -11,7 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager
 
 from gemmtune.core.errors import GemmtuneError, InputError, StoreError, first_line
 from gemmtune.core.results import Trial, Winner
@@ -22,10 +20,7 @@ from gemmtune.daemon.validation.launch import Launcher
 from gemmtune.db import validations
 from gemmtune.db.queue import LEASE_S, Claim, Queue
 from gemmtune.db.store import Store
-from gemmtune.search.protocols import UnavailableError
-
-if TYPE_CHECKING:
-    from gemmtune.search.tuner import Tuner
+from gemmtune.search.protocols import TunerLike, UnavailableError
 
 IDLE_RELEASE_S = 60.0
 POLL_S = 1.0  # other processes add tasks too, and leases run out
@@ -34,8 +29,8 @@ PREFETCH = 8  # with the task in hand, every site of an expert layer
 SIGNAL_GRACE_S = 0.5
 LEAST_BUDGET_S = 0.1  # a job that has run over still gets its baselines verified and timed
 
-OpenTuner = Callable[[Store, Callable[[Trial], None]], "Tuner"]
-FindLauncher = Callable[["Tuner"], Launcher | None]
+OpenTuner = Callable[[Store, Callable[[Trial], None]], AbstractContextManager[TunerLike]]
+FindLauncher = Callable[[Target], Launcher | None]
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +48,9 @@ def tuner_on(device: str) -> OpenTuner:
     """The tuner for a device. A misspelt one is refused now, before anything is stored."""
     check_device(device)
 
-    def open_tuner(store: Store, on_trial: Callable[[Trial], None]) -> Tuner:
+    def open_tuner(
+        store: Store, on_trial: Callable[[Trial], None]
+    ) -> AbstractContextManager[TunerLike]:
         from gemmtune.search.tuner import Tuner
 
         return Tuner(store, device, on_trial=on_trial)
@@ -91,11 +88,12 @@ class Scheduler:
         *,
         reserved: bool,
         available: Callable[[], bool] = lambda: True,
-        find_launcher: FindLauncher = lambda tuner: None,
+        find_launcher: FindLauncher = lambda target: None,
     ) -> None:
         self.worker = worker_name()
         self.target: Target | None = None
         self.failure: GemmtuneError | None = None
+        self._targets: list[Target] = []
         self._store = store
         self._queue = Queue(store.database)
         self._open_tuner = open_tuner
@@ -107,9 +105,15 @@ class Scheduler:
         self._quiet_until = 0.0
         self._stop, self._wake, self._ended = (threading.Event() for _ in range(3))
 
-    def start(self, on_target: Callable[[Target], None]) -> None:
-        """Start the tuner in the background. `on_target` runs before any task is taken."""
-        threading.Thread(target=self._run, args=(on_target,), name="scheduler", daemon=True).start()
+    def targets(self) -> list[Target]:
+        """The tuner's target, from just before `on_started` runs."""
+        return self._targets
+
+    def start(self, on_started: Callable[[], None]) -> None:
+        """Start the tuner in the background. `on_started` runs before any task is taken."""
+        threading.Thread(
+            target=self._run, args=(on_started,), name="scheduler", daemon=True
+        ).start()
         threading.Thread(target=self._renew_leases, name="leases", daemon=True).start()
 
     def wake(self) -> None:
@@ -127,10 +131,11 @@ class Scheduler:
         self.wake()
         self._ended.wait()
 
-    def _run(self, on_target: Callable[[Target], None]) -> None:
+    def _run(self, on_started: Callable[[], None]) -> None:
         try:
             with self._open_tuner(self._store, self._count_trial) as tuner:
-                on_target(tuner.target)
+                self._targets = [tuner.target]
+                on_started()
                 self.target = tuner.target
                 self._work(tuner)
         except GemmtuneError as error:
@@ -141,7 +146,7 @@ class Scheduler:
         finally:
             self._ended.set()
 
-    def _work(self, tuner: Tuner) -> None:
+    def _work(self, tuner: TunerLike) -> None:
         release_at = None
         while not self._stop.is_set():
             self._wake.clear()
@@ -161,8 +166,8 @@ class Scheduler:
             if not self._stop.is_set():
                 self._wake.wait(POLL_S)
 
-    def _validate(self, tuner: Tuner) -> bool:
-        launcher = self._find_launcher(tuner)
+    def _validate(self, tuner: TunerLike) -> bool:
+        launcher = self._find_launcher(tuner.target)
         claimed = launcher and validations.claim(
             self._store.database, self.worker, tuner.target.device
         )
@@ -172,7 +177,7 @@ class Scheduler:
         runner.run(self._store, claimed, self.worker, tuner.target, launcher, self._stop)
         return True
 
-    def _take_one(self, tuner: Tuner) -> bool:
+    def _take_one(self, tuner: TunerLike) -> bool:
         claim = self._queue.claim(self.worker, tuner.target.device, reserved=self._reserved)
         if claim is None:
             return False
@@ -202,7 +207,7 @@ class Scheduler:
         return True
 
     def _tune(
-        self, tuner: Tuner, claim: Claim, stop: threading.Event
+        self, tuner: TunerLike, claim: Claim, stop: threading.Event
     ) -> tuple[Winner | None, str | None]:
         target = tuner.target
         try:

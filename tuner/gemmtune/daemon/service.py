@@ -1,10 +1,8 @@
 """The daemon without its HTTP: a store, a queue and a scheduler. `gemmtune tune` runs one too."""
 
 import contextlib
-import dataclasses
 import logging
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 from gemmtune.core.errors import InputError, NotFoundError, QueueFullError
 from gemmtune.core.hardware import rough_us
@@ -14,14 +12,13 @@ from gemmtune.core.wire import LookupRequest, LookupResponse
 from gemmtune.daemon import rollback_process
 from gemmtune.daemon.backlog import Backlog, Handover
 from gemmtune.daemon.cpu_problems import shrink_all
-from gemmtune.daemon.fleet.device_workers import DeviceWorkers, WorkerState
+from gemmtune.daemon.fleet.device_workers import WorkerState
 from gemmtune.daemon.fleet.fleet import Fleet, FleetSpec
-from gemmtune.daemon.fleet.local import LocalDevice
 from gemmtune.daemon.job_request import PROBLEM_BUDGET_S, JobRequest
-from gemmtune.daemon.known import Known
 from gemmtune.daemon.maintenance import Maintenance, Policy
 from gemmtune.daemon.metrics import Metrics
-from gemmtune.daemon.misses import Misses, RoutedMisses
+from gemmtune.daemon.misses import Misses
+from gemmtune.daemon.parse_cache import ParseCache
 from gemmtune.daemon.preload import Preloader
 from gemmtune.daemon.scheduler import OpenTuner, Scheduler
 from gemmtune.daemon.validation.launch import Launcher
@@ -65,41 +62,27 @@ class Service:
         *,
         local: bool = False,
     ) -> None:
-        def launcher(tuner: Any) -> Launcher | None:
-            if not isinstance(tuner, DeviceWorkers):
-                return None if local else Launcher.on("auto", tuner.target)
-            assert isinstance(where, FleetSpec)
-            here = isinstance(tuner.place, LocalDevice)
-            return Launcher.on(tuner.place.name, tuner.target, where.pythons[0]) if here else None
-
-        def scheduler(tuner: OpenTuner, available: Callable[[], bool] = lambda: True) -> Scheduler:
-            return Scheduler(
-                store,
-                tuner,
-                self.metrics,
-                reserved=local,
-                available=available,
-                find_launcher=launcher,
-            )
-
         self.store, self.policy = store, policy or Policy()
         self.metrics = Metrics(store.database, self.targets, self.workers)
-        self._queue, self._recall = Queue(store.database), WinnerCache()
+        self._queue, self._cache = Queue(store.database), WinnerCache()
         self._backlog = Backlog(store.database)
-        self._misses: Misses | RoutedMisses = Misses(self._queue)
         self._scheduler: Scheduler | Fleet
         if isinstance(where, FleetSpec):
-            self._scheduler = Fleet(where, scheduler)
-            self._misses = RoutedMisses(
-                lambda: Misses(self._queue, self._refusal), self._scheduler.targets
-            )
+            self._scheduler = Fleet(where, store, self.metrics)
         else:
-            self._scheduler = scheduler(where)
-        self._upkeep = Maintenance(
+            self._scheduler = Scheduler(
+                store,
+                where,
+                self.metrics,
+                reserved=local,
+                find_launcher=lambda target: None if local else Launcher.on("auto", target),
+            )
+        self._misses = Misses(self._queue, self._scheduler.targets, self._refusal)
+        self._maintenance = Maintenance(
             store.database, self.policy, self.targets, self._scheduler.wake, self._refusal
         )
-        self.sites = Known(Site)
-        self._preloader = Preloader(store.database, self._recall, self.sites, self.targets)
+        self.sites = ParseCache(Site)
+        self._preloader = Preloader(store.database, self._cache, self.sites, self.targets)
         self._local = local
         self._environments = len(where.pythons) if isinstance(where, FleetSpec) else 1
         self._local_jobs: list[int] = []
@@ -109,9 +92,9 @@ class Service:
             self.store.set_policy(validated_only=self.policy.validated_only)
         elif not self._local and self.store.serves_only_validated():
             self._note_stored_policy()
-        self._scheduler.start(self._misses.set_target)
+        self._scheduler.start(self._misses.check_trusted)
         if not self._local:
-            self._upkeep.start()
+            self._maintenance.start()
             self._preloader.start()
         return self
 
@@ -119,7 +102,7 @@ class Service:
         self._scheduler.stop()
         self._backlog.close()
         if not self._local:
-            self._upkeep.stop()
+            self._maintenance.stop()
             self._preloader.stop()
         for job in self._local_jobs:
             self._queue.cancel(job, "interrupted")
@@ -142,9 +125,7 @@ class Service:
 
     def targets(self) -> list[Target]:
         """Every target that is tuned for. There is none while the tuner starts."""
-        if (target := self._scheduler.target) is None:
-            return []
-        return self._scheduler.targets() if isinstance(self._scheduler, Fleet) else [target]
+        return self._scheduler.targets() if self._scheduler.target else []
 
     def workers(self) -> tuple[WorkerState, ...]:
         """What each of a fleet's devices is doing, and why if it is paused or lost."""
@@ -156,26 +137,26 @@ class Service:
             return None
         return site.call.why_not_among([kernel for w in started for kernel in w.kernels])
 
-    def submit(self, order: JobRequest, target: Target) -> JobDetail:
+    def submit(self, request: JobRequest, target: Target) -> JobDetail:
         """Queue a job for `target`, and a copy of it for each other GPU model of the fleet."""
-        job = self._submit(order, target)
+        job = self._submit(request, target)
         models = {t.device: t for worker in self.workers() for t in reversed(worker.targets)}
         for device, other in models.items():
             if device.is_gpu and device != target.device:
                 with contextlib.suppress(QueueFullError):  # its misses will be queued later
-                    self._submit(order, other)
+                    self._submit(request, other)
         return job
 
-    def _submit(self, order: JobRequest, target: Target) -> JobDetail:
-        tasks = order.tasks if target.device.is_gpu else shrink_all(order.tasks)
+    def _submit(self, request: JobRequest, target: Target) -> JobDetail:
+        tasks = request.tasks if target.device.is_gpu else shrink_all(request.tasks)
         job = NewJob(
-            order.name,
+            request.name,
             "local" if self._local else "request",
             target,
             tasks,
-            order.budget_s or PROBLEM_BUDGET_S * len(tasks),
-            shrunk=not {task.problem for task in order.tasks} <= {task.problem for task in tasks},
-            priority=order.priority,
+            request.budget_s or PROBLEM_BUDGET_S * len(tasks),
+            shrunk=not {task.problem for task in request.tasks} <= {task.problem for task in tasks},
+            priority=request.priority,
             weights=tuple(map(rough_us, tasks)),
         )
         job_id = self._queue.submit(job, self._scheduler.worker if self._local else None)
@@ -206,17 +187,17 @@ class Service:
         return (queued.result() if queued else reply).response()
 
     def roll_back(self, name: str) -> Rollback:
-        return rollback_process.roll_back(self.store.database, name, self._recall, self.targets())
+        return rollback_process.roll_back(self.store.database, name, self._cache, self.targets())
 
     def from_memory(self, request: LookupRequest) -> Reply | None:
         self._preloader.give_way()
-        return lookup.from_memory(self.store.database, request, None, self._recall)
+        return lookup.from_memory(self.store.database, request, None, self._cache)
 
     def read(self, request: LookupRequest) -> Reply:
         """The part of a lookup that never waits for a writer."""
         self._preloader.give_way()
         with self.store.database.read() as connection:
-            return lookup.answer(connection, request, None, self._recall)
+            return lookup.answer(connection, request, None, self._cache)
 
     def hand_over_misses(self, request: LookupRequest, reply: Reply) -> Handover:
         """Start to queue the reply's misses. This never waits for a writer either."""
@@ -224,7 +205,10 @@ class Service:
             return Handover(reply)
 
         def queue() -> Reply:
-            return Reply(self._queue_misses(request, reply.bare, missed), reply.winners)
+            response = self._misses.queue(request, reply.bare, missed)
+            if any(answer.job for answer in response.answers):
+                self._scheduler.wake()
+            return Reply(response, reply.winners)
 
         return self._backlog.add(reply, missed, queue)
 
@@ -235,19 +219,5 @@ class Service:
             return missed
         again = LookupRequest(request.target, tuple(request.queries[index] for index in missed))
         with self.store.database.read() as connection:
-            answers = lookup.answer(connection, again, False, self._recall).bare.answers
+            answers = lookup.answer(connection, again, False, self._cache).bare.answers
         return [index for index, answer in zip(missed, answers, strict=True) if not answer.hit]
-
-    def _queue_misses(
-        self, request: LookupRequest, response: LookupResponse, missed: list[int]
-    ) -> LookupResponse:
-        answers = list(response.answers)
-        queued = self._misses.queue(
-            LookupRequest(request.target, tuple(request.queries[index] for index in missed)),
-            LookupResponse(tuple(answers[index] for index in missed)),
-        )
-        for index, answer in zip(missed, queued.answers, strict=True):
-            answers[index] = answer
-        if any(answer.job for answer in queued.answers):
-            self._scheduler.wake()
-        return dataclasses.replace(response, answers=tuple(answers))

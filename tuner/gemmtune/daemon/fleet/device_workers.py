@@ -45,10 +45,10 @@ class WorkerState:
 
 
 class WorkerHost(Protocol):
-    """Where a station's workers run. If it is `essential`, a first start that fails is final."""
+    """Where a station's workers run. If it is `is_local`, a first start that fails is final."""
 
     name: str
-    essential: bool
+    is_local: bool
 
     def start(self, python: str | None, stop: threading.Event) -> tuple[Link, messages.Open]:
         """A new worker, and the request that opens its tuner."""
@@ -61,13 +61,13 @@ class DeviceWorkers:
     Only `state` and `interrupt` are for threads other than the scheduler's.
     """
 
-    def __init__(self, place: WorkerHost, pythons: Sequence[str | None]) -> None:
-        self.state = WorkerState(place.name, "starting", None, ())
-        self.place, self._pythons = place, pythons
-        self._remotes: dict[str | None, WorkerClient] = {}
+    def __init__(self, host: WorkerHost, pythons: Sequence[str | None]) -> None:
+        self.state = WorkerState(host.name, "starting", None, ())
+        self.host, self._pythons = host, pythons
+        self._clients: dict[str | None, WorkerClient] = {}
         self._targets: dict[str | None, Target] = {}
         self._kernels: dict[str | None, set[tuple[str, str]]] = {}
-        self._holder = pythons[0]  # the only environment that may have the device open
+        self._device_owner = pythons[0]  # the only environment that may have the device open
         self._losses: Counter[str] = Counter()
         self._retry_s = self._retry_at = 0.0
         self._stop = threading.Event()
@@ -82,56 +82,63 @@ class DeviceWorkers:
     ) -> Iterator["DeviceWorkers"]:
         self._store, self._on_trial = store, on_trial
         try:
-            if self.place.essential:
+            if self.host.is_local:
                 self._start_workers()
             while not self.state.targets:
                 if not self.available() and self._stop.wait(FIRST_RETRY_S):
                     raise LostError("the daemon is stopping")
             yield self
         finally:
-            for remote in self._remotes.values():
-                remote.close()
+            self.close()
+
+    def close(self) -> None:
+        for client in self._clients.values():
+            client.close()
 
     def interrupt(self) -> None:
         """Give up waiting for workers to start."""
         self._stop.set()
+
+    def require_device(self) -> None:
+        """Replace any lost workers, and raise unless the device can be measured on now."""
+        self._start_workers()
+        self._clients[self._device_owner].request(messages.Check(), messages.Done, self._stop)
 
     def available(self) -> bool:
         """Whether a task could be tuned now."""
         if time.monotonic() < self._retry_at:
             return False
         try:
-            self._start_workers()
-            self._remotes[self._holder].request(messages.Check(), messages.Done, self._stop)
+            self.require_device()
         except GemmtuneError as error:
             self._note_trouble(error)
             return False
         self._retry_s = 0.0
-        self._show("idle")
+        self._set_activity("idle")
         return True
 
-    def tune(self, task: Task, budget_s: float, stop: threading.Event) -> Result:
+    def tune(self, task: Task, budget_s: float, stop: threading.Event | None = None) -> Result:
         """The first environment's winner, and every environment's errors. They share the budget."""
-        self._show("tuning")
+        self._set_activity("tuning")
         try:
-            results = self._tune_in_each(task, budget_s, stop)
+            results = self._tune_in_each(task, budget_s, stop or threading.Event())
         except UnavailableError as error:
             self._note_trouble(error)
             if isinstance(error, LostError):
                 self._count_loss(task, error)
             raise
         self._losses.clear()
-        self._show("idle")
+        self._set_activity("idle")
         return _combined(results, name_them=len(self._pythons) > 1)
 
     def prefetch(self, tasks: Iterable[Task]) -> None:
         # The other environments will mostly need only the first one's finalists.
         with contextlib.suppress(LostError):  # the next request finds out too
-            self._remotes[self._pythons[0]].tell(messages.Prefetch(tuple(tasks)))
+            self._clients[self._pythons[0]].tell(messages.Prefetch(tuple(tasks)))
 
     def release(self) -> None:
         with contextlib.suppress(LostError):
-            self._remotes[self._holder].request(messages.Release(), messages.Done)
+            self._clients[self._device_owner].request(messages.Release(), messages.Done)
 
     def _tune_in_each(
         self, task: Task, budget_s: float, stop: threading.Event
@@ -141,10 +148,10 @@ class DeviceWorkers:
         for python in self._pythons:
             if results and stop.is_set():
                 raise UnavailableError("stopped before every environment had its turn")
-            if python != self._holder:
+            if python != self._device_owner:
                 self.release()
-                self._holder = python
-            results[python] = self._remotes[python].request(request, Result, stop)
+                self._device_owner = python
+            results[python] = self._clients[python].request(request, Result, stop)
         return results
 
     def _count_loss(self, task: Task, error: LostError) -> None:
@@ -155,30 +162,30 @@ class DeviceWorkers:
 
     def _start_workers(self) -> None:
         for python in self._pythons:
-            if python not in self._remotes or self._remotes[python].lost:
+            if python not in self._clients or self._clients[python].lost:
                 self._start_worker(python)
         targets = tuple(dict.fromkeys(self._targets[python] for python in self._pythons))
         if len(names := {target.device.name for target in targets}) > 1:
             raise InputError(
-                f"the environments find different devices at {self.place.name} "
+                f"the environments find different devices at {self.host.name} "
                 f"({' and '.join(sorted(names))}): give each a torch that can use the GPU"
             )
         kernels = tuple(sorted(set().union(*self._kernels.values())))
         self.state = dataclasses.replace(
-            self.state, name=self.place.name, targets=targets, kernels=kernels
+            self.state, name=self.host.name, targets=targets, kernels=kernels
         )
 
     def _start_worker(self, python: str | None) -> None:
         try:
-            link, order = self.place.start(python, self._stop)
-            remote = self._remotes[python] = WorkerClient(link, self._store, self._note_trial)
+            link, open_request = self.host.start(python, self._stop)
+            client = self._clients[python] = WorkerClient(link, self._store, self._note_trial)
             wanted = messages.Import(settings.kernel_modules())
-            found = remote.request(wanted, messages.Done, self._stop).value
+            found = client.request(wanted, messages.Done, self._stop).value
             self._kernels[python] = {(name, source) for name, source in found}
-            self._targets[python] = remote.request(order, Target, self._stop)
+            self._targets[python] = client.request(open_request, Target, self._stop)
         except GemmtuneError as error:
-            if python in self._remotes:
-                self._remotes[python].close()
+            if python in self._clients:
+                self._clients[python].close()
             if python is None:
                 raise
             raise InputError(
@@ -196,9 +203,9 @@ class DeviceWorkers:
             self.state = dataclasses.replace(self.state, losses=self.state.losses + 1)
             self._retry_at = time.monotonic() + self._retry_s
             self._retry_s = min(max(2 * self._retry_s, FIRST_RETRY_S), LAST_RETRY_S)
-        self._show("paused" if paused else "lost", str(error))
+        self._set_activity("paused" if paused else "lost", str(error))
 
-    def _show(self, activity: Activity, reason: str | None = None) -> None:
+    def _set_activity(self, activity: Activity, reason: str | None = None) -> None:
         before, self.state = (
             self.state,
             dataclasses.replace(self.state, state=activity, reason=reason),

@@ -1,24 +1,22 @@
 """A scheduler for each device, which together stand in for a single one."""
 
-from __future__ import annotations
-
 import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import cast
 
 from gemmtune.core.errors import GemmtuneError, first_line
 from gemmtune.core.target import Target
 from gemmtune.daemon.fleet.device_workers import DeviceWorkers, WorkerHost, WorkerState
 from gemmtune.daemon.fleet.local import LocalDevice, check_interpreters, device_names
-from gemmtune.daemon.scheduler import OpenTuner, Scheduler
+from gemmtune.daemon.metrics import Metrics
+from gemmtune.daemon.scheduler import Scheduler
+from gemmtune.daemon.validation.launch import Launcher
+from gemmtune.db.store import Store
 
 WATCH_S = 0.1
 STRAGGLER_S = 30.0  # how long a cluster's first worker waits for the others
-
-MakeScheduler = Callable[[OpenTuner, Callable[[], bool]], Scheduler]
 
 log = logging.getLogger(__name__)
 
@@ -51,26 +49,26 @@ class Fleet:
 
     worker = None  # no job is reserved for a fleet
 
-    def __init__(self, layout: FleetSpec, make_scheduler: MakeScheduler) -> None:
+    def __init__(self, spec: FleetSpec, store: Store, metrics: Metrics) -> None:
         self.target: Target | None = None
         self.failure: GemmtuneError | None = None
-        self._layout, self._make_scheduler = layout, make_scheduler
+        self._spec, self._store, self._metrics = spec, store, metrics
         self._members: list[tuple[DeviceWorkers, Scheduler]] = []
         self._stop = threading.Event()
         self._watcher: threading.Thread
 
     def states(self) -> tuple[WorkerState, ...]:
-        return tuple(station.state for station, _ in self._members)
+        return tuple(workers.state for workers, _ in self._members)
 
     def targets(self) -> list[Target]:
         """Every target that has had a worker, GPUs first. A lost worker is expected back."""
         targets = (target for state in self.states() for target in state.targets)
         return sorted(dict.fromkeys(targets), key=lambda target: not target.device.is_gpu)
 
-    def start(self, on_target: Callable[[Target], None]) -> None:
-        """Start the workers in the background. `on_target` runs before any task is taken."""
+    def start(self, on_started: Callable[[], None]) -> None:
+        """Start the workers in the background. `on_started` runs before any task is taken."""
         self._watcher = threading.Thread(
-            target=self._watch, args=(on_target,), name="fleet", daemon=True
+            target=self._watch, args=(on_started,), name="fleet", daemon=True
         )
         self._watcher.start()
 
@@ -81,9 +79,9 @@ class Fleet:
     def interrupt(self) -> None:
         """Take no more tasks, and abandon the running ones after their trials."""
         self._stop.set()
-        for station, scheduler in self._members:
+        for workers, scheduler in self._members:
             scheduler.interrupt()
-            station.interrupt()
+            workers.interrupt()
 
     def stop(self) -> None:
         """Interrupt the running tasks, put them back in the queue, and end the workers."""
@@ -94,19 +92,19 @@ class Fleet:
         for _, scheduler in self._members:
             scheduler.stop()
 
-    def _watch(self, on_target: Callable[[Target], None]) -> None:
+    def _watch(self, on_started: Callable[[], None]) -> None:
         alone_since = time.monotonic()
         try:
             while not self._stop.is_set():
-                for place in self._layout.find():
-                    self._add(place)
+                for host in self._spec.find():
+                    self._add(host)
                 for _, scheduler in self._members:
                     if scheduler.failure and not self._stop.is_set():
                         raise scheduler.failure
                 if not (targets := self.targets()):
                     alone_since = time.monotonic()
                 elif self.target or self._have_started(time.monotonic() - alone_since):
-                    self._announce(targets[0], on_target)
+                    self._announce(targets[0], on_started)
                 self._stop.wait(10 * WATCH_S if self.target else WATCH_S)
         except GemmtuneError as error:
             self.failure = error
@@ -114,22 +112,31 @@ class Fleet:
             log.exception("the fleet failed", extra={"event": "tuner_failed"})
             self.failure = GemmtuneError(f"the fleet failed: {first_line(error)}")
 
-    def _add(self, place: WorkerHost) -> None:
-        station = DeviceWorkers(place, self._layout.pythons)
-        scheduler = self._make_scheduler(
-            cast(OpenTuner, station.open), lambda: self.target is not None and station.available()
+    def _add(self, host: WorkerHost) -> None:
+        def find_launcher(target: Target) -> Launcher | None:
+            python = self._spec.pythons[0]
+            return Launcher.on(host.name, target, python) if host.is_local else None
+
+        workers = DeviceWorkers(host, self._spec.pythons)
+        scheduler = Scheduler(
+            self._store,
+            workers.open,
+            self._metrics,
+            reserved=False,
+            available=lambda: self.target is not None and workers.available(),
+            find_launcher=find_launcher,
         )
-        scheduler.start(lambda target: None)
-        self._members.append((station, scheduler))
+        scheduler.start(lambda: None)
+        self._members.append((workers, scheduler))
 
     def _have_started(self, waited_s: float) -> bool:
         return all(
-            station.state.targets or (waited_s > STRAGGLER_S and not station.place.essential)
-            for station, _ in self._members
+            workers.state.targets or (waited_s > STRAGGLER_S and not workers.host.is_local)
+            for workers, _ in self._members
         )
 
-    def _announce(self, target: Target, on_target: Callable[[Target], None]) -> None:
+    def _announce(self, target: Target, on_started: Callable[[], None]) -> None:
         if target != self.target:
-            on_target(target)
+            on_started()
             self.target = target
             self.wake()

@@ -19,7 +19,7 @@ class LocalDevice:
     count: int
     share_gpu: bool
     database: str | None
-    essential: bool = True
+    is_local: bool = True
 
     def start(self, python: str | None, stop: threading.Event) -> tuple[Link, Open]:
         # Another environment may have no driver for the database, or a newer schema.

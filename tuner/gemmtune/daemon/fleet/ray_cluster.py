@@ -25,16 +25,16 @@ def on_ray(
 ) -> Iterator[FleetSpec]:
     """Join a running cluster, from one of its nodes. Enter this before setting signal handlers."""
     ray = _join(address)
-    seats: list[Seat] = []
+    devices: list[RayDevice] = []
 
-    def find() -> list[Seat]:
+    def find() -> list[RayDevice]:
         # Never fewer: the actor of a lost GPU waits in Ray's queue for the next one.
         try:
             gpus = int(ray.cluster_resources().get("GPU", 0))
         except ray.exceptions.RayError:
             return []  # the head is away, and may come back
-        new = [Seat(index, share_gpu) for index in range(len(seats), gpus)]
-        seats.extend(new)
+        new = [RayDevice(index, share_gpu) for index in range(len(devices), gpus)]
+        devices.extend(new)
         return new
 
     try:
@@ -48,7 +48,7 @@ def on_ray(
         ray.shutdown()
 
 
-class Host:
+class WorkerActor:
     """The actor. Its workers are child processes, so their environments need no Ray."""
 
     def __init__(self) -> None:
@@ -80,10 +80,10 @@ class Host:
         return self._links[python]
 
 
-class Seat:
+class RayDevice:
     """One of the cluster's GPUs, whichever Ray chooses. Its tuner finds out the model."""
 
-    essential = False
+    is_local = False
 
     def __init__(self, index: int, share_gpu: bool) -> None:
         self.name = self._label = f"ray:{index}"
@@ -94,7 +94,7 @@ class Seat:
         import ray
 
         if self._actor is None:
-            actor: Any = ray.remote(num_gpus=1, num_cpus=0, max_restarts=-1)(Host)
+            actor: Any = ray.remote(num_gpus=1, num_cpus=0, max_restarts=-1)(WorkerActor)
             self._actor = actor.remote()
         started = self._actor.start.remote(python)
         while not ray.wait([started], timeout=POLL_S)[0]:  # for as long as no GPU is free

@@ -1,7 +1,5 @@
 """A worker's process: one `Tuner`, driven over the socket that is its standard input."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import queue
@@ -9,7 +7,6 @@ import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING
 
 from gemmtune.core.errors import GemmtuneError
 from gemmtune.core.process import die_with_parent
@@ -19,22 +16,19 @@ from gemmtune.daemon.fleet.messages import Ask, Done, Failed, Message, Open
 from gemmtune.daemon.fleet.store_proxy import StoreProxy
 from gemmtune.kernels.user.loading import any_to_load
 from gemmtune.search.limits import Limits
-from gemmtune.search.protocols import TrialStore
-
-if TYPE_CHECKING:
-    from gemmtune.search.tuner import Tuner
+from gemmtune.search.protocols import TrialStore, TunerLike
 
 BEAT_S = 1.0
 NICENESS = 5  # where CPUs are short, lookups come first
 
-MakeTuner = Callable[[TrialStore, Open, Callable[[Trial], None]], "Tuner"]
+MakeTuner = Callable[[TrialStore, Open, Callable[[Trial], None]], TunerLike]
 
 
-def real_tuner(store: TrialStore, order: Open, on_trial: Callable[[Trial], None]) -> Tuner:
+def real_tuner(store: TrialStore, request: Open, on_trial: Callable[[Trial], None]) -> TunerLike:
     from gemmtune.search.tuner import Tuner
 
-    limits = Limits(share_gpu=order.share_gpu, tuners=order.tuners)
-    return Tuner(store, order.device, on_trial=on_trial, limits=limits)
+    limits = Limits(share_gpu=request.share_gpu, tuners=request.tuners)
+    return Tuner(store, request.device, on_trial=on_trial, limits=limits)
 
 
 def _user_kernels(modules: tuple[str, ...]) -> list[tuple[str, str]]:
@@ -64,7 +58,7 @@ class _Session:
         self._requests: queue.Queue[tuple[Message, threading.Event] | None] = queue.Queue()
         self._replies: queue.Queue[Done | Failed] = queue.Queue()
         self._opened = contextlib.ExitStack()
-        self._tuner: Tuner
+        self._tuner: TunerLike
 
     def run(self) -> None:
         threading.Thread(target=self._listen, name="listener", daemon=True).start()
@@ -86,7 +80,7 @@ class _Session:
                 return Done(_user_kernels(request.modules))
             case Open():
                 tuner = self._make_tuner(self._store(request.database), request, self._send)
-                self._tuner = self._opened.enter_context(tuner)
+                self._tuner = self._opened.enter_context(contextlib.closing(tuner))
                 return tuner.target
             case messages.Tune():
                 return self._tuner.tune(request.task, request.budget_s, stop)

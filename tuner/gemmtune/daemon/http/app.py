@@ -21,7 +21,7 @@ from gemmtune.daemon.http import lookup, releases
 from gemmtune.daemon.http.auth import Access
 from gemmtune.daemon.http.dependencies import Before, Daemon, Id, Limit, new_router, started
 from gemmtune.daemon.http.middleware import Guard, refusal, refusal_of
-from gemmtune.daemon.job_request import read_order
+from gemmtune.daemon.job_request import read_request
 from gemmtune.daemon.page.render import render, render_api
 from gemmtune.daemon.service import Service, cancel_job
 from gemmtune.db import catalog, jobs
@@ -113,7 +113,7 @@ async def submit_job(
     Put it, or a built-in model's name, under `source` to give `tokens`, `tp`, `ep`, `backward`,
     `dtype`, `load`, `budget`, `priority` or `name` beside it.
     """
-    order = await run_in_threadpool(read_order, body)
+    order = await run_in_threadpool(read_request, body)
     return await run_in_threadpool(service.submit, order, await started(service))
 
 

@@ -21,12 +21,16 @@ import struct
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable
+from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 HEAD_WAIT_S = 10.0  # for TLS and the first request's headers
 ANSWER_WAIT_S = 30.0  # to read each piece of an answer, and to send the next request's headers
 PIECE_BYTES = 1 << 16  # a body that moves this far, either way, has made progress
+MAX_HEAD_BYTES = 1 << 16
+MAX_PIPELINED = 1024  # requests that are sent ahead of their answers
 MAX_CONNECTIONS = 2048
 SPARE_DESCRIPTORS = 256  # for the database, the workers and validations
 LOG_EVERY_S = 60.0
@@ -177,6 +181,39 @@ class Acceptor:
         except OSError as error:  # the TLS handshake failed, and the protocol will never hear of it
             connection.forget()
             error.__traceback__ = None  # a cycle, which holds its buffers until a full collection
+
+
+class HttpProtocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+    """uvicorn's HTTP protocol on one `Connection`, which requests find in their scope's `state`.
+
+    The `on_` methods are called by httptools, which would buffer endless headers and requests. h11,
+    which parses where that is missing, has bounds of its own.
+    """
+
+    def __init__(self, connection: Connection, **arguments: Any) -> None:
+        super().__init__(app_state={"connection": connection}, **arguments)
+        self._connection = connection
+        self._head_bytes: int | None = None  # while headers are unfinished
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._connection.forget()
+        super().connection_lost(error)
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        pipelined = len(getattr(self, "pipeline", ()))
+        if (self._head_bytes or 0) > MAX_HEAD_BYTES or pipelined > MAX_PIPELINED:
+            self._connection.close(reset=True)
+
+    def on_message_begin(self) -> None:
+        self._head_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
 
 
 class Progress:

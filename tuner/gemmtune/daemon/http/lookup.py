@@ -1,7 +1,6 @@
 """`POST /v1/lookup`, which every rank of a job sends at the same moment, and waits 200 ms for."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,7 @@ from gemmtune.core.wire import MAX_QUERIES, LookupRequest, LookupResponse, from_
 from gemmtune.daemon.backlog import Handover
 from gemmtune.daemon.http.dependencies import Daemon, new_router
 from gemmtune.daemon.http.middleware import refusal_of, replay
-from gemmtune.daemon.known import Known
+from gemmtune.daemon.parse_cache import ParseCache
 from gemmtune.daemon.service import Service
 from gemmtune.db.lookup import Reply
 
@@ -62,7 +61,7 @@ class SharedLookups:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
         self._sharing: Sharing[tuple[Reply, Response] | None] = Sharing()
-        self._targets = Known(Target)
+        self._targets = ParseCache(Target)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or (scope["method"], scope["path"]) != ("POST", _PATH):
@@ -89,39 +88,15 @@ class SharedLookups:
         return reply, _response(reply)
 
     def _parse(self, body: bytes) -> LookupRequest | None:
-        for read in (self._read_around_sites, self._read_whole):
-            with contextlib.suppress(InputError, LookupError, TypeError, ValueError):
-                data = read(body)
-                data["target"] = self._targets.read(data["target"])
-                return from_data(LookupRequest, data)
-        return None
-
-    def _read_whole(self, body: bytes) -> Any:
-        data = from_json(body, cache_strings="keys")
-        for query in data["queries"][:MAX_QUERIES]:
-            query["site"] = self._service.sites.read(query["site"])
-        return data
-
-    def _read_around_sites(self, body: bytes) -> Any:
-        """For queries spelt `{"site": ..., "rows": ...}`, as the ops do. Sites are most of a body.
-
-        Each site's text must be JSON by itself, so putting a number there changes nothing else.
-        """
-        head, *pieces = body.split(b'{"site":', MAX_QUERIES)
-        parts, sites, read = [head], [], self._service.sites.read_json
-        for number, piece in enumerate(pieces):
-            before, _, rest = piece.rpartition(b'"rows":')
-            text, _, gap = before.rpartition(b",")
-            if gap.strip(b" "):
-                raise ValueError("a query is spelt in another way")
-            sites.append(read(text))
-            parts.append(b'{"site":%d,"rows":%b' % (number, rest))
-        data = from_json(b"".join(parts), cache_strings="keys")
-        for number, (query, site) in enumerate(zip(data["queries"], sites, strict=True)):
-            if query["site"] != number:
-                raise ValueError("a site lies outside the queries")
-            query["site"] = site
-        return data
+        """The request, with its sites and target from the caches, or `None` if it is not valid."""
+        try:
+            data = from_json(body, cache_strings="keys")
+            for query in data["queries"][:MAX_QUERIES]:
+                query["site"] = self._service.sites.read(query["site"])
+            data["target"] = self._targets.read(data["target"])
+            return from_data(LookupRequest, data)
+        except (InputError, LookupError, TypeError, ValueError):
+            return None
 
 
 router = new_router()

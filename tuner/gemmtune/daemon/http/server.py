@@ -14,8 +14,7 @@ import uvicorn
 from gemmtune.core.errors import InputError, first_line
 from gemmtune.daemon.http.app import create_app
 from gemmtune.daemon.http.auth import Access
-from gemmtune.daemon.http.connections import Acceptor, Progress, reserve_descriptors
-from gemmtune.daemon.http.protocol import Protocol
+from gemmtune.daemon.http.connections import Acceptor, HttpProtocol, Progress, reserve_descriptors
 from gemmtune.daemon.service import Service
 
 DRAIN_S = 5
@@ -85,7 +84,9 @@ class Server(uvicorn.Server):
         assert sockets is not None
         (listener,) = sockets
         await super().startup([])  # with none to accept from
-        protocol = functools.partial(Protocol, config=self.config, server_state=self.server_state)
+        protocol = functools.partial(
+            HttpProtocol, config=self.config, server_state=self.server_state
+        )
         self._acceptor = Acceptor(listener, self.config.ssl, protocol, reserve_descriptors())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
