@@ -14,7 +14,7 @@ Kind = Literal["decode", "forward", "backward"]
 
 @dataclass(frozen=True)
 class Race:
-    """A case's contenders on one set of inputs.
+    """The calls that a case compares, on one set of inputs.
 
     `fault` says what is wrong with a contender's result, if anything is. `kernel` describes what
     gemmtune runs, and `saved_bytes` what a contender keeps for its backward pass.
@@ -27,17 +27,19 @@ class Race:
 
 
 class Case(abc.ABC):
+    """One problem of a benchmark suite."""
+
     suite: str
     name: str
     kind: Kind
 
     @abc.abstractmethod
     def tasks(self) -> list[Task]:
-        """What to tune before the case is timed."""
+        """List the tasks to tune before the case is timed."""
 
     @abc.abstractmethod
     def work(self) -> tuple[int, int]:
-        """Floating-point operations, and the least bytes moved."""
+        """Count the floating-point operations, and the fewest bytes that must move."""
 
     @abc.abstractmethod
     def race(self, device: torch.device, peers: Collection[str]) -> Race:
@@ -46,7 +48,7 @@ class Case(abc.ABC):
 
 @dataclass(frozen=True)
 class Measurement:
-    """One case's medians. A contender that failed or was wrong is in `errors`, with no time."""
+    """The median times of one case. A contender that failed or was wrong is only in `errors`."""
 
     suite: str
     case: str

@@ -43,6 +43,7 @@ def product_and_amax(acc: Tensor) -> tuple[Tensor, ...]:
 
 
 def mxfp8(acc: Tensor) -> tuple[Tensor, ...]:
+    """Quantise to FP8 with an e8m0 scale for each block of 32 columns."""
     blocks = acc.float().view(acc.shape[0], -1, 32)
     scale = gemmtune.mx_scale(blocks.abs().amax(-1))
     values = (blocks / scale.float()[..., None]).clamp(-448, 448).to(torch.float8_e4m3fn)
@@ -50,7 +51,7 @@ def mxfp8(acc: Tensor) -> tuple[Tensor, ...]:
 
 
 def mxfp8_in_integers(acc: Tensor) -> tuple[Tensor, ...]:
-    """The same for Inductor, which makes one kernel of this but has no code for e8m0."""
+    """`mxfp8` in integer arithmetic, for Inductor, which has no code for e8m0."""
     blocks = acc.float().view(acc.shape[0], -1, 32)
     byte = ((blocks.abs().amax(-1).view(torch.int32) >> 23) - 8).clamp(min=0)
     inverse = ((254 - byte) << 23).view(torch.float32)
@@ -72,6 +73,8 @@ CASES: tuple[tuple[str, Function, int, int, int], ...] = (
 
 @dataclass
 class DenseCase(Case):
+    """A dense GEMM of `sizes` (M, N, K), with `function` as its epilogue."""
+
     name: str
     kind: Kind
     function: Function
@@ -127,6 +130,7 @@ class DenseCase(Case):
         )
 
     def _quack(self, a: Tensor, b: Tensor) -> Callable[[], Any]:
+        """QuACK's fused GEMM for this epilogue."""
         if self.function is gelu_and_input:
             return lambda: quack_interface().gemm_act(a, b, activation="gelu_tanh_approx")
 

@@ -13,6 +13,8 @@ ROUNDS = 15
 
 @dataclass(frozen=True)
 class MeasuredRates:
+    """The arithmetic and memory rates that a device was seen to reach."""
+
     flops_per_us: float
     bytes_per_us: float
 
@@ -21,7 +23,7 @@ class MeasuredRates:
 
 
 def measure_rates(device: torch.device) -> MeasuredRates:
-    """The rates of a large library GEMM, and of an elementwise kernel over far more than L2."""
+    """Measure a large library GEMM, and an elementwise kernel on far more memory than L2 holds."""
     size, elements = (4096, 1 << 29) if device.type == "cuda" else (128, 1 << 20)
     a = torch.randn(2 * size, size, dtype=torch.bfloat16, device=device)
     b = torch.randn(size, size, dtype=torch.bfloat16, device=device) / size**0.5

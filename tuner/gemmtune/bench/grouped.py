@@ -38,6 +38,8 @@ TRAINING = (
 
 @dataclass
 class GroupedCase(Case):
+    """A grouped GEMM with no epilogue, on one load."""
+
     name: str
     kind: Kind
     site: Site
@@ -76,6 +78,7 @@ class GroupedCase(Case):
 
 
 def describe_choice(site: Site, rows: int, device: torch.device) -> str:
+    """Name the candidate that a job runs for these rows, and say if it is untuned."""
     from gemmtune.runtime.winners import choice_for
 
     candidate, tuned = choice_for(site, rows, device)
@@ -83,6 +86,7 @@ def describe_choice(site: Site, rows: int, device: torch.device) -> str:
 
 
 def _forward(model_name: str, tokens: int) -> tuple[Site, Load]:
+    """The site and load of a model's gate-and-up projection."""
     model = BUILT_IN[model_name]
     load = routed_load(tokens, model.experts, model.top_k)
     sizes = load.rows, 2 * model.intermediate, model.hidden

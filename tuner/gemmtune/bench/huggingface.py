@@ -31,7 +31,7 @@ QWEN3_30B = {
 
 
 def time_steps(config: Any, tokens: int, device: torch.device) -> dict[str, dict[str, float]]:
-    """For each contender, the median step, its peak memory above the weights', and its loss."""
+    """Measure each contender's median step time, peak memory above the weights, and loss."""
     from transformers import AutoModel
 
     torch.manual_seed(0)

@@ -34,7 +34,7 @@ Layer = Callable[..., Tensor]
 
 
 def plain_layer(x: Tensor, w_up: Tensor, w_down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """What `compiled` compiles."""
+    """The expert layer in plain torch, which the `compiled` peer compiles."""
     by_expert, order = ids.flatten().sort()
     experts = torch.arange(w_up.shape[0], device=x.device)
     offs = torch.searchsorted(by_expert, experts, right=True, out_int32=True)
@@ -45,7 +45,7 @@ def plain_layer(x: Tensor, w_up: Tensor, w_down: Tensor, ids: Tensor, weights: T
 
 
 def _exact_layer(x: Tensor, w_up: Tensor, w_down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """A loop over the experts, in fp32."""
+    """The reference layer: a loop over the experts, in fp32."""
     order = ids.flatten().argsort()
     tokens = order // ids.shape[1]
     sizes = ids.flatten().bincount(minlength=len(w_up)).tolist()
@@ -59,7 +59,7 @@ def _exact_layer(x: Tensor, w_up: Tensor, w_down: Tensor, ids: Tensor, weights: 
 
 @dataclass
 class LayerCase(Case):
-    """`backward` times the forward pass too."""
+    """A model's expert layer on `tokens`. A `backward` case times the forward pass too."""
 
     name: str
     kind: Kind
@@ -84,7 +84,7 @@ class LayerCase(Case):
         ]
 
     def work(self) -> tuple[int, int]:
-        """Only the layer's arguments, results and gradients must move."""
+        """Count the work, where only the layer's arguments, results and gradients must move."""
         expert = 3 * self.model.hidden * self.model.intermediate
         used = sum(size > 0 for size in self.load.sizes)
         flops, items = (
@@ -96,6 +96,7 @@ class LayerCase(Case):
         return flops, 2 * items
 
     def arguments(self, device: torch.device) -> list[Tensor]:
+        """Make the tokens, both weights, the experts' ids and the routing weights."""
         model, generator = self.model, torch.Generator(device).manual_seed(1)
 
         def normal(*shape: int, std: float = 1.0) -> Tensor:
@@ -132,12 +133,12 @@ class LayerCase(Case):
 
 
 def _leaves(arguments: Sequence[Tensor]) -> list[Tensor]:
-    """New ones for each call, or autograd would tie a captured call to an earlier one's stream."""
+    """Make new leaves, or autograd would tie a captured call to an earlier call's stream."""
     return [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in arguments]
 
 
 def step(layer: Layer, arguments: Sequence[Tensor], seed: Tensor | None) -> list[Tensor]:
-    """The output and, given its gradient, those of the arguments."""
+    """Run the layer. Given `seed`, the output's gradient, also return the arguments' gradients."""
     if seed is None:
         return [layer(*arguments)]
     out = layer(*(leaves := _leaves(arguments)))
@@ -146,7 +147,7 @@ def step(layer: Layer, arguments: Sequence[Tensor], seed: Tensor | None) -> list
 
 
 def saved_bytes(layer: Layer, arguments: Sequence[Tensor]) -> int:
-    """What autograd keeps for the backward pass, the experts' weights aside."""
+    """Count the bytes that autograd keeps for the backward pass, except the experts' weights."""
     kept: dict[int, torch.UntypedStorage] = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -160,6 +161,7 @@ def saved_bytes(layer: Layer, arguments: Sequence[Tensor]) -> int:
 
 
 def _fault(results: Sequence[Tensor], expected: Sequence[Tensor]) -> str | None:
+    """Describe the first result that has rows outside the tolerance, if there is one."""
     for name, found, exact in zip(RESULTS, results, expected, strict=False):
         sizes = exact.norm(dim=-1, dtype=torch.float32)
         errors = (found - exact).norm(dim=-1, dtype=torch.float32)

@@ -18,6 +18,7 @@ ROUNDS = 25
 def measure(
     case: Case, device: torch.device, peers: Collection[str], rates: MeasuredRates
 ) -> Measurement:
+    """Check each contender of a case, and time those that are right as CUDA graphs."""
     torch.compiler.reset()  # the cases share code, which would count as recompiling it
     race = case.race(device, peers)
     replays, errors = {}, {}
@@ -46,7 +47,7 @@ def measure(
 
 
 def as_graph(call: Callable[[], Any], device: torch.device) -> tuple[Callable[[], object], Any]:
-    """The call as a CUDA graph's replay, and what one replay gave. The CPU has no graphs."""
+    """Capture the call in a CUDA graph, and return its replay and result. A CPU uses the call."""
     result = call()  # compiles and tunes whatever must be
     if device.type != "cuda":
         return call, result

@@ -22,7 +22,7 @@ CHILD_S = 1800.0
 
 @dataclass(frozen=True)
 class Figure:
-    """`value` meets its target if it is at most `limit`."""
+    """A measured value, which meets its target if it is at most `limit`."""
 
     name: str
     value: float
@@ -32,6 +32,8 @@ class Figure:
 
 @dataclass(frozen=True)
 class Overhead:
+    """The figures that `gemmtune overhead` reports."""
+
     device: str
     step: str
     figures: tuple[Figure, ...]
@@ -44,6 +46,7 @@ class Overhead:
 def measure_overhead(
     budget_s: float, repeats: int, max_autotune: bool, note: Callable[[str], None]
 ) -> Overhead:
+    """Tune an expert block for `budget_s`, then time its compiles and steps against Inductor's."""
     with tempfile.TemporaryDirectory(prefix="gemmtune-overhead-") as name:
         run = _Runner(Path(name), note)
         record, database = f"{name}/sites.json", f"sqlite:///{name}/winners.db"
@@ -91,7 +94,7 @@ def _step_figures(steady: dict[str, Any]) -> list[Figure]:
 
 
 class _Runner:
-    """Child processes that see none of the user's daemon, database or caches."""
+    """Runs child processes that see none of the user's daemon, database or caches."""
 
     def __init__(self, folder: Path, note: Callable[[str], None]) -> None:
         self._folder, self._note = folder, note
@@ -102,6 +105,7 @@ class _Runner:
         }
 
     def compile(self, how: str, backend: str, mode: str = "default", **settings: str) -> float:
+        """Time the first step in a new process, with empty Inductor and Triton caches."""
         cache = tempfile.mkdtemp(dir=self._folder)
         self._environment |= {
             "TORCHINDUCTOR_CACHE_DIR": cache,
@@ -112,6 +116,7 @@ class _Runner:
         return float(seconds)
 
     def module(self, *words: str, **settings: str) -> Any:
+        """Run `python -m` on these words, and return the JSON that it prints."""
         command, environment = [sys.executable, "-m", *words], self._environment | settings
         try:
             done = subprocess.run(command, env=environment, capture_output=True, timeout=CHILD_S)
@@ -125,7 +130,7 @@ class _Runner:
 
     @contextlib.contextmanager
     def daemon(self, database: str) -> Iterator[str]:
-        """It serves the winners, and leaves the GPU to what is being timed."""
+        """Serve the database's winners, on the CPU so as to leave the GPU idle. Yields the URL."""
         from gemmtune.daemon.client import Client
 
         flags = ["--port", "0", "--db", database, "--device", "cpu", "--json"]

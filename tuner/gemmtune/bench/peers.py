@@ -1,4 +1,4 @@
-"""The peers that must be compiled or imported. Neither happens until the first call."""
+"""The peers that gemmtune is timed against. Each is compiled or imported on its first call."""
 
 import functools
 import importlib
@@ -12,7 +12,7 @@ PEERS = ("aten", "inductor", "quack", "compiled", "bare")
 
 
 def max_autotuned(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
-    """Inductor at its best: max-autotune, told the true sizes."""
+    """A call of the function under Inductor's max-autotune, with static sizes."""
 
     @functools.cache
     def compiled() -> Callable[..., Any]:

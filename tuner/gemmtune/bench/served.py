@@ -1,4 +1,4 @@
-"""A job in miniature: runs tasks through the public ops, on whatever winners it is served.
+"""A small job for the demo, which runs tasks through the public ops on the winners it is served.
 
 Reads a JSON list of tasks on standard input, and prints each one's time beside stock torch's.
 """
@@ -23,6 +23,7 @@ from gemmtune.workloads.inputs import make_operands
 
 
 def run_task(task: Task, device: torch.device) -> dict[str, Any]:
+    """Check gemmtune's result on the task's first load, and time it against torch."""
     site, load = task.problem.site, task.loads[0]
     operands = make_operands(site, load, device, seed=1)
     a, b, offs = operands.a, operands.b, operands.offs

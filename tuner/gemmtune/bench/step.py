@@ -35,6 +35,7 @@ Step = Callable[[], Any]
 
 
 def expert_block(x: Tensor, ids: Tensor, gates: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """An expert layer in plain torch, for the backend to compile."""
     experts, order = ids.flatten().sort(stable=True)
     numbers = torch.arange(len(down), device=x.device)
     offs = torch.searchsorted(experts, numbers, right=True, out_int32=True)
@@ -44,7 +45,7 @@ def expert_block(x: Tensor, ids: Tensor, gates: Tensor, gate_up: Tensor, down: T
 
 
 def make_inputs() -> tuple[list[Tensor], Tensor]:
-    """The block's arguments, and the gradient of its result."""
+    """Make the block's arguments, and the gradient of its result."""
     generator = torch.Generator(DEVICE).manual_seed(0)
 
     def normal(*shape: int, scale: float = 1.0) -> Tensor:
@@ -60,6 +61,7 @@ def make_inputs() -> tuple[list[Tensor], Tensor]:
 
 
 def make_step(inputs: tuple[list[Tensor], Tensor], backend: str, mode: str = "default") -> Step:
+    """Return a function that runs the block's forward and backward passes under this backend."""
     if backend == "gemmtune":
         import gemmtune.compile.backend  # noqa: F401  # a source tree has no entry point
     arguments, gradient = inputs
@@ -74,7 +76,7 @@ def first(backend: str, mode: str) -> dict[str, float]:
 
 
 def steady(url: str) -> dict[str, Any]:
-    """The daemon at `url` has the step's winners. The ops first run without it."""
+    """Time warm steps against Inductor's: untuned, then with the winners of the daemon at `url`."""
     from gemmtune.runtime import launch, winners
 
     inputs = make_inputs()
@@ -84,7 +86,7 @@ def steady(url: str) -> dict[str, Any]:
 
     @contextlib.contextmanager
     def sampling_if(name: str) -> Iterator[None]:
-        """An op decides whether to sample when it plans a call."""
+        """Turn sampling on or off. An op decides when it plans a call, so plans are dropped."""
         os.environ["GEMMTUNE_URL"] = "" if name == "unsampled" else url
         launch.drop_plans()
         yield
@@ -120,7 +122,7 @@ def _check(ours: Step, stock: Step) -> None:
 
 
 def _seconds(call: Step, times: int = 1) -> float:
-    """By the wall clock, so that the host's share counts."""
+    """The mean wall-clock time of a call, so that the host's share counts."""
     _wait()
     start_s = time.perf_counter()
     for _ in range(times):
@@ -137,6 +139,7 @@ def _wait() -> None:
 def _paired(
     steps: Mapping[str, Step], setting: Callable[[str], Any] = contextlib.nullcontext
 ) -> dict[str, list[float]]:
+    """Time the steps in rounds of random order, each inside `setting(name)`."""
     seconds: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(ROUNDS):
         for name in random.sample(list(steps), len(steps)):
@@ -151,6 +154,7 @@ def _ratio(ours: list[float], theirs: list[float]) -> float:
 
 
 def _reporting_seconds() -> float:
+    """The CPU time that the reporting threads have used."""
     threads = [t.ident for t in threading.enumerate() if t.name == "gemmtune-report" and t.ident]
     return sum(time.clock_gettime(time.pthread_getcpuclockid(thread)) for thread in threads)
 

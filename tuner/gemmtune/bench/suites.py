@@ -16,7 +16,7 @@ SUITES: dict[str, Callable[[], list[Case]]] = {
 
 
 def select_cases(suite: str | None, pattern: str | None) -> list[Case]:
-    """The cases whose name or kind contains one of the pattern's comma-separated shell globs."""
+    """Select the cases whose name or kind contains one of the pattern's comma-separated globs."""
     if suite is not None and suite.lower() not in SUITES:
         raise InputError(f"there is no suite {suite!r}: use {', '.join(SUITES)}")
     cases = [case for name in ([suite.lower()] if suite else SUITES) for case in SUITES[name]()]

@@ -7,7 +7,7 @@ from gemmtune.bench.case import Measurement
 
 
 def summarise(measurements: Sequence[Measurement]) -> Iterator[tuple[str, str, int, float, float]]:
-    """By class of case and rival: the case count, and gemmtune's mean and least speed-up."""
+    """Yield (class of case, rival, case count, mean speed-up, least speed-up) for gemmtune."""
     classes: dict[str, list[Measurement]] = {}
     for measured in measurements:
         if "gemmtune" in measured.times_us:
@@ -21,6 +21,7 @@ def summarise(measurements: Sequence[Measurement]) -> Iterator[tuple[str, str, i
 
 
 def _speedups(measurements: Iterable[Measurement]) -> dict[str, list[float]]:
+    """List gemmtune's speed-ups over each rival, the best peer and the floor."""
     speedups: dict[str, list[float]] = {}
     for measured in measurements:
         rivals = dict(measured.times_us)

@@ -24,7 +24,7 @@ from gemmtune.kernels.registry import default_candidate
 
 
 def default_slowdown(store: Store, winner: Winner) -> float:
-    """The default's time over the winner's, in the final test that both ran."""
+    """The default's time divided by the winner's, in the final test that both ran."""
     problem = winner.problem
     default = default_candidate(problem.site, problem.bucket, winner.target.device)
     trials = [t for t in store.trials(problem, winner.target) if t.phase == "final"]
@@ -36,6 +36,7 @@ def default_slowdown(store: Store, winner: Winner) -> float:
 
 
 def tune_in(folder: Path, source: str, tokens: str, backward: bool) -> dict[str, Any]:
+    """Run `gemmtune tune` with its database and caches in `folder`, and return its figures."""
     database = f"sqlite:///{folder / 'winners.db'}"
     environment = {k: v for k, v in os.environ.items() if not k.startswith("GEMMTUNE_")}
     environment |= {"GEMMTUNE_CACHE": f"{folder}/kernels", "TRITON_CACHE_DIR": f"{folder}/triton"}

@@ -28,6 +28,8 @@ MODEL = "qwen3-30b"
 
 
 class _Activated(torch.nn.Module):
+    """A dense GEMM with GELU, or a grouped one with SiLU."""
+
     def forward(self, a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor:
         if offs is None:
             return functional.gelu(a @ b)
@@ -36,6 +38,8 @@ class _Activated(torch.nn.Module):
 
 @dataclass
 class UnbackedCase(Case):
+    """A GEMM and its activation, which are grouped if the load has groups."""
+
     name: str
     n: int
     k: int
@@ -45,7 +49,7 @@ class UnbackedCase(Case):
 
     @functools.cached_property
     def site(self) -> Site:
-        """What the backend makes of the function, epilogue and all."""
+        """The site that the backend makes of the function, with its epilogue."""
         from gemmtune.compile.exported import sites_of
 
         device, groups = "cuda" if torch.cuda.is_available() else "cpu", len(self.load.sizes)
@@ -84,6 +88,7 @@ class UnbackedCase(Case):
 def _rows_hidden(
     function: Callable[..., Tensor], backend: Any, a: Tensor, *others: Tensor | None
 ) -> Callable[[], Tensor]:
+    """A call of the function, compiled with the row count of `a` unbacked."""
     from gemmtune.torch_compat.compile import mark_unbacked
 
     hidden = a.detach()

@@ -1,1 +1,1 @@
-"""Finding a problem's fastest correct kernel. `tuner.Tuner` is the way in."""
+"""Finding a problem's fastest correct kernel. Start at `tuner.Tuner`."""

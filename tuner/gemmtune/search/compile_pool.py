@@ -32,7 +32,7 @@ RECENT_COMPILES = 15
 
 @dataclass(frozen=True)
 class CompileResult:
-    """How a compile ended."""
+    """The outcome of a compile, its duration, and the resources that the binary uses."""
 
     outcome: Outcome
     error: str | None = None
@@ -40,7 +40,7 @@ class CompileResult:
     seconds: float = 0.0
 
     def within(self, device: Device, spill_bytes: float) -> "CompileResult":
-        """The same, but pruned if the binary takes too much."""
+        """Return this result, or a pruned one if it spills or needs too much shared memory."""
         used = self.resources
         if used.shared_bytes > device.shared_bytes:
             error = f"needs {used.shared_bytes} bytes of shared memory, of {device.shared_bytes}"
@@ -71,6 +71,8 @@ class CompilePoolLike(Protocol):
 
 @dataclass(eq=False)
 class _Job:
+    """A binary that is waiting to be compiled."""
+
     kernel: Kernel
     site: Site
     config: Config
@@ -94,7 +96,7 @@ class _Compiler:
 
 
 class CompilePool:
-    """Worker processes, started as they are needed, each driven by a thread.
+    """A pool of compile processes, started on demand and each driven by a thread.
 
     A compile cannot be interrupted, so a family that is not known to be quick leaves some of the
     workers to the others.
@@ -137,13 +139,14 @@ class CompilePool:
             return job.future
 
     def withdraw(self, task: Task) -> None:
-        """Forget what only this task is waiting for. What has started goes on, into the cache."""
+        """Drop the queued compiles that only this task wants. Those that have started go on."""
         with self._changed:
             for job in self._queue.values():
                 job.due.pop(task, None)
             self._queue = {binary: job for binary, job in self._queue.items() if job.due}
 
     def has_built(self, binary: Hashable) -> bool:
+        """Whether the binary has been compiled without error."""
         with self._changed:
             future = self._taken.get(binary)
         if future is None or not future.done() or future.exception():
@@ -151,7 +154,7 @@ class CompilePool:
         return future.result().outcome == "ok"
 
     def typical_s(self, family: str) -> float | None:
-        """How long the family's compiles take, if any has been seen."""
+        """The median time of the family's recent compiles, or `None` before the first."""
         with self._changed:
             recent_s = self._recent_s[family]
             return statistics.median(recent_s) if recent_s else None
@@ -160,6 +163,7 @@ class CompilePool:
         return share_of(self.size, self._families, self.typical_s(family))
 
     def close(self) -> None:
+        """Fail the queued compiles, kill the workers and wait for their threads."""
         with self._changed:
             self._closed = True
             while self._queue:
@@ -179,7 +183,7 @@ class CompilePool:
         self._changed.notify_all()
 
     def _next_binary(self) -> Hashable | None:
-        """The oldest job that can be ready in time, else one for a later task, else any."""
+        """Pick the oldest binary that can be ready in time, else one for a later task, else any."""
         ready_at = {
             family: time.monotonic() + (self.typical_s(family) or 0.0)
             for family in {job.kernel.family for job in self._queue.values()}
@@ -195,6 +199,7 @@ class CompilePool:
         return min(allowed, key=rank, default=None)
 
     def _take(self) -> _Job | None:
+        """Wait for a job and mark it as running. Returns `None` once the pool is closed."""
         with self._changed:
             while (binary := self._next_binary()) is None:
                 if self._closed:
@@ -208,6 +213,7 @@ class CompilePool:
             return job
 
     def _work(self, slot: int) -> None:
+        """Run jobs on this slot's worker until the pool is closed."""
         while job := self._take():
             try:
                 compiled = self._compile(slot, job)
@@ -228,6 +234,7 @@ class CompilePool:
             self._changed.notify_all()
 
     def _worker(self, slot: int) -> Worker[_Compiler]:
+        """Return the slot's worker, starting one that sees no GPU if it has none alive."""
         worker = self._workers.get(slot)
         if worker is None or not worker.alive:
             environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
@@ -240,6 +247,7 @@ class CompilePool:
         return worker
 
     def _compile(self, slot: int, job: _Job) -> CompileResult:
+        """Compile in the slot's worker. A crash or a hang becomes the result's outcome."""
         arguments = job.kernel, job.site, job.config, self._device
         start = 0.0
 
@@ -260,7 +268,7 @@ class CompilePool:
 
 
 def share_of(workers: int, families: int, typical_s: float | None) -> int:
-    """The most that one family may use, if its compiles take this long."""
+    """How many workers a family may use at once, given the typical time of its compiles."""
     if typical_s is None:
         return max(workers // families, 1)
     left = 0 if typical_s <= QUICK_S else (families - 1) * max(workers // 4, 1)

@@ -1,4 +1,4 @@
-"""What a candidate may take, and how much measuring a device can afford."""
+"""The deadlines and ceilings of a search, and how many samples it takes on each kind of device."""
 
 import re
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Effort:
-    """How much is measured. Sample counts are for each load."""
+    """How many samples and rounds a search takes on each load."""
 
     screening: int  # samples after which a clear loser is dropped
     samples: int  # samples of any other candidate

@@ -1,4 +1,7 @@
-"""The search: compile and measure whatever promises to gain more than its time is worth."""
+"""The search loop, which compiles and times candidates while the expected gain is worth the time.
+
+Candidates are named by their row in the `Space`. A gain is a fraction of the best time so far.
+"""
 
 import dataclasses
 import math
@@ -30,19 +33,19 @@ POLL_S = 0.05
 
 
 class Clock:
-    """Real time. A replay has its own."""
+    """The real clock. A replay substitutes a simulated one."""
 
     def now(self) -> float:
         return time.monotonic()
 
     def wait_for_one(self, futures: Collection[Future[CompileResult]]) -> None:
-        """Or for a moment."""
+        """Wait until one of the compiles ends, but no longer than `POLL_S`."""
         wait(futures, POLL_S, FIRST_COMPLETED)
 
 
 @dataclasses.dataclass(frozen=True)
 class SearchContext:
-    """What a search works with."""
+    """The compilers, measurer and clock of a search, which are real or simulated."""
 
     compilers: CompilePoolLike
     measurer: MeasurerLike
@@ -51,7 +54,7 @@ class SearchContext:
 
 
 class Search:
-    """One task's search. It resumes from the ledger."""
+    """The search of one task. It resumes from the trials that are already in the log."""
 
     def __init__(self, log: TrialLog, space: Space, study: Study, context: SearchContext) -> None:
         self._log, self._space, self._study, self._context = log, space, study, context
@@ -81,7 +84,7 @@ class Search:
         budget_s: float,
         stop: threading.Event,
     ) -> None:
-        """Measure the `required` whatever the budget, then the seeds, then what is worth it."""
+        """Measure `required` whatever the budget, then the seeds, then any promising candidate."""
         task, clock, row_of = self._log.task, self._context.clock, self._space.row
         self._required = [row_of[candidate] for candidate in required]
         firsts = [*self._required, *(row_of[seed] for seed in seeds if seed in row_of)]
@@ -102,7 +105,7 @@ class Search:
             self._compiling.clear()
 
     def _step(self, firsts: list[int]) -> bool:
-        """Make one trial, or wait a moment for a compile. Says whether to go on."""
+        """Run one trial, or wait briefly for a compile. Returns whether the search goes on."""
         study = self._study
         self._collect()
         self._start_promising_compiles()
@@ -125,7 +128,7 @@ class Search:
         return False
 
     def _is_worth_waiting_for(self, row: int, gains: Vector) -> bool:
-        """The GPU idles meanwhile. The binary will serve later tasks, whether or not this waits."""
+        """Whether the gain expected of a running compile pays for leaving the GPU idle."""
         typical_s = self._context.compilers.typical_s(self._space.candidates[row].family) or 0.0
         waited_s = self._context.clock.now() - self._compile_started_at[row]
         wait_s = max(typical_s - waited_s, typical_s / 4)
@@ -134,18 +137,23 @@ class Search:
         return bool(gain >= self._price * (LEAST_TRIAL_S + IDLE_WORTH * wait_s))
 
     def _may_go_on(self) -> bool:
+        """Whether budget is left, and the leader is still slower than the hardware's floor."""
         leader = self._study.leader
         best_us = math.inf if leader is None else self._study.estimates_us()[leader]
         return self._context.clock.now() < self._deadline and best_us > NEAR_FLOOR * self._floor_us
 
     def _is_exploring(self) -> bool:
-        """The first few trials need promise nothing, but they wait a while for ones that do."""
+        """Whether to try candidates whatever their expected gain.
+
+        The first `LEAST_TRIALS` trials do, after waiting a little for enough binaries to choose
+        among.
+        """
         patient = self._compiling and self._context.clock.now() < self._began + PATIENCE_S
         patient = patient and self._built[self._one_of_each_binary].sum() < VARIETY
         return self._study.tried < LEAST_TRIALS and not patient
 
     def _least_gains(self) -> Vector:
-        """What each row must promise. A compile counts as its share of all the workers' time."""
+        """The gain that each row must promise to pay for its trial and, if unbuilt, its compile."""
         compilers = self._context.compilers
         trial_s = float(np.median(self._trials_s[-9:])) if self._trials_s else 1e-3
         seconds = np.full(len(self._built), trial_s)
@@ -154,6 +162,7 @@ class Search:
         return self._price * (seconds + LEAST_TRIAL_S)
 
     def _start_promising_compiles(self) -> None:
+        """Give the free compile workers the binaries with the largest expected gain."""
         if not self._may_go_on() or not (compilable := self._compilable()).any():
             return
         least_gains = np.where(compilable, self._least_gains(), np.inf)
@@ -185,6 +194,7 @@ class Search:
             self._compile_started_at.setdefault(row, self._context.clock.now())
 
     def _collect(self) -> None:
+        """Mark the finished compiles as built, and log those that failed or are pruned."""
         for row in [row for row, future in self._compiling.items() if future.done()]:
             compiled, siblings = self._compiling.pop(row).result(), self._space.siblings[row]
             if not self._built[row]:
@@ -194,10 +204,12 @@ class Search:
                 self._try(row)
 
     def _judged(self, row: int, compiled: CompileResult) -> CompileResult:
+        """Apply the resource limits to a compile. A required candidate may spill freely."""
         spill_bytes = math.inf if row in self._required else self._context.limits.spill_bytes
         return compiled.within(self._log.target.device, spill_bytes)
 
     def _try(self, row: int) -> None:
+        """Measure a row, or log why its binary cannot run, and tell the study."""
         log, candidate = self._log, self._space.candidates[row]
         compiled, reading = self._judged(row, self._submit(row).result()), None
         compile_s = self._unpaid_s.pop(self._space.siblings[row][0], 0.0)
@@ -212,6 +224,7 @@ class Search:
         self._learn(row, reading)
 
     def _learn(self, row: int, reading: Reading | None) -> None:
+        """Tell the study a row's result. A failed binary rules out the other rows that share it."""
         self._study.tell(row, reading)
         failure = self._log.failures.get(self._space.candidates[row])
         if failure and failure.outcome in ("pruned", "compile_error"):

@@ -1,4 +1,8 @@
-"""The final test: the best few race the incumbent, and the outcome is verified once more."""
+"""The final test, in which the best few candidates are timed in pairs against the incumbent.
+
+A challenger wins only if a sign test shows it to be faster, and it is right at the edges of its
+bucket.
+"""
 
 import dataclasses
 import math
@@ -28,7 +32,7 @@ Samples = dict[Candidate, list[list[float]]]  # by load, then round
 def challenge(
     rival: Candidate, rounds_us: Mapping[Candidate, Sequence[float]]
 ) -> dict[Candidate, Evidence]:
-    """The candidates that beat `rival`, the fastest first.
+    """Return the candidates that are significantly faster than `rival`, the fastest first.
 
     Everyone's times come from the same rounds. The speed-up is the median of their ratios, and its
     interval is the sign test's. That assumes nothing of the noise: only that each round's order was
@@ -47,7 +51,11 @@ def challenge(
 
 
 def _most_losses(pairs: int, chance: float) -> int:
-    """An equal loses this few rounds with at most that chance. -1 if even none is too likely."""
+    """The sign test's critical value: the most rounds of `pairs` that a winner may lose.
+
+    An equal candidate loses so few with at most that `chance`. It is -1 if there are too few
+    rounds.
+    """
     losses, ways = -1, 0
     while (ways := ways + math.comb(pairs, losses + 1)) / 2**pairs <= chance:
         losses += 1
@@ -56,9 +64,10 @@ def _most_losses(pairs: int, chance: float) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class FinalTest:
-    """`holders` are the current winner, the library and the default: those that exist, in order.
+    """The final test of one task.
 
-    The first of them that works is the incumbent. The best of `estimates_us` challenge it.
+    `baselines` are the current winner, the library and the default, in that order, as far as they
+    exist. The first that works is the incumbent, and the best of `estimates_us` challenge it.
     """
 
     log: TrialLog
@@ -69,7 +78,7 @@ class FinalTest:
     holds_at: Callable[[Candidate, Load], bool]  # verifies at an edge load, and logs a failure
 
     def decide(self) -> Winner | None:
-        """The current winner if it stands, a new one, or `None` if nothing works."""
+        """Return the current winner if it stands, a new one, or `None` if nothing works."""
         # A pass that decides nothing has recorded a failure, so this ends.
         while contenders := self._contenders():
             samples = self._race(contenders)
@@ -78,7 +87,7 @@ class FinalTest:
         return None
 
     def _contenders(self) -> list[Candidate]:
-        """The incumbent, then the other holders and the finalists."""
+        """List the working candidates to race: the incumbent, other baselines, then finalists."""
         working, times_us = self.log.times_us, self.estimates_us
         field = sorted((c for c in times_us if c in working), key=times_us.__getitem__)
         close = [c for c in field if times_us[c] <= IN_CONTENTION * times_us[field[0]]]
@@ -89,7 +98,7 @@ class FinalTest:
         return list(dict.fromkeys([*baselines[:1], *others, *finalists]))
 
     def _race(self, contenders: list[Candidate]) -> Samples | None:
-        """Everyone's samples, or `None` if a contender fails."""
+        """Verify the contenders and time them together. Returns `None` if one of them fails."""
         log = self.log
         for contender in contenders:
             if not passes(self.measurer, log, contender, "final", log.task.loads):
@@ -111,7 +120,7 @@ class FinalTest:
         return self.measurer.time(contenders, rounds, round_s)
 
     def _find_culprit(self, contenders: list[Candidate], failure: CallError) -> None:
-        """A GPU reports a fault late, so only running each alone shows whose it was."""
+        """Time each contender alone to find which one failed, since a GPU reports faults late."""
         for contender in contenders:
             try:
                 self._time([contender])
@@ -121,6 +130,7 @@ class FinalTest:
         raise SetupError(f"the final test failed, though no candidate does alone: {failure}")
 
     def _judge(self, incumbent: Candidate, samples: Samples) -> Winner | None:
+        """Pick a race's winner, or return `None` if a failure means that it must be run again."""
         loads = self.log.task.loads
         rounds_us = {c: by_round(loads, by_load) for c, by_load in samples.items()}
         for challenger, evidence in challenge(incumbent, rounds_us).items():

@@ -12,12 +12,12 @@ from gemmtune.core.target import Target
 
 
 class UnavailableError(GemmtuneError):
-    """The device cannot be measured on just now. The task is sound, and its trials are kept."""
+    """The device is busy or throttled. The task is not at fault, and its trials are kept."""
 
 
 @dataclass(frozen=True)
 class Result:
-    """How a task ended: with a winner, or else an error that gives the reasons.
+    """The result of tuning a task: a winner, or else an error that gives the reasons.
 
     `promoted` says that the winner is new. `outcomes` counts the trials that this run stored.
     """

@@ -1,4 +1,4 @@
-"""Verifying and timing one candidate, and recording how that ends."""
+"""Running one trial of a candidate, and the log of a task's trials."""
 
 import contextlib
 import math
@@ -27,8 +27,9 @@ Phase = Literal["search", "final"]
 
 
 class TrialLog:
-    """`times_us` has the working candidates that the search has timed on all of the task's loads.
+    """A task's trials: those already in the store, and each new one, which it stores.
 
+    `times_us` has the working candidates that the search has timed on all of the task's loads.
     `failures` has those that ever failed on the problem, under any load.
     """
 
@@ -49,7 +50,7 @@ class TrialLog:
             self._note(trial)
 
     def objective_us(self, samples_us: Sequence[Sequence[float]]) -> float:
-        """One time from each load's samples."""
+        """Reduce each load's samples to one time: the weighted mean of their medians."""
         return weighted_mean(self.task.loads, map(statistics.median, samples_us))
 
     def add_timings(
@@ -60,6 +61,7 @@ class TrialLog:
         conditions: Conditions,
         compile_s: float = 0.0,
     ) -> None:
+        """Store a successful trial for each of the task's loads."""
         for load, samples in zip(self.task.loads, samples_us, strict=True):
             head = self.task.problem, load, self.target, candidate
             self._add(Trial(*head, "ok", phase, None, tuple(samples), conditions, compile_s))
@@ -74,11 +76,12 @@ class TrialLog:
         load: Load | None = None,
         compile_s: float = 0.0,
     ) -> None:
+        """Store a failed trial, on the task's first load unless another is given."""
         head = self.task.problem, load or self.task.loads[0], self.target, candidate
         self._add(Trial(*head, outcome, phase, error, compile_s=compile_s))
 
     def explain_failures(self) -> str:
-        """One line: each outcome's count, and an example."""
+        """Summarise the failures in one line, with a count and an example for each outcome."""
         counts = Counter(trial.outcome for trial in self.failures.values())
         examples = {trial.outcome: trial for trial in reversed(self.failures.values())}
         return "; ".join(
@@ -94,6 +97,7 @@ class TrialLog:
             self._on_trial(trial)
 
     def _note(self, trial: Trial) -> None:
+        """Update `times_us` and `failures` with a trial."""
         candidate, loads = trial.candidate, self.task.loads
         if trial.outcome != "ok":
             self.failures[candidate] = trial
@@ -114,7 +118,7 @@ def passes(
     loads: Sequence[Load],
     compile_s: float = 0.0,
 ) -> bool:
-    """Whether the candidate is right on all of these loads. A failure is recorded."""
+    """Verify the candidate on these loads, and return whether it is right. Logs a failure."""
     measurer.use(log.task.problem.site, loads)
     for index, load in enumerate(loads):
         try:
@@ -177,6 +181,7 @@ def _beside(
     rounds: int,
     round_s: float,
 ) -> Timings:
+    """Time the candidate in the same rounds as the leader, or alone if that fails."""
     if leader is not None:
         with contextlib.suppress(CallError):  # only a failure alone is surely the candidate's
             return measurer.time([candidate, leader], rounds, 2 * round_s)

@@ -1,4 +1,4 @@
-"""The tuner: tasks in, trials and winners out."""
+"""The tuner, which takes a task through baselines, search, final test and promotion."""
 
 import functools
 import itertools
@@ -134,6 +134,7 @@ class Tuner:
             return self._make_space(task)
 
     def _compile_seeds(self, task: Task) -> None:
+        """Queue the compiles that a later search of this task is likely to begin with."""
         space = self._space(task)
         if not space.candidates:
             return
@@ -148,7 +149,10 @@ class Tuner:
 
 @dataclass(frozen=True)
 class TaskRun:
-    """`built_in` says that the kernels are those that a job chooses its default from."""
+    """The steps of tuning a task, on real hardware or in a replay.
+
+    `built_in` says that the kernels are those that a job chooses its default from.
+    """
 
     store: TrialStore
     target: Target
@@ -166,7 +170,7 @@ class TaskRun:
         stop: threading.Event | None = None,
         on_trial: Callable[[Trial], None] | None = None,
     ) -> Result:
-        """A user's kernel has no `space` until it has been asked for one."""
+        """Tune the task, and store its winner if it is new. A user's kernel has no `space` yet."""
         start = self.context.clock.now()
         log = TrialLog(self.store, task, self.target, on_trial)
         current = self.store.winner(task.problem, self.target)
@@ -189,6 +193,10 @@ class TaskRun:
         budget_s: float,
         stop: threading.Event,
     ) -> Winner:
+        """Search, unless an earlier target's winner still stands, and run the final test.
+
+        Raises `SetupError` if there is no winner.
+        """
         task, device = log.task, self.target.device
         listed: list[Candidate] = []
 
@@ -234,7 +242,7 @@ class TaskRun:
 
 
 def _warn_of_untimed(log: TrialLog, listed: Sequence[Candidate]) -> None:
-    """Triton's autotuner times every config that a user lists, so they will assume that we did."""
+    """Warn of listed configs that were never timed: Triton's autotuner would time them all."""
     if untimed := [c for c in listed if c not in log.times_us and c not in log.failures]:
         names = [candidate.describe() for candidate in untimed[:MOST_NAMED]]
         logging.getLogger("gemmtune").warning(
@@ -247,7 +255,10 @@ def _warn_of_untimed(log: TrialLog, listed: Sequence[Candidate]) -> None:
 
 
 def default_baselines(task: Task, space: Space, device: Device, built_in: bool) -> list[Candidate]:
-    """The library, what runs untuned and, if those are one, the first kernel's default."""
+    """List what a winner must beat: the library, and what a job runs untuned.
+
+    If a job would run the library, the first other kernel's default is listed too.
+    """
     site, rows = task.problem.site, task.problem.bucket
     found = [candidate for candidate in space.candidates if candidate.family == LIBRARY]
     own = next((c.kernel for c in space.candidates if c.family != LIBRARY), None)

@@ -54,7 +54,10 @@ class KilledError(CallError):
 
 
 def despite_a_kill(attempt: Callable[[], R]) -> R:
-    """A stored failure is final, so a candidate is blamed for a kill only if it happens again."""
+    """Call `attempt`, and once more if its worker is killed.
+
+    A stored failure is final, so a candidate is blamed for a kill only if it happens twice.
+    """
     try:
         return attempt()
     except KilledError:
@@ -107,6 +110,7 @@ class Worker(Generic[S]):
             return self._process.exitcode
 
     def _receive(self, deadline_s: float) -> Any:
+        """Return the worker's answer, or raise its error. A fatal one ends the worker."""
         try:
             answer = self._next_message(deadline_s)
         except BaseException:
@@ -120,6 +124,7 @@ class Worker(Generic[S]):
         return answer
 
     def _next_message(self, deadline_s: float) -> Any:
+        """Wait for a message, or raise an error that says how the worker hung or died."""
         if not wait([self._pipe, self._process.sentinel], deadline_s):
             raise CallError("hang", f"no answer in {deadline_s:.3g} s")
         with contextlib.suppress(EOFError, ConnectionError):
@@ -146,6 +151,7 @@ def _context() -> Any:
 
 
 def _serve(pipe: Connection, make_state: Callable[[], Any], environment: dict[str, str]) -> None:
+    """Run a worker process: set it up, then answer calls until the pipe closes."""
     _die_with_the_tuner()
     os.setpgid(0, 0)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are routine here
@@ -171,6 +177,7 @@ def _die_with_the_tuner() -> None:
 
 
 def _answer(state: Any, request: bytes) -> Any:
+    """Run one pickled call, and return its result or a `CallError` that classifies its failure."""
     try:
         method, args = pickle.loads(request)
         return method(state, *args)

@@ -1,4 +1,7 @@
-"""Compiled, distributed workloads that are checked against one process. Names load when used."""
+"""Validation of compiled, distributed workloads against a reference in one process.
+
+Each name is imported when it is first used.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,8 +1,8 @@
-"""The one place that says which torch.compile backend a workload runs under."""
+"""The `torch.compile` backends that a workload can run under."""
 
 BACKENDS = ("gemmtune", "inductor", "aot_eager")
 
 
 def default_backend(on_gpu: bool) -> str:
-    """Inductor, under either name, needs minutes of a C++ compiler on a CPU."""
+    """gemmtune on a GPU, and `aot_eager` on a CPU, where Inductor needs minutes to compile."""
     return "gemmtune" if on_gpu else "aot_eager"

@@ -15,12 +15,13 @@ TOLERANCE = {torch.bfloat16: 0.05, torch.float16: 0.01, torch.float32: 0.001}
 
 @dataclass(frozen=True)
 class Deviation:
-    """The largest error of some comparisons, and the first that was too large, in words."""
+    """The largest error in some comparisons, and a description of the first that was too large."""
 
     error: float = 0.0
     fault: str | None = None
 
     def then(self, later: "Deviation") -> "Deviation":
+        """Combine this with a later comparison, keeping the earlier fault."""
         return Deviation(max(self.error, later.error), self.fault or later.fault)
 
 
@@ -41,6 +42,7 @@ def off_by(error: float) -> str:
 
 
 def compared(name: str, deviations: Sequence[Deviation], note: str = "") -> Check:
+    """Make a check that fails with the first fault, or else passes with the largest error."""
     error = max(deviation.error for deviation in deviations)
     detail = f"the worst row is off by {error:.2g} of its norm" + (f", {note}" if note else "")
     return judged(name, (deviation.fault for deviation in deviations), detail)

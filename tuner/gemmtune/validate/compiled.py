@@ -9,7 +9,7 @@ from gemmtune.torch_compat.distributed import compiler_backend
 
 
 class CompiledFunction:
-    """A graph break raises, and each recompile adds to `graphs`."""
+    """A function compiled as one graph. A graph break raises, and each compile adds to `graphs`."""
 
     def __init__(self, function: Callable[..., Any], backend: str) -> None:
         if backend == "gemmtune":

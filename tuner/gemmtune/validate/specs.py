@@ -1,4 +1,4 @@
-"""What to validate. Making a spec checks all that can be checked without a device."""
+"""The specs of the validation workloads. Making one checks all that needs no device."""
 
 import re
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ REGIONS = ("both", "traced", "op")
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    """Where a workload runs. No `backend` means the device's default."""
+    """The fields that all specs share: where a workload runs, and for how long."""
 
     world: int = 2
     device: str = "auto"
@@ -44,13 +44,34 @@ class Spec:
         object.__setattr__(self, name, value)
 
     def _choose(self, name: str, choices: tuple[str, ...]) -> None:
+        """Replace a field by the choice that it spells, or raise `InputError`."""
         spellings = {word.replace("-", "_"): word for word in choices}
         self._set(name, choice(getattr(self, name), name, spellings))
 
 
 @dataclass(frozen=True, kw_only=True)
 class CpSpec(Spec):
-    """One sequence of packed documents. No `docs` means a mix of lengths that suits the device."""
+    """What `validate_cp` runs: attention over one sequence of packed documents.
+
+    Args:
+        docs: The documents' lengths. By default, a mix that suits the device.
+        balancer: How tokens are dealt to ranks: `per-document`, `none`, `head-tail`,
+            `torch-per-document` or `round-robin`.
+        world: The number of ranks, at most 64.
+        device: `auto`, `cpu`, `cuda`, or `cuda:N` to put every rank on one GPU.
+        backend: `gemmtune`, `inductor` or `aot_eager`. By default, the first on a GPU and the
+            last on a CPU.
+        timeout_s: How long the ranks may take.
+
+    Raises:
+        InputError: If a value is out of range, or the tokens do not divide over the ranks.
+
+    Example:
+        >>> from gemmtune.validate import CpSpec
+        >>> spec = CpSpec(docs=[4, 12], world=2)
+        >>> spec.docs, spec.balancer
+        ((4, 12), 'per-document')
+    """
 
     docs: tuple[int, ...] | None = None
     balancer: str = "per-document"
@@ -64,9 +85,24 @@ class CpSpec(Spec):
 
 @dataclass(frozen=True, kw_only=True)
 class MoeSpec(Spec):
-    """One layer of a model, with `tokens` on each rank. What is left out suits the device.
+    """What `validate_moe` runs: training steps of one expert-parallel layer.
 
-    Dynamo takes the `local_map` region `traced` through, as a higher-order `op`, or `both` ways.
+    Args:
+        model: The layer's sizes. By default, DeepSeek-V2-Lite's on a GPU and small ones on a CPU.
+        tokens: The tokens on each rank. By default, 4096 on a GPU and 32 on a CPU.
+        steps: The number of training steps. It takes 5 to cover every kind of routing.
+        local_map: Whether Dynamo sees the `local_map` region `traced` through, as a higher-order
+            `op`, or `both` ways in turn.
+        world, device, backend, timeout_s: As for `CpSpec`.
+
+    Raises:
+        InputError: If a value is out of range, or the model's experts do not divide over the ranks.
+
+    Example:
+        >>> from gemmtune.validate import MoeSpec
+        >>> spec = MoeSpec(world=4, tokens=1024)
+        >>> spec.steps, spec.local_map
+        (5, 'both')
     """
 
     model: Model | None = None
@@ -85,6 +121,7 @@ class MoeSpec(Spec):
 
 
 def check_model(model: Model, world: int) -> None:
+    """Raise `InputError` unless the model has experts, and they divide over `world` ranks."""
     if not model.experts:
         raise InputError(f"{model.name} has no experts: give a mixture-of-experts model")
     for name in ("hidden", "intermediate", "experts"):

@@ -28,9 +28,17 @@ _RULES: dict[tuple[int, int], list[tuple[Placement, Placement]]] = {
 
 @dataclass(frozen=True)
 class Operand:
-    """A whole operand as `grouped_mm` sees it, with a placement for each dimension of the mesh.
+    """A whole operand of `grouped_mm` and its placement on a mesh, for `check_sharding`.
 
-    It is contiguous or, if `transposed`, the `.mT` of a contiguous tensor.
+    Args:
+        shape: The 2 or 3 sizes of the unsharded tensor, as `grouped_mm` sees it.
+        placements: For each dimension of the mesh, a dimension to shard, `replicate` or `partial`.
+        transposed: Whether it is the `.mT` of a contiguous tensor. If not, it is contiguous.
+
+    Example:
+        >>> from gemmtune.validate import Operand
+        >>> Operand((64, 1408, 2048), placements=(0,), transposed=True).placements
+        (0,)
     """
 
     shape: Shape
@@ -61,7 +69,29 @@ class Verdict:
 
 
 def check_sharding(a: Operand, b: Operand, dtype: InputDtype, mesh: Sequence[int]) -> Verdict:
-    """Judge `grouped_mm(a, b)` on a mesh with these sizes."""
+    """Check whether the shards of `grouped_mm(a, b)` can be multiplied where they lie.
+
+    Args:
+        a, b: The operands and their placements.
+        dtype: The operands' dtype, such as `bfloat16`.
+        mesh: The size of each dimension of the device mesh.
+
+    Returns:
+        A verdict. Its `fault` says which shard has a misaligned stride, and `replicated` says why
+        DTensor would silently gather an operand. Each is `None` if all is well.
+
+    Raises:
+        InputError: If a shape, a placement or the mesh is malformed, or the operands differ in K.
+
+    Example:
+        >>> from gemmtune.validate import Operand, check_sharding
+        >>> rows = Operand((4096, 1408), placements=(1,))
+        >>> weights = Operand((64, 1408, 2048), placements=(1,), transposed=True)
+        >>> check_sharding(rows, weights, "bfloat16", mesh=(8,)).fault is None
+        True
+        >>> check_sharding(rows, weights, "bfloat16", mesh=(32,)).fault.partition(", and")[0]
+        'a shard of a, [4096, 44], has a stride of 88 bytes'
+    """
     mesh = [whole(size, "a mesh size") for size in mesh]
     _check_operand("a", a, len(mesh))
     _check_operand("b", b, len(mesh))

@@ -1,1 +1,1 @@
-"""Measuring the search itself: recorded spaces, replay, and the data that the ranking ships."""
+"""Tools for maintainers: recording spaces, replaying the search, fitting and pretuning."""

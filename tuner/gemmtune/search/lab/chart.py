@@ -11,7 +11,7 @@ COLOURS = ("#0b6e4f", "#c8553d", "#5c6784")
 
 
 def chart(comparisons: Sequence[Comparison]) -> str:
-    """Each strategy's gap after each trial, over all problems and seeds."""
+    """Plot each strategy's gap after each trial, over all problems and seeds."""
     by_name = {
         name: [curve for each in comparisons for curve in each.curves[name]]
         for name in comparisons[0].curves

@@ -1,4 +1,4 @@
-"""The search beside random search and plain TPE, on problems that its ranking was not fitted to."""
+"""Comparing the search with random search and plain TPE, on problems held out of the fit."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,7 +26,7 @@ OURS = "gemmtune"
 
 @dataclass
 class Comparison:
-    """One problem. Every list has an item for each seed.
+    """The replays of one problem under each strategy. Every list has an item for each seed.
 
     `curves` has, by strategy, the gap of the best candidate tried, after each trial. The search
     stays at its last value once it has stopped.
@@ -41,7 +41,7 @@ class Comparison:
 
 
 def held_out(judged: Sequence[Recording], others: Sequence[Recording]) -> Iterator[RecordedSpace]:
-    """Each recording, with rates that were fitted to all recordings of other problems."""
+    """Yield each judged recording, with rates fitted only to the recordings of other problems."""
     samples = [(each.task.problem, Sample(each)) for each in (*judged, *others)]
     for recording in judged:
         rest = [sample for problem, sample in samples if problem != recording.task.problem]
@@ -49,6 +49,7 @@ def held_out(judged: Sequence[Recording], others: Sequence[Recording]) -> Iterat
 
 
 def compare(recorded: RecordedSpace, seeds: int, trials: int = TRIALS) -> Comparison:
+    """Replay the search, with and without cached binaries, and each rival, once for each seed."""
     recording = recorded.recording
     problem = recording.task.problem
     tiled = [kernel for kernel in recorded.kernels if isinstance(kernel.real, TiledKernel)]
@@ -66,7 +67,7 @@ def compare(recorded: RecordedSpace, seeds: int, trials: int = TRIALS) -> Compar
 
 
 def summary(comparisons: Sequence[Comparison]) -> dict[str, list[dict[str, object]]]:
-    """Two tables. Gaps are percentages, and `None` stands for never."""
+    """Tabulate by strategy and by problem. Gaps are percentages, and `None` means never."""
 
     def at(values: Iterable[float], percent: float, scale: float = 1.0) -> float | None:
         value = percentile(list(values), percent)
@@ -107,11 +108,12 @@ def trials_to(curve: Sequence[float], gap: float) -> float:
 
 
 def percentile(values: Sequence[float], percent: float) -> float:
-    """One of the values, so that infinite ones are safe."""
+    """A percentile that never interpolates, so that infinite values are safe."""
     return float(np.percentile(values, percent, method="higher"))
 
 
 def _curve(gaps: list[float], trials: int) -> list[float]:
+    """The best gap so far after each of `trials` trials."""
     return np.minimum.accumulate((gaps + [math.inf] * trials)[:trials]).tolist()
 
 
@@ -121,7 +123,7 @@ def _random(recorded: RecordedSpace, seed: int, trials: int) -> list[float]:
 
 
 def _tpe(recorded: RecordedSpace, seed: int, trials: int) -> list[float]:
-    """It knows the space's structure and wastes no trial on a repeat, but has no cost model."""
+    """The gap of each candidate that plain TPE tries. It repeats none, but has no cost model."""
     space, host, gaps = recorded.space, SimulatedHost(recorded, seed), []
     tpe, free = TpeSampler(space, seed, TPE_RANDOM_STARTS), space.everything()
     task, samples = recorded.recording.task, Effort.on(recorded.recording.device).samples

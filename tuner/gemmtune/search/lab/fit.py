@@ -19,7 +19,7 @@ MOST_STEPS = 30
 
 
 class Sample:
-    """A recording, carried over, as the model sees it."""
+    """A recording's tilings and measured log times, ready for fitting."""
 
     def __init__(self, recording: Recording) -> None:
         self._task, self._device = recording.task, recording.device
@@ -44,7 +44,7 @@ class Sample:
         return np.log(np.average(by_load, 0, [load.weight for load in loads]))
 
     def residuals(self, rates: Rates) -> Vector:
-        """A candidate matters if it is fast, or if the model says so."""
+        """The model's errors, weighted towards candidates that are fast or predicted to be."""
         log_costs = self.log_costs(rates)
         losses = np.minimum(self.log_times - self.log_times.min(), log_costs - log_costs.min())
         weights = 1 / (1 + (losses / CONTENTION) ** 2)
@@ -55,7 +55,10 @@ class Sample:
 
 
 def fit_rates(samples: Sequence[Sample]) -> Rates:
-    """It starts from the guesses and never from `RATES`, which would leak held-out problems."""
+    """Fit the rates by least squares.
+
+    The fit starts from the physical guesses, since `RATES` would leak held-out problems.
+    """
     guesses = np.array(Rates())
 
     def rates_at(shifts: Vector) -> Rates:

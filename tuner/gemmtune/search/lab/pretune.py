@@ -1,4 +1,4 @@
-"""Making the winners that ship with the package."""
+"""Tuning the built-in models, to make the pretuned winners that come with the package."""
 
 import time
 from collections.abc import Iterator
@@ -53,6 +53,7 @@ def stored_winners(store: Store) -> list[Pretuned]:
 
 
 def _best_of_each_family(store: Store, winner: Winner) -> tuple[Candidate, ...]:
+    """The winner, then the fastest working candidate of each other family. None is the library."""
     trials = store.trials(winner.problem, winner.target)
     failed = {trial.candidate for trial in trials if trial.outcome != "ok"}
     timed = [t for t in trials if t.phase == "search" and t.candidate not in failed]

@@ -1,4 +1,4 @@
-"""Today's kernels, cut down to what a recording holds."""
+"""Today's kernels, restricted to the configs that a recording holds."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from gemmtune.search.lab.recording import Recording
 
 
 def carried_over(recording: Recording) -> Recording:
-    """The recording of the configs that are both in it and in today's spaces.
+    """Restrict a recording to the configs that are still in today's spaces.
 
     Where a kernel has gained a setting, what was recorded stands for that setting's first value.
     """
@@ -84,6 +84,6 @@ class RecordedKernel(Kernel):
 
 
 def recorded_kernels(recording: Recording, rates: Rates = RATES) -> list[RecordedKernel]:
-    """For a recording that has been carried over."""
+    """Restrict each kernel to its configs in a recording that has been through `carried_over`."""
     spaces = {k: [c.config for c in recording.entries if c.kernel == k.name] for k in all_kernels()}
     return [RecordedKernel(kernel, configs, rates) for kernel, configs in spaces.items() if configs]

@@ -1,4 +1,4 @@
-"""Verifying and timing every candidate of a space.
+"""Recording a space, by verifying and timing every candidate in it.
 
 All are timed briefly, in random batches beside an anchor, as their binaries arrive. The better
 ones are then timed again in further batches, so that the best have the most samples.
@@ -37,7 +37,7 @@ def record_spaces(
     *,
     needs_gpu: bool = False,
 ) -> Iterator[Recording]:
-    """A recording of each task that is begun within the limit. The last may be partial."""
+    """Yield a recording of each task that is begun within the limit. The last may be partial."""
     deadline = time.monotonic() + limit_s
     by_name, limits = {kernel.name: kernel for kernel in kernels}, Limits()
     measurer = Measurer(device_name, by_name, limits)
@@ -62,6 +62,7 @@ def record_spaces(
 def _submit(
     task: Task, kernels: Sequence[Kernel], device: Device, compilers: CompilePool
 ) -> dict[Candidate, Future[CompileResult]]:
+    """Queue the compile of every candidate of the task, in random order."""
     site = task.problem.site
     takers = [kernel for kernel in kernels if kernel.declines(site, device) is None]
     candidates = [Candidate(k.name, config) for k in takers for config in k.space(site, device)]
@@ -70,6 +71,8 @@ def _submit(
 
 
 class _Recorder:
+    """Fills in one recording."""
+
     def __init__(self, recording: Recording, measurer: Measurer, limits: Limits) -> None:
         self._recording, self._measurer, self._limits = recording, measurer, limits
         self._entries, self._loads = recording.entries, recording.task.loads
@@ -80,6 +83,7 @@ class _Recorder:
         self._anchor: Candidate | None = None
 
     def run(self, futures: dict[Candidate, Future[CompileResult]], deadline: float) -> None:
+        """Screen each candidate as its binary arrives, then time the fastest again."""
         start = time.monotonic()
         self._measurer.use(self._recording.task.problem.site, self._loads)
         setup_s = time.monotonic() - start
@@ -100,6 +104,7 @@ class _Recorder:
         self._recording.overheads = dataclasses.replace(self._overheads(), setup_s=setup_s)
 
     def _admit(self, candidate: Candidate, future: Future[CompileResult]) -> bool:
+        """Add a candidate's entry, verify it, and return whether it may be timed."""
         compiled = future.result().within(self._recording.device, self._limits.spill_bytes)
         entry = self._entries[candidate] = Entry(compiled.outcome, compiled.seconds, compiled.error)
         if compiled.outcome != "ok":
@@ -116,12 +121,14 @@ class _Recorder:
         return True
 
     def _screen(self, batch: list[Candidate]) -> None:
+        """Time a batch briefly. The fastest of the first batch becomes the anchor."""
         self._time(batch, SCREENING_ROUNDS)
         if self._anchor is None:
             timed = [c for c in batch if self._entries[c].samples_us]
             self._anchor = min(timed, key=lambda c: self._entries[c].samples_us, default=None)
 
     def _time(self, batch: list[Candidate], rounds: int) -> None:
+        """Time a batch together with the anchor, and add the samples to their entries."""
         if batch and self._anchor and self._anchor not in batch:
             batch = [*batch, self._anchor]
         if not (batch := [c for c in batch if self._entries[c].outcome == "ok"]):
@@ -142,7 +149,7 @@ class _Recorder:
         self._spent.append((launches, time.monotonic() - start - kernels_us / 1e6))
 
     def _blame(self, batch: list[Candidate], rounds: int, error: CallError) -> None:
-        """A GPU reports a fault late, so only running each alone shows whose it was."""
+        """Time a failed batch one by one to find the culprit: a GPU reports faults late."""
         if len(batch) == 1:
             entry = self._entries[batch[0]]
             entry.outcome, entry.error = error.outcome, error.reason
@@ -153,6 +160,7 @@ class _Recorder:
             self._time([candidate], rounds)
 
     def _overheads(self) -> Overheads:
+        """Estimate the fixed costs of measuring from the time that each step took."""
         if not self._spent:
             return Overheads()
         first_s = statistics.median(self._verify_s[False])

@@ -1,4 +1,4 @@
-"""A task's whole space as it was measured, and its file: T4 results in JSON, compressed with xz."""
+"""Recordings of a task's whole space, and their files: T4 results in JSON, compressed with xz."""
 
 import json
 import lzma
@@ -43,7 +43,7 @@ _OUTCOMES = {invalidity: outcome for outcome, invalidity in _INVALIDITY.items()}
 
 @dataclass
 class Entry:
-    """One candidate. Each sample was taken in the batch that `batches` has at the same place."""
+    """One candidate's recorded results. `batches[i]` is the batch in which sample `i` was taken."""
 
     outcome: Outcome
     compile_s: float
@@ -65,7 +65,7 @@ class Overheads:
 
 @dataclass
 class Recording:
-    """`space` counts the candidates that there were. A time limit may leave fewer `entries`."""
+    """The measurements of a task's `space` candidates. A time limit may leave fewer `entries`."""
 
     task: Task
     device: Device
@@ -119,7 +119,7 @@ def write_recording(recording: Recording, path: Path) -> None:
 
 
 def is_cut_shorter(recording: Recording, path: Path) -> bool:
-    """Whether it is partial, and the file holds a recording with more candidates."""
+    """Whether the recording is partial, and the file already holds one with more candidates."""
     count = len(recording.entries)
     try:
         return count < recording.space and count < len(read_recording(path).entries)
@@ -128,7 +128,7 @@ def is_cut_shorter(recording: Recording, path: Path) -> bool:
 
 
 def recordings_in(folder: Path) -> list[Path]:
-    """Without backups, hidden files, and the packed twin of a file that was unpacked."""
+    """List the recordings under a folder, preferring an unpacked file to its packed twin."""
     unpacked = set(folder.rglob(f"[!.]*{SUFFIX.removesuffix('.xz')}"))
     packed = (
         path for path in folder.rglob(f"[!.]*{SUFFIX}") if path.with_suffix("") not in unpacked
@@ -137,7 +137,7 @@ def recordings_in(folder: Path) -> list[Path]:
 
 
 def read_recording(path: Path) -> Recording:
-    """The file may have been unpacked."""
+    """Read a recording, packed or not. Raises `InputError` if it is malformed or has no timings."""
     try:
         with path.open("rb") as file:
             packed = file.read(6) == b"\xfd7zXZ\x00"
@@ -169,7 +169,7 @@ def read_recording(path: Path) -> Recording:
 
 
 def _place(candidate: Candidate) -> tuple[object, ...]:
-    """Neighbours in this order differ little, and so compress well."""
+    """A sort key that puts similar configs together, so that the file compresses well."""
     return candidate.kernel, *((isinstance(v, str), v) for v in candidate.config.values())
 
 
@@ -178,6 +178,7 @@ def _milliseconds(time_us: float) -> float:
 
 
 def _result(candidate: Candidate, entry: Entry, time_us: float | None) -> dict[str, Any]:
+    """Write one candidate as a T4 result."""
     measurements: list[dict[str, Any]] = [{"name": "error", "value": entry.error or "not timed"}]
     if time_us is not None:
         measurements = [
@@ -198,6 +199,7 @@ def _result(candidate: Candidate, entry: Entry, time_us: float | None) -> dict[s
 
 
 def _entry(result: dict[str, Any]) -> tuple[Candidate, Entry]:
+    """Read one T4 result. Raises `ValueError` if its numbers make no sense."""
     config = dict(result["configuration"])
     candidate = from_data(Candidate, {"kernel": config.pop("kernel"), "config": config})
     found = {measured["name"]: measured["value"] for measured in result["measurements"]}

@@ -1,4 +1,4 @@
-"""The problems that the project records: every kind of work, on few layouts, to share binaries."""
+"""The problems whose spaces are recorded: every kind of work, on few layouts to share binaries."""
 
 import dataclasses
 
@@ -47,7 +47,7 @@ def _dense(m: int, n: int, k: int, epilogue: Epilogue | None = None) -> Task:
 
 
 def _gelu_and_residual() -> Epilogue:
-    """`x = acc + bias`, stored for the backward pass beside `gelu(x) + residual`."""
+    """An epilogue that stores `gelu(x) + residual` and, for the backward pass, `x = acc + bias`."""
     builder = Builder()
     bias, residual = (builder.add(Node("capture", index=index)) for index in range(2))
     x = builder.add(Node("acc")) + bias

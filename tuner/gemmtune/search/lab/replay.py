@@ -37,7 +37,7 @@ WELL_SAMPLED = 7  # with fewer samples, a candidate's errors from its own median
 
 
 class RecordedSpace:
-    """A recording that has been carried over, ready to be searched with these rates."""
+    """A recording that has been through `carried_over`, as a space ranked with these rates."""
 
     def __init__(self, recording: Recording, rates: Rates = RATES) -> None:
         self.recording = recording
@@ -61,13 +61,13 @@ class RecordedSpace:
         return min(self.recording.entries[candidate].compile_s, MOST_COMPILE_S)
 
     def gap(self, candidate: Candidate) -> float:
-        """How much slower than the best it is, as a fraction. A failure is infinitely slower."""
+        """The fraction by which a candidate is slower than the best. A failure's is infinite."""
         return self.times_us.get(candidate, np.inf) / self.best_us - 1
 
 
 @dataclass
 class MemoryStore:
-    """A `Record` that lasts as long as a replay."""
+    """A `TrialStore` in memory."""
 
     stored: list[Trial] = field(default_factory=list)
     winners: list[Winner] = field(default_factory=list)
@@ -97,7 +97,7 @@ class MemoryStore:
 
 @dataclass(frozen=True)
 class Replayed:
-    """The gap of each candidate in the order tried, and of the winner."""
+    """A replay's result: the gap of each candidate in the order tried, and the winner's."""
 
     gaps: list[float]
     winner_gap: float
@@ -112,7 +112,7 @@ def replay(
     cold: bool,
     store: MemoryStore | None = None,
 ) -> Replayed:
-    """`cold` charges every binary its recorded compile. No shipped winner takes part."""
+    """Run the search on a recording, with no pretuned seeds. If `cold`, no binary is cached."""
     host, tried = SimulatedHost(recorded, seed, cold), []
 
     def note(trial: Trial) -> None:
@@ -136,7 +136,7 @@ class _Running(NamedTuple):
 
 
 class SimulatedHost(Clock):
-    """A clock, a `CompilePool` and a `Measurer`, as far as a search uses them."""
+    """A simulated `Clock`, `CompilePoolLike` and `MeasurerLike` in one."""
 
     size = WORKERS
 
@@ -211,6 +211,7 @@ class SimulatedHost(Clock):
         return self._recorded.compile_s(candidate) if self._cold else CACHED_S
 
     def _start_compiles(self) -> None:
+        """Start each queued compile whose family has a free worker."""
         for candidate in list(self._queued):
             busy = Counter(running.candidate.family for running in self._running)
             family = candidate.family
@@ -220,6 +221,7 @@ class SimulatedHost(Clock):
                 heapq.heappush(self._running, _Running(end, next(self._numbers), candidate))
 
     def _spend(self, seconds: float) -> None:
+        """Advance the clock, finishing the compiles that end on the way."""
         until = self._now + seconds
         while self._running and self._running[0].end <= until + 1e-9:
             self._now, _, candidate = heapq.heappop(self._running)

@@ -13,7 +13,7 @@ HIDDEN_PERCENT = 30
 
 
 class ContentionMonitor:
-    """Tells our one worker from the rest by counting, since a pid may mean nothing here.
+    """Detects other processes on a GPU by counting NVML's entries, since pids may not be ours.
 
     The worker takes the GPU only when it is vacant, and is ended at any doubt. So a pause is only
     ever kept up by what NVML shows while we have nothing on the GPU.
@@ -31,7 +31,7 @@ class ContentionMonitor:
         return self._own_entries == 0
 
     def require_vacant(self, settle_s: float = 0.0) -> None:
-        """For when we have nothing on the GPU."""
+        """Raise `UnavailableError` unless the GPU is unused, by us too, within `settle_s`."""
         deadline = time.monotonic() + settle_s
         while reason := _occupant(usage_of(self._uuid)):
             if time.monotonic() >= deadline:
@@ -39,7 +39,7 @@ class ContentionMonitor:
             time.sleep(POLL_S)
 
     def note_arrival(self, held_bytes: int) -> None:
-        """Learn how our worker looks, now that it has taken a vacant GPU."""
+        """Note how our worker appears in NVML, just after it has taken a vacant GPU."""
         usage = usage_of(self._uuid)
         entries = len(usage.pids)
         # Extra entries are ours if they come with our worker twice running.
@@ -48,7 +48,11 @@ class ContentionMonitor:
         self._overhead_bytes = (usage.used_bytes or 0) - held_bytes
 
     def require_alone(self, held_bytes: int) -> None:
-        """For when our worker has the GPU. `held_bytes`, its allocator's, matters if `hidden`."""
+        """Raise `UnavailableError` if another process has joined our worker on the GPU.
+
+        `held_bytes` is what our worker's allocator holds, and matters only if the worker is
+        `hidden`.
+        """
         usage = usage_of(self._uuid)
         used = usage.used_bytes
         grown_bytes = 0 if used is None else used - held_bytes - self._overhead_bytes
@@ -57,6 +61,7 @@ class ContentionMonitor:
 
 
 def _occupant(usage: Usage) -> str | None:
+    """Describe the process that is using the GPU, or return `None` if there is none."""
     if usage.pids:
         return f"another process is using the GPU (pid {', '.join(map(str, usage.pids))})"
     # A desktop has memory and some load for as long as it runs.

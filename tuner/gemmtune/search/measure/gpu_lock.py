@@ -1,4 +1,4 @@
-"""One measurement at a time on a GPU, among all of a machine's gemmtune processes."""
+"""A lock that lets only one of a machine's gemmtune processes measure on a GPU at a time."""
 
 import contextlib
 import fcntl
@@ -29,6 +29,7 @@ def locked_gpu(uuid: str, patience_s: float) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _locked(path: Path, deadline: float) -> Iterator[None]:
+    """Hold a file's lock. Raises `UnavailableError` if it is not free by the deadline."""
     descriptor = _open(path)
     try:
         while not _try_lock(descriptor):
@@ -49,6 +50,7 @@ def _try_lock(descriptor: int) -> bool:
 
 
 def _open(path: Path) -> int:
+    """Open a lock file, creating it readable by every user if it is missing."""
     # Linux refuses a plain O_CREAT on another user's file in a shared folder.
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
     try:

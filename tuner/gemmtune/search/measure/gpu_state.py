@@ -1,4 +1,4 @@
-"""A GPU's clocks, temperature, power, throttling and users. NVML is only ever read."""
+"""Reading a GPU's state from NVML, and dropping the samples that throttling or others spoilt."""
 
 import contextlib
 import functools
@@ -37,7 +37,7 @@ _FORMER_NAMES = {
 
 @dataclass(frozen=True)
 class Usage:
-    """A GPU's users, ourselves included. What NVML cannot tell reads as nothing."""
+    """The processes on a GPU, ours included, and their use of it. Unknown values are empty."""
 
     pids: tuple[int, ...] = ()  # of the processes that compute, maybe in another namespace
     displays: int = 0  # processes that draw
@@ -46,7 +46,7 @@ class Usage:
 
 
 def uuid_of(device: torch.device) -> str | None:
-    """What names a GPU, or a MIG instance, to NVML, whose indices ignore CUDA_VISIBLE_DEVICES."""
+    """The UUID by which NVML knows a GPU or MIG instance. Its indices differ from CUDA's."""
     return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
 
 
@@ -78,7 +78,7 @@ def highest_clock_mhz(uuid: str) -> int | None:
 
 
 def usage_of(uuid: str) -> Usage:
-    """The users of the GPU with this UUID. A MIG instance's leave out those of other instances."""
+    """Read who is using the GPU with this UUID. A MIG instance leaves out the other instances."""
     if (handles := _handles(uuid)) is None:
         return Usage()
     gpu = handles.instance
@@ -105,6 +105,7 @@ class _Handles(NamedTuple):
 
 @functools.cache
 def _handles(uuid: str) -> _Handles | None:
+    """Look up NVML's handles for a UUID, or warn and return `None` if it has none."""
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
     instance = card = _ask("GetHandleByUUID", uuid)
@@ -140,11 +141,12 @@ def slowdown(conditions: Conditions, highest_clock_mhz: int | None) -> str | Non
 
 
 def undisturbed(samples_us: Samples) -> int:
-    """How many rounds have no outlier."""
+    """Count the rounds in which no sample is an outlier."""
     return sum(excess <= OUTLIER for excess in _excesses(samples_us))
 
 
 def joined(first: Samples, second: Samples) -> Samples:
+    """Append the rounds of `second` to those of `first`."""
     return [
         [early + late for early, late in zip(ours, theirs, strict=True)]
         for ours, theirs in zip(first, second, strict=True)
@@ -152,7 +154,7 @@ def joined(first: Samples, second: Samples) -> Samples:
 
 
 def least_disturbed(samples_us: Samples, rounds: int) -> Samples:
-    """That many rounds, the disturbed ones last. Rounds go whole, so that they stay paired."""
+    """Keep the least disturbed `rounds`. Rounds are kept whole, so that samples stay paired."""
     excesses = _excesses(samples_us)
     ranked = sorted(range(len(excesses)), key=lambda round_: max(excesses[round_], OUTLIER))
     kept = sorted(ranked[:rounds])

@@ -1,4 +1,4 @@
-"""The tuner's handle on the measuring worker, which it replaces whenever that is lost."""
+"""The tuner's side of the measuring worker, which is restarted whenever it dies."""
 
 import contextlib
 import os
@@ -39,7 +39,7 @@ class MeasurerLike(Protocol):
 
 
 class Measurer:
-    """Verifies and times candidates.
+    """Verifies and times candidates in a worker process.
 
     A `CallError` is the fault of the candidates in that call, and a `SetupError` is nobody's. After
     an `UnavailableError` the GPU has been freed.
@@ -62,7 +62,7 @@ class Measurer:
         return self._device
 
     def start(self) -> Worker[DeviceSession]:
-        """The worker, with its device open."""
+        """Return the worker, first starting one and opening its device if none is alive."""
         if self._worker is None or not self._worker.alive:
             self.release()
             limit_s = self._limits.setup_s
@@ -80,24 +80,26 @@ class Measurer:
         return self._worker
 
     def release(self) -> None:
+        """End the worker, which frees the GPU."""
         if self._worker is not None:
             self._worker.close()
         self._worker, self._occupying = None, False
 
     def require_device(self) -> None:
+        """Raise `UnavailableError` if the GPU is throttled, or in use when it may not be shared."""
         with self._releasing_if_unavailable():
             self._require_no_contention()
             if kind := self._slowdown():
                 raise UnavailableError(f"the GPU is throttled ({kind})")
 
     def use(self, site: Site, loads: Sequence[Load]) -> None:
-        """Make these the inputs of the calls that follow."""
+        """Make the inputs of this site and these loads, for the calls that follow."""
         if self._wanted != (site, tuple(loads)):
             self._wanted, self._prepared = (site, tuple(loads)), False
         self._ready()
 
     def adopt(self, kernel: Kernel) -> None:
-        """Run this kernel from now on, in place of any of its name."""
+        """Add a kernel, replacing any of the same name."""
         self._kernels[kernel.name] = kernel
         self._loaded = {candidate for candidate in self._loaded if candidate.kernel != kernel.name}
 
@@ -107,6 +109,7 @@ class Measurer:
         return self._run(question, deadline_s=self._limits.compile_s)
 
     def verify(self, candidate: Candidate, load_index: int) -> None:
+        """Run the candidate on one of the loads. Raises `CallError` if it is wrong or fails."""
         assert self._wanted is not None, "`use` comes first"
         site, loads = self._wanted
         deadline_s = self._run_s() + flops(site, loads[load_index]) / LEAST_FLOPS_PER_S
@@ -136,6 +139,7 @@ class Measurer:
     def _time_unthrottled(
         self, candidates: Sequence[Candidate], rounds: int, round_s: float
     ) -> Timings:
+        """Time the candidates, and again after a pause for as long as the GPU is throttled."""
         deadline_s = self._run_s() + PATIENCE * rounds * round_s
 
         def attempt() -> Timings:
@@ -165,6 +169,7 @@ class Measurer:
             self._require_vacant(self._contention, 0.0)
 
     def _require_vacant(self, monitor: ContentionMonitor, settle_s: float) -> None:
+        """Raise `UnavailableError` if the GPU has a user, even once our own worker has ended."""
         try:
             monitor.require_vacant(settle_s)
         except UnavailableError:
@@ -179,7 +184,7 @@ class Measurer:
 
     @contextlib.contextmanager
     def _releasing_if_unavailable(self) -> Iterator[None]:
-        """Give the GPU up if it turns out to be unavailable."""
+        """Free the GPU if the block raises `UnavailableError`."""
         try:
             yield
         except UnavailableError:
@@ -195,7 +200,7 @@ class Measurer:
     def _run(
         self, method: Callable[[DeviceSession, *Args], R], *args: *Args, deadline_s: float
     ) -> R:
-        """A call that puts work on the device."""
+        """Call a method in the worker while holding the GPU's lock."""
         assert self._worker is not None
         with self._releasing_if_unavailable(), self._gpu_lock():
             try:
@@ -208,6 +213,7 @@ class Measurer:
                 raise
 
     def _occupy(self) -> None:
+        """Create the worker's context on the GPU, which must be vacant unless it may be shared."""
         # In one turn, so that of two tuners that find the GPU vacant only one takes it.
         with self._gpu_lock():
             if self._contention:
@@ -221,6 +227,7 @@ class Measurer:
         return self._limits.run_s or Effort.on(self._device).run_s
 
     def _prepare(self) -> Worker[DeviceSession]:
+        """Return a worker that holds the GPU and has the current inputs."""
         self.start()
         if not self._occupying:
             self._occupy()
@@ -232,6 +239,7 @@ class Measurer:
         return self._worker
 
     def _ready(self, *candidates: Candidate) -> None:
+        """Prepare the worker, and load any of these candidates that it has not loaded."""
         assert self._wanted is not None, "`use` comes first"
         site, loads = self._wanted
         try:

@@ -1,4 +1,4 @@
-"""Timing calls against one another."""
+"""Timing several calls in interleaved rounds, so that drift affects them all alike."""
 
 import random
 import time
@@ -16,7 +16,7 @@ Call = Callable[[], object]
 def time_interleaved(
     calls: Sequence[Call], rounds: int, device: torch.device, before: Call = lambda: None
 ) -> list[list[float]]:
-    """Microseconds by call, then by round. A round runs each call once, in a random order.
+    """Return microseconds by call, then by round. A round runs each call once, in random order.
 
     On a GPU the calls run on the current stream, each with a cold L2 cache, and the time that the
     host takes to launch them does not count. Nor does `before`, which precedes each call.
@@ -53,6 +53,7 @@ def _time_on_host(call: Call, before: Call) -> float:
 
 
 def _time_on_gpu(calls: Sequence[Call], device: torch.device, before: Call) -> list[float]:
+    """Time each call between two CUDA events, after flushing the L2 cache."""
     flush = torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device=device)
     starts = [torch.cuda.Event(enable_timing=True) for _ in calls]
     ends = [torch.cuda.Event(enable_timing=True) for _ in calls]

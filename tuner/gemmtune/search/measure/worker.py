@@ -24,7 +24,7 @@ from gemmtune.workloads.inputs import make_operands
 
 @dataclass(frozen=True)
 class Timings:
-    """Samples by candidate, then load, then round."""
+    """Samples by candidate, then load, then round, and the GPU's state just after them."""
 
     samples_us: list[list[list[float]]]
     conditions: Conditions
@@ -51,7 +51,7 @@ class Checker(Protocol):
 
 
 class DeviceSession:
-    """A device, one problem's inputs on it, and the candidates loaded for that problem."""
+    """The worker's state: a device, one problem's inputs, and the candidates loaded for it."""
 
     def __init__(self) -> None:
         self._device, self._spec = torch.device("cpu"), CPU
@@ -60,7 +60,7 @@ class DeviceSession:
         self._launches: dict[Candidate, Launch] = {}
 
     def open(self, name: str) -> tuple[Device, str | None]:
-        """The model and UUID of `auto`, `cpu` or `cuda:N`. This takes none of a GPU's memory."""
+        """Select `auto`, `cpu` or `cuda:N`, and return its spec and UUID. Takes no GPU memory."""
         # Idle OpenMP threads spin, on CPUs that the compilers need.
         torch.set_num_threads(1)
         if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
@@ -83,7 +83,7 @@ class DeviceSession:
         return torch.cuda.memory_reserved(self._device) if self._device.type == "cuda" else 0
 
     def prepare(self, site: Site, loads: Sequence[Load]) -> None:
-        """Replace the problem. The same site keeps its weights and its memory."""
+        """Make a new problem's inputs and references. At the same site, the weights are reused."""
         same_site = bool(self._expected) and self._expected[0].site == site and not site.call
         operands = self._expected[0].operands if same_site else None
         self._expected, self.user_expected, self._launches = [], [], {}
@@ -131,6 +131,7 @@ class DeviceSession:
             expected.reset()
 
     def time(self, candidates: Sequence[Candidate], rounds: int) -> Timings:
+        """Time the candidates on every load, then check that they left the inputs unchanged."""
         calls = [
             functools.partial(self._launches[candidate], expected.operands, torch.empty_strided)
             for expected in self._expected

@@ -1,4 +1,4 @@
-"""What is believed of every candidate's time: the cost model, plus a Gaussian process of its error.
+"""The model of every candidate's time: the cost model, plus a Gaussian process of its error.
 
 Everything is in log time, so 0.01 is one percent. The spreads below are those of the cost model's
 errors on the recorded spaces.
@@ -27,7 +27,7 @@ BLIND = 8.0  # how much larger they are for a kernel whose model ranks nothing
 
 
 class GaussianProcess:
-    """A joint normal distribution over the rows of a space. `hints` add to the model's times."""
+    """A joint normal distribution of a space's log times. `hints` are added to the prior mean."""
 
     def __init__(self, space: Space, hints: Vector | None = None) -> None:
         self._kernels = space.points[:, 0]
@@ -50,7 +50,7 @@ class GaussianProcess:
         return copy.copy(self)  # no array is ever changed in place
 
     def observe(self, row: int, value: float, noise: float, against: int | None = None) -> None:
-        """A measurement of the row's log time or, `against` another row, of their difference."""
+        """Condition on a row's measured log time, or on its difference from the row `against`."""
         shared, expected = self._covariance(row), self.mean[row]
         if against is not None:
             shared, expected = shared - self._covariance(against), expected - self.mean[against]
@@ -61,13 +61,14 @@ class GaussianProcess:
         self._explained = np.vstack([self._explained, explained])
 
     def gains(self, leader: int) -> Vector:
-        """How much each row is expected to improve on the leader, counting a loss as nothing."""
+        """Each row's expected improvement on the leader."""
         variance = self._variance + self._variance[leader] - 2 * self._covariance(leader)
         spread = np.sqrt(variance.clip(1e-12))
         z = (self.mean[leader] - self.mean) / spread
         return (spread * (z * ndtr(z) + np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi))).clip(0)
 
     def _covariance(self, row: int) -> Vector:
+        """The posterior covariance of one row with every row."""
         shape, schedule = (
             LIKENESS ** (columns != columns[:, row, None]).sum(axis=0)
             for columns in (self._shapes, self._schedules)

@@ -1,4 +1,4 @@
-"""A task's candidates as points on a grid, with the cost model's opinion of each."""
+"""A task's search space: its candidates as points on a grid, with their predicted times."""
 
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -15,18 +15,18 @@ Vector = NDArray[np.float64]
 
 
 def weighted_mean(loads: Sequence[Load], values: Iterable[float]) -> float:
-    """The objective: one value for each load, averaged by the loads' weights."""
+    """Average one value for each load by the loads' weights, which gives the objective."""
     total = sum(load.weight * value for load, value in zip(loads, values, strict=True))
     return total / sum(load.weight for load in loads)
 
 
 def binary_of(kernel: Kernel, site: Site, config: Config, device: Device) -> Hashable:
-    """Equal for candidates that one compile serves, at any site."""
+    """A key that is equal for all candidates that one compile serves, at any site."""
     return kernel.name, kernel.binary_key(site, config, device)
 
 
 def logarithms(costs_us: Sequence[float] | Vector) -> Vector:
-    """Finite, whatever a cost model says."""
+    """The logarithms of predicted times, clipped so that they are always finite."""
     return np.log(np.nan_to_num(costs_us, nan=1e30).clip(1e-3, 1e30))
 
 

@@ -1,4 +1,4 @@
-"""Choosing what to try and what to compile, by the gain that is expected of it."""
+"""Choosing which candidate to time or compile next, by its expected improvement."""
 
 import itertools
 import math
@@ -22,7 +22,7 @@ EXPLORE_EVERY = 4
 
 @dataclass(frozen=True)
 class Reading:
-    """A candidate's time and, if it was timed beside the leader, the ratio of theirs."""
+    """A candidate's measured time and, if the leader was timed with it, the ratio of the two."""
 
     time_us: float
     to_leader: float | None = None
@@ -30,7 +30,7 @@ class Reading:
 
 
 class Study:
-    """Ask and tell over the rows of a space. `free` marks those that may still be proposed."""
+    """An ask-and-tell sampler over a space's rows. `free` marks those that it may propose."""
 
     def __init__(self, space: Space, hints: Vector | None = None, seed: int = 0) -> None:
         self.free = space.everything()
@@ -44,7 +44,7 @@ class Study:
 
     @property
     def leader(self) -> int | None:
-        """The row believed fastest, of those that were timed."""
+        """The timed row with the lowest estimated time."""
         return min(self._timed, key=self._gp.mean.__getitem__, default=None)
 
     def estimates_us(self) -> dict[int, float]:
@@ -73,7 +73,7 @@ class Study:
         self._unreported.append((row, math.log(reading.time_us)))
 
     def ask(self, allowed: Mask) -> int | None:
-        """The allowed row of the largest expected gain or, now and then, Optuna's choice."""
+        """Propose the allowed row of the largest expected gain or, now and then, TPE's choice."""
         if not (free := self.free & allowed).any():
             return None
         if self.tried < EXPLORE_AFTER or next(self._turns) % EXPLORE_EVERY:
@@ -83,11 +83,11 @@ class Study:
         return self._tpe.ask(free)
 
     def binaries(self, least_gains: Vector, compiling: Iterable[int] = ()) -> Iterator[int]:
-        """Rows to compile, each of another binary, while one promises its least gain.
+        """Yield rows to compile, one for each binary, while any promises its least gain.
 
-        Each is chosen as if the `ordered` rows, and those before it, had been timed and had been as
-        expected. So a batch of compiles spreads over the settings. `least_gains` is read anew for
-        each.
+        Each is chosen as if the rows that are `compiling`, and those already yielded, had been
+        timed at their predicted times, so a batch spreads over the settings. The caller may change
+        `least_gains` between rows.
         """
         gp, timed, free = self._gp.copy(), list(self._timed), self.free.copy()
 
@@ -104,6 +104,7 @@ class Study:
             suppose(row)
 
     def _gains(self, gp: GaussianProcess, timed: list[int]) -> Vector:
+        """Expected improvements, scaled down as far as recent ones failed to come true."""
         if not timed:  # anything that works is a gain
             return np.exp(gp.mean.min() - gp.mean)
         trust = min((BENEFIT_OF_DOUBT + self._gained) / (BENEFIT_OF_DOUBT + self._promised), 1.0)

@@ -14,7 +14,7 @@ _Parameters = dict[str, tuple[int, IntDistribution | CategoricalDistribution]]
 
 
 class TpeSampler:
-    """Its parameters are the grid's coordinates. Few points of the grid are configs."""
+    """Optuna's TPE over the grid's coordinates, rounded to the nearest real config."""
 
     def __init__(self, space: Space, seed: int = 0, random_starts: int = 0) -> None:
         self._space, self._random = space, np.random.default_rng(seed)
@@ -26,7 +26,7 @@ class TpeSampler:
         self._study = optuna.create_study(sampler=sampler)
 
     def ask(self, allowed: Mask) -> int:
-        """The allowed row that is nearest to the sampler's point. There must be one."""
+        """Propose the allowed row that is nearest to TPE's point. At least one must be allowed."""
         trial = self._study.ask({"kernel": self._kernel})
         kernel, points = trial.params["kernel"], self._space.points
         distances = self._random.random(len(points)) + 1000 * (points[:, 0] != kernel)
@@ -42,6 +42,7 @@ class TpeSampler:
         return int(np.where(allowed, distances, np.inf).argmin())
 
     def tell(self, row: int, value: float) -> None:
+        """Report a row's objective, whether or not the row was asked for."""
         point = self._space.points[row].tolist()
         every = {"kernel": (0, self._kernel)} | self._parameters[point[0]]
         self._study.add_trial(
@@ -54,6 +55,7 @@ class TpeSampler:
 
 
 def _parameters(space: Space, kernel: int) -> _Parameters:
+    """Make a parameter of each setting that varies among the kernel's configs."""
     points, found = space.points[space.points[:, 0] == kernel], _Parameters()
     for column, name in enumerate(space.settings):
         ranks = np.unique(points[:, column]).tolist()

@@ -1,4 +1,4 @@
-"""What other problems teach about this one: where to start, and where the cost model errs."""
+"""Starting a search from earlier results: of similar problems, or of this one before an upgrade."""
 
 import math
 from collections import defaultdict
@@ -36,13 +36,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class WarmStart:
-    """`hints` correct the model's log time of each row."""
+    """Candidates to try first, and `hints` that correct the predicted log time of each row."""
 
     seeds: list[Candidate]
     hints: Vector
 
 
 def distance(ours: Problem, device: Device, theirs: Problem, their_device: Device) -> float:
+    """How unlike two problems are. It is infinite if one's results say nothing of the other."""
     a, b = ours.site, theirs.site
     if (a.form, a.row_axis, a.dtype == "float32") != (b.form, b.row_axis, b.dtype == "float32"):
         return math.inf
@@ -60,7 +61,7 @@ def distance(ours: Problem, device: Device, theirs: Problem, their_device: Devic
 def pretuned_seeds(
     problem: Problem, device: Device, space: Space, pretuned: Sequence[Pretuned]
 ) -> list[Candidate]:
-    """The nearest shipped winners, as the configs that they are today."""
+    """The pretuned winners of the nearest problems, mapped to today's configs."""
     ranked = _nearest((distance(problem, device, s.problem, s.device), s) for s in pretuned)
     seeds: dict[Candidate, None] = {}
     for candidate in (c for _, each in ranked[:SEEDS] for c in each.candidates):
@@ -72,6 +73,7 @@ def pretuned_seeds(
 
 
 def warm_start_for(store: TrialStore, task: Task, target: Target, space: Space) -> WarmStart:
+    """Derive seeds and hints from the nearest stored problems, and from this one's other loads."""
     problem = task.problem
     winners = store.site_winners(problem.site, target) + store.recent_winners()
     ranked = _nearest(
@@ -102,6 +104,7 @@ def warm_start_for(store: TrialStore, task: Task, target: Target, space: Space) 
 
 
 def _sizes(problem: Problem) -> Iterator[float]:
+    """The sizes by whose ratios two problems are compared."""
     site = problem.site
     yield from site.sizes(1)
     yield problem.bucket / site.groups if site.ragged else problem.bucket
@@ -109,10 +112,12 @@ def _sizes(problem: Problem) -> Iterator[float]:
 
 
 def _nearest(scored: Iterable[tuple[float, T]]) -> list[tuple[float, T]]:
+    """Sort (distance, item) pairs by distance, and drop those beyond `FARTHEST`."""
     return sorted((item for item in scored if item[0] <= FARTHEST), key=lambda item: item[0])
 
 
 def _times_by_load(trials: list[Trial], space: Space) -> dict[Load, dict[Candidate, float]]:
+    """The search's times of the candidates that are in this space, by load."""
     by_load: dict[Load, dict[Candidate, float]] = defaultdict(dict)
     for trial in trials:
         if trial.phase == "search" and trial.time_us and trial.candidate in space.row:
@@ -123,7 +128,7 @@ def _times_by_load(trials: list[Trial], space: Space) -> dict[Load, dict[Candida
 def _errors(
     problem: Problem, target: Target, load: Load, times_us: dict[Candidate, float], space: Space
 ) -> Vector:
-    """The model's errors there, spread over like candidates here."""
+    """Estimate the cost model's error for each row, from its errors on another problem."""
     gp = GaussianProcess(space)
     prior = gp.mean
     fastest = sorted(times_us, key=times_us.__getitem__)[:MOST_SOURCE_TRIALS]
@@ -139,7 +144,7 @@ def _errors(
 
 
 def earlier_finalists(store: TrialStore, earlier: Winner, space: Space) -> list[Candidate]:
-    """The earlier winner and its latest rivals, as far as they still exist."""
+    """An earlier target's winner and latest finalists, if they are still in the space."""
     trials = reversed(store.trials(earlier.problem, earlier.target))
     raced = (t.candidate for t in trials if t.phase == "final" and t.outcome == "ok")
     finalists = dict.fromkeys([earlier.candidate, *raced])
@@ -147,7 +152,7 @@ def earlier_finalists(store: TrialStore, earlier: Winner, space: Space) -> list[
 
 
 def still_stands(earlier: Winner, log: TrialLog, space: Space) -> bool:
-    """Whether the finalists, now measured again, make a new search needless."""
+    """Whether the earlier finalists, measured again, are fast enough to skip the search."""
     times_us = log.times_us
     if earlier.candidate not in times_us or space.families.keys() - earlier.target.families.keys():
         return False

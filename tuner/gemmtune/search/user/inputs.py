@@ -16,7 +16,10 @@ from gemmtune.search.verify.guard_bands import GuardedAllocator
 def make_arguments(
     definition: Definition, call: UserCall, rows: int, device: torch.device
 ) -> Arguments:
-    """Every tensor lies between guard bands, and one that is only stored to starts as NaN."""
+    """Make seeded arguments for a user's kernel, and let its `inputs` hook replace any.
+
+    Every tensor lies between guard bands, and one that is only stored to starts as NaN.
+    """
     if device.type == "cpu" and call.elements(rows) > CPU_ELEMENTS:
         raise InputError(f"a CPU tunes a kernel on at most {CPU_ELEMENTS:,} elements: use a GPU")
     if device.type == "cuda":
@@ -39,7 +42,7 @@ def make_arguments(
 
 
 def answer_of(definition: Definition, hook: str, arguments: Arguments) -> Mapping[str, Any]:
-    """What the user's `inputs` or `reference` returns."""
+    """Call the user's `inputs` or `reference` hook, and check that it returns arguments by name."""
     try:
         answer = getattr(definition, hook)(arguments)
     except torch.OutOfMemoryError:
@@ -60,6 +63,7 @@ def distinct(tensor: Tensor) -> Tensor:
 
 
 def _values_like(tensor: Tensor, is_written: bool) -> Tensor:
+    """Random values for a tensor: normal floats, or integers that are safe as indices."""
     shape, device = tensor.shape, tensor.device
     if tensor.is_floating_point():
         return torch.randn(shape, device=device)
@@ -69,6 +73,7 @@ def _values_like(tensor: Tensor, is_written: bool) -> Tensor:
 
 
 def _fill(name: str, tensor: Tensor, value: Any) -> None:
+    """Copy what the `inputs` hook gave into an argument, broadcasting it."""
     try:
         values = torch.as_tensor(value).expand(tensor.shape)
     except (RuntimeError, TypeError, ValueError):
@@ -78,7 +83,7 @@ def _fill(name: str, tensor: Tensor, value: Any) -> None:
 
 
 def _provide_scratch(device: torch.device) -> None:
-    """A kernel that makes tensor descriptors needs this, and the job sets it in code of its own."""
+    """Give Triton the allocator that tensor descriptors need, which a job would set itself."""
     import triton
 
     triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device))

@@ -1,4 +1,4 @@
-"""What there is to tune. A user's code may fault or hang, so it runs only in workers."""
+"""Finding the configs of a user's kernel. Its code may fault or hang, so only workers run it."""
 
 import dataclasses
 import os
@@ -36,7 +36,7 @@ def loaded_kernels() -> list[tuple[str, str]]:
 def survey(
     measurer: Measurer, log: TrialLog, stop: threading.Event
 ) -> tuple[UserKernel, list[Candidate]]:
-    """The task's kernel, which the measurer is given too, and the configs that its user listed."""
+    """Build the task's kernel and give it to the measurer. Also returns the listed configs."""
     task = log.task
     measurer.use(task.problem.site, task.loads)
     allowed = _allowed(measurer)
@@ -59,7 +59,10 @@ def survey(
 def holds_at(
     measurer: Measurer, log: TrialLog, kernel: UserKernel, candidate: Candidate, edge: Load
 ) -> bool:
-    """Whether a winner may serve this load. One that no config takes is no call of the kernel."""
+    """Verify a finalist on an edge load of its bucket, and log it if it fails.
+
+    It passes if the kernel does not take that load: pruning drops it, or other configs fail too.
+    """
     try:
         measurer.use(log.task.problem.site, [edge])
         allowed = _allowed(measurer)
@@ -80,6 +83,7 @@ def holds_at(
 def _first_working(
     measurer: Measurer, log: TrialLog, kernel: UserKernel, stop: threading.Event
 ) -> Candidate | None:
+    """Find the first config that matches the reference, among the first `UNBUDGETED`."""
     measurer.adopt(kernel)
     for candidate in [c for c in kernel.candidates if c not in log.failures][:UNBUDGETED]:
         if stop.is_set():
@@ -92,9 +96,10 @@ def _first_working(
 def _first_agreed(
     measurer: Measurer, log: TrialLog, kernel: UserKernel, stop: threading.Event
 ) -> Candidate:
-    """The first config that works, which jobs run untuned. Tuning must not change their results.
+    """With no reference, find the first config that works, and check that another agrees.
 
-    So no majority overrules it. If the others all disagree with it, nobody can say who is right.
+    Jobs run it untuned and tuning must not change their results, so no majority overrules it.
+    Raises `SetupError` if none works, or if all others disagree with it.
     """
     first, disagreements = None, []
     for candidate in kernel.candidates:
@@ -133,6 +138,7 @@ def _failure(measurer: Measurer, candidate: Candidate) -> CallError | None:
 
 
 def _allowed(measurer: Measurer) -> dict[Candidate, bool]:
+    """Run `_prune` in the worker."""
     try:
         return measurer.ask(_prune)
     except CallError as error:
@@ -140,7 +146,7 @@ def _allowed(measurer: Measurer) -> dict[Candidate, bool]:
 
 
 def _prune(session: DeviceSession) -> dict[Candidate, bool]:
-    """The configs that pruning leaves on every load, and whether each must be timed."""
+    """Map each config that pruning leaves on every load to whether the user listed it."""
     kept: list[dict[Candidate, bool]] = []
     for expected in session.user_expected:
         definition, left = expected.definition, expected.unpruned()

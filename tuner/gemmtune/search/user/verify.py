@@ -29,11 +29,11 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _FaultError(Exception):
-    """What is wrong with a launch."""
+    """A launch gave a wrong result, or wrote where it may not."""
 
 
 class UserExpected:
-    """Stands where a GEMM's `Expected` does. Between checks, every tensor is as it was made."""
+    """The inputs and right results of a user's kernel. Each check restores every tensor."""
 
     def __init__(self, site: Site, load: Load, device: torch.device) -> None:
         assert site.call is not None
@@ -92,11 +92,12 @@ class UserExpected:
         return None
 
     def reset(self) -> None:
-        """What comes before each timed launch, outside its time."""
+        """Restore the tensors in `reset_to_zero` and `restore_value`, before a timed launch."""
         for name in self._initial.keys() & self._declared:
             self._tensors[name].copy_(self._initial[name])
 
     def _reference(self, whole: Results) -> Results:
+        """Run the user's `reference` on copies of the inputs, and return its outputs."""
         copies = {name: tensor.clone() for name, tensor in whole.items()}
         answer = answer_of(self.definition, "reference", self.operands.arguments | copies)
         if not answer:
@@ -113,6 +114,7 @@ class UserExpected:
         return wanted
 
     def _check_against_reference(self, launch: UserLaunch) -> None:
+        """Raise `_FaultError` if the launch changes an input or disagrees with the reference."""
         results = self._run(launch)
         for name in self._suspects:
             if name not in self._wanted and not _same_bits(results[name], self._initial[name]):
@@ -120,6 +122,7 @@ class UserExpected:
         self._compare(results, self._wanted, "the reference")
 
     def _check_against_peer(self, launch: UserLaunch) -> None:
+        """Raise `_FaultError` if the launch stores nothing, or differs from its peer or a rerun."""
         peer = launch.peer or launch
         if peer.config is not launch.config and peer.config is not self._peer:
             self._wanted, self._peer = self._run(peer), peer.config
@@ -141,6 +144,7 @@ class UserExpected:
             self._compare(results, self._wanted, "the first config")
 
     def _run(self, *launches: Callable[[UserOperands], None]) -> Results:
+        """Run the launches in turn, and return copies of the outputs after restoring them."""
         for launch in launches:
             self.reset()
             launch(self.operands)
@@ -155,6 +159,7 @@ class UserExpected:
                 raise _FaultError(f"{name} disagrees with {whose}: {miss}")
 
     def _miss(self, got: Tensor, wanted: Tensor) -> str | None:
+        """Describe the first element that is outside the tolerance, if there is one."""
         tolerance = self._tolerance(got)
         wide = torch.float64 if got.itemsize > 2 and got.dtype != torch.float32 else torch.float32
         pieces = [tensor.reshape(-1).split(CHUNK_ELEMENTS) for tensor in (got, wanted)]
@@ -177,6 +182,7 @@ class UserExpected:
         return None
 
     def _tolerance(self, output: Tensor) -> float:
+        """An output's relative tolerance: the user's, or one that suits the dtypes."""
         given = self.definition.tolerance
         if not output.is_floating_point():
             # Rounding may move a quantised value, and never an index, a count or a flag.

@@ -39,7 +39,7 @@ class Bounds(NamedTuple):
 
 
 class Expected:
-    """What any correct launch gives for these operands. Make it once, then `check` each kernel.
+    """The bounds of a correct result for these operands. Make it once, then `check` each kernel.
 
     `damaged` turns true when a launch writes outside its own memory. Nothing in the process can
     be trusted after that.
@@ -101,11 +101,12 @@ class Expected:
         return faults[flags.index(True)] if any(flags) else None
 
     def _modifications(self) -> list[tuple[str, Tensor]]:
+        """For each watched tensor, a message and a flag on the device that says if it changed."""
         watched = zip(self._watched, self._checksums, strict=True)
         return [(f"modified {name}", checksum(t) != before) for (name, t), before in watched]
 
     def allocate_outputs(self, operands: Operands, allocate: Allocate) -> list[Tensor]:
-        """A launch that only allocates."""
+        """Allocate the site's outputs and write nothing, in the manner of a `Launch`."""
         return [
             allocate(*self._layout(o), dtype=DTYPES[o.dtype], device=operands.a.device)
             for o in self.site.graph.outputs
@@ -116,14 +117,14 @@ class Expected:
         return layout_of(self.site.graph, output, self.site.form, self.site.groups, m, n)
 
     def _live_in(self, output: Output) -> Index:
-        """The part of an output that lies before the last offset."""
+        """Index the part of an output that lies before the last offset."""
         if self.site.form not in ("ragged_m", "ragged_n"):
             return (slice(None),)
         step = output.grain[len(self._live) - 1]
         return (*self._live[:-1], slice(-(-self.load.live_rows // step)))
 
     def _values(self, outputs: Sequence[Tensor], number: int) -> Tensor:
-        """An output's live part, as a matrix or a stack of them that compares with its bounds."""
+        """Unpack an output's live part into the shape and dtype of its bounds."""
         graph, tensor = self.site.graph, outputs[number]
         output = graph.outputs[number]
         if output.blocked:
@@ -135,6 +136,7 @@ class Expected:
         return tensor[self._live_in(output)].to(self._bounds[number].low.dtype)
 
     def _padding(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        """The padding of each output of blocked scales, which must be zero."""
         graph, found = self.site.graph, []
         for output, tensor in zip(graph.outputs, outputs, strict=True):
             if output.blocked:
@@ -154,6 +156,7 @@ class Expected:
         return sizes
 
     def _compute_bounds(self) -> list[Bounds]:
+        """Compute the fp32 product, and from it the bounds of each output's live part."""
         site, load, operands = self.site, self.load, self.operands
         with _exact_products(site, operands.a.device):
             a = operands.a if operands.routing is None else operands.a[operands.routing.sources]
@@ -190,6 +193,7 @@ class Expected:
         return bounds
 
     def _watch_list(self) -> list[tuple[str, Tensor]]:
+        """List, with a name for each, the tensors that no launch may change."""
         watched = []
         for field, value in self.operands._asdict().items():
             name = _OPERAND_NAMES.get(field, f"operand {field}")
@@ -199,6 +203,7 @@ class Expected:
         return watched + [("unrelated memory", bound) for pair in self._bounds for bound in pair]
 
     def _layout_fault(self, outputs: Sequence[Tensor]) -> str | None:
+        """Say what is wrong with the outputs' number, dtypes, shapes or strides, if anything is."""
         wanted = self.site.graph.outputs
         if len(outputs) != len(wanted):
             return f"returned {len(outputs)} outputs, not {len(wanted)}"
@@ -213,6 +218,7 @@ class Expected:
         return None
 
     def _places(self) -> Iterator[tuple[int, Index]]:
+        """Yield an output's number and an index, for each chunk of each output."""
         for number, (low, _) in enumerate(self._bounds):
             for index in _chunks(low.shape):
                 yield number, index
@@ -224,6 +230,7 @@ class Expected:
         return inside | low.isnan() if self._has_nan[number] else inside
 
     def _describe_miss(self, outputs: Sequence[Tensor], number: int, index: Index) -> str:
+        """Describe the first wrong element in a chunk of an output."""
         wrong = ~self._in_range(outputs, number, index)
         # Torch's `unravel_index` imports SymPy, which takes a second.
         first = np.unravel_index(int(wrong.flatten().byte().argmax()), tuple(wrong.shape))
@@ -245,7 +252,7 @@ class Expected:
 
 @contextlib.contextmanager
 def _exact_products(site: Site, device: torch.device) -> Iterator[None]:
-    """TF32 holds 16-bit inputs exactly, and is several times faster. It would round fp32 ones."""
+    """Make fp32 products exact for the site's inputs: by TF32 for 16 bits, else by IEEE fp32."""
     matmul = torch.backends.cuda.matmul
     before = matmul.fp32_precision
     matmul.fp32_precision = "ieee" if site.dtype == "float32" else "tf32"

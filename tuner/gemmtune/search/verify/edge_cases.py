@@ -7,7 +7,7 @@ from gemmtune.core.problem import Load, Problem
 
 
 def edge_loads(problem: Problem) -> list[Load]:
-    """At a ragged site they have empty groups, odd sizes and a dead tail, if there is room."""
+    """Loads at a bucket's fewest and most rows. Ragged ones have empty groups and a dead tail."""
     groups, fewest, most = problem.site.groups, smallest_in(problem.bucket), problem.bucket
     if not problem.site.ragged:
         return [Load(rows) for rows in sorted({fewest, most})]

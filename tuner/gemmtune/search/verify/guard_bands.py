@@ -15,7 +15,7 @@ BAND_PATTERN = (0x7B,) * 8 + (0xFA,) * 8
 
 
 def span_bytes(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> int:
-    """From a tensor's first element to the end of its last."""
+    """The bytes from a tensor's first element to the end of its last."""
     if 0 in size:
         return 0
     return (1 + sum((n - 1) * step for n, step in zip(size, stride, strict=True))) * dtype.itemsize

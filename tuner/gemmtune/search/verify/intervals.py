@@ -34,7 +34,7 @@ _NOT_NEGATIVE = {"sqrt": 0.0, "rsqrt": 0.0, "log": 0.0, "log2": 0.0, "log1p": -1
 
 
 class Interval(NamedTuple):
-    """For a boolean, `low` is "surely true" and `high` is "possibly true"."""
+    """A reference value with its bounds. For a boolean, they mean surely and possibly true."""
 
     value: Tensor
     low: Tensor
@@ -74,6 +74,7 @@ def output_intervals(
 
 
 def _propagate(domains: Sequence[Domain]) -> list[tuple[Tensor, Tensor]]:
+    """Bound each output, given domains that hold the product's value, low end and high end."""
     domain, graph = domains[0], domains[0].graph
     columns: tuple[list[Tensor], ...] = [], [], []
     fed_back: list[bool] = []  # whether its elements may share an error
@@ -100,6 +101,7 @@ def _propagate(domains: Sequence[Domain]) -> list[tuple[Tensor, Tensor]]:
 
 
 def _pointwise(domain: Domain, node: Node, args: Sequence[Interval]) -> Interval:
+    """Bound a pointwise op's result, given the intervals of its arguments."""
     op, x, y = node.op, args[0], args[-1]
     value = domain.apply(node, [arg.value for arg in args])
     if op in ("lt", "le"):
@@ -146,6 +148,7 @@ def _pointwise(domain: Domain, node: Node, args: Sequence[Interval]) -> Interval
 
 
 def _reduced(domain: Domain, node: Node, x: Interval, shared: bool) -> Interval:
+    """Bound a reduction's result. A sum's errors add in quadrature unless they are `shared`."""
     value, low, high = (domain.blocks(node, part, REDUCTIONS[node.op][1]) for part in x)
     total = combined(value, node.op)
     if node.op in ("max", "min"):
@@ -167,13 +170,13 @@ def _size(value: Tensor) -> Tensor:
 
 
 def _checked(value: Tensor, low: Tensor, high: Tensor) -> Interval:
-    """A bound that is NaN, as from infinity times zero, bounds nothing."""
+    """Make an interval, widening to infinity any bound that is NaN, as from infinity times zero."""
     low, high = low.masked_fill(low.isnan(), -math.inf), high.masked_fill(high.isnan(), math.inf)
     return Interval(value, low, high)
 
 
 def _stored(x: Interval, output: Output) -> tuple[Tensor, Tensor]:
-    """Rounding is monotonic, so the rounded bounds are tight."""
+    """Round an interval's bounds to the output's dtype, which keeps them tight."""
     if output.dtype == "bool":
         return x.low.to(torch.uint8), x.high.to(torch.uint8)
     anything = x.value.isnan() | ((x.low == -math.inf) & (x.high == math.inf))

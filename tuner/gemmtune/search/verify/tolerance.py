@@ -28,7 +28,7 @@ JUMP_OPS = {"lt", "le", "eq", "ne", "floor", "ceil", "cast"}
 
 
 def accumulator_noise(site: Site, load: Load, acc: Tensor) -> Tensor:
-    """The part of `delta` that follows each group's rms. It broadcasts against the live `acc`.
+    """The part of `delta` that scales with each group's rms. It broadcasts against the live `acc`.
 
     It is 0 only for a group whose product is all zeros.
     """
@@ -55,7 +55,7 @@ def _summation_error(site: Site, load: Load) -> float:
 
 
 def product_error(site: Site, load: Load, acc: Tensor, noise: Tensor) -> Tensor:
-    """`delta`: how far a right accumulator may be from `acc`, even if it was rounded once."""
+    """Compute `delta`: how far a right accumulator may be from `acc`, even if rounded once."""
     return torch.add(
         noise, acc.abs(), alpha=EPSILON[site.product_dtype] / 2 + _summation_error(site, load)
     )
@@ -91,7 +91,7 @@ def output_ranges(
 
 
 def _range(values: list[Tensor], dtype: str, slack: float, delta: Tensor) -> tuple[Tensor, Tensor]:
-    """`values` holds the output at both ends of the interval, then at its middle, then inside."""
+    """Bound an output from its `values` at the interval's ends, its middle, and points inside."""
     low = functools.reduce(torch.minimum, values)
     high = functools.reduce(torch.maximum, values)
     if dtype == "bool":
@@ -107,7 +107,7 @@ def _range(values: list[Tensor], dtype: str, slack: float, delta: Tensor) -> tup
 
 
 def _margin(value: Tensor, dtype: str, slack: float, delta: Tensor) -> Tensor:
-    """Room for rounding the output, and for approximate math."""
+    """The allowance for rounding the output, and for approximate math."""
     limits = torch.finfo(DTYPES[dtype])
     magnitude = value.abs().nan_to_num_(0.0, posinf=0.0)
     underflow = max(limits.tiny * limits.eps, torch.finfo(torch.float32).tiny)

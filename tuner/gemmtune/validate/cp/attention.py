@@ -21,6 +21,7 @@ MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def document_mask(docs: Sequence[int], device: torch.device) -> MaskMod:
+    """A mask function that lets a token see itself and the earlier tokens of its document."""
     document = torch.repeat_interleave(torch.tensor(docs)).to(device)
 
     def mask(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -38,7 +39,7 @@ def _score_mod(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: T
 
 
 def flex(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask) -> Tensor:
-    """A rank's queries against all keys. A short shard must not switch to the decoding kernel."""
+    """Attend by FlexAttention, always on the training kernel, however short the shard is."""
     out = flex_attention(q, k, v, _score_mod, mask, kernel_options={"BACKEND": "TRITON"})
     assert isinstance(out, Tensor)
     return out
@@ -60,7 +61,7 @@ def sharded_dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, group: str) -> 
 
 
 def reference(docs: Sequence[int], q: Tensor, k: Tensor, v: Tensor, dout: Tensor) -> list[Tensor]:
-    """The output and the gradients of q, k and v, one document at a time, with no document mask."""
+    """Compute the output and the gradients of q, k and v in fp32, a document at a time."""
     out, dq, dk, dv = (torch.zeros_like(q, dtype=torch.float32) for _ in range(4))
     for start, end in itertools.pairwise([0, *itertools.accumulate(docs)]):
         step = max(1, REFERENCE_SCORES // (end - start))

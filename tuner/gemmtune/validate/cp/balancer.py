@@ -16,9 +16,22 @@ from gemmtune.workloads.fields import whole
 class PerDocumentBalancer(LoadBalancer):
     """A `load_balancer` for torch's context parallelism that gives each rank equal attention work.
 
-    `lengths` holds the document lengths of one sequence, or a list of them for each sequence of a
-    batch. Every rank gets the same number of tokens. Work is exactly even if each length divides by
+    Every rank gets the same number of tokens. Work is exactly even if each length divides by
     `2 * world_size`; otherwise ranks differ by less than `2 * world_size` query-key pairs.
+
+    Args:
+        lengths: The document lengths of one sequence, or a list of them for each of a batch.
+        world_size: The number of ranks that share a sequence.
+        device: Where `order()` is kept.
+
+    Raises:
+        InputError: If a length is not a positive integer, the tokens do not divide over the ranks,
+            or the sequences of a batch differ in length.
+
+    Example:
+        >>> from gemmtune.validate import PerDocumentBalancer
+        >>> PerDocumentBalancer([4, 4], world_size=2).order().view(2, -1).tolist()
+        [[0, 3, 4, 7], [1, 2, 5, 6]]
     """
 
     def __init__(
@@ -42,7 +55,7 @@ class PerDocumentBalancer(LoadBalancer):
         self._order = torch.stack(orders).to(device)
 
     def order(self) -> Tensor:
-        """[batch, tokens]: the positions that rank 0 holds, then those of rank 1, and so on."""
+        """Return the permutation, [batch, tokens]: rank 0's positions, then rank 1's, and so on."""
         return self._order
 
 
@@ -51,14 +64,14 @@ def _is_list(value: Any) -> bool:
 
 
 def places(lengths: Sequence[int]) -> Tensor:
-    """Each token's place in its document, from 0. It attends to that many tokens, and itself."""
+    """Each token's position in its document, from 0."""
     sizes = torch.tensor(lengths, device="cpu")
     starts = sizes.cumsum(0) - sizes
     return torch.arange(sum(lengths), device="cpu") - starts.repeat_interleave(sizes)
 
 
 def _owners(lengths: Sequence[int], world: int) -> Tensor:
-    """The rank of each token.
+    """Assign each token to a rank.
 
     A document is cut into `2 * world` equal chunks, and rank r takes the r-th from each end. The
     tokens that do not fit are taken from its start, where they are cheapest. Those of all

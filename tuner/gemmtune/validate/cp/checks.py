@@ -26,10 +26,22 @@ CHECKS = ("restore", "balance", "outputs", "gradients")
 
 @dataclass(frozen=True, kw_only=True)
 class CpReport(Report):
-    """What `validate cp` found.
+    """The `Report` that `validate_cp` returns.
 
-    `work_per_rank` is what the ranks counted under `balancer`. `layouts` compares all balancers,
-    and `recommended_because` is a clause that says what set `recommended` apart.
+    Attributes:
+        docs: The documents' lengths.
+        balancer: The balancer that was checked.
+        work_per_rank: The query-key pairs in each rank's mask. Empty if the ranks did not finish.
+        time_us_per_rank: Each rank's time for attention, forward and backward. Empty if untimed.
+        layouts: For every balancer, the work, blocks and time that it gives each rank.
+        recommended: The best balancer for these documents.
+        recommended_because: A clause that says what set it apart.
+
+    Example:
+        >>> from gemmtune.validate import CpSpec, validate_cp
+        >>> report = validate_cp(CpSpec(docs=(4, 12), balancer="none", device="cpu"))
+        >>> report.work_per_rank, report.recommended
+        ((20, 68), 'per-document')
     """
 
     docs: tuple[int, ...]
@@ -42,7 +54,24 @@ class CpReport(Report):
 
 
 def validate_cp(spec: CpSpec) -> CpReport:
-    """Raises `InputError`, before any rank starts, if the spec cannot run. All else is reported."""
+    """Run compiled, context-parallel attention on local ranks, and check it against fp32.
+
+    Args:
+        spec: The documents, the balancer, and where to run.
+
+    Returns:
+        The report. A wrong result, or a rank that dies or hangs, is a failed check in it.
+
+    Raises:
+        InputError: Before any rank starts, if the device is missing or the balancer cannot take
+            the documents.
+
+    Example:
+        >>> from gemmtune.validate import CpSpec, validate_cp
+        >>> report = validate_cp(CpSpec(docs=(4, 12), device="cpu"))
+        >>> report.ok, report.check("balance").detail
+        (True, 'work per rank is 44, 44')
+    """
     started = time.monotonic()
     placement = place(spec.world, spec.device)
     docs = spec.docs or _default_docs(spec.world, placement.on_gpu)
@@ -84,12 +113,13 @@ def validate_cp(spec: CpSpec) -> CpReport:
 
 
 def _default_docs(world: int, on_gpu: bool) -> tuple[int, ...]:
-    """About 16384 tokens on a GPU, and one block a rank on a CPU."""
+    """Document lengths that total about 16384 tokens on a GPU, and one block a rank on a CPU."""
     blocks = 128 // world if on_gpu else 1
     return tuple(part * world * blocks * BLOCK // sum(DEFAULT_MIX) for part in DEFAULT_MIX)
 
 
 def judge(job: RankJob, results: Sequence[RankResult], on_gpu: bool) -> Iterator[Check]:
+    """Turn the ranks' results into checks."""
     misplaced = max(result.misplaced for result in results)
     fault = f"restoring leaves {misplaced} tokens out of place" if misplaced else None
     yield judged("restore", [fault], f"all {sum(job.docs)} tokens return to their places")
@@ -108,6 +138,7 @@ def judge(job: RankJob, results: Sequence[RankResult], on_gpu: bool) -> Iterator
 
 
 def _balance(job: RankJob, work: list[int]) -> Check:
+    """Check that the ranks' masks hold all of the documents' pairs, in nearly equal shares."""
     world, mean = len(work), sum(work) / len(work)
     needed = sum(length * (length + 1) // 2 for length in job.docs)
     summary = f"work per rank is {', '.join(map(str, work))}"

@@ -9,7 +9,7 @@ from gemmtune.workloads.fields import whole
 
 
 def checked_lengths(lengths: Iterable[Any], world: int, most_tokens: int) -> tuple[int, ...]:
-    """The lengths as integers. Raises `InputError` unless `world` ranks can share their tokens."""
+    """Return the lengths as integers. Raises `InputError` unless `world` ranks can share them."""
     checked = tuple(
         whole(_plain(length), f"the length of document {number}", most=most_tokens)
         for number, length in enumerate(lengths, 1)
@@ -28,7 +28,7 @@ def checked_lengths(lengths: Iterable[Any], world: int, most_tokens: int) -> tup
 
 
 def _plain(length: Any) -> Any:
-    """NumPy's and torch's integers as Python's."""
+    """Turn a NumPy or torch integer into Python's, and leave anything else."""
     try:
         return length if isinstance(length, bool) else operator.index(length)
     except TypeError:

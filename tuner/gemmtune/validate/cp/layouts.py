@@ -42,7 +42,7 @@ class Layout:
 
 
 def make_balancer(name: str, docs: Sequence[int], world: int, device: Any = "cpu") -> Any:
-    """The balancer of that name. Raises `UnsupportedError` if it cannot take these documents."""
+    """Make the named balancer. Raises `UnsupportedError` if it cannot take these documents."""
     tokens = sum(docs)
     if name == "per-document":
         return PerDocumentBalancer(docs, world, device)
@@ -70,6 +70,7 @@ def _require(name: str, what: str, lengths: Sequence[int], multiple: int) -> Non
 
 
 def layout_of(name: str, docs: Sequence[int], world: int) -> Layout:
+    """Count the pairs and blocks that the named balancer gives each rank."""
     try:
         order = compat.balancer_indices(make_balancer(name, docs, world))[0].long()
     except UnsupportedError as error:
@@ -80,7 +81,7 @@ def layout_of(name: str, docs: Sequence[int], world: int) -> Layout:
 
 
 def _used_blocks(docs: Sequence[int], order: Tensor, world: int) -> Tensor:
-    """[query blocks of all ranks, key blocks]: whether any pair in the block attends."""
+    """Mark the blocks in which any pair attends, as [query blocks of all ranks, key blocks]."""
     tokens = len(order)
     starts = torch.arange(tokens) - places(docs)
     key_block = (order.argsort() // BLOCK).numpy()
@@ -95,7 +96,7 @@ def _used_blocks(docs: Sequence[int], order: Tensor, world: int) -> Tensor:
 
 
 def recommend(layouts: Sequence[Layout]) -> tuple[str, str]:
-    """The best balancer, and a clause that says why, to follow its name.
+    """Return the best balancer's name, and a clause that says why it is best.
 
     Each is judged by its busiest rank: on time, if all are timed; then on blocks; then on pairs.
     """
@@ -122,7 +123,7 @@ def _time_us(layout: Layout) -> float:
 
 
 def _least_counted(layouts: Sequence[Layout]) -> tuple[Layout, str]:
-    """Of two or more, the one with the fewest blocks and then pairs, and what set it apart."""
+    """Pick the layout with the fewest blocks and then pairs, and say what set it apart."""
 
     def counts(layout: Layout) -> tuple[int, int]:
         return max(layout.blocks_per_rank), max(layout.work_per_rank)
@@ -137,7 +138,7 @@ def _least_counted(layouts: Sequence[Layout]) -> tuple[Layout, str]:
 
 
 def torch_layout_warning() -> str | None:
-    """Found by trying the installed balancer, since a build may carry the fix or lack it."""
+    """Try torch's per-document balancer, and return a warning if it balances wrongly."""
     work = layout_of("torch-per-document", (4, 12), 2).work_per_rank
     if work[0] == work[1]:
         return None

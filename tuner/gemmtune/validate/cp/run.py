@@ -30,7 +30,7 @@ EAGER_MASK_PAIRS = 1 << 28  # a larger mask is built by a compiled kernel, which
 
 @dataclass(frozen=True)
 class RankJob:
-    """Attention runs only if `attend`. The balancers in `timed` are timed too."""
+    """What each rank is asked to run: attention if `attend`, and a timing of each of `timed`."""
 
     docs: tuple[int, ...]
     balancer: str
@@ -41,7 +41,7 @@ class RankJob:
 
 @dataclass(frozen=True)
 class RankResult:
-    """`work` is counted in this rank's own mask. `misplaced` tokens were not restored."""
+    """One rank's findings: the pairs in its mask, the tokens not restored, errors and times."""
 
     work: int
     misplaced: int
@@ -51,6 +51,7 @@ class RankResult:
 
 
 def run(rank: Rank, job: RankJob) -> RankResult:
+    """Shard the sequence, run attention on this rank's part, and compare it with the reference."""
     rank.stage("sharding the sequence")
     tokens = sum(job.docs)
     balancer = make_balancer(job.balancer, job.docs, rank.world, rank.device)
@@ -78,7 +79,7 @@ def run(rank: Rank, job: RankJob) -> RankResult:
 
 
 def _inputs(rank: Rank, tokens: int) -> list[Tensor]:
-    """q, k, v and the output's gradient, the same on every rank."""
+    """Make q, k, v and the output's gradient, the same on every rank."""
     on_gpu = rank.placement.on_gpu
     heads, dtype = (GPU_HEADS, torch.bfloat16) if on_gpu else (CPU_HEADS, torch.float32)
     generator = torch.Generator(rank.device).manual_seed(0)
@@ -93,7 +94,7 @@ def _shard(rank: Rank, buffers: list[Any], dim: int, balancer: Any) -> list[Any]
 
 
 def _sharded_mask(rank: Rank, docs: Sequence[int], balancer: Any) -> BlockMask:
-    """This rank's queries against the rearranged keys of all ranks."""
+    """Make the mask of this rank's queries against the rearranged keys of all ranks."""
     tokens = sum(docs)
     share = tokens // rank.world
     whole = attention.document_mask(docs, rank.device)
@@ -118,13 +119,14 @@ def _sharded_mask(rank: Rank, docs: Sequence[int], balancer: Any) -> BlockMask:
 
 
 def _work(mask: attention.MaskMod, queries: Tensor, tokens: int) -> int:
+    """Count the pairs that the mask allows for these queries."""
     zero, keys = queries.new_zeros(()), torch.arange(tokens, device=queries.device)
     parts = queries.split(max(1, attention.REFERENCE_SCORES // tokens))
     return sum(int(mask(zero, zero, part[:, None], keys).count_nonzero()) for part in parts)
 
 
 def _attend(rank: Rank, backend: str, shards: list[Tensor], mask: BlockMask) -> list[Tensor]:
-    """The output, and the gradients of q, k and v."""
+    """Run compiled, sharded attention, and return the output and the gradients of q, k and v."""
     *plain, dout = (shard.contiguous() for shard in shards)
     leaves = [shard.detach().requires_grad_() for shard in plain]
     group = rank.mesh.get_group().group_name
@@ -151,7 +153,7 @@ def _compare(name: str, rank: Rank, got: Tensor, expected: Tensor, positions: Te
 
 
 def _times_us(rank: Rank, job: RankJob, whole: list[Tensor]) -> dict[str, float]:
-    """Attention alone, with no collective, which would make every rank as slow as the slowest."""
+    """Time attention under each balancer, with no collective, which would even out the ranks."""
     flex = CompiledFunction(attention.flex, job.backend)
     times = {}
     for name in job.timed:
@@ -175,6 +177,7 @@ def _times_us(rank: Rank, job: RankJob, whole: list[Tensor]) -> dict[str, float]
 
 
 def _time_us(flex: CompiledFunction, leaves: list[Tensor], mask: BlockMask, dout: Tensor) -> float:
+    """Time one forward and backward pass on the GPU."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     keep_gpu_busy(HEAD_START_CYCLES)
     start.record()

@@ -1,4 +1,4 @@
-"""Watches every kernel launch of this process, so that a wrong result can be laid to a winner."""
+"""Checking every kernel launch of this process, so that a wrong result is traced to its winner."""
 
 import contextlib
 import itertools
@@ -42,7 +42,7 @@ class KernelUse:
 
 
 class _FaultKeepingClient(Client):
-    """Keeps why winners could not be read, which a job only logs."""
+    """A client that keeps the reason why winners could not be read, which a job only logs."""
 
     fault: str | None = None
 
@@ -65,6 +65,8 @@ class Audit:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        """Check and count every launch within the block."""
+
         def watched(
             launch_for: winners.LaunchFor,
             site: Site,
@@ -86,6 +88,7 @@ class Audit:
             winners.clear()
 
     def uses(self) -> tuple[KernelUse, ...]:
+        """List each candidate that ran, with any stored winner that should have run instead."""
         uses = []
         for (problem, candidate, winner), calls in self._calls.items():
             stored = self._stored[problem.site].get(problem.bucket)
@@ -97,7 +100,7 @@ class Audit:
         return tuple(uses)
 
     def _look_up(self, site: Site, rows: int, device: torch.device) -> None:
-        """No later than the runtime, so that a winner promoted since is not held against it."""
+        """Note the site's stored winners before the runtime reads them, as more may be promoted."""
         if self._client.stamp is None:
             self._client.stamp = winners.stamp()  # the compile backend has asked already
         if site not in self._stored:
@@ -108,6 +111,8 @@ class Audit:
             self._stored[site] = {entry.bucket: entry.candidate for entry in entries}
 
     def _checked(self, launch: Launch, problem: Problem, ran: Candidate, winner: bool) -> Launch:
+        """Wrap a launch so that each call is counted and checked."""
+
         def checked(operands: Operands, allocate: Allocate) -> list[Tensor]:
             outs = launch(operands, allocate)
             self._calls[problem, ran, winner] += 1
@@ -120,6 +125,7 @@ class Audit:
 
 @torch.no_grad()
 def _fault(site: Site, operands: Operands, outs: list[Tensor]) -> str | None:
+    """Say how a launch's outputs differ from the fp32 reference, if they do."""
     offsets = None if operands.offs is None else operands.offs.tolist()
     product = reference.product(site, operands.a, operands.b, offsets)
     if site.epilogue is None:
@@ -134,6 +140,7 @@ def _fault(site: Site, operands: Operands, outs: list[Tensor]) -> str | None:
 def _output_fault(
     site: Site, offsets: list[int] | None, out: Tensor, expected: Tensor
 ) -> str | None:
+    """Compare one output group by group, and describe its worst row if that is too far off."""
     if site.form == "ragged_m":
         assert offsets is not None
         spans = [slice(*ends) for ends in itertools.pairwise([0, *offsets])]

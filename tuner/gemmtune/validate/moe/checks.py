@@ -32,7 +32,21 @@ CHECKS = (
 
 @dataclass(frozen=True, kw_only=True)
 class MoeReport(Report):
-    """`rows_per_rank` has an entry for each step. `kernels` lists all that ran, on any rank."""
+    """The `Report` that `validate_moe` returns.
+
+    Attributes:
+        model: The layer that was trained.
+        tokens: The tokens on each rank.
+        rows_per_rank: For each step, the rows that each rank's experts received.
+        kernels: Each candidate that ran on any rank, with its `problem`, its number of `calls`,
+            whether it was a `winner`, and its `fault` if it was wrong.
+
+    Example:
+        >>> from gemmtune.validate import MoeSpec, validate_moe
+        >>> report = validate_moe(MoeSpec(world=1, steps=1, local_map="traced", device="cpu"))
+        >>> report.rows_per_rank, [use.candidate for use in report.kernels if use.fault]
+        (((64,),), [])
+    """
 
     model: Model
     tokens: int
@@ -41,7 +55,24 @@ class MoeReport(Report):
 
 
 def validate_moe(spec: MoeSpec) -> MoeReport:
-    """Raises `InputError`, before any rank starts, if the spec cannot run. All else is reported."""
+    """Train a compiled, expert-parallel layer on local ranks, and check each step against fp32.
+
+    Args:
+        spec: The layer, the number of steps, and where to run.
+
+    Returns:
+        The report. A wrong result, or a rank that dies or hangs, is a failed check in it.
+
+    Raises:
+        InputError: Before any rank starts, if the device is missing or too small, or the experts
+            do not divide over the ranks.
+
+    Example:
+        >>> from gemmtune.validate import MoeSpec, validate_moe
+        >>> report = validate_moe(MoeSpec(world=1, steps=1, local_map="traced", device="cpu"))
+        >>> report.ok, report.check("gradients").status
+        (True, 'passed')
+    """
     started = time.monotonic()
     placement = place(spec.world, spec.device)
     job = job_of(spec, placement)
@@ -69,7 +100,7 @@ def validate_moe(spec: MoeSpec) -> MoeReport:
 
 
 def job_of(spec: MoeSpec, placement: Placement) -> RankJob:
-    """The spec with its defaults filled in, and checked again."""
+    """Fill in the spec's defaults for this placement, and check that the result can run."""
     model = spec.model or shapes.default_model(spec.world, placement.on_gpu)
     model = dataclasses.replace(model, hidden=model.expert_hidden or model.hidden, expert_hidden=0)
     check_model(model, spec.world)
@@ -82,7 +113,7 @@ def job_of(spec: MoeSpec, placement: Placement) -> RankJob:
 
 
 def _check_memory(model: Model, tokens: int, placement: Placement) -> None:
-    """A lower bound: the reference's weights and tokens, and a shard with its gradient."""
+    """Raise `InputError` if the device cannot hold even the weights, gradients and tokens."""
     world = placement.world
     weights = sum(map(math.prod, shapes.weight_shapes(model).values())) * ITEM_BYTES[model.dtype]
     activations = 4 * model.hidden * tokens * (5 * world + 2 * model.top_k)
@@ -115,6 +146,7 @@ class _RankStep:
 
 
 def judge(job: RankJob, results: Sequence[RankResult]) -> Iterator[Check]:
+    """Turn the ranks' results into the checks that `CHECKS` names."""
     regions = list(results[0].trainings)
     if not regions:
         yield from (Check(name, "skipped", "this torch has no local_map op") for name in CHECKS)
@@ -143,6 +175,7 @@ def judge(job: RankJob, results: Sequence[RankResult]) -> Iterator[Check]:
 
 
 def _kernels(results: Sequence[RankResult]) -> tuple[KernelUse, ...]:
+    """Merge the ranks' kernel uses, adding up their calls."""
     merged: dict[object, KernelUse] = {}
     for use in (use for result in results for use in result.kernels):
         key = (use.problem, use.candidate, use.winner, use.passed_over)
@@ -155,6 +188,8 @@ def _kernels(results: Sequence[RankResult]) -> tuple[KernelUse, ...]:
 
 
 def _kernel_checks(results: Sequence[RankResult]) -> Iterator[Check]:
+    """Check that every launch was right, and that every stored winner was used."""
+
     def problem(use: KernelUse) -> str:
         return use.problem.site.describe(use.problem.bucket)
 
@@ -186,6 +221,7 @@ def _kernel_checks(results: Sequence[RankResult]) -> Iterator[Check]:
 def _edge(
     name: str, job: RankJob, seen: Sequence[_RankStep], is_edge: Callable[[tuple[int, ...]], bool]
 ) -> Check:
+    """Check the steps whose rows for each expert meet `is_edge`, or skip if there are none."""
     cases = [it for it in seen if is_edge(it.step.rows)]
     if cases:
         faults = (it.locate(it.step.outputs.fault or it.step.gradients.fault) for it in cases)
@@ -198,6 +234,7 @@ def _edge(
 def _compiler_checks(
     job: RankJob, results: Sequence[RankResult], seen: Sequence[_RankStep]
 ) -> Iterator[Check]:
+    """Check the compiled graph: its recompiles, unbacked sizes, size check and `local_map` op."""
     trainings = [item for result in results for item in result.trainings.items()]
     recompiles = (it.locate("the layer was compiled again") for it in seen if it.step.graphs > 1)
     yield judged("one graph", recompiles, f"no graph break, and no recompile in {job.steps} steps")

@@ -18,7 +18,10 @@ class GraphFacts:
 
 
 def read_graph(graph: torch.fx.GraphModule) -> GraphFacts:
-    """Outside the region are all DTensors, the graph's results and those of the op."""
+    """Find a graph's unbacked symbols, and those that leak out of the region.
+
+    A symbol leaks if it is in a DTensor, a result of the graph, or a result of the `local_map` op.
+    """
     modules = [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
     nodes = [node for module in modules for node in module.graph.nodes]
     results = graph.graph.output_node().all_input_nodes

@@ -29,7 +29,7 @@ def placement_of(weight: str) -> tuple[Placement, ...]:
 def make_layer(
     model: Model, mesh: DeviceMesh, weights: list[str], as_op: bool
 ) -> Callable[..., Any]:
-    """`layer(x, router, bias, capacity, *other weights) -> (y, expert ids)`, all DTensors.
+    """Build `layer(x, router, bias, capacity, *other weights) -> (y, expert ids)` on DTensors.
 
     `bias` steers the choice of experts, and `capacity` is the most rows that each rank accepts.
     """
@@ -62,6 +62,7 @@ def _region(
     down: Tensor,
     *shared: Tensor,
 ) -> tuple[Tensor, Tensor]:
+    """One rank's part of the layer: route, exchange rows, run the local experts, and combine."""
     # As a higher-order op, the region must first use its tensors in the order of its arguments.
     group, world = mesh.get_group(), mesh.size()
     scores_TE = torch.sigmoid(x_TH.float() @ router.float().mT)
@@ -94,7 +95,7 @@ def _region(
 
 
 def _right(weight: Tensor) -> Tensor:
-    """Dynamo would take `weight.mT` outside a higher-order op, and pass it in as a new input."""
+    """Transpose a weight. Dynamo would hoist `weight.mT` out of a higher-order op, as an input."""
     return weight.transpose(-2, -1)
 
 
@@ -110,7 +111,7 @@ def _activation(inner: Tensor, gated: bool) -> Tensor:
 
 
 def _transpose_runs(rows: Tensor, counts: Tensor) -> Tensor:
-    """Rows lie in runs of `counts[i, j]`, by i and then j. Puts them by j and then i."""
+    """Reorder rows that lie in runs of `counts[i, j]` from by i and then j, to by j and then i."""
     starts = counts.flatten().cumsum(0).view(counts.shape) - counts
     ends = counts.mT.flatten().cumsum(0)
     shifts = (starts + counts).mT.flatten() - ends

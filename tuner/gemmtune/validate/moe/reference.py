@@ -17,7 +17,7 @@ OnGradient = Callable[[str, int | None, Tensor], None]
 
 @dataclass(frozen=True)
 class ReferenceStep:
-    """For the tokens that were asked for. `parts` is what each chosen expert adds to `y`."""
+    """The reference's results for one rank's tokens. `parts` is each expert's share of `y`."""
 
     y: Tensor
     dx: Tensor
@@ -26,7 +26,7 @@ class ReferenceStep:
 
 
 class Reference:
-    """It trains its own copy of every weight, stored in the model's dtype as the layer's are."""
+    """The reference layer, which trains its own copy of the weights in the model's dtype."""
 
     def __init__(self, model: Model, device: torch.device, learning_rate: float) -> None:
         generator = torch.Generator(device).manual_seed(0)
@@ -41,7 +41,7 @@ class Reference:
     def step(
         self, x: Tensor, dy: Tensor, ids: Tensor, mine: slice, report: OnGradient
     ) -> ReferenceStep:
-        """One optimizer step on all ranks' tokens, which go to the experts in `ids`."""
+        """Take one optimizer step on all ranks' tokens, which go to the experts in `ids`."""
         x, dy = x.detach().float().requires_grad_(), dy.float()
         router = self._leaf("router", None)
         scores = 1 / (1 + torch.exp(-x @ router.T))
@@ -68,6 +68,7 @@ class Reference:
     def _mlp(
         self, prefix: str, expert: int | None, x: Tensor, dy: Tensor, report: OnGradient
     ) -> tuple[Tensor, Tensor]:
+        """Run one expert forward and backward, update its weights, and return its output and dx."""
         x = x.detach().requires_grad_()
         first, second = self._leaf(prefix + "gate_up", expert), self._leaf(prefix + "down", expert)
         width = second.shape[1]

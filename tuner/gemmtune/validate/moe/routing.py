@@ -15,7 +15,7 @@ def routing_of(step: int) -> str:
 
 
 def bias_for(step: int, model: Model, world: int) -> Tensor:
-    """If fewer than `top_k` experts are left open, tokens go to barred ones too."""
+    """The bias that gives a step its routing. With too few open experts, barred ones are used."""
     experts, routing = torch.arange(model.experts), routing_of(step)
     if routing == "skewed":
         return SKEW * torch.randn(model.experts, generator=torch.Generator().manual_seed(step))

@@ -27,7 +27,7 @@ NEAR_TIE = 0.02  # rounding may swap experts whose scores are this close
 
 @dataclass(frozen=True)
 class RankJob:
-    """`regions` holds `traced`, `op` or both."""
+    """What each rank is asked to run. `regions` holds `traced`, `op` or both."""
 
     model: Model
     tokens: int
@@ -38,7 +38,7 @@ class RankJob:
 
 @dataclass(frozen=True)
 class Step:
-    """`rows` is how many each of this rank's experts got. `graphs` counts compiles so far."""
+    """One rank's findings in a step. `rows` is by local expert, and `graphs` counts compiles."""
 
     rows: tuple[int, ...]
     graphs: int
@@ -49,7 +49,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Training:
-    """`violation` is what a broken size check raised, if it raised."""
+    """The findings of a training run. `violation` is what a broken size check raised, if any."""
 
     steps: tuple[Step, ...]
     graph: GraphFacts
@@ -58,12 +58,15 @@ class Training:
 
 @dataclass(frozen=True)
 class RankResult:
+    """One rank's findings."""
+
     trainings: dict[str, Training]  # by region
     kernels: tuple[KernelUse, ...]
     lookup_fault: str | None
 
 
 def run(rank: Rank, job: RankJob) -> RankResult:
+    """Train the layer in each kind of region that this torch has, with every launch audited."""
     audit, trainings = Audit(), {}
     with audit.watching(), flat_pointwise_grids():
         for region in job.regions:
@@ -76,6 +79,8 @@ def run(rank: Rank, job: RankJob) -> RankResult:
 
 
 class _Trainer:
+    """Trains the compiled layer and the reference side by side, on one rank."""
+
     def __init__(self, rank: Rank, job: RankJob, region: str) -> None:
         rank.stage("making the weights")
         self._rank, self._job, self._region = rank, job, region
@@ -98,12 +103,13 @@ class _Trainer:
         return Training(steps, read_graph(self._layer.graphs[0]), self._violate())
 
     def _placed(self, whole: Tensor, placement: tuple[Placement, ...]) -> DTensor:
+        """Make a DTensor of a tensor that every rank holds whole."""
         rank = self._rank
         local = whole.chunk(rank.world)[rank.index] if placement == SHARDED else whole
         return DTensor.from_local(local.clone(), rank.mesh, placement)
 
     def _batch(self, step: int) -> tuple[Tensor, Tensor, Tensor]:
-        """All ranks' tokens, their output gradients and the routing bias."""
+        """Make all ranks' tokens, their output gradients and the routing bias."""
         model, rank = self._job.model, self._rank
         generator = torch.Generator(rank.device).manual_seed(1 + step)
         shape = (2, rank.world * self._job.tokens, model.hidden)
@@ -113,6 +119,7 @@ class _Trainer:
         return x, dy, bias_for(step, model, rank.world).to(rank.device)
 
     def _forward(self, x: Tensor, bias: Tensor, capacity: int) -> tuple[DTensor, DTensor, DTensor]:
+        """Run the layer, and return its input leaf, its output and the chosen experts."""
         leaf = self._placed(x, SHARDED)
         leaf.requires_grad_()
         limits = self._placed(torch.full((self._rank.world,), capacity, device=x.device), SHARDED)
@@ -121,6 +128,7 @@ class _Trainer:
         return leaf, y, ids
 
     def _step(self, index: int) -> Step:
+        """Take one training step, and compare it with the reference's."""
         rank, model = self._rank, self._job.model
         name = f"step {index + 1} ({routing_of(index)}, local_map {self._region})"
         x, dy, bias = self._batch(index)
@@ -176,6 +184,7 @@ class _Trainer:
         return Deviation(error, f"{what} {off_by(error)} in row {int(errors.argmax())}")
 
     def _compare_outputs(self, y: Tensor, expected: ReferenceStep, ids: Tensor) -> Deviation:
+        """Compare the outputs. If the worst token lacks an expert's share, report it as dropped."""
         deviation = self._compare("the output", y, expected.y)
         if deviation.fault is None:
             return deviation
@@ -190,7 +199,10 @@ class _Trainer:
         return Deviation(deviation.error, fault)
 
     def _violate(self) -> str | None:
-        """Every rank gets one row too many, so that none is left waiting in a collective."""
+        """Break the layer's size check, and return the error that it raises, if it raises one.
+
+        Every rank gets one row too many, so that none is left waiting in a collective.
+        """
         self._rank.stage(f"breaking a size check (local_map {self._region})")
         x, _, bias = self._batch(0)
         ids = self._forward(x, bias, len(x) * self._job.model.top_k)[2]
@@ -205,7 +217,7 @@ class _Trainer:
 
 
 def _local_gradient(leaf: Tensor) -> Tensor:
-    """This rank's part, after summing over ranks where the leaf is replicated."""
+    """This rank's part of a leaf's gradient, summed over ranks where the leaf is replicated."""
     assert isinstance(leaf, DTensor)
     assert isinstance(leaf.grad, DTensor)
     leaf.grad = gradient = leaf.grad.redistribute(placements=leaf.placements)
@@ -213,7 +225,10 @@ def _local_gradient(leaf: Tensor) -> Tensor:
 
 
 def _misrouted(ids: Tensor, scores: Tensor) -> str | None:
-    """The reference follows the layer's choice of experts, so that choice is checked by itself."""
+    """Describe a token that did not go to its best experts, if there is one.
+
+    The reference follows the layer's choice of experts, so it would not notice.
+    """
     chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, ids, True)
     passed_over = scores.masked_fill(chosen, -torch.inf).amax(1)
     wrong = scores.gather(1, ids).amin(1) < passed_over - NEAR_TIE

@@ -1,4 +1,4 @@
-"""The layer that a source stands for."""
+"""The model and weight shapes of the layer that `validate moe` trains."""
 
 import dataclasses
 from typing import Any
@@ -13,7 +13,7 @@ SHARED_EXPERTS = 2
 
 
 def layer_of(document: Any, world: int) -> tuple[Model, int | None]:
-    """The model in what `read_source` returns and, if it says so, the tokens on each rank.
+    """Find the model in what `read_source` returns and, if it says so, the tokens on each rank.
 
     A problem file gives its first forward grouped GEMM, which becomes each rank's first.
     """
@@ -45,7 +45,7 @@ def _with_shared_experts(model: Model) -> Model:
 
 
 def weight_shapes(model: Model) -> dict[str, tuple[int, ...]]:
-    """Weights are stored [N, K], with the gate's rows first. Routed ones have an expert axis."""
+    """Each weight's shape: [N, K] with the gate's rows first, after an expert axis if routed."""
     hidden, parts = model.hidden, 2 if model.gated else 1
     shapes = {
         "router": (model.experts, hidden),

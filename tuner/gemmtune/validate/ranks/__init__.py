@@ -1,1 +1,1 @@
-"""Ranks as processes on this machine, with a deadline and no survivors."""
+"""Running ranks as processes on this machine, which all end by a deadline."""

@@ -34,7 +34,7 @@ def stages(folder: Path, world: int) -> str:
 
 
 def whereabouts(folder: Path, world: int, process_group: int) -> str:
-    """Each rank's stage and the code that it is running, and signs that it is only slow."""
+    """Describe each rank's stage and running code, and any signs that it is only slow."""
     dumps = _stack_dumps(folder, world, process_group)
     doings = [
         f"{stage_of(folder, rank)}, {_place(dump)}" if dump is not None else "starting"
@@ -48,6 +48,7 @@ def whereabouts(folder: Path, world: int, process_group: int) -> str:
 
 
 def _grouped(doings: list[str]) -> str:
+    """Join the ranks' descriptions in one line, listing equal ones once."""
     ranks: dict[str, list[str]] = {}
     for rank, doing in enumerate(doings):
         ranks.setdefault(doing, []).append(str(rank))
@@ -58,7 +59,7 @@ def _grouped(doings: list[str]) -> str:
 
 
 def _stack_dumps(folder: Path, world: int, process_group: int) -> list[str | None]:
-    """`None` for a rank that has no process yet."""
+    """Signal the ranks to dump their stacks, and read them. A rank not yet started has `None`."""
     paths = [folder / f"{rank}.stack" for rank in range(world)]
     started = [path.exists() for path in paths]
     os.killpg(process_group, STACK_SIGNAL)
@@ -72,6 +73,7 @@ def _stack_dumps(folder: Path, world: int, process_group: int) -> list[str | Non
 
 
 def _place(dump: str) -> str:
+    """Describe the innermost frames of a stack dump, outside the standard library."""
     frames = _working_thread(dump)
     if not frames:
         return "with no answer (it is stopped, or blocked in the system)"
@@ -83,7 +85,7 @@ def _place(dump: str) -> str:
 
 
 def _working_thread(dump: str) -> list[_Frame]:
-    """Its frames, innermost first. On a GPU, a backward pass runs in a thread of its own."""
+    """The busy thread's frames, innermost first. On a GPU, a backward pass has its own thread."""
     parts = dump.strip().split("\n\n")
     *others, main = ([_Frame(*found) for found in _FRAME.findall(part)] for part in parts)
     if main and main[0].function == "_engine_run_backward":
@@ -95,6 +97,6 @@ def _working_thread(dump: str) -> list[_Frame]:
 
 
 def _is_plumbing(frame: _Frame) -> bool:
-    """Whether it is of the standard library, which says that a rank waits but not what for."""
+    """Whether a frame is in the standard library, which shows that a rank waits but not why."""
     standard = frame.path.startswith((sysconfig.get_path("stdlib"), "<frozen"))
     return standard and "-packages/" not in frame.path

@@ -38,7 +38,7 @@ class RankError(GemmtuneError):
 def run_ranks(
     function: "Callable[[Rank, Any], R]", argument: Any, placement: Placement, timeout_s: float
 ) -> list[R]:
-    """What `function(rank, argument)` returns on each rank. Both must be picklable.
+    """Run `function(rank, argument)` on every rank, and return the results. All must pickle.
 
     The ranks belong to a supervisor, which ends them when its standard input closes: here, or
     when this process dies, however that happens.
@@ -58,6 +58,7 @@ def run_ranks(
 
 
 def _start(folder: Path, placement: Placement) -> subprocess.Popen[bytes]:
+    """Start the supervisor, in a session of its own."""
     command = [sys.executable, "-P", "-m", "gemmtune.validate.ranks.supervisor"]
     with (folder / "supervisor.log").open("wb") as log:
         return subprocess.Popen(
@@ -71,6 +72,7 @@ def _start(folder: Path, placement: Placement) -> subprocess.Popen[bytes]:
 
 
 def _environment(placement: Placement) -> dict[str, str]:
+    """The ranks' environment: a share of the CPUs each, and only the loopback network."""
     share = str(max(1, usable_cpus() // placement.world))
     defaults = {"OMP_NUM_THREADS": share, "TORCHINDUCTOR_COMPILE_THREADS": share}
     fixed = {
@@ -85,6 +87,7 @@ def _environment(placement: Placement) -> dict[str, str]:
 
 
 def _wait(supervisor: subprocess.Popen[bytes], folder: Path, world: int, timeout_s: float) -> None:
+    """Wait for the ranks, logging their progress. Raises `RankError` if one fails or is late."""
     assert supervisor.stdout is not None
     answer = select.poll()
     answer.register(supervisor.stdout, select.POLLIN)
@@ -106,7 +109,11 @@ def _wait(supervisor: subprocess.Popen[bytes], folder: Path, world: int, timeout
 
 
 def _cause(folder: Path, failed: list[int], exits: dict[int, int]) -> str:
-    """A rank's end makes the others' collectives raise, so blame one that died, or raised first."""
+    """Describe the first failure.
+
+    One rank's end makes the others' collectives raise, so a rank that died is blamed before any
+    that raised.
+    """
     errors = []
     for rank in failed:
         path = folder / f"{rank}.error"
@@ -126,6 +133,7 @@ def _last_output(log: Path) -> str:
 
 
 def _stop(supervisor: subprocess.Popen[bytes]) -> None:
+    """Have the supervisor end the ranks, and wait for it to exit."""
     assert supervisor.stdin is not None
     assert supervisor.stdout is not None
     # A fork of this process may hold the pipe open too, so closing it is not enough.

@@ -10,7 +10,7 @@ from gemmtune.validate.report import Transport
 
 @dataclass(frozen=True)
 class Placement:
-    """One device for each rank."""
+    """The device of each rank, and the transport between them."""
 
     transport: Transport
     devices: tuple[str, ...]
@@ -29,7 +29,7 @@ class Placement:
 
 
 def place(world: int, device: str) -> Placement:
-    """A GPU for each rank if there are enough, else one for all. `cuda:N` puts all on that one."""
+    """Give each rank a GPU if there are enough, else one to all. `cuda:N` puts all on that one."""
     gpus = 0 if device == "cpu" else torch.cuda.device_count()
     if device == "cpu" or (device == "auto" and not gpus):
         return Placement("gloo-cpu", ("cpu",) * world)

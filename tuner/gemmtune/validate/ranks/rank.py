@@ -41,11 +41,11 @@ class Rank:
         return torch.device(self.placement.devices[self.index])
 
     def stage(self, doing: str) -> None:
-        """Say what this rank is doing, for the report if it hangs or dies."""
+        """Note what this rank is doing, for the report if it hangs or dies."""
         _write(self.folder / f"{self.index}.stage", doing.encode())
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's `value`, which is small."""
+        """Collect a small `value` from every rank."""
         values = [value] * self.world
         dist.all_gather_object(values, value)
         return values
@@ -58,6 +58,7 @@ class Rank:
 
 
 def main(folder: Path, index: int) -> None:
+    """Run the job in `folder` as rank `index`, and write its result or error there."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     try:
         function, argument, placement, timeout_s = pickle.loads((folder / "job").read_bytes())
@@ -75,6 +76,7 @@ def main(folder: Path, index: int) -> None:
 
 
 def _join(folder: Path, index: int, placement: Placement, timeout_s: float) -> Rank:
+    """Join the process group, through a store in `folder`."""
     _write(folder / f"{index}.stage", b"joining the other ranks")
     device = torch.device(placement.devices[index])
     nccl = placement.transport == "nccl"
@@ -97,6 +99,7 @@ def _join(folder: Path, index: int, placement: Placement, timeout_s: float) -> R
 
 
 def _describe(error: Exception) -> str:
+    """Describe an error in one line, with its innermost frames."""
     # Dynamo's first line names only the backend that raised.
     cause = getattr(error, "inner_exception", error)
     frames = traceback.extract_tb(cause.__traceback__ or error.__traceback__)[-3:]
@@ -105,7 +108,7 @@ def _describe(error: Exception) -> str:
 
 
 def _write(path: Path, content: bytes) -> None:
-    """Whole or not at all, since a rank may be killed at any moment."""
+    """Write a file atomically, since a rank may be killed at any moment."""
     partial = path.with_suffix(".partial")
     partial.write_bytes(content)
     partial.replace(path)

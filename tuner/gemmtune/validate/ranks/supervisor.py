@@ -28,6 +28,7 @@ RANK_MODULE = "gemmtune.validate.ranks.rank"
 
 
 def main(folder: Path, world: int, transport: str) -> None:
+    """Fork the ranks, report their exits and, when told to, end all that they started."""
     # Whatever a rank has started becomes ours when the rank dies, so it can be found and reaped.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
     try:
@@ -44,6 +45,7 @@ def main(folder: Path, world: int, transport: str) -> None:
 
 
 def _fork(folder: Path, rank: int) -> int:
+    """Start a rank with its output and stack dumps in `folder`, and return its pid."""
     supervisor = os.getpid()
     if pid := os.fork():
         return pid
@@ -65,11 +67,12 @@ def _fork(folder: Path, rank: int) -> int:
 
 
 def _released(timeout_s: float | None) -> bool:
+    """Whether the launcher asks us to exit, or dies, within the timeout."""
     return bool(select.select([sys.stdin], [], [], timeout_s)[0])
 
 
 def _watch(folder: Path, ranks: dict[int, int]) -> dict[int, int] | None:
-    """The exit status of the ranks that have ended, or `None` if nobody waits for them now."""
+    """Wait for the ranks, and return the exit status of those that ended. `None` if released."""
     exits: dict[int, int] = {}
     give_up = float("inf")
     while len(exits) < len(ranks) and time.monotonic() < give_up:
@@ -84,6 +87,7 @@ def _watch(folder: Path, ranks: dict[int, int]) -> dict[int, int] | None:
 
 
 def _end_descendants() -> None:
+    """Kill and reap children until none is left. Orphans become ours as their parents die."""
     with contextlib.suppress(ChildProcessError):
         while True:
             for pid in _children():
@@ -93,7 +97,7 @@ def _end_descendants() -> None:
 
 
 def _children() -> list[int]:
-    """Their ids cannot be reused until we reap them, so it is safe to signal them."""
+    """List our children's pids, which are safe to signal: none is reused until we reap it."""
     children = []
     for path in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):

@@ -1,1 +1,1 @@
-"""A compiled workload for each single winner, made from its site."""
+"""Validating single winners, each in a compiled workload that is made from its site."""

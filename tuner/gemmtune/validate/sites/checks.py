@@ -44,6 +44,7 @@ class _Runner:
         self._worker: Worker[object] | None = None
 
     def failure(self, case: Case) -> CallError | None:
+        """Run the case, and return its error if it fails."""
         if not (self._worker and self._worker.alive):
             self._worker = Worker(object, dict(os.environ), Limits().setup_s)
         try:
@@ -58,6 +59,7 @@ class _Runner:
 
 
 def _judge(runner: _Runner, case: Case, control: Case) -> Finding:
+    """Run a winner's case. If it fails, run the `control` without it, to see if it is to blame."""
     if (failure := runner.failure(case)) is None:
         return Finding("passed")
     if failure.outcome == "wrong":

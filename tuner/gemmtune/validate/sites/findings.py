@@ -1,4 +1,4 @@
-"""What goes into the validation of single winners, and what comes out. It needs no torch."""
+"""The inputs and results of validating single winners. This module needs no torch."""
 
 from dataclasses import dataclass
 

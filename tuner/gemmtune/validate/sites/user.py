@@ -28,12 +28,14 @@ def peer_launch(
 
 
 def compiled_launch(launch: UserLaunch, backend: str) -> UserLaunch:
-    """The same launch, made by the op that stands for the kernel in a job's compiled graph."""
+    """Wrap a launch so that it goes through the op that a job's compiled graph would call."""
     return _CompiledLaunch(launch.definition, launch.config, launch.peer, backend)
 
 
 @dataclass(frozen=True, eq=False)
 class _CompiledLaunch(UserLaunch):
+    """A launch that compiles a graph around itself each time that it is called."""
+
     backend: str = "aot_eager"
 
     def __call__(self, operands: UserOperands, allocate: object = None) -> None:

@@ -49,7 +49,10 @@ class Case:
 
 
 def run(state: object, case: Case) -> None:
-    """Raises `CallError`: `wrong` for a wrong result, and `pruned` if the candidate cannot run."""
+    """Pin the case's winners, and check its site on each load.
+
+    Raises `CallError`: `wrong` for a wrong result, and `pruned` if the candidate cannot run.
+    """
     device = torch.device(case.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -69,6 +72,7 @@ def run(state: object, case: Case) -> None:
 
 
 def _gemm_fault(case: Case, load: Load, device: torch.device) -> str | None:
+    """Run a GEMM's site in a compiled graph, and say what is wrong with its result, if anything."""
     site = case.site
     winners.launch_for(site, load.rows, device, None)  # only loading shows what is passed over
     chosen, is_winner = winners.choice_for(site, load.rows, device)
@@ -105,7 +109,7 @@ def _op_reaches(site: Site, operands: Operands, rows: int) -> bool:
 
 
 def _through_op(site: Site, backend: str) -> Launch:
-    """A compiled graph around the op that a job's graph has at this site."""
+    """A launch that compiles a graph around the op that a job's graph has at this site."""
     text = _text_of(site)
 
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
@@ -121,7 +125,7 @@ def _through_op(site: Site, backend: str) -> Launch:
 
 
 def _through_winners(site: Site, rows: int, backend: str) -> Launch:
-    """A compiled graph around an op that launches whatever a job would run at this site."""
+    """A launch that compiles a graph around the site's winner, for a site that no op reaches."""
     key = site.key
 
     def graph(tensors: list[Tensor]) -> list[Tensor]:
@@ -161,7 +165,10 @@ def _(key: str, rows: int, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _user_fault(case: Case, load: Load, device: torch.device) -> str | None:
-    """With no reference, a user's kernel is compared with the config that runs untuned."""
+    """Run a user's kernel in a compiled graph, and say what is wrong with its result, if anything.
+
+    With no reference, it is compared with the config that runs untuned.
+    """
     from gemmtune.search.user.verify import UserExpected
     from gemmtune.validate.sites.user import compiled_launch, peer_launch
 
