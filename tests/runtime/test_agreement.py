@@ -269,7 +269,7 @@ def test_ranks_that_were_only_late_are_waited_for_again_but_ever_more_rarely(job
 
 
 @pytest.mark.parametrize("dying", range(RANKS))
-@pytest.mark.parametrize("step", ["_exchange_plan", "_vote"])
+@pytest.mark.parametrize("step", ["_exchange_update", "_vote"])
 def test_a_rank_that_dies_in_a_refresh_leaves_the_others_as_they_were(
     job, daemon, dying, step, waits, monkeypatch, caplog
 ):
@@ -330,7 +330,7 @@ def test_a_winner_that_one_rank_cannot_compile_runs_on_none(job, daemon, monkeyp
 
 def load(table, number=0):
     (record,) = table.records_for([(site(number), 16)], CPU)
-    return table.menu_for(record, torch.device("cpu"), None).choices[16][0]
+    return table.kernels_for(record, torch.device("cpu"), None).choices[16][0]
 
 
 @pytest.fixture
@@ -343,12 +343,12 @@ def loading(monkeypatch):
             before(current.rank, Candidate(kernel.name, config))
             return print
 
-        def load_menu(rank, table):
+        def load_kernels(rank, table):
             current.rank = rank
             return load(table, number)
 
         monkeypatch.setattr(TritonKernel, "load", load_kernel)
-        return job.each(load_menu, ranks)
+        return job.each(load_kernels, ranks)
 
     return run
 
@@ -500,7 +500,7 @@ def test_a_table_larger_than_one_of_the_stores_values_is_shared(job, daemon, mon
     job.choices(site(1), 16, [2])
     daemon.publish({16: B})
     assert (job.refresh(), job.choices(site(1), 16)) == ([True] * RANKS, [B] * RANKS)
-    assert max(len(job.store.get(key)) for key in job.store.list_keys() if "plan" in key) <= 300
+    assert max(len(job.store.get(key)) for key in job.store.list_keys() if "update" in key) <= 300
 
 
 def test_refreshes_do_not_fill_the_store(job, daemon, waits):
@@ -518,7 +518,7 @@ def test_refreshes_do_not_fill_the_store(job, daemon, waits):
 
 
 def test_few_ranks_report_for_all_and_a_miss_is_sent_once(daemon, monkeypatch):
-    monkeypatch.setattr(delegates, "SEATS", 2)
+    monkeypatch.setattr(delegates, "REPORTERS", 2)
 
     def run(rank, table):
         (record,) = table.records_for([(site(), 16)], CPU)

@@ -107,7 +107,7 @@ def test_a_blocked_config_is_no_stand_in(monkeypatch):
             monkeypatch.setattr(type(kernel), "load", refuse)
     monkeypatch.setattr(selection, "device_spec", lambda device: H100)
     site, blocked = Site("ragged_m", "bfloat16", None, 64, 64, 4), {Blocked(4096, LIBRARY)}
-    loaded = selection.load_menu(site, torch.device("cpu"), None, {}, print, None, blocked)
+    loaded = selection.load_kernels(site, torch.device("cpu"), None, {}, print, None, blocked)
     assert loaded.choices[3072][0] == LIBRARY
     with pytest.raises(CompileError, match="too large"):
         loaded.launch(4096)

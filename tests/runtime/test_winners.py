@@ -228,10 +228,10 @@ def test_a_default_that_does_not_load_gives_way_to_the_library_unless_it_was_for
     monkeypatch.setattr(TritonKernel, "load", refuse)
     monkeypatch.setattr(selection, "device_spec", lambda device: H100)
     site, cpu, complaints = Site("ragged_m", "bfloat16", None, 64, 64, 4), torch.device("cpu"), []
-    loaded = selection.load_menu(site, cpu, None, {}, lambda _, it: complaints.append(it))
+    loaded = selection.load_kernels(site, cpu, None, {}, lambda _, it: complaints.append(it))
     assert (loaded.choices[4096][0].family, len(complaints)) == ("library", 1)
     with pytest.raises(CompileError, match="too large"):
-        selection.load_menu(site, cpu, "triton", {}, pytest.fail).launch(4096)
+        selection.load_kernels(site, cpu, "triton", {}, pytest.fail).launch(4096)
 
 
 @pytest.mark.skipif(not registry.kernel_named("cute.hopper"), reason="needs the cute extra")
@@ -245,7 +245,7 @@ def test_a_cute_default_that_does_not_load_gives_way_to_triton(monkeypatch):
     monkeypatch.setattr(selection, "device_spec", lambda device: H100)
     site, complaints = Site("ragged_m", "bfloat16", None, 2816, 2048, 64), []
     assert registry.default_candidate(site, 32768, H100).family == "cute"
-    loaded = selection.load_menu(
+    loaded = selection.load_kernels(
         site, torch.device("cpu"), None, {}, lambda _, it: complaints.append(it)
     )
     assert {candidate.family for candidate, _ in loaded.choices.values()} == {"triton"}
@@ -263,7 +263,7 @@ def test_each_family_s_failure_is_named(monkeypatch):
         monkeypatch.setattr(kind, "load", mock.Mock(side_effect=CompileError(cause)))
     monkeypatch.setattr(selection, "device_spec", lambda device: H100)
     site, complaints = Site("ragged_m", "bfloat16", None, 2816, 2048, 64), []
-    loaded = selection.load_menu(
+    loaded = selection.load_kernels(
         site, torch.device("cpu"), None, {}, lambda _, it: complaints.append(it)
     )
     assert loaded.choices[32768][0].family == "library"
@@ -277,7 +277,9 @@ def test_other_threads_compile_but_only_the_caller_loads(monkeypatch):
         for name, seen in threads.items():
             monkeypatch.setattr(kind, name, lambda *_, s=seen: s.add(threading.get_ident()))
     monkeypatch.setattr(selection, "device_spec", lambda device: H100)
-    selection.load_menu(SITE, torch.device("cpu"), None, {16: tuned(0), 64: tuned(1)}, pytest.fail)
+    selection.load_kernels(
+        SITE, torch.device("cpu"), None, {16: tuned(0), 64: tuned(1)}, pytest.fail
+    )
     assert threads["load"] == {threading.get_ident()}
     assert threads["compile"] - threads["load"]
 

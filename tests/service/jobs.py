@@ -244,7 +244,7 @@ def measure(url, store, ranks, wait_s=client.NETWORK_WAIT_S):
 def failures(figures):
     few, many, down = figures["few"], figures["many"], figures["daemon_down"]
     # A report covers all that its rank has to say, and each site has one reporter a seat.
-    most_reports = len(SITES) * delegates.SEATS
+    most_reports = len(SITES) * delegates.REPORTERS
     checks = {
         "a rank did not start on its winners": many["on_winners"] == many["ranks"],
         "lookups grew with the ranks": many["lookups"] <= few["lookups"] <= len(SITES),

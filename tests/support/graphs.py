@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from gemmtune.compile.fx_to_epilogue import is_pointwise
-from gemmtune.compile.gemm_nodes import is_product
+from gemmtune.compile.gemm_nodes import is_gemm
 from support.products import DEVICE
 
 
@@ -20,7 +20,7 @@ class Graphs(list):
         return [op for op in self.ops() if any(isinstance(a, str) and a for a in op.args)]
 
     def left(self):
-        return [node for node in self.nodes() if is_product(node)]
+        return [node for node in self.nodes() if is_gemm(node)]
 
     def pointwise(self):
         return [node.name for node in self.nodes() if is_pointwise(node)]

@@ -137,12 +137,12 @@ def _loading(change):
     """Pass each launcher that the runtime loads for a site with winners through `change`."""
     from gemmtune.runtime import winners
 
-    real = winners.load_menu
+    real = winners.load_kernels
 
-    def load_menu(site, device, family, winners, *rest):
+    def load_kernels(site, device, family, winners, *rest):
         return change(lambda kept: real(site, device, family, kept, *rest), winners)
 
-    with mock.patch.object(winners, "load_menu", load_menu):
+    with mock.patch.object(winners, "load_kernels", load_kernels):
         yield
 
 

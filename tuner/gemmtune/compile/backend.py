@@ -1,4 +1,4 @@
-"""What `torch.compile(backend="gemmtune")` calls."""
+"""The `torch.compile` backend: Inductor, with a pass that puts gemmtune's ops in place of GEMMs."""
 
 import contextlib
 import logging
@@ -9,8 +9,8 @@ import torch
 from torch.fx import GraphModule
 
 from gemmtune.compile.post_grad import source_digest, visiting, with_pass
-from gemmtune.compile.site_cache import Manifest
-from gemmtune.compile.sites import Use
+from gemmtune.compile.site_cache import SiteCache
+from gemmtune.compile.sites import SiteUse
 from gemmtune.compile.sizes import Sizes
 from gemmtune.compile.user_kernels import launches_in
 from gemmtune.core import settings
@@ -41,6 +41,8 @@ _log = logging.getLogger("gemmtune")
 
 
 class Backend:
+    """The callable that `torch.compile(backend="gemmtune")` gives each of Dynamo's graphs."""
+
     __name__ = "gemmtune"
 
     def __init__(self) -> None:
@@ -70,7 +72,7 @@ class Backend:
         return compiled
 
     def reset(self) -> None:
-        """For `torch.compiler.reset`."""
+        """Free Inductor's CUDA graphs. `torch.compiler.reset` calls this."""
         if self._used_cuda_graphs:
             self._used_cuda_graphs = False
             reset_cuda_graphs()
@@ -81,6 +83,7 @@ register_unless_installed("gemmtune", backend)
 
 
 def _why_stock(patches: dict[str, Any]) -> str | None:
+    """Why the whole graph must be left to Inductor under these settings, or `None`."""
     if settings.disabled():
         return "GEMMTUNE_DISABLE is set"
     for wrapper in ("cpp_wrapper", "fx_wrapper"):
@@ -92,17 +95,17 @@ def _why_stock(patches: dict[str, Any]) -> str | None:
 
 
 class _Compilation:
-    """One of Dynamo's graphs, from which come a forward graph and, later, a backward one."""
+    """The compile of one of Dynamo's graphs, into a forward and later a backward graph."""
 
     def __init__(self, module: GraphModule, patches: dict[str, Any], all_dynamic: bool) -> None:
         self._sizes = Sizes(module)
-        self._unbacked: dict[Use, Solved] = {}
+        self._unbacked: dict[SiteUse, Solved] = {}
         plain = sorted((k, v) for k, v in patches.items() if isinstance(v, int | float | str))
-        self._manifest = Manifest(
+        self._site_cache = SiteCache(
             module, (source_digest(), plain, all_dynamic and self._sizes.hints)
         )
         with _harmless():
-            if (remembered := self._manifest.read()) is not None:
+            if (remembered := self._site_cache.read()) is not None:
                 self._announce(remembered)
             elif _multiplies_on_gpu(module):
                 async_compile.warm(EARLY_COMPILERS)
@@ -110,11 +113,12 @@ class _Compilation:
             self._announce(list(launches_in(module, self._sizes)))
 
     def compile_graph(self, graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        """Compile a forward or backward graph, and look up the sites that the pass finds in it."""
         sizes, is_backward = self._sizes, bool(kwargs.get("is_backward"))
 
-        def found(uses: list[Use]) -> None:
+        def found(uses: list[SiteUse]) -> None:
             with _harmless():
-                self._manifest.write(uses, is_backward)
+                self._site_cache.write(uses, is_backward)
                 self._announce(uses)
             if sizes.values:
                 # Only now, and only for this graph, so that they reach no cache key.
@@ -132,12 +136,13 @@ class _Compilation:
         return compiled
 
     def tell_daemon(self) -> None:
-        """Of the solved sizes. It is done last, since a call will soon show the real ones."""
+        """Report the solved row counts. This comes last, since a call soon shows the real ones."""
         unbacked, self._unbacked = self._unbacked, {}
         for use, solved in unbacked.items():
             winners.expect(use.site, solved, device_spec(torch.device(use.device)))
 
-    def _announce(self, uses: list[Use]) -> None:
+    def _announce(self, uses: list[SiteUse]) -> None:
+        """Solve the sites' row counts, look their winners up, and start to compile those."""
         solved = self._sizes.solve([use.rows for use in uses])
         by_device: dict[str, list[tuple[Any, int | None, str | None]]] = {}
         unbacked = {}
@@ -155,7 +160,7 @@ class _Compilation:
 
 @contextlib.contextmanager
 def _harmless() -> Iterator[None]:
-    """Nothing here may fail a compile: each site is looked up again on its first call."""
+    """Log an error in place of failing the compile: a site's first call looks it up anyway."""
     try:
         yield
     except Exception as error:
@@ -163,6 +168,7 @@ def _harmless() -> Iterator[None]:
 
 
 def _multiplies_on_gpu(module: GraphModule) -> bool:
+    """Whether Dynamo's graph seems to hold a GEMM of CUDA tensors, by the names of its ops."""
     graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
     for node in (node for graph in graphs for node in graph.nodes):
         if node.op.startswith("call") and op_name(node).endswith(_PRODUCT_ENDINGS):

@@ -13,7 +13,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule
 
 from gemmtune.compile.post_grad import visiting, with_pass
-from gemmtune.compile.sites import Use
+from gemmtune.compile.sites import SiteUse
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import InputError, first_line
 from gemmtune.core.wire import Observation
@@ -21,7 +21,7 @@ from gemmtune.torch_compat.compile import run_inductor, run_post_grad_passes, tr
 
 
 def load_program(path: Path) -> ExportedProgram:
-    """It may unpickle, as `torch.export.load` does."""
+    """Read a file that `torch.export.save` wrote. Like `torch.export.load`, this may unpickle."""
     if not path.is_file():
         raise InputError(f"{path} is not a file: give one that torch.export.save wrote")
     if not zipfile.is_zipfile(path):
@@ -42,8 +42,12 @@ def load_program(path: Path) -> ExportedProgram:
 
 
 def sites_of(program: ExportedProgram, backward: bool) -> list[Observation]:
-    """With `backward`, as in training: a forward GEMM then also stores what the gradients need."""
-    module, uses = program.graph_module, list[Use]()
+    """The program's sites, each with its solved row count.
+
+    With `backward` they are those of training, where a forward GEMM also stores what the gradients
+    need.
+    """
+    module, uses = program.graph_module, list[SiteUse]()
     sizes = Sizes(module)
 
     def trace_only(graph: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
@@ -69,6 +73,7 @@ def sites_of(program: ExportedProgram, backward: bool) -> list[Observation]:
 
 
 def _inputs(program: ExportedProgram, backward: bool) -> list[Any]:
+    """The program's fake inputs, with its parameters' need of gradients restored for training."""
     values = [value_of(node) for node in program.graph.find_nodes(op="placeholder")]
     for value, spec in zip(values, program.graph_signature.input_specs, strict=True):
         if backward and spec.kind == InputKind.PARAMETER:

@@ -42,6 +42,9 @@ from gemmtune.torch_compat.compile import (
 TILE = (64, 128)  # the least that a fast kernel holds
 MAX_NODES = 64  # that follow a GEMM, and again of those that feed them
 
+_EXTREMES = ("amax", "amin", "max", "min")
+_EXACT = ("abs", "neg", "relu", "clone")
+
 _log = logging.getLogger("gemmtune")
 
 
@@ -56,7 +59,9 @@ class Fusion:
     anchor: Node
 
 
-class Planner:
+class FusionPlanner:
+    """Decides, for each GEMM of a graph, which of the nodes after it become its epilogue."""
+
     def __init__(self, graph: Graph, sizes: Sizes) -> None:
         self._sizes = sizes
         self._effects = [node for node in graph.nodes if has_side_effects(node)]
@@ -67,6 +72,7 @@ class Planner:
         return self._fusion(product, frozenset(), ())
 
     def best(self, product: GemmNode) -> Fusion:
+        """The fusion that saves the most bytes of memory traffic, which may be the bare GEMM."""
         best, most = self.bare(product), 0
         following, region = _following(product.node), frozenset[Node]()
         for end in sorted(following):
@@ -84,6 +90,7 @@ class Planner:
         return best
 
     def _with_or_without_inlining(self, product: GemmNode, region: frozenset[Node]) -> Fusion:
+        """Fuse the region, with the pointwise nodes that feed it too if the tracer takes them."""
         if inlinable := _feeding(product.node, region):
             try:
                 return self._fusion(product, region, inlinable)
@@ -94,6 +101,7 @@ class Planner:
     def _fusion(
         self, product: GemmNode, region: frozenset[Node], inlinable: Collection[Node]
     ) -> Fusion:
+        """Trace the region as an epilogue. Raises `InputError` if an op cannot replace it."""
         outputs = [node for node in (product.node, *sorted(region)) if _outside_users(node, region)]
         outputs = outputs or [product.node]
         if not all(isinstance(value_of(node), Tensor) for node in outputs):
@@ -122,6 +130,7 @@ class Planner:
     def _check_order(
         self, product: GemmNode, region: frozenset[Node], replayed: Replayed, anchor: Node
     ) -> None:
+        """Refuse a fusion that would move work past a reader, a collective or an in-place op."""
         nodes = [product.node, *region, *replayed.inlined]
         if any(user <= anchor for node in replayed.places for user in _outside_users(node, region)):
             raise UnsupportedError("a result is needed before all that the epilogue reads is ready")
@@ -133,7 +142,7 @@ class Planner:
             raise UnsupportedError("it runs on another stream")
 
     def _bytes_saved(self, product: GemmNode, fusion: Fusion) -> int:
-        """Unfused, the product is written, and one kernel reads it and does the rest."""
+        """Memory traffic saved against storing the product for one kernel that does the rest."""
         region, replayed = fusion.region, fusion.replayed
         inside = region | replayed.inlined | {product.node}
         saved = 2 * self._bytes(product.value)
@@ -161,6 +170,7 @@ class Planner:
 def _fake_results(
     a: Tensor, b: Tensor, offs: Tensor | None, text: str, captures: list[Tensor], scalars: Any
 ) -> list[Tensor]:
+    """The fake tensors that the op would return."""
     ops, options = torch.ops.gemmtune, (text, captures, list(scalars), None)
     with torch.no_grad():
         return (
@@ -169,7 +179,7 @@ def _fake_results(
 
 
 def _check_kernels(site: Site, device: torch.device) -> None:
-    """The tracer also takes what only the library runs, or what a kernel must read back."""
+    """Refuse an epilogue that the tracer takes, but that no fast kernel runs whole."""
     on_gpu = device.type == "cuda"
     if on_gpu and not runs_triton(device, None):
         raise UnsupportedError("on this GPU the library runs it untuned, and Inductor fuses better")
@@ -185,7 +195,7 @@ def _check_kernels(site: Site, device: torch.device) -> None:
 
 
 def _shape_for(value: Tensor, grouping: list[Any]) -> list[Any]:
-    """Arguments of `reshape`. `grouping` has those that the graph gave for the leading axes."""
+    """The arguments of a `reshape` to this value's shape. `grouping` has its leading sizes."""
     shape = [
         int(size) if is_static(size) else grouping[axis] if axis < len(grouping) else -1
         for axis, size in enumerate(value.shape)
@@ -196,6 +206,7 @@ def _shape_for(value: Tensor, grouping: list[Any]) -> list[Any]:
 
 
 def _can_stand_for(result: Tensor, value: Tensor, reshaped: bool) -> bool:
+    """Whether the op's result, reshaped if need be, has the layout of the graph's value."""
     if not reshaped:
         return same_layout(result, value)
     counts = [[math.prod(tensor.shape)] for tensor in (result, value)]
@@ -205,7 +216,7 @@ def _can_stand_for(result: Tensor, value: Tensor, reshaped: bool) -> bool:
 
 
 def _following(product: Node) -> set[Node]:
-    """The first nodes that Inductor's own kernels compute from the product."""
+    """The nearest nodes that Inductor's own kernels would compute from the product."""
     found: set[Node] = set()
     waiting = sorted(product.users)
     while waiting and len(found) < MAX_NODES:
@@ -218,6 +229,7 @@ def _following(product: Node) -> set[Node]:
 
 
 def _leading_to(end: Node, among: Collection[Node]) -> set[Node]:
+    """The node `end`, and those of its ancestors that are among the given nodes."""
     found, waiting = set(), [end]
     while waiting:
         if (node := waiting.pop()) in among and node not in found:
@@ -245,6 +257,7 @@ def _holds_tensors(node: Node) -> bool:
 
 
 def _source_of(node: Node) -> Node:
+    """The node whose memory this one views."""
     while is_view(node):
         node = node.all_input_nodes[0]
     return node
@@ -260,6 +273,7 @@ def _readers(node: Node, inside: Collection[Node] = ()) -> Iterator[Node]:
 
 
 def _is_stored(node: Node) -> bool:
+    """Whether Inductor would write the node's value to memory, and not only fuse it."""
     is_reduction = torch.Tag.reduction in getattr(node.target, "tags", ())
     return is_reduction or not all(map(is_generated, _readers(node)))
 
@@ -280,17 +294,12 @@ def _stream_of(node: Node) -> Any:
     return node.meta.get("custom", {}).get("stream")
 
 
-# Which maxima and minima an epilogue may return.
-#
-# The gradient of a maximum goes to the elements that equal it, and is NaN if none does. Inductor's
-# kernels compute those elements again, so an epilogue's must have the very same bits.
-
-_EXTREMES = ("amax", "amin", "max", "min")
-_EXACT = ("abs", "neg", "relu", "clone")
-
-
 def check_extremes(product: Node, region: frozenset[Node], outputs: Iterable[Node]) -> None:
-    """Raises if one of the `outputs` is an extreme of values that took arithmetic to compute."""
+    """Refuse to return a maximum or minimum of values that took arithmetic to compute.
+
+    The gradient of a maximum goes to the elements that equal it, and is NaN if none does.
+    Inductor's kernels compute those elements again, so an epilogue's must have the very same bits.
+    """
     for output in outputs:
         *exact, source = _exact_path(output, product, region)
         if source is not product and any(op_name(node) in _EXTREMES for node in exact):
@@ -298,7 +307,7 @@ def check_extremes(product: Node, region: frozenset[Node], outputs: Iterable[Nod
 
 
 def _exact_path(node: Node, product: Node, region: frozenset[Node]) -> Iterator[Node]:
-    """Back from the node, up to and with the first that may round."""
+    """The nodes from this one back towards the product, ending with the first that may round."""
     while node in region and _is_exact(node, value_of(product).dtype):
         yield node
         node = node.all_input_nodes[0]
@@ -306,7 +315,7 @@ def _exact_path(node: Node, product: Node, region: frozenset[Node]) -> Iterator[
 
 
 def _is_exact(node: Node, dtype: torch.dtype) -> bool:
-    """On values that fit `dtype`."""
+    """Whether the node rounds nothing, given values that fit `dtype`."""
     if node.target is CONVERT:
         return node.args[1] in (dtype, torch.float32)
     return (

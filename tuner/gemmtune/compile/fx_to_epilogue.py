@@ -52,7 +52,12 @@ class Capture:
 
 @dataclass(frozen=True)
 class Replayed:
-    """`places` says which result each output is, and `groupings` how it regroups the rows."""
+    """A part of the graph as an epilogue: its JSON `text`, and its run-time arguments.
+
+    `places` says which of the op's results each output node is, and `groupings` how that node
+    regroups the rows. `inlined` has the nodes from outside the region that the epilogue computes
+    too.
+    """
 
     text: str
     captures: tuple[Capture, ...]
@@ -68,8 +73,10 @@ def replay(
     outputs: Sequence[Node],
     inlinable: Collection[Node],
 ) -> Replayed:
-    """`region` follows the product. Of the other nodes that it reads, `inlinable` ones are computed
-    in the epilogue too. Raises `InputError` with the tracer's reason.
+    """Trace the nodes of `region`, which follow the product, as an epilogue.
+
+    Of the other nodes that they read, the `inlinable` ones are computed in the epilogue too. Raises
+    `InputError` with the tracer's reason.
     """
     run = _Replay(product, region, outputs, inlinable)
     value = product.value
@@ -94,7 +101,7 @@ def _may_be_constant(number: float) -> bool:
 
 
 def _with_constants(text: str, scalars: Sequence[float]) -> str:
-    """A graph's numbers never change, so kernels fold them, and are verified on the real ones."""
+    """The epilogue with its scalars as constants, which kernels fold and are verified on."""
     graph = graph_of(text)
     nodes = tuple(
         epilogue.Node("constant", value=scalars[node.index or 0]) if node.op == "scalar" else node
@@ -108,6 +115,8 @@ def is_pointwise(node: Node) -> bool:
 
 
 class _Replay:
+    """An epilogue function that applies a graph's nodes to the tracer's proxy."""
+
     def __init__(
         self,
         product: GemmNode,
@@ -134,6 +143,7 @@ class _Replay:
             return (acc,)
 
     def _run(self, acc: Any) -> tuple[Any, ...]:
+        """Apply the bias and every node of the region, and return the distinct outputs."""
         product, self._tape = self._product, acc.tape
         if product.alpha != 1:
             acc = acc * product.alpha
@@ -160,6 +170,7 @@ class _Replay:
         return tuple(results)
 
     def _step(self, node: Node) -> None:
+        """Apply one node, or skip it if it only regroups the rows."""
         sources = [source for source in node.all_input_nodes if source in self._values]
         first, value = sources[0], value_of(node)
         regrouped = self._regrouped[first]
@@ -180,8 +191,10 @@ class _Replay:
                 self._check_shape(each)
 
     def _check_shape(self, node: Node) -> None:
-        """A skipped `expand` or an inlined op may broadcast otherwise than in the graph. That would
-        change a sum, and the reshape of a result would hide it.
+        """Stop the trace if the node's value has another shape than in the graph.
+
+        A skipped `expand` or an inlined op may broadcast differently. That would change a sum, and
+        the reshape of a result would hide it.
         """
         value, regrouped = value_of(node), self._regrouped[node]
         if isinstance(value, Tensor):
@@ -191,6 +204,7 @@ class _Replay:
                 self._tape.stop("a broadcast of that shape")
 
     def _only_regroups(self, after: Tensor, before: Tensor, regrouped: Node | None) -> bool:
+        """Whether a reshape only splits or joins the axes that count rows."""
         if self._product.form in ("ragged_n", "ragged_k") or after.dim() < 2:
             return False
         if not same_sizes(before.shape[:-1], self._axes(regrouped)):
@@ -202,6 +216,8 @@ class _Replay:
         return value_of(regrouped).shape[:-1] if regrouped else self._leading
 
     def _apply(self, node: Node, regrouped: Node | None) -> Any:
+        """Call the node's op by its name in torch, on the traced values of its arguments."""
+
         def argument(source: Node) -> Any:
             if source in self._values:
                 return self._values[source]
@@ -244,7 +260,7 @@ class _Replay:
         return getattr(args[0], name)(*args[1:], **kwargs)
 
     def _count_from_the_end(self, node: Node, args: list[Any], regrouped: Node | None) -> None:
-        """Only an axis after the regrouped ones is the same axis of the product."""
+        """Make the op's `dim` negative, so that it means the same axis with the rows regrouped."""
         assert isinstance(node.target, OpOverload)
         names, rank = argument_names(node.target), value_of(node.all_input_nodes[0]).dim()
         rank += op_name(node) in ("unsqueeze", "stack")  # their `dim` is one of the result's
@@ -257,6 +273,7 @@ class _Replay:
             args[place] = listed[0] - rank if isinstance(dims, int) else [d - rank for d in listed]
 
     def _split_columns(self, node: Node, regrouped: Node | None) -> Any:
+        """Apply a reshape that splits or joins the columns, and leaves the rows as they are."""
         shape, axes = value_of(node).shape, self._axes(regrouped)
         if regrouped and not same_sizes(shape[: len(axes)], axes):
             raise UnsupportedError("a reshape works across regrouped rows")
@@ -268,7 +285,7 @@ class _Replay:
         return self._values[node.all_input_nodes[0]].view(*wanted)
 
     def _outside(self, node: Node, regrouped: Node | None) -> Any:
-        """What stands for a node that is not computed from the product."""
+        """The constant, inlined value or captured tensor for a node from outside the region."""
         value, key = value_of(node), (node, regrouped)
         if not isinstance(value, Tensor):
             raise UnsupportedError("it reads a symbolic number")
@@ -287,6 +304,7 @@ class _Replay:
         return self.captures[key].value
 
     def _fitted(self, value: Tensor, regrouped: Node | None) -> Tensor:
+        """A fake tensor like `value`, with its regrouped rows flattened to the product's."""
         if regrouped is None or value.dim() < 2:
             return value
         if self._has_split:

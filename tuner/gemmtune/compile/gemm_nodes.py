@@ -23,7 +23,10 @@ _NAMES = ("mm", "bmm", "addmm", "baddbmm", "_grouped_mm", "_scaled_mm", "_scaled
 
 @dataclass(frozen=True)
 class GemmNode:
-    """`alpha * (a @ b) + beta * bias`. `operands` are the fake `a` and `b` that the op will get."""
+    """A GEMM of the graph, as `alpha * (a @ b) + beta * bias`.
+
+    `operands` are the fake tensors that the op will get for `a` and `b`.
+    """
 
     node: Node
     form: Form
@@ -40,12 +43,13 @@ class GemmNode:
         return self.node.meta["val"]
 
 
-def is_product(node: Node) -> bool:
+def is_gemm(node: Node) -> bool:
+    """Whether the node is one of ATen's GEMMs, whether or not gemmtune takes it."""
     return is_aten(node) and op_name(node) in _NAMES
 
 
-def read_product(node: Node, all_dynamic: bool) -> GemmNode:
-    """Raises `InputError`, with the reason, for a GEMM that is better left to Inductor."""
+def read_gemm(node: Node, all_dynamic: bool) -> GemmNode:
+    """Read a GEMM's node. Raises `InputError`, with the reason, if Inductor should keep it."""
     arguments: list[Any] = list(node.args)
     offs, bias, alpha, beta = None, None, node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
     if node.target in _BIASED:
@@ -73,23 +77,26 @@ def read_product(node: Node, all_dynamic: bool) -> GemmNode:
 
 
 def rows_axis(form: Form, a: Tensor, b: Tensor) -> int:
-    """Which of M, N and K counts the rows. An axis of size 1 has no stride worth reading."""
+    """The index in (M, N, K) of the size that counts rows, and so may change between calls."""
     a_major = "k" if _last_is_major(a, tie=form != "ragged_k") else "m"
     b_major = "n" if _last_is_major(b, tie=form == "ragged_k") else "k"
     return "mnk".index(row_axis(form, a_major, b_major))
 
 
 def product_sizes(a: Tensor, b: Tensor) -> list[Any]:
+    """M, N and K of `a @ b`."""
     return [a.shape[-2], b.shape[-1], a.shape[-1]]
 
 
 def same_sizes(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    """Whether two shapes are known to be equal, with no new guard."""
     return len(ours) == len(theirs) and all(
         surely(one == other) for one, other in zip(ours, theirs, strict=True)
     )
 
 
 def same_layout(ours: Tensor, theirs: Tensor) -> bool:
+    """Whether two tensors are known to have the same dtype, sizes and strides."""
     if ours.dtype != theirs.dtype or not same_sizes(ours.shape, theirs.shape):
         return False
     axes = zip(ours.shape, ours.stride(), theirs.stride(), strict=True)
@@ -97,7 +104,7 @@ def same_layout(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether it is known to be contiguous."""
+    """Whether the tensor is known to be contiguous."""
     expected: Any = 1
     for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
         if not (surely(size == 1) or _same_stride(stride, expected)):
@@ -107,7 +114,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def _same_stride(one: Any, other: Any) -> bool:
-    """Torch writes the stride over a size that may be 0 with `Max(1, size)`."""
+    """Whether two strides are equal, but for the `Max(1, size)` that torch writes for a size."""
     if surely(one == other):
         return True
     if isinstance(one, int) or isinstance(other, int):
@@ -123,6 +130,7 @@ def _without_floor(stride: Any) -> Any:
 
 
 def _last_is_major(operand: Tensor, tie: bool) -> bool:
+    """Whether the last axis has stride 1. `tie` decides where the strides do not tell."""
     is_row, is_column = (surely(size == 1) for size in operand.shape[-2:])
     if not is_column and surely(operand.stride(-1) == 1):
         return True
@@ -147,7 +155,7 @@ def _check_device(operand: Tensor) -> None:
 
 
 def _check_sizes(form: Form, groups: Any, a: Tensor, b: Tensor, all_dynamic: bool) -> None:
-    """Only the rows of a site may change: any other new size is a new site, to look up and tune."""
+    """Refuse a GEMM of which more than the rows may change: each new size would be a new site."""
     sizes = dict(zip(("M", "N", "K"), product_sizes(a, b), strict=True))
     rows = sizes.pop("MNK"[rows_axis(form, a, b)])
     # A weight's sizes do not change, even where they are symbols. Attention's do.

@@ -1,4 +1,4 @@
-"""The pass that Inductor runs after its own and the user's, and what it finds in a graph."""
+"""The post-grad pass, which Inductor runs after its own passes and the user's."""
 
 import contextlib
 import contextvars
@@ -9,9 +9,9 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from gemmtune.compile.gemm_nodes import is_product
+from gemmtune.compile.gemm_nodes import is_gemm
 from gemmtune.compile.rewrite import rewrite
-from gemmtune.compile.sites import Use, uses_in
+from gemmtune.compile.sites import SiteUse, uses_in
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.keys import code_digest
 from gemmtune.torch_compat.compile import (
@@ -31,17 +31,22 @@ _log = logging.getLogger("gemmtune")
 
 @dataclass
 class _Visit:
+    """The state of one compile that the pass needs: the sizes, and the sites found so far."""
+
     sizes: Sizes
-    found: Callable[[list[Use]], None]
-    uses: list[Use] = field(default_factory=list)
+    found: Callable[[list[SiteUse]], None]
+    uses: list[SiteUse] = field(default_factory=list)
 
 
 # Inductor copies and pickles its settings, so the pass itself holds nothing of one compile.
 _visit: contextvars.ContextVar[_Visit | None] = contextvars.ContextVar("visit", default=None)
 
 
-class ReplaceProducts(CustomGraphPass):
-    """`earlier` is the user's own pass, where torch has room for only one."""
+class ReplaceGemms(CustomGraphPass):
+    """The pass that replaces a graph's GEMMs with gemmtune's ops.
+
+    `earlier` is the user's own pass, which runs first where torch has room for only one.
+    """
 
     def __init__(self, all_dynamic: bool, earlier: Callable[[Graph], None] | None = None) -> None:
         self._all_dynamic, self._earlier = all_dynamic, earlier
@@ -53,7 +58,7 @@ class ReplaceProducts(CustomGraphPass):
         assert module is not None
         role = module.meta.get(_ROLE)
         if role not in (None, "root"):
-            if any(map(is_product, graph.nodes)):
+            if any(map(is_gemm, graph.nodes)):
                 _log.info("gemmtune: a GEMM inside %s is left to Inductor", role)
             return
         sizes = visit.sizes if visit else Sizes(module)
@@ -65,7 +70,7 @@ class ReplaceProducts(CustomGraphPass):
                 visit.found(list(dict.fromkeys(visit.uses)))
 
     def uuid(self) -> Any:
-        """Winners are no part of it, since an op picks its kernel when it is called."""
+        """The pass's part of Inductor's cache key. It has no winners: ops pick them later."""
         if self._earlier is None:
             return source_digest(), self._all_dynamic
         theirs = self._earlier.uuid() if isinstance(self._earlier, CustomGraphPass) else None
@@ -77,13 +82,15 @@ def with_pass(patches: dict[str, Any], all_dynamic: bool) -> dict[str, Any]:
     theirs = inductor_setting(POST_PASS, patches)
     if theirs and TAKES_PASS_LISTS:
         listed: Sequence[Any] = theirs if isinstance(theirs, list | tuple) else [theirs]
-        return patches | {POST_PASS: [*listed, ReplaceProducts(all_dynamic)]}
-    return patches | {POST_PASS: ReplaceProducts(all_dynamic, theirs or None)}
+        return patches | {POST_PASS: [*listed, ReplaceGemms(all_dynamic)]}
+    return patches | {POST_PASS: ReplaceGemms(all_dynamic, theirs or None)}
 
 
 @contextlib.contextmanager
-def visiting(root: GraphModule, sizes: Sizes, found: Callable[[list[Use]], None]) -> Iterator[None]:
-    """If the pass runs on `root` in this context, `found` is given all of its sites, once."""
+def visiting(
+    root: GraphModule, sizes: Sizes, found: Callable[[list[SiteUse]], None]
+) -> Iterator[None]:
+    """A context in which the pass, if it runs on `root`, gives `found` all of its sites once."""
     root.meta[_ROLE] = "root"
     _mark_templates(root)
     token = _visit.set(_Visit(sizes, found))
@@ -94,6 +101,7 @@ def visiting(root: GraphModule, sizes: Sizes, found: Callable[[list[Use]], None]
 
 
 def _mark_templates(module: GraphModule) -> None:
+    """Mark the subgraphs that belong to a kernel template, in which no GEMM can be replaced."""
     for node in module.graph.find_nodes(op="get_attr"):
         if isinstance(part := getattr(module, node.target, None), GraphModule):
             for name in map(op_name, node.users):

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from gemmtune.compile.fusion import Fusion, Planner
+from gemmtune.compile.fusion import Fusion, FusionPlanner
 from gemmtune.compile.fx_to_epilogue import Capture
-from gemmtune.compile.gemm_nodes import GemmNode, is_product, read_product
+from gemmtune.compile.gemm_nodes import GemmNode, is_gemm, read_gemm
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import first_line
 from gemmtune.torch_compat import is_static
@@ -24,15 +24,18 @@ _log = logging.getLogger("gemmtune")
 
 
 def rewrite(graph: Graph, sizes: Sizes, all_dynamic: bool) -> None:
-    """The last GEMM goes first, so that of two that meet, the later one reads the earlier."""
-    if not any(map(is_product, graph.nodes)):
+    """Replace every GEMM that gemmtune takes, with its fused epilogue.
+
+    The last GEMM goes first, so that of two that meet, the later one reads the earlier.
+    """
+    if not any(map(is_gemm, graph.nodes)):
         return
     sort_graph(graph)  # a user's pass need not leave it in order
-    planner = Planner(graph, sizes)
+    planner = FusionPlanner(graph, sizes)
     fuses = inductor_setting("epilogue_fusion") and not inductor_setting("emulate_precision_casts")
-    for node in [node for node in reversed(graph.nodes) if is_product(node)]:
+    for node in [node for node in reversed(graph.nodes) if is_gemm(node)]:
         try:
-            product = read_product(node, all_dynamic)
+            product = read_gemm(node, all_dynamic)
             fusion = planner.best(product) if fuses else planner.bare(product)
         except Exception as error:  # nothing has changed yet, and Inductor can take any GEMM
             _log.info("gemmtune: %s is left to Inductor: %s", _described(node), first_line(error))
@@ -50,10 +53,13 @@ def _described(node: Node) -> str:
 
 
 class _Replacement:
+    """The edit of the graph that puts one op in place of a GEMM and its fused nodes."""
+
     def __init__(self, graph: Graph, product: GemmNode, fusion: Fusion) -> None:
         self._graph, self._product, self._fusion = graph, product, fusion
 
     def make(self) -> None:
+        """Insert the op, give its results to the replaced nodes' users, and erase those nodes."""
         product, fusion, replayed = self._product, self._fusion, self._fusion.replayed
         with self._graph.inserting_before(fusion.anchor.next):
             op = self._op()
@@ -73,6 +79,7 @@ class _Replacement:
         self._erase([product.node, *fusion.region])
 
     def _op(self) -> Node:
+        """Insert the call of `gemmtune::mm` or `gemmtune::grouped_mm`."""
         product, replayed = self._product, self._fusion.replayed
         a, b = map(self._operand, (product.a, product.b), product.operands)
         captures = [self._capture(capture) for capture in replayed.captures]
@@ -108,7 +115,7 @@ class _Replacement:
         return node
 
     def _erase(self, replaced: Iterable[Node]) -> None:
-        """What was inlined goes too, unless something else reads it."""
+        """Erase the replaced nodes, and the inlined ones that nothing else reads."""
         for node in sorted({*replaced, *self._fusion.replayed.inlined}, reverse=True):
             if not node.users:
                 self._graph.erase_node(node)

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from torch.fx import GraphModule
 
-from gemmtune.compile.sites import Use
+from gemmtune.compile.sites import SiteUse
 from gemmtune.core.wire import from_data, to_data
 from gemmtune.runtime.checks import is_strided
 from gemmtune.torch_compat.compile import inductor_cache_directory, value_of
@@ -23,23 +23,27 @@ from gemmtune.torch_compat.compile import inductor_cache_directory, value_of
 _TRAITS = ("shape", "dtype", "device", "requires_grad", "placements")
 
 
-class Manifest:
-    """`settings` is whatever else decides the sites of Dynamo's graph `module`."""
+class SiteCache:
+    """The files that list the sites of one of Dynamo's graphs.
+
+    `settings` is whatever decides those sites besides the graph itself.
+    """
 
     def __init__(self, module: GraphModule, settings: object) -> None:
         text = repr([settings, *_description(module)])
         self._key = hashlib.sha256(text.encode()).hexdigest()[:32]
         self._cache = inductor_cache_directory()
 
-    def read(self) -> list[Use] | None:
+    def read(self) -> list[SiteUse] | None:
         """The sites of the forward and backward graphs, or `None` if neither was compiled."""
         parts = []
         for path in filter(None, map(self._path, (False, True))):
             with contextlib.suppress(OSError, ValueError, RecursionError):
-                parts.append(from_data(list[Use], json.loads(path.read_bytes())))
+                parts.append(from_data(list[SiteUse], json.loads(path.read_bytes())))
         return [use for part in parts for use in part] if parts else None
 
-    def write(self, uses: Sequence[Use], backward: bool) -> None:
+    def write(self, uses: Sequence[SiteUse], backward: bool) -> None:
+        """Store the sites of the forward or the backward graph, whole or not at all."""
         if (path := self._path(backward)) is None:
             return
         draft = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
@@ -54,6 +58,7 @@ class Manifest:
 
 
 def _description(module: GraphModule) -> Iterator[object]:
+    """The parts of a graph, and of torch's state, that the cache's key is made of."""
     yield torch.__version__, torch.is_grad_enabled()
     for kind in ("cpu", "cuda"):
         yield torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)

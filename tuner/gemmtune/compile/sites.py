@@ -21,8 +21,11 @@ from gemmtune.torch_compat.compile import value_of, without_fake_tensors
 
 
 @dataclass(frozen=True)
-class Use:
-    """A site in a graph. `rows` is a number or an expression, and `family` is a forced one."""
+class SiteUse:
+    """A site in a graph, with its row count as a number or an expression.
+
+    `family` is the kernel family that the call forces, if any.
+    """
 
     site: Site
     rows: str
@@ -30,8 +33,8 @@ class Use:
     family: str | None = None
 
 
-def uses_in(graph: Graph, sizes: Sizes) -> Iterator[Use]:
-    """The ops that the backend put there, and those that the user called."""
+def uses_in(graph: Graph, sizes: Sizes) -> Iterator[SiteUse]:
+    """The sites of all of gemmtune's ops in a graph, put there by the backend or by the user."""
     ops = torch.ops.gemmtune
     for node in graph.nodes:
         if node.target is ops.moe.default or node.target is ops.moe_backward.default:
@@ -47,10 +50,11 @@ def uses_in(graph: Graph, sizes: Sizes) -> Iterator[Use]:
             site, rows = site_at(a, b, offs, epilogue, list(map(value_of, captures)), sizes)
         except InputError:
             continue  # it has no product, or its call will say what is wrong
-        yield Use(site, rows, str(a.device), family)
+        yield SiteUse(site, rows, str(a.device), family)
 
 
-def _layer_uses(arguments: Sequence[Any], sizes: Sizes) -> list[Use]:
+def _layer_uses(arguments: Sequence[Any], sizes: Sizes) -> list[SiteUse]:
+    """The sites of the GEMMs inside one `moe` or `moe_backward` op."""
     count = len(Tensors._fields)
     t = Tensors(*map(value_of, arguments[:count]))
     text, scalars, interleaved, family, *_, last = arguments[count:]
@@ -62,7 +66,7 @@ def _layer_uses(arguments: Sequence[Any], sizes: Sizes) -> list[Use]:
         except InputError:
             return []  # its sizes are symbols that were guessed apart
     rows = sizes.text_of(t.x.shape[0] if t.expert_ids is None else t.expert_ids.numel())
-    return [Use(site, rows, str(t.x.device), family) for site in sites]
+    return [SiteUse(site, rows, str(t.x.device), family) for site in sites]
 
 
 def site_at(
@@ -84,7 +88,7 @@ def site_at(
 
 
 def _like(fake: Tensor, sizes: Sizes) -> Tensor:
-    """A tensor with no memory, whose address is the fake one's offset."""
+    """A meta tensor with the fake one's estimated sizes, strides and alignment."""
     shape, strides = ([max(sizes.estimate(n), 0) for n in ns] for ns in (fake.shape, fake.stride()))
     offset = max(sizes.estimate(fake.storage_offset()), 0)
     span = offset + sum(size * stride for size, stride in zip(shape, strides, strict=True)) + 1

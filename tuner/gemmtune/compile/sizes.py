@@ -36,7 +36,11 @@ _log = logging.getLogger("gemmtune")
 
 
 class Sizes:
-    """`values` holds the unbacked symbols that were solved. Each keeps its first value."""
+    """The symbolic sizes of one of Dynamo's graphs, with their constraints.
+
+    `hints` has the example values of backed symbols, and `values` those solved for unbacked ones. A
+    symbol keeps the first value that it gets.
+    """
 
     def __init__(self, module: GraphModule) -> None:
         self.shape_env = shape_env_of(module)
@@ -48,17 +52,17 @@ class Sizes:
         self._backed_twins: dict[Any, Any] = {}
 
     def link(self, graph: Graph) -> None:
-        """Dynamo backs the `item()` of a scalar input, but Inductor's graph has a new symbol."""
+        """Match the symbols of Inductor's `item()` calls to those that Dynamo has values for."""
         for name, symbol in retraced_items(graph):
             if name in self._items:
                 self._backed_twins[symbol] = self._items[name]
 
     def text_of(self, size: Any) -> str:
-        """In the symbols that the constraints use."""
+        """A size as an expression in the symbols that the constraints use."""
         return str(expression_of(size).xreplace(self._backed_twins))
 
     def estimate(self, size: Any) -> int:
-        """A size or a stride, from one value for each symbol."""
+        """A size or a stride as a number, from one value for each symbol."""
         if isinstance(size, int):
             return size
         expression = expression_of(size).xreplace(self._backed_twins)
@@ -70,7 +74,7 @@ class Sizes:
         return not _symbols(rows) <= self.hints.keys()
 
     def solve(self, rows: Sequence[str]) -> dict[str, Solved]:
-        """Each of these expressions that can be solved. A failure is logged, and never raised."""
+        """Solve these row counts. One that cannot be solved is logged, and left out."""
         texts = list(dict.fromkeys(rows))
         solved = {text: Solved(int(text)) for text in texts if _is_size(text)}
         symbolic = [text for text in texts if _symbols(text)]
@@ -85,6 +89,7 @@ class Sizes:
         return solved
 
     def _constraints(self) -> list[str]:
+        """The graph's asserts and the bounds of its unbacked symbols, less the trivial ones."""
         bounds = []
         for name, least, most in unbacked_ranges(self.shape_env):
             bounds += [f"{name} >= {least}"] if least is not None and least > 0 else []
@@ -94,7 +99,7 @@ class Sizes:
     def _systems(
         self, rows: list[str], constraints: list[str]
     ) -> Iterable[tuple[list[str], list[str]]]:
-        """The rows and constraints that share unbacked symbols. Each layer is one such system."""
+        """Group the rows and constraints that share unbacked symbols, as one layer's do."""
         free = {text: _symbols(text) - self.hints.keys() for text in rows + constraints}
         texts_of: dict[str, list[str]] = {}
         for text, names in free.items():
@@ -110,6 +115,7 @@ class Sizes:
             rows = [text for text in rows if text not in linked]
 
     def _solve(self, rows: list[str], constraints: list[str]) -> dict[str, Solved]:
+        """Solve one system, keeping the values that its symbols already have."""
         from gemmtune.workloads.sizes import solve_sizes
         from gemmtune.workloads.sizes.expressions import evaluate, parse_size
 
@@ -147,7 +153,7 @@ def _is_size(text: str) -> bool:
 
 
 def _is_supported(constraint: str, hints: dict[str, int]) -> bool:
-    """One assert that the solver cannot read must not cost the others."""
+    """Whether the solver can read an assert. One that it cannot must not cost the others."""
     from gemmtune.workloads.sizes.expressions import parse_condition
     from gemmtune.workloads.sizes.system import System
 

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from gemmtune.compile.sites import Use
+from gemmtune.compile.sites import SiteUse
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import InputError
 from gemmtune.kernels.user.sites import site_of
 from gemmtune.torch_compat.compile import expression_of, value_of, without_fake_tensors
 
 
-def launches_in(module: GraphModule, sizes: Sizes) -> Iterator[Use]:
+def launches_in(module: GraphModule, sizes: Sizes) -> Iterator[SiteUse]:
+    """The site of each launch of a user's kernel whose sizes can be solved."""
     graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
     for node in (node for graph in graphs for node in graph.nodes):
         if node.op == "call_function" and str(node.target) == "gemmtune.launch.default":
@@ -24,7 +25,8 @@ def launches_in(module: GraphModule, sizes: Sizes) -> Iterator[Use]:
                 continue  # its first call says why it is not tuned
 
 
-def _use(node: Node, sizes: Sizes) -> Iterator[Use]:
+def _use(node: Node, sizes: Sizes) -> Iterator[SiteUse]:
+    """One launch's site, if its kernel has several configs and all its sizes can be solved."""
     from gemmtune.runtime.user.traced import recipes
 
     parts: Any = torch.fx.node.map_arg(node.args, value_of)
@@ -47,4 +49,6 @@ def _use(node: Node, sizes: Sizes) -> Iterator[Use]:
         arguments = dict(zip(recipe.kernel.arg_names, args, strict=False), **kwargs)
         site, rows = site_of(recipe.kernel.definition, arguments, grid)
     matches = [text for text in texts if solved[text].rows == rows]
-    yield Use(site, max(matches, key=sizes.is_unbacked, default=str(rows)), str(fakes[0].device))
+    yield SiteUse(
+        site, max(matches, key=sizes.is_unbacked, default=str(rows)), str(fakes[0].device)
+    )

@@ -19,4 +19,5 @@ def _add_to(registry: ModuleType) -> None:
 
 
 def register() -> None:
+    """Give Dynamo the backend's entry point, now or when its registry is imported."""
     when_imported(_REGISTRY, _add_to)

@@ -19,7 +19,7 @@ def when_imported(name: str, action: Action) -> None:
 
 
 class _Watcher:
-    """An import hook that finds nothing itself."""
+    """An import hook that finds no module itself, and wraps the loader of the one it awaits."""
 
     def __init__(self, name: str, action: Action) -> None:
         self._name, self._action = name, action
@@ -41,6 +41,8 @@ class _Watcher:
 
 
 class _Loader:
+    """A module's own loader, followed by the action."""
+
     def __init__(self, inner: Any, action: Action) -> None:
         self._inner, self._action = inner, action
 

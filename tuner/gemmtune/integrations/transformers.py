@@ -56,6 +56,7 @@ def experts_forward(experts: Any, hidden_states: Any, top_k_index: Any, top_k_we
 
 
 def _layer(experts: Any, x: Any, ids: Any, weights: Any) -> Any:
+    """Run `gemmtune.moe` on the module's weights, whatever their layout."""
     name = "gate_up_proj" if experts.has_gate else "up_proj"
     first, second = getattr(experts, name), experts.down_proj
     if experts.is_transposed:
@@ -76,7 +77,7 @@ def _layer(experts: Any, x: Any, ids: Any, weights: Any) -> Any:
 
 
 def _activation(experts: Any) -> Any:
-    """A name where there is one, since those are the sites that `gemmtune tune` plans."""
+    """The module's activation: by name if it has one, as in the sites that `tune` plans."""
     if not experts.has_gate:
         return _UNGATED.get(_origin(type(experts.act_fn)), experts.act_fn)
     gate = experts._apply_gate
@@ -100,4 +101,5 @@ def _add_to(registry: ModuleType) -> None:
 
 
 def register() -> None:
+    """Add the implementation to transformers' registry, now or when that is imported."""
     when_imported(_REGISTRY, _add_to)

@@ -51,8 +51,8 @@ def prepare(site: Site, candidate: Candidate, spec: Device, again: bool = False)
     with _lock:
         if key not in _jobs:
             _jobs[key] = Future()
-            order = json.dumps([to_data(part) for part in (site, candidate, spec)])
-            _waiting.put((key, order.encode() + b"\n", _jobs[key]))
+            request = json.dumps([to_data(part) for part in (site, candidate, spec)])
+            _waiting.put((key, request.encode() + b"\n", _jobs[key]))
             _add_drivers(sum(not job.done() for job in _jobs.values()))
         return [_jobs[key]]
 
@@ -81,12 +81,13 @@ def wait_for(site: Site, candidates: Iterable[Candidate], spec: Device) -> None:
 
 
 def note_compiled(site: Site, candidate: Candidate, spec: Device) -> None:
+    """Mark the candidate's binary as cached, so that no later job starts a process for it."""
     if key := _key(site, candidate, spec):
         cache.mark(key)
 
 
 def child_environment() -> dict[str, str]:
-    """For a subprocess that imports what this one does, and sees no GPU."""
+    """The environment of a subprocess that imports what this one does, and sees no GPU."""
     environment = os.environ | same_imports() | {"CUDA_VISIBLE_DEVICES": ""}
     environment.pop("TRITON_INTERPRET", None)
     return environment | {"OMP_NUM_THREADS": "1"}
@@ -94,7 +95,7 @@ def child_environment() -> dict[str, str]:
 
 @functools.lru_cache(maxsize=4096)
 def _key(site: Site, candidate: Candidate, spec: Device) -> str | None:
-    """What names the candidate's binary, or `None` if it has none."""
+    """The key of the candidate's binary, or `None` if it has none."""
     if not spec.is_gpu or (candidate.family == LIBRARY and site.epilogue is None):
         return None
     kernel = registry.kernel_named(candidate.kernel)
@@ -119,14 +120,14 @@ def _drive() -> None:
         worker.start()
     while True:
         try:
-            key, order, outcome = _waiting.get(timeout=IDLE_S)
+            key, request, outcome = _waiting.get(timeout=IDLE_S)
         except queue.Empty:
             with _lock:
                 if not _waiting.empty():
                     continue
                 _drivers -= 1
             return worker.stop()
-        if (failure := worker.compile(order)) is None:
+        if (failure := worker.compile(request)) is None:
             cache.mark(key)
         outcome.set_result(failure)
 
@@ -150,12 +151,13 @@ class _Worker:
             )
         return self._process
 
-    def compile(self, order: bytes) -> str | None:
+    def compile(self, request: bytes) -> str | None:
+        """Have the process compile one kernel. Returns why it failed, if it did."""
         try:
             process = self.start()
             assert process.stdin is not None
             assert process.stdout is not None
-            process.stdin.write(order)
+            process.stdin.write(request)
             answer = select.poll()  # `select` fails in a job with over 1,024 open files
             answer.register(process.stdout, select.POLLIN)
             if not answer.poll(COMPILE_S * 1000):
@@ -176,6 +178,7 @@ class _Worker:
 
 
 def _import(module: str, outcome: Outcome) -> None:
+    """Import a module in this thread, without slowing the job's own."""
     # Each torch op gives up the GIL, and would wait a whole interval to get it back from here.
     interval_s = sys.getswitchinterval()
     sys.setswitchinterval(min(interval_s, IMPORT_SWITCH_S))

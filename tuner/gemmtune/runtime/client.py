@@ -75,7 +75,7 @@ class Failure:
 
 
 class Client:
-    """Asks with a deadline. A source that misses it is not waited for until it answers in time.
+    """Looks winners up with a deadline, and stops waiting for a source that has missed it.
 
     Meanwhile a thread probes it. Of a probe's answer only the blocks are kept: they are never
     lifted, so they hold however late they come.
@@ -98,7 +98,7 @@ class Client:
         return settings.snapshot() is not None
 
     def forget_threads(self) -> None:
-        """Threads do not survive a fork."""
+        """Drop the probing thread, which does not survive a fork."""
         self._probe: Future[None] | None = None
         self._probe_now, self._keeps_probing = threading.Event(), False
 
@@ -190,6 +190,7 @@ class Client:
             _log.warning("gemmtune: %s", escaped(message))  # it may quote whatever a daemon sent
 
     def _from_snapshot(self, request: LookupRequest, wait: Wait) -> LookupResponse:
+        """Answer from the pinned snapshot, and warn if its winners are for other versions."""
         pinned = wait(self._pinned)
         response: LookupResponse = pinned.lookup(request)
         if reason := pinned.why_stale(request):
@@ -202,7 +203,7 @@ class Client:
         return response
 
     def _probe_in_background(self, request: LookupRequest, ask: Ask, wait_s: float) -> None:
-        """Only a rank whose own wait ran out goes on probing: the others probe once an ask."""
+        """Start probing. A rank whose own wait ran out goes on, and others probe once an ask."""
 
         def probe() -> None:
             gap_s = PROBE_GAP_S
@@ -219,7 +220,7 @@ class Client:
             self._probe = _start(probe)
 
     def _probe_once(self, ask: Ask, wait_s: float) -> None:
-        """Keep the blocks, and give back each wait that would have been long enough."""
+        """Ask with no deadline, keep the blocks, and trust the source again if it was quick."""
         budget = _Budget(wait_s)
         try:
             for target, request in list(self._unanswered.items()):
@@ -287,7 +288,7 @@ class _Budget:
 
 
 def _wait_while_busy(pending: Future[Any], clocks: list[int], waited_s: float) -> None:
-    """Give a thread back the time that it spent computing, as it does to read a database."""
+    """Wait past the deadline for as long as the thread is computing, and not blocked."""
     used_s = 0.0
     with contextlib.suppress(OSError, IndexError):  # the thread has ended, or not begun
         while not pending.done() and used_s < MAX_OWN_WORK_S:
@@ -299,6 +300,7 @@ def _wait_while_busy(pending: Future[Any], clocks: list[int], waited_s: float) -
 
 
 def _start(work: Callable[[], T]) -> Future[T]:
+    """Run `work` in a daemon thread, which can be abandoned."""
     pending: Future[T] = Future()
 
     def run() -> None:
@@ -312,7 +314,7 @@ def _start(work: Callable[[], T]) -> Future[T]:
 
 
 def _in_batches(request: LookupRequest, ask: Ask, wait: Wait) -> LookupResponse:
-    """All batches are answered as of one moment: the request's, or else the first batch's."""
+    """Look the sites up in batches, all as of the request's stamp or else the first answer's."""
     answers: list[Answer] = []
     stamp, response = request.stamp, LookupResponse((), request.stamp)
     for start in range(0, len(request.queries), BATCH):
@@ -408,6 +410,7 @@ def _exchange(
     headers: dict[str, str],
     max_bytes: int,
 ) -> bytearray:
+    """Send one POST, and read an answer of bounded size and duration."""
     deadline, content = time.monotonic() + BACKGROUND_WAIT_S, bytearray()
     with contextlib.closing(connection):
         connection.request("POST", path, body, headers)

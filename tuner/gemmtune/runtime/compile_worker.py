@@ -15,6 +15,7 @@ NICENESS = 5
 
 
 def main() -> None:
+    """Answer each request with a line that holds why it failed, or null."""
     os.nice(NICENESS)
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # compilers print
@@ -22,15 +23,15 @@ def main() -> None:
     from gemmtune.kernels.registry import kernel_named
 
     with contextlib.suppress(ImportError):
-        import triton.compiler  # noqa: F401  # while the first order is still to come
+        import triton.compiler  # noqa: F401  # while the first request is still to come
 
     for line in sys.stdin:
         failure = None
         try:
-            site, candidate, model = from_data(tuple[Site, Candidate, Device], json.loads(line))
+            site, candidate, spec = from_data(tuple[Site, Candidate, Device], json.loads(line))
             kernel = kernel_named(candidate.kernel)
             assert kernel is not None
-            kernel.compile(site, candidate.config, model)
+            kernel.compile(site, candidate.config, spec)
         except Exception as error:
             failure = first_line(error)
         print(json.dumps(failure), file=answers, flush=True)

@@ -70,6 +70,7 @@ def is_alone() -> bool:
 
 
 def rank() -> int:
+    """This process's global rank, from its process group or else from `RANK`."""
     if (world := _world()) is not None:
         return world.rank()
     named = os.environ.get("RANK", "")

@@ -1,6 +1,6 @@
 """Agreeing, before a site's first launch, on the kernels that some rank cannot load.
 
-Each rank loads the site's menu and says what it had to pass over. All then pass over the same, and
+Each rank loads the site's kernels, and says what it had to pass over. All pass over the same, and
 vote again on what replaces it. Ranks need not all meet a site, so the wait for them is bounded, and
 once it has run out no rank of the attempt waits again. At a site with no winners nobody waits: the
 first rank to load it decides, so an untuned job never stalls here.
@@ -22,13 +22,15 @@ _APART = "load/apart"  # set once a wait has run out
 
 @dataclass(frozen=True)
 class _Unloadable:
+    """The keys of the kernels that one rank, or any, cannot load."""
+
     keys: tuple[str, ...]
 
 
 def verdicts(
     store: JobStore, name: str, load: Callable[[], LoadedKernels], waits: bool
 ) -> Iterator[frozenset[str]]:
-    """Each round's newly broken kernels, by key. The next `load` must pass over them."""
+    """Load and vote in rounds, yielding each round's newly broken keys for `load` to avoid."""
     agreed: frozenset[str] = frozenset()
     for number in itertools.count():
         key = f"load/{name}/{number}"
@@ -41,6 +43,7 @@ def verdicts(
 
 
 def _vote(store: JobStore, key: str, mine: _Unloadable, waits: bool) -> _Unloadable:
+    """Send this rank's failures, and return those of all ranks that voted in time."""
     verdict, size = f"{key}/verdict", store.member.size
     if store.push(key, mine) < size and waits and not store.has_all([_APART]):
         decided = store.wait(verdict, _Unloadable, ARRIVAL_WAIT_S)

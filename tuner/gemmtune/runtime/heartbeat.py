@@ -33,7 +33,7 @@ class Heartbeat:
             thread.start()
 
     def stop(self) -> None:
-        """Wait for the threads too: one that is inside torch as Python ends aborts the process."""
+        """Stop, and wait for the threads: one that is inside torch as Python ends aborts it."""
         if os.getpid() == self._process:
             self._is_stopped = not self._ended.is_set()
             self._ended.set()

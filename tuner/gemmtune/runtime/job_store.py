@@ -87,7 +87,7 @@ class JobStore:
         raise SharingError("it does not keep what is written to it")
 
     def close(self) -> None:
-        """Give no more signs of life."""
+        """Stop this rank's heartbeat."""
         self._stop_beating()
 
     @contextlib.contextmanager
@@ -132,7 +132,7 @@ class JobStore:
         return self._call("add", self._key(f"{key}/length"), 1)
 
     def pushed(self, key: str, kind: type[T]) -> list[T]:
-        """The key's list."""
+        """The values that have been pushed to the key."""
         return [_read(kind, line) for line in (self._peek(self._key(key)) or "").splitlines()]
 
     def counter(self, key: str) -> int:
@@ -194,7 +194,7 @@ class JobStore:
         return True
 
     def _poll(self, read: Callable[[], T | None], wait_s: float) -> T | None:
-        """What `read` first gives that is not `None`, if that comes within `wait_s`."""
+        """Call `read` until it gives something other than `None`, for up to `wait_s`."""
         start_s = asked_s = time.monotonic()
         least_s = POLL_S_A_RANK * self.member.size
         while (value := read()) is None:
@@ -214,7 +214,7 @@ class JobStore:
         return f"gemmtune/{self.member.size}/{self.attempt if attempt is None else attempt}/{key}"
 
     def _parse(self, key: str, head: str, kind: type[T]) -> T:
-        """A long value's head is `[rank, pieces]`: who wrote it, and in how many parts."""
+        """Read a value. A long one's `head` is `[rank, pieces]`: its writer and its parts."""
         if not head.startswith("["):
             return _read(kind, head)
         writer, count = _read(tuple[int, int], head)
@@ -229,7 +229,7 @@ class JobStore:
         return _text(self._call("compare_set", key, "", value))
 
     def _peek(self, key: str) -> str | None:
-        """Unlike `get`, this does not wait for a missing key: it gives back what was expected."""
+        """The key's value or `None`, at once. The store's `get` would wait for a missing key."""
         text = _text(self._call("compare_set", key, _ABSENT, _ABSENT))
         return None if text == _ABSENT else text
 

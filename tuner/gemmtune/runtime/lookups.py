@@ -47,6 +47,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class _Entry:
+    """One entry of the job's log: a request's outcome, and the sites that it was for."""
+
     outcome: Outcome
     sites: str  # as `served.encode` gives them
 
@@ -73,12 +75,12 @@ class Lookups:
 
     @property
     def ended_logs(self) -> int:
-        """How many logs have ended early, this one included. It keeps the next one's name new."""
+        """How many logs have ended early, this one included, so that the next has a new name."""
         return self._ended_logs + (self.failed or self._is_log_unusable)
 
     @property
     def digest(self) -> str:
-        """Equal on two ranks exactly when their `sites` are."""
+        """A digest of `sites`, which is equal on two ranks exactly when those are."""
         if self._digest is None:
             self._digest = served.digest(served.encode(self.sites))
         return self._digest
@@ -119,7 +121,7 @@ class Lookups:
         self.sites, self._met, self._carried, self._digest = {}, set(), set(), None
 
     def look_up(self, wanted: Wanted, target: Target) -> None:
-        """Put these in `sites`. A request queues its misses, if all its row counts are known."""
+        """Put these in `sites`. A request queues its misses if all its row counts are known."""
         if not (names := {name_of(site, target) for site, _ in wanted} - self._met):
             return
         wait_s = 0.0 if distributed.is_alone() else UNSHARED_WAIT_S
@@ -156,12 +158,13 @@ class Lookups:
         self._positions = collections.Counter({self._log: self._positions[self._log]})
 
     def joined(self) -> JobStore | None:
-        """What `join` last gave, if that is still this process's. Any thread may call it."""
+        """The store that `join` last gave, if still this process's. Any thread may call this."""
         store = self.store
         is_live = store and store.attempt is not None and store.member is self._member()
         return store if is_live else None
 
     def warn_of_store(self, error: SharingError) -> None:
+        """Warn once that the store failed, and say what that means for the ranks."""
         if isinstance(error, InDoubtError):
             self._client.warn_once(
                 "doubt",
@@ -206,6 +209,7 @@ class Lookups:
     def _ask(
         self, missing: Wanted, target: Target, rank: int, least_wait_s: float = 0.0
     ) -> tuple[Outcome, Sites]:
+        """Ask for the sites' winners. With no answer, they run defaults."""
         queue = all(rows is not None for _, rows in missing)
         queries = tuple(Query(site, rows or 1) for site, rows in missing)
         request = LookupRequest(target, queries, queue, self._client.stamp)
@@ -230,6 +234,7 @@ class Lookups:
         return self._as_before(query, target).keeping(lambda *_: False)
 
     def _add(self, outcome: Outcome, sites: Sites) -> None:
+        """Take an entry's sites, keeping those that this rank already holds."""
         self.note(outcome)
         self.failed |= outcome.failure is not None
         if self._client.stamp is None:

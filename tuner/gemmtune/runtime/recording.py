@@ -54,7 +54,7 @@ class Recorder:
         self.forget_threads()
 
     def forget_threads(self) -> None:
-        """After a fork. The calls so far are the parent's to write."""
+        """Start afresh after a fork. The calls so far are the parent's to write."""
         self._thread: threading.Thread | None = None
         self._starting, self._writing = threading.Lock(), threading.Lock()
         self._wake, self._closed = threading.Event(), threading.Event()
@@ -107,7 +107,7 @@ class Recorder:
             self._writing.release()
 
     def _is_ready(self, meter: Meter, written: int) -> bool:
-        """A call is counted just before it is sampled, so grouped calls with no load wait a gap."""
+        """Whether to write a meter's calls now. Grouped ones wait a while for a sampled load."""
         if not meter.site.ragged or meter.has_load(written):
             self._unsampled_since.pop(meter, None)
             return True
@@ -125,6 +125,7 @@ class Recorder:
         return Path(os.path.realpath(path))
 
     def _run(self) -> None:
+        """Write regularly, resting for longer after a write that took long."""
         while True:
             self._wake.wait(GAP_S)
             self._wake.clear()
@@ -143,6 +144,7 @@ def _refuse_special(path: Path) -> None:
 
 
 def _add_to(path: Path, new: Sequence[Observation]) -> None:
+    """Merge new observations into the record, and replace the file in one step."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")
     with _locked(draft) as file:
@@ -174,6 +176,7 @@ def _locked(draft: Path) -> Iterator[FileIO]:
 
 
 def _lock(file: FileIO) -> bool:
+    """Try to lock the file. On a file system with no locks, this counts as a success."""
     try:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
@@ -185,7 +188,7 @@ def _lock(file: FileIO) -> bool:
 
 
 def _is_named(file: FileIO, path: Path) -> bool:
-    """The last writer may have made this very file the record, between our opening and locking."""
+    """Whether the path still names the open file: the last writer may have renamed it."""
     try:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     except FileNotFoundError:
@@ -209,7 +212,7 @@ def _held(path: Path) -> list[Observation]:
 
 
 def _merged(observations: Iterable[Observation]) -> list[Observation]:
-    """One observation for each problem."""
+    """Merge the observations into one for each problem."""
     merged: dict[object, Observation] = {}
     for number, it in enumerate(observations):
         buckets = {bucket_of(sample.rows) for sample in it.samples}

@@ -1,10 +1,10 @@
 """Moving to new winners: all ranks of a group together, or none.
 
 A refresh has three steps, each with a deadline. The ranks arrive, and say what they hold. One of
-them asks for all their sites, and publishes a plan. If that differs from what any holds, each
+them asks for all their sites, and publishes an update. If that differs from what any holds, each
 compiles and loads its part, and they vote until all are ready.
 
-A plan that is still compiling is pending. The next refresh asks again, and drops from it whatever
+An update that is still compiling is pending. The next refresh asks again, and drops from it what
 is no longer served, but adds nothing: a busy daemon could keep the ranks from ever being ready.
 """
 
@@ -27,7 +27,7 @@ from gemmtune.runtime.selection import valid_winners
 from gemmtune.runtime.served import Choice, Served, Sites
 from gemmtune.runtime.staging import SiteState, Stage, Vote
 
-COMPILE_WAIT_S = 600.0  # for all of a plan's kernels; then it stays pending
+COMPILE_WAIT_S = 600.0  # for all of an update's kernels; then it stays pending
 MAX_BROKEN = 64  # in one message; the rest go in the next
 
 _log = logging.getLogger("gemmtune")
@@ -35,9 +35,9 @@ _log = logging.getLogger("gemmtune")
 
 @dataclass(frozen=True)
 class WinnerUpdate:
-    """A table of winners to switch to, and the request that it came of.
+    """The winners and blocks to switch to, and how the request for them went.
 
-    Unless it `is_whole`, it puts off some new winners.
+    Unless it `is_whole`, it puts off some new winners until a later refresh.
     """
 
     sites: Sites
@@ -47,13 +47,13 @@ class WinnerUpdate:
 
     @property
     def current(self) -> int | None:
-        """The daemon's stamp for as long as it has no more news."""
+        """The daemon's stamp that this update is complete for, or -1 if it is not whole."""
         return self.outcome.latest if self.is_whole else -1
 
 
 @dataclass(frozen=True)
 class _Offer:
-    """What a rank brings to a refresh. Most ranks' are equal, and so are sent once."""
+    """What a rank says as it arrives at a refresh. Equal offers are sent once."""
 
     digest: str
     sites: int
@@ -68,12 +68,14 @@ class _Offer:
 
 @dataclass(frozen=True)
 class _Table:
+    """A rank's winners and blocks, sent to the asking rank when the ranks' differ."""
+
     sites: str  # as `served.encode` gives them
 
 
 @dataclass(frozen=True)
 class _Published:
-    """A plan in the store: with no `sites` if all hold them, and no `digest` if it is void."""
+    """An update in the store. It has no `sites` if all hold them, and no `digest` if it failed."""
 
     outcome: Outcome
     digest: str | None = None
@@ -81,7 +83,7 @@ class _Published:
 
 
 class Switch:
-    """Changes what a process's records run. `pending` is a plan that is still compiling."""
+    """Moves this process's sites to new winners. `pending` is an update that is still compiling."""
 
     def __init__(self, records: Mapping[str, SiteState], client: Client, lookups: Lookups) -> None:
         self._records, self._client, self._lookups = records, client, lookups
@@ -117,10 +119,12 @@ class Switch:
     def propose(
         self, wait: bool = False, patient: bool = False, blocks_only: bool = False
     ) -> WinnerUpdate:
-        """The plan of a process on its own, after one bounded wait. Any thread may ask for it."""
+        """The update for a process with no peers, after one bounded wait. Any thread may ask."""
         lookups, fixed = self._lookups, blocks_only or torch.are_deterministic_algorithms_enabled()
         before = Outcome(stamp=self._client.stamp)
-        return self._plan(dict(lookups.sites), before, lookups.ended_logs, fixed, wait, patient)
+        return self._ask_for_update(
+            dict(lookups.sites), before, lookups.ended_logs, fixed, wait, patient
+        )
 
     def is_behind(self, stamp: int) -> bool:
         """Whether a daemon with this stamp may have news."""
@@ -130,11 +134,11 @@ class Switch:
         return stamp != known or self._lookups.failed
 
     def advance(self) -> bool:
-        """Carry out the pending plan if it is ready, for a process that switches by itself."""
-        before = {r: (r.winners, r.blocked, r.menus) for r in self._records.values()}
+        """Carry out the pending update if it is ready, for a process that switches by itself."""
+        before = {r: (r.winners, r.blocked, r.loaded) for r in self._records.values()}
         if self.pending is None or not self._carry_out(self.pending, None, wait=False):
             return False
-        changed = [r for r, held in before.items() if held != (r.winners, r.blocked, r.menus)]
+        changed = [r for r, held in before.items() if held != (r.winners, r.blocked, r.loaded)]
         blocks = any(record.blocked != before[record][1] for record in changed)
         _log.log(
             logging.WARNING if blocks or not self._has_switched else logging.INFO,
@@ -148,11 +152,12 @@ class Switch:
         return True
 
     def discard(self) -> None:
-        """Forget the pending plan. After a fork, its compilers are the parent's."""
+        """Forget the pending update. After a fork, its compilers are the parent's."""
         self.pending = None
         self.stage.discard()
 
     def _group(self, ranks: Sequence[int] | None) -> Rendezvous | None:
+        """The rendezvous of these ranks in the current attempt, or `None` if this rank is alone."""
         if (store := self._lookups.join()) is None:
             return None
         everyone = range(store.member.size)
@@ -167,25 +172,27 @@ class Switch:
         return self._groups[key]
 
     def _refresh_together(self, group: Rendezvous, wait: bool) -> bool:
+        """Meet the group's other ranks, agree on an update, and carry it out."""
         lookups, told = self._lookups, self._told.setdefault(group, set())
         offers = group.arrive(self._offer(wait, told))
         broken = {choice for offer in offers.values() for choice in offer.broken}
         self.stage.broken |= broken
         wait = any(offer.wait for offer in offers.values())
-        published = self._exchange_plan(group, offers, wait)
+        published = self._exchange_update(group, offers, wait)
         lookups.note(published.outcome)
         if published.digest is None:
             raise AbsentError(f"rank {published.outcome.asker}")
         is_held = published.digest == lookups.digest
         sites = lookups.sites if is_held else _decoded(published.sites)
-        plan = WinnerUpdate(sites, published.outcome, max(o.ended_logs for o in offers.values()))
+        update = WinnerUpdate(sites, published.outcome, max(o.ended_logs for o in offers.values()))
         if not broken and all(offer.digest == published.digest for offer in offers.values()):
             self.stage.discard()
-            self._commit(plan)
+            self._commit(update)
             return False
-        return self._carry_out(plan, group, wait, broken)
+        return self._carry_out(update, group, wait, broken)
 
     def _offer(self, wait: bool, told: set[Choice]) -> _Offer:
+        """This rank's offer, less the broken kernels that the group has been `told` of."""
         lookups, client = self._lookups, self._client
         return _Offer(
             lookups.digest,
@@ -199,10 +206,10 @@ class Switch:
             tuple(sorted(self.stage.broken - told))[:MAX_BROKEN],
         )
 
-    def _exchange_plan(
+    def _exchange_update(
         self, group: Rendezvous, offers: dict[int, _Offer], wait: bool
     ) -> _Published:
-        """Send the asking rank the tables that differ, and take its plan, or be that rank."""
+        """Get the group's update from the asking rank, or be that rank and publish it."""
         asker, holders = _asker(offers, group.ranks), dict[str, int]()
         for rank, offer in offers.items():
             holders.setdefault(offer.digest, rank)
@@ -211,7 +218,7 @@ class Switch:
             if len(holders) > 1 and group.rank in holders.values():
                 group.publish(f"table/{group.rank}", _Table(served.encode(self._lookups.sites)))
             wait_s = longest_wait_s(sum(offers[rank].sites for rank in holders.values()), wait)
-            return group.receive("plan", _Published, wait_s) or group.publish("plan", void)
+            return group.receive("update", _Published, wait_s) or group.publish("update", void)
         tables = []
         for digest, rank in holders.items():
             if digest == self._lookups.digest:
@@ -219,17 +226,17 @@ class Switch:
             elif table := group.receive(f"table/{rank}", _Table):
                 tables.append(_decoded(table.sites))
             else:
-                return group.publish("plan", _Published(Outcome(rank)))
+                return group.publish("update", _Published(Outcome(rank)))
         newest = max(offers.values(), key=lambda it: -1 if it.stamp is None else it.stamp)
         before = Outcome(asker, stamp=newest.stamp)
         fixed = any(offer.is_deterministic for offer in offers.values())
-        plan = self._plan(served.merge(tables), before, 0, fixed, wait, patient=wait)
-        if len(holders) == 1 and all(it is tables[0][name] for name, it in plan.sites.items()):
-            return group.publish("plan", _Published(plan.outcome, self._lookups.digest))
-        text = served.encode(plan.sites)
-        return group.publish("plan", _Published(plan.outcome, served.digest(text), text))
+        update = self._ask_for_update(served.merge(tables), before, 0, fixed, wait, patient=wait)
+        if len(holders) == 1 and all(it is tables[0][name] for name, it in update.sites.items()):
+            return group.publish("update", _Published(update.outcome, self._lookups.digest))
+        text = served.encode(update.sites)
+        return group.publish("update", _Published(update.outcome, served.digest(text), text))
 
-    def _plan(
+    def _ask_for_update(
         self,
         running: Sites,
         before: Outcome,
@@ -285,7 +292,7 @@ class Switch:
 
     def _carry_out(
         self,
-        plan: WinnerUpdate,
+        update: WinnerUpdate,
         group: Rendezvous | None,
         wait: bool,
         offered: Collection[Choice] = (),
@@ -293,9 +300,9 @@ class Switch:
         """Vote until all are ready, and switch. Compilers are waited for only to leave a block."""
         until_s = time.monotonic() + COMPILE_WAIT_S
         while True:
-            if plan.outcome.answered:
-                self.pending = plan
-            vote = self._vote(plan, wait, until_s)
+            if update.outcome.answered:
+                self.pending = update
+            vote = self._vote(update, wait, until_s)
             votes = list(group.gather(vote).values()) if group else [vote]
             states = {vote.state for vote in votes}
             wait = wait or any(vote.is_blocked for vote in votes)
@@ -303,10 +310,10 @@ class Switch:
                 return False
             if broken := {choice for vote in votes for choice in vote.broken}:
                 self.stage.broken |= broken  # what does not load on one rank runs on none
-                plan = replace(plan, sites=served.without(plan.sites, broken))
+                update = replace(update, sites=served.without(update.sites, broken))
             elif states == {"ready"}:
                 self.stage.commit()
-                self._commit(plan)
+                self._commit(update)
                 if group is not None:
                     self._told[group].update(offered)
                 if vote.is_blocked and torch.cuda.is_initialized():
@@ -318,11 +325,12 @@ class Switch:
             elif "compiling" in states and "working" not in states and not wait:
                 return False
 
-    def _vote(self, plan: WinnerUpdate, wait: bool, until_s: float) -> Vote:
+    def _vote(self, update: WinnerUpdate, wait: bool, until_s: float) -> Vote:
+        """Prepare the update for a while, and vote. A failure is a vote too, since others wait."""
         try:
             if time.monotonic() > until_s:
                 raise TimeoutError(f"they are not ready after {COMPILE_WAIT_S:.0f} s")
-            vote = self.stage.prepare(plan.sites, wait)
+            vote = self.stage.prepare(update.sites, wait)
         except Exception as error:  # the other ranks are waiting for a vote
             self._client.warn_once(
                 "prepare", f"cannot prepare new winners ({first_line(error)}); nothing switches"
@@ -330,11 +338,12 @@ class Switch:
             return Vote("failed")
         return replace(vote, broken=vote.broken[:MAX_BROKEN])
 
-    def _commit(self, plan: WinnerUpdate) -> None:
-        self._lookups.switch(plan.sites, plan.outcome, plan.ended_logs)
-        if plan.outcome.answered:
-            self.pending, self._current = None, plan.current
-        if any(held.inherited for held in plan.sites.values()):
+    def _commit(self, update: WinnerUpdate) -> None:
+        """Make the update what the job holds, and warn if the database has lost winners."""
+        self._lookups.switch(update.sites, update.outcome, update.ended_logs)
+        if update.outcome.answered:
+            self.pending, self._current = None, update.current
+        if any(held.inherited for held in update.sites.values()):
             self._client.warn_once(
                 "database",
                 "the database that this job's winners came from was lost, replaced or restored; "
@@ -343,7 +352,7 @@ class Switch:
 
 
 def _asker(offers: Mapping[int, _Offer], ranks: Sequence[int]) -> int:
-    """A rank that was answered when it last asked, or else the one after the last that was not."""
+    """The rank to ask the daemon: one that was last answered, or else the next one to try."""
     for rank, offer in offers.items():
         if offer.is_answered:
             return rank

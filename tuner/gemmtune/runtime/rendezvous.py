@@ -40,7 +40,7 @@ class _Message:
 
 @dataclass(frozen=True)
 class _Outcome:
-    """What the rank `by` found: the distinct messages if all came, or else who did not."""
+    """A gather's result, as the rank `by` found it: the distinct messages, or who was absent."""
 
     by: int
     messages: tuple[_Message, ...] = ()
@@ -64,7 +64,7 @@ class Rendezvous:
         self._stale: list[str] = []
 
     def arrive(self, message: T) -> dict[int, T]:
-        """`gather`, as the first step of a call that some ranks may be skipping."""
+        """Gather as the first step of a call, which some ranks may be skipping."""
         while self._stale:
             self._store.delete(self._stale.pop())
         self._next = max(self._next, self._store.counter(f"{self._prefix}/next"))
@@ -120,6 +120,7 @@ class Rendezvous:
             raise SharingError(f"a rank's message is unusable: {error}") from None
 
     def _count(self, arrivals: str) -> _Outcome:
+        """Read the arrivals so far as an outcome."""
         came = {it.rank: it for it in self._store.pushed(arrivals, _Message)}
         if absent := tuple(rank for rank in self.ranks if rank not in came):
             return _Outcome(self.rank, absent=absent)
@@ -137,7 +138,7 @@ class Rendezvous:
         self._store.claim(self._mark(self.rank))
 
     def _arrival_wait_s(self) -> float:
-        """A full wait once, then short ones, so that `if rank == 0: refresh()` stalls one step.
+        """How long to wait for the others: fully once, so `if rank == 0: refresh()` stalls once.
 
         If the absent ranks have since called too, and waited in vain, they were only late. Then
         the wait is a full one again, ever more rarely. It also grows back during a long pause.

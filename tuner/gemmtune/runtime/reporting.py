@@ -54,7 +54,7 @@ def is_wanted() -> bool:
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
-    """Problems that are first called meanwhile are not metered: their traffic is made up."""
+    """A context in which new problems are not reported, for traffic that is made up."""
     global _muted
     before, _muted = _muted, True
     try:
@@ -65,6 +65,8 @@ def muted() -> Iterator[None]:
 
 @dataclass(eq=False)
 class _Miss:
+    """A bucket with no winner, to be sent at `due_s` if this rank has claimed it."""
+
     target: Target
     query: Query
     due_s: float
@@ -73,6 +75,8 @@ class _Miss:
 
 @dataclass(frozen=True, eq=False)
 class _Expected:
+    """A row count that was solved at compile time, and that no call has shown yet."""
+
     target: Target
     site: Site
     solved: Solved
@@ -80,7 +84,7 @@ class _Expected:
 
 
 class Reporter:
-    """Reports to the daemon, and has the record written. Its callbacks run in its own thread.
+    """Sends a job's loads and misses to the daemon, and to the record, from a thread.
 
     `heard` is given the daemon's stamp after each report, and regularly while `listens()`. `store`
     gives the job's, through which its ranks share the reporting out.
@@ -104,7 +108,7 @@ class Reporter:
         self.forget_threads()
 
     def forget_threads(self) -> None:
-        """After a fork, which threads and pinned memory do not survive."""
+        """Start afresh after a fork, which threads and pinned memory do not survive."""
         self.sampler = Sampler()
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
@@ -128,7 +132,7 @@ class Reporter:
             self._recorder.hurry()
 
     def sample_next_calls(self) -> None:
-        """Have the next call of each problem do the call path's occasional work."""
+        """Have the next call of every problem take a sample."""
         for meter in list(self._meters):
             meter.due = 0
 
@@ -140,12 +144,12 @@ class Reporter:
             self._hurry()
 
     def expect(self, target: Target, site: Site, solved: Solved) -> None:
-        """Tell of a solved size, unless a call soon shows the real one: then that is told."""
+        """Report a solved row count, or the real one if a call soon shows that."""
         self._expected.append(_Expected(target, site, solved, time.monotonic()))
         self._hurry()
 
     def start(self) -> None:
-        """For what was noted before a daemon or a record was named."""
+        """Send what was noted before a daemon or a record was named."""
         if self._meters:
             self._recorder.hurry()
         if self._thread is None and (self._meters or self._expected):
@@ -160,7 +164,7 @@ class Reporter:
         self._wake.set()
 
     def finish(self) -> None:
-        """As the job ends: complete the record, and give a working daemon a last report."""
+        """Complete the record as the job ends, and send a working daemon a last report."""
         if not self._closed:
             self._recorder.write(last=True)
         if self._thread and not self._failing:
@@ -177,6 +181,7 @@ class Reporter:
         self._hurry()
 
     def _hurry(self) -> None:
+        """Start the thread if there is a daemon, and have it report soon."""
         if (url := settings.daemon_url()) is None:
             return
         with self._starting:
@@ -190,6 +195,7 @@ class Reporter:
             self._wake.set()
 
     def _run(self, url: str) -> None:
+        """Report until the job ends, at gaps that grow while there is no news."""
         gap_s, last = FIRST_GAP_S, False
         while not last:
             if self._wake.wait(gap_s):
@@ -232,7 +238,7 @@ class Reporter:
                 self._client.warn_of_source(problem)
 
     def _report(self, url: str, last: bool) -> None:
-        """Loads go before misses, so that the daemon can tune a miss on them."""
+        """Send what is due. Loads go before misses, so that the daemon tunes a miss on them."""
         now_s, stamp = time.monotonic(), None
         may_ask = not last  # the rank that serves the job's store may have ended
         self._claim_misses(may_ask)
@@ -267,7 +273,7 @@ class Reporter:
             self._heard(stamp)
 
     def _observation(self, meter: Meter, calls: int, may_ask: bool) -> Observation | None:
-        """The meter's new calls, for each rank that this one reports for, if there is any."""
+        """The meter's new calls, weighted by the ranks that this one reports for, if any."""
         weight = self._delegates.weight(name_of(meter.site, meter.target), may_ask)
         if not weight:
             return None
@@ -284,6 +290,7 @@ class Reporter:
                 self._misses.remove(miss)
 
     def _report_expected(self, url: str, last: bool) -> None:
+        """Send the solved row counts that are due, each replaced by the real one if it is known."""
         real = {(m.target, m.site): m.rows for m in list(self._meters) if m.reported}
         since_s = time.monotonic() - PATIENCE_S
         due = [
@@ -306,7 +313,7 @@ class Reporter:
 
 
 def _observe(url: str, target: Target, observations: Sequence[Observation]) -> int | None:
-    """The daemon's stamp, or `None` if it refused the report, as it then always would."""
+    """Send a report, and return the daemon's stamp, or `None` if the daemon refuses it."""
     request = ObservationRequest(target, tuple(observations))
     try:
         return client.post(url, "observations", request, ObservationResponse).stamp
@@ -315,6 +322,7 @@ def _observe(url: str, target: Target, observations: Sequence[Observation]) -> i
 
 
 def _batches(items: Iterable[tuple[Target, T]]) -> Iterator[tuple[Target, list[T]]]:
+    """Group the items by target, in batches of up to `BATCH`."""
     by_target: dict[Target, list[T]] = {}
     for target, item in items:
         by_target.setdefault(target, []).append(item)

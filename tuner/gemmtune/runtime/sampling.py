@@ -31,7 +31,7 @@ _MARK = -(1 << 31)
 
 @dataclass(eq=False, slots=True)
 class Meter:
-    """The calls of one problem. The call path counts them, and takes a sample at call `due`."""
+    """The count of one problem's calls, and its sampled loads. Call number `due` is sampled."""
 
     site: Site
     target: Target
@@ -64,12 +64,14 @@ class Meter:
 
 
 def _sizes(ends: list[int], rows: int) -> tuple[int, ...] | None:
-    """`None` for offsets that are not valid: on a GPU, nothing has checked them."""
+    """The groups' sizes, or `None` for offsets that are not valid: a GPU's are unchecked."""
     sizes = tuple(end - start for start, end in itertools.pairwise([0, *ends]))
     return sizes if min(sizes, default=0) >= 0 and sum(sizes) <= rows else None
 
 
 class Sampler:
+    """Takes samples of calls' offsets, through a ring of pinned memory on a GPU."""
+
     def __init__(self) -> None:
         self._random = random.Random()  # our own, so that the job's stream is left alone
         self._next_s = 0.0
@@ -108,6 +110,7 @@ class Sampler:
                 self._free.append(slot)
 
     def _copy(self, meter: Meter, rows: int, offs: Tensor, now: float) -> None:
+        """Start to copy the offsets into a free slot, or skip the sample if there is none."""
         if self._free is None:
             self._free = _pinned_slots()
         if not self._free:

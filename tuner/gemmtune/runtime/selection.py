@@ -1,4 +1,4 @@
-"""What one site runs at every row count, and making those kernels ready to launch."""
+"""Choosing a site's kernel for every bucket of rows, and loading those kernels."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -31,7 +31,7 @@ Complain = Callable[[str, str], None]  # takes the kind of complaint, and its te
 def valid_winners(
     site: Site, device: Device, entries: Iterable[Entry], complain: Complain
 ) -> dict[int, Candidate]:
-    """`runnable`, for the entries of an answer."""
+    """The winners among an answer's entries that may run here."""
     return runnable(site, device, {entry.bucket: entry.candidate for entry in entries}, complain)
 
 
@@ -85,6 +85,7 @@ def _choose_within(
     winners: Winners,
     excluded: frozenset[Candidate],
 ) -> tuple[Candidate, bool]:
+    """The nearest usable winner of the family, or else the family's default."""
     # Beyond a winner's reach, the default, which knows the row count, is the better guess, and a
     # split-K workspace stays near its tuned size.
     usable = (b for b, c in winners.items() if family in (None, c.family) and c not in excluded)
@@ -118,7 +119,7 @@ def candidates_for(
     winners: Winners,
     blocked: Collection[Blocked] = (),
 ) -> list[Candidate]:
-    """What the site's menu will load. Triton itself loads a user's kernel."""
+    """Every candidate that `load_kernels` would load. Triton itself loads a user's kernel."""
     if site.call:
         return []
     choices, _ = _choose_all(site, device, family, winners, blocked)
@@ -127,7 +128,11 @@ def candidates_for(
 
 @dataclass(frozen=True)
 class LoadedKernels:
-    """A site's choice for every bucket, loaded on one device. No later call waits for a compile."""
+    """A site's choice for every bucket, loaded on one device.
+
+    All are loaded at once, so that no later call waits for a compile. `choices` also says whether
+    each is a winner.
+    """
 
     choices: dict[int, tuple[Candidate, bool]]
     launches: dict[Candidate, Launch | Exception]
@@ -135,6 +140,7 @@ class LoadedKernels:
     avoided: frozenset[str] = frozenset()  # the keys of what it was told that some rank cannot load
 
     def launch(self, bucket: int) -> Launch:
+        """The bucket's launcher. Raises the error that left it without one, if any."""
         launch = self.refusals.get(bucket) or self.launches[self.choices[bucket][0]]
         if isinstance(launch, Exception):
             raise launch.with_traceback(None)
@@ -147,16 +153,16 @@ class LoadedKernels:
         return {c.key for c in failed - {c for c, _ in self.choices.values()}}
 
     def runs_any(self, broken: frozenset[str]) -> bool:
-        """Whether it has chosen one of these, and not for want of another."""
+        """Whether one of these keys is among its choices, and it has not yet tried to avoid it."""
         news = broken - self.avoided
         return bool(news) and any(c.key in news for c, _ in self.choices.values())
 
     def broken(self, winners: Winners) -> dict[Candidate, Exception]:
-        """Those of the winners that did not load, and why."""
+        """The winners that did not load, each with its error."""
         return {c: e for c in winners.values() if isinstance(e := self.launches.get(c), Exception)}
 
 
-def load_menu(
+def load_kernels(
     site: Site,
     device: torch.device,
     family: str | None,
@@ -166,9 +172,10 @@ def load_menu(
     blocked: Collection[Blocked] = (),
     avoided: frozenset[str] = frozenset(),
 ) -> LoadedKernels:
-    """What does not load is passed over. If nothing is left, the call that needs it fails.
+    """Load a site's kernels on a device, replacing those that fail with the next best.
 
-    What is `avoided` does not load on some rank, and is passed over wherever there is another.
+    If nothing is left for a bucket, the call that needs it fails. `avoided` has the keys that some
+    rank cannot load, which are replaced wherever possible. What `earlier` loaded is used again.
     """
     spec = device_spec(device)
     launches = dict(earlier.launches) if earlier else {}
@@ -176,28 +183,30 @@ def load_menu(
     while True:
         choices, refusals = _choose_all(site, spec, family, winners, blocked)
         launches |= _load(site, device, {c for c, _ in choices.values() if c not in launches})
-        menu = LoadedKernels(choices, launches, refusals, avoided)
-        if not (broken := menu.broken(winners)):
-            return menu if family else _with_stand_ins(menu, site, device, blocked, complain)
+        kernels = LoadedKernels(choices, launches, refusals, avoided)
+        if not (broken := kernels.broken(winners)):
+            return kernels if family else _with_stand_ins(kernels, site, device, blocked, complain)
         cause = first_line(next(iter(broken.values())))
         complain("winner load", f"winners for {site.describe()} do not load ({cause})")
         winners = {bucket: c for bucket, c in winners.items() if c not in broken}
 
 
 def _with_stand_ins(
-    menu: LoadedKernels,
+    kernels: LoadedKernels,
     site: Site,
     device: torch.device,
     blocked: Collection[Blocked],
     complain: Complain,
 ) -> LoadedKernels:
-    """Triton's defaults stand in for CuTe's that do not load, and the library for either's."""
+    """Replace defaults that do not load: CuTe's with Triton's, and either with the library."""
     for family, replaced in (("triton", {"cute"}), ("library", {"cute", "triton"})):
-        chosen = [c for c, _ in menu.choices.values()]
-        failed = {c: "on some rank" for c in chosen if c.key in menu.avoided}
-        failed |= {c: first_line(e) for c in chosen if isinstance(e := menu.launches[c], Exception)}
+        chosen = [c for c, _ in kernels.choices.values()]
+        failed = {c: "on some rank" for c in chosen if c.key in kernels.avoided}
+        failed |= {
+            c: first_line(e) for c in chosen if isinstance(e := kernels.launches[c], Exception)
+        }
         others = {}
-        for bucket, (candidate, _) in menu.choices.items():
+        for bucket, (candidate, _) in kernels.choices.items():
             if candidate in failed and candidate.family in replaced:
                 with contextlib.suppress(UnsupportedError):
                     others[bucket] = registry.default_candidate(
@@ -206,15 +215,18 @@ def _with_stand_ins(
         if others:
             cause = "; ".join(dict.fromkeys(failed.values()))
             complain("default load", f"kernels for {site.describe()} do not load ({cause})")
-            launches = _load(site, device, set(others.values()) - menu.launches.keys())
+            launches = _load(site, device, set(others.values()) - kernels.launches.keys())
             choices = {bucket: (candidate, False) for bucket, candidate in others.items()}
-            menu = replace(menu, choices=menu.choices | choices, launches=menu.launches | launches)
-    return menu
+            kernels = replace(
+                kernels, choices=kernels.choices | choices, launches=kernels.launches | launches
+            )
+    return kernels
 
 
 def _load(
     site: Site, device: torch.device, candidates: Collection[Candidate]
 ) -> dict[Candidate, Launch | Exception]:
+    """Compile the candidates in parallel, and load each. A failure takes its launcher's place."""
     spec = device_spec(device)
     failures: dict[Candidate, BaseException | None] = {}
     async_compile.wait_for(site, candidates, spec)

@@ -1,4 +1,4 @@
-"""One rank's part of a switch: compiling and loading new kernels beside those that are running."""
+"""One rank's part of a refresh: compiling and loading new kernels beside those that run."""
 
 import concurrent.futures
 import time
@@ -21,19 +21,22 @@ from gemmtune.runtime.selection import (
     LoadedKernels,
     candidates_for,
     choose,
-    load_menu,
+    load_kernels,
     runnable,
 )
 from gemmtune.runtime.served import Choice, Served, Sites, name_of
 
 SLICE_S = 1.0  # of work between votes, so that a busy rank is not taken for one that is gone
 
-Menus = dict[tuple[torch.device, str | None], LoadedKernels]  # by device and forced family
+LoadedByDevice = dict[tuple[torch.device, str | None], LoadedKernels]  # by device and forced family
 
 
 @dataclass(eq=False)
 class SiteState:
-    """One site that this process has met, on one target. `winners` are those that may run here."""
+    """What this process knows of one site on one target, and the kernels it has loaded for it.
+
+    `winners` are those of `served` that may run here.
+    """
 
     site: Site
     target: Target
@@ -41,7 +44,7 @@ class SiteState:
     winners: dict[int, Candidate]
     rows: int  # as first seen, or as expected
     reported: set[int] = field(default_factory=set)  # buckets whose miss the daemon is told of
-    menus: Menus = field(default_factory=dict)
+    loaded: LoadedByDevice = field(default_factory=dict)
     meters: dict[int, Meter] = field(default_factory=dict)
 
     @property
@@ -56,8 +59,8 @@ class SiteState:
         """Whether the blocked candidate may be what runs at its bucket now."""
         if self.site.call:
             return True
-        chosen = [menu.choices.get(block.bucket) for menu in self.menus.values()]
-        if not self.menus and block.bucket in BUCKETS:
+        chosen = [kernels.choices.get(block.bucket) for kernels in self.loaded.values()]
+        if not self.loaded and block.bucket in BUCKETS:
             spec = self.target.device
             try:
                 chosen = [choose(self.site, block.bucket, spec, None, self.winners, self.blocked)]
@@ -68,7 +71,7 @@ class SiteState:
 
 @dataclass(frozen=True)
 class Vote:
-    """How far a rank is. `changes` says that the switch would change what it runs.
+    """A rank's progress towards an update. `changes` says that it would change what runs.
 
     `is_blocked` says that something that it runs is blocked, and `broken` names the kernels that
     it has just found that it cannot compile or load.
@@ -82,17 +85,17 @@ class Vote:
 
 @dataclass
 class _Change:
-    """What a record will hold. It has `menus` once they are loaded."""
+    """The next state of a site. `loaded` is set once its kernels are."""
 
     served: Served
     winners: dict[int, Candidate]
     is_blocked: bool
     jobs: list[tuple[Candidate, async_compile.Outcome]]
-    menus: Menus | None = None
+    loaded: LoadedByDevice | None = None
 
 
 class Stage:
-    """The changes that a table of winners would make to the records, kept from vote to vote.
+    """The changes that an update would make to this rank's sites, kept from vote to vote.
 
     `broken` has the kernels that some rank is known not to compile or load.
     """
@@ -103,7 +106,7 @@ class Stage:
         self.broken: set[Choice] = set()
 
     def prepare(self, sites: Sites, wait: bool) -> Vote:
-        """Work for about `SLICE_S` towards running these. With `wait`, wait for compilers too."""
+        """Compile and load for about `SLICE_S`, then vote. With `wait`, wait for compilers too."""
         until_s = time.monotonic() + SLICE_S
         if not self._start_compiles(sites, until_s):
             return Vote("working")
@@ -112,7 +115,7 @@ class Stage:
         jobs = [(r, c, job) for r, change in changes.items() for c, job in change.jobs]
         if wait:
             concurrent.futures.wait({job for *_, job in jobs}, max(until_s - time.monotonic(), 0))
-        # A default that fails is left to `load_menu`, which has stand-ins for it.
+        # A default that fails is left to `load_kernels`, which has stand-ins for it.
         failed = {
             (record.name, candidate.key): job.result()
             for record, candidate, job in jobs
@@ -129,21 +132,23 @@ class Stage:
             return Vote("compiling", is_blocked=is_blocked)
         if not self._load(until_s):
             return Vote("working", is_blocked=is_blocked)
-        broken = {it for r, change in changes.items() for it in _passed_over(r, change.menus or {})}
+        broken = {
+            it for r, change in changes.items() for it in _passed_over(r, change.loaded or {})
+        }
         differs = is_blocked or any(
-            change.winners != record.winners or self._runs_broken(record, record.menus)
+            change.winners != record.winners or self._runs_broken(record, record.loaded)
             for record, change in changes.items()
         )
         return Vote("ready", differs, is_blocked, tuple(sorted(broken - self.broken)))
 
     def commit(self) -> None:
-        """Run what the last `prepare`, which must have voted ready, made ready."""
+        """Switch to the prepared kernels. The last `prepare` must have voted ready."""
         for record, change in self._changes.items():
-            assert change.menus is not None
-            record.served, record.winners, record.menus = (
+            assert change.loaded is not None
+            record.served, record.winners, record.loaded = (
                 change.served,
                 change.winners,
-                change.menus,
+                change.loaded,
             )
         self._changes = {}
 
@@ -151,28 +156,29 @@ class Stage:
         self._changes = {}
 
     def note_passed_over(self) -> None:
-        """Add to `broken` what did not load here when the records' menus were made."""
+        """Add to `broken` the kernels that failed to load on this rank."""
         for record in self._records.values():
-            self.broken |= _passed_over(record, record.menus)
+            self.broken |= _passed_over(record, record.loaded)
 
     def broken_at(self, record: SiteState) -> frozenset[str]:
         """The keys of the site's broken kernels."""
         site = record.name
         return frozenset(key for name, key in self.broken if name == site)
 
-    def _runs_broken(self, record: SiteState, menus: Menus) -> bool:
-        return any(menu.runs_any(self.broken_at(record)) for menu in menus.values())
+    def _runs_broken(self, record: SiteState, loaded: LoadedByDevice) -> bool:
+        return any(kernels.runs_any(self.broken_at(record)) for kernels in loaded.values())
 
     def _start_compiles(self, sites: Sites, until_s: float) -> bool:
+        """Work out each site's change, and start its compiles. False if the time ran out."""
         for name, record in self._records.items():
             served, change = sites.get(name, record.served), self._changes.get(record)
-            if _is_same(served, record.served) and not self._runs_broken(record, record.menus):
+            if _is_same(served, record.served) and not self._runs_broken(record, record.loaded):
                 self._changes.pop(record, None)
             elif (
                 change is None
                 or not _is_same(served, change.served)
                 or _is_behind(change, record)
-                or self._runs_broken(record, change.menus or {})
+                or self._runs_broken(record, change.loaded or {})
             ):
                 self._changes[record] = self._change(record, served)
                 if time.monotonic() > until_s:
@@ -180,14 +186,14 @@ class Stage:
         return True
 
     def _change(self, record: SiteState, served: Served) -> _Change:
+        """The change that takes a site to `served`, with its compiles started."""
         site, spec = record.site, record.target.device
         winners = runnable(site, spec, served.winners, self._warn)
         is_blocked = any(map(record.runs, served.blocked - record.blocked))
         # A default is among what is needed, where a winner was withdrawn.
         needed = set()
-        for family, loaded in [(f, m.launches) for (_, f), m in record.menus.items()] or [
-            (None, {})
-        ]:
+        ready = [(family, kernels.launches) for (_, family), kernels in record.loaded.items()]
+        for family, loaded in ready or [(None, {})]:
             needed |= set(candidates_for(site, spec, family, winners, served.blocked)) - set(loaded)
         jobs = [
             (candidate, job)
@@ -198,21 +204,22 @@ class Stage:
         return _Change(served, winners, is_blocked, jobs)
 
     def _load(self, until_s: float) -> bool:
+        """Load the kernels of every change. False if the time ran out."""
         for record, change in self._changes.items():
-            if change.menus is None:
+            if change.loaded is None:
                 site, winners, blocked = record.site, change.winners, change.served.blocked
                 broken = self.broken_at(record)
-                change.menus = {
-                    key: load_menu(site, *key, winners, self._warn, earlier, blocked, broken)
-                    for key, earlier in record.menus.items()
+                change.loaded = {
+                    key: load_kernels(site, *key, winners, self._warn, earlier, blocked, broken)
+                    for key, earlier in record.loaded.items()
                 }
                 if time.monotonic() > until_s:
                     return False
         return True
 
 
-def _passed_over(record: SiteState, menus: Menus) -> set[Choice]:
-    return {(record.name, key) for menu in menus.values() for key in menu.passed_over}
+def _passed_over(record: SiteState, loaded: LoadedByDevice) -> set[Choice]:
+    return {(record.name, key) for kernels in loaded.values() for key in kernels.passed_over}
 
 
 def _is_same(one: Served, other: Served) -> bool:
@@ -221,4 +228,4 @@ def _is_same(one: Served, other: Served) -> bool:
 
 def _is_behind(change: _Change, record: SiteState) -> bool:
     """Whether the site has since been called on another device, or with another family."""
-    return change.menus is not None and change.menus.keys() != record.menus.keys()
+    return change.loaded is not None and change.loaded.keys() != record.loaded.keys()

@@ -38,7 +38,7 @@ from gemmtune.runtime.selection import (
     blocked_at,
     candidates_for,
     choose,
-    load_menu,
+    load_kernels,
     runnable,
 )
 from gemmtune.runtime.served import name_of
@@ -58,7 +58,7 @@ _target_for = functools.cache(registry.target_for)
 
 
 class Table:
-    """One rank's sites, and what each runs. The functions below lock and use this process's."""
+    """One rank's sites, and what each runs. This module's functions use the process's table."""
 
     def __init__(
         self, member: Callable[[], distributed.Member | None] = distributed.member
@@ -77,7 +77,7 @@ class Table:
         self.unmetered = False  # a call was planned while nobody wanted to know
 
     def records_for(self, sites: Wanted, spec: Device) -> list[SiteState]:
-        """The sites' records. Those that are new to the job take one request."""
+        """The state of each site. Those that are new to the job take one request in all."""
         target, records = _target_for(spec), self.records
         new = {name: s for s in sites if (name := name_of(s[0], target)) not in records}
         self.lookups.look_up(list(new.values()), target)
@@ -94,28 +94,31 @@ class Table:
     def choice_for(
         self, site: Site, rows: int, spec: Device, family: str | None = None
     ) -> tuple[Candidate, bool]:
+        """The candidate that a call would run, and whether it is a winner."""
         bucket, (record,) = bucket_of(rows), self.records_for([(site, rows)], spec)
-        for (_, loaded_family), menu in record.menus.items():
-            if loaded_family == family and bucket in menu.choices:
-                return menu.choices[bucket]
+        for (_, loaded_family), kernels in record.loaded.items():
+            if loaded_family == family and bucket in kernels.choices:
+                return kernels.choices[bucket]
         return choose(site, bucket, spec, family, record.winners, record.blocked)
 
-    def menu_for(
+    def kernels_for(
         self, record: SiteState, device: torch.device, family: str | None
     ) -> LoadedKernels:
-        """The record's menu. It passes over what any rank that is waited for cannot load."""
-        if (device, family) in record.menus:
-            return record.menus[device, family]
+        """The site's loaded kernels. At its first call, the ranks agree on what loads."""
+        if (device, family) in record.loaded:
+            return record.loaded[device, family]
         site, winners, blocked = record.site, record.winners, record.blocked
         stage, warn = self.switch.stage, self.client.warn
-        menu: LoadedKernels | None = None
+        kernels: LoadedKernels | None = None
 
         def load() -> LoadedKernels:
-            nonlocal menu
+            nonlocal kernels
             broken = stage.broken_at(record)
-            if menu is None or menu.runs_any(broken):
-                menu = load_menu(site, device, family, winners, warn, menu, blocked, broken)
-            return menu
+            if kernels is None or kernels.runs_any(broken):
+                kernels = load_kernels(
+                    site, device, family, winners, warn, kernels, blocked, broken
+                )
+            return kernels
 
         if (store := self.lookups.joined()) and _needs_vote(record, family):
             name, waits = f"{record.name}/{family}", bool(winners)
@@ -132,11 +135,11 @@ class Table:
                     "cannot load, so results may differ in their last bits; refresh() mends that, "
                     "unless GEMMTUNE_SNAPSHOT is set",
                 )
-        record.menus[device, family] = loaded = load()
-        return loaded
+        record.loaded[device, family] = load()
+        return record.loaded[device, family]
 
     def start_afresh(self) -> None:
-        """In a new process group, whose ranks must agree on the sites that they met before it."""
+        """Forget the sites, so that a new process group's ranks look them up together."""
         self.records.clear()
         self.lookups.forget()
         self.switch.discard()
@@ -147,16 +150,16 @@ class Table:
         return has_no_peers and not self.client.is_pinned
 
     def look_for_news(self, patient: bool) -> None:
-        """Make a plan pending, for a later call to switch to."""
+        """Ask for the latest winners and blocks, for a later call to switch to."""
         takes_winners = distributed.is_alone() and settings.daemon_url() and not self.keeps_winners
-        plan = self.switch.propose(patient=patient, blocks_only=not takes_winners)
+        update = self.switch.propose(patient=patient, blocks_only=not takes_winners)
         with _lock:
             held = self.lookups.sites
-            if plan.outcome.answered and self.refreshes_by_itself():
-                self.switch.pending = plan
+            if update.outcome.answered and self.refreshes_by_itself():
+                self.switch.pending = update
                 self.reporter.sample_next_calls()
                 # Samples come after a launch. With no plan, a call switches before it.
-                _drop_plans(any(s.blocked != held[n].blocked for n, s in plan.sites.items()))
+                _drop_plans(any(s.blocked != held[n].blocked for n, s in update.sites.items()))
 
     def _heard(self, stamp: int) -> None:
         if self.refreshes_by_itself() and self.switch.is_behind(stamp):
@@ -195,6 +198,7 @@ def on_switch(listener: Callable[[], None]) -> None:
 
 
 def _launch_for(site: Site, rows: int, device: torch.device, family: str | None) -> Launch:
+    """Look the site up and load its kernels if need be, and report a miss."""
     if rows > MAX_SIZE:
         raise UnsupportedError(f"{rows} rows are more than {MAX_SIZE}: split the call")
     if inside_autograd():
@@ -202,17 +206,17 @@ def _launch_for(site: Site, rows: int, device: torch.device, family: str | None)
     _switch_by_itself()
     bucket, spec = bucket_of(rows), device_spec(device)
     record = _state.records.get(name_of(site, _target_for(spec)))
-    menu = record.menus.get((device, family)) if record else None
-    if record is None or menu is None:
+    kernels = record.loaded.get((device, family)) if record else None
+    if record is None or kernels is None:
         with _lock:
             (record,) = _state.records_for([(site, rows)], spec)
-            menu = _state.menu_for(record, device, family)
+            kernels = _state.kernels_for(record, device, family)
     _report_if_missed(record, rows)
-    return menu.launch(bucket)
+    return kernels.launch(bucket)
 
 
 def winner_for(site: Site, rows: int, device: torch.device) -> Candidate | None:
-    """For a user's kernel, which has no menu. A winner serves only the bucket it was checked on."""
+    """The winner of a user's kernel, which serves only the bucket that it was checked on."""
     if inside_autograd():
         _state.by_itself = False
     with _lock:
@@ -230,7 +234,7 @@ def blocked_for(site: Site, rows: int, device: torch.device) -> frozenset[Candid
 
 
 def meter_for(site: Site, rows: int, device: torch.device) -> Meter | None:
-    """What counts the calls of a problem that has a launcher, if anybody wants to know."""
+    """The counter of a problem's calls, or `None` if there is no daemon and no record."""
     record = _state.records.get(name_of(site, _target_for(device_spec(device))))
     if record is None or not reporting.is_wanted():
         _state.unmetered = True
@@ -246,7 +250,7 @@ def sample(meter: Meter, a: Tensor, b: Tensor, offs: Tensor | None) -> None:
 
 
 def sample_rows(meter: Meter, rows: int, offs: Tensor | None, on_gpu: bool) -> None:
-    """The occasional work of the call path, after a launch."""
+    """Sample a call's load after its launch, and switch kernels if an update is pending."""
     state = _state
     if on_gpu and torch.cuda.is_current_stream_capturing():
         return
@@ -321,9 +325,9 @@ def refresh(group: Any = None, *, wait: bool = False) -> bool:
         InputError: If `group` is neither a process group nor a device mesh.
 
     Example:
-        >>> for batch in batches:
-        ...     train_step(batch)
-        ...     gemmtune.refresh()
+        >>> for step in range(2):
+        ...     y = gemmtune.mm(torch.ones(4, 8), torch.ones(8, 8))
+        ...     switched = gemmtune.refresh()  # on every rank
     """
     members = distributed.ranks_in(group)
     if members is not None and distributed.rank() not in members:
@@ -357,6 +361,7 @@ def clear() -> None:
 
 
 def _switch_by_itself() -> None:
+    """Carry out a pending update, in a process that does not call `refresh`."""
     if _state.is_inherited:
         with _lock:
             if _state.is_inherited:
@@ -367,7 +372,7 @@ def _switch_by_itself() -> None:
 
 
 def _begin_as_worker() -> None:
-    """At a forked worker's first call, which may come long after the fork."""
+    """Ask for blocks at a forked worker's first call, which may come long after the fork."""
     _state.is_inherited = False
     if not _state.refreshes_by_itself():
         return
@@ -377,6 +382,7 @@ def _begin_as_worker() -> None:
 
 
 def _poll(state: Table) -> None:
+    """Ask the database for blocks regularly, in a worker that has no daemon to hear from."""
     while True:
         time.sleep(DATABASE_POLL_S)
         if state is not _state or not state.refreshes_by_itself():
@@ -392,8 +398,8 @@ def _drop_plans(switched: bool) -> bool:
 
 
 def _needs_vote(record: SiteState, family: str | None) -> bool:
-    """A rank votes once, whatever its devices. Nothing replaces the library, so it needs none."""
-    if any(loaded == family for _, loaded in record.menus):
+    """Whether this is the site's first load on this rank, and of more than the library."""
+    if any(loaded == family for _, loaded in record.loaded):
         return False
     spec = record.target.device
     wanted = candidates_for(record.site, spec, family, record.winners, record.blocked)
@@ -408,6 +414,7 @@ def _report_if_missed(record: SiteState, rows: int) -> None:
 
 
 def _after_fork() -> None:
+    """Replace the locks and threads, which a forked child cannot share with its parent."""
     global _lock
     _lock = threading.RLock()  # a thread that no longer exists may hold the old one
     _state.client.forget_threads()

@@ -1,4 +1,4 @@
-"""Every private torch name that gemmtune uses."""
+"""Every private torch name that gemmtune uses. Those that load slowly are in the submodules."""
 
 import functools
 import threading
@@ -61,7 +61,7 @@ def is_static(number: Any) -> bool:
 
 
 def specialized(number: Any) -> Any:
-    """A number's value. If it is symbolic, the compiled graph is guarded on it."""
+    """A number's plain value. If it is symbolic, the compiled graph is guarded on it."""
     if not torch.compiler.is_dynamo_compiling() and isinstance(number, int | float):
         return number
     from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -141,7 +141,7 @@ def hidden_from_dynamo(function: F) -> F:
 
 
 def traced_whole_or_not_at_all(function: F) -> F:
-    """After a graph break inside it, Dynamo would compile each function that it calls by itself."""
+    """Wrap a function so that a graph break in it makes Dynamo compile none of its callees."""
     hidden = hidden_from_dynamo(function)
 
     def call(*args: Any) -> Any:
@@ -158,7 +158,7 @@ _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 def is_library_op(function: Any) -> bool:
-    """Whether it is one of `torch.ops`, which may do anything that its name does not show."""
+    """Whether the function is in `torch.ops`, and so may do things that its name hides."""
     return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
 
 
@@ -186,6 +186,7 @@ def version_of(tensor: torch.Tensor) -> int | None:
 
 
 def below_autograd() -> AbstractContextManager[None]:
+    """A context in which the dispatcher skips autograd's kernels."""
     return torch._C._AutoDispatchBelowAutograd()
 
 
@@ -252,7 +253,7 @@ def ops_are_watched() -> bool:
 
 
 def profiler_is_on() -> bool:
-    """On this thread, or on all."""
+    """Whether torch's profiler records this thread, by itself or with all others."""
     return _profiles_this_thread() or profiler._is_profiler_enabled
 
 

@@ -31,7 +31,7 @@ def opened() -> tuple[CodeType, dict[str, Any]]:
 
 
 def _open(context: Any) -> None:
-    """Fills the lists of the `open_function` that is being traced."""
+    """Fill the lists of the `open_function` that Dynamo is tracing."""
     from torch._dynamo.variables.functions import NestedUserFunctionVariable, UserFunctionVariable
 
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()

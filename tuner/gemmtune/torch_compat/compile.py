@@ -1,4 +1,4 @@
-"""The private torch names that the compile backend uses. They are apart, as they load slowly."""
+"""The private torch names that the compile backend uses."""
 
 import contextlib
 import inspect
@@ -48,6 +48,7 @@ def inductor_patches(mode: str | None, options: Mapping[str, Any] | None) -> dic
 
 
 def inductor_setting(name: str, patches: Mapping[str, Any] | None = None) -> Any:
+    """One of Inductor's settings, from the patches if they have it."""
     return (patches or {}).get(name, getattr(config, name, None))
 
 
@@ -62,7 +63,7 @@ def run_inductor(
     inner: Callable[..., Any] = compile_inner,
     name: str | None = None,
 ) -> Any:
-    """`inner` is given each forward and backward graph that AOTAutograd's cache does not hold."""
+    """Compile with Inductor. `inner` gets each forward or backward graph that is not cached."""
     takes_name = "compile_region_name" in inspect.signature(compile_fx.compile_fx).parameters
     extra: dict[str, Any] = {"compile_region_name": name} if takes_name else {}
     return compile_fx.compile_fx(module, inputs, inner, patches, **extra)
@@ -70,7 +71,7 @@ def run_inductor(
 
 @contextlib.contextmanager
 def calling_instead(ops: Sequence[OpOverload], module: str) -> Iterator[None]:
-    """Python that Inductor writes in this context calls the module's function of each op's name.
+    """A context in which Inductor's code calls the module's function of each op's name.
 
     The hook is the whole process's. Were two compiles to overlap, one might keep to the ops.
     """
@@ -93,7 +94,7 @@ def calling_instead(ops: Sequence[OpOverload], module: str) -> Iterator[None]:
 
 
 def register_unless_installed(name: str, backend: Any) -> None:
-    """A source tree on `PYTHONPATH` has no entry point."""
+    """Register the backend by name, for a source tree that has no entry point."""
     if name not in torch.compiler.list_backends(exclude_tags=()):
         torch._dynamo.register_backend(backend, name)
 
@@ -105,7 +106,7 @@ def reset_cuda_graphs() -> None:
 
 
 def run_post_grad_passes(module: GraphModule, inputs: Sequence[Any], is_inference: bool) -> None:
-    """What Inductor does to a forward or backward graph before it generates code."""
+    """Run the passes that Inductor applies to a graph before it generates code."""
     from torch._inductor.fx_passes.post_grad import view_to_reshape
 
     view_to_reshape(module)
@@ -234,7 +235,7 @@ def retraced_items(graph: Graph) -> Iterator[tuple[str, Any]]:
 
 
 def shape_env_of(module: GraphModule) -> Any:
-    """What holds a graph's symbols, or `None` if it was traced with none."""
+    """The `ShapeEnv` that holds a graph's symbols, or `None` if it was traced with none."""
     for node in module.graph.nodes:
         value = value_of(node)
         if isinstance(value, torch.SymInt):
@@ -245,6 +246,7 @@ def shape_env_of(module: GraphModule) -> Any:
 
 
 def backed_values(shape_env: Any) -> dict[str, int]:
+    """The example value of each backed size, by its symbol's name."""
     values = shape_env.backed_var_to_val.items()
     return {str(symbol): int(value) for symbol, value in values if symbol.is_integer}
 

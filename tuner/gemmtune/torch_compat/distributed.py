@@ -1,4 +1,4 @@
-"""The private torch names that validation uses. They are apart because they load slowly."""
+"""The private torch names that validation uses."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ class LoadBalancer(context_parallel._LoadBalancer):
     """torch's load balancer, in terms of one permutation."""
 
     def order(self) -> Tensor:
-        """[batch or 1, tokens]: the position in the sequence of each token after rearranging."""
+        """Each token's position in the sequence after rearranging, as [batch or 1, tokens]."""
         raise NotImplementedError
 
     def _generate_indices(self, restore: bool = False) -> Tensor:

@@ -14,7 +14,7 @@ Change = tuple[int, str, int]
 
 
 def dynamo_changes(function: Any, kind: type) -> tuple[Change, ...]:
-    """Under Dynamo, all that it has so far seen changed and that `function` can reach.
+    """Under Dynamo, the changes seen so far to objects that `function` can reach.
 
     Each instance of `kind` among those objects is listed too, as a change named `INSTANCE`.
     """
@@ -30,7 +30,7 @@ def _surveyed() -> tuple[Change, ...]:
 
 
 def _survey(context: Any) -> None:
-    """Reads the locals of the `dynamo_changes` that is being traced."""
+    """Collect the changes for the `dynamo_changes` that Dynamo is tracing."""
     from torch._dynamo.variables.base import AttributeMutationNew, VariableTracker
 
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()

@@ -36,7 +36,7 @@ def _overrides(kind: type) -> bool:
 
 
 def _changes_ops(name: str) -> bool:
-    """Whether to define this attribute is to hook every op, or to replace an arithmetic one."""
+    """Whether a class with this attribute hooks every op, or replaces an arithmetic one."""
     if name.startswith("__"):
         return name in _HOOKS or name.strip("_").removeprefix("r") in _OPERATORS
     return callable(getattr(Tensor, name, None))
