@@ -2,7 +2,7 @@ PYTHON ?= python3
 # With no bytecode cache, each of the many processes would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-triton test-newest test-lowest lint
+.PHONY: demo test test-triton test-newest test-lowest test-example lint
 
 # The main job: a daemon tunes a model, and a second process runs the winners.
 demo: .venv/.ready
@@ -24,10 +24,15 @@ test-newest: .venv-newest/.ready
 test-lowest: .venv-lowest/.ready
 	.venv-lowest/bin/pytest -n 2 --dist loadgroup $(LOWEST_TESTS) $(ARGS)
 
+# The closed-loop example, which takes minutes with no GPU.
+test-example: .venv-test/.ready
+	GEMMTUNE_TEST_FULL=1 .venv-test/bin/pytest tests/compile/test_example.py $(ARGS)
+
 lint: .venv-test/.ready
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
+	.venv-test/bin/lint-imports --no-cache
 
 TESTING = -e '.[cute,dev,ray]'
 LOWEST = --resolution lowest-direct -e '.[cute,postgres,ray]' \
