@@ -2,9 +2,9 @@
 
     python examples/closed_loop.py
 
-This process plays one of four expert-parallel ranks of Qwen3-235B, for which no winner ships. It
-keeps the tokens that are routed to its experts, so its row count depends on the data. With no GPU
-the same loop runs on a tiny model, where nothing beats the library.
+This process plays one of four expert-parallel ranks of Qwen3-235B, which has no pretuned winners.
+It keeps the tokens that are routed to its experts, so its row count depends on the data. With no
+GPU the same loop runs on a tiny model, where nothing beats the library.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ PATIENCE_S = 300
 
 
 def moe(x, ids, gates, gate_up, down):
-    """This rank's share of the layer's output. Its experts are the first ones."""
+    """Compute this rank's share of the layer's output. The rank holds the first experts."""
     experts, order = ids.flatten().sort()
     local = torch.arange(LOCAL_EXPERTS, device=x.device)
     offs = torch.searchsorted(experts, local, right=True, out_int32=True)
@@ -47,7 +47,7 @@ def moe(x, ids, gates, gate_up, down):
 
 
 def training(forward):
-    """A step that returns the gradients of the tokens and of both weights."""
+    """Make a training step that returns the gradients of the tokens and of both weights."""
 
     def step(x, ids, gates, gate_up, down, gradient):
         out = forward(x, ids, gates, gate_up, down)
@@ -57,7 +57,7 @@ def training(forward):
 
 
 def make_batches(count=8):
-    """Batches that share their weights and their favourite experts."""
+    """Make batches with the same weights and skew, and a different routing each."""
     torch.manual_seed(0)
     popularity = (0.7 * torch.randn(EXPERTS)).exp().expand(TOKENS, -1)
     routes = [torch.multinomial(popularity, TOP_K).to(DEVICE) for _ in range(count)]
@@ -73,7 +73,7 @@ def make_batches(count=8):
 
 @contextlib.contextmanager
 def daemon():
-    """In real use it is already running, and outlives the job."""
+    """Start a daemon, and yield a function that reads its API. A real one outlives the job."""
     command = [sys.executable, "-m", "gemmtune", "serve", "--port", "0", "--share-gpu", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
         try:
@@ -85,7 +85,7 @@ def daemon():
 
 
 def step_us(step, batches):
-    """By the wall clock, so that the host's share counts."""
+    """Time a step by the wall clock, so that the host's share counts."""
     wait = torch.cuda.synchronize if ON_GPU else lambda: None
     step(*batches[-1])
     wait()
@@ -110,7 +110,7 @@ def report(phase, steps, batches):
 
 
 def run_until_tuned(step, batches, get):
-    """The job goes on while the daemon works. Returns the last result of each problem."""
+    """Train until all is tuned. Return each problem's last result, and the count of switches."""
     deadline, switches = time.monotonic() + PATIENCE_S, 0
     while time.monotonic() < deadline:
         for batch in batches:
@@ -131,7 +131,7 @@ def run_until_tuned(step, batches, get):
 
 
 def rows_and_skew(sizes):
-    """The skew is the largest expert's rows over the mean."""
+    """Return a load's rows, and its skew: the largest expert's rows over the mean."""
     return sum(sizes), max(sizes) / statistics.mean(sizes)
 
 
