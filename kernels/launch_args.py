@@ -1,14 +1,19 @@
-"""The call path of a GEMM: its arguments are worked out once for each set of sizes and strides."""
+"""The call path of a GEMM: each argument is worked out no more often than it can change.
+
+Most follow from the site and the operands' strides, and are bound once. A `RowArg` is worked out
+for each new row count, which an expert layer has on every call, and a `TensorArg` on each call.
+"""
 
 import abc
 from collections.abc import Callable, Sequence
 from itertools import starmap
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gemmtune.core.epilogue import REDUCTIONS, Epilogue
+from gemmtune.core.epilogue import REDUCTIONS, Epilogue, Output
 from gemmtune.core.problem import Site
 from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.epilogue.formats import as_bytes
@@ -16,112 +21,220 @@ from gemmtune.kernels.epilogue.split import EpiloguePass
 from gemmtune.kernels.layout import BLOCK_COLUMNS, BLOCK_ROWS, DTYPES, layout_of
 from gemmtune.torch_compat import empty_on_current_gpu
 
-MAX_RECIPES = 2048  # for one config at one site
+MAX_CACHED = 2048  # sets of strides for one launch, and row counts for one set of strides
 
 # A call's tensors are numbered: these, then the captured ones, then those that it allocates.
-A, B, OFFS, FIRST_CAPTURE = range(4)
-SOURCES = -1  # of the routing, which come last
+A, B, OFFS, ROUTING, FIRST_CAPTURE = range(5)
+
+# For each row axis, the operand and the dimension that give the row count.
+_ROWS_FROM = {"m": ("a", -2), "n": ("b", -1), "k": ("a", -1)}
+
+_new_tuple = tuple.__new__  # a third of the cost of a named tuple's own constructor
 
 
 class OutputSpec(NamedTuple):
-    """A tensor to allocate, its first value if it needs one, and its group and row strides."""
+    """A tensor to allocate, its first value if it needs one, and the strides that a kernel gets."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
-    fill: float | None = None
-    steps: tuple[int, int] = (0, 0)
+    fill: float | None
+    group_step: int
+    row_step: int
 
 
 class TensorArg(NamedTuple):
-    """An argument that is made from a tensor on each call."""
+    """An argument that is made from the numbered tensor on each call."""
 
     tensor: int
-    make: Callable[[Tensor], Any]
+    make: Callable[[Any], Any]
 
 
-def fresh_outputs(site: Site, graph: Epilogue, m: int, n: int) -> list[OutputSpec]:
-    outputs = []
-    for output in graph.outputs:
-        shape, strides = layout_of(graph, output, site.form, site.groups, m, n)
-        rows, columns = graph.shape_of(output, m, n)
-        # The padding of blocked scales must be zero, and no tile need cover it.
-        padded = output.blocked and (rows % BLOCK_ROWS or columns % BLOCK_COLUMNS)
-        steps = (shape[-1], 0) if output.blocked else (rows * strides[-2], strides[-2])
-        outputs.append(
-            OutputSpec(shape, strides, DTYPES[output.dtype], 0 if padded else None, steps)
-        )
-    return outputs
+class RowArg(NamedTuple):
+    """An argument, or a `TensorArg`, that is made from the row count and the outputs it gives."""
+
+    make: Callable[[int, Sequence[OutputSpec]], Any]
 
 
-def gemm_outputs(site: Site, sweep: EpiloguePass, m: int, n: int) -> list[OutputSpec]:
-    """No tile covers the rows past the last offset, so their partials must start as nothing."""
-    outputs = fresh_outputs(site, sweep.graph, m, n)
-    for fold in sweep.folds:
-        if site.form == "ragged_m" and fold.grain[0] > 1:
-            outputs[fold.output] = outputs[fold.output]._replace(fill=REDUCTIONS[fold.op][1])
-    return outputs
+OutputByRows = Callable[[int], OutputSpec]
+
+_ROWS = RowArg(lambda rows, _: rows)
+
+
+def output_spec(site: Site, graph: Epilogue, output: Output, m: int, n: int) -> OutputSpec:
+    """One output of the graph, for a product of `m` rows and `n` columns."""
+    shape, strides = layout_of(graph, output, site.form, site.groups, m, n)
+    rows, columns = graph.shape_of(output, m, n)
+    # The padding of blocked scales must be zero, and no tile need cover it.
+    padded = output.blocked and (rows % BLOCK_ROWS or columns % BLOCK_COLUMNS)
+    steps = (shape[-1], 0) if output.blocked else (rows * strides[-2], strides[-2])
+    return OutputSpec(shape, strides, DTYPES[output.dtype], 0 if padded else None, *steps)
+
+
+def gemm_outputs(site: Site, first: EpiloguePass) -> list[OutputByRows]:
+    """The outputs of a GEMM that runs this pass, each as a function of the row count."""
+    # No tile covers the rows past the last offset, so their partials must start as the identity.
+    fills = {
+        fold.output: REDUCTIONS[fold.op][1]
+        for fold in first.folds
+        if site.form == "ragged_m" and fold.grain[0] > 1
+    }
+    return [
+        output_by_rows(site, first.graph, output, fills.get(index))
+        for index, output in enumerate(first.graph.outputs)
+    ]
+
+
+def output_by_rows(
+    site: Site, graph: Epilogue, output: Output, fill: float | None = None
+) -> OutputByRows:
+    """`output_spec` as a function of the row count, with short cuts for the usual forms."""
+
+    def general(rows: int) -> OutputSpec:
+        m, n, _ = site.sizes(rows)
+        spec = output_spec(site, graph, output, m, n)
+        return spec if fill is None else spec._replace(fill=fill)
+
+    one, grain = general(1), output.grain[0]
+    if site.row_axis == "k":
+        return lambda _: one
+    if site.row_axis == "n" or site.form == "batched" or output.blocked:
+        return general
+    columns, strides, dtype, step = one.shape[1], one.strides, one.dtype, one.row_step
+
+    def matrix(rows: int) -> OutputSpec:
+        height = -(-rows // grain)
+        fields = (height, columns), strides, dtype, fill, height * step, step
+        return _new_tuple(OutputSpec, fields)
+
+    return matrix
 
 
 def allocated(
-    fresh: Sequence[OutputSpec], device: torch.device, allocate: Allocate
+    specs: Sequence[OutputSpec], device: torch.device, allocate: Allocate
 ) -> list[Tensor]:
+    """A new tensor for each spec, filled if the spec says so."""
     tensors = []
-    for shape, strides, dtype, fill, _ in fresh:
-        tensors.append(allocate(shape, strides, dtype=dtype, device=device))
-        if fill is not None:
-            as_bytes(tensors[-1]).fill_(fill)
+    for spec in specs:
+        tensors.append(allocate(spec.shape, spec.strides, dtype=spec.dtype, device=device))
+        if spec.fill is not None:
+            as_bytes(tensors[-1]).fill_(spec.fill)
     return tensors
 
 
-class CachedLaunch(abc.ABC):
-    """A `Launch` that returns all that it allocates."""
+def _size_class(rows: int) -> int:
+    """Equal for row counts at which the same axes have size 1, and so have strides to ignore.
 
-    def __init__(self) -> None:
+    An axis of a captured tensor counts blocks of rows, whose size is a power of two.
+    """
+    return (rows - 1).bit_length()
+
+
+class CachedLaunch(abc.ABC):
+    """The `Launch` of one GEMM kernel at a site. It returns all that it allocates."""
+
+    def __init__(self, site: Site, outputs: Sequence[OutputByRows], gathers: bool) -> None:
+        self._site, self._outputs, self._gathers = site, outputs, gathers
+        name, self._row_dim = ("routing.sources", 0) if gathers else _ROWS_FROM[site.row_axis]
+        self._has_rows: Callable[[Operands], Tensor] = attrgetter(name)
         self._bound: dict[tuple[Any, ...], Launch] = {}
 
     @abc.abstractmethod
-    def recipe(self, operands: Operands) -> tuple[list[OutputSpec], list[Any], int]:
-        """What to allocate, the arguments with their `TensorArg`s, and the blocks to launch."""
+    def arguments(self, operands: Operands, rows: int, outputs: Sequence[OutputSpec]) -> list[Any]:
+        """The kernel's arguments but the scalars: numbers, `RowArg`s and `TensorArg`s."""
 
     @abc.abstractmethod
-    def run(self, blocks: int, arguments: list[Any], scalars: Sequence[float]) -> None: ...
+    def blocks(self, rows: int) -> int:
+        """The size of the grid."""
+
+    @abc.abstractmethod
+    def run(self, blocks: int, arguments: list[Any], scalars: Sequence[float]) -> None:
+        """Launch the kernel. This may change `arguments`."""
 
     def __call__(self, operands: Operands, allocate: Allocate) -> list[Tensor]:
-        a, b, _, captures, _, routing = operands
-        key: tuple[Any, ...] = (a.shape, a.stride(), b.shape, b.stride())
-        if routing is not None:
-            key += (routing.sources.shape,)
-        for capture in captures:
-            key += (capture.shape, capture.stride())
+        # The site settles every size but the rows, and whether a capture is shared by the groups.
+        rows, a = self._has_rows(operands).shape[self._row_dim], operands.a
+        key: tuple[Any, ...] = (_size_class(rows), a.stride(), operands.b.stride())
+        if self._gathers:
+            key += (a.shape[0] == 1,)
+        for capture in operands.captures:
+            strides = capture.stride()
+            key += (strides, len(strides) > 2 and capture.shape[0])
         launch = self._bound.get(key)
         if launch is None:
-            if len(self._bound) >= MAX_RECIPES:
+            if len(self._bound) >= MAX_CACHED:
                 self._bound.clear()
-            launch = self._bound[key] = self.bound_to(operands)
+            launch = self._bound[key] = self._bind(operands)
         return launch(operands, allocate)
 
     def bound_to(self, operands: Operands) -> Launch:
-        """A quicker launch, which takes only tensors with the sizes and strides of these."""
-        fresh, template, blocks = self.recipe(operands)
-        blanks = [(place, *item) for place, item in enumerate(template) if type(item) is TensorArg]
-        run, device = self.run, operands.a.device
-        plain = device.type == "cuda" and all(tensor.fill is None for tensor in fresh)
-        layouts = [(tuple(tensor.shape), tuple(tensor.strides), tensor.dtype) for tensor in fresh]
-        usual = torch.empty_strided if plain else None
+        """A quicker launch for operands that differ from these only in their data and row count."""
+        # A single token's stride is ignored, and the row count does not tell when there are more.
+        return self if self._gathers and operands.a.shape[0] == 1 else self._bind(operands)
+
+    def _size_arguments(self, n: int | None) -> list[Any]:
+        """The groups, M, `n` and K. The size that the site leaves open is the row count."""
+        site = self._site
+        return [site.groups, site.m or _ROWS, n or _ROWS, site.k or _ROWS]
+
+    def _step_arguments(self, index: int, outputs: Sequence[OutputSpec]) -> list[Any]:
+        """The group step and the row step of one output."""
+        axis, spec = self._site.row_axis, outputs[index]
+        return [
+            spec.group_step if axis == "k" else RowArg(lambda _, outs: outs[index].group_step),
+            spec.row_step if axis != "n" else RowArg(lambda _, outs: outs[index].row_step),
+        ]
+
+    def _bind(self, operands: Operands) -> Launch:
+        has_rows, row_dim, outputs = self._has_rows, self._row_dim, self._outputs
+        blocks_at, run, device = self.blocks, self.run, operands.a.device
+        first_rows = has_rows(operands).shape[row_dim]
+        size_class = _size_class(first_rows)
+        template = self.arguments(operands, first_rows, [at(first_rows) for at in outputs])
+        places = list(enumerate(template))
+        row_args = [(place, item.make) for place, item in places if type(item) is RowArg]
+        tensor_args = [(place, *item) for place, item in places if type(item) is TensorArg]
+        usual = torch.empty_strided if device.type == "cuda" else None
+        by_rows: dict[int, tuple[Any, ...]] = {}
+
+        def prepare(rows: int) -> tuple[Any, ...]:
+            specs, layouts, replaces = [], [], usual
+            for at in outputs:
+                specs.append(spec := at(rows))
+                layouts.append((spec.shape, spec.strides, spec.dtype))
+                if spec.fill is not None:
+                    replaces = None
+            numbers, by_tensor = template.copy(), tensor_args
+            for place, make in row_args:
+                numbers[place] = made = make(rows, specs)
+                if type(made) is TensorArg:
+                    by_tensor = [*by_tensor, (place, *made)]
+            if len(by_rows) >= MAX_CACHED:
+                by_rows.clear()
+            prepared = by_rows[rows] = specs, layouts, replaces, numbers, by_tensor, blocks_at(rows)
+            return prepared
 
         def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
-            a, b, offs, captures, scalars, routing = operands
-            if allocate is usual:
+            rows = has_rows(operands).shape[row_dim]
+            prepared = by_rows.get(rows)
+            if prepared is None:
+                if _size_class(rows) != size_class:
+                    return self(operands, allocate)
+                prepared = prepare(rows)
+            specs, layouts, replaces, numbers, by_tensor, blocks = prepared
+            if allocate is replaces:
                 outs = [*starmap(empty_on_current_gpu, layouts)]
             else:
-                outs = allocated(fresh, device, allocate)
-            tensors: tuple[Any, ...]
-            tensors = (a, b, offs, *captures, *outs, routing and routing.sources)
-            arguments = template.copy()
-            for place, number, make in blanks:
+                outs = allocated(specs, device, allocate)
+            # fmt: off
+            tensors = (
+                operands.a, operands.b, operands.offs, operands.routing, *operands.captures, *outs
+            )
+            # fmt: on
+            arguments = numbers.copy()
+            for place, number, make in by_tensor:
                 arguments[place] = make(tensors[number])
-            run(blocks, arguments, scalars)
+            run(blocks, arguments, operands.scalars)
             return outs
 
         return launch

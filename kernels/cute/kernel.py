@@ -25,7 +25,7 @@ from gemmtune.kernels.cute.variant import (
 from gemmtune.kernels.moe.permute import after_gather
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.kernels.tl.binary import binary_for
-from gemmtune.kernels.tl.launch import completed, sweep_entries
+from gemmtune.kernels.tl.finish import pass_entries, with_later_passes
 from gemmtune.kernels.tl.tail import compile_fill
 from gemmtune.kernels.versions import cute_tool_versions, family_versions
 
@@ -60,7 +60,7 @@ class CuteKernel(TiledKernel):
         graph = site.graph
         if not device.is_hopper:
             return f"it needs a Hopper GPU, not {device.name}"
-        if site.dtype not in _SIXTEEN_BITS:
+        if site.a_dtype not in _SIXTEEN_BITS or site.b_dtype != site.a_dtype:
             return "it takes 16-bit inputs"
         if not site.aligned:
             return "TMA needs pointers and strides that are multiples of 16 bytes"
@@ -90,12 +90,12 @@ class CuteKernel(TiledKernel):
     def compile(self, site: Site, config: Config, device: Device) -> Resources:
         compile_fill(site, device)
         later = passes_for(site, config).sweeps[1:]
-        for entry in sweep_entries(site, later, device, "float32"):
+        for entry in pass_entries(site, later, device, "float32"):
             binary_for(entry, device.arch)
         return binary.resources_of(variant_for(site, config))
 
     def load(self, site: Site, config: Config, device: Device) -> Launch:
-        gemm = completed(Gemm(site, config, device), site, passes_for(site, config), device)
+        gemm = with_later_passes(Gemm(site, config, device), site, passes_for(site, config), device)
         return gemm if config.get("gather") else after_gather(gemm, site, device)
 
 

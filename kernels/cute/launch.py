@@ -18,7 +18,7 @@ from gemmtune.kernels.cute.variant import Operand, passes_for, variant_for
 from gemmtune.kernels.launch_args import (
     FIRST_CAPTURE,
     OFFS,
-    SOURCES,
+    ROUTING,
     A,
     B,
     CachedLaunch,
@@ -29,7 +29,8 @@ from gemmtune.kernels.launch_args import (
 from gemmtune.kernels.layout import capture_strides
 from gemmtune.torch_compat import current_raw_stream
 
-_COUNTER, _RESETS = SIZE_ARGUMENTS - 2, SIZE_ARGUMENTS - 1
+# Places in a `Call`.
+_BLOCKS, _COUNTER, _RESETS = SIZE_ARGUMENTS - 6, SIZE_ARGUMENTS - 2, SIZE_ARGUMENTS - 1
 
 
 def _address(tensor: int) -> TensorArg:
@@ -46,47 +47,47 @@ class Gemm(CachedLaunch):
     """The GEMM of one config at one site, with as much of the epilogue as its tile holds."""
 
     def __init__(self, site: Site, config: Config, device: Device) -> None:
-        super().__init__()
         v = self._variant = variant_for(site, config)
+        super().__init__(site, gemm_outputs(site, passes_for(site, config).sweeps[0]), v.gather)
         self._function = host_function(v)
-        self._site, self._form, self._groups = site, site.form, site.groups
-        self._sweep = passes_for(site, config).sweeps[0]
         self._dynamic = bool(config["dynamic"])
         self._options = int(config["band"]), int(config["mix"]), int(config["streaming"])
-        self._clusters = device.sms // v.cluster
+        self._cluster, self._most_clusters = v.cluster, device.sms // v.cluster
+        self._cluster_rows = v.block_m * v.cluster_m
+        self._clusters_across = -(-(site.n or 0) // (v.block_n * v.cluster_n))
         self._device_index = torch.cuda.current_device()
 
-    def recipe(self, operands: Operands) -> tuple[list[OutputSpec], list[Any], int]:
-        v, (a, b, offs, captures) = self._variant, operands[:4]
-        (m, k), n = a.shape[-2:], b.size(-1)
-        if v.gather:
-            assert operands.routing is not None
-            m = len(operands.routing.sources)
-        outputs, first = gemm_outputs(self._site, self._sweep, m, n), FIRST_CAPTURE + len(captures)
+    def arguments(self, operands: Operands, rows: int, outputs: Sequence[OutputSpec]) -> list[Any]:
+        v, first_output = self._variant, FIRST_CAPTURE + len(operands.captures)
         tensors: list[Any] = []
-        for number, output in enumerate(outputs, first):
-            tensors += _address(number), *output.steps
-        for number, capture in enumerate(captures, FIRST_CAPTURE):
+        for index in range(len(outputs)):
+            tensors += _address(first_output + index), *self._step_arguments(index, outputs)
+        for number, capture in enumerate(operands.captures, FIRST_CAPTURE):
             tensors += _address(number), *capture_strides(capture)[:2]
-        blocks = min(self._most_tiles(m, n), self._clusters) * v.cluster
-        arguments = [
+        return [
             _address(A),
-            *_strides(a, -2 if v.a_k_major else -1, v.a),
+            *_strides(operands.a, -2 if v.a_k_major else -1, v.a),
             _address(B),
-            *_strides(b, -1 if v.b_k_major else -2, v.b),
+            *_strides(operands.b, -1 if v.b_k_major else -2, v.b),
             *tensors[:3],
-            *(self._groups, m, v.graph.width(n), k),
-            0 if offs is None else _address(OFFS),
-            _address(SOURCES) if v.gather else 0,
-            blocks,
+            *self._size_arguments(v.graph.width(self._site.n or 0)),
+            0 if operands.offs is None else _address(OFFS),
+            TensorArg(ROUTING, lambda routing: routing.sources.data_ptr()) if v.gather else 0,
+            0,  # the blocks
             *self._options,
             *(0, 0),  # the counter
             *tensors[3:],
         ]
-        return outputs, arguments, blocks
+
+    def blocks(self, rows: int) -> int:
+        """A cluster for each tile that any load could have, up to what the device holds at once."""
+        site = self._site
+        down = -(-(site.m or rows) // self._cluster_rows)
+        down = min(rows, down + site.groups - 1) if site.form == "ragged_m" else down * site.groups
+        return min(down * self._clusters_across, self._most_clusters) * self._cluster
 
     def run(self, blocks: int, arguments: list[Any], scalars: Sequence[float]) -> None:
-        stream = current_raw_stream(self._device_index)
+        arguments[_BLOCKS], stream = blocks, current_raw_stream(self._device_index)
         if self._dynamic:
             _held, arguments[_COUNTER], arguments[_RESETS] = counter_for(self._device_index, stream)
         if scalars:
@@ -107,10 +108,3 @@ class Gemm(CachedLaunch):
         except Exception as error:
             check(driver_status(error) or 0, f"launching {self._site.describe()}")
             raise
-
-    def _most_tiles(self, m: int, n: int) -> int:
-        v = self._variant
-        tiles_m, tiles_n = -(-m // (v.block_m * v.cluster_m)), -(-n // (v.block_n * v.cluster_n))
-        if self._form == "ragged_m":
-            return min(m, tiles_m + self._groups - 1) * tiles_n
-        return self._groups * tiles_m * tiles_n

@@ -23,7 +23,7 @@ from gemmtune.kernels.layout import DTYPES, layout_of, output_layout
 from gemmtune.kernels.library.grouped import multiply_in_loop, multiply_in_tiles, multiply_into
 from gemmtune.kernels.moe.permute import after_gather
 from gemmtune.kernels.tl.binary import binary_for
-from gemmtune.kernels.tl.launch import Finish, finish_entries_for
+from gemmtune.kernels.tl.finish import Finish, finish_entries_for
 from gemmtune.kernels.tl.tail import compile_fill
 from gemmtune.kernels.versions import family_versions
 from gemmtune.torch_compat import any_autocast, aten_fp8_mm, aten_grouped_mm
@@ -114,13 +114,13 @@ def _gpu_product(site: Site, device: Device) -> Product:
         # Widening is exact. It may leave the operands with any strides.
         wide = _gpu_product(dataclasses.replace(site, dtype="bfloat16", aligned=False), device)
         return lambda operands, allocate: wide(
-            Operands(operands.a.bfloat16(), operands.b.bfloat16(), operands.offs), allocate
+            operands._replace(a=operands.a.bfloat16(), b=operands.b.bfloat16()), allocate
         )
     # For an epilogue in torch ops. Older cards' cuBLAS may have no fp32 output for 16-bit inputs.
     unrounded = site.epilogue is not None and not (device.is_hopper or device.is_left_to_torch)
-    dtype = torch.float32 if unrounded else DTYPES[site.dtype]
+    dtype = torch.float32 if unrounded else DTYPES[site.product_dtype]
     if site.ragged and has_kernel:
-        return lambda operands, _: aten_grouped_mm(*operands[:3])
+        return lambda operands, _: aten_grouped_mm(operands.a, operands.b, operands.offs)
     if site.ragged:
         return functools.partial(_by_groups, site, device, dtype)
     if unrounded:
@@ -130,11 +130,9 @@ def _gpu_product(site: Site, device: Device) -> Product:
     multiply = torch.bmm if site.form == "batched" else torch.mm
 
     def product(operands: Operands, allocate: Allocate) -> Tensor:
-        a, b = operands[:2]
         if allocate is torch.empty_strided and not any_autocast():  # the same, with less host time
-            return multiply(a, b)
-        shape, strides = output_layout(site.form, site.groups, a.shape[-2], b.shape[-1], a.itemsize)
-        return multiply(a, b, out=allocate(shape, strides, dtype=a.dtype, device=a.device))
+            return multiply(operands.a, operands.b)
+        return multiply(operands.a, operands.b, out=_empty_product(site, dtype, operands, allocate))
 
     return product
 
@@ -142,7 +140,7 @@ def _gpu_product(site: Site, device: Device) -> Product:
 def _empty_product(
     site: Site, dtype: torch.dtype, operands: Operands, allocate: Allocate
 ) -> Tensor:
-    a, b = operands[:2]
+    a, b = operands.a, operands.b
     layout = output_layout(site.form, site.groups, a.shape[-2], b.shape[-1], dtype.itemsize)
     return allocate(*layout, dtype=dtype, device=a.device)
 
@@ -150,7 +148,7 @@ def _empty_product(
 def _by_groups(
     site: Site, device: Device, dtype: torch.dtype, operands: Operands, allocate: Allocate
 ) -> Tensor:
-    a, b, offs = operands[:3]
+    a, b, offs = operands.a, operands.b, operands.offs
     assert offs is not None
     out = _empty_product(site, dtype, operands, allocate)
     if not _is_capturing(a):

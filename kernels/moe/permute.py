@@ -125,14 +125,14 @@ def after_gather(inner: Launch, site: Site, device: Device, in_torch: bool = Fal
     if not site.top_k:
         return inner
     assert site.k is not None
-    tokens = Tokens(site.dtype, site.k, site.top_k, site.aligned)
+    tokens = Tokens(site.a_dtype, site.k, site.top_k, site.aligned)
     gather = gather_in_torch if in_torch else Move(gather_entry(tokens, device), device)
 
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
-        assert operands.routing is not None
-        sources, places = operands.routing
-        rows = empty_rows(operands.a, sources.shape[0], allocate)
-        gather(operands.a, rows, places)
-        return inner(Operands(rows, *operands[1:5]), allocate)
+        routing = operands.routing
+        assert routing is not None
+        rows = empty_rows(operands.a, routing.sources.shape[0], allocate)
+        gather(operands.a, rows, routing.places)
+        return inner(operands._replace(a=rows, routing=None), allocate)
 
     return launch

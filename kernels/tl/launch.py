@@ -1,7 +1,4 @@
-"""Turns operands into kernel arguments, in the order that `signature.py` declares.
-
-This is the call path, so whatever depends only on the site and the config is worked out once.
-"""
+"""Turns operands into the Triton GEMM's arguments, in the order that `signature.py` declares."""
 
 import dataclasses
 import functools
@@ -11,47 +8,68 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmtune.core.epilogue import REDUCTIONS
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Allocate, Launch, Operands
-from gemmtune.kernels.epilogue.evaluate import combined, in_blocks
 from gemmtune.kernels.epilogue.formats import as_bytes
-from gemmtune.kernels.epilogue.split import EpiloguePass, Passes
 from gemmtune.kernels.launch_args import (
     FIRST_CAPTURE,
     OFFS,
-    SOURCES,
+    ROUTING,
     A,
     B,
     CachedLaunch,
+    OutputByRows,
     OutputSpec,
+    RowArg,
     TensorArg,
-    allocated,
-    fresh_outputs,
     gemm_outputs,
+    output_by_rows,
 )
-from gemmtune.kernels.layout import (
-    DTYPE_NAMES,
-    capture_strides,
-    output_layout,
-)
-from gemmtune.kernels.tl.epilogue_split import finish_passes, fused_site, gemm_passes
+from gemmtune.kernels.layout import DTYPE_NAMES, capture_strides, output_layout
+from gemmtune.kernels.tl.epilogue_split import fused_site, gemm_passes
+from gemmtune.kernels.tl.finish import Finish, finish_entries_for, pass_entries, with_later_passes
 from gemmtune.kernels.tl.program import Program, load_program
-from gemmtune.kernels.tl.signature import Entry, clear_tail_entry, finish_entry, gemm_entry
-from gemmtune.kernels.tl.variant import (
-    PARTIAL_SUMS,
-    Variant,
-    finish_variant,
-    gemm_variant,
-    stores_by_tma,
-)
+from gemmtune.kernels.tl.signature import Entry, clear_tail_entry, gemm_entry
+from gemmtune.kernels.tl.variant import PARTIAL_SUMS, Variant, gemm_variant, stores_by_tma
 
 # A ragged descriptor, as `triton.tools.ragged_tma` reads it: the ragged axis is declared 2^30 long,
 # behind two axes whose strides cancel modulo 2^64.
 _RAGGED_SHAPE = (0x7FFF0000, 0x7FFF0000, 1 << 30)
 _WRAP = 1 << 34
+_A_SLOT, _B_SLOT, _FIRST_OUTPUT_SLOT = range(3)  # of the kernel's TMA descriptors
+
+
+def gemm_entry_for(site: Site, config: Config, device: Device, tma: bool) -> Entry:
+    """The GEMM kernel of a config. Under split-K it stores partial sums, with no epilogue."""
+    site = fused_site(site)
+    if config["split_k"] != 1:
+        site = dataclasses.replace(site, epilogue=PARTIAL_SUMS)
+    return gemm_entry(gemm_variant(site, config, device, tma), site.graph)
+
+
+def later_entries_for(site: Site, config: Config, device: Device) -> list[Entry]:
+    """The kernels that run after the GEMM."""
+    passes = gemm_passes(site)
+    if passes is None or config["split_k"] != 1:
+        return finish_entries_for(site, device, "float32")
+    return pass_entries(site, passes.sweeps[1:], device, "float32")
+
+
+def launch_for(site: Site, config: Config, device: Device, tma: bool) -> Launch:
+    """The launch of a config's GEMM, and of the kernels that finish its epilogue."""
+    gemm, passes = Gemm(site, config, device, tma), gemm_passes(site)
+    splits = int(config["split_k"])
+    if passes is not None and splits == 1:
+        return with_later_passes(gemm, site, passes, device)
+    finish = Finish(site, device, "float32")
+
+    def through_memory(operands: Operands, allocate: Allocate) -> list[Tensor]:
+        sums = gemm(operands._replace(captures=(), scalars=()), allocate)[0]
+        return finish(sums, splits, operands, allocate)
+
+    return through_memory
 
 
 def _described(
@@ -61,7 +79,7 @@ def _described(
     strides: tuple[int, int],
     ragged: bool,
 ) -> Callable[[Tensor], Any]:
-    """Describes tensors that have these (groups, outer, inner) sizes and these two strides."""
+    """Makes descriptors of tensors with these (groups, outer, inner) sizes and two strides."""
     group_stride, outer_stride = strides
     if shape[1] == 1:
         outer_stride = 16  # never followed, and torch leaves it arbitrary
@@ -75,254 +93,137 @@ def _described(
 def _described_in_halves(
     program: Program, shape: tuple[int, int, int], strides: tuple[int, int]
 ) -> Callable[[Tensor], Any]:
-    """K-major weights as [G, 2, N / 2, K], so that one box holds a strip of each half."""
+    """Describes K-major weights as [G, 2, N / 2, K], so that one box holds a strip of each half."""
     (groups, n, k), (group_stride, row_stride) = shape, strides
     all_strides = (group_stride if groups > 1 else row_stride, n // 2 * row_stride, row_stride, 1)
-    return program.describer(1, (groups, 2, n // 2, k), all_strides)
+    return program.describer(_B_SLOT, (groups, 2, n // 2, k), all_strides)
 
 
 def _from_column(describe: Callable[[Tensor], Any], column: int) -> Callable[[Tensor], Any]:
     return (lambda tensor: describe(tensor[..., column:])) if column else describe
 
 
-def sweep_entries(
-    site: Site, sweeps: Sequence[EpiloguePass], device: Device, dtype: str
-) -> list[Entry]:
-    return [finish_entry(finish_variant(site, s.graph, device, dtype), s.graph) for s in sweeps]
-
-
-def finish_entries_for(site: Site, device: Device, source_dtype: str) -> list[Entry]:
-    return sweep_entries(site, finish_passes(site).sweeps, device, source_dtype)
-
-
-class _SweepLaunch:
-    """One sweep, over a stored product or over partial results."""
-
-    def __init__(self, site: Site, entry: Entry, device: Device) -> None:
-        self._variant, self._groups = entry.variant, site.groups
-        self._stacked = site.groups if entry.variant.out_grouped else 1
-        self._program = load_program(entry, device)
-        self._outputs = functools.lru_cache(256)(
-            functools.partial(fresh_outputs, site, entry.graph)
-        )
-
-    def __call__(
-        self, source: Tensor, splits: int, m: int, n: int, operands: Operands, allocate: Allocate
-    ) -> list[Tensor]:
-        program, v, offs = self._program, self._variant, operands.offs
-        row_stride = source.stride(-2)
-        arguments = [program.pointer(source), m * row_stride, row_stride]
-        arguments += (program.pointer(source if offs is None else offs), splits)
-        arguments += (self._groups, m, n, 1)
-        fresh = self._outputs(m, n)
-        outs = allocated(fresh, source.device, allocate)
-        for out, layout in zip(outs, fresh, strict=True):
-            arguments += (program.pointer(out), *layout.steps)
-        for capture in operands.captures:
-            arguments += (program.pointer(capture), *capture_strides(capture))
-        arguments += operands.scalars
-        program.launch(self._stacked * -(-m // v.block_m) * -(-n // v.block_n), arguments)
-        return outs
-
-
-class Completion:
-    """Runs the folds of these passes, and their sweeps from number `start` on."""
-
-    def __init__(self, site: Site, passes: Passes, start: int, device: Device, dtype: str) -> None:
-        self._passes = passes
-        entries = sweep_entries(site, passes.sweeps[start:], device, dtype)
-        self.launches = [_SweepLaunch(site, entry, device) for entry in entries]
-        self._steps = list(zip(passes.sweeps, [*[None] * start, *self.launches], strict=True))
-
-    def __call__(
-        self,
-        outs: list[Tensor],
-        source: Tensor,
-        splits: int,
-        m: int,
-        n: int,
-        operands: Operands,
-        allocate: Allocate,
-    ) -> list[Tensor]:
-        """`outs` is what the first sweep stored, if it has run. Only it reads `source` then."""
-        tensors = list(operands.captures)
-        for sweep, launch in self._steps:
-            if launch is not None:
-                own = arguments_of(sweep, operands, tensors, m)
-                outs = launch(source, splits, m, n, own, allocate)
-            tensors += outs
-            for fold in sweep.folds:
-                fine, identity = sweep.graph.outputs[fold.output].grain, REDUCTIONS[fold.op][1]
-                blocks = in_blocks(outs[fold.output], fine, fold.grain, identity)
-                tensors.append(combined(blocks, fold.op).contiguous())
-        return [tensors[number] for number in self._passes.results]
-
-
-def arguments_of(
-    sweep: EpiloguePass, operands: Operands, tensors: Sequence[Tensor], m: int
-) -> Operands:
-    scalars = (*operands.scalars, float(m)) if sweep.counts else operands.scalars
-    return Operands(*operands[:3], [tensors[number] for number in sweep.reads], scalars)
-
-
-class Finish:
-    """Applies a site's epilogue to a stored product, or to the sum of split-K partial products."""
-
-    def __init__(self, site: Site, device: Device, source_dtype: str) -> None:
-        passes = finish_passes(site)
-        self._complete = Completion(site, passes, 0, device, source_dtype)
-        self._only = self._complete.launches[0] if passes.single else None
-
-    def __call__(
-        self, source: Tensor, splits: int, operands: Operands, allocate: Allocate
-    ) -> list[Tensor]:
-        m, n = source.shape[-2:]
-        if self._only is not None:
-            return self._only(source, splits, m, n, operands, allocate)
-        return self._complete([], source, splits, m, n, operands, allocate)
-
-
-def gemm_entry_for(site: Site, config: Config, device: Device, tma: bool) -> Entry:
-    site = fused_site(site)
-    if config["split_k"] != 1:
-        site = dataclasses.replace(site, epilogue=PARTIAL_SUMS)
-    return gemm_entry(gemm_variant(site, config, device, tma), site.graph)
-
-
-def later_entries_for(site: Site, config: Config, device: Device) -> list[Entry]:
-    """The kernels that run after the GEMM."""
-    passes = gemm_passes(site)
-    if passes is None or config["split_k"] != 1:
-        return finish_entries_for(site, device, "float32")
-    return sweep_entries(site, passes.sweeps[1:], device, "float32")
-
-
-def launch_for(site: Site, config: Config, device: Device, tma: bool) -> Launch:
-    gemm, passes = Gemm(site, config, device, tma), gemm_passes(site)
-    splits = int(config["split_k"])
-    if passes is None or splits > 1:
-        finish = Finish(site, device, "float32")
-
-        def through_memory(operands: Operands, allocate: Allocate) -> list[Tensor]:
-            sums = gemm(operands._replace(captures=(), scalars=()), allocate)[0]
-            return finish(sums, splits, operands, allocate)
-
-        return through_memory
-    return completed(gemm, site, passes, device)
-
-
-def completed(gemm: Launch, site: Site, passes: Passes, device: Device) -> Launch:
-    """A GEMM that runs the first sweep, followed by the rest of the passes."""
-    if passes.single:
-        return gemm
-    complete, first = Completion(site, passes, 1, device, "float32"), passes.sweeps[0]
-
-    def through_partials(operands: Operands, allocate: Allocate) -> list[Tensor]:
-        a, m, n = operands.a, operands.a.shape[-2], operands.b.shape[-1]
-        outs = gemm(arguments_of(first, operands, operands.captures, m), allocate)
-        return complete(outs, a, 1, m, n, operands, allocate)
-
-    return through_partials
+def _partial_sums(site: Site, slabs: int, rows: int) -> OutputSpec:
+    """The workspace of a split K: an fp32 matrix for each split of each output matrix."""
+    m, n, _ = site.sizes(rows)
+    _, (*_, step, _) = output_layout(site.form, 1, m, n, torch.float32.itemsize)
+    return OutputSpec((slabs, m, n), (m * step, step, 1), torch.float32, None, m * step, step)
 
 
 class Gemm(CachedLaunch):
     """The GEMM of one config at one site, with as much of the epilogue as its tile holds."""
 
     def __init__(self, site: Site, config: Config, device: Device, tma: bool) -> None:
-        super().__init__()
         entry = gemm_entry_for(site, config, device, tma)
         v = self._variant = entry.variant
-        self._site, self._graph, self._form, self._groups = (
-            site,
-            entry.graph,
-            site.form,
-            site.groups,
-        )
-        self._program = load_program(entry, device)
+        self._graph, self._program = entry.graph, load_program(entry, device)
         self._band, self._splits = int(config["band"]), int(config["split_k"])
         resident = device.sms * self._program.blocks_per_sm
         self._most_blocks = resident if config["persistent"] else (1 << 31) - 1
         self._out_groups = site.groups if v.out_grouped else 1
+        outputs: list[OutputByRows]
+        if v.partials:
+            outputs = [functools.partial(_partial_sums, site, self._out_groups * self._splits)]
+        elif passes := gemm_passes(site):
+            outputs = gemm_outputs(site, passes.sweeps[0])
+        else:
+            outputs = [output_by_rows(site, entry.graph, out) for out in entry.graph.outputs]
+        super().__init__(site, outputs, v.gather)
 
-    def recipe(self, operands: Operands) -> tuple[list[OutputSpec], list[Any], int]:
-        pointer, (a, b, offs, captures) = self._program.pointer, operands[:4]
-        (m, k), n = a.shape[-2:], b.shape[-1]
-        arguments = self._operands(a, b)
-        if self._variant.gather:
-            assert operands.routing is not None
-            m = len(operands.routing.sources)
-            arguments.insert(3, TensorArg(SOURCES, pointer))
-        arguments += (TensorArg(A if offs is None else OFFS, pointer), self._band, self._splits)
-        arguments += (self._groups, m, n, k)
-        fresh = self._fresh(m, n)
-        arguments += self._sinks(fresh, m, FIRST_CAPTURE + len(captures))
-        for number, capture in enumerate(captures, FIRST_CAPTURE):
+    def arguments(self, operands: Operands, rows: int, outputs: Sequence[OutputSpec]) -> list[Any]:
+        pointer = self._program.pointer
+        arguments = self._a_arguments(operands.a, rows)
+        if self._gathers:
+            arguments.append(TensorArg(ROUTING, lambda routing: pointer(routing.sources)))
+        arguments += self._b_arguments(operands.b, rows)
+        offs = TensorArg(A if operands.offs is None else OFFS, pointer)  # unread if there are none
+        arguments += (offs, self._band, self._splits, *self._size_arguments(self._site.n))
+        arguments += self._output_arguments(rows, outputs, FIRST_CAPTURE + len(operands.captures))
+        for number, capture in enumerate(operands.captures, FIRST_CAPTURE):
             arguments += (TensorArg(number, pointer), *capture_strides(capture))
-        return fresh, arguments, min(self._most_tiles(m, n) * self._splits, self._most_blocks)
+        return arguments
+
+    def blocks(self, rows: int) -> int:
+        """Any grid gives the right result. This has a block for each tile, if not persistent."""
+        v, site = self._variant, self._site
+        tiles_m, tiles_n = -(-(site.m or rows) // v.block_m), -(-(site.n or rows) // v.block_n)
+        if site.form == "ragged_m":
+            tiles = min(rows, tiles_m + site.groups - 1) * tiles_n
+        elif site.form == "ragged_n":
+            tiles = tiles_m * min(rows, tiles_n + site.groups - 1)
+        else:
+            tiles = site.groups * tiles_m * tiles_n
+        return min(tiles * self._splits, self._most_blocks)
 
     def run(self, blocks: int, arguments: list[Any], scalars: Sequence[float]) -> None:
         arguments += scalars
         self._program.launch(blocks, arguments)
 
-    def _operands(self, a: Tensor, b: Tensor) -> list[Any]:
-        program, v, form = self._program, self._variant, self._form
-        (m, k), n = a.shape[-2:], b.shape[-1]
-        a_strides = a.stride(0), a.stride(-2 if v.a_k_major else -1)
-        b_strides = b.stride(0), b.stride(-1 if v.b_k_major else -2)
-        make_a: Callable[[Tensor], Any] = program.pointer
-        make_b = make_a
-        if v.tma_load:
-            groups = self._groups if v.a_grouped else 1
+    def _a_arguments(self, a: Tensor, rows: int) -> list[Any]:
+        program, v, site = self._program, self._variant, self._site
+        strides = a.stride(0), a.stride(-2 if v.a_k_major else -1)
+        if not v.tma_load:
+            return [TensorArg(A, program.pointer), *strides]
+        groups, ragged = site.groups if v.a_grouped else 1, v.ragged_m or v.ragged_k
+
+        def describe(rows: int, _: object = None) -> TensorArg:
+            m, k = site.m or rows, site.k or rows
             shape = (groups, m, k) if v.a_k_major else (groups, k, m)
-            make_a = _described(program, 0, shape, a_strides, form in _RAGGED_A)
-            groups = self._groups if v.b_grouped else 1
+            return TensorArg(A, _described(program, _A_SLOT, shape, strides, ragged))
+
+        holds_rows = not ragged and site.row_axis != "n"
+        return [RowArg(describe) if holds_rows else describe(rows), *strides]
+
+    def _b_arguments(self, b: Tensor, rows: int) -> list[Any]:
+        program, v, site = self._program, self._variant, self._site
+        strides = b.stride(0), b.stride(-1 if v.b_k_major else -2)
+        if not v.tma_load:
+            return [TensorArg(B, program.pointer), *strides]
+        groups, ragged = site.groups if v.b_grouped else 1, v.ragged_n or v.ragged_k
+        in_halves = v.gate == "concatenated" and not v.two_dots
+
+        def describe(rows: int, _: object = None) -> TensorArg:
+            n, k = site.n or rows, site.k or rows
             shape = (groups, n, k) if v.b_k_major else (groups, k, n)
-            if v.gate == "concatenated" and not v.two_dots:
-                make_b = _described_in_halves(program, shape, b_strides)
-            else:
-                make_b = _described(program, 1, shape, b_strides, form in _RAGGED_B)
-        return [TensorArg(A, make_a), *a_strides, TensorArg(B, make_b), *b_strides]
+            if in_halves:
+                return TensorArg(B, _described_in_halves(program, shape, strides))
+            return TensorArg(B, _described(program, _B_SLOT, shape, strides, ragged))
 
-    def _fresh(self, m: int, n: int) -> list[OutputSpec]:
-        if self._variant.partials:
-            row = output_layout(self._form, 1, m, n, 4)[1][-2]
-            slabs = (self._out_groups * self._splits, m, n)
-            return [OutputSpec(slabs, (m * row, row, 1), torch.float32, None, (m * row, row))]
-        if passes := gemm_passes(self._site):
-            return gemm_outputs(self._site, passes.sweeps[0], m, n)
-        return fresh_outputs(self._site, self._graph, m, n)
+        holds_rows = not ragged and site.row_axis != "m"
+        return [RowArg(describe) if holds_rows else describe(rows), *strides]
 
-    def _sinks(self, fresh: Sequence[OutputSpec], m: int, first: int) -> list[Any]:
-        program, arguments, slot = self._program, [], 2
-        for number, (output, out) in enumerate(zip(self._graph.outputs, fresh, strict=True), first):
-            if not (self._variant.tma_store and stores_by_tma(output)):
-                arguments += [TensorArg(number, program.pointer), *out.steps]
+    def _output_arguments(self, rows: int, outputs: Sequence[OutputSpec], first: int) -> list[Any]:
+        """For each output, or each half that TMA stores apart: its tensor and its two steps."""
+        program, v, site = self._program, self._variant, self._site
+        groups, ragged = self._out_groups, v.ragged_m
+
+        def describe(
+            index: int, slot: int, half: int, halves: int, rows: int, specs: Sequence[OutputSpec]
+        ) -> TensorArg:
+            spec = specs[index]
+            width = spec.shape[-1] // halves
+            shape, steps = (groups, site.m or rows, width), (spec.group_step, spec.row_step)
+            whole = _described(program, slot, shape, steps, ragged)
+            return TensorArg(first + index, _from_column(whole, half * width))
+
+        arguments: list[Any] = []
+        slot, holds_rows = _FIRST_OUTPUT_SLOT, not ragged and site.row_axis != "k"
+        for index, output in enumerate(self._graph.outputs):
+            steps = self._step_arguments(index, outputs)
+            if not (v.tma_store and stores_by_tma(output)):
+                arguments += [TensorArg(first + index, program.pointer), *steps]
                 continue
-            width = out.shape[-1] // (2 if output.halves == "concatenated" else 1)
-            for column in range(0, out.shape[-1], width):
-                shape = self._out_groups, m, width
-                describe = _described(program, slot, shape, out.steps, self._form == "ragged_m")
-                arguments += [TensorArg(number, _from_column(describe, column)), *out.steps]
+            halves = 2 if output.halves == "concatenated" else 1
+            for half in range(halves):
+                make = functools.partial(describe, index, slot, half, halves)
+                arguments += [RowArg(make) if holds_rows else make(rows, outputs), *steps]
                 slot += 1
         return arguments
-
-    def _most_tiles(self, m: int, n: int) -> int:
-        """Any grid gives the right result. This one has a block for each tile, at any load."""
-        v = self._variant
-        tiles_m, tiles_n = -(-m // v.block_m), -(-n // v.block_n)
-        if self._form == "ragged_m":
-            return min(m, tiles_m + self._groups - 1) * tiles_n
-        if self._form == "ragged_n":
-            return tiles_m * min(n, tiles_n + self._groups - 1)
-        return self._groups * tiles_m * tiles_n
-
-
-_RAGGED_A = ("ragged_m", "ragged_k")
-_RAGGED_B = ("ragged_n", "ragged_k")
 
 
 @functools.cache
 def _tail_program(form: str, dtype: torch.dtype, device: Device, index: int) -> Program:
+    """The kernel of `clear_tail`, loaded once on the GPU with this index."""
     variant = Variant(form, DTYPE_NAMES[dtype], True, not device.is_gpu, (1, 1, 1), 8, 256)
     return load_program(clear_tail_entry(variant), device)
 

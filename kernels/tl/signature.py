@@ -89,20 +89,20 @@ def _sink(v: Variant, graph: Epilogue) -> tuple[Any, ...]:
 
 
 def gemm_entry(v: Variant, graph: Epilogue) -> Entry:
-    dtype = _FP8_OPERAND if v.dtype == E4M3 else v.dtype
+    a_dtype, b_dtype = (_FP8_OPERAND if each == E4M3 else each for each in (v.dtype, v.b_dtype))
 
-    def operand(size: int, k_major: bool, ragged: bool) -> tuple[Argument, ...]:
+    def operand(dtype: str, size: int, k_major: bool, ragged: bool) -> tuple[Argument, ...]:
         if not v.tma_load:
             return _strided(dtype, v.aligned)
         if k_major:
             return _described(dtype, size, v.block_k, ragged)
         return _described(dtype, v.block_k, size, v.ragged_k)
 
-    a = operand(v.block_m, v.a_k_major, v.ragged_m)
+    a = operand(a_dtype, v.block_m, v.a_k_major, v.ragged_m)
     a += (Argument("*i32"),) * v.gather
-    b = operand(v.block_n // 2 if v.two_dots else v.block_n, v.b_k_major, v.ragged_n)
+    b = operand(b_dtype, v.block_n // 2 if v.two_dots else v.block_n, v.b_k_major, v.ragged_n)
     if v.gate == "concatenated" and v.tma_load and not v.two_dots:
-        b = _boxed(dtype, (1, 2, v.block_n // 2, v.block_k))
+        b = _boxed(b_dtype, (1, 2, v.block_n // 2, v.block_k))
     return Entry("gemm.gemm", (a, b, Argument("*i32"), _INT, _INT, *_sink(v, graph)), v, graph)
 
 

@@ -87,7 +87,7 @@ def shared_bytes(site: Site, config: Config, device: Device) -> int:
     """An estimate from below: what the compiler reports decides."""
     m, n, k = int(config["block_m"]), int(config["block_n"]), int(config["block_k"])
     stages = int(config["stages"]) - uses_mma_sync(device)  # there, one stage is in registers
-    pipeline = stages * (m + n) * k * ITEM_BYTES[site.dtype]
+    pipeline = stages * k * (m * ITEM_BYTES[site.a_dtype] + n * ITEM_BYTES[site.b_dtype])
     strip = m * site.graph.width(n) // int(config["store_parts"])
     large = [out for out in site.graph.outputs if stores_by_tma(out)]
     boxes = {(ITEM_BYTES[out.dtype], 1 + (out.halves == "interleaved")) for out in large}

@@ -16,13 +16,14 @@ class Variant:
     """Sizes are run-time arguments; only what is known of their divisibility is compiled in."""
 
     form: str
-    dtype: str
+    dtype: str  # of a GEMM's A, or of another kernel's source
     aligned: bool
     interpreted: bool
     divisors: tuple[int, int, int]  # of M, N and K
     block_m: int
     block_n: int
     block_k: int = 0
+    b_dtype: str = ""
     warps: int = 4
     stages: int = 1
     a_k_major: bool = True
@@ -148,13 +149,14 @@ def gemm_variant(site: Site, config: Config, device: Device, tma: bool) -> Varia
     """The site's epilogue must fit in the config's tile."""
     return Variant(
         site.form,
-        site.dtype,
+        site.a_dtype,
         site.aligned,
         not device.is_gpu,
         _divisors(site),
         block_m=int(config["block_m"]),
         block_n=int(config["block_n"]),
         block_k=int(config["block_k"]),
+        b_dtype=site.b_dtype,
         warps=int(config["warps"]),
         stages=int(config["stages"]),
         a_k_major=site.a_major == "k",

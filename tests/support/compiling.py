@@ -19,7 +19,8 @@ from gemmtune.kernels.moe.sort import route_entries
 from gemmtune.kernels.registry import default_candidate
 from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.driver import parameter_formats
-from gemmtune.kernels.tl.launch import finish_entries_for, gemm_entry_for
+from gemmtune.kernels.tl.finish import finish_entries_for
+from gemmtune.kernels.tl.launch import gemm_entry_for
 from gemmtune.kernels.tl.signature import clear_tail_entry
 from gemmtune.kernels.tl.space import shared_bytes as estimated_bytes
 from gemmtune.kernels.tl.tail import fill_entry

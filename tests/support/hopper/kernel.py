@@ -17,7 +17,7 @@ from gemmtune.kernels.cute import binary, launch
 from gemmtune.kernels.cute.kernel import CuteKernel
 from gemmtune.kernels.cute.variant import passes_for, variant_for
 from gemmtune.kernels.moe.permute import after_gather
-from gemmtune.kernels.tl.launch import completed
+from gemmtune.kernels.tl.finish import with_later_passes
 from gemmtune.kernels.versions import cute_tool_versions, kernels_digest
 from support.hopper.grid import Grid
 from support.hopper.memory import GlobalMemory, TensorMap
@@ -98,7 +98,7 @@ class ModelledCuteKernel(CuteKernel):
 
     def load(self, site, config, device):
         def run(operands, allocate):
-            tensors = _flat([*operands[:4], operands.routing])
+            tensors = [leaf for leaf in _flat(operands) if isinstance(leaf, torch.Tensor)]
 
             def recording(*arguments, **options):
                 tensors.append(allocate(*arguments, **options))
@@ -118,5 +118,5 @@ class ModelledCuteKernel(CuteKernel):
             ):
                 return launch.Gemm(site, config, SMALL_HOPPER)(operands, recording)
 
-        gemm = completed(run, site, passes_for(site, config), device)
+        gemm = with_later_passes(run, site, passes_for(site, config), device)
         return gemm if config.get("gather") else after_gather(gemm, site, device, in_torch=True)

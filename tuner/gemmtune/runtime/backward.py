@@ -24,7 +24,7 @@ from gemmtune.kernels.epilogue.evaluate import Offsets, evaluate
 from gemmtune.kernels.epilogue.formats import unblocked
 from gemmtune.kernels.epilogue.split import check_passes
 from gemmtune.kernels.layout import DTYPE_NAMES, output_layout
-from gemmtune.kernels.tl.launch import Finish
+from gemmtune.kernels.tl.finish import Finish
 from gemmtune.runtime.checks import PLAIN_TYPES
 from gemmtune.runtime.devices import device_spec, loading_on, runs_triton
 from gemmtune.runtime.sites import captured_layout, graph_of, interned_site

@@ -22,7 +22,7 @@ from gemmtune.core.target import LIBRARY
 from gemmtune.kernels.contract import Allocate, Launch, Operands, Routing
 from gemmtune.kernels.cuda import on_gpu
 from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
-from gemmtune.kernels.launch_args import MAX_RECIPES, CachedLaunch
+from gemmtune.kernels.launch_args import MAX_CACHED, CachedLaunch
 from gemmtune.kernels.layout import DTYPE_NAMES, DTYPES, layout_of, output_layout, product_dtype
 from gemmtune.kernels.tl.launch import clear_tail
 from gemmtune.kernels.tl.tail import TailFill, fills_tail
@@ -154,7 +154,7 @@ def plan_for(
 
 def _bound(launch: Launch, by_shape: dict[torch.Size, Launch], operands: Operands) -> Launch:
     """A plan's key and the shape of `a` settle every size and stride but the routing's."""
-    if len(by_shape) >= MAX_RECIPES:
+    if len(by_shape) >= MAX_CACHED:
         by_shape.clear()
     if isinstance(launch, CachedLaunch) and operands.routing is None:
         launch = launch.bound_to(operands)
