@@ -64,18 +64,18 @@ def devices(monkeypatch):
 )
 def test_the_page_cache_of_a_grace_system_is_no_neighbour(devices, grace):
     gpu = devices["GPU-a"] = card(MemoryInfo=SimpleNamespace(used=30 * GIB), **grace)
-    neighbours = ContentionMonitor("GPU-a")
-    neighbours.require_vacant()
-    neighbours.note_arrival(2 * GIB)
+    monitor = ContentionMonitor("GPU-a")
+    monitor.require_vacant()
+    monitor.note_arrival(2 * GIB)
     gpu["MemoryInfo"].used = 60 * GIB
-    neighbours.require_alone(0)
+    monitor.require_alone(0)
 
     gpu["UtilizationRates"].gpu = 90
     with pytest.raises(UnavailableError, match="90% busy"):
-        neighbours.require_vacant()
+        monitor.require_vacant()
     gpu["ComputeRunningProcesses"].append(SimpleNamespace(pid=7))
     with pytest.raises(UnavailableError, match="pid 7"):
-        neighbours.require_vacant()
+        monitor.require_vacant()
 
 
 def test_on_other_cards_memory_gives_a_hidden_process_away(devices):

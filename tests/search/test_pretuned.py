@@ -1,4 +1,4 @@
-"""Untuned defaults, and the winners that ship."""
+"""Untuned defaults, and the pretuned winners."""
 
 import dataclasses
 import statistics
@@ -27,7 +27,7 @@ SITE, TMA = TASK.problem.site, kernel_named("triton.tma")
 
 
 @pytest.fixture
-def ship(monkeypatch):
+def pretune(monkeypatch):
     def replace(*configs):
         winners = [Pretuned(TASK.problem, H100, (Candidate(TMA.name, c),)) for c in configs]
         monkeypatch.setattr(defaults, "pretuned_winners", lambda: winners)
@@ -72,19 +72,19 @@ def test_a_large_dense_site_waits_for_cute_only_if_it_has_an_epilogue():
     assert [default_candidate(site, 8192, H100).family for site in sites] == ["cute", "library"]
 
 
-def test_a_pretuned_runner_up_does_not_displace_the_winner(ship, monkeypatch):
-    ship()
+def test_a_pretuned_runner_up_does_not_displace_the_winner(pretune, monkeypatch):
+    pretune()
     pointer = kernel_named("triton.pointer")
     best = Candidate(pointer.name, max(pointer.space(SITE, H100), key=lambda c: c["block_m"]))
     second = Candidate(TMA.name, max(TMA.space(SITE, H100), key=lambda c: c["block_m"]))
-    shipped = [Pretuned(TASK.problem, H100, (best, second))]
-    monkeypatch.setattr(defaults, "pretuned_winners", lambda: shipped)
+    pretuned = [Pretuned(TASK.problem, H100, (best, second))]
+    monkeypatch.setattr(defaults, "pretuned_winners", lambda: pretuned)
     for kernels, expected in (((TMA, pointer), best), ((TMA,), second)):
         assert defaults.default_of(kernels, SITE, TASK.problem.bucket, H100) == expected
 
 
-def test_defaults_are_near_the_recorded_best_with_no_pretuned_winner(ship):
-    ship()
+def test_defaults_are_near_the_recorded_best_with_no_pretuned_winner(pretune):
+    pretune()
     ratios = []
     for path in ROOT.glob("recordings/*.xz"):
         recording = carried_over(read_recording(path))
@@ -95,16 +95,16 @@ def test_defaults_are_near_the_recorded_best_with_no_pretuned_winner(ship):
     assert statistics.geometric_mean(ratios) < 1.10
 
 
-def test_a_pretuned_winner_is_the_default_and_a_seed_even_after_a_setting_is_added(ship):
+def test_a_pretuned_winner_is_the_default_and_a_seed_even_after_a_setting_is_added(pretune):
     odd = next(c for c in TMA.space(SITE, H100) if c["block_m"] == 256)
-    winners = ship({name: value for name, value in odd.items() if name != "band"})
+    winners = pretune({name: value for name, value in odd.items() if name != "band"})
     assert default_candidate(SITE, TASK.problem.bucket, H100).config == odd
     seeds = pretuned_seeds(TASK.problem, H100, Space(TASK, [TMA], H100), winners)
     assert [seed.config for seed in seeds] == [odd]
 
 
-def test_a_pretuned_winner_that_has_left_the_space_is_never_used(ship):
-    winners = ship(TMA.space(SITE, H100)[0] | {"stages": 64}, {"unknown": 1})
+def test_a_pretuned_winner_that_has_left_the_space_is_never_used(pretune):
+    winners = pretune(TMA.space(SITE, H100)[0] | {"stages": 64}, {"unknown": 1})
     default = default_candidate(SITE, TASK.problem.bucket, H100)
     assert kernel_named(default.kernel).accepts(SITE, default.config, H100)
     assert default.config["block_m"] < TMA.space(SITE, H100)[0]["block_m"]  # nor is its like
@@ -130,7 +130,7 @@ def test_pretuning_keeps_each_family_s_best_and_other_cards(store, tmp_path):
     )
 
 
-def test_every_site_that_ships_reads_back():
+def test_every_pretuned_site_reads_back():
     best = (Candidate("library.aten", {}),)
     winners = tuple(Pretuned(task.problem, H100, best) for task in pretuned_tasks())
     assert len({each.problem for each in winners}) == len(winners)

@@ -1,3 +1,5 @@
+import collections
+
 import pytest
 import torch
 
@@ -172,3 +174,22 @@ def test_edge_loads_are_at_both_ends_and_have_rows(form, groups, bucket, ends):
     loads = edge_loads(Problem(contiguous_site(form, "float16", 8, 8, 8, groups), bucket))
     assert {load.rows for load in loads} == ends
     assert all(load.live_rows > 0 for load in loads)
+
+
+@pytest.mark.parametrize(
+    ("pick", "name"),
+    [
+        (lambda it: it.b, "operand b"),
+        (lambda it: it.offs, "the offsets"),
+        (lambda it: it.captures[0], "captured tensor 0"),
+        (lambda it: it.added, "operand added"),
+    ],
+)
+def test_a_change_to_any_operand_is_named_even_in_a_field_added_later(pick, name):
+    known = expect("ragged_m", "bias_tanh")
+    wider = collections.namedtuple("Wider", [*known.operands._fields, "added"])
+    operands = wider(*known.operands, torch.ones(4, device=DEVICE))
+    expected = Expected(known.site, operands, known.load)
+    assert expected.check_inputs() is None
+    pick(operands).add_(1)
+    assert expected.check_inputs() == f"modified {name}"

@@ -116,6 +116,7 @@ class DenseCase(Case):
         expected = Expected(self.site, operands, self.load)
 
         def fault(name: str, result: Any) -> str | None:
+            """Check a result. The bare GEMM has no epilogue, and Inductor gives scales as bytes."""
             if name == "bare":
                 site = dataclasses.replace(self.site, epilogue=None)
                 return Expected(site, operands, self.load).check(lambda *_: list(result))

@@ -65,7 +65,7 @@ def report(figures: Iterable[Figure]) -> int:
 
 
 def _has_cute(device: torch.device) -> bool:
-    return registry.kernel_named(CUTE) is not None and registry.describe_device(device).is_hopper
+    return registry.kernel_named(CUTE) is not None and registry.describe_device(device).arch == 90
 
 
 def _time_cases(

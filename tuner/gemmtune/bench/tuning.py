@@ -55,12 +55,12 @@ def tune_in(folder: Path, source: str, tokens: str, backward: bool) -> dict[str,
     }
     with Store(database) as store:
         slowdowns = {label: default_slowdown(store, winner) for label, winner in winners.items()}
-    shipped = {each.problem.site for each in pretuned_winners()}
+    pretuned = {each.problem.site for each in pretuned_winners()}
     return {
         "source": source,
         "device": job.device,
         "problems": job.total,
-        "at_shipped_sites": sum(winner.problem.site in shipped for winner in winners.values()),
+        "at_shipped_sites": sum(winner.problem.site in pretuned for winner in winners.values()),
         "trials": sum(result.trials for result in job.results),
         "seconds_a_problem": seconds / job.total,
         "default_slowdown": statistics.geometric_mean(slowdowns.values()),

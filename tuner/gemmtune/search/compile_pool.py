@@ -175,6 +175,7 @@ class CompilePool:
             thread.join()
 
     def _wake_threads(self) -> None:
+        """Wake the threads, after starting another if there is work and room for it."""
         if len(self._threads) < min(len(self._queue) + self._running.total(), self.size):
             slot = len(self._threads)
             thread = threading.Thread(target=self._work, args=(slot,), name="compile", daemon=True)

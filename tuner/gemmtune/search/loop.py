@@ -22,13 +22,13 @@ from gemmtune.search.sampler.space import Mask, Space, Vector, weighted_mean
 from gemmtune.search.sampler.study import Reading, Study
 from gemmtune.search.trials import TrialLog, measure
 
-BUDGET_WORTH = 0.2  # a whole budget is worth spending on this gain, and a part of it on that part
-LEAST_TRIAL_S = 0.04  # more, for choosing and storing a trial, and for its noise
-LEAST_TRIALS = 24  # before any belief may end the search
-PATIENCE_S = 5.0
+BUDGET_WORTH = 0.2  # the gain that pays for a whole budget; less pays in proportion
+LEAST_TRIAL_S = 0.04  # added to a trial's cost, for choosing and storing it, and for its noise
+LEAST_TRIALS = 24  # before low expected gains may end the search
+PATIENCE_S = 5.0  # the longest that the first trials wait for more binaries
 VARIETY = 12  # with this many binaries to try, the first trials wait for no other
-IDLE_WORTH = 0.5  # of a second that waits for a compile, beside one that measures
-NEAR_FLOOR = 1.02
+IDLE_WORTH = 0.5  # the cost of a second that waits for a compile; one that measures costs 1
+NEAR_FLOOR = 1.02  # times the floor for the site's dtype: a leader this fast ends the search
 POLL_S = 0.05
 
 
@@ -58,7 +58,7 @@ class Search:
 
     def __init__(self, log: TrialLog, space: Space, study: Study, context: SearchContext) -> None:
         self._log, self._space, self._study, self._context = log, space, study, context
-        self._compiling: dict[int, Future[CompileResult]] = {}  # by the row that it was ordered for
+        self._compiling: dict[int, Future[CompileResult]] = {}  # by the row that asked
         self._compile_started_at: dict[int, float] = {}  # likewise
         self._one_of_each_binary = [rows[0] for rows in space.binaries.values()]
         self._built = ~space.everything()  # the rows that need no compile

@@ -142,6 +142,7 @@ class Worker(Generic[S]):
 
 @functools.cache
 def _context() -> Any:
+    """The fork server's context, set to import the measuring worker and the kernels once."""
     # Workers fork from a server that has imported torch, which takes seconds. It must not import
     # Triton, which reads TRITON_INTERPRET then, or start CUDA, which does not survive a fork.
     modules = {type(kernel).__module__ for kernel in all_kernels()}

@@ -98,6 +98,7 @@ class Recording:
 
 
 def write_recording(recording: Recording, path: Path) -> None:
+    """Write a recording, packed. Raises `InputError` if the file cannot be written."""
     times_us = recording.times_us()
     ordered = sorted(recording.entries.items(), key=lambda item: _place(item[0]))
     document = {

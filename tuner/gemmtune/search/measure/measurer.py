@@ -161,6 +161,7 @@ class Measurer:
         return uuid and gpu_state.slowdown(conditions_of(uuid), highest_clock_mhz(uuid))
 
     def _require_no_contention(self) -> None:
+        """Raise `UnavailableError` if another process uses a GPU that may not be shared."""
         if self._contention is None:
             return
         if self._occupying and self._worker and self._worker.alive:

@@ -15,15 +15,15 @@ from gemmtune.search.sampler.space import Space, Vector
 # The parts of the error, by who shares them.
 LEVEL = 1.0  # all candidates
 SLOPE = 0.15  # all, in proportion to their predicted loss
-KERNEL = 0.015
-SHAPE = 0.015  # like compile-time settings
-SCHEDULE = 0.008  # like run-time settings
-BOTH = 0.03
-OWN = 0.005
+KERNEL = 0.015  # those of one kernel
+SHAPE = 0.015  # those with similar compile-time settings
+SCHEDULE = 0.008  # those with similar run-time settings
+BOTH = 0.03  # those that are similar in both
+OWN = 0.005  # one candidate alone
 LIKENESS = 0.7  # what is still shared, for each setting that differs
 DOUBTFUL_LOSS = 0.25  # errors double at this predicted loss
-MOST_LOSS = 1.5  # no model is believed beyond this
-BLIND = 8.0  # how much larger they are for a kernel whose model ranks nothing
+MOST_LOSS = 1.5  # predicted losses saturate at this
+BLIND = 8.0  # how much larger errors are for a kernel whose model ranks nothing
 
 
 class GaussianProcess:

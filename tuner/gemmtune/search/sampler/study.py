@@ -112,5 +112,5 @@ class Study:
 
     @staticmethod
     def _most_gainful(gp: GaussianProcess, gains: Vector, allowed: Mask) -> int:
-        # Where no gain is left to expect, the believed times decide.
+        # Where no gain is left to expect, the estimated times decide.
         return int(np.where(allowed, gains - 1e-9 * gp.mean, -np.inf).argmax())

@@ -18,7 +18,7 @@ from gemmtune.search.sampler.space import Space, Vector, logarithms
 from gemmtune.search.sampler.study import DRIFT
 from gemmtune.search.trials import TrialLog
 
-SEEDS = 3  # from the database, and as many from the shipped winners
+SEEDS = 3  # from the database, and as many from the pretuned winners
 SOURCE_PROBLEMS = 4  # problems whose trials are read
 MOST_SOURCE_TRIALS = 96  # trials of one load
 FARTHEST = 3.0
@@ -26,7 +26,7 @@ FARTHEST = 3.0
 PER_DOUBLING = 0.3  # of any size
 OTHER_LAYOUT = OTHER_LOAD = OTHER_VERSIONS = 0.2
 OTHER_EPILOGUE = OTHER_DEVICE = 0.8
-MODEL_WEIGHT = 0.4  # of the uncorrected model, beside the teachers' weights
+MODEL_WEIGHT = 0.4  # of the uncorrected model, beside the source problems' weights
 # After an upgrade.
 MAX_FINALISTS = 8
 KEPT_SPEED = 0.9  # of the earlier result; single timings differ by a few percent

@@ -243,6 +243,7 @@ class Expected:
         )
 
     def _group_of(self, at: tuple[int, ...], number: int) -> int:
+        """The group that the element `at` of an output belongs to."""
         if len(at) == 3:
             return at[0]
         axis = 1 if self.site.form == "ragged_n" else 0

@@ -144,6 +144,7 @@ def _attend(rank: Rank, backend: str, shards: list[Tensor], mask: BlockMask) -> 
 
 
 def _compare(name: str, rank: Rank, got: Tensor, expected: Tensor, positions: Tensor) -> Deviation:
+    """Compare this rank's tokens with the reference, and name the worst if it is too far off."""
     # A token's heads form one row: in one head, a gradient can be small through cancellation.
     errors = row_errors(*(part[0].transpose(0, 1).flatten(1) for part in (got, expected)))
     error, token = float(errors.max()), int(positions[errors.argmax()])
