@@ -76,7 +76,7 @@ def scratch_folder() -> Path | None:
 
 
 def why_unusable() -> str | None:
-    """Why `GEMMTUNE_CACHE` or a folder in it is passed over, and what to do; else `None`."""
+    """Why `GEMMTUNE_CACHE` or a folder in it is not used, and what to do; else `None`."""
     root = cache_directory()
     cause = next(filter(None, map(why_unsafe, (root, *root.glob("*/")))), None)
     return cause and f"{cause}; {_REMEDY}"
@@ -104,7 +104,10 @@ def triton_compile(source: Any, **options: Any) -> Any:
 
 @functools.cache
 def _triton_lock(pid: int) -> threading.Lock:
-    """One for each process, since a fork would inherit a held lock."""
+    """The lock on Triton's cache setting.
+
+    Each process has its own, as a fork may inherit it held.
+    """
     return threading.Lock()
 
 
@@ -147,6 +150,7 @@ def _prepare(root: Path, name: str, mode: int) -> str | None:
 
 
 def _read(path: Path) -> Compiled | None:
+    """A cached binary and its facts, or `None` if the file is missing, unsafe or damaged."""
     try:
         # Existence comes first: what is missing is not judged, and a link may lead into /tmp.
         if not path.is_file() or why_unsafe(path):
@@ -161,6 +165,7 @@ def _read(path: Path) -> Compiled | None:
 
 
 def _write(path: Path, compiled: Compiled) -> None:
+    """Store a binary and its facts, so that the file appears whole or not at all."""
     content = json.dumps(compiled[0]).encode() + b"\n" + compiled[1]
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder) / path.name

@@ -16,7 +16,7 @@ from gemmtune.core.target import Device
 
 
 class Routing(NamedTuple):
-    """Which token each row is, both ways, in int32.
+    """The map between an expert layer's rows and its tokens, both ways, in int32.
 
     `sources` [M] holds each row's token, up to the last offset. `places` [T, k] holds the rows of
     each token, or -1.
@@ -28,6 +28,8 @@ class Routing(NamedTuple):
 
 class Operands(NamedTuple):
     """One call's arguments, shaped as the site's form says.
+
+    Pass it whole, read it by name and change it with `_replace`, so that no field is dropped.
 
     Captured tensors are shaped as `core.epilogue.Capture` says. None of M, N and K is 0. A site
     with a `top_k` has `routing`, and its `a` holds the tokens.
@@ -101,12 +103,12 @@ class Kernel(abc.ABC):
 
     @abc.abstractmethod
     def cost_us(self, site: Site, load: Load, config: Config, device: Device) -> float:
-        """A predicted time, good for ranking."""
+        """The predicted time of a config, which is good enough for ranking."""
 
     def costs_us(
         self, site: Site, loads: Sequence[Load], configs: Sequence[Config], device: Device
     ) -> NDArray[np.float64]:
-        """`cost_us` by load, then by config."""
+        """The predicted times, with a row for each load and a column for each config."""
         return np.array([[self.cost_us(site, load, c, device) for c in configs] for load in loads])
 
     @abc.abstractmethod
@@ -114,7 +116,7 @@ class Kernel(abc.ABC):
         """The config to run untuned. Over all row counts, a site has only a few."""
 
     def binary_key(self, site: Site, config: Config, device: Device) -> Hashable:
-        """Equal for the sites and configs that `compile` serves with one binary."""
+        """A key that is equal for the sites and configs that share one binary."""
         return site, tuple(sorted(config.items()))
 
     @abc.abstractmethod

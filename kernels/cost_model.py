@@ -26,7 +26,7 @@ _H200_BANDWIDTH = 1.43  # as a multiple of the H100's
 
 
 class Rates(NamedTuple):
-    """The model's constants. These are guesses, from which `gemmtune search fit` starts."""
+    """The model's constants. The defaults are guesses, from which `gemmtune search fit` starts."""
 
     launch_us: float = 4.0
     reset_us: float = 2.0  # of a counter of tiles
@@ -124,11 +124,12 @@ class Tiling(NamedTuple):
 
 
 def stacked(tilings: Sequence[Tiling]) -> Tiling:
+    """Several tilings as one, whose fields are vectors."""
     return Tiling(*np.array(tilings, np.float64).reshape(-1, len(Tiling._fields)).T.copy())
 
 
 def floor_us(site: Site, load: Load, device: Device) -> float:
-    """A time that nothing beats, or 0 for a user's kernel or a device that is not measured."""
+    """A time that no kernel beats, or 0 for a user's kernel or a device that is not measured."""
     peak = reached_peak(device, site.dtype)
     if peak is None or site.call:
         return 0.0
@@ -154,7 +155,7 @@ class _Cover(NamedTuple):
 
 
 def predict_us(site: Site, load: Load, t: Tiling, device: Device, r: Rates = RATES) -> Vector:
-    """The time of each of some stacked tilings."""
+    """The predicted time of each of the stacked tilings `t`, at one load."""
     c = _cover(site, load, t)
     width = np.minimum(t.mma_width, np.where(t.row_step > 0, c.rows / c.tiles_m, np.inf))
     work = 2 * c.rows * c.columns * c.depth
@@ -194,10 +195,12 @@ def predict_us(site: Site, load: Load, t: Tiling, device: Device, r: Rates = RAT
 
 
 def _batch(site: Site) -> int:
+    """How many matrices the output has."""
     return site.groups if site.form in ("batched", "ragged_k") else 1
 
 
 def _cover(site: Site, load: Load, t: Tiling) -> _Cover:
+    """The tiles, padded sizes and loaded bytes of each tiling at this load."""
     m, n, k = site.sizes(load.live_rows)
 
     def covered(axis: str, size: int, steps: Vector) -> Vector:
@@ -222,7 +225,7 @@ def _cover(site: Site, load: Load, t: Tiling) -> _Cover:
 
 
 def _core_us(site: Site, t: Tiling, c: _Cover, work: Vector, width: Vector, r: Rates) -> Vector:
-    """Of all multiprocessors together."""
+    """The time spent on arithmetic and the epilogue, summed over all multiprocessors."""
     # Shared memory must feed each WGMMA its 64 rows and its width, which a narrow one cannot hide.
     feeding = np.maximum(1 + r.issue_columns / width, 0.5 + 32 / width)
     loss = 1 + r.unspecialised * (1 - t.specialised) + r.pointer_loads * (1 - t.tma_load)
@@ -252,7 +255,7 @@ def _core_us(site: Site, t: Tiling, c: _Cover, work: Vector, width: Vector, r: R
 
 @functools.lru_cache(maxsize=256)
 def _per_element(graph: Epilogue) -> tuple[float, float]:
-    """The stores and the ops for each element of the product."""
+    """The epilogue's stores and ops for each element of the product."""
     if graph.plain:
         return len(graph.outputs), len(graph.nodes) - 1
     share = 0.5 if graph.gate else 1.0
@@ -272,7 +275,7 @@ def _moved_bytes(
     device: Device,
     r: Rates,
 ) -> Vector:
-    """To and from device memory: each tensor once, and again wherever L2 has lost it."""
+    """The traffic to device memory: each tensor once, and again wherever L2 has lost it."""
     a_item, b_item = ITEM_BYTES[site.a_dtype], ITEM_BYTES[site.b_dtype]
     out_item, least = ITEM_BYTES[site.product_dtype], _least_bytes(site, load)
     m, n, k = site.sizes(load.live_rows)

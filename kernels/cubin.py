@@ -11,13 +11,14 @@ from gemmtune.core.errors import CompileError
 
 
 def _cuobjdump() -> str:
-    """The copy that Triton ships, found without importing Triton."""
+    """The path of the `cuobjdump` that comes with Triton, found without importing Triton."""
     spec = importlib.util.find_spec("triton")
-    shipped = Path(spec.origin).parent / "backends/nvidia/bin" if spec and spec.origin else Path()
-    return os.environ.get("TRITON_CUOBJDUMP_PATH") or str(shipped / "cuobjdump")
+    folder = Path(spec.origin).parent / "backends/nvidia/bin" if spec and spec.origin else Path()
+    return os.environ.get("TRITON_CUOBJDUMP_PATH") or str(folder / "cuobjdump")
 
 
 def dump(cubin: bytes, option: str) -> str:
+    """What `cuobjdump` prints for a cubin with this option."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
@@ -30,7 +31,7 @@ def dump(cubin: bytes, option: str) -> str:
 
 
 def register_use(cubin: bytes) -> tuple[int, int]:
-    """Registers a thread, and bytes spilled, of the cubin's heaviest kernel."""
+    """The registers for each thread, and the bytes spilled, of the cubin's heaviest kernel."""
     found = re.findall(r"REG:(\d+) STACK:(\d+)", dump(cubin, "-res-usage"))
     if not found:
         raise CompileError("cuobjdump finds no kernel in the binary")

@@ -65,7 +65,7 @@ def bind_if_unbound(gpu: int) -> bool:
 
 @contextlib.contextmanager
 def on_gpu(gpu: int) -> Iterator[None]:
-    """`torch.cuda.device`, which would leave the primary context in place of the caller's own."""
+    """Like `torch.cuda.device`, but restore the caller's own context, and not the primary one."""
     before = None if torch.version.hip else current_context()
     try:
         with torch.cuda.device(gpu):

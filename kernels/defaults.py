@@ -30,11 +30,14 @@ ROWS = (1, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384)  # at a site that is no
 SIGMA = 0.7  # of the log of the groups' sizes
 # What a pretuned winner is taken to gain: on the model's choice at its own site, and on its own
 # predicted time at another.
-SHIPPED_GAIN = 0.04
+PRETUNED_GAIN = 0.04
 
 
 def rivals(kernels: Sequence[Kernel], site: Site) -> tuple[Kernel, ...]:
-    """Those that may be the site's default. A plain dense product gains too little to wait."""
+    """The kernels that may be the site's default.
+
+    A plain dense product gains too little to wait for a slow compile.
+    """
     may_wait = site.ragged or site.epilogue is not None
     quick = [kernel for kernel in kernels if may_wait or not kernel.slow_to_start]
     return tuple(quick or kernels)
@@ -75,7 +78,7 @@ def _ladder(
     use_pretuned: bool,
     excluded: frozenset[Candidate],
 ) -> tuple[list[float], list[Candidate]]:
-    """The row counts at which the choice may change, and the choices on either side of them."""
+    """The row counts at which the default may change, and the default of each range."""
     pretuned = [
         each for each in pretuned_winners() if use_pretuned and _is_like(each, site, device)
     ]
@@ -101,8 +104,8 @@ def _ladder(
         at = np.abs(np.log(np.divide(counts, rows))).argmin()
         column = next((column for column in columns if predicted[at, column] < np.inf), None)
         if column is not None:
-            believed = -SHIPPED_GAIN if each.problem.site == site else predicted[at, column]
-            costs[at, column] = min(costs[at, column], believed - SHIPPED_GAIN)
+            expected = -PRETUNED_GAIN if each.problem.site == site else predicted[at, column]
+            costs[at, column] = min(costs[at, column], expected - PRETUNED_GAIN)
 
     chosen = _cover(costs, ~slow, [], MOST_CONFIGS)
     binaries = defaultdict(list)
@@ -119,7 +122,7 @@ def _ladder(
 def _worth_a_slow_start(
     binaries: Sequence[list[int]], chosen: list[int], costs: np.ndarray, least: np.ndarray
 ) -> list[int]:
-    """The columns of the binary that gains most on those chosen, or none if that is too little.
+    """The columns of the slow binary that gains most on `chosen`, or none if that is too little.
 
     `costs` are log times, less each row's `least`.
     """
@@ -138,7 +141,7 @@ def _worth_a_slow_start(
 def _columns_of(
     pretuned: Sequence[Pretuned], spaces: Sequence[tuple[Kernel, list[Config]]]
 ) -> list[list[int]]:
-    """Where each one's candidates are among all the spaces' configs, if they are."""
+    """For each pretuned winner, the places of its candidates among all the spaces' configs."""
     columns: dict[Candidate, int] = {}
     first = 0
     for kernel, space in spaces:
@@ -150,7 +153,7 @@ def _columns_of(
 
 
 def _cover(costs: np.ndarray, allowed: np.ndarray, chosen: list[int], most: int) -> list[int]:
-    """Add up to `most` columns to those chosen, while one lowers the rows' least costs enough."""
+    """Add up to `most` columns to `chosen`, while one lowers the rows' least costs enough."""
     for _ in range(most):
         covered = costs[:, chosen].min(axis=1, keepdims=True, initial=np.inf)
         means = np.where(allowed, np.minimum(costs, covered).mean(axis=0), np.inf).round(9)
@@ -161,6 +164,7 @@ def _cover(costs: np.ndarray, allowed: np.ndarray, chosen: list[int], most: int)
 
 
 def _is_like(pretuned: Pretuned, site: Site, device: Device) -> bool:
+    """Whether a pretuned winner is for similar work, on the same architecture."""
     theirs = pretuned.problem.site
     same_work = (theirs.form, theirs.row_axis) == (site.form, site.row_axis)
     same_work &= theirs.epilogue in (None, site.epilogue)
@@ -168,6 +172,7 @@ def _is_like(pretuned: Pretuned, site: Site, device: Device) -> bool:
 
 
 def _skewed_load(site: Site, rows: int) -> Load:
+    """A load of this many rows, whose groups' sizes are log-normal."""
     if not site.ragged:
         return Load(rows)
     ends = np.round(_cumulative_shares(site.groups) * rows).astype(np.int64)
@@ -176,6 +181,7 @@ def _skewed_load(site: Site, rows: int) -> Load:
 
 @functools.lru_cache(maxsize=64)
 def _cumulative_shares(groups: int) -> np.ndarray:
+    """The share of the rows that lies before the end of each group of a skewed load."""
     quantiles = [NormalDist(0, SIGMA).inv_cdf((group + 0.5) / groups) for group in range(groups)]
     sums = np.exp(quantiles).cumsum()
     return sums / sums[-1]

@@ -1,4 +1,4 @@
-"""How sites lie in memory."""
+"""The shapes and strides of a GEMM's outputs and captured tensors."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ DTYPE_NAMES: dict[torch.dtype, Any] = {dtype: name for name, dtype in DTYPES.ite
 
 
 def product_dtype(dtype: torch.dtype) -> torch.dtype:
-    """That of `a @ b`, for operands of this one."""
+    """The dtype of `a @ b`, for operands of this dtype."""
     return torch.bfloat16 if dtype == torch.float8_e4m3fn else dtype
 
 
@@ -48,6 +48,6 @@ def layout_of(
 
 
 def capture_strides(capture: torch.Tensor) -> list[int]:
-    """Between groups, rows and columns; 0 along an axis that is broadcast."""
+    """A captured tensor's group, row and column strides, with 0 along a broadcast axis."""
     steps = zip(capture.shape, capture.stride(), strict=True)
     return [0, 0, 0, *[stride if size > 1 else 0 for size, stride in steps]][-3:]

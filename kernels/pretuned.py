@@ -27,7 +27,7 @@ class Pretuned:
 
 
 def current_places(earlier: Sequence[Config], space: Sequence[Config]) -> list[int | None]:
-    """Where each earlier config now is: the first that agrees on the settings that both have."""
+    """The index in `space` of each earlier config: the first that agrees on shared settings."""
 
     @functools.cache
     def places(names: tuple[str, ...]) -> dict[tuple[object, ...], int]:
@@ -43,10 +43,12 @@ def current_places(earlier: Sequence[Config], space: Sequence[Config]) -> list[i
 
 @functools.cache
 def pretuned_winners() -> tuple[Pretuned, ...]:
+    """The winners in the package's file."""
     return parse_pretuned(Path(__file__).with_suffix(".json").read_text())
 
 
 def parse_pretuned(text: str) -> tuple[Pretuned, ...]:
+    """The inverse of `format_pretuned`."""
     tables = json.loads(text)
     devices, sites, candidates = (
         [from_data(kind, fields) for fields in tables[name]]
@@ -59,7 +61,7 @@ def parse_pretuned(text: str) -> tuple[Pretuned, ...]:
 
 
 def format_pretuned(winners: Iterable[Pretuned]) -> str:
-    """Each device, site and candidate once, on a line of its own."""
+    """The winners as JSON, with each device, site and candidate once, on a line of its own."""
     tables: dict[str, list[Any]] = {"devices": [], "sites": [], "candidates": [], "winners": []}
 
     def place(table: str, value: Device | Site | Candidate) -> int:

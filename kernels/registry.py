@@ -31,11 +31,12 @@ def all_kernels() -> tuple[Kernel, ...]:
 
 
 def kernel_named(name: str) -> Kernel | None:
+    """The built-in kernel of this name, or the one that stands for users' kernels, or `None`."""
     return next((kernel for kernel in (*all_kernels(), _USERS) if kernel.name == name), None)
 
 
 def describe_device(device: torch.device) -> Device:
-    """The model of a torch device. For a GPU, this starts CUDA."""
+    """The spec of a torch device. For a GPU, this starts CUDA."""
     if device.type == "cpu":
         return CPU
     gpu = torch.cuda.get_device_properties(device)
@@ -74,7 +75,7 @@ def default_candidate(
     family: str | None = None,
     excluded: frozenset[Candidate] = frozenset(),
 ) -> Candidate:
-    """What runs untuned: from `family` if one is named, and never one of `excluded`.
+    """The candidate that runs untuned: from `family` if one is named, and not in `excluded`.
 
     An excluded default gives way to the next best config, and then to the next kernel. The choice
     is a pure function of the arguments. Raises `UnsupportedError` if nothing is left.

@@ -1,4 +1,4 @@
-"""Kernels that the cost model ranks."""
+"""The base class of the kernels that the cost model ranks."""
 
 import abc
 from collections.abc import Sequence
@@ -14,8 +14,11 @@ from gemmtune.kernels.defaults import default_of
 
 
 class TiledKernel(Kernel):
+    """A kernel whose predicted times and default configs come from the cost model."""
+
     @abc.abstractmethod
-    def tiling(self, site: Site, config: Config, device: Device) -> Tiling: ...
+    def tiling(self, site: Site, config: Config, device: Device) -> Tiling:
+        """A config in the terms of the cost model."""
 
     def cost_us(self, site: Site, load: Load, config: Config, device: Device) -> float:
         return float(self.costs_us(site, [load], [config], device)[0, 0])

@@ -30,7 +30,7 @@ _load_failures: list[str] = []
 
 
 def _keep_off_the_driver() -> None:
-    """In a process that only compiles. The DSL would import JAX, and ask the driver for a GPU."""
+    """Import the DSL in a process that only compiles, without JAX or a query for a GPU."""
     if "cutlass" not in sys.modules:
         os.environ.setdefault("CUTE_DSL_ARCH", "sm_90a")
         known = "jax" in sys.modules
@@ -43,7 +43,7 @@ def _keep_off_the_driver() -> None:
 
 
 def compile_to_files(v: Variant, folder: Path, symbol: str) -> tuple[bytes, bytes]:
-    """The host object, and the cubin inside it."""
+    """Compile a variant into `folder`, and return the host object and the cubin inside it."""
     with _DSL_LOCK:
         try:
             if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
@@ -61,7 +61,7 @@ def compile_to_files(v: Variant, folder: Path, symbol: str) -> tuple[bytes, byte
 
 
 def _binary(v: Variant) -> Compiled:
-    """The host object, and after it the same as a library, if it could be linked."""
+    """The cached host object, followed by the same code as a library if it could be linked."""
     # The host function is native code, and the DSL takes no other target for it under TVM-FFI.
     key = content_key((v, cute_tool_versions(), kernels_digest(), instruction_set()))
 
@@ -81,6 +81,7 @@ def resources_of(v: Variant) -> Resources:
 
 
 def _opened(facts: dict[str, Any], content: bytes) -> Callable[..., None]:
+    """Load the host function from the library or, failing that, from the object."""
     symbol, runtime, split = facts["symbol"], facts["runtime"], facts["object_bytes"]
     function = linking.open_library(runtime, content[split:], symbol) if runtime else None
     return linking.open_object(content[:split], symbol) if function is None else function
@@ -96,6 +97,7 @@ def driver_status(error: Exception) -> int | None:
 
 @functools.cache  # never unloaded: a CUDA graph may still hold the kernel
 def host_function(v: Variant) -> Callable[..., None]:
+    """The function that launches a variant, with its kernel loaded. Raises `LaunchError`."""
     compiled = _binary(v)
     with _DSL_LOCK:
         if _load_failures:

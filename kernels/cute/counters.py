@@ -26,7 +26,7 @@ _zeroed: dict[int, Iterator[Counter]] = {}
 
 
 def counter_for(gpu: int, stream: int) -> Counter:
-    """On the current GPU, which is `gpu`, and its current stream."""
+    """A counter for one launch on the current GPU, which is `gpu`, and its current stream."""
     if stream == _DEFAULT_STREAM and current_context() == primary_context(gpu):
         if gpu in _zeroed and (counter := next(_zeroed[gpu], None)):
             return counter
@@ -39,7 +39,7 @@ def counter_for(gpu: int, stream: int) -> Counter:
 
 
 def _make_batch(gpu: int) -> None:
-    """A new thread's stream is the default one. If memory is short, the caller finds that too."""
+    """Zero a batch of counters on the default stream. A lack of memory is left for the caller."""
     with suppress(RuntimeError):
         batch = torch.zeros(BATCH, dtype=torch.int32, device=torch.device("cuda", gpu))
         first = batch.data_ptr()

@@ -34,6 +34,7 @@ _INEXACT = {"sin", "cos"}  # the hardware's are good only near zero
 
 
 def _epilogue_fault(site: Site) -> str | None:
+    """Why the kernel cannot run the site's epilogue, or `None` if it can."""
     graph = site.graph
     width = graph.width(site.n or 0)
     if graph.gate and site.form == "ragged_k":
@@ -50,6 +51,8 @@ def _epilogue_fault(site: Site) -> str | None:
 
 
 class CuteKernel(TiledKernel):
+    """The warp-specialised Hopper GEMM of `sm90/gemm.py`."""
+
     name = "cute.hopper"
     slow_to_start = True
 
@@ -99,9 +102,6 @@ class CuteKernel(TiledKernel):
         return gemm if config.get("gather") else after_gather(gemm, site, device)
 
 
-# A CuTe config in the terms of the cost model.
-
-
 def _tiling(site: Site, config: Config) -> Tiling:
     streaming = int(config["streaming"])
     return _compiled_part(variant_for(site, config))._replace(
@@ -116,6 +116,7 @@ def _tiling(site: Site, config: Config) -> Tiling:
 
 @functools.lru_cache(maxsize=1024)
 def _compiled_part(v: Variant) -> Tiling:
+    """The fields of a tiling that the binary decides."""
     row_bytes = max(map(v.row_bytes, v.stored + v.staged), default=LINE_BYTES)
     return Tiling(
         v.block_m,

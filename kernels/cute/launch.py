@@ -1,4 +1,4 @@
-"""Turns operands into a `sm90.host.Call`. This is the call path."""
+"""Turns operands into the CuTe GEMM's arguments, in the order of `sm90.host.Call`."""
 
 from collections.abc import Sequence
 from ctypes import c_void_p
@@ -38,7 +38,7 @@ def _address(tensor: int) -> TensorArg:
 
 
 def _strides(tensor: Tensor, line_axis: int, operand: Operand) -> tuple[int, int]:
-    """Between groups, and between lines. Torch leaves the stride of a size-1 axis arbitrary."""
+    """An operand's group and line strides. Torch leaves the stride of a size-1 axis arbitrary."""
     line = tensor.stride(line_axis) if tensor.size(line_axis) > 1 else 8
     return tensor.stride(0) if operand.grouped and tensor.size(0) > 1 else line, line
 
@@ -101,7 +101,10 @@ class Gemm(CachedLaunch):
             self._run_again(arguments, handle)
 
     def _run_again(self, arguments: list[Any], stream: c_void_p | None) -> None:
-        """A call that the driver refused has not launched the GEMM, and may only lack a context."""
+        """Retry a call that the driver refused.
+
+        It launched nothing, and may only lack a context.
+        """
         bind_if_unbound(self._device_index)
         try:
             self._function(arguments, stream)

@@ -22,7 +22,10 @@ _NO_DESTRUCTOR = "SECTIONS { /DISCARD/ : { *(.fini_array*) } } INSERT BEFORE .te
 
 
 def link(host: Path) -> tuple[str, bytes] | None:
-    """The DSL's runtime, relative to its package, and the library. `None` with no C compiler."""
+    """Link a host object, and return the DSL runtime's relative path and the library.
+
+    Returns `None` if there is no C compiler.
+    """
     from cutlass import cute
 
     needed = cute.runtime.find_runtime_libraries(enable_tvm_ffi=True)
@@ -42,7 +45,7 @@ def link(host: Path) -> tuple[str, bytes] | None:
 
 
 def open_library(runtime: str, library: bytes, symbol: str) -> Callable[..., None] | None:
-    """`None` if this installation has another runtime, or its temporary files may not run."""
+    """The library's function, or `None` if the runtime differs or temporary files may not run."""
     import tvm_ffi
 
     try:
@@ -56,6 +59,7 @@ def open_library(runtime: str, library: bytes, symbol: str) -> Callable[..., Non
 
 
 def open_object(host: bytes, symbol: str) -> Callable[..., None]:
+    """The host object's function, loaded by the DSL."""
     from cutlass import cute
 
     with tempfile.NamedTemporaryFile(suffix=".o", dir=scratch_folder()) as file:
@@ -65,6 +69,7 @@ def open_object(host: bytes, symbol: str) -> Callable[..., None]:
 
 
 def _package() -> str:
+    """The folder of the installed DSL, found without importing it."""
     spec = importlib.util.find_spec("cutlass")
     if spec is None or spec.origin is None:
         raise FileNotFoundError("CuTe DSL is not installed")

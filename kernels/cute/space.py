@@ -46,7 +46,7 @@ _CLUSTERS = (1, 1), (1, 2), (2, 1)
 
 
 def _strip(site: Site, wide: int, swap_ab: bool) -> int:
-    """The widest that keeps a step's planes small, which leaves shared memory to the stages."""
+    """The widest strip that keeps the epilogue's buffers small, leaving room for the stages."""
     graph = site.graph
     planes = [plane.bits for plane in stored_planes(graph) + staged_planes(graph)] or [16]
     strip = math.gcd(wide if swap_ab else graph.width(wide), 1024 // max(planes), 128)
@@ -58,6 +58,7 @@ def _strip(site: Site, wide: int, swap_ab: bool) -> int:
 
 
 def _config(site: Site, tile: _Tile, swap_ab: bool, cluster: tuple[int, int] = (1, 1)) -> Config:
+    """A tile's config, with the first choice of each run-time setting."""
     tall, wide, block_k, pingpong = tile
     return {
         "block_m": wide if swap_ab else tall,
@@ -77,6 +78,7 @@ def _config(site: Site, tile: _Tile, swap_ab: bool, cluster: tuple[int, int] = (
 
 
 def _loads_fit(v: Variant) -> bool:
+    """Whether TMA can load the variant's operands."""
     # An operand that is not K-major comes in whole lines of 64.
     if any(not side.k_major and (side.piece or side.size) % SLAB for side in (v.a, v.b)):
         return False
@@ -96,12 +98,16 @@ def _stores_fit(v: Variant) -> bool:
 
 
 def _stores_the_product(passes: Passes) -> bool:
-    """Or partial results as large as it. The Triton kernels and the library do that as well."""
+    """Whether the first pass stores the product, or partial results as large as it.
+
+    The Triton kernels and the library do that equally well.
+    """
     first = passes.sweeps[0]
     return passes.rereads or any(first.graph.outputs[f.output].grain == FINE for f in first.folds)
 
 
 def _fits(site: Site, config: Config) -> bool:
+    """Whether the config's loads, stores and stages all fit."""
     if not _loads_fit(outline_of(site, config)):
         return False
     if not site.graph.plain and _stores_the_product(passes_for(site, config)):
@@ -111,12 +117,13 @@ def _fits(site: Site, config: Config) -> bool:
 
 
 def _can_gather(site: Site, config: Config) -> bool:
-    """Threads copy 16 bytes at a time, and only to their own block."""
+    """Whether warps can gather the rows. They copy 16 bytes at a time, only to their own block."""
     whole = (site.k or 0) % 8 == 0
     return whole and config["cluster_n"] == 1 and passes_for(site, config).single
 
 
 def _shapes(site: Site) -> Iterator[Config]:
+    """A config for each tile, cluster and orientation that is worth trying at the site."""
     tiles = _LARGE
     if site.form == "ragged_k":  # a group's last step takes a whole stage, however few its rows
         tiles = [(tall, wide, 32, pingpong) for tall, wide, _, pingpong in _LARGE]
@@ -143,6 +150,7 @@ def binaries(site: Site) -> list[Config]:
 
 @functools.lru_cache(maxsize=256)
 def space(site: Site) -> list[Config]:
+    """Every binary of the site, with each choice of the run-time settings."""
     choices = {
         "band": (8, 16),
         "mix": (1, 2) if site.form == "ragged_k" else (1,),

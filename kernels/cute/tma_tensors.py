@@ -25,11 +25,12 @@ class Plane(NamedTuple):
 
 
 def is_tiled(output: Output) -> bool:
-    """The others are small, and threads store them directly."""
+    """Whether TMA stores this output. The others are small, and threads store them directly."""
     return output.grain == FINE and not output.blocked
 
 
 def _can_stage(capture: Capture) -> bool:
+    """Whether TMA can fetch this captured tensor into shared memory."""
     whole = capture.by_row and capture.by_column and capture.grain == FINE
     return whole and ITEM_BYTES[capture.dtype] == 2 and capture.halves != "interleaved"
 
@@ -43,11 +44,12 @@ def _planes(tensors: list[tuple[int, Capture | Output]], first_slot: int) -> tup
 
 
 def stored_planes(graph: Epilogue) -> tuple[Plane, ...]:
+    """The planes of the outputs that TMA stores."""
     return _planes([(i, out) for i, out in enumerate(graph.outputs) if is_tiled(out)], 0)
 
 
 def staged_planes(graph: Epilogue) -> tuple[Plane, ...]:
-    """Of as many large captured tensors as there are maps left for."""
+    """The planes of the large captured tensors that TMA fetches, as far as tensor maps are left."""
     taken = sum(map(is_tiled, graph.outputs))
     used = {node.index for node in graph.nodes if node.op == "capture"}
     large: list[tuple[int, Capture | Output]] = [

@@ -82,6 +82,7 @@ class Operand:
 
     @property
     def box_lines(self) -> int:
+        """The lines in one TMA box."""
         if self.piece and self.k_major:
             return self.piece
         if self.is_tail:
@@ -91,7 +92,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Variant:
-    """Sizes are run-time arguments, so one binary serves every site of a form and layout."""
+    """One binary's switches. Sizes come at run time, so it serves any site of a form and layout."""
 
     form: str
     dtype: str
@@ -137,7 +138,7 @@ class Variant:
 
     @property
     def slabs(self) -> int:
-        """How many one warpgroup computes."""
+        """How many slabs one warpgroup computes."""
         return self.tall.size // SLAB // (1 if self.pingpong else 2)
 
     @property
@@ -146,12 +147,13 @@ class Variant:
 
     @property
     def registers(self) -> tuple[int, int]:
-        """For each thread of the first warpgroup, and of the consumers."""
+        """The registers for each thread of the first warpgroup, and for each of the consumers."""
         wanted = self.slabs * self.slab_registers + (len(self.graph.nodes) > 1)
         return (24, 240) if wanted > 192 else (40, 232)
 
     @property
     def widths(self) -> tuple[int, ...]:
+        """The WGMMA widths among which a tile chooses."""
         step = self.trim or self.wide.size
         return (*range(step, self.wide.size, step), self.wide.size)
 
@@ -166,12 +168,12 @@ class Variant:
     # The epilogue's view of a tile
 
     def turned(self, pair: Sequence[T]) -> tuple[T, T]:
-        """(tall, wide) from (rows, columns), and back."""
+        """Reorder a pair from (rows, columns) to (tall, wide), or back."""
         return (pair[1], pair[0]) if self.swap_ab else (pair[0], pair[1])
 
     @property
     def columns(self) -> int:
-        """Of the domain, in a tile."""
+        """The columns of the epilogue's domain in one tile."""
         return self.graph.width(self.block_n)
 
     @property
@@ -186,6 +188,7 @@ class Variant:
 
     @property
     def steps(self) -> int:
+        """How many strips one warpgroup stores for each tile."""
         return self.units * self.span // self.strip
 
     @property
@@ -210,7 +213,11 @@ class Variant:
 
     @cached_property
     def staged(self) -> tuple[Plane, ...]:
-        """A reduction wider than a strip would read strips that are not there yet."""
+        """The captured planes that TMA fetches.
+
+        There are none if a reduction is wider than a strip, since it would read strips that are not
+        there yet.
+        """
         grains = [self.graph.reach, *(output.grain for output in self.graph.outputs)]
         narrow = all(self.turned(grain)[1] <= self.strip for grain in grains)
         return staged_planes(self.graph) if narrow else ()
@@ -221,15 +228,17 @@ class Variant:
 
     @property
     def other_arguments(self) -> int:
+        """How many arguments the captured tensors, and the outputs after the first, take."""
         return 3 * (len(self.graph.outputs) + len(self.graph.captures) - 1)
 
     # Shared memory
 
     def row_bytes(self, plane: Plane) -> int:
-        """Of a strip, as it lies in the tensor."""
+        """The bytes in one row of a plane's strip, as it lies in the tensor."""
         return self.turned((SLAB, self.strip))[1] * plane.bits // 8
 
     def strips_bytes(self, planes: Sequence[Plane]) -> int:
+        """The bytes in one strip of each of these planes."""
         return SLAB * self.strip * sum(plane.bits for plane in planes) // 8
 
     @property
@@ -237,21 +246,23 @@ class Variant:
         return self.strips_bytes(self.stored)
 
     def _room(self, stages: int, buffers: int, ahead: int) -> int:
+        """The shared memory that is left with this many stages, store buffers and fetch buffers."""
         rings = buffers * self.buffer_bytes + ahead * self.strips_bytes(self.staged)
         return SHARED_BYTES - _CONTROL_BYTES - stages * self.stage_bytes - 2 * rings
 
     @cached_property
     def stages(self) -> int:
-        """As many as leave each warpgroup two buffers of each kind."""
+        """The most stages that leave each warpgroup two buffers of each kind."""
         return min(self._room(0, 2, 2) // self.stage_bytes, MAX_STAGES)
 
     @cached_property
     def ahead(self) -> int:
+        """How many steps early the captured strips are fetched."""
         return MAX_AHEAD if self._room(self.stages, 2, MAX_AHEAD) >= 0 else 2
 
     @cached_property
     def buffers(self) -> int:
-        """For each warpgroup's stores."""
+        """How many buffers each warpgroup has for its stores."""
         return min(self._room(self.stages, 0, self.ahead) // max(2 * self.buffer_bytes, 1), 8)
 
     @property
@@ -264,11 +275,12 @@ class Variant:
 
 
 def passes_for(site: Site, config: Config) -> Passes:
+    """The passes of the site's epilogue, of which the config's GEMM runs the first."""
     return passes_of(site.graph, outline_of(site, config).reach, site.m, site.n)
 
 
 def variant_for(site: Site, config: Config) -> Variant:
-    """The kernel, with as much of the epilogue as its tile can hold."""
+    """A config's variant, with as much of the epilogue as its tile can hold."""
     return _variant_for(site, tuple(map(config.get, _COMPILED)))
 
 
@@ -284,7 +296,7 @@ def _variant_for(site: Site, settings: tuple[Any, ...]) -> Variant:
 
 
 def outline_of(site: Site, config: Config) -> Variant:
-    """With the site's whole epilogue, which may be more than the tile can hold."""
+    """A config's variant with the site's whole epilogue, which may be more than a tile can hold."""
     return Variant(
         site.form,
         site.dtype,

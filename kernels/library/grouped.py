@@ -17,7 +17,7 @@ BATCH_BYTES = 256 << 20  # of the copied weights, or the partial sums, in one ba
 
 
 def multiply_into(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
-    """`a @ b`, of matrices or stacks of them. An fp32 `out` gets the sums unrounded."""
+    """Write `a @ b` into `out`, for matrices or stacks. An fp32 `out` gets the sums unrounded."""
     multiply = torch.bmm if a.dim() == 3 else torch.mm
     if out.dtype == a.dtype:
         return multiply(a, b, out=out)
@@ -27,7 +27,7 @@ def multiply_into(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
 
 
 def multiply_in_loop(form: Form, a: Tensor, b: Tensor, offs: Tensor, out: Tensor) -> Tensor:
-    """One GEMM for each group, into `out`. What lies past the last offset is left as it is."""
+    """Write a grouped product into `out`, one GEMM for each group. The tail is left as it is."""
     ends = itertools.accumulate(offs.tolist(), max, initial=0)
     for group, (start, end) in enumerate(itertools.pairwise(ends)):
         if form == "ragged_k" and end == start:
@@ -42,7 +42,7 @@ def multiply_in_loop(form: Form, a: Tensor, b: Tensor, offs: Tensor, out: Tensor
 
 
 def multiply_in_tiles(form: Form, a: Tensor, b: Tensor, offs: Tensor, out: Tensor) -> Tensor:
-    """The same with no host sync, for up to twice the arithmetic. The tail is unspecified."""
+    """`multiply_in_loop` with no host sync, for up to twice the work. The tail is unspecified."""
     if form == "ragged_n":
         return multiply_in_tiles("ragged_m", b.mT, a.mT, offs, out.mT).mT
     return out.copy_(
@@ -51,6 +51,7 @@ def multiply_in_tiles(form: Form, a: Tensor, b: Tensor, offs: Tensor, out: Tenso
 
 
 def _split_m(a: Tensor, b: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
+    """The product whose offsets split M, from batches of tiles."""
     rows, columns = a.shape[0], b.shape[2]
     product = a.new_empty(rows + 1, columns, dtype=dtype)  # padding lands in the last row
     for groups, indices, live in _tiles(offs, rows, b[0].nbytes):
@@ -60,6 +61,7 @@ def _split_m(a: Tensor, b: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _split_k(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
+    """The fp32 product whose offsets split K, from batches of tiles."""
     sums = a.new_zeros(offs.shape[0], a.shape[0], b.shape[1], dtype=torch.float32)
     for groups, indices, live in _tiles(offs, b.shape[0], sums[0].nbytes):
         # Both are masked, since another group's infinity times 0 is NaN.
@@ -70,7 +72,7 @@ def _split_k(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
 
 
 def _tiles(offs: Tensor, rows: int, tile_bytes: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """In batches: each tile's group, its rows' indices, and which of those lie in the group.
+    """Batches of tiles: each tile's group, its rows' indices, and which of those lie in the group.
 
     A tile is as tall as the mean group, so twice as many tiles as groups cover any offsets.
     """

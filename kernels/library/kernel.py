@@ -1,4 +1,4 @@
-"""cuBLAS or ATen as a candidate. It alone may store the product and so round it once.
+"""cuBLAS or ATen as a candidate. Only this kernel may round the product before the epilogue.
 
 On Hopper it takes what they have a kernel for, and a Triton kernel applies the epilogue. Everywhere
 else it is the default, so it takes every site, and launches nothing but torch's own ops.
@@ -35,6 +35,8 @@ Product = Callable[[Operands, Allocate], Tensor]
 
 
 class LibraryKernel(Kernel):
+    """Torch's own GEMMs under the kernel contract. There is one config, which is empty."""
+
     name = "library.aten"
 
     def versions(self) -> dict[str, str]:
@@ -97,6 +99,7 @@ def _why_no_kernel(site: Site, device: Device) -> str | None:
 
 
 def _why_no_fp8_kernel(site: Site, device: Device) -> str | None:
+    """Why cuBLAS cannot take an fp8 site, or `None` if it can."""
     if device.arch < 89:
         return f"{device.name} cannot multiply fp8"
     if site.form != "dense" or site.a_major + site.b_major != "kk":
@@ -107,6 +110,7 @@ def _why_no_fp8_kernel(site: Site, device: Device) -> str | None:
 
 
 def _gpu_product(site: Site, device: Device) -> Product:
+    """The function that gives the site's product, before any epilogue, on this GPU."""
     has_kernel = _why_no_kernel(site, device) is None
     if site.dtype == E4M3:
         if has_kernel:
@@ -148,6 +152,7 @@ def _empty_product(
 def _by_groups(
     site: Site, device: Device, dtype: torch.dtype, operands: Operands, allocate: Allocate
 ) -> Tensor:
+    """A grouped product that ATen has no kernel for, made of dense ones."""
     a, b, offs = operands.a, operands.b, operands.offs
     assert offs is not None
     out = _empty_product(site, dtype, operands, allocate)
@@ -171,6 +176,7 @@ def _warn_of_tiles(gpu: str) -> None:
 
 
 def _on_cpu(site: Site, operands: Operands, allocate: Allocate) -> list[Tensor]:
+    """The site's outputs, computed in fp32 with torch's ops."""
     a, b, offs = operands.a.float(), operands.b.float(), operands.offs
     if offs is None:
         with torch.autocast("cpu", enabled=False):
@@ -184,7 +190,7 @@ def _on_cpu(site: Site, operands: Operands, allocate: Allocate) -> list[Tensor]:
 def _finished_in_torch(
     site: Site, acc: Tensor, operands: Operands, allocate: Allocate
 ) -> list[Tensor]:
-    """The site's outputs for the fp32 product `acc`."""
+    """The site's outputs, from applying its epilogue to the fp32 product `acc` with torch's ops."""
     with torch.autocast("cuda" if acc.is_cuda else "cpu", enabled=False):
         offsets = Offsets.of(site.form, operands.offs)
         values = evaluate(site.graph, acc, operands.captures, operands.scalars, offsets)

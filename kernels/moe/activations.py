@@ -10,7 +10,7 @@ from gemmtune.core.epilogue import Epilogue, Halves, Node, Output
 from gemmtune.kernels.epilogue.builder import Builder, Value
 from gemmtune.kernels.epilogue.decompositions import clamp_passes_gradient_at_bound
 
-# gpt-oss's
+# The constants of gpt-oss's clamped SwiGLU.
 ALPHA = 1.702
 LIMIT = 7.0
 
@@ -31,7 +31,7 @@ def _clamped_swiglu(gate: Value, up: Value) -> Value:
 
 
 def _clamped_swiglu_flat_at_limit(gate: Value, up: Value) -> Value:
-    """The same values, with no gradient for what equals the limit."""
+    """`_clamped_swiglu`, but with no gradient for an input that equals the limit."""
     gate = (gate >= LIMIT).where(LIMIT, gate)
     up = (up >= LIMIT).where(LIMIT, (up <= -LIMIT).where(-LIMIT, up))
     return _oss_gate(gate, up)
@@ -61,7 +61,10 @@ UNGATED = ("relu2",)
 def named_activation(
     name: str, interleaved: bool, dtype: InputDtype, to_differentiate: bool = False
 ) -> Epilogue:
-    """The graph of a name. Only the one `to_differentiate` depends on the installed torch."""
+    """The graph of a named activation.
+
+    Only the one `to_differentiate` depends on torch's version.
+    """
     builder, function = Builder(), _FUNCTIONS[name]
     if to_differentiate and function is _clamped_swiglu and not clamp_passes_gradient_at_bound():
         function = _clamped_swiglu_flat_at_limit

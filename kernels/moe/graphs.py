@@ -22,6 +22,7 @@ _ROW_WEIGHTS = Capture("float32", "column")
 
 
 def up_graph(activation: Epilogue, dtype: InputDtype, biased: bool, saving: bool) -> Epilogue:
+    """The up projection's epilogue. It stores the activation and, if `saving`, its input."""
     builder, gate = Builder(), activation.gate
 
     def product(half: int | None) -> Value:
@@ -36,6 +37,7 @@ def up_graph(activation: Epilogue, dtype: InputDtype, biased: bool, saving: bool
 
 
 def down_graph(dtype: InputDtype, biased: bool, weighted: bool) -> Epilogue | None:
+    """The down projection's epilogue, or `None` if it has no bias and no routing weights."""
     builder = Builder()
     value = builder.add(Node("acc"))
     if biased:
@@ -47,6 +49,7 @@ def down_graph(dtype: InputDtype, biased: bool, weighted: bool) -> Epilogue | No
 
 
 def gradient_graph(activation: Epilogue, dtype: InputDtype, weighted: bool) -> Epilogue:
+    """The epilogue that takes the gradient back through the activation, from its saved input."""
     builder, gate = Builder(), activation.gate
     acc = builder.add(Node("acc"))
 
@@ -78,10 +81,12 @@ def _as_saved(gate: Halves | None) -> Halves | None:
 
 
 def _joined(parts: list[Value], dtype: InputDtype, halves: Halves | None) -> Output:
+    """An output made of one value, or of two halves."""
     return Output(parts[0].place, dtype, FINE, halves, parts[1].place if halves else None)
 
 
 def _applied(activation: Epilogue, builder: Builder, read: Callable[[int | None], Value]) -> Value:
+    """Copy the activation's nodes into `builder`, with `read(half)` in place of the product."""
     values: list[Value] = []
     for node in activation.nodes:
         copy = dataclasses.replace(node, args=tuple(values[arg].place for arg in node.args))

@@ -29,7 +29,7 @@ _POINTERS = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32"}
 
 @dataclass(frozen=True)
 class Tokens:
-    """Their matrix. `aligned` is said of the source's pointer and stride, as it is of a site."""
+    """The layout of a matrix of tokens. `aligned` means what it does for a site."""
 
     dtype: InputDtype
     width: int
@@ -38,7 +38,7 @@ class Tokens:
 
 
 def _entry(name: str, tokens: Tokens, device: Device, *optional: tuple[str, ...]) -> Entry:
-    """Each of `optional` gives the dtypes of an argument's tensors, or is empty."""
+    """The kernel of a gather or combine. `optional` has the dtypes of each optional argument."""
     step = 16 // ITEM_BYTES[tokens.dtype]
     step = step if tokens.aligned and tokens.width % step == 0 else 1
     block = BLOCK_BYTES // ITEM_BYTES[tokens.dtype]
@@ -64,12 +64,14 @@ def _entry(name: str, tokens: Tokens, device: Device, *optional: tuple[str, ...]
 
 
 def gather_entry(tokens: Tokens, device: Device, weights: InputDtype | None = None) -> Entry:
+    """The kernel that copies tokens to their rows and, with `weights`, their weights too."""
     return _entry("gather", tokens, device, (weights, "float32") if weights else ())
 
 
 def combine_entry(
     tokens: Tokens, device: Device, weights: InputDtype | None, sums: InputDtype | None
 ) -> Entry:
+    """The kernel that adds up each token's rows. See `tl/device/moe_permute.py` for the options."""
     optional = (weights,) if weights else (), ("float32", sums) if sums else ()
     return _entry("combine", tokens, device, *optional)
 
@@ -89,7 +91,7 @@ class Move:
 
 
 def gather_in_torch(source: Tensor, out: Tensor, places: Tensor, *weights: Tensor) -> None:
-    """With no host sync. A row that no choice names gets the first token."""
+    """The gather in torch's ops, with no host sync. A row that no choice names gets token 0."""
     rows, flat = out.shape[0], places.flatten().long()
     numbers = torch.arange(flat.shape[0], device=flat.device)
     choices = flat.new_zeros(rows + 1).scatter_(0, flat.where(flat >= 0, rows), numbers)[:rows]
@@ -99,6 +101,10 @@ def gather_in_torch(source: Tensor, out: Tensor, places: Tensor, *weights: Tenso
 
 
 def combine_in_torch(source: Tensor, out: Tensor, places: Tensor, *others: Tensor) -> None:
+    """The combine in torch's ops.
+
+    `others` are the weights, the two tensors of sums, or all three.
+    """
     total = torch.zeros_like(out, dtype=torch.float32)
     for choice, rows in enumerate(places.unbind(1)):
         term = source[rows].float()
@@ -111,17 +117,18 @@ def combine_in_torch(source: Tensor, out: Tensor, places: Tensor, *others: Tenso
 
 
 def of_choices(by_row: Tensor, places: Tensor) -> Tensor:
-    """[rows, 1] to [T, k], with 0 for a choice that has no row."""
+    """Move a value for each row, [rows, 1], to its choice, [T, k]. A choice with no row gets 0."""
     return by_row[:, 0][places].where(places >= 0, 0)
 
 
 def empty_rows(tokens: Tensor, rows: int, allocate: Allocate = torch.empty_strided) -> Tensor:
+    """An unfilled matrix to gather these tokens into."""
     layout = output_layout("ragged_m", 1, rows, tokens.shape[1], tokens.itemsize)
     return allocate(*layout, dtype=tokens.dtype, device=tokens.device)
 
 
 def after_gather(inner: Launch, site: Site, device: Device, in_torch: bool = False) -> Launch:
-    """`inner`, which takes rows. At a site that has tokens, a pass first copies them to rows."""
+    """Wrap a launch that takes rows, so that at a site with a `top_k` it takes tokens."""
     if not site.top_k:
         return inner
     assert site.k is not None

@@ -29,7 +29,7 @@ def _bins(experts: int) -> int:
 
 
 def route_entries(id_dtype: torch.dtype, experts: int, device: Device) -> list[Entry]:
-    """One for each of `SINGLE`, then the two that go by chunks."""
+    """The sort's kernels: one for each size in `SINGLE`, then the two that work by chunks."""
     ids, bins = Argument(f"*i{8 * id_dtype.itemsize}"), _bins(experts)
 
     def entry(name: str, first: object, last: object, warps: int, *block: int) -> Entry:
@@ -48,7 +48,7 @@ def route_entries(id_dtype: torch.dtype, experts: int, device: Device) -> list[E
 
 
 class Router:
-    """From contiguous ids [T, k], of which there is at least one, to offsets and a `Routing`."""
+    """Sorts contiguous expert ids [T, k], at least one, into group offsets and a `Routing`."""
 
     def __init__(self, id_dtype: torch.dtype, experts: int, device: Device) -> None:
         entries = route_entries(id_dtype, experts, device)
@@ -79,7 +79,7 @@ class Router:
 
 
 def route_in_torch(ids: Tensor, experts: int) -> tuple[Tensor, Routing]:
-    """The same tables. Rows past the last offset have sources too."""
+    """What `Router` gives, in torch's ops. Here rows past the last offset have sources too."""
     flat = ids.flatten()
     routed = (flat >= 0) & (flat < experts)
     by_expert, order = flat.where(routed, experts).sort(stable=True)

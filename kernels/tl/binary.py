@@ -1,4 +1,4 @@
-"""Compiles an entry with no GPU."""
+"""Compiles a Triton kernel to a cubin, with no GPU."""
 
 import importlib
 import re
@@ -52,19 +52,20 @@ class _Constants:
 
 
 def device_function(entry: Entry) -> Any:
+    """The `triton.jit` function that an entry names."""
     module, name = entry.function.split(".")
     return getattr(importlib.import_module(f"gemmtune.kernels.tl.device.{module}"), name)
 
 
 def binary_for(entry: Entry, arch: int) -> Binary:
-    """From the cache, or compiled into it."""
+    """An entry's binary, from the cache or compiled into it."""
     key = content_key((entry, arch, triton_version(), kernels_digest()))
     facts, cubin = cached("triton", key, lambda: _extract(compile_entry(entry, arch)))
     return Binary(**facts, cubin=cubin)
 
 
 def compile_entry(entry: Entry, arch: int) -> Any:
-    """Triton's compiled kernel, with every stage of its IR."""
+    """Compile an entry, and return Triton's result, which has every stage of the IR."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -99,6 +100,7 @@ def _types(tree: Any) -> Any:
 
 
 def _extract(compiled: Any) -> Compiled:
+    """The fields of a `Binary`, from Triton's compiled kernel."""
     meta = compiled.metadata
     if meta.global_scratch_size or meta.profile_scratch_size or meta.num_ctas != 1:
         raise CompileError("the kernel wants scratch memory or a cluster, which is not provided")

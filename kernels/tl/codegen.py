@@ -79,6 +79,8 @@ _WIDE_DTYPES = ("bfloat16", "float16", "float32")
 
 
 class _Writer:
+    """Writes the source of one graph's function, a line for each node and each store."""
+
     def __init__(self, graph: Epilogue, v: Variant) -> None:
         self._graph, self._v, self._strip = graph, v, (v.block_m, v.strip)
         grains = [*graph.grains, *(o.grain for o in graph.outputs), UNIFORM]
@@ -109,12 +111,15 @@ class _Writer:
         ]
 
     def _shape(self, grain: Grain) -> tuple[int, ...]:
+        """The shape of the tensor that holds a value at this grain."""
         return tuple(itertools.chain(*self._dims(grain)))
 
     def _matrix(self, grain: Grain) -> tuple[int, ...]:
+        """The rows and columns of a value at this grain."""
         return tuple(map(math.prod, self._dims(grain)))
 
     def _cut(self, matrix: str, grain: Grain) -> str:
+        """The expression that reshapes a matrix to `_shape(grain)`."""
         shape = self._shape(grain)
         return matrix if len(shape) == 2 else f"{matrix}.reshape({shape})"
 
@@ -130,9 +135,11 @@ class _Writer:
         return name
 
     def _divides(self, axis: int, grain: int) -> bool:
+        """Whether the domain's size along an axis is known to be a multiple of the grain."""
         return grain == 1 or (axis == 1 and self._v.width_divisor % grain == 0)
 
     def _expression(self, place: int, node: Node) -> str:
+        """The expression for a node's value."""
         nodes, args = self._graph.nodes, [f"v{arg:d}" for arg in node.args]
         match node.op, node.index:
             case "acc", _:
@@ -163,7 +170,10 @@ class _Writer:
         return _TEMPLATES[node.op].format(*args)
 
     def _is_clamp(self, node: Node) -> bool:
-        """`where(x >= low, x, maximum(x, low))` differs from the maximum only in its gradient."""
+        """Whether a node is `where(x >= low, x, maximum(x, low))`, or its like for a minimum.
+
+        Such a node differs from the maximum only in its gradient.
+        """
         condition, x, other = self._graph.nodes[node.args[0]], *node.args[1:]
         extreme = self._graph.nodes[other]
         if condition.op != "le" or sorted(condition.args) != sorted(extreme.args):
@@ -171,7 +181,7 @@ class _Writer:
         return extreme.op in ("maximum", "minimum") and x == condition.args[extreme.op == "maximum"]
 
     def _unclamped(self, place: int, dtype: str) -> int:
-        """The value without the clamps that saturation to `dtype` would repeat."""
+        """The node at `place`, less the clamps that saturation to `dtype` would repeat."""
         nodes, node = self._graph.nodes, self._graph.nodes[place]
         if node.op != "where" or not self._is_clamp(node):
             return place
@@ -192,6 +202,7 @@ class _Writer:
         return all(o.dtype == "bfloat16" and place not in o.nodes for o in stored)
 
     def _capture(self, index: int, half: int | None) -> str:
+        """The expression that loads a captured tensor's share of the strip."""
         capture = self._graph.captures[index]
         rows, columns = grain = capture.varies
         pairs = capture.halves == "interleaved"
@@ -211,11 +222,13 @@ class _Writer:
         return f"decode({loaded}, {capture.dtype!r})"
 
     def _width(self, grain: int) -> str:
+        """The expression for the domain's width, in blocks of `grain`."""
         if self._divides(1, grain):
             return f"along_n[1] // {grain:d}"
         return f"tl.cdiv(along_n[1], {grain:d})"
 
     def _reduction(self, node: Node) -> str:
+        """The expression for a reduction, which leaves out what lies outside the domain."""
         assert node.source is not None
         assert node.grain is not None
         value, identity = f"v{node.args[0]:d}", f"float('{REDUCTIONS[node.op][1]}')"
@@ -233,7 +246,7 @@ class _Writer:
         return value
 
     def _stored(self, place: int, output: Output) -> str:
-        """A node's bits, as a matrix."""
+        """The expression for a node's value as a matrix of the output's dtype."""
         value, shape = f"v{place:d}", self._shape(output.grain)
         if output.dtype in _WIDE_DTYPES:
             value = f"narrow({value}, tl.{output.dtype}, V)"
@@ -246,7 +259,7 @@ class _Writer:
         return f"pack_fp4({value}, V)" if output.dtype == FP4 else value
 
     def _store(self, output: Output, sink: int) -> int:
-        """Returns how many of `outs` it takes."""
+        """Write the lines that store an output from `outs[sink]` on. Returns how many it takes."""
         values = [self._stored(place, output) for place in output.nodes]
         pairs = output.halves == "interleaved"
         if pairs:
@@ -288,6 +301,7 @@ def epilogue_function(graph: Epilogue, variant: Variant) -> Any:
 
 @functools.cache
 def _defined(source: str) -> Any:
+    """Run generated source once, and return the function that it defines."""
     name = f"gemmtune_epilogue_{hashlib.sha256(source.encode()).hexdigest()[:24]}"
     # Triton reads a function's source through `inspect`, which looks in this cache.
     linecache.cache[f"{name}.py"] = (len(source), None, source.splitlines(True), f"{name}.py")

@@ -35,9 +35,11 @@ _BLACKWELL = range(100, 130)
 _SMALL_ALLOCATION_BYTES = 128 << 10
 _FAULTY_BYTE, _FAULTY_BIT = divmod(85, 8)
 
+_LOADED: dict[tuple[bytes, int], tuple[c_void_p, int]] = {}  # by cubin and GPU
+
 
 class _LaunchConfig(ctypes.Structure):
-    """CUlaunchConfig. One pointer to it is quicker for ctypes to pass than eight numbers."""
+    """The driver's CUlaunchConfig. ctypes passes one pointer to it faster than eight numbers."""
 
     _fields_ = (
         *((name, c_uint) for name in ("blocks", "blocks_y", "blocks_z")),
@@ -78,7 +80,7 @@ def parameter_formats(entry: Entry, binary: Binary) -> list[str | None]:
 
 
 class _TensorMapEncoder:
-    """Builds one slot's descriptors, and remembers them: the same buffers come back every step."""
+    """Builds one slot's TMA descriptors, and caches them, since buffers come back every step."""
 
     def __init__(self, layout: dict[str, Any], device_index: int) -> None:
         box = layout["block_size"]
@@ -116,7 +118,7 @@ class _TensorMapEncoder:
 
 
 def _mended_for_blackwell(tensor_map: bytes, tensor: Tensor) -> bytes:
-    """The map, less its faulty bit if the tensor may lie in a small allocation.
+    """The tensor map, with its faulty bit cleared if the tensor may lie in a small allocation.
 
     The map's own sizes do not tell: a ragged one declares 2^30 rows.
     """
@@ -128,7 +130,7 @@ def _mended_for_blackwell(tensor_map: bytes, tensor: Tensor) -> bytes:
 
 
 class CudaProgram:
-    """A kernel loaded on the current device. It stays loaded: a CUDA graph may still hold it."""
+    """A `Program` loaded on the current GPU. It stays loaded: a CUDA graph may still hold it."""
 
     pointer = staticmethod(Tensor.data_ptr)
 
@@ -172,11 +174,8 @@ class CudaProgram:
             check(status, "launching a kernel")
 
 
-_LOADED: dict[tuple[bytes, int], tuple[c_void_p, int]] = {}
-
-
 def _load(binary: Binary, device_index: int) -> tuple[c_void_p, int]:
-    """The kernel's handle, and how many of its blocks fit on a multiprocessor.
+    """Load a cubin once, and return its handle and how many blocks fit on a multiprocessor.
 
     The handle is a `CUkernel`, which belongs to no context: a launch runs in its stream's context,
     or for the default stream in the thread's.

@@ -17,13 +17,13 @@ def _passes(site: Site, tile: Grain) -> Passes:
 
 
 def finish_passes(site: Site) -> Passes:
-    """For a stored product."""
+    """The passes that apply the site's epilogue to a stored product."""
     return _passes(site, (128, 256))
 
 
 @functools.lru_cache(maxsize=1024)
 def gemm_passes(site: Site) -> Passes | None:
-    """Those whose first runs in the GEMM, or `None` if the GEMM must store the product.
+    """The passes of which the GEMM runs the first, or `None` if it must store the product.
 
     It must if a reduction that is wider than a tile feeds back, or if blocks lie along a ragged
     axis, where tiles start with their group and so cut through them.

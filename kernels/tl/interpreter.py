@@ -20,7 +20,7 @@ _ONE_AT_A_TIME = threading.Lock()  # the interpreter keeps its state in globals
 
 @functools.cache
 def mend_loop_bounds() -> None:
-    """Triton 3.6 takes `int()` of a one-element array, which NumPy refuses from 2.4 on."""
+    """Patch Triton 3.6's `int()` of a one-element array, which NumPy refuses from 2.4 on."""
     from triton.runtime import interpreter
 
     patch_tensor = interpreter._patch_lang_tensor
@@ -33,7 +33,10 @@ def mend_loop_bounds() -> None:
 
 
 def _as_float32(number: float) -> Any:
-    """Left as a Python float, it would be taken for a constant, and -0.0 would lose its sign."""
+    """A number as an fp32 tensor.
+
+    As a Python float it would be a constant, and lose -0.0's sign.
+    """
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle
 
@@ -42,12 +45,15 @@ def _as_float32(number: float) -> Any:
 
 
 def _nest(tree: Any, flat: Iterator[Any]) -> Any:
+    """Arrange flat arguments as the nested tuples of an entry."""
     if isinstance(tree, Argument):
         return _as_float32(next(flat)) if tree.type == "fp32" else next(flat)
     return tuple(_nest(branch, flat) for branch in tree)
 
 
 class InterpretedProgram:
+    """A `Program` that runs in Triton's interpreter."""
+
     blocks_per_sm = 1
 
     def __init__(self, entry: Entry) -> None:

@@ -22,7 +22,10 @@ MAX_GROUPS = 4096  # a block holds all the offsets in registers
 
 
 class TritonKernel(TiledKernel):
-    """Operands come by TMA, or by pointer loads, which take any alignment and any ragged axis."""
+    """The Triton GEMM.
+
+    It loads by TMA, or by pointers, which take any alignment and ragged axis.
+    """
 
     def __init__(self, tma: bool) -> None:
         self.tma = tma
@@ -83,9 +86,6 @@ class TritonKernel(TiledKernel):
         return gemm if config.get("gather") else after_gather(gemm, site, device)
 
 
-# A Triton config in the terms of the cost model.
-
-
 def _tiling(site: Site, config: Config, device: Device, tma: bool) -> Tiling:
     m, n, k = int(config["block_m"]), int(config["block_n"]), int(config["block_k"])
     threads = 32 * int(config["warps"])
@@ -112,7 +112,7 @@ def _tiling(site: Site, config: Config, device: Device, tma: bool) -> Tiling:
 
 
 def _spills(site: Site, config: Config, accumulators: int, tma: bool) -> bool:
-    """A heavy epilogue or masked stores spill beside the largest accumulators."""
+    """Whether a config likely spills registers, as large tiles do with heavy epilogues."""
     graph = site.epilogue
     if not site.aligned and max(int(config["block_m"]), int(config["block_n"])) > 128:
         return True  # every element has an address of its own

@@ -13,23 +13,24 @@ from gemmtune.kernels.tl.signature import Entry
 
 
 class Program(Protocol):
-    """Takes its entry's arguments as one flat list."""
+    """A loaded kernel, which takes its entry's arguments as one flat list."""
 
     blocks_per_sm: int
 
     def pointer(self, tensor: Tensor) -> Any:
-        """The argument for a pointer."""
+        """The argument that passes this tensor as a pointer."""
 
     def describer(
         self, slot: int, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> Callable[[Tensor], Any]:
-        """Makes the argument for the entry's `slot`-th TMA descriptor. The last stride is 1."""
+        """A function from a tensor to the `slot`-th TMA descriptor. The last stride must be 1."""
 
     def launch(self, blocks: int, arguments: Sequence[Any]) -> None:
         """Run on the current stream."""
 
 
 def load_program(entry: Entry, device: Device) -> Program:
+    """Load an entry on the current GPU, or in the interpreter if the device is the CPU."""
     if device.is_gpu:
         return CudaProgram(entry, binary_for(entry, device.arch), device.arch)
     return InterpretedProgram(entry)

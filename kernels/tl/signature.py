@@ -22,6 +22,9 @@ class Argument:
     block: tuple[int, ...] = ()
 
 
+_INT = Argument("i32")
+
+
 @dataclass(frozen=True)
 class Entry:
     """A kernel to compile. `arguments` are nested tuples of `Argument`, one for each parameter."""
@@ -39,19 +42,19 @@ def leaves(tree: Any, path: tuple[int, ...] = ()) -> list[tuple[tuple[int, ...],
     return [leaf for i, branch in enumerate(tree) for leaf in leaves(branch, (*path, i))]
 
 
-_INT = Argument("i32")
-
-
 def _strided(dtype: str, aligned: bool) -> tuple[Argument, ...]:
+    """The arguments of a tensor that is passed as a pointer and two strides."""
     stride = Argument("i64", 16 // ITEM_BYTES.get(dtype, 1) if aligned else 1)
     return Argument(f"*{_TYPES[dtype]}", 16 if aligned else 1), stride, stride
 
 
 def _described(dtype: str, outer: int, inner: int, ragged: bool) -> tuple[Argument, ...]:
+    """The arguments of a tensor that TMA moves in boxes of `outer` by `inner`."""
     return _boxed(dtype, (1, 1, outer, inner) if ragged else (1, outer, inner))
 
 
 def _boxed(dtype: str, block: tuple[int, ...]) -> tuple[Argument, ...]:
+    """A TMA descriptor with this box, and two strides that keep the places of `_strided`'s."""
     descriptor = Argument(f"tensordesc<{_TYPES[dtype]}{list(block)}>", block=block)
     return descriptor, Argument("i64"), Argument("i64")
 
@@ -66,7 +69,7 @@ def _rows_aligned(v: Variant, dtype: str) -> bool:
 
 
 def _output(v: Variant, output: Output) -> list[tuple[Argument, ...]]:
-    """Concatenated halves take a descriptor each, so that TMA clips the first at its end."""
+    """An output's arguments. Concatenated halves take a descriptor each, so TMA clips the first."""
     step = 2 if output.dtype == FP4 else output.grain[1]
     if v.tma_store and stores_by_tma(output):
         columns = v.strip // step * (2 if output.halves == "interleaved" else 1)
@@ -78,7 +81,7 @@ def _output(v: Variant, output: Output) -> list[tuple[Argument, ...]]:
 
 
 def _sink(v: Variant, graph: Epilogue) -> tuple[Any, ...]:
-    """Sizes, outputs, captured tensors and scalars: how every storing kernel's arguments end."""
+    """The last arguments of every kernel that stores: sizes, outputs, captures and scalars."""
     outs = tuple(argument for output in graph.outputs for argument in _output(v, output))
     return (
         (_INT, *(Argument("i32", divisor) for divisor in v.divisors)),
@@ -89,6 +92,7 @@ def _sink(v: Variant, graph: Epilogue) -> tuple[Any, ...]:
 
 
 def gemm_entry(v: Variant, graph: Epilogue) -> Entry:
+    """The GEMM kernel of this variant and epilogue."""
     a_dtype, b_dtype = (_FP8_OPERAND if each == E4M3 else each for each in (v.dtype, v.b_dtype))
 
     def operand(dtype: str, size: int, k_major: bool, ragged: bool) -> tuple[Argument, ...]:
@@ -107,11 +111,13 @@ def gemm_entry(v: Variant, graph: Epilogue) -> Entry:
 
 
 def finish_entry(v: Variant, graph: Epilogue) -> Entry:
+    """The kernel that applies one pass of an epilogue to a stored product."""
     source = _strided(v.dtype, _rows_aligned(v, v.dtype))
     return Entry("store.finish", (source, Argument("*i32"), _INT, *_sink(v, graph)), v, graph)
 
 
 def clear_tail_entry(v: Variant) -> Entry:
+    """The kernel that zeroes an output past the last offset."""
     out, row_stride, _ = _strided(v.dtype, aligned=True)
     arguments = (out, row_stride, Argument("*i32"), _INT, _INT)
     return Entry("store.clear_tail", arguments, v, Epilogue.identity("float32"))

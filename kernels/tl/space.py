@@ -6,6 +6,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from gemmtune.core.dtypes import ITEM_BYTES
 from gemmtune.core.problem import Site
@@ -19,51 +20,62 @@ from gemmtune.kernels.tl.variant import (
     uses_mma_sync,
 )
 
-# block_m, block_n, block_k, warps, swap_ab, choices of stages
-_Tile = tuple[int, int, int, int, bool, tuple[int, ...]]
-
-# For many rows, bound by the tensor cores.
-_LARGE: list[_Tile] = [
-    (128, 256, 64, 8, False, (3, 4)),
-    (256, 128, 64, 8, False, (3, 4)),
-    (128, 128, 64, 4, False, (3, 4)),
-    (128, 128, 64, 8, False, (3, 5)),
-    (128, 128, 32, 4, False, (4,)),
-    (64, 256, 64, 4, False, (4,)),
-    (64, 256, 64, 8, True, (4,)),
-]
-# Transposed, a thread holds many rows of a column, and reduces them with no shuffle.
-_FOR_ROW_GROUPS: _Tile = (128, 256, 64, 8, True, (3, 4))
-# For few rows in a group, bound by reading the weights.
-_SMALL: list[_Tile] = [
-    (64, 128, 64, 4, False, (3, 4)),
-    (64, 128, 128, 4, False, (4,)),
-    (64, 64, 64, 4, False, (3, 4)),
-    (64, 128, 128, 4, True, (4,)),
-    (32, 128, 64, 4, True, (4,)),
-    (32, 128, 128, 4, True, (3, 5)),
-    (32, 64, 128, 4, True, (3, 4)),
-    (32, 64, 256, 4, True, (4,)),
-    (16, 128, 64, 4, True, (5,)),
-    (16, 128, 128, 4, True, (3, 5)),
-    (16, 64, 128, 4, True, (3, 5)),
-    (16, 64, 256, 4, True, (3, 5)),
-]
-# fp32 has no tensor-core path that is exact.
-_FP32: list[_Tile] = [(64, 64, 32, 4, False, (3,)), (16, 64, 32, 4, False, (3,))]
-# Each K step is summed apart, because WGMMA adds fp8 products with few bits. That takes registers.
-_FP8: list[_Tile] = [
-    (128, 128, 128, 8, False, (3, 4, 6)),
-    (64, 128, 128, 4, False, (3, 4)),
-    (64, 256, 128, 8, False, (4,)),
-    *(tile for tile in _SMALL if tile[4] and tile[2] == 128),
-]
-
 _RESERVED_BYTES = 1024  # barriers, and scratch for reductions
 _MAX_WORKSPACE_BYTES = 16 << 30
 
 
+class _Tile(NamedTuple):
+    """A tile's shape, and the numbers of stages to try with it."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    swap_ab: bool
+    depths: tuple[int, ...]
+
+
+_SPLITTABLE = _Tile(128, 128, 64, 4, False, (3, 4))  # the one large tile that may split K
+# For many rows, bound by the tensor cores.
+_LARGE = [
+    _Tile(128, 256, 64, 8, False, (3, 4)),
+    _Tile(256, 128, 64, 8, False, (3, 4)),
+    _SPLITTABLE,
+    _Tile(128, 128, 64, 8, False, (3, 5)),
+    _Tile(128, 128, 32, 4, False, (4,)),
+    _Tile(64, 256, 64, 4, False, (4,)),
+    _Tile(64, 256, 64, 8, True, (4,)),
+]
+# Transposed, a thread holds many rows of a column, and reduces them with no shuffle.
+_FOR_ROW_GROUPS = _Tile(128, 256, 64, 8, True, (3, 4))
+# For few rows in a group, bound by reading the weights.
+_SMALL = [
+    _Tile(64, 128, 64, 4, False, (3, 4)),
+    _Tile(64, 128, 128, 4, False, (4,)),
+    _Tile(64, 64, 64, 4, False, (3, 4)),
+    _Tile(64, 128, 128, 4, True, (4,)),
+    _Tile(32, 128, 64, 4, True, (4,)),
+    _Tile(32, 128, 128, 4, True, (3, 5)),
+    _Tile(32, 64, 128, 4, True, (3, 4)),
+    _Tile(32, 64, 256, 4, True, (4,)),
+    _Tile(16, 128, 64, 4, True, (5,)),
+    _Tile(16, 128, 128, 4, True, (3, 5)),
+    _Tile(16, 64, 128, 4, True, (3, 5)),
+    _Tile(16, 64, 256, 4, True, (3, 5)),
+]
+# fp32 has no tensor-core path that is exact.
+_FP32 = [_Tile(64, 64, 32, 4, False, (3,)), _Tile(16, 64, 32, 4, False, (3,))]
+# Each K step is summed apart, because WGMMA adds fp8 products with few bits. That takes registers.
+_FP8 = [
+    _Tile(128, 128, 128, 8, False, (3, 4, 6)),
+    _Tile(64, 128, 128, 4, False, (3, 4)),
+    _Tile(64, 256, 128, 8, False, (4,)),
+    *(tile for tile in _SMALL if tile.swap_ab and tile.block_k == 128),
+]
+
+
 def can_store_by_tma(site: Site) -> bool:
+    """Whether the site has outputs as large as the product, and TMA can store them all."""
     large = [output for output in site.graph.outputs if stores_by_tma(output)]
     if site.form == "ragged_n" or not large or any(out.dtype == "bool" for out in large):
         return False
@@ -84,7 +96,7 @@ def holds_groups(site: Site, config: Config) -> bool:
 
 
 def shared_bytes(site: Site, config: Config, device: Device) -> int:
-    """An estimate from below: what the compiler reports decides."""
+    """A lower bound on a config's shared memory. What the compiler reports decides."""
     m, n, k = int(config["block_m"]), int(config["block_n"]), int(config["block_k"])
     stages = int(config["stages"]) - uses_mma_sync(device)  # there, one stage is in registers
     pipeline = stages * k * (m * ITEM_BYTES[site.a_dtype] + n * ITEM_BYTES[site.b_dtype])
@@ -96,7 +108,7 @@ def shared_bytes(site: Site, config: Config, device: Device) -> int:
 
 
 def _reduction_bytes(site: Site, config: Config, strip: int) -> int:
-    """Warps exchange their rows' results in shared memory, and reduced outputs pass through it."""
+    """The shared memory through which warps exchange partial results and reduced outputs."""
     graph = site.graph
     sizes = [
         strip
@@ -111,12 +123,14 @@ def _reduction_bytes(site: Site, config: Config, strip: int) -> int:
 
 
 def _least_sum_bytes(site: Site) -> int:
-    """Of one split's fp32 sums. Only a weight gradient's size is wholly known from its site."""
+    """A lower bound on one split's fp32 sums. It is exact only for a weight gradient."""
     stacked = site.groups if site.form in ("batched", "ragged_k") else 1
     return 4 * stacked * (site.m or 1) * (site.n or 1)
 
 
 def _schedules(site: Site, tile: _Tile, tma: bool) -> Iterator[Config]:
+    """The ways to schedule and store a tile that are worth trying at the site."""
+
     def schedule(flatten: bool, persistent: bool, parts: int = 0, split_k: int = 1) -> Config:
         return {
             "flatten": flatten,
@@ -130,20 +144,21 @@ def _schedules(site: Site, tile: _Tile, tma: bool) -> Iterator[Config]:
     yield schedule(flatten=False, persistent=True)
     if tma:
         yield schedule(flatten=True, persistent=True)
-    if tma and can_store_by_tma(site) and tile[0] >= 64:
-        in_strips = (tile in _LARGE and not tile[4]) or tile == _FOR_ROW_GROUPS
+    if tma and can_store_by_tma(site) and tile.block_m >= 64:
+        in_strips = (tile in _LARGE and not tile.swap_ab) or tile == _FOR_ROW_GROUPS
         for parts in (1, 2, 4) if in_strips else (1,):
             yield schedule(flatten=True, persistent=True, parts=parts)
         yield schedule(flatten=False, persistent=False, parts=1)
-    if tile in _SMALL + _FP32 or tile[:4] == (128, 128, 64, 4):
+    if tile in _SMALL + _FP32 or tile == _SPLITTABLE:
         for split_k in (2, 4, 8):
             fits = split_k * _least_sum_bytes(site) <= _MAX_WORKSPACE_BYTES
-            if fits and (site.k is None or site.k >= 2 * split_k * tile[2]):
+            if fits and (site.k is None or site.k >= 2 * split_k * tile.block_k):
                 yield schedule(flatten=False, persistent=False, split_k=split_k)
 
 
 @functools.lru_cache(maxsize=256)
 def space(site: Site, device: Device, tma: bool) -> list[Config]:
+    """Every config of the TMA or the pointer kernel that fits the site and the device."""
     tiles = {"float32": _FP32, "float8_e4m3fn": _FP8}.get(site.dtype, _LARGE + _SMALL)
     if site.graph.reach[0] > 1 and ITEM_BYTES[site.dtype] == 2:
         tiles = [*tiles, _FOR_ROW_GROUPS]

@@ -28,12 +28,12 @@ def fills_tail(site: Site) -> bool:
 
 
 def fill_entry(site: Site, device: Device) -> Entry:
-    """The fill kernel of a site. It stores and captures as the finishing kernel does."""
-    (sweep,) = finish_passes(site).sweeps
-    finishing = finish_variant(site, sweep.graph, device, "float32")
+    """The kernel that fills a site's tail. It stores and captures as the finishing kernel does."""
+    (only,) = finish_passes(site).sweeps
+    finishing = finish_variant(site, only.graph, device, "float32")
     variant = dataclasses.replace(finishing, form=site.form, finds_groups=False)
-    _, offs, _, *sink = finish_entry(variant, sweep.graph).arguments
-    return Entry("tail.fill_tail", (offs, *sink), variant, sweep.graph)
+    _, offs, _, *sink = finish_entry(variant, only.graph).arguments
+    return Entry("tail.fill_tail", (offs, *sink), variant, only.graph)
 
 
 def compile_fill(site: Site, device: Device) -> None:

@@ -10,10 +10,12 @@ from gemmtune.core.target import Device
 # The order in which a ragged-K kernel visits groups, whose tiles differ in cost.
 AS_GIVEN, LARGEST_FIRST, ALTERNATING = 0, 1, 2
 
+PARTIAL_SUMS = Epilogue.identity("float32")  # the epilogue of a GEMM that stores its product
+
 
 @dataclass(frozen=True)
 class Variant:
-    """Sizes are run-time arguments; only what is known of their divisibility is compiled in."""
+    """One binary's switches. Of the sizes, only what is known to divide them is compiled in."""
 
     form: str
     dtype: str  # of a GEMM's A, or of another kernel's source
@@ -55,17 +57,17 @@ class Variant:
 
     @property
     def strip(self) -> int:
-        """The columns of the epilogue's domain that it takes at a time."""
+        """How many columns of its domain the epilogue takes at a time."""
         return self.block_n // self.store_parts // (2 if self.gate else 1)
 
     @property
     def width_divisor(self) -> int:
-        """What surely divides the columns of the epilogue's domain."""
+        """A number that is known to divide the width of the epilogue's domain."""
         return max(self.divisors[1] // (2 if self.gate else 1), 1)
 
     @property
     def two_dots(self) -> bool:
-        """Whether each half has its own accumulator.
+        """Whether each half of a gated product has its own accumulator.
 
         WGMMA cannot read one TMA box of both if it is N-major. Triton would pass it through
         registers if it is the left operand.
@@ -111,10 +113,8 @@ class Variant:
         return self.form in ("batched", "ragged_k")
 
 
-PARTIAL_SUMS = Epilogue.identity("float32")
-
-
 def _divisors(site: Site) -> tuple[int, int, int]:
+    """Powers of two that are known to divide M, N and K."""
     m, n, k = (8 if size and size % 8 == 0 else 1 for size in (site.m, site.n, site.k))
     if site.n and not site.graph.plain:
         n = min(site.n & -site.n, 256)
@@ -122,20 +122,22 @@ def _divisors(site: Site) -> tuple[int, int, int]:
 
 
 def stores_by_tma(output: Output) -> bool:
-    """Under `tma_store`. The others are small."""
+    """Whether TMA stores this output under `tma_store`. The others are small."""
     return output.grain == FINE and not output.blocked
 
 
 def uses_mma_sync(device: Device) -> bool:
-    """Ampere, Ada and sm_12x do. Hopper and the other Blackwells multiply from shared memory."""
+    """Whether the tensor cores read operands from registers, as on Ampere, Ada and sm_12x."""
     return device.arch // 10 in (8, 12)
 
 
 def _soft_fp8(graph: Epilogue, device: Device) -> bool:
+    """Whether the epilogue must convert to fp8 with integer code."""
     return not graph.plain and (not device.is_gpu or device.arch < 89)
 
 
 def _block_groups(site: Site, device: Device) -> int:
+    """The length of the vector that holds the offsets."""
     if not site.ragged:
         return 0
     exact = max(2, 1 << (site.groups - 1).bit_length())
@@ -146,7 +148,7 @@ def _block_groups(site: Site, device: Device) -> int:
 
 
 def gemm_variant(site: Site, config: Config, device: Device, tma: bool) -> Variant:
-    """The site's epilogue must fit in the config's tile."""
+    """The variant of a config's GEMM. The site's epilogue must fit in the config's tile."""
     return Variant(
         site.form,
         site.a_dtype,
@@ -178,14 +180,14 @@ def gemm_variant(site: Site, config: Config, device: Device, tma: bool) -> Varia
 
 
 def finish_variant(site: Site, graph: Epilogue, device: Device, source_dtype: str) -> Variant:
-    """The variant of the kernel that applies one sweep of the site's epilogue."""
+    """The variant of the kernel that applies one pass of the site's epilogue."""
     form = "batched" if site.form in ("batched", "ragged_k") else "dense"
     divisors = (1, _divisors(site)[1], 1)
     aligned, gated = site.aligned, 2 if graph.gate else 1
     if not site.graph.plain:
         form = site.form if site.form in ("ragged_m", "ragged_n") else form
         aligned &= len(graph.captures) == len(site.graph.captures) or divisors[1] >= 4 * gated
-    # A sweep that only reads partial results has few elements, so its tile covers many.
+    # A pass that only reads partial results has few elements, so its tile covers many.
     sources = [node.source for node in graph.nodes if node.source]
     fine = finest(*graph.grains, *sources, *(output.grain for output in graph.outputs))
     rows = max((8 if device.is_gpu else 64) * fine[0], graph.reach[0])

@@ -24,7 +24,7 @@ _PROPERTIES = ("dtype", "type", "shape", "block_shape")
 
 @dataclass
 class Access:
-    """Names of parameters. `returned` are those that the function's result may point into."""
+    """The parameters that a function may read, may write, and may return a pointer into."""
 
     read: set[str] = field(default_factory=set)
     written: set[str] = field(default_factory=set)
@@ -32,6 +32,7 @@ class Access:
 
 
 def access_of(kernel: Any, known: dict[FunctionType, Access] | None = None) -> Access:
+    """What a jitted function may do to its parameters. `known` has the functions seen so far."""
     known = {} if known is None else known
     function = python_function(kernel)
     assert function is not None
@@ -49,13 +50,14 @@ def _parameters(function: FunctionType) -> tuple[str, ...]:
 
 
 class _Flow:
-    """For each variable of one function, the parameters that it may point into."""
+    """Tracks the parameters that each variable of one function may point into."""
 
     def __init__(self, function: FunctionType, known: dict[FunctionType, Access]) -> None:
         self._scope, self._known, self._access = scope_of(function), known, Access()
         self._points = {name: {name} for name in _parameters(function)}
 
     def through(self, definition: ast.AST) -> Access:
+        """Visit the function's body until nothing more is learnt, and return its accesses."""
         before = -1
         while before < (before := sum(map(len, self._points.values()))):
             for node in ast.walk(definition):
@@ -77,6 +79,7 @@ class _Flow:
                 self._of(node)
 
     def _assign(self, target: ast.expr, value: ast.expr | None) -> None:
+        """Note that the target's variables may point wherever the value does."""
         if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
             if len(target.elts) == len(value.elts):
                 for part, item in zip(target.elts, value.elts, strict=True):
@@ -89,6 +92,7 @@ class _Flow:
                 self._points.setdefault(node.id, set()).update(sources)
 
     def _of(self, node: ast.AST | None) -> set[str]:
+        """The parameters that an expression may point into."""
         if node is None or (isinstance(node, ast.Attribute) and node.attr in _PROPERTIES):
             return set()
         if isinstance(node, ast.Name):
@@ -99,6 +103,7 @@ class _Flow:
         return set() if isinstance(node, ast.Compare) else sources
 
     def _call(self, node: ast.Call) -> set[str]:
+        """Note a call's loads and stores, and return what its result may point into."""
         callee, receiver = self._resolve(node.func), self._of(node.func)
         positional = [self._of(argument) for argument in node.args]
         keywords = {keyword.arg: self._of(keyword.value) for keyword in node.keywords}
@@ -123,6 +128,8 @@ class _Flow:
         return everything
 
     def _enter(self, inner: Access, bound: dict[Any, set[str]]) -> set[str]:
+        """Apply a callee's accesses to the arguments that are `bound` to its parameters."""
+
         def outer(names: set[str]) -> set[str]:
             return set().union(*(bound.get(name, ()) for name in names))
 
@@ -131,6 +138,7 @@ class _Flow:
         return outer(inner.returned)
 
     def _resolve(self, node: ast.expr) -> Any:
+        """The global object that a name or a dotted name refers to, if any."""
         if isinstance(node, ast.Name) and node.id not in self._points:
             return self._scope.get(node.id)
         if isinstance(node, ast.Attribute) and (owner := self._resolve(node.value)) is not None:

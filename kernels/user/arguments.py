@@ -17,7 +17,7 @@ from gemmtune.kernels.user.sites import OPTIONS, is_descriptor
 def allocate_arguments(
     definition: Definition, call: UserCall, rows: int, device: torch.device, allocate: Allocate
 ) -> Arguments:
-    """The tensors are not filled."""
+    """The arguments of a call at this row count, with tensors that are not filled."""
     arguments: Arguments = {}
     for buffer in call.tensors:
         shape, strides = buffer.layout(rows)
@@ -32,6 +32,8 @@ def allocate_arguments(
 
 
 def grid_of(call: UserCall, rows: int) -> Callable[[Arguments], tuple[int, ...]]:
+    """The call's grid at this row count, as the function that Triton takes."""
+
     def grid(meta: Arguments) -> tuple[int, ...]:
         return tuple(formula.evaluate(text, meta | {"rows": rows}) for text in call.grid)
 
@@ -39,7 +41,7 @@ def grid_of(call: UserCall, rows: int) -> Callable[[Arguments], tuple[int, ...]]
 
 
 def tensors_in(arguments: Arguments) -> dict[str, Tensor]:
-    """The tensors, with those behind descriptors."""
+    """The tensors among the arguments, including those behind descriptors."""
     found = {n: v.base if is_descriptor(v) else v for n, v in arguments.items()}
     return {name: value for name, value in found.items() if isinstance(value, Tensor)}
 
@@ -61,6 +63,8 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def value_of(text: str, names: formula.Names) -> Any:
+    """A formula's value, with names of dtypes turned into Triton's own."""
+
     def convert(value: Any) -> Any:
         if isinstance(value, formula.DtypeName):
             import triton.language as tl

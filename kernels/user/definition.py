@@ -32,7 +32,10 @@ _defined: weakref.WeakValueDictionary[int, "Definition"] = weakref.WeakValueDict
 
 @dataclass(eq=False)
 class Definition:
-    """`fn` is the `triton.jit` function, or the `triton.heuristics` around it."""
+    """A decorated kernel and its options.
+
+    `fn` is the jitted function, or the heuristics over it.
+    """
 
     fn: Any
     listed: Sequence[TritonConfig]
@@ -66,7 +69,7 @@ class Definition:
 
     @cached_property
     def source(self) -> str:
-        """Worked out on first use, since a kernel's helpers may be defined after it."""
+        """The kernel's digest. It is lazy, since helpers may be defined after the kernel."""
         configs = [(c.config, config.pre_hook) for c, config in self.candidates.items()]
         hooks = self.pre_hook, self.post_hook, self.reference, self.inputs
         names = [sorted(names) for names in (self.key, self.reset_to_zero, self.restore_value)]
@@ -75,6 +78,7 @@ class Definition:
 
     @cached_property
     def access(self) -> Access:
+        """The arguments that the kernel, or the resets around it, may read and write."""
         kernel = self.fn
         while not inspect.isfunction(kernel.fn):
             kernel = kernel.fn
@@ -83,7 +87,7 @@ class Definition:
 
     @cached_property
     def candidates(self) -> dict[Candidate, TritonConfig]:
-        """Each config as it is stored."""
+        """Each of Triton's configs, by the candidate that it is stored as."""
         found: dict[Candidate, TritonConfig] = {}
         for config in self.configs:
             found.setdefault(self.candidate_of(config), config)
@@ -101,13 +105,17 @@ class Definition:
         return names
 
     def candidate_of(self, config: TritonConfig) -> Candidate:
+        """The candidate that one of Triton's configs is stored as."""
         settings = {name: _plain(value) for name, value in config.all_kwargs().items()}
         if len(self._hooks) > 1 and config.pre_hook in self._hooks:
             settings["pre_hook"] = self._hooks.index(config.pre_hook)
         return Candidate(NAME, settings)
 
     def stored(self, config: TritonConfig) -> Candidate:
-        """`candidate_of` a config that pruning returned, which `config_of` must give back."""
+        """`candidate_of` for a config that pruning made.
+
+        Raises `InputError` if it loses anything.
+        """
         again = self.config_of(candidate := self.candidate_of(config))
         if (again.all_kwargs(), again.pre_hook) != (config.all_kwargs(), config.pre_hook):
             raise InputError(
@@ -117,7 +125,7 @@ class Definition:
         return candidate
 
     def config_of(self, candidate: Candidate) -> TritonConfig:
-        """Always the same object. Pruning may have made the candidate."""
+        """Triton's config for a candidate, which pruning may have made. Always the same object."""
         if candidate in self.candidates:
             return self.candidates[candidate]
         if candidate not in self._made:
@@ -144,11 +152,12 @@ class Definition:
 
     @cached_property
     def _values(self) -> dict[tuple[str, Any], Any]:
-        """What each stored string of a setting stands for."""
+        """The value that each stored string of a setting stands for."""
         pairs = (pair for config in self.configs for pair in config.all_kwargs().items())
         return {(name, _plain(value)): value for name, value in pairs if not isinstance(value, int)}
 
     def _check(self) -> None:
+        """Raise `InputError` for an option of the decorator that is malformed."""
         for option in ("key", "reset_to_zero", "restore_value"):
             if isinstance(names := getattr(self, option), str):
                 raise InputError(f"{option} of {self.name} is a string: write [{names!r}]")
@@ -174,6 +183,7 @@ class Definition:
             raise InputError(f"tolerance is {self.tolerance!r}: give a fraction, such as 0.01")
 
     def _all_configs(self) -> list[TritonConfig]:
+        """The listed configs, followed by every combination in `space`."""
         import triton
 
         if self.space is None:
@@ -195,10 +205,12 @@ def defined() -> list[Definition]:
 
 
 def definition_for(call: UserCall) -> Definition | None:
+    """The imported kernel with the call's name and source, if there is one."""
     return next((d for d in defined() if d.name == call.kernel and d.source == call.source), None)
 
 
 def _config_with(settings: Mapping[str, Any], pre_hook: Any) -> TritonConfig:
+    """A `triton.Config` from one mapping of both constants and launch options."""
     import triton
 
     own = dict(settings)
@@ -213,6 +225,7 @@ def _copied(config: TritonConfig) -> TritonConfig:
 
 
 def _plain(value: Any) -> bool | int | str:
+    """A setting's value in a form that a candidate can store."""
     if type(value) in (bool, int, str):
         return value  # type: ignore[no-any-return]
     return f"{value.__name__}@{source.digest(value)}" if source.is_jitted(value) else str(value)

@@ -19,6 +19,8 @@ class _UndecidedError(BaseException):
 
 
 def _binary(symbol: str, reflected: bool = False) -> Callable[["_Term", Any], "_Term"]:
+    """The method of `_Term` for a binary operator."""
+
     def apply(self: "_Term", other: Any) -> "_Term":
         texts = self.text, _text(other, self.spell)
         return self.derive(f"({texts[reflected]} {symbol} {texts[not reflected]})")
@@ -27,6 +29,8 @@ def _binary(symbol: str, reflected: bool = False) -> Callable[["_Term", Any], "_
 
 
 class _Term:
+    """A value that depends on a config's settings. It records arithmetic on it as a formula."""
+
     def __init__(self, text: str, spell: Spell, decided: dict[str, bool]) -> None:
         self.text, self.spell, self._decided = text, spell, decided
 
@@ -63,7 +67,10 @@ class _Term:
 def trace_grid(
     grid: Any, arguments: dict[str, Any], settings: Collection[str], spell: Spell
 ) -> tuple[str, str, str]:
-    """Raises `UnsupportedError` if the grid does more with a setting than a formula can."""
+    """A formula for each axis of a grid.
+
+    Raises `UnsupportedError` if formulas cannot express it.
+    """
 
     def explore(decided: dict[str, bool]) -> list[str]:
         meta = arguments | {name: _Term(name, spell, decided) for name in settings}

@@ -26,13 +26,15 @@ from gemmtune.kernels.versions import triton_version
 
 
 class UserOperands(NamedTuple):
+    """The arguments and the grid of one call of a user's kernel."""
+
     arguments: Arguments
     grid: Callable[[Arguments], tuple[int, ...]]
 
 
 @dataclass(frozen=True, eq=False)
 class UserLaunch:
-    """One config. With no reference, its results are compared with those of its `peer`."""
+    """Launches one config. With no reference, its results are compared with its `peer`'s."""
 
     definition: Definition
     config: TritonConfig
@@ -48,7 +50,7 @@ class UserLaunch:
             definition.post_hook(arguments, exception=None)
 
     def compile(self, operands: UserOperands) -> Any:
-        """Triton's binary for these arguments. The interpreter has none."""
+        """Compile for these arguments, and return Triton's binary. The interpreter has none."""
         return self.definition.fn.run(grid=operands.grid, warmup=True, **self._hooked(operands))
 
     def warm(self, operands: UserOperands) -> None:
@@ -63,6 +65,7 @@ class UserLaunch:
             raise CompileError(f"Triton failed: {_last_line(error)}") from None
 
     def _hooked(self, operands: UserOperands) -> Arguments:
+        """The arguments and the config's settings, after the config's own hook has seen them."""
         arguments: Arguments = operands.arguments | self.config.all_kwargs()
         if self.config.pre_hook:
             self.config.pre_hook(arguments)
@@ -71,7 +74,7 @@ class UserLaunch:
 
 @dataclass(frozen=True, eq=False)
 class UserKernel(Kernel):
-    """The configs that are left of one task at its `rows`. The first runs untuned."""
+    """A user's kernel with the configs that pruning left at `rows`. The first runs untuned."""
 
     candidates: tuple[Candidate, ...] = ()
     rows: int = 1
@@ -105,7 +108,7 @@ class UserKernel(Kernel):
         return site, self.rows, Candidate(NAME, config)  # Triton specialises on the arguments
 
     def compile(self, site: Site, config: Config, device: Device) -> Resources:
-        """A module or a hook may need a GPU, so a failure is left for `load` to find."""
+        """Try to compile. A module or a hook may need a GPU, so a failure is left for `load`."""
         assert site.call is not None
         with contextlib.suppress(Exception):
             if device.is_gpu:
@@ -147,14 +150,17 @@ class _AbsentGpu:
 
 
 def _pretend_to_have(device: Device) -> None:
-    """For a compile worker, which sees no GPU. Its binaries land where a real launch looks."""
+    """Make Triton compile for this device in a worker that sees no GPU.
+
+    Its binaries land where a real launch looks for them.
+    """
     from triton.runtime import driver
 
     driver.set_active(_AbsentGpu(device.arch))
 
 
 def _last_line(error: BaseException) -> str:
-    """Triton's errors start with the source, and end with the cause."""
+    """The cause of one of Triton's errors, whose messages start with the source."""
     while error.__cause__ is not None:
         error = error.__cause__
     lines = [line for line in str(error).splitlines() if line.strip(" ^")]

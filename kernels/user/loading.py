@@ -17,11 +17,12 @@ ENTRY_POINTS = "gemmtune.kernels"
 
 
 def any_to_load() -> bool:
+    """Whether any module of kernels is named or installed."""
     return bool(settings.kernel_modules() or importlib.metadata.entry_points(group=ENTRY_POINTS))
 
 
 def load() -> list[Definition]:
-    """Every kernel. A named module that fails is an error, and an installed one a warning."""
+    """Import and return every kernel. A named module that fails raises; an installed one warns."""
     for name in settings.kernel_modules():
         _import(name)
     _import_installed()
@@ -29,6 +30,7 @@ def load() -> list[Definition]:
 
 
 def loaded_for(call: UserCall) -> Definition:
+    """The kernel that serves a call. Raises `InputError` if none is loaded."""
     sources = [(definition.name, definition.source) for definition in load()]
     if (definition := definition_for(call)) is None:
         raise InputError(call.why_not_among(sources))
@@ -37,6 +39,7 @@ def loaded_for(call: UserCall) -> Definition:
 
 @functools.cache
 def _import(name: str) -> None:
+    """Import a module by name or by path, once. Raises `InputError` if that fails."""
     try:
         if name.endswith(".py"):
             _import_file(Path(name))
@@ -48,6 +51,7 @@ def _import(name: str) -> None:
 
 
 def _import_file(path: Path) -> None:
+    """Import a file under its own name or, if another module has that, a free one."""
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # for the files beside it
     name = path.stem

@@ -25,7 +25,7 @@ FEW_ROWS = 4  # too many numbers are a multiple of this few by chance
 
 
 class _Size(NamedTuple):
-    """`factor * rows ** power`."""
+    """A size that equals `factor * rows ** power`."""
 
     factor: int
     power: int = 0
@@ -43,7 +43,7 @@ def is_descriptor(value: Any) -> bool:
 
 
 def site_of(definition: Definition, arguments: Arguments, grid: Any) -> tuple[Site, int]:
-    """The site and the row count. Raises `UnsupportedError` if data cannot describe the call."""
+    """A call's site and row count. Raises `UnsupportedError` if data cannot describe the call."""
     for name in arguments:
         if name not in definition.arg_names and name not in OPTIONS:
             raise UnsupportedError(f"it is launched with the option {name}")
@@ -79,7 +79,10 @@ def _defaults(definition: Definition) -> Arguments:
 
 
 class _Sizes:
-    """The rows are the first tensor's largest size, leaving out its last if it has several."""
+    """Infers which numbers of a call depend on its rows, and writes them as formulas.
+
+    The rows are the first tensor's largest size, leaving out its last if it has several.
+    """
 
     def __init__(self, shapes: list[tuple[int, ...]]) -> None:
         first = next((shape for shape in shapes if shape), (1,))
@@ -91,6 +94,7 @@ class _Sizes:
         self._note_products([self._size(size) for size in first])
 
     def buffer(self, name: str, value: Any) -> Buffer:
+        """Describe a tensor argument, and remember its sizes and strides."""
         tensor = value.base if is_descriptor(value) else value
         strides = value.strides if is_descriptor(value) else value.stride()
         shape = [self._size(size) for size in value.shape]
@@ -117,6 +121,7 @@ class _Sizes:
         return self._number(int(value)).power > 0 or (int(value) > 1 and value in self._static)
 
     def spell(self, value: Any) -> str:
+        """The formula for an argument that is not a tensor."""
         kind = type(value)
         if value is None or kind in (bool, str):
             return repr(value)
@@ -133,7 +138,7 @@ class _Sizes:
         raise UnsupportedError(f"it is passed a {kind.__name__}, which data cannot describe")
 
     def spell_in_grid(self, value: Any) -> str:
-        """Rounding up is also written `-(-n // block)` and `(n - 1) // block + 1`."""
+        """`spell`, which also knows `-(-n // block)` and `(n - 1) // block + 1` for rounding up."""
         if type(value) is int and self.rows > FEW_ROWS and not self.explains(value):
             if value < 0:
                 return f"-({self.spell_in_grid(-value)})"
@@ -142,18 +147,20 @@ class _Sizes:
         return self.spell(value)
 
     def _size(self, size: int) -> _Size:
+        """A tensor's size in terms of the rows, if it matches one that is known to vary."""
         if size == self.rows > 1:
             return _Size(1, 1)
         return _Size(size) if size in self._static else self._varying.get(size, _Size(size))
 
     def _number(self, value: int) -> _Size:
+        """An integer argument in terms of the rows. Any small multiple of them is taken to vary."""
         size, rows = self._size(value), self.rows
         if size.power or value in self._static or rows <= FEW_ROWS or value % rows:
             return size
         return _Size(value // rows, 1) if 0 < value <= max(self._varying) else size
 
     def _note_products(self, shape: list[_Size]) -> None:
-        """Sizes such as `batch * rows` and the count of elements."""
+        """Remember the products of neighbouring sizes that vary, such as the count of elements."""
         for start in range(len(shape)):
             product = _Size(1)
             for size in shape[start:]:

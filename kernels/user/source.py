@@ -20,7 +20,7 @@ _ABSENT = object()
 
 
 def python_function(kernel: Any) -> FunctionType | None:
-    """What a `triton.jit` function was made from, through any decorators around it."""
+    """The function that a `triton.jit` object was made from, through any decorators around it."""
     while not isinstance(kernel, FunctionType | ModuleType) and hasattr(kernel, "fn"):
         kernel = kernel.fn
     return kernel if isinstance(kernel, FunctionType) else None
@@ -60,7 +60,10 @@ def syntax_of(value: Any) -> list[ast.FunctionDef | ast.Lambda]:
 
 
 def digest(kernel: Any, *others: Any) -> str:
-    """Plain functions are followed only within the package of the one that refers to them."""
+    """A digest of these values and the code they refer to.
+
+    Plain functions are followed only within the package of the one that refers to them.
+    """
     seen: set[FunctionType] = set()
     words = [word for value in (kernel, *others) for word in _words(value, seen, None)]
     return hashlib.sha256("\n".join(words).encode(errors="replace")).hexdigest()[:12]
@@ -84,6 +87,7 @@ def _definitions(text: str) -> list[tuple[int, ast.FunctionDef | ast.Lambda]]:
 
 
 def _words(value: Any, seen: set[FunctionType], package: str | None) -> Iterator[str]:
+    """The strings that stand for a value in a digest. Unknown kinds of value give none."""
     parts: list[Any] = []
     kind = type(value)
     if value is None or isinstance(value, int | float | str):
@@ -114,6 +118,7 @@ def _words(value: Any, seen: set[FunctionType], package: str | None) -> Iterator
 
 
 def _function_words(value: Any, seen: set[FunctionType]) -> Iterator[str]:
+    """The strings for a function's source, its defaults and the values that it names."""
     function = python_function(value)
     assert function is not None
     if function in seen or package_of(function) == "triton":  # its version is in the target
@@ -152,6 +157,7 @@ def _referred(code: CodeType, scope: dict[str, Any], free: Any = None) -> dict[s
 
 
 def _is_namespace(value: Any) -> bool:
+    """Whether a value is a module or a class whose attributes count in a digest."""
     # Triton's interpreter patches `tl` while it runs.
     if isinstance(value, ModuleType):
         return value.__name__.partition(".")[0] not in ("triton", "torch")

@@ -31,9 +31,9 @@ from support.sampling import FULL
 
 pytestmark = pytest.mark.sampled(0.15)
 
-# Configs for each test. On a GPU, raise it to sweep the space.
+# Configs for each test. On a GPU, raise it to cover the space.
 SAMPLE = int(os.environ.get("GEMMTUNE_TEST_CONFIGS", "3" if ON_GPU else "1"))
-SWEEP = 100 if ON_GPU or FULL else 1
+MOST_CONFIGS = 100 if ON_GPU or FULL else 1
 
 FORWARD, DGRAD, WGRAD = ("ragged_m", "kk"), ("ragged_m", "kn"), ("ragged_k", "mn")
 TRAINING = [FORWARD, DGRAD, WGRAD]
@@ -91,7 +91,7 @@ def test_every_form_and_layout_at_sizes_that_fit_no_tile(kernel, layout):
 @pytest.mark.parametrize("layout", TRAINING, ids=named)
 def test_every_value_of_every_setting(kernel, layout):
     site = site_of(*layout, k=520, groups=2)
-    assert_right(kernel, site, load_of(site, [3, 270], 2), SWEEP)
+    assert_right(kernel, site, load_of(site, [3, 270], 2), MOST_CONFIGS)
 
 
 @pytest.mark.sampled(0.3)
@@ -243,14 +243,14 @@ def test_gates_reductions_and_quantisation_at_sizes_that_fit_no_tile(kernel, nam
 
 def test_a_tensor_captured_for_each_group(kernel):
     site = with_epilogue(site_of(*FORWARD, n=96, k=520, groups=5), expert_bias)
-    assert_right(kernel, site, load_of(site, [0, 67, 3, 0, 20], 9), most=min(SWEEP, 3))
+    assert_right(kernel, site, load_of(site, [0, 67, 3, 0, 20], 9), most=min(MOST_CONFIGS, 3))
 
 
 @pytest.mark.parametrize("layout", [FORWARD, DGRAD], ids=named)
 def test_concatenated_halves_with_every_value_of_every_setting(kernel, layout):
     site = site_of(*layout, n=2 * 136, k=520, groups=2)
     site = with_epilogue(site, EPILOGUES["swiglu with its input"])
-    assert_right(kernel, site, load_of(site, [3, 140], 2), SWEEP)
+    assert_right(kernel, site, load_of(site, [3, 140], 2), MOST_CONFIGS)
 
 
 @pytest.mark.parametrize("name", ["row groups", "row statistics", "column statistics", "mxfp8"])

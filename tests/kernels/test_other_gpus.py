@@ -52,7 +52,7 @@ def name_of(value):
 
 
 @pytest.fixture(autouse=True)
-def fresh(monkeypatch):
+def no_kernel_loads(monkeypatch):
     def refuse(entry, *_):
         pytest.fail(f"{entry.function} was loaded")
 

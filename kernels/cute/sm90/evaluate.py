@@ -34,6 +34,7 @@ _NOT_KEY_BITS = (0b110111, 0b110)
 
 
 def keys_in(start: Key, size: Key, step: Key = FINE) -> list[Key]:
+    """The keys that a thread holds in a region, taking every `step`-th place."""
     axes = [
         [at for at in range(first, first + length, stride) if not at & others]
         for first, length, stride, others in zip(start, size, step, _NOT_KEY_BITS, strict=True)
@@ -42,6 +43,7 @@ def keys_in(start: Key, size: Key, step: Key = FINE) -> list[Key]:
 
 
 def own_place() -> tuple[Int32, Int32]:
+    """The warp's and the lane's part of an element's place, as (tall, wide)."""
     lane = cute.arch.lane_idx()
     return 16 * warp_in_group() + (lane >> 2), 2 * (lane & 3)
 
@@ -68,7 +70,7 @@ def _shared_grains(v: Variant) -> list[Grain]:
 
 
 class Evaluator:
-    """Computes values as they are asked for, each once. It must not outlive a run-time branch."""
+    """Computes a graph's values on demand, each once. It must not outlive a run-time branch."""
 
     def __init__(self, acc: Any, sink: Sink, tile: Tile, warpgroup: Int32, v: Variant) -> None:
         self._acc, self._sink, self._tile, self._v = acc, sink, tile, v
@@ -84,6 +86,7 @@ class Evaluator:
         self.staged: dict[tuple[int, int | None], Callable[[Key], Float32]] = {}
 
     def value(self, place: int, key: Key) -> Any:
+        """The value of the node at `place`, for this thread's element at `key`."""
         key = self._first(place, key)
         if (place, key) not in self._values:
             self._values[place, key] = self._compute(place, key)
@@ -97,7 +100,7 @@ class Evaluator:
         return blocks
 
     def column_of(self, block: Int32, tensor: Any, half: int | None) -> Int32:
-        """In a captured tensor or an output, which may have halves."""
+        """The column of a block in a captured tensor or an output, which may have halves."""
         if half is None:
             return block
         if tensor.halves == "interleaved":
@@ -105,6 +108,7 @@ class Evaluator:
         return block + half * ceil_div(self._sink.n, tensor.grain[1])
 
     def _first(self, place: int, key: Key) -> Key:
+        """The first key of the block in which the node at `place` has one value."""
         tall, wide = self._grains[place]
         return key[0] & -tall, key[1] & -wide
 
@@ -133,6 +137,7 @@ class Evaluator:
         return OPS[node.op](*args)
 
     def _product(self, key: Key, half: int) -> Float32:
+        """The accumulator register that holds this element of the product."""
         v, (tall, wide) = self._v, key
         slab = tall // SLAB
         if v.graph.gate:
@@ -145,6 +150,7 @@ class Evaluator:
         return self._sums[square][own]
 
     def _divide(self, node: Node, key: Key) -> Float32:
+        """A quotient, which is exact if the divisor is an MX scale or the graph quantises."""
         x, y = (self.value(arg, key) for arg in node.args)
         divisor = node.args[1]
         if self._v.graph.nodes[divisor].op in MX_SCALES:
@@ -155,6 +161,7 @@ class Evaluator:
         return exact_quotient(x, y) if self._v.quantises else OPS["div"](x, y)
 
     def _reduce(self, node: Node, key: Key) -> Float32:
+        """A reduction over the block at `key`: in registers, then across lanes by shuffles."""
         assert node.source is not None
         assert node.grain is not None
         v, (op, neutral) = self._v, REDUCTIONS[node.op]
@@ -177,6 +184,7 @@ class Evaluator:
         return total
 
     def _load(self, index: int, half: int | None, key: Key) -> Float32 | Boolean:
+        """Load one element of a captured tensor from global memory."""
         v, capture = self._v, self._v.graph.captures[index]
         address, group_stride, row_stride = self._sink.captures[index]
         grouped = v.out_grouped or capture.per_group

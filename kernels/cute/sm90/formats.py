@@ -1,4 +1,4 @@
-"""Between fp32 and the bits of each dtype, as `kernels/epilogue/formats.py` defines them."""
+"""Converts between fp32 and the bits of each dtype, as `epilogue/formats.py` defines them."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def _power_of_two(byte: Int32) -> Float32:
 
 
 def widen(bits: Int32, dtype: str, high: bool = False) -> Float32 | Boolean:
-    """An item in the low bits, or else the second of two 16-bit ones."""
+    """The value of the item in the low bits or, if `high`, of the second of two 16-bit items."""
     if dtype == "bool":
         return bits != 0
     if dtype == E8M0:
@@ -52,6 +52,7 @@ def widen(bits: Int32, dtype: str, high: bool = False) -> Float32 | Boolean:
 
 
 def _fp4_code(x: Float32) -> Int32:
+    """The four bits of the nearest fp4 value."""
     signed = _pure("min.f32 $0, $1, $2;", x, Float32(6), result=Float32)  # NaN becomes 6
     size = _pure("abs.f32 $0, $1; min.f32 $0, $0, 0f40C00000;", signed, result=Float32)
     # Adding 2^22 times the binade rounds to halves of it, and leaves their count in the low bits.
@@ -61,7 +62,7 @@ def _fp4_code(x: Float32) -> Int32:
 
 
 def narrow_pair(low: Any, high: Any, dtype: str) -> Int32:
-    """Two neighbours of at most 16 bits each."""
+    """Convert two neighbours to a dtype of at most 16 bits, and pack them into one word."""
     if dtype in ptx.PTX_TYPES:
         return _pure(f"cvt.rn.{ptx.PTX_TYPES[dtype]}x2.f32 $0, $2, $1;", low, high)
     if dtype in _FP8_TYPES:
@@ -73,7 +74,7 @@ def narrow_pair(low: Any, high: Any, dtype: str) -> Int32:
 
 
 def narrow(x: Any, dtype: str) -> Int32:
-    """One item in the low bits. Those above it are arbitrary."""
+    """Convert one value to `dtype`, in the low bits of a word. The bits above it are arbitrary."""
     if dtype == "bool":
         return _choose(x, 1, 0)
     if dtype == "float32":
@@ -84,6 +85,7 @@ def narrow(x: Any, dtype: str) -> Int32:
 
 
 def mx_scale(amax: Float32, largest: float, up: bool) -> Float32:
+    """The MX scale of `amax`, for elements whose largest value is `largest`."""
     power, mantissa = mx_terms(largest)
     bits = bits_of(amax) & 0x7FFFFFFF
     byte = ((cutlass.min(bits, _INFINITY) + (0x7FFFFF - mantissa if up else 0)) >> 23) - power
@@ -93,6 +95,6 @@ def mx_scale(amax: Float32, largest: float, up: bool) -> Float32:
 
 
 def inverse_of_scale(scale: Float32) -> Float32:
-    """Exactly, for an MX scale."""
+    """The exact reciprocal of an MX scale."""
     byte = narrow(scale, E8M0)
     return _power_of_two(_choose(byte == 255, 255, 254 - byte))

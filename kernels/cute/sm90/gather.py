@@ -18,7 +18,7 @@ THREADS = 64
 
 
 class Tokens(NamedTuple):
-    """Their matrix, and the table of each row's token."""
+    """The matrix of tokens, and the table of each row's token."""
 
     address: Int64
     stride: Int64
@@ -26,7 +26,7 @@ class Tokens(NamedTuple):
 
 
 def prefetch_sources(tokens: Tokens, tiles: Tile, v: Variant) -> None:
-    """For the scheduler, which knows the tiles well ahead. Each lane holds that rank's."""
+    """Prefetch the table's entries for coming tiles. Each scheduler lane holds one block's tile."""
     for rank in range(v.cluster):
         m0, m1 = (cute.arch.shuffle_sync(row, rank) for row in (tiles.m0, tiles.m1))
         row = m0 + 8 * cute.arch.lane_idx()
@@ -38,7 +38,7 @@ def _own_line() -> Int32:
 
 
 def _held_tokens(tokens: Tokens, tile: Tile, v: Variant) -> list[Int32]:
-    """Of each 64 rows, a line's eight threads hold the eight tokens that they will copy."""
+    """Load the tokens to copy. In each 64 rows, a line's eight threads hold one token each."""
     first = tile.m0 + 8 * (cute.arch.lane_idx() & 7) + _own_line()
     rows = (first + start for start in range(0, v.block_m, SLAB))
     return [ptx.load_global(tokens.sources + 4 * Int64(row), row < tile.m1) for row in rows]
@@ -47,7 +47,7 @@ def _held_tokens(tokens: Tokens, tile: Tile, v: Variant) -> list[Int32]:
 def _copy_rows(
     tokens: Tokens, held: Int32, start: int, tile: Tile, k: Int32, to: Int32, v: Variant
 ) -> None:
-    """Up to 64 from `start`. Rows past the tile's end are copies of token 0, and never stored."""
+    """Copy up to 64 rows from `start`. Rows past the tile's end get token 0, and are not stored."""
     for line in range(start, min(start + SLAB, v.block_m), 8):
         token = ptx.shuffle_in_eights(held, (line - start) // 8)
         source = tokens.address + 2 * Int64(k) + Int64(cutlass.Uint32(token)) * (2 * tokens.stride)
@@ -58,6 +58,7 @@ def _copy_rows(
 
 @cute.jit
 def run_gatherer(places: Places, tokens: Tokens, v: Constexpr) -> None:
+    """The gathering warps' loop: fill A's part of each stage, for every tile that is posted."""
     part = cute.arch.lane_idx() & 7
     own = places.stages + _own_line() * LINE_BYTES + 16 * (part ^ _own_line())
     number, stage, parity = Int32(0), Int32(0), Int32(1)

@@ -45,6 +45,7 @@ THREADS = 384
 
 
 def _init_barriers(places: Places, v: Variant) -> None:
+    """Set each barrier's count of arrivals."""
     for stage in range(v.stages):
         ptx.init_barrier(places.full + 8 * stage, 1 + v.gather * gather.THREADS)
         ptx.init_barrier(places.empty + 8 * stage, (4 if v.pingpong else 8) * v.cluster)
@@ -71,6 +72,7 @@ def _sync_all(v: Variant) -> None:
 
 @cute.jit
 def _run_consumer(places: Places, sink: Sink, warpgroup: Int32, v: Constexpr) -> None:
+    """A consumer warpgroup's loop: multiply and store each tile that is its own."""
     me = make_consumer(places, warpgroup, v)
     acc = cute.make_rmem_tensor(v.slabs * v.slab_registers, Float32)
     number, done, count = Int32(0), Int32(0), Int32(0)
@@ -107,6 +109,7 @@ def gemm(
     scalars: Any,
     v: Constexpr,
 ) -> None:
+    """The kernel: set up the barriers, then give each warp its role."""
     warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
     rank = cute.arch.block_idx()[0] & (v.cluster - 1)
     # The shuffle keeps the base in a register. Otherwise every step reads a special register.

@@ -36,7 +36,7 @@ _ANY_INDEX = 0x7FFF0000
 def _tensor_map(
     tensor: tuple[Any, ...], shape: tuple[Any, ...], box: tuple[int, int], ragged: bool, size: int
 ) -> TensorMap:
-    """`shape` is (groups, lines, columns), of items of `size` bytes.
+    """A tensor map of `shape` (groups, lines, columns), with items of `size` bytes.
 
     `tensor` is the address and the strides between groups, lines and, if it has them, halves.
     """
@@ -62,6 +62,7 @@ def _tensor_map(
 def _operand_map(
     tensor: Any, size: Int32, problem: Problem, operand: Operand, gate: Halves | None = None
 ) -> TensorMap:
+    """The tensor map of A or B, whose size along M or N is `size`."""
     address, group_stride, line_stride = tensor
     if gate == "interleaved":
         tensor = address, group_stride, 2 * line_stride, line_stride
@@ -73,6 +74,7 @@ def _operand_map(
 
 
 def _plane_map(tensor: Any, plane: Plane, problem: Problem, v: Variant) -> TensorMap:
+    """The tensor map of an output or a captured tensor."""
     size = ITEM_BYTES[plane.dtype]
     if plane.half is not None:
         tensor = *tensor, Int64(problem.n)
@@ -113,11 +115,13 @@ class Call(NamedTuple):
 
 
 def call_of(flat: Sequence[Any], v: Variant) -> Call:
+    """Name the host function's flat arguments."""
     first, end = len(Call._fields) - 2, len(flat) - v.graph.scalars
     return Call._make([*flat[:first], tuple(flat[first:end]), tuple(flat[end:]) or None])
 
 
 def kernel_arguments(call: Call, v: Variant) -> tuple[Any, ...]:
+    """The arguments of `gemm` for a call. B's tensor map fills the places of unused ones."""
     problem = Problem(call.groups, call.m, call.n, call.k, call.offs)
     flat = (*call[6:9], *call.others)
     tensors = tuple(flat[i : i + 3] for i in range(0, len(flat), 3))
@@ -162,6 +166,7 @@ def _return_errors() -> None:
 
 @cute.jit
 def launch(flat: Any, stream: Any, v: Constexpr) -> None:
+    """The host function: zero the counter if asked to, and launch the GEMM."""
     call = call_of(flat, v)
     if call.blocks > 0:
         arguments = kernel_arguments(call, v)
@@ -179,7 +184,7 @@ def launch(flat: Any, stream: Any, v: Constexpr) -> None:
 
 
 def compile_variant(v: Variant, options: str = "") -> Any:
-    """Needs no GPU. The result takes a flat `Call` and a stream."""
+    """Compile the host function, with no GPU. The result takes a flat `Call` and a stream."""
     gemm.set_name_prefix("gemmtune")
     numbers = [kind(0) for kind in Call.__annotations__.values() if kind is not Any]
     others, scalars = (Int64(0),) * v.other_arguments, (Float32(0),) * v.graph.scalars

@@ -29,13 +29,15 @@ LEAD_STEPS = 4
 
 
 class Source(NamedTuple):
+    """An operand's tensor maps and its L2 policy."""
+
     tensor_map: Int64
     tail_map: Int64  # under ragged K
     policy: Int64
 
 
 def _in_halves(first: Int32, at: Int32 | int, operand: Operand) -> tuple[Int32, Any]:
-    """What a tile holds `at` so far along: a place in the tensor, and which of its halves."""
+    """For the place `at` in a tile: its index in the tensor, and which half it is in, if gated."""
     if not operand.piece:
         return first + at, None
     piece = at // operand.piece if isinstance(at, int) else floor_div(at, operand.piece)
@@ -45,7 +47,7 @@ def _in_halves(first: Int32, at: Int32 | int, operand: Operand) -> tuple[Int32, 
 def _fetch(
     source: Source, tile: Tile, first: Int32, k: Int32, box: Int32, to: tuple, operand: Operand
 ) -> None:
-    """The `box`-th box of each of the operand's blocks. `first` is the tile's first m or n."""
+    """Load the `box`-th box of each of the operand's blocks. `first` is the tile's first m or n."""
     stage, barrier = to
     group = tile.group if operand.grouped else 0
     tensor_map = source.tail_map if operand.is_tail else source.tensor_map
@@ -61,12 +63,13 @@ def _fetch(
 
 
 def _with_work(tile: Tile, n: Int32, v: Variant) -> Tile:
-    """A cluster's last block may have no tile. It then loads the first one again."""
+    """The tile to load. A cluster's last block may have none, and then loads the first again."""
     m0 = tile.m0 * Int32(tile.m0 < tile.m1) if v.cluster_m > 1 and not v.trim else tile.m0
     return tile._replace(m0=m0, n0=tile.n0 * Int32(tile.n0 < n) if v.cluster_n > 1 else tile.n0)
 
 
 def _boxes_of_a(tile: Tile, v: Variant) -> Int32:
+    """How many boxes of each of A's blocks a stage receives."""
     if v.a.trimmed and not v.gather:
         return ceil_div(cutlass.max(tile.m1 - tile.m0, 0), v.a.box_lines)
     return Int32(0 if v.gather else v.a.sharers)
@@ -78,6 +81,7 @@ def _own_box(rank: Int32, operand: Operand) -> Int32:
 
 @cute.jit
 def _fill(a: Source, b: Source, tile: Tile, k: Int32, to: tuple, rank: Int32, v: Constexpr) -> None:
+    """Start the loads of one stage. `to` is the stage's address and its barrier."""
     a_boxes = _boxes_of_a(tile, v)
     ptx.arrive_expecting(to[1], v.b.stage_bytes + a_boxes * v.a.blocks * v.a.box_lines * LINE_BYTES)
     for box in cutlass.range_constexpr(0, v.b.lines // v.b.box_lines, v.b.sharers):
@@ -93,7 +97,7 @@ def _fill(a: Source, b: Source, tile: Tile, k: Int32, to: tuple, rank: Int32, v:
 def _fill_tail(
     a: Source, b: Source, tile: Tile, k: Int32, to: tuple, rank: Int32, v: Constexpr
 ) -> None:
-    """A group's last step under ragged K: only the 16s that hold rows."""
+    """Load a group's last step under ragged K: only the runs of 16 rows that hold any."""
     parts = last_parts(tile, v)
     ptx.arrive_expecting(to[1], parts * (v.stage_bytes * MMA_K // v.block_k))
     for part in cutlass.range(parts, unroll=1):
@@ -103,6 +107,7 @@ def _fill_tail(
 
 @cute.jit
 def run_loader(places: Places, a: Source, b: Source, n: Int32, rank: Int32, v: Constexpr) -> None:
+    """The loader warp's loop: fill a stage for each K step of every tile that is posted."""
     number, stage, parity = Int32(0), Int32(0), Int32(1)
     tile = receive(places, number)
     while tile.group >= 0:

@@ -18,7 +18,7 @@ from gemmtune.kernels.cute.variant import LINE_BYTES, MMA_K, SLAB, Operand, Vari
 
 
 class Consumer(NamedTuple):
-    """The low words of its operands' descriptors in stage 0, and where this lane frees a stage."""
+    """A warpgroup, its descriptors' low words for stage 0, and where this lane frees a stage."""
 
     warpgroup: Int32
     tall: Int32
@@ -31,6 +31,7 @@ def _slab_bytes(operand: Operand) -> int:
 
 
 def _descriptor(address: Int32, operand: Operand) -> Int32:
+    """The low word of WGMMA's descriptor of an operand in shared memory."""
     between_blocks = 1 if operand.k_major else operand.block_bytes >> 4
     # In a cluster, the high bits of a shared address name the block.
     return ((address + operand.offset) >> 4 & 0x3FFF) + (between_blocks << 16)
@@ -45,7 +46,7 @@ def make_consumer(places: Places, warpgroup: Int32, v: Variant) -> Consumer:
 
 
 def _k_offset(operand: Operand, part: Any) -> Any:
-    """Of a stage's `part`-th 16 of K, in the descriptor's units of 16 bytes."""
+    """The offset of a stage's `part`-th 16 of K, in the descriptor's units of 16 bytes."""
     if operand.k_major:
         return (part >> 2) * (operand.block_bytes >> 4) + (part & 3) * (2 * MMA_K >> 4)
     return part * (MMA_K * LINE_BYTES >> 4)
@@ -58,7 +59,7 @@ def _registers(slab: int, width: int, v: Variant) -> range:
 def _issue(
     acc: Any, me: Consumer, stage: Int32, parts: Any, accumulate: Boolean, width: int, v: Variant
 ) -> None:
-    """One group of WGMMAs, over these of the stage's parts."""
+    """Issue one group of WGMMAs, over these of the stage's parts."""
     sums = [[acc[i] for i in _registers(slab, width, v)] for slab in range(v.slabs)]
     shift, majors = stage * (v.stage_bytes >> 4), (v.tall.k_major, v.wide.k_major)
     ptx.wgmma_fence()
@@ -75,6 +76,7 @@ def _issue(
 
 
 def _free(me: Consumer, stage: Int32, when: Boolean, v: Variant) -> None:
+    """Tell every loader in the cluster that this warp has read the stage."""
     arrive = ptx.arrive_in_cluster if v.cluster > 1 else ptx.arrive
     arrive(me.empty + 8 * stage, when & (cute.arch.lane_idx() < v.cluster))
 
@@ -83,6 +85,7 @@ def _free(me: Consumer, stage: Int32, when: Boolean, v: Variant) -> None:
 def _run_steps(
     acc: Any, places: Places, me: Consumer, tile: Tile, done: Int32, width: Constexpr, v: Constexpr
 ) -> None:
+    """Run all of a tile's K steps at one WGMMA width."""
     laps = floor_div(done, v.stages)
     stage, parity = done - laps * v.stages, laps & 1
     previous = stage
@@ -113,7 +116,7 @@ def _run_steps(
 def multiply(
     acc: Any, places: Places, me: Consumer, tile: Tile, done: Int32, widths: Constexpr, v: Constexpr
 ) -> None:
-    """The tile's product, at the least of `widths` that holds it. `done` counts earlier steps."""
+    """Multiply a tile at the least of `widths` that holds it. `done` counts earlier steps."""
     if const_expr(len(widths) == 1):
         _run_steps(acc, places, me, tile, done, widths[0], v)
     else:

@@ -12,6 +12,8 @@ from gemmtune.kernels.cute.sm90 import ptx
 
 
 def _instruction(name: str) -> Callable[..., Float32]:
+    """A function that applies one fp32 PTX instruction to its arguments."""
+
     def apply(*values: Float32) -> Float32:
         operands = ", ".join(f"${i}" for i in range(len(values) + 1))
         return ptx.asm(f"{name} {operands};", *values, results=[Float32], pure=True)

@@ -54,7 +54,7 @@ def init_barrier(barrier: Int32, arrivals: int) -> None:
 
 
 def wait(barrier: Int32, parity: Int32) -> None:
-    """Until the phase of this parity is over. On a fresh barrier, parity 1 passes at once."""
+    """Wait until the phase of this parity is over. On a new barrier, parity 1 passes at once."""
     asm(
         "{ .reg .pred over; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 over, [$0], $1;"
         " @!over bra AGAIN; }",
@@ -108,6 +108,7 @@ def post_words(address: Int32, words: Sequence[Int32], barrier: Int32) -> None:
 
 
 def post_words_in_cluster(address: Int32, words: Sequence[Int32], barrier: Int32) -> None:
+    """Store words in another block's shared memory, which completes its barrier."""
     asm("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [$0], $1;", barrier, 4 * len(words))
     store = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
     for i in range(0, len(words), 4):
@@ -115,7 +116,7 @@ def post_words_in_cluster(address: Int32, words: Sequence[Int32], barrier: Int32
 
 
 def load_global(address: Int64, when: Boolean, bits: int = 32) -> Int32:
-    """From memory that the kernel never writes. Zero where `when` is false."""
+    """Load from memory that the kernel never writes, or give zero where `when` is false."""
     text = f"mov.b32 $0, 0; @$2 ld.global.nc.u{bits} $0, [$1];"
     return asm(text, address, when, results=[Int32], pure=True)
 
@@ -125,13 +126,13 @@ def store_global(address: Int64, word: Int32, when: Boolean, bits: int) -> None:
 
 
 def store_shared(address: Int32, words: Sequence[Int32], bits: int) -> None:
-    """The low `bits` of one word, or of each of two."""
+    """Store the low `bits` of one word, or of each of two, in shared memory."""
     shape, sources = (".v2", _operands(1, 2)) if len(words) == 2 else ("", "$1")
     asm(f"st.shared{shape}.u{bits} [$0], {sources};", address, *words)
 
 
 def copy_or_zero(address: Int32, source: Int64, zero: Boolean) -> None:
-    """16 bytes, in the background."""
+    """Start to copy 16 bytes into shared memory, or to write zeros there."""
     asm("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", address, source, zero)
 
 
@@ -160,7 +161,7 @@ def cache_policy(streaming: Boolean) -> Int64:
 
 
 def store_matrices(address: Int32, pairs: Sequence[Int32], transposed: bool) -> None:
-    """Four 8 x 8 matrices. Each lane gives the address of one row."""
+    """Store four 8 x 8 matrices. Each lane gives the address of one row."""
     shape = "m8n8.x4.trans" if transposed else "m8n8.x4"
     asm(f"stmatrix.sync.aligned.{shape}.shared.b16 [$0], {_operands(1, 4)};", address, *pairs)
 
@@ -181,7 +182,7 @@ def prefetch_tensor_map(tensor_map: Int64) -> None:
 def load_box(
     address: Int32, tensor_map: Int64, at: Sequence[Any], barrier: Int32, policy: Int64, blocks: int
 ) -> None:
-    """Into the same place in the cluster's first `blocks` blocks, or into this one if that is 1."""
+    """Load a box by TMA into the cluster's first `blocks` blocks, or this one if that is 1."""
     copy = f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = f"[$0], [$1, {_operands(4, len(at))}], [$2]"
     if blocks == 1:
@@ -198,7 +199,7 @@ def store_box(address: Int32, tensor_map: Int64, at: Sequence[Any], policy: Int6
 
 
 def fence_thread_writes() -> None:
-    """Before TMA or WGMMA reads shared memory that threads have written."""
+    """Make the threads' writes to shared memory visible to TMA and WGMMA."""
     asm("fence.proxy.async.shared::cta;")
 
 

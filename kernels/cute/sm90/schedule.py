@@ -20,6 +20,8 @@ from gemmtune.kernels.cute.variant import RECORD_BYTES, RING_SLOTS, Variant
 
 
 class Order(NamedTuple):
+    """The run-time settings that decide the order of the tiles."""
+
     band: Int32
     mix: Int32
     counter: Int64  # 0 asks for the static schedule
@@ -36,6 +38,7 @@ class _Window(NamedTuple):
 
 
 def _bounds(problem: Problem, group: Int32, length: Int32) -> tuple[Int32, Int32]:
+    """Where a group starts and ends on the ragged axis."""
     # Clamped, so that offsets that decrease or overshoot never lead out of bounds.
     live = group < problem.groups
     address = problem.offs + 4 * Int64(group)
@@ -49,6 +52,7 @@ def _tile_counts(rows: Int32, problem: Problem, v: Variant) -> tuple[Int32, Int3
 
 
 def _window(problem: Problem, first: Int32, before: Int32, v: Variant) -> _Window:
+    """Count the tiles of 32 groups from `first`. `before` tiles belong to earlier groups."""
     lane = cute.arch.lane_idx()
     start, end = _bounds(problem, first + lane, problem.m)
     tiles_m, tiles_n = _tile_counts(end - start, problem, v)
@@ -87,6 +91,7 @@ def _group_or_end(group: Int32, exists: cutlass.Boolean) -> Int32:
 
 
 def _uniform_tile(problem: Problem, index: Int32, order: Order, v: Variant) -> Tile:
+    """The `index`-th tile, in a form whose groups all have the same number of tiles."""
     tiles_m, tiles_n = _tile_counts(problem.m, problem, v)
     first = floor_div(index, tiles_m * tiles_n * order.mix) * order.mix
     mixed = cutlass.max(cutlass.min(problem.groups - first, order.mix), 1)
@@ -102,6 +107,7 @@ def _uniform_tile(problem: Problem, index: Int32, order: Order, v: Variant) -> T
 def _tile_in_window(
     problem: Problem, window: _Window, index: Int32, band: Int32, v: Variant
 ) -> Tile:
+    """The `index`-th tile under ragged M, or the end of the work if it lies past the window."""
     lane = cute.arch.popc(cute.arch.vote_ballot_sync(window.through <= index))
     start, end, count, through = (cute.arch.shuffle_sync(value, lane) for value in window[1:])
     # Offsets that swing back and forth could overflow the counts.
@@ -112,6 +118,7 @@ def _tile_in_window(
 
 @cute.jit
 def _post(places: Places, number: Int32, tile: Tile, v: Constexpr) -> None:
+    """Write the `number`-th tile into the ring of each block in the cluster."""
     slot, rank = number & (RING_SLOTS - 1), cute.arch.lane_idx()
     record, barrier = places.ring + RECORD_BYTES * slot, places.posted + 8 * slot
     words = (*tile, 0, 0)

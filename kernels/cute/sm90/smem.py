@@ -44,7 +44,7 @@ class Sink(NamedTuple):
 
 
 class Places(NamedTuple):
-    """Addresses. Barriers of one kind are 8 bytes apart."""
+    """The addresses of what lies in shared memory. Barriers of one kind are 8 bytes apart."""
 
     stages: Int32
     buffers: Int32
@@ -59,6 +59,7 @@ class Places(NamedTuple):
 
 
 def places_from(base: Int32, v: Variant) -> Places:
+    """Lay out a variant's shared memory from `base`."""
     ring = base + v.control_offset
     posted = ring + RING_SLOTS * RECORD_BYTES
     full = posted + 8 * RING_SLOTS
@@ -82,7 +83,7 @@ def receive(places: Places, number: Int32) -> Tile:
 
 
 def ceil_div(value: Int32, divisor: Int32 | int) -> Int32:
-    """For values of at least 0, where unsigned division is shorter."""
+    """Divide and round up, for values of at least 0, where unsigned division is shorter."""
     return floor_div(value + divisor - 1, divisor)
 
 
@@ -91,7 +92,7 @@ def floor_div(value: Int32, divisor: Int32 | int) -> Int32:
 
 
 def steps_of(tile: Tile, v: Variant) -> Int32:
-    """An empty group takes one step, over zeros, so that its tile is still stored."""
+    """A tile's K steps. An empty group takes one, over zeros, so that its tile is still stored."""
     return cutlass.max(ceil_div(tile.k1 - tile.k0, v.block_k), 1)
 
 
@@ -102,6 +103,7 @@ def last_parts(tile: Tile, v: Variant) -> Int32:
 
 
 def next_stage(stage: Int32, parity: Int32, v: Variant) -> tuple[Int32, Int32]:
+    """The next stage of the ring, and the parity to wait for there."""
     wraps = stage == v.stages - 1
     return Int32(cutlass.select_(wraps, Int32(0), stage + 1)), parity ^ Int32(wraps)
 

@@ -29,10 +29,12 @@ from gemmtune.kernels.cute.variant import MAX_AHEAD, SLAB, Variant
 
 
 def _corner(step: int, v: Variant) -> Key:
+    """The key at which a step's strip begins."""
     return step % v.units * SLAB, step // v.units * v.strip
 
 
 def _box(tile: Tile, warpgroup: Int32, step: int, plane: Plane, v: Variant) -> tuple[Any, ...]:
+    """The TMA coordinates of a plane's strip at this step."""
     origin, corner = origin_of(tile, warpgroup, v), _corner(step, v)
     row, column = v.turned((origin[0] + corner[0], origin[1] + corner[1]))
     group = tile.group if v.out_grouped else 0
@@ -41,6 +43,7 @@ def _box(tile: Tile, warpgroup: Int32, step: int, plane: Plane, v: Variant) -> t
 
 
 def _is_taken(tile: Tile, step: int, v: Variant) -> Any:
+    """Whether the tile has this step. A trimmed tile skips those that lie past its rows."""
     wide = _corner(step, v)[1]
     return tile.m0 + wide < tile.m1 if v.trim and 0 < wide < v.span else wide < v.span
 
@@ -50,12 +53,13 @@ def _within(buffer: Int32, planes: tuple[Plane, ...], v: Variant) -> list[tuple[
 
 
 def _stored_at(places: Places, warpgroup: Int32, count: Int32, v: Variant) -> list:
+    """Each stored plane, with the buffer of its strip after `count` steps."""
     slot = count - floor_div(count, v.buffers) * v.buffers
     return _within(places.buffers + (warpgroup * v.buffers + slot) * v.buffer_bytes, v.stored, v)
 
 
 def _staged_at(places: Places, warpgroup: Int32, count: Int32, v: Variant) -> tuple[list, Int32]:
-    """The planes' strips, and their barrier."""
+    """Each fetched plane with the buffer of its strip after `count` steps, and their barrier."""
     slot = warpgroup * v.ahead + (count & v.ahead - 1)
     buffer = places.staging + slot * v.strips_bytes(v.staged)
     return _within(buffer, v.staged, v), places.fetched + 8 * slot
@@ -64,6 +68,7 @@ def _staged_at(places: Places, warpgroup: Int32, count: Int32, v: Variant) -> tu
 def _fetch(
     places: Places, sink: Sink, tile: Tile, warpgroup: Int32, count: Int32, step: int, v: Variant
 ) -> None:
+    """Start to load the captured planes' strips of a step."""
     planes, barrier = _staged_at(places, warpgroup, count, v)
     ptx.arrive_expecting(barrier, v.strips_bytes(v.staged))
     for plane, buffer in planes:
@@ -74,6 +79,7 @@ def _fetch(
 def _send(
     places: Places, sink: Sink, tile: Tile, warpgroup: Int32, count: Int32, step: int, v: Variant
 ) -> None:
+    """Start to store the output planes' strips of a step."""
     for plane, buffer in _stored_at(places, warpgroup, count, v):
         at = _box(tile, warpgroup, step, plane, v)
         ptx.store_box(buffer, sink.tensor_maps[plane.slot], at, sink.policy)
@@ -90,7 +96,7 @@ def _move(
     step: Constexpr,
     v: Constexpr,
 ) -> None:
-    """One thread sends the step's strips, and fetches into the buffer that the step has read."""
+    """Have one thread send the step's strips, and fetch into the buffer that the step has read."""
     if cute.arch.make_warp_uniform(warp_in_group()) == 0:
         with cute.arch.elect_one():
             if const_expr(step >= 0 and len(v.stored) > 0):
@@ -100,7 +106,7 @@ def _move(
 
 
 def _prefetch_vectors(sink: Sink, tile: Tile, v: Variant) -> None:
-    """Brings a tile's part of each captured row or column near, while the mainloop runs."""
+    """Prefetch a tile's part of each captured row or column, while the mainloop runs."""
     thread = cute.arch.thread_idx()[0] & 127
     for capture, (address, group_stride, row_stride) in zip(
         v.graph.captures, sink.captures, strict=True
@@ -125,7 +131,7 @@ def _prefetch_vectors(sink: Sink, tile: Tile, v: Variant) -> None:
 def begin_tile(
     places: Places, sink: Sink, tile: Tile, warpgroup: Int32, count: Int32, v: Variant
 ) -> None:
-    """Asks for what the epilogue will read first."""
+    """Start to fetch what the epilogue will read first."""
     _prefetch_vectors(sink, tile, v)
     for step in range(v.ahead if v.staged else 0):
         _move(places, sink, tile, warpgroup, count + step, step - v.ahead, v)
@@ -136,6 +142,7 @@ def _value_from(values: Evaluator, node: int, corner: Key, key: Key) -> Any:
 
 
 def _blocks_ending_in(corner: Key, grain: Key, v: Variant) -> list[Key]:
+    """The keys of the blocks of `grain` that end within the strip at `corner`."""
     first, end = corner[1] & -grain[1], (corner[1] + v.strip) & -grain[1]
     return keys_in((corner[0], first), (SLAB, end - first), grain)
 
@@ -150,6 +157,7 @@ def _run_steps(
     steps: range,
     v: Variant,
 ) -> Int32:
+    """Compute and store these steps' strips, then the small outputs. Returns the new `count`."""
     values, outputs = Evaluator(acc, sink, tile, warpgroup, v), v.graph.outputs
     blocks: dict[int, list[Key]] = {i: [] for i, out in enumerate(outputs) if not is_tiled(out)}
     for step in steps:
@@ -186,7 +194,10 @@ def _run_steps(
 def store_tile(
     acc: Any, places: Places, sink: Sink, tile: Tile, warpgroup: Int32, count: Int32, v: Constexpr
 ) -> Int32:
-    """`count` is the steps that the warpgroup has taken, modulo a period of both its rings."""
+    """Run the epilogue on a tile, store it, and return the new `count`.
+
+    `count` is the steps that the warpgroup has taken, modulo a period of both its rings.
+    """
     for first in cutlass.range_constexpr(0, v.steps, v.units if v.trim else v.steps):
         if _is_taken(tile, first, v):
             count = _run_steps(acc, places, sink, tile, warpgroup, count, _run_from(first, v), v)

@@ -19,6 +19,7 @@ def _pick(choices: list, replica: Int32) -> Int32:
 
 
 def _blocked_offset(row: Int32, column: Int32, columns: Int32) -> Int64:
+    """An element's offset in cuBLAS's blocked layout for scales."""
     tile = Int64(row >> 7) * Int64(ceil_div(columns, BLOCK_COLUMNS)) + Int64(column >> 2)
     inside = 16 * (row & 31) + 4 * (row >> 5 & 3) + (column & 3)
     return tile * (BLOCK_ROWS * BLOCK_COLUMNS) + Int64(inside)
@@ -27,7 +28,10 @@ def _blocked_offset(row: Int32, column: Int32, columns: Int32) -> Int64:
 def store_blocks(
     values: Evaluator, sink: Sink, tile: Tile, number: int, keys: list[Key], v: Variant
 ) -> None:
-    """Several lanes hold each value, so they store neighbouring ones in one instruction."""
+    """Store a small output's blocks at `keys`.
+
+    Several lanes hold each value, so they store neighbouring ones in one instruction.
+    """
     output, lane = v.graph.outputs[number], cute.arch.lane_idx()
     address, group_stride, row_stride = sink.outputs[number]
     grain, size = v.turned(output.grain), ITEM_BYTES[output.dtype]

@@ -16,7 +16,10 @@ _PAIRS = ((0, 0), (8, 0), (0, 8), (8, 8))
 
 
 def _offset(place: tuple[Any, Any], plane: Plane, v: Variant) -> Any:
-    """It is linear under exclusive or, so the lane's part and the key's are worked out apart."""
+    """A place's swizzled offset in a strip.
+
+    It is linear under exclusive or, so the lane's part and the key's are worked out apart.
+    """
     row, column = v.turned(place)
     row_bytes = v.row_bytes(plane)
     offset = row * row_bytes + (column * plane.bits >> 3)
@@ -24,7 +27,7 @@ def _offset(place: tuple[Any, Any], plane: Plane, v: Variant) -> Any:
 
 
 def _square_address(buffer: Int32, wide: int, plane: Plane, v: Variant) -> Int32:
-    """Of the row that this lane names to `stmatrix` or `ldmatrix`."""
+    """The address of the row that this lane names to `stmatrix` or `ldmatrix`."""
     lane = cute.arch.lane_idx()
     row, column = v.turned((16 * warp_in_group() + (lane & 8), lane >> 1 & 8))
     own = _offset(v.turned((row + (lane & 7), column)), plane, v)
@@ -34,7 +37,7 @@ def _square_address(buffer: Int32, wide: int, plane: Plane, v: Variant) -> Int32
 def write_sixteen(
     buffer: Int32, wide: int, value: Callable[[Key], Any], plane: Plane, v: Variant
 ) -> None:
-    """The 16 places of the wide axis from `wide`. Keys count from the strip's corner."""
+    """Write the 16 places of the wide axis from `wide`. Keys count from the strip's corner."""
     pairs = [[value((tall, wide + at + i)) for i in (0, 1)] for tall, at in _PAIRS]
     if plane.bits == 16:
         words = [formats.narrow_pair(low, high, plane.dtype) for low, high in pairs]
@@ -54,7 +57,7 @@ def write_sixteen(
 
 
 def reader(buffer: Int32, corner: Key, plane: Plane, v: Variant) -> Callable[[Key], Float32]:
-    """Reads a strip of 16-bit items, which begins at the key `corner`."""
+    """A function from a key to its value in a strip of 16-bit items, which begins at `corner`."""
     squares: dict[int, list[Int32]] = {}
 
     def read(key: Key) -> Float32:

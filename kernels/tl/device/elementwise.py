@@ -21,7 +21,7 @@ def _times(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def combine(x: tl.tensor, AXIS: tl.constexpr, OP: tl.constexpr, V: tl.constexpr) -> tl.tensor:
-    """A reduction that keeps its axis, and propagates NaN."""
+    """Reduce along an axis, keeping it with size 1, and propagating NaN."""
     if OP == "sum":
         y = tl.sum(x, AXIS)
     elif OP == "prod" and V.interpreted:
@@ -72,7 +72,7 @@ def sigmoid(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def quick_sigmoid(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """Within 2^-12, with one special-function instruction where `sigmoid` has two."""
+    """A sigmoid within 2^-12, with one special-function instruction where `sigmoid` has two."""
     if V.interpreted:
         y = sigmoid(x, V)
     else:

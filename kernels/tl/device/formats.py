@@ -34,7 +34,7 @@ def _code(
 
 @triton.jit
 def encode(x: tl.tensor, DTYPE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
-    """fp32 to fp8, saturating."""
+    """Convert fp32 to the bytes of fp8, saturating."""
     if V.soft_fp8:
         code = _code(x, 3, -6, 448.0) if DTYPE == "float8_e4m3fn" else _code(x, 2, -14, 57344.0)
         byte = tl.where(x != x, 0x7F, code | (_bits(x) >> 24 & 0x80)).to(tl.uint8)
@@ -47,6 +47,7 @@ def encode(x: tl.tensor, DTYPE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode(byte: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Convert the bytes of fp8 or e8m0 to fp32."""
     bits = byte.to(tl.int32)
     if DTYPE == "float8_e8m0fnu":
         x = _float(tl.where((bits == 0) | (bits == 255), 0x400000, 0) | bits << 23)
@@ -60,6 +61,7 @@ def decode(byte: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def round_to(x: tl.tensor, DTYPE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    """Round fp32 to the nearest value of an fp8 dtype, saturating."""
     byte = encode(x, DTYPE, V)
     if V.soft_fp8 or DTYPE != "float8_e4m3fn":
         y = decode(byte, DTYPE)
@@ -70,6 +72,7 @@ def round_to(x: tl.tensor, DTYPE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def pack_fp4(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Convert fp32 to fp4, with two neighbouring columns in each byte."""
     if V.interpreted:
         x = tl.where(x != x, 6.0, x)  # a GPU's arithmetic makes no NaN with the sign bit set
     codes = _code(x, 1, 0, 6.0) | (_bits(x) >> 28 & 8)
@@ -81,7 +84,7 @@ def pack_fp4(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
 def mx_scale(
     amax: tl.tensor, POWER: tl.constexpr, MANTISSA: tl.constexpr, UP: tl.constexpr
 ) -> tl.tensor:
-    """For elements whose largest has this exponent and these 23 bits of mantissa."""
+    """The MX scale of `amax`, for elements whose largest has this exponent and 23-bit mantissa."""
     bits = _bits(amax) & 0x7FFFFFFF
     if UP:
         scale = ((bits + (0x7FFFFF - MANTISSA)) & 0x7F800000) - (POWER << 23)
@@ -101,6 +104,6 @@ def mx_byte(scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def mx_reciprocal(scale: tl.tensor) -> tl.tensor:
-    """Exact, so that a product with it is the quotient."""
+    """The exact reciprocal of an MX scale, so that a product with it is the quotient."""
     inverse = tl.maximum(0x7F000000 - (_bits(scale) & 0x7F800000), 0x400000)
     return tl.where(scale != scale, scale, _float(inverse))

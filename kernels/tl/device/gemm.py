@@ -32,7 +32,7 @@ def _load_block(
     V: tl.constexpr,
     TURNED: tl.constexpr = False,
 ) -> tl.tensor:
-    """A block in memory order. `outer` and `inner` are each (first index, end).
+    """Load a block in memory order. `outer` and `inner` are each (first index, end).
 
     For `mma.sync`, Triton gives the left operand no `cp.async` if it is the transpose of a load. So
     one that will be transposed is loaded `TURNED`, and the two transposes cancel.
@@ -63,6 +63,7 @@ def _load_b(
     POLICY: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tensor:
+    """Load a [K, N] block of B."""
     if V.b_k_major:
         y = _load_block(b, group, along_n, along_k, WIDTH, V.block_k, V.ragged_n, POLICY, V).T
     else:
@@ -82,7 +83,7 @@ def _load_gated(
     EVICTION: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tensor:
-    """A [K, N] block: a strip of the first half of N, then the same strip of the second."""
+    """Load a [K, N] block: a strip of the first half of N, then the same strip of the second."""
     source, group_stride, outer_stride = b
     if V.tma_load:
         block = source.load([group, 0, n0 // 2, along_k[0]]).reshape(V.block_n, V.block_k).T
@@ -103,6 +104,7 @@ def _load_gated(
 
 @triton.jit
 def _widened(block: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """The block as fp32 in the interpreter, and as it is on a GPU."""
     if V.interpreted and V.dtype == "float8_e4m3fn":
         block = decode(block, V.dtype)
     elif V.interpreted:
@@ -163,7 +165,7 @@ def _multiply(
 
 @triton.jit
 def _gathered(a: tl.tuple, m0: tl.tensor, end: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """`a` ends with each row's token. As an operand, a tile of it is a pointer to each row."""
+    """A tile of `a` as a pointer to each row's token. `a` ends with the table of those tokens."""
     source, _, token_stride, sources = a
     rows = m0 + tl.arange(0, V.block_m)[:, None]
     tokens = tl.load(sources + rows, rows < end, other=0)
@@ -193,6 +195,7 @@ def _store(
     V: tl.constexpr,
     EPILOGUE: tl.constexpr,
 ) -> None:
+    """Run the epilogue on a finished tile, and store it in the output's `slab`."""
     _, m, n, _ = sizes
     along_m = (m0, end if V.ragged_m else m)
     along_n = (n0 // 2, n // 2) if V.gate != "" else (n0, end if V.ragged_n else n)
@@ -216,7 +219,7 @@ def _run_flat(
     V: tl.constexpr,
     EPILOGUE: tl.constexpr,
 ) -> None:
-    """One loop over all the K steps of all this block's tiles.
+    """Run all the K steps of all this block's tiles in one loop.
 
     The pipeline then loads the next tile during the epilogue. Triton's own `flatten` needs every
     tile to have the same number of steps, which ragged K does not give.
@@ -251,7 +254,7 @@ def _run_nested(
     V: tl.constexpr,
     EPILOGUE: tl.constexpr,
 ) -> None:
-    """Tile by tile. Under split-K, each split stores its sums to its own slab of a workspace."""
+    """Run this block's tiles one by one. Under split-K, each split has its own output slab."""
     if V.partials:
         tiles *= splits
     for work in tl.range(tl.program_id(0), tiles, tl.num_programs(0)):
@@ -288,7 +291,7 @@ def gemm(
     V: tl.constexpr,
     EPILOGUE: tl.constexpr,
 ) -> None:
-    """`sizes` is (groups, M, N, K)."""
+    """The GEMM kernel. `sizes` is (groups, M, N, K)."""
     plan, tiles = make_plan(offs, sizes, V)
     sink = (outs, captures, scalars)
     if V.flatten:

@@ -40,7 +40,7 @@ def load_capture(
     start: tl.tensor,
     UNIT_STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    """A captured tensor's share of a strip, from column `start` on. `None` is a broadcast axis."""
+    """Load a captured tensor's share of a strip from column `start`. `None` is a broadcast axis."""
     source, group_stride, row_stride, column_stride = capture
     address = source + group.to(tl.int64) * group_stride + tl.zeros((1, 1), tl.int32)
     inside = tl.full((1, 1), 1, tl.int1)
@@ -56,6 +56,7 @@ def load_capture(
 
 @triton.jit
 def load_pairs(loaded: tl.tensor) -> tl.tuple:
+    """Split interleaved columns into the even ones and the odd ones."""
     return loaded.reshape(loaded.shape[0], loaded.shape[1] // 2, 2).split()
 
 
@@ -73,7 +74,7 @@ def store_box(
     column: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    """By TMA, which leaves out what lies past the tensor's or the group's end."""
+    """Store a strip by TMA, which leaves out what lies past the tensor's or the group's end."""
     if V.ragged_m:
         i, j, row = to_ragged_indices(along_m[0], along_m[1] - along_m[0], 0)
         output[0].store([i, j, row, column], value.reshape(1, 1, value.shape[0], value.shape[1]))
@@ -102,6 +103,7 @@ def store_masked(
     first: tl.tensor,
     start: tl.tensor,
 ) -> None:
+    """Store a strip through pointers, from column `start` on, if `first` is true or `None`."""
     out, group_stride, row_stride = output
     address = out + group.to(tl.int64) * group_stride + rows[0].to(tl.int64) * row_stride
     _store(address + (start + columns[0]), value, rows, columns, first)
@@ -117,7 +119,7 @@ def store_blocked(
     first: tl.tensor,
     width: tl.tensor,
 ) -> None:
-    """In tiles of 128 x 4, for a matrix of `width` columns."""
+    """Store scales in cuBLAS's tiles of 128 x 4, for a matrix of `width` columns."""
     out, group_stride, _ = output
     i, j = rows[0], columns[0]
     address = out + group.to(tl.int64) * group_stride

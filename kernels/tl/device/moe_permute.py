@@ -1,4 +1,4 @@
-"""From tokens to their k rows and back. Both go token by token, so skew costs them nothing.
+"""Kernels that copy tokens to their k rows, and add those up. Skew costs them nothing.
 
 `places` [T, k] holds each choice's row, or -1. A matrix is (pointer, row stride). `V.top_k` is k,
 and a block takes `V.block_m` tokens and `V.block_n` columns. An optional argument is a tuple, which
@@ -13,7 +13,7 @@ from gemmtune.kernels.tl.device.elementwise import narrow
 
 @triton.jit
 def _block(sizes: tl.tuple, V: tl.constexpr) -> tl.tuple:
-    """Its tokens and columns, which of each exist, and whether it is its tokens' first block."""
+    """This block's tokens and columns, which of each exist, and whether it is the leftmost."""
     count, width = sizes
     across = tl.cdiv(width, V.block_n)
     part = tl.program_id(0) % across

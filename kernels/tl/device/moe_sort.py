@@ -15,7 +15,7 @@ import triton.language as tl
 def _expert_of(
     ids: tl.tensor, index: tl.tensor, count: tl.tensor, experts: tl.tensor, NONE: tl.constexpr
 ) -> tl.tensor:
-    """Compared at its own width, so that no int64 id wraps into range."""
+    """Load ids, with `NONE` for any that is no expert's. An int64 id cannot wrap into range."""
     given = tl.load(ids + index, index < count, other=-1)
     return tl.where((given >= 0) & (given < experts), given, NONE).to(tl.int32)
 
@@ -24,7 +24,7 @@ def _expert_of(
 def by_expert(
     ids: tl.tensor, sizes: tl.tuple, tables: tl.tuple, V: tl.constexpr, EPILOGUE: tl.constexpr
 ) -> None:
-    """Each block reads all the ids, which fit one chunk, and places one expert's."""
+    """Sort ids that fit one chunk. Each block reads them all, and places one expert's."""
     count, top_k, experts = sizes
     offs, sources, places = tables
     mine = tl.program_id(0)
@@ -43,7 +43,7 @@ def by_expert(
 
 @triton.jit
 def _sorted(keys: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """A bitonic network, with an axis for each bit of a position.
+    """Sort keys with a bitonic network, which has an axis for each bit of a position.
 
     A key's partner is their sum less itself. `tl.sort` takes a xor, which is interpreted in Python.
     """
@@ -61,7 +61,7 @@ def _sorted(keys: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 def sort_chunks(
     ids: tl.tensor, sizes: tl.tuple, scratch: tl.tuple, V: tl.constexpr, EPILOGUE: tl.constexpr
 ) -> None:
-    """For each chunk, its histogram and its sorted keys: expert x chunk length + position."""
+    """Store each chunk's histogram and its sorted keys: expert x chunk length + position."""
     count, _, experts = sizes
     keys, counts = scratch
     chunk = tl.program_id(0)
@@ -77,7 +77,7 @@ def sort_chunks(
 def place_chunks(
     scratch: tl.tuple, sizes: tl.tuple, tables: tl.tuple, V: tl.constexpr, EPILOGUE: tl.constexpr
 ) -> None:
-    """Each block sums all the histograms, `V.block_n` at a time, then places a run of chunks."""
+    """Write the tables. Each block sums all the histograms, then places a run of chunks."""
     keys, counts = scratch
     count, top_k, experts = sizes
     offs, sources, places = tables

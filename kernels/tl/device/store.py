@@ -16,6 +16,7 @@ def _halves(tile: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def parts_of(tile: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """The tile's two halves under a gate, or else the tile alone."""
     if V.gate == "concatenated":
         first, second = _halves(tile)
         parts = (first, second)
@@ -39,7 +40,10 @@ def store_tile(
     V: tl.constexpr,
     EPILOGUE: tl.constexpr,
 ) -> None:
-    """Store in strips of columns. Narrow strips leave more shared memory to the pipeline."""
+    """Run the epilogue on a tile in strips.
+
+    Narrow ones leave more shared memory to the pipeline.
+    """
     if STRIPS == 1:
         EPILOGUE(parts, sink, group, along_m, along_n, context, V)
     else:
@@ -63,6 +67,7 @@ def _sum_of_slabs(
     columns: tl.tensor,
     inside: tl.tensor,
 ) -> tl.tensor:
+    """Load a tile from each of the group's `splits` slabs, and add them in fp32."""
     slabs, slab_stride, row_stride = source
     address = slabs + group.to(tl.int64) * splits * slab_stride
     address += rows.to(tl.int64) * row_stride + columns
@@ -75,7 +80,7 @@ def _sum_of_slabs(
 
 @triton.jit
 def _groups_of(rows: tl.tensor, offs: tl.tensor, groups: tl.tensor) -> tl.tensor:
-    """Each row's group, by bisection. Any offsets give one that exists."""
+    """Each row's group, by bisection. Even bad offsets give a group that exists."""
     low, count = rows * 0, groups
     while count > 1:
         half = count // 2

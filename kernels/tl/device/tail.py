@@ -14,7 +14,7 @@ def fill_tail(
     V: tl.constexpr,
     EPILOGUE: tl.constexpr,
 ) -> None:
-    """The blocks share the tail's tiles, whose rows count as the last group's."""
+    """Store the epilogue of zeros past the last offset. Those rows count as the last group's."""
     groups, m, n, _ = sizes
     width = n // 2 if V.gate != "" else n
     live = tl.maximum(tl.load(offs + groups - 1), 0)

@@ -1,4 +1,4 @@
-"""Which tile is where. Group offsets are read here, on the device, and nowhere else.
+"""Finds each tile's place. The GEMM reads the group offsets here, and nowhere else.
 
 Tiles are numbered group by group. Within a group they run down bands of `band` row tiles, so that
 the blocks in flight share operands in L2. A `plan` holds one lane for each group:
@@ -11,6 +11,7 @@ import triton.language as tl
 
 @triton.jit
 def _bounds(offs: tl.tensor, group: tl.tensor, groups: tl.tensor, length: tl.tensor) -> tl.tuple:
+    """Where each group starts and ends on the ragged axis."""
     # Clamped, so that offsets that decrease or overshoot never lead out of bounds.
     live = group < groups
     start = tl.load(offs + group - 1, live & (group > 0), other=0)
@@ -21,6 +22,7 @@ def _bounds(offs: tl.tensor, group: tl.tensor, groups: tl.tensor, length: tl.ten
 
 @triton.jit
 def _plan_ragged_k(offs: tl.tensor, sizes: tl.tuple, V: tl.constexpr) -> tl.tuple:
+    """The plan under ragged K, with the groups in the order that `V.order` names."""
     groups, m, n, k = sizes
     rank = tl.arange(0, V.block_groups)
     group = rank
@@ -41,7 +43,7 @@ def _plan_ragged_k(offs: tl.tensor, sizes: tl.tuple, V: tl.constexpr) -> tl.tupl
 
 @triton.jit
 def make_plan(offs: tl.tensor, sizes: tl.tuple, V: tl.constexpr) -> tl.tuple:
-    """The plan, and the number of tiles."""
+    """The plan of which tiles each group has, and the number of all tiles."""
     groups, m, n, _ = sizes
     if V.ragged_k:
         plan = _plan_ragged_k(offs, sizes, V)

@@ -37,6 +37,8 @@ class Block:
 
 
 class Grid:
+    """One launch of a kernel on the model."""
+
     def __init__(self, program, arguments, memory, cluster, seed=0):
         self.program, self.memory, self.cluster = program, memory, cluster
         self.arguments, self.tensor_maps, self.symbols = {}, {}, {}

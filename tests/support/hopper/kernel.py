@@ -28,7 +28,7 @@ SMALL_HOPPER = dataclasses.replace(H100, sms=2)
 
 @contextlib.contextmanager
 def _every_number_kept():
-    """DSL 4.9 drops a kernel's unused parameters, and the model could not tell which are left."""
+    """Keep a kernel's unused parameters: DSL 4.9 drops them, and the model cannot tell which."""
     from cutlass._mlir import ir
     from cutlass._mlir.dialects import llvm
 
@@ -48,6 +48,8 @@ def _every_number_kept():
 
 @functools.cache
 def program_of(variant):
+    """A variant's parsed PTX, compiled once into the cache."""
+
     def compile_():
         with tempfile.TemporaryDirectory() as folder, _every_number_kept():
             binary.compile_to_files(variant, Path(folder), "gemm")
@@ -74,6 +76,7 @@ def _flat(tree):
 
 
 def _run(variant, tensors, arguments, stream):
+    """Stand in for the host function: build the kernel's arguments, and run it on the model."""
     from gemmtune.kernels.cute.sm90 import host
 
     call = host.call_of(arguments, variant)
@@ -90,6 +93,8 @@ def _run(variant, tensors, arguments, stream):
 
 
 class ModelledCuteKernel(CuteKernel):
+    """The CuTe kernel, launched on the model with CPU tensors."""
+
     def declines(self, site, device):
         return super().declines(site, SMALL_HOPPER)
 

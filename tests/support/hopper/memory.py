@@ -23,7 +23,7 @@ def swizzled(addresses, row_bytes):
 
 
 class GlobalMemory:
-    """The storages of these tensors, and nothing else."""
+    """Global memory that holds the storages of these tensors, and nothing else."""
 
     def __init__(self, tensors):
         storages = [tensor.untyped_storage() for tensor in tensors]
@@ -65,7 +65,10 @@ class Barrier:
 
 @dataclass
 class TensorMap:
-    """Sizes and the box are innermost first; `strides` are in bytes, and skip the first axis."""
+    """A TMA descriptor.
+
+    Sizes and the box are innermost first; `strides` are in bytes, and skip the first axis.
+    """
 
     base: int
     item_bytes: int

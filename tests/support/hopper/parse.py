@@ -1,4 +1,4 @@
-"""PTX text to a list of instructions."""
+"""Parses PTX text into a list of instructions."""
 
 import re
 from typing import NamedTuple
@@ -31,7 +31,7 @@ def _operand(text):
 
 
 def parse(ptx):
-    """The longest kernel of the module."""
+    """The longest kernel of a PTX module, as a program."""
     header, _, body = max(ptx.split(".entry"), key=len).partition("{")
     parameters = re.findall(r"\w+_param_\d+", header)
     body = re.sub(r"//.*", "", body.rpartition("}")[0])

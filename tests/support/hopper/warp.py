@@ -38,7 +38,7 @@ class Warp:
         return f"block {self.block.index} warp {self.index}: {where}"
 
     def step(self):
-        """Run one instruction. False if none can run."""
+        """Run one instruction, and return `False` if none can run."""
         for pc in sorted(self.lanes_at):
             guard, parts, operands, _ = self.grid.program.instructions[pc]
             op, lanes = parts[0], self.lanes_at[pc]
@@ -218,7 +218,7 @@ class Warp:
             (self._tma_store if parts[5] == "global" else self._tma_load)(parts, *operands)
 
     def _thread_copy(self, parts, *operands):
-        """Copies land as late as they may: just before the arrival that says so."""
+        """Model `cp.async`, whose copies land as late as they may: just before their arrival."""
         if "mbarrier" in parts:
             copies, self._copies = self._copies, []
             self.grid.later(self._land, copies, next(self._each(*operands))[0], self.active.sum())

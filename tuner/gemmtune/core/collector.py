@@ -1,4 +1,4 @@
-"""Python's garbage collector, around work that makes a great many objects and no cycles."""
+"""Pauses Python's garbage collector during work that makes many objects and no cycles."""
 
 import contextlib
 import gc
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Or it walks them again and again as they grow, and holds every other thread up."""
+    """Turn the collector off, since its repeated walks of new objects stall every thread."""
     was_on = gc.isenabled()
     gc.disable()
     try:

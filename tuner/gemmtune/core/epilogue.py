@@ -56,6 +56,7 @@ REDUCTIONS = {
     "min": ("minimum", float("inf")),
 }
 MX_SCALES = ("mx_floor", "mx_up")
+_CASTS = ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
 
 Extent = Literal["scalar", "row", "column", "full"]
 Halves = Literal["concatenated", "interleaved"]
@@ -67,6 +68,7 @@ UNIFORM: Grain = (WHOLE, WHOLE)
 
 
 def finest(*grains: Grain) -> Grain:
+    """The smallest of the grains along each axis."""
     return min(g[0] for g in (*grains, UNIFORM)), min(g[1] for g in (*grains, UNIFORM))
 
 
@@ -76,7 +78,10 @@ def blocks_in(size: int, grain: int) -> int:
 
 
 def is_negative_zero(number: float) -> bool:
-    """No constant may be: its graph would equal the one with 0.0, and share that one's kernels."""
+    """Whether a number is -0.0.
+
+    No constant may be, since its graph would equal the one with 0.0, and share its kernels.
+    """
     return number == 0 and math.copysign(1, number) < 0
 
 
@@ -98,15 +103,17 @@ class Capture(Stored):
 
     @property
     def by_row(self) -> bool:
+        """Whether its values differ from row to row."""
         return self.extent in ("column", "full") and not self.per_group
 
     @property
     def by_column(self) -> bool:
+        """Whether its values differ from column to column."""
         return self.extent in ("row", "full")
 
     @property
     def varies(self) -> Grain:
-        """The grain of what is read from it."""
+        """The grain of the value that a node reads from this tensor."""
         rows = self.grain[0] if self.by_row or self.per_group else WHOLE
         return rows, self.grain[1] if self.by_column else WHOLE
 
@@ -199,7 +206,7 @@ class Epilogue(Stored):
 
     @cached_property
     def grains(self) -> tuple[Grain, ...]:
-        """Each node's."""
+        """The grain of each node's value."""
         grains: list[Grain] = []
         for node in self.nodes:
             if node.op == "capture":
@@ -212,7 +219,7 @@ class Epilogue(Stored):
 
     @cached_property
     def plain(self) -> bool:
-        """Whether it is pointwise on the whole product, in 16 bits or more and booleans."""
+        """Whether the graph is only pointwise, with no gate, blocks or quantised dtypes."""
         simple = {*POINTWISE, "acc", "capture", "scalar", "constant", "cast"}
         return (
             self.gate is None
@@ -231,7 +238,7 @@ class Epilogue(Stored):
 
     @cached_property
     def pairs_columns(self) -> bool:
-        """Whether it has halves or packs fp4, and so needs a fixed N."""
+        """Whether the graph has halves or packs fp4, and so needs a fixed N."""
         packs = any(output.halves or output.dtype == FP4 for output in self.outputs)
         return packs or self.gate is not None or any(capture.halves for capture in self.captures)
 
@@ -245,15 +252,16 @@ class Epilogue(Stored):
         )
 
     def width(self, n: int) -> int:
-        """The domain's, for a product with `n` columns."""
+        """The width of the domain, for a product with `n` columns."""
         return n // 2 if self.gate else n
 
     def shape_of(self, tensor: Capture | Output, m: int, n: int) -> tuple[int, int]:
-        """The items in one matrix of an output before blocking, or of a full captured tensor."""
+        """The rows and columns of an output before blocking, or of a full captured tensor."""
         columns = blocks_in(self.width(n), 2 if tensor.dtype == FP4 else tensor.grain[1])
         return blocks_in(m, tensor.grain[0]), 2 * columns if tensor.halves else columns
 
     def _result_type(self, node: Node, earlier: str) -> str:
+        """Check a node, given the types of the `earlier` ones, and return its type."""
         where = f"epilogue node {len(earlier)} ({node.op[:40]!r})"
         operands, result = self._signature(node, where).split(">")
         if node.value is not None and is_negative_zero(node.value):
@@ -265,6 +273,7 @@ class Epilogue(Stored):
         return result
 
     def _signature(self, node: Node, where: str) -> str:
+        """A node's operand types and result type, in the notation of `POINTWISE`."""
         match node:
             case Node("acc", _, None, None, None, half, None, None) if _fits(half, self.gate):
                 return ">f"
@@ -283,6 +292,7 @@ class Epilogue(Stored):
         raise InputError(f"{where} is not a known op with valid attributes")
 
     def _pointwise_signature(self, node: Node) -> str | None:
+        """`_signature` for a node with no half or grain, or `None` if it is not valid."""
         match node:
             case Node("scalar", _, int(index), None, None) if 0 <= index < self.scalars:
                 return ">f"
@@ -320,14 +330,12 @@ class Epilogue(Stored):
     @classmethod
     @cache
     def identity(cls, dtype: Dtype) -> "Epilogue":
-        """Store the product as it is."""
+        """The epilogue that only stores the product, as `dtype`."""
         return cls((Node("acc"),), (Output(0, dtype),))
 
 
-_CASTS = ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
-
-
 def _fits(half: int | None, halves: Halves | None) -> bool:
+    """Whether a node names a half exactly when its tensor has halves."""
     return half in (0, 1) if halves else half is None
 
 
@@ -357,6 +365,7 @@ def _check_capture(capture: Capture, where: str) -> None:
 
 
 def _type_of(dtype: str) -> str:
+    """The type of a value of this dtype: "b" for a boolean, or "f"."""
     if dtype not in get_args(Dtype):
         raise InputError(f"an epilogue cannot hold {dtype!r}: use one of {get_args(Dtype)}")
     return "b" if dtype == "bool" else "f"

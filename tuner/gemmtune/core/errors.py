@@ -42,11 +42,11 @@ class DaemonError(GemmtuneError):
 
 
 def first_line(error: BaseException, limit: int = 300) -> str:
-    """The part of a foreign exception that fits in one of our messages."""
+    """The first line of another library's exception, cut to fit in one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0][:limit] if lines else type(error).__name__
 
 
 def escaped(text: str) -> str:
-    """Foreign text with its control characters spelt out, so that it cannot steer a terminal."""
+    """Untrusted text with its control characters escaped, so that it cannot steer a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

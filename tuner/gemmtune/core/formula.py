@@ -34,7 +34,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
 
 
 class DtypeName(str):
-    """What `dtype('fp16')` gives: one of Triton's types, by name."""
+    """The name of one of Triton's types, which `dtype('fp16')` gives in a formula."""
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -52,6 +52,7 @@ Formula = Callable[[Names], Any]
 
 
 def evaluate(text: str, names: Names) -> Any:
+    """The value of a formula, given its names' values. Raises `InputError` if it has none."""
     try:
         return parse(text)(names)
     except KeyError as error:
@@ -62,6 +63,7 @@ def evaluate(text: str, names: Names) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def parse(text: str) -> Formula:
+    """A formula as a function of its names. Raises `InputError` if the text is not a formula."""
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"a formula is over {MAX_CHARACTERS} characters long")
     try:
@@ -73,6 +75,7 @@ def parse(text: str) -> Formula:
 
 
 def _build(node: ast.expr) -> Formula:
+    """The function that evaluates one node. Raises `ValueError` for syntax that is not allowed."""
     match node:
         case ast.Constant(value=None | int() | float() | str() as value):
             return lambda names: value
@@ -100,6 +103,7 @@ def _build(node: ast.expr) -> Formula:
 
 
 def _number(value: Any) -> Any:
+    """The value, if arithmetic on it is cheap."""
     if isinstance(value, str | tuple):  # which `*` would repeat
         raise TypeError("only numbers take arithmetic")
     if isinstance(value, int) and abs(value) > MAX_NUMBER:

@@ -18,7 +18,7 @@ def _plain(value: Any) -> dict[str, Any]:
 
 
 def canonical_json(value: Any) -> str:
-    """One spelling for a value made of dataclasses, containers, strings and numbers."""
+    """The one JSON spelling of a value made of dataclasses, containers, strings and numbers."""
     return json.dumps(value, default=_plain, sort_keys=True, separators=(",", ":"))
 
 

@@ -60,7 +60,7 @@ def _is_shared(entry: Path, status: os.stat_result) -> bool:
 
 
 def _is_private_group(gid: int) -> bool:
-    """Whether it is this user's primary group, has this user's name, and lists no one else.
+    """Whether a group is this user's primary one, has the user's name, and lists no one else.
 
     Root's never is: container platforms put their users in it.
     """

@@ -121,6 +121,7 @@ class Site(Stored):
 
     @property
     def row_axis(self) -> Axis:
+        """The axis whose size changes from call to call."""
         return row_axis(self.form, self.a_major, self.b_major)
 
     @property
@@ -138,7 +139,7 @@ class Site(Stored):
 
     @property
     def graph(self) -> Epilogue:
-        """The epilogue, which is the identity if the site has none."""
+        """The site's epilogue, or the identity if it has none."""
         return self.epilogue or Epilogue.identity(self.product_dtype)
 
     def sizes(self, rows: int) -> tuple[int, int, int]:
@@ -146,7 +147,7 @@ class Site(Stored):
         return self.m or rows, self.n or rows, self.k or rows
 
     def describe(self, rows: int | str = "*") -> str:
-        """One line for people, such as `ragged_m bfloat16 96x2816x2048 g64 kk`."""
+        """The site in one line for people, such as `ragged_m bfloat16 96x2816x2048 g64 kk`."""
         if self.call:
             return self.call.describe(rows)
         words = [self.form, self.dtype, "x".join(str(s or rows) for s in (self.m, self.n, self.k))]
@@ -208,6 +209,7 @@ class Load:
 
     @property
     def live_rows(self) -> int:
+        """The rows that belong to a group, and so are computed."""
         return sum(self.sizes) if self.sizes else self.rows
 
     @property
@@ -238,7 +240,7 @@ class Task:
 
 
 def distinct_tasks(tasks: Iterable[Task]) -> list[Task]:
-    """Of those with the same problem, the first is kept."""
+    """The first task of each problem, in order."""
     distinct: dict[Problem, Task] = {}
     for task in tasks:
         distinct.setdefault(task.problem, task)

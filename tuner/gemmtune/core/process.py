@@ -14,6 +14,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def usable_cpus() -> int:
+    """How many CPUs this process may use, by its affinity and its container's quota."""
     cpus = len(os.sched_getaffinity(0))
     # A container may see all of its host's CPUs, and have a quota of a few.
     with contextlib.suppress(OSError, ValueError):
@@ -24,7 +25,7 @@ def usable_cpus() -> int:
 
 @functools.cache
 def instruction_set() -> str:
-    """Equal on two machines only if native code that is compiled on one runs on the other."""
+    """The CPU's architecture and features, which decide what native code runs on it."""
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open(errors="replace") as lines:
         for line in lines:
             if line.startswith(("flags", "Features")):
@@ -33,7 +34,7 @@ def instruction_set() -> str:
 
 
 def cpus_of_this_rank() -> int:
-    """An equal share among the ranks that `torchrun` started on this machine."""
+    """This rank's share of the CPUs, among the ranks that `torchrun` started on this machine."""
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     return max(usable_cpus() // max(int(ranks) if ranks.isdecimal() else 1, 1), 1)
 

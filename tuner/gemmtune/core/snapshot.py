@@ -61,18 +61,19 @@ class Block:
 
     @property
     def key(self) -> tuple[str, Device | str, str]:
-        """Equal for two blocks that have the same effect."""
+        """A key that two blocks share when they have the same effect."""
         target, family = self.target, self.candidate.family
         reach = target.device if self.every_version else target.family_key(family)
         return self.problem.key, reach, self.candidate.key
 
     def holds_on(self, target: Target) -> bool:
+        """Whether the block applies on this target."""
         if self.every_version:
             return target.device == self.target.device
         return target.mismatch(self.target, self.candidate.family) is None
 
     def beside(self, blocks: Iterable["Block"]) -> frozenset[Candidate]:
-        """The candidates that those blocks exclude on this one's problem and target."""
+        """The candidates that `blocks` exclude on this block's problem and target."""
         return frozenset(
             it.candidate for it in blocks if it.problem == self.problem and it.holds_on(self.target)
         )
@@ -95,7 +96,7 @@ class Snapshot:
 
     @cached_property
     def digest(self) -> str:
-        """Equal for two snapshots with the same winners, whatever their names."""
+        """A digest of the winners alone, whatever the snapshot's name and blocks."""
         return _digest(_tables(self.winners))
 
     def is_same_as(self, other: "Snapshot") -> bool:
@@ -104,7 +105,7 @@ class Snapshot:
         return ours == theirs and self.digest == other.digest
 
     def lookup(self, request: LookupRequest) -> LookupResponse:
-        """Answer as the database did when the snapshot was made. There is no stamp."""
+        """Answer a lookup as the database did when the snapshot was made, but with no stamp."""
         answers = []
         for query in request.queries:
             bucket, held, reason = bucket_of(query.rows), {}, None
@@ -128,7 +129,7 @@ class Snapshot:
         return LookupResponse(tuple(answers))
 
     def why_stale(self, request: LookupRequest) -> str | None:
-        """If a queried site has winners here and none holds on the request's target, why not."""
+        """Why no winner of a queried site holds on the request's target, if a site is like that."""
         for query in request.queries:
             winners = self._by_site.get(query.site.key, ())
             reasons = [request.target.mismatch(w.target, w.candidate.family) for w in winners]
@@ -153,12 +154,16 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class _Head:
+    """The fields of a snapshot's file that come before its tables."""
+
     name: str
     created_at: Annotated[float, Field(ge=0, lt=1e11)]
 
 
 @dataclass(frozen=True)
 class _Tables:
+    """The winners as a file holds them: rows of indices into the other three tables."""
+
     sites: tuple[Site, ...]
     targets: tuple[Target, ...]
     candidates: tuple[Candidate, ...]
@@ -166,6 +171,7 @@ class _Tables:
 
 
 def check_name(name: str) -> None:
+    """Raise `InputError` unless this can name a snapshot."""
     if not re.fullmatch(NAME_PATTERN, name):
         raise InputError(
             f"{name[:120]!r} cannot name a snapshot: use up to 100 letters, digits, dots, dashes "
@@ -174,7 +180,10 @@ def check_name(name: str) -> None:
 
 
 def pinned() -> Snapshot | None:
-    """What `GEMMTUNE_SNAPSHOT` names, if it is set. Raises `InputError` if that is unusable."""
+    """The snapshot that `GEMMTUNE_SNAPSHOT` names, if any.
+
+    Raises `InputError` if it is unusable.
+    """
     pin = settings.snapshot()
     if pin is None:
         return None
@@ -196,6 +205,7 @@ def path_of(name: str, database_url: str | None = None) -> Path:
 
 
 def read(path: Path) -> Snapshot:
+    """The snapshot in a file. Raises `InputError` if it is unreadable or damaged."""
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -224,7 +234,7 @@ def write(snapshot: Snapshot, path: Path) -> None:
 
 
 def check_free(snapshot: Snapshot, path: Path) -> None:
-    """Refuse a path that holds anything but these same winners and blocks."""
+    """Raise `InputError` if the path holds anything but these same winners and blocks."""
     if os.path.lexists(path):
         with contextlib.suppress(InputError):
             if os.path.isfile(path) and read(path).is_same_as(snapshot):
@@ -233,7 +243,7 @@ def check_free(snapshot: Snapshot, path: Path) -> None:
 
 
 def encode(snapshot: Snapshot) -> bytes:
-    """JSON, with a line for each site, target, candidate, winner and block."""
+    """A snapshot's file: JSON, with a line for each site, target, candidate, winner and block."""
     tables = _tables(snapshot.winners)
     head = {
         "gemmtune_snapshot": FORMAT,
@@ -278,7 +288,7 @@ def decode(content: bytes, source: str) -> Snapshot:
 
 
 def site_part(content: bytes, site: Site) -> Snapshot:
-    """A file that was checked before, with one site's winners only: far cheaper than `decode`."""
+    """Decode only one site's winners from a file that was checked before, which is far cheaper."""
     try:
         data = json.loads(content)
         ours = {at for at, it in enumerate(data["sites"]) if from_data(Site, it) == site}
@@ -290,6 +300,7 @@ def site_part(content: bytes, site: Site) -> Snapshot:
 
 
 def _blocks(data: dict[str, Any]) -> tuple[Block, ...]:
+    """The blocks in a parsed file, checked against their digest."""
     if "blocks" not in data and "blocks_digest" not in data:
         return ()
     if _digest({"blocks": data.get("blocks")}) != data.get("blocks_digest"):
@@ -298,7 +309,7 @@ def _blocks(data: dict[str, Any]) -> tuple[Block, ...]:
 
 
 def _publish(draft: Path, path: Path) -> bool:
-    """Give the draft its name, unless that is taken."""
+    """Give the draft its final name, and return `False` if that is taken."""
     try:
         os.link(draft, path)  # unlike a rename, this fails if another process came first
     except OSError:
@@ -309,6 +320,7 @@ def _publish(draft: Path, path: Path) -> bool:
 
 
 def _tables(winners: tuple[Winner, ...]) -> dict[str, list[Any]]:
+    """The fields of `_Tables` for these winners, as plain data."""
     sites: dict[Site, int] = {}
     targets: dict[Target, int] = {}
     candidates: dict[Candidate, int] = {}
@@ -335,6 +347,8 @@ def _tables(winners: tuple[Winner, ...]) -> dict[str, list[Any]]:
 
 
 def _winners(tables: _Tables) -> tuple[Winner, ...]:
+    """The winners that the tables hold."""
+
     def item(table: tuple[T, ...], index: int) -> T:
         if not 0 <= index < len(table):
             raise InputError(f"a winner refers to entry {index} of {len(table)}")
@@ -366,7 +380,7 @@ def _lines_of_numbers(rows: list[Any]) -> str:
 
 
 def _digest(tables: dict[str, Any]) -> str:
-    """Of the values and not the bytes, so that other indentation or line ends do no harm."""
+    """A digest of the tables' values, so that other indentation or line ends do not change it."""
 
     def spelled(rows: list[Any]) -> str:
         # A tool such as jq writes 2.0 as 2, so every number counts as a float.

@@ -60,7 +60,7 @@ class Target(Stored):
         return hash(self.key)
 
     def family_key(self, family: str) -> str:
-        """Equal on two targets exactly when this family's results carry over between them."""
+        """A key that two targets share exactly when this family's results hold on both."""
         return content_key((self.device, family, self.families.get(family)))
 
     def mismatch(self, tuned_on: "Target", family: str) -> str | None:

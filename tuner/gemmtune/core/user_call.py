@@ -33,7 +33,7 @@ class Buffer(Stored):
     FORMAT_1_FIELDS = "block"
 
     def layout(self, rows: int) -> tuple[list[int], list[int]]:
-        """The shape and the strides."""
+        """The tensor's shape and strides at this row count."""
         names = {"rows": rows}
         numbers = [formula.evaluate(text, names) for text in (*self.shape, *self.strides)]
         if not all(type(number) is int and 0 <= number < 1 << 48 for number in numbers):
@@ -43,11 +43,12 @@ class Buffer(Stored):
 
 @dataclass(frozen=True)
 class UserCall(Stored):
-    """`source` is a digest of all the code that decides the kernel's results.
+    """One call of a user's kernel: its name, its arguments and its grid.
 
-    `values` are the other arguments that tell sites apart, and `samples` show what the rest may be.
-    The `grid` may also name a config's settings. It counts in keys through `grid_key`, which is the
-    same however the grid is spelt.
+    `source` is a digest of all the code that decides the kernel's results. `values` are the other
+    arguments that tell sites apart, and `samples` show what the rest may be. The `grid` may also
+    name a config's settings. It counts in keys through `grid_key`, which is the same however the
+    grid is spelt.
     """
 
     kernel: str
@@ -92,7 +93,7 @@ class UserCall(Stored):
         return sum(1 + sum(max(n - 1, 0) * step for n, step in axes) for axes in layouts)
 
     def why_not_among(self, loaded: Collection[tuple[str, str]]) -> str | None:
-        """Why kernels with these names and sources cannot serve the call, if they cannot."""
+        """Why no kernel with these names and sources can serve the call, or `None` if one can."""
         sources = sorted(source for name, source in loaded if name == self.kernel)
         if not sources:
             return f"no kernel {self.kernel} is loaded: name its module with --kernels"
@@ -104,14 +105,14 @@ class UserCall(Stored):
         return None
 
     def describe(self, rows: int | str) -> str:
-        """Such as `kernel scale@3fa2c1 float32 96x256`, after the first tensor."""
+        """The kernel and its first tensor, such as `kernel scale@3fa2c1 float32 96x256`."""
         first = self.tensors[0]
         shape = "x".join(size.replace("rows", str(rows)) for size in first.shape)
         return f"kernel {self.kernel}@{self.source[:6]} {first.dtype} {shape}".strip()
 
 
 class _Probe(dict[str, int]):
-    """A value for any name. The probes go from many small blocks to few large ones."""
+    """Arbitrary values for a grid's names. Successive probes give fewer and larger blocks."""
 
     def __init__(self, number: int) -> None:
         super().__init__(rows=(1_000_003, 10_007, 101, 3)[number % 4])
@@ -123,6 +124,8 @@ class _Probe(dict[str, int]):
 
 @functools.lru_cache(maxsize=1024)
 def _fingerprint(grid: tuple[str, ...]) -> str:
+    """A digest of a grid's values at every probe, which does not depend on how it is spelt."""
+
     def value(text: str, probe: _Probe) -> str:
         try:
             return repr(formula.evaluate(text, probe))

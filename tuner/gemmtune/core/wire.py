@@ -80,7 +80,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Withdrawals:
-    """The orders, other than blocks, that take winners away from running jobs.
+    """The operator's actions, other than blocks, that take winners away from running jobs.
 
     `rollback_ms` is the time of the latest rollback since the epoch, or 0. It rises with each one,
     and as a time it can be compared with that of a database which was lost.
@@ -172,7 +172,7 @@ class ObservationRequest:
 
 @dataclass(frozen=True)
 class ObservationResponse:
-    """How many problems the report spoke of, and the `stamp` and `database` of a lookup now."""
+    """How many problems a report covered, and a lookup's present `stamp` and `database`."""
 
     problems: int
     stamp: int
@@ -180,7 +180,7 @@ class ObservationResponse:
 
 
 def untuned_reason(bucket: int, held: Sequence[int]) -> str:
-    """The reason of a miss at a bucket that has no winner on any target. `held` have one."""
+    """Why a lookup missed at a bucket that was never tuned. The `held` buckets have winners."""
     if not held:
         return "never tuned"
     nearest = sorted(held, key=lambda other: abs(other - bucket))[:_BUCKETS_NAMED]
