@@ -159,7 +159,7 @@ class CachedLaunch(abc.ABC):
             key += (a.shape[0] == 1,)
         for capture in operands.captures:
             strides = capture.stride()
-            key += (strides, len(strides) > 2 and capture.shape[0])
+            key += (strides, len(strides) > 2 and capture.shape[-3])
         launch = self._bound.get(key)
         if launch is None:
             if len(self._bound) >= MAX_CACHED:
