@@ -71,6 +71,11 @@ FAMILIES = {
         | {"moe_topk": [2, 2], "moe_intermediate_size": [96, 96]},
         EXPERTS,
     ),
+    "kimi k3": (
+        {"text_config": MOE | {"hidden_act": "situ", "routed_expert_hidden_size": 64}},
+        {"gate_up": (8, 192, 64), "down": (8, 64, 96)}
+        | {"to experts": (1, 64, 256), "from experts": (1, 256, 64)},
+    ),
     "latent experts with no gate": (
         MOE | {"mlp_hidden_act": "relu2", "moe_latent_size": 64},
         {"up": (8, 96, 64), "down": (8, 64, 96)}
@@ -146,6 +151,10 @@ def test_the_fused_layer_adds_its_own_sites_and_gathers_unless_ranks_have(ep, to
     assert len(tasks) == 9
 
 
+def test_the_fused_layer_is_not_planned_with_another_activation_than_the_models():
+    assert [task.problem.site.epilogue for task in plan(MOE | {"hidden_act": "situ"})] == [None] * 4
+
+
 def test_backward_adds_both_gradients_on_the_same_load():
     tasks = plan(MOE, PlanOptions(tokens=(64,), backward=True))[:3]
     assert [task.problem.site.describe(128) for task in tasks] == [
@@ -175,6 +184,9 @@ def test_backward_adds_both_gradients_on_the_same_load():
         (MOE | {"num_experts": 10**9}, {}, "num_experts is 1000000000"),
         (BASE | {"intermediate_size": [64, 128]}, {}, "differs from layer to layer"),
         (BASE | {"model_type": "mamba"}, {}, "no transformer"),
+        (BASE | {"hidden_act": "silu."}, {}, "activation 'silu.' is unknown"),
+        (BASE | {"hidden_act": "novel"}, {}, "activation 'novel' is unknown.*is_gated_act"),
+        (MOE | {"expert_latent_dim": 64}, {}, "'expert_latent_dim' is not understood"),
         (MOE, {"ep": 3}, "--ep 3 does not divide"),
         (MOE, {"tp": 5}, "--tp 5 does not divide"),
         (BASE, {"ep": 2}, "no experts"),

@@ -49,7 +49,7 @@ def apply(context: typer.Context, path: Path | None) -> Path | None:
 
 
 def _listed(text: str, name: str) -> Any:
-    """A variable's several values, with commas between them or as JSON."""
+    """The values in an environment variable, which has commas between them or is JSON."""
     try:
         return json.loads(text) if text[0] in "[{" else [part.strip() for part in text.split(",")]
     except (ValueError, RecursionError) as error:
@@ -57,15 +57,12 @@ def _listed(text: str, name: str) -> Any:
 
 
 def _read(path: Path) -> dict[str, Any]:
+    from gemmtune.workloads.files import decoded, naming, read_bytes
+
+    with naming(f"the settings {path}"):
+        text = decoded(read_bytes(path.expanduser(), MAX_BYTES))
     try:
-        with path.expanduser().open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise InputError(f"it is over {MAX_BYTES >> 20} MiB")
-        wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-        return tomllib.loads(content.decode("utf-16" if wide else "utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"cannot read the settings {path}: {error.strerror}") from None
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"the settings {path} are not TOML: {first_line(error)}") from None
 

@@ -20,6 +20,8 @@ def layer_sites(
     `grouped` is `grouped_moe` with no weights.
     """
     hidden, inner, style = model.expert_hidden or model.hidden, model.intermediate, model.style
+    if style is None:
+        return {}
     activation = named_activation(style.activation, style.interleaved, dtype)
     name, width = ("gate_up", 2 * inner) if activation.gate else ("up", inner)
     stored, flipped = ("n", "k") if style.transposed else ("k", "n")

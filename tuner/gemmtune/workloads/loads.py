@@ -61,7 +61,7 @@ def recorded_mix(
     if len(records[0]) not in (experts, experts // ranks):
         raise InputError(
             f"the recorded loads have {len(records[0])} experts, but the problem has {experts}: "
-            "give counts recorded on this model"
+            "record this model, list its last expert, and call a list of ids expert_ids"
         )
     pieces = np.asarray(records, dtype=np.float64).reshape(-1, experts // ranks)
     pieces = pieces[pieces.any(axis=1)]

@@ -48,7 +48,8 @@ class Model:
     `intermediate` is the MLP width of one routed expert, or of a dense model. A mixture may also
     have shared experts and dense layers; a width of 0 means that it has none. A `gated` MLP's first
     GEMM is twice as wide, since it computes the gate too. With `expert_hidden`, the routed experts
-    work in a narrower space than the rest of the model.
+    work in a narrower space than the rest of the model. With no `style`, the fused layer has no
+    name for their activation.
     """
 
     name: str
@@ -62,7 +63,7 @@ class Model:
     dense_intermediate: int = 0
     attention: Attention | LatentAttention | None = None
     dtype: InputDtype = "bfloat16"
-    style: ExpertStyle = ExpertStyle()
+    style: ExpertStyle | None = ExpertStyle()
 
 
 # Routed experts only: a model's config.json also gives its shared experts and dense layers.

@@ -1,6 +1,7 @@
 """Problems as files and requests write them."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
@@ -12,11 +13,12 @@ from gemmtune.core.wire import from_data
 from gemmtune.workloads import fields
 from gemmtune.workloads.fields import choice, shown, suggestion, whole, with_folded_keys
 from gemmtune.workloads.files import naming
+from gemmtune.workloads.load_files import records_in
 from gemmtune.workloads.loads import recorded_mix, routed_load, synthetic_task
 from gemmtune.workloads.options import PlanOptions, Records, checked_records
-from gemmtune.workloads.records import records_in
 from gemmtune.workloads.sites import contiguous_site, gradient_sites
 from gemmtune.workloads.sizes import Solution, clock, solve_sizes
+from gemmtune.workloads.sizes.expressions import parse_size
 from gemmtune.workloads.sizes.solver import TIME_LIMIT_S
 
 MAX_PROBLEMS = 1024
@@ -30,6 +32,7 @@ KEYS = (
 )
 # Notes for people and editors, and what `plan --json` adds, so that its output is a problem file.
 _UNREAD = ("$schema", "comment", "description", "bucket", "key")
+_NO_SIZE = ("nan", "inf", "infinity", "none", "null")
 _OPS = {"grouped_mm": "grouped_mm", "mm": "mm", "bmm": "bmm", "matmul": "mm"}
 _FORMS: dict[str, Form] = {form: form for form in get_args(Form)}
 _A_MAJORS: dict[str, Literal["k", "m"]] = {"k": "k", "m": "m"}
@@ -67,7 +70,7 @@ class Statement:
         left_s = deadline - clock.now()
         if left_s <= 0:
             raise InputError(f"solving takes over {TOTAL_TIME_LIMIT_S:g} s: give fewer problems")
-        return solve_sizes(
+        solution = solve_sizes(
             {self.row_axis: self.dimensions[self.row_axis]} | self.dimensions,
             self.hints,
             self.constraints,
@@ -75,11 +78,26 @@ class Statement:
             workload=self.workload | stated,
             time_limit_s=min(left_s, TIME_LIMIT_S),
         )
+        self._check_defaults(solution)
+        return solution
+
+    def _check_defaults(self, solution: Solution) -> None:
+        """Refuse to invent a weight's size for a name that nothing defines, such as a typo."""
+        rows = parse_size(str(self.dimensions[self.row_axis])).symbols
+        for axis, size in self.dimensions.items():
+            if solution.size_reasons[axis].startswith("default"):
+                for name in sorted(parse_size(str(size)).symbols - rows - self.hints.keys()):
+                    if not re.fullmatch(r"u\d+", name):
+                        raise InputError(
+                            f"{axis} uses {shown(name)}, which has no value: give it a hint"
+                        )
 
 
 def read_statements(document: Any) -> list[Statement]:
     """One problem, a list of them, or a list under `problems` with shared keys beside it."""
-    top = with_folded_keys(document) if isinstance(document, dict) else {"problems": document}
+    top = {"problems": document}
+    if isinstance(document, dict):
+        top = _checked_keys(document, (*KEYS, "problems"))
     if "problems" not in top:
         with naming("problem"):
             return [_statement(top, "problem")]
@@ -89,13 +107,12 @@ def read_statements(document: Any) -> list[Statement]:
         raise InputError(f"the problems are {shown(entries)}: give a list, each with op, m, n, k")
     if len(entries) > MAX_PROBLEMS:
         raise InputError(f"there are {len(entries)} problems: give at most {MAX_PROBLEMS} at once")
-    _check_keys(top)
     statements, counts = [], 0
     for number, entry in enumerate(entries, 1):
         with naming(place := f"problem {number}"):
             if not isinstance(entry, dict):
                 raise InputError(f"it is {shown(entry)}: give keys such as op, m, n and k")
-            statements.append(_statement(top | with_folded_keys(entry), place))
+            statements.append(_statement(top | _checked_keys(entry, KEYS), place))
         counts += sum(map(len, statements[-1].records))
         _check_total(counts)
     return statements
@@ -166,7 +183,6 @@ def _loads(site: Site, rows: int, top_k: int | None, records: Records) -> tuple[
 
 
 def _statement(entry: dict[str, Any], place: str) -> Statement:
-    _check_keys(entry)
     for axis in "mnk":
         if axis not in entry:
             raise InputError(f"the key {axis} is missing: give m, n and k")
@@ -200,12 +216,21 @@ def _epilogue(value: object) -> Epilogue:
         return from_data(Epilogue, value)
 
 
-def _check_keys(entry: dict[str, Any]) -> None:
-    if "kernel" in entry:
+def known_keys(entry: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """`entry` with its keys folded and its nulls dropped. An unknown key is refused, null or not.
+
+    YAML reads the typo in `{dtype:fp16}` as a key with no value.
+    """
+    for key in map(fields.folded, entry):
+        if key not in keys and key not in _UNREAD and not key.startswith("_"):
+            raise InputError(f"the key {shown(key)} is unknown: {suggestion(key, keys)}")
+    return with_folded_keys(entry)
+
+
+def _checked_keys(entry: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    if "kernel" in map(fields.folded, entry):
         raise InputError("only `gemmtune plan`, `tune` and `explain` read a kernel's problem")
-    for key in entry:
-        if key not in KEYS and key not in _UNREAD and not key.startswith("_"):
-            raise InputError(f"the key {shown(key)} is unknown: {suggestion(key, KEYS)}")
+    return known_keys(entry, keys)
 
 
 def _form(entry: dict[str, Any]) -> tuple[Form, int]:
@@ -226,7 +251,10 @@ def _form(entry: dict[str, Any]) -> tuple[Form, int]:
 
 
 def _dimension(value: object, axis: str) -> int | str:
-    if isinstance(value, str) and not fields.is_numeral(value):
+    """A size as a number or an expression. `nan` is a failed computation, and no symbol."""
+    if isinstance(value, str) and not (
+        fields.is_numeral(value) or fields.folded(value) in _NO_SIZE
+    ):
         return value
     return whole(value, axis)
 

@@ -48,7 +48,7 @@ def site_tasks(document: dict[str, Any], options: PlanOptions) -> list[Task]:
 
 
 def _observations(document: dict[str, Any]) -> list[Observation]:
-    if (version := document["gemmtune_sites"]) != 1:
+    if (version := document["gemmtune_sites"]) not in (1, "1"):
         raise InputError(f"the list of sites has format {shown(version)}, not 1: record it again")
     sites = document.get("sites")
     if not isinstance(sites, list) or not 1 <= len(sites) <= MAX_QUERIES:

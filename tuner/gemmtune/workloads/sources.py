@@ -1,31 +1,26 @@
-"""Sources: built-in models, model configs and problem files."""
+"""Reads a source (a model, a config, a problem file or a record of sites) and plans its tasks."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Task
-from gemmtune.workloads.csv_text import csv_records
 from gemmtune.workloads.fields import folded, shown
-from gemmtune.workloads.files import naming, parse_document, read_text
+from gemmtune.workloads.files import DOCUMENT_SUFFIXES, naming, parse_document, read_text
 from gemmtune.workloads.hf_config import is_config, read_config
 from gemmtune.workloads.layers import model_tasks
+from gemmtune.workloads.load_files import read_load_file
 from gemmtune.workloads.models import BUILT_IN, Model
-from gemmtune.workloads.options import PlanOptions, checked_records
+from gemmtune.workloads.options import PlanOptions
 from gemmtune.workloads.problem_files import problem_tasks, read_statements, solve_statements
-from gemmtune.workloads.records import records_in
 from gemmtune.workloads.site_files import is_site_list, site_tasks
 from gemmtune.workloads.sizes import Solution
-from gemmtune.workloads.tables import check_counts
 
 __all__ = ["PlanOptions", "plan", "read_load_file", "read_source", "solve"]
 
 MAX_SOURCE_BYTES = 2 << 20
-MAX_LOAD_BYTES = 8 << 20
 
-_DOCUMENTS = (".json", ".yaml", ".yml", ".toml")
 _MODELS = {folded(name): model for name, model in BUILT_IN.items()}
 
 
@@ -34,7 +29,9 @@ def read_source(source: str) -> Any:
     if folded(source) in _MODELS:
         return _built_in(source).name
     path = Path(os.path.expanduser(source))
-    if not source.strip() or not (os.path.lexists(path) or path.suffix.lower() in _DOCUMENTS):
+    if not source.strip() or not (
+        os.path.lexists(path) or path.suffix.lower() in DOCUMENT_SUFFIXES
+    ):
         raise InputError(
             f"{shown(source)} is an unknown model, and no file or folder: give the path of a "
             f"config.json or a problem file, or one of {', '.join(BUILT_IN)}"
@@ -44,24 +41,10 @@ def read_source(source: str) -> Any:
     with naming(path):
         document = parse_document(read_text(path, MAX_SOURCE_BYTES), path.suffix)
         if not isinstance(document, dict | list):
-            raise InputError(f"it holds {shown(document)}: give a model config or problems")
+            raise InputError(
+                f"it holds {shown(document)}: give a model config or problems, and name TOML .toml"
+            )
     return document
-
-
-def read_load_file(path: str | os.PathLike[str]) -> list[list[float]]:
-    """Recorded tokens per expert, one list a record, as `PlanOptions.loads` takes them."""
-    path = Path(os.path.expanduser(path))
-    with naming(path):
-        text, suffix = read_text(path, MAX_LOAD_BYTES), path.suffix.lower()
-        check_counts(text.count(",") // 4)  # before parsing; a count may have labels beside it
-        if suffix in _DOCUMENTS:
-            records = records_in(parse_document(text, suffix))
-        elif re.match(r"\s*[\[{]", text):
-            records = records_in(parse_document(text, ".json"))
-        else:
-            records = csv_records(text)
-        checked_records(records)
-    return records
 
 
 def plan(document: Any, options: PlanOptions | None = None) -> list[Task]:

@@ -13,12 +13,16 @@ from gemmtune.core.wire import Observation, Sample, to_data
 from gemmtune.workloads.fields import DTYPES, folded, shown, suggestion, with_folded_keys
 from gemmtune.workloads.files import naming
 from gemmtune.workloads.options import PlanOptions
-from gemmtune.workloads.problem_files import MAX_PROBLEMS, read_constraints, sizes_by_name
+from gemmtune.workloads.problem_files import (
+    MAX_PROBLEMS,
+    known_keys,
+    read_constraints,
+    sizes_by_name,
+)
 from gemmtune.workloads.sizes import Solution, solve_sizes
 
 KEYS = ("kernel", "args", "grid", "hints", "constraints", "observed", "workload")
 
-_UNREAD = ("$schema", "comment", "description", "name")
 _TENSOR = re.compile(r"\s*(?:torch\.)?(\w+)\s*\[(.*)\]\s*(\.T)?\s*")
 _TRITON_DTYPE = re.compile(r"\s*tl\.(\w+)\s*")
 _TEXT = re.compile(r"\s*(['\"])(.*)\1\s*")
@@ -46,24 +50,27 @@ def as_sites(document: Any, options: PlanOptions) -> dict[str, Any]:
 def _entries(document: Any) -> list[Any]:
     if not isinstance(document, dict):
         return document if isinstance(document, list) else []
-    top = with_folded_keys(document)
+    top = _folded_keys(document)
     if not isinstance(entries := top.pop("problems", None), list):
-        return [top | with_folded_keys(entries) if isinstance(entries, dict) else top]
-    return [top | with_folded_keys(e) if isinstance(e, dict) else e for e in entries]
+        entries = [entries if isinstance(entries, dict) else {}]
+    return [top | _folded_keys(e) if isinstance(e, dict) else e for e in entries]
+
+
+def _folded_keys(entry: dict[str, Any]) -> dict[str, Any]:
+    """`entry` with its keys folded. Unknown keys keep their nulls, so that they are refused."""
+    unknown = {key: None for key in map(folded, entry) if key not in KEYS}
+    return unknown | with_folded_keys(entry)
 
 
 def _observations(entry: Any, tokens: tuple[int, ...]) -> Iterator[Observation]:
     from gemmtune.kernels.user.sites import site_of
 
-    entry = with_folded_keys(entry) if isinstance(entry, dict) else {}
+    entry = known_keys(entry, (*KEYS, "name")) if isinstance(entry, dict) else {}
     for key in KEYS[:3]:
         if key not in entry:
             raise InputError(
                 f"the key {key} is missing: give kernel, args and grid in each problem"
             )
-    for key in entry:
-        if key not in KEYS and key not in _UNREAD and not key.startswith("_"):
-            raise InputError(f"the key {shown(key)} is unknown: {suggestion(key, KEYS)}")
     definition = _definition(str(entry["kernel"]))
     given = _checked_arguments(definition, entry["args"])
     for count in tokens or [None]:

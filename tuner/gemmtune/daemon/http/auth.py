@@ -11,6 +11,7 @@ from typing import Literal
 
 from gemmtune.core.errors import InputError, first_line
 from gemmtune.core.tokens import is_loopback, may_carry_token
+from gemmtune.workloads.files import decoded, naming, read_bytes
 
 LEAST_TOKEN, MOST_TOKEN = 16, 1024
 
@@ -71,13 +72,8 @@ def token_of(right: Right, path: Path | None) -> str | None:
     text = os.environ.get(source, "")
     if path is not None:
         source = str(path)
-        try:
-            with path.expanduser().open("rb") as file:
-                content = file.read(4 * MOST_TOKEN)
-        except OSError as error:
-            raise InputError(f"cannot read the {right} token {path}: {error.strerror}") from None
-        wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))  # as PowerShell's `>` writes
-        text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+        with naming(f"the {right} token {path}"):
+            text = decoded(read_bytes(path.expanduser(), 1 << 20))
     elif not text.strip():
         return None
     if not re.fullmatch(f"[!-~]{{{LEAST_TOKEN},{MOST_TOKEN}}}", text.strip()):

@@ -1,5 +1,7 @@
 """Decides each dimension from the best evidence there is, and checks the result."""
 
+import difflib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +21,7 @@ MAX_FREE_SIDES = 6
 MAX_SYMBOLS = 1024
 MAX_CONSTRAINTS = 4096
 MAX_TOTAL_CHARACTERS = 200_000
+MAX_SPELLINGS = 64  # names that a possible typo is compared with
 MAX_HINT = 1 << 62
 TIME_LIMIT_S = 10.0
 
@@ -71,6 +74,7 @@ def solve_sizes(
     used = [*(exprs[name] for name in dimensions), *conditions.values()]
     names = set().union(*(expr.symbols for expr in used))
     _check_count(len(names - hints.keys()), MAX_SYMBOLS, "unbacked symbols")
+    _check_spelling([exprs[name] for name in dimensions], list(conditions.values()), hints)
     _check_wishes(wishes, {text: exprs[text] for text in others}, names | hints.keys())
 
     system = System(conditions, hints, names)
@@ -113,6 +117,23 @@ def _parse(
 def _check_count(count: int, most: int, what: str) -> None:
     if count > most:
         raise UnsupportedError(f"the system has {count} {what}: the solver takes at most {most}")
+
+
+def _check_spelling(sizes: list[Expr], conditions: list[Expr], hints: Mapping[str, int]) -> None:
+    """Refuse a name with no value that is spelt almost like one that would otherwise go unused."""
+    in_sizes = set().union(*(expr.symbols for expr in sizes))
+    in_conditions = set().union(*(expr.symbols for expr in conditions))
+    unused_hints = hints.keys() - in_sizes - in_conditions
+    for name in sorted((in_sizes | in_conditions) - hints.keys()):
+        if re.fullmatch(r"[su]\d+", name):  # torch's own symbols
+            continue
+        unused = unused_hints | (set() if name in in_conditions else in_conditions - in_sizes)
+        stem = name.rstrip("0123456789")
+        others = {
+            n.lower(): n for n in sorted(unused)[:MAX_SPELLINGS] if n.rstrip("0123456789") != stem
+        }
+        if close := difflib.get_close_matches(name[:60].lower(), others, n=1, cutoff=0.8):
+            raise InputError(f"{shown(name)} has no value: did you mean {others[close[0]]}?")
 
 
 def _check_wishes(
