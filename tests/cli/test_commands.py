@@ -1,5 +1,6 @@
 """`tune`, `status` and `explain` on a database."""
 
+import dataclasses
 import json
 import os
 import socket
@@ -72,6 +73,16 @@ def test_status_shows_winners_and_keeps_names_as_text(gemmtune):
     (row,) = (line for line in out.splitlines() if line.startswith(key[:8]))
     assert row.split()[-4:] == ["triton.tma", "20.0", "30.0", "1.50x"]
     assert r"[bold]x\x1b[2J" in out
+
+
+def test_a_label_that_is_the_shape_is_not_printed_twice(gemmtune):
+    task, target = plan("mixtral", PlanOptions((15,)))[0], target_for(CPU)
+    task = dataclasses.replace(task, label=task.problem.site.describe(task.loads[0].rows))
+    with Store(os.environ["GEMMTUNE_DB"]) as store:
+        Queue(store.database).submit(NewJob("sites.json", "request", target, (task,), 1.0))
+        store.promote(Winner(task.problem, target, LIBRARY, 30.0, 30.0))
+    for command in (["status"], ["explain", task.problem.key, "--device", "cpu"]):
+        assert gemmtune(*command).out.count("ragged_m bfloat16") == 1
 
 
 def test_explain_gives_the_evidence_by_key(gemmtune):

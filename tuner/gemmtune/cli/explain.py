@@ -1,4 +1,4 @@
-"""`gemmtune explain`."""
+"""`gemmtune explain`, which says why a problem has its winner or has none."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def explain(
 
 
 def question_of(subject: str, options: PlanOptions) -> Question:
-    """What a key, or a source with these options, asks about."""
+    """Turn a key, or a source with these options, into a question."""
     from gemmtune.daemon.reports import KEY_PATTERN, MAX_EXPLAINED, Question
     from gemmtune.workloads import sources
 
@@ -89,8 +89,9 @@ def question_of(subject: str, options: PlanOptions) -> Question:
 
 
 def _print_verdict(it: Explanation) -> None:
+    """Print the problem, its winner or its miss, the evidence, and its loads and traffic."""
     key, shrunk = it.key[: formatting.KEY_DIGITS], " (shrunk for the CPU)" if it.shrunk else ""
-    print_line(f"{key} {it.label}".strip())
+    print_line(f"{key} {formatting.label(it.label, it.problem)}".strip())
     print_line(f"Problem: {formatting.shape(it.problem)}{shrunk}, on {it.target.device.name}")
     if it.miss:
         print_line(f"Miss: {it.miss}")
@@ -144,6 +145,7 @@ def _why(winner: Winner) -> str:
 
 
 def _print_tables(it: Explanation) -> None:
+    """Print the runners-up, the rejected candidates and the earlier winners."""
     if it.runners_up:
         timings = [
             (timing.candidate.describe(), formatting.microseconds(timing.time_us), timing.samples)

@@ -1,8 +1,9 @@
-"""How problems, kernels and times are written in tables."""
+"""Formatting problems, winners and times for the commands' output."""
 
 from __future__ import annotations
 
 import datetime
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -21,7 +22,14 @@ def shape(problem: Problem, rows: int | None = None) -> str:
     return problem.site.describe(rows or problem.bucket)
 
 
+def label(text: str, problem: Problem) -> str:
+    """A problem's label, or nothing if that only repeats its shape, as a recorded site's does."""
+    is_shape = any(text == problem.site.describe(rows) for rows in re.findall("[0-9]+", text))
+    return "" if is_shape else text
+
+
 def check_of(call: UserCall) -> str:
+    """Say how the configs of a user's kernel were verified."""
     if call.has_reference:
         return "against its reference"
     return "it has no reference, so its configs were checked only against one another"
@@ -40,7 +48,7 @@ def moment(seconds: float) -> str:
 
 
 def winner_cells(winner: Winner) -> Sequence[str | None]:
-    """The cells under `WINNER_COLUMNS`."""
+    """A winner's cells, in the order of `WINNER_COLUMNS`."""
     return (
         winner.candidate.kernel,
         microseconds(winner.time_us),
@@ -50,6 +58,7 @@ def winner_cells(winner: Winner) -> Sequence[str | None]:
 
 
 def validation(it: Validation) -> str:
+    """One line on a validation's state and verdict."""
     line = f"Validation {it.id} of {it.snapshot or 'the winners'}: {it.state}"
     if it.verdict is None:
         return line

@@ -39,7 +39,7 @@ def follow(
 
 @contextmanager
 def _progress() -> Iterator[Callable[[JobDetail], None]]:
-    """A live bar on a terminal. A log gets a line for each problem, then the full bar."""
+    """Yield a function that shows a job's progress: a live bar, or in a log a line a problem."""
     console = Console(stderr=True)
     activity = TextColumn("{task.description}", markup=False)
     columns = (BarColumn(24), MofNCompleteColumn(), TimeElapsedColumn(), activity)
@@ -93,7 +93,10 @@ def _cpu_notice(job: JobDetail) -> str:
 
 
 def _name(result: TaskResult) -> str:
-    return result.task.label or result.key[: formatting.KEY_DIGITS]
+    return (
+        formatting.label(result.task.label, result.task.problem)
+        or result.key[: formatting.KEY_DIGITS]
+    )
 
 
 def _activity(job: JobDetail) -> str:

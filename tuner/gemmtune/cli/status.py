@@ -1,4 +1,4 @@
-"""`gemmtune status`."""
+"""`gemmtune status`, which shows the workers, the queue and the winners."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from gemmtune.cli.output import DbOption, JsonOption, UrlOption, print_json, pri
 
 if TYPE_CHECKING:
     from gemmtune.daemon.reports import Status
+    from gemmtune.db.catalog import Promotion
 
 
 def status(url: UrlOption = None, db: DbOption = None, as_json: JsonOption = False) -> None:
@@ -83,12 +84,17 @@ def _print_targets(report: Status) -> None:
     print_table(("target", "device", "versions", "winners"), rows, "Targets")
 
 
+def _name(promotion: Promotion) -> str:
+    problem = promotion.winner.problem
+    return f"{formatting.label(promotion.label, problem)} {formatting.shape(problem)}".strip()
+
+
 def _print_winners(report: Status) -> None:
     for known in report.targets:
         rows = [
             (
                 promotion.key[: formatting.KEY_DIGITS],
-                f"{promotion.label} {formatting.shape(promotion.winner.problem)}".strip(),
+                _name(promotion),
                 *formatting.winner_cells(promotion.winner),
             )
             for promotion in report.winners
