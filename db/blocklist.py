@@ -17,7 +17,10 @@ DANGEROUS = ("wrong", "crash", "hang")
 
 
 class Bans:
-    """Blocked choices, and why. A block for every version has its device's key for a family's."""
+    """An index of blocked choices and their reasons.
+
+    A block that holds for every version is indexed by its device's key in place of its family's.
+    """
 
     def __init__(self, reasons: dict[Choice, str] | None = None) -> None:
         self._reasons = reasons or {}
@@ -33,6 +36,7 @@ class Bans:
         return self._reasons.get(choice, lasting)
 
     def against(self, it: Winner | Block) -> str | None:
+        """Why this winner's or block's candidate is blocked, if it is."""
         return self.reason(rows.choice_of(it), rows.device_key(it.target))
 
     def covers(self, block: Block) -> bool:
@@ -41,6 +45,7 @@ class Bans:
 
 
 def _ban_of(block: Block) -> Choice:
+    """The key of a block in `Bans`."""
     choice = rows.choice_of(block)
     if block.every_version:
         return choice._replace(family_key=rows.device_key(block.target))
@@ -48,7 +53,7 @@ def _ban_of(block: Block) -> Choice:
 
 
 def at_sites(connection: Connection, site_keys: Collection[str], after_tick: int = 0) -> Bans:
-    """What has been blocked at these sites."""
+    """Read the blocks at these sites, or only those made after `after_tick`."""
     statement = select(*rows.choice_columns(blocks), *blocks.c["reason", "device_key"]).where(
         blocks.c.id > after_tick
     )
@@ -63,7 +68,7 @@ def at_sites(connection: Connection, site_keys: Collection[str], after_tick: int
 
 
 def carried_over(connection: Connection, problem: Problem, target: Target) -> list[Trial]:
-    """As wrong trials on the target, the problem's blocks that were made under other versions."""
+    """The problem's blocks that were made under other versions, as wrong trials on `target`."""
     found = select(*blocks.c["kernel", "config", "reason"]).where(
         blocks.c.site_key == problem.site.key,
         blocks.c.bucket == problem.bucket,
@@ -79,7 +84,7 @@ def carried_over(connection: Connection, problem: Problem, target: Target) -> li
 def standing(
     connection: Connection, tick: int | None = None, site: Site | None = None
 ) -> list[Block]:
-    """Every block, or those made by `tick`, at every site or at one. The oldest is first."""
+    """Read the blocks, oldest first: all, or only those made by `tick` or at `site`."""
     statement = (
         select(
             *blocks.c["bucket", "kernel", "config", "device_key"], sites.c.site, targets.c.target
@@ -103,7 +108,7 @@ def standing(
 
 
 def add(connection: Connection, block: Block, reason: str) -> None:
-    """Block a candidate whose problem and target are stored. A second time changes nothing.
+    """Block a candidate whose problem and target are stored. Repeating it changes nothing.
 
     This takes a tick even if the candidate never won, since jobs may borrow it or default to it.
     """
@@ -142,7 +147,7 @@ def add(connection: Connection, block: Block, reason: str) -> None:
 
 
 def add_with_trial(connection: Connection, block: Block, reason: str) -> None:
-    """`add`, with a wrong trial, which no search repeats. This stores its problem and target."""
+    """Block a candidate, and store a wrong trial for it so that no search tries it again."""
     rows.put_trial(connection, _as_trial(block, reason))
     add(connection, block, reason)
 
@@ -153,7 +158,7 @@ def _as_trial(block: Block, reason: str) -> Trial:
 
 
 def retract(connection: Connection, ids: Sequence[int], tick: int, reason: str) -> int:
-    """Withdraw those of these winners that stand, and count them."""
+    """Withdraw those of these winners that are not withdrawn yet, and count them."""
     change = winners.update().where(clock.served()).values(retracted=tick, retraction=reason)
     batches = rows.batches(ids)
     return sum(connection.execute(change.where(winners.c.id.in_(it))).rowcount for it in batches)

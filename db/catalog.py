@@ -15,7 +15,7 @@ from gemmtune.db.models import problems, sites, targets, tasks, winners
 
 @dataclass(frozen=True)
 class Promotion:
-    """A winner as it was stored. `key` is its problem's, and `label` that of its newest task.
+    """A stored winner. `key` is its problem's key, and `label` that problem's newest label.
 
     `retraction` says why it was withdrawn, if it was.
     """
@@ -40,7 +40,10 @@ class KnownTarget:
 
 @dataclass(frozen=True)
 class Tally:
-    """A kernel's winners, and the speed-ups of those that were `compared` with the library."""
+    """How many winners a kernel has, and their speed-ups over the library.
+
+    `least`, `most` and `log_sum` are over the `compared` winners, which have a library time.
+    """
 
     kernel: str
     winners: int
@@ -51,7 +54,7 @@ class Tally:
 
 
 def is_current() -> ColumnElement[bool]:
-    """Whether a winner stands, and is the latest that does of its problem and target."""
+    """The SQL condition that a winner is its problem's and target's latest not withdrawn."""
     later = winners.alias()
     replaced = exists().where(
         later.c.problem_key == winners.c.problem_key,
@@ -63,7 +66,7 @@ def is_current() -> ColumnElement[bool]:
 
 
 def current_winners(database: Database, limit: int, before: int | None = None) -> list[Promotion]:
-    """The latest winner of each problem and target: the newest, or those below the id `before`."""
+    """The current winners of each problem and target, newest first, below the id `before`."""
     statement = _promotions().where(is_current()).limit(limit)
     if before is not None:
         statement = statement.where(winners.c.id < before)
@@ -76,13 +79,14 @@ def history(database: Database, problem: Problem) -> list[Promotion]:
 
 
 def promotion(database: Database, winner_id: int) -> Promotion:
+    """The stored winner with this id. Raises `NotFoundError` if there is none."""
     for found in _read_promotions(database, _promotions().where(winners.c.id == winner_id)):
         return found
     raise NotFoundError(f"there is no winner {winner_id}: `gemmtune explain` gives a problem's")
 
 
 def tallies(database: Database, target: Target) -> list[Tally]:
-    """The winners that are served to the target, summed in SQL for each kernel."""
+    """Tally the winners that are served to the target, kernel by kernel."""
     c = winners.c
     held = c.family_key.in_(rows.family_keys(target)) & clock.served()
     current = select(func.max(c.id)).where(held).group_by(c.site_key, c.bucket)
@@ -119,7 +123,7 @@ def known_targets(database: Database) -> list[KnownTarget]:
 
 
 def problems_by_key(database: Database, prefix: str, limit: int) -> list[tuple[Problem, str]]:
-    """With their labels, the problems whose own key or whose site's starts with `prefix`."""
+    """The problems whose own key or whose site's starts with `prefix`, with their labels."""
     statement = (
         select(problems.c.bucket, sites.c.site, label_column(problems.c.key))
         .select_from(problems.join(sites))
@@ -139,6 +143,7 @@ def label_of(connection: Connection, problem: Problem) -> str:
 
 
 def label_column(problem_key: ColumnElement[str] | str) -> ColumnElement[str]:
+    """The SQL expression for a problem's label: that of its newest task that has one."""
     named = select(tasks.c.label).where(tasks.c.problem_key == problem_key, tasks.c.label != "")
     newest = named.order_by(tasks.c.id.desc()).limit(1).scalar_subquery()
     return func.coalesce(newest, "").label("label")

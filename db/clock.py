@@ -1,4 +1,4 @@
-"""The count of changes to what is served, and the stamps that name one moment of it.
+"""The logical clock that counts changes to what is served. A stamp names one tick of it.
 
 A promotion, a retraction, a block, a validation, a rollback and a change of policy each take the
 next tick. Rows keep those ticks, so what was served at any tick can be read for ever.
@@ -24,7 +24,7 @@ _READ_SQL = str(_READ)
 
 
 class Moment(NamedTuple):
-    """A database's stamp and identity, its serving policy, and its latest rollback."""
+    """A reading of the clock: the stamp, the database's identity, policy and latest rollback."""
 
     stamp: int
     database: str
@@ -40,13 +40,17 @@ class Moment(NamedTuple):
         return (self.rollback_tick, self.rollback_ms) == (other.rollback_tick, other.rollback_ms)
 
     def withdrawals(self, stamp: int, validated_only: bool) -> Withdrawals:
-        """For an answer as of `stamp`. At an older one, the latest rollback is yet to come."""
+        """The `withdrawals` field of an answer as of `stamp`.
+
+        A stamp from before the latest rollback gets an earlier time, so that the rollback is still
+        news to the job later.
+        """
         is_before = tick_of(stamp) < self.rollback_tick
         return Withdrawals(self.rollback_ms - is_before, validated_only)
 
 
 def advance(connection: Connection, ticks: int = 1) -> int:
-    """Take ticks, and return the last of them."""
+    """Advance the clock, and return its new tick."""
     statement = clock.update().values(tick=clock.c.tick + ticks).returning(clock.c.tick)
     tick: int = connection.execute(statement).scalar_one()
     return tick
@@ -57,7 +61,7 @@ def now(connection: Connection) -> Moment:
 
 
 def glance(database: Database) -> Moment | None:
-    """`now`, if that needs no wait."""
+    """Read the clock without blocking. Returns `None` if that is not possible."""
     row = database.glance(_READ_SQL)
     return _moment_of(*row) if row else None
 
@@ -83,7 +87,7 @@ def _moment_of(
 
 
 def chosen(latest: int, wanted: int | None) -> int:
-    """`latest` or, once it is known to be one of the same database's stamps, `wanted`."""
+    """The stamp to answer at: `wanted`, which must be this database's, or else `latest`."""
     if wanted is not None and not latest - tick_of(latest) <= wanted <= latest:
         raise InputError(
             f"the stamp {wanted} is from another database, or this one was restored since: "
@@ -99,7 +103,11 @@ def tick_of(stamp: int) -> int:
 def served(
     tick: int | ColumnElement[int] | None = None, validated: bool = False
 ) -> ColumnElement[bool]:
-    """Whether a winner's row stood at `tick`, or stands now. Of those, the latest is served."""
+    """The SQL condition that a winner was promoted and not withdrawn, at `tick` or now.
+
+    With `validated`, it must also have been validated. Of a problem's rows that meet the condition,
+    the latest is the one that jobs get.
+    """
     c = winners.c
     if tick is None:
         return (

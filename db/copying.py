@@ -10,7 +10,7 @@ _BATCH = 1000
 
 
 def copy(source: Database, destination: Database) -> dict[str, int]:
-    """Copy every row as of one moment, in one transaction, and count each table's.
+    """Copy every row as of one moment, in one transaction, and return each table's count.
 
     Ids and the clock are kept, so stamps and job ids stay valid.
     """

@@ -1,4 +1,4 @@
-"""Connections and transactions. Whatever goes wrong in one leaves as a `StoreError`."""
+"""Connections and transactions. Every failure in them is raised as a `StoreError`."""
 
 import json
 import math
@@ -63,7 +63,7 @@ class Database:
 
     @property
     def url(self) -> str | None:
-        """What another process can open, password included. A database in memory has none."""
+        """The URL, with its password, for another process to open. One in memory has none."""
         if self._sqlite:
             url = self.path and self._url.set(database=str(self.path))
             return url.render_as_string() if url else None
@@ -89,7 +89,7 @@ class Database:
                 raise StoreError(f"the database {self.name} is damaged ({cause}){_IF_DAMAGED}")
 
     def use_wal(self) -> None:
-        """Let readers and the writer work at once. This changes the file, so check it first."""
+        """Switch SQLite to WAL, so that reads never wait. This writes, so `check` first."""
         if self.path is None:
             return
         deadline = time.monotonic() + WRITER_WAIT_S
@@ -106,7 +106,7 @@ class Database:
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
-        """A connection whose statements all see the same moment."""
+        """Open a read transaction, whose statements all see the same moment."""
         with self._reporting("read"), self._engine.connect() as connection:
             if self._sqlite:
                 connection.exec_driver_sql("BEGIN")
@@ -115,7 +115,7 @@ class Database:
             yield connection
 
     def glance(self, sql: str, **values: int) -> Any:
-        """A statement's first row, if a SQLite file gives it with no wait. Otherwise `None`."""
+        """Fetch a statement's first row from a SQLite file without blocking, or else `None`."""
         if self.path is None or not self._glancing.acquire(blocking=False):
             return None
         try:
@@ -130,7 +130,7 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
-        """One transaction. Writers run one at a time, so one may check a row and then change it."""
+        """Open a write transaction. Writers take turns, so a row cannot change once read."""
         if self._read_only:
             raise StoreError(f"the database {self.name} was opened read-only")
         with self._reporting("write"), self._writing, self._engine.begin() as connection:
@@ -138,7 +138,7 @@ class Database:
             yield connection
 
     def prepare_for_bulk(self) -> None:
-        """Suit SQLite to a process that makes one large change and ends. Call it before any use.
+        """Set SQLite up for a process that makes one large change. Call it before any use.
 
         Changed pages stay in memory until the commit, and others fold the log into the file.
         """
@@ -149,7 +149,7 @@ class Database:
         ]
 
     def has_writer(self) -> bool:
-        """Whether `write` would have to wait for another thread or process. This never does."""
+        """Whether `write` would have to wait for another thread or process. This never waits."""
         if self._writing.locked():
             return True
         if not self._sqlite:
@@ -185,6 +185,7 @@ class Database:
         )
 
     def _connect_sqlite(self) -> sqlite3.Connection:
+        """Open one SQLite connection for the pool, with our pragmas and an `ln` function."""
         mode, wait_s = ("ro", READER_WAIT_S) if self._read_only else ("rwc", WRITER_WAIT_S)
         connection = sqlite3.connect(
             f"{self.path.as_uri()}?mode={mode}" if self.path else ":memory:",
@@ -203,6 +204,7 @@ class Database:
         return connection
 
     def _server_engine(self) -> Engine:
+        """Create the PostgreSQL engine, with timeouts unless the URL sets its own."""
         try:
             return create_engine(
                 self._url.set(query={**_POSTGRES_PATIENCE, **self._url.query}),
@@ -216,6 +218,7 @@ class Database:
 
     @contextmanager
     def _reporting(self, verb: str) -> Iterator[None]:
+        """Turn the block's errors into a `StoreError` that hides the password."""
         try:
             yield
         except (SQLAlchemyError, OSError) as error:
@@ -228,6 +231,7 @@ class Database:
 
 
 def _parse(text: str) -> URL:
+    """Parse a database URL, and refuse any that is not SQLite's or PostgreSQL's."""
     # A URL that does not parse is never repeated, since nobody can say where its password is.
     fix = "write it as sqlite:////path/to/gemmtune.db"
     try:
@@ -245,6 +249,7 @@ def _parse(text: str) -> URL:
 
 
 def _refuse_stub(path: Path) -> None:
+    """Refuse a file that is too short to be a database."""
     # SQLite takes a one-byte file for an empty database and overwrites it. Only the size is read,
     # because closing the file would drop every lock that this process holds on it.
     if path.is_file() and 0 < path.stat().st_size < _SMALLEST_SQLITE_BYTES:
@@ -252,7 +257,7 @@ def _refuse_stub(path: Path) -> None:
 
 
 def _json_or_none(text: str | bytes) -> Any:
-    """One damaged value must cost its own row, and not the whole statement."""
+    """Parse a JSON column, or return `None`, so that damage costs one row and not the query."""
     try:
         return json.loads(text)
     except ValueError:

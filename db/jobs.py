@@ -45,7 +45,7 @@ class Job:
 
 @dataclass(frozen=True)
 class TaskResult:
-    """A job's task, and what has come of it. `key` is its problem's."""
+    """A task of a job, and its result so far. `key` is its problem's key."""
 
     job: int
     key: str
@@ -59,11 +59,13 @@ class TaskResult:
 
 @dataclass(frozen=True)
 class JobDetail(Job):
+    """A job's progress, with the result of each of its tasks."""
+
     results: tuple[TaskResult, ...]
 
 
 def recent_jobs(database: Database, limit: int, before: int | None = None) -> list[Job]:
-    """The newest jobs, or those older than the id `before`."""
+    """The jobs, newest first, below the id `before`."""
     ids = select(jobs.c.id).order_by(jobs.c.id.desc()).limit(limit)
     if before is not None:
         ids = ids.where(jobs.c.id < before)
@@ -79,7 +81,7 @@ def job_detail(database: Database, job_id: int) -> JobDetail | None:
 
 
 def latest_result(database: Database, problem: Problem, device: Device) -> TaskResult | None:
-    """The problem's newest task on this device."""
+    """The result of the problem's newest task on this device model."""
     newest = (
         select(func.max(tasks.c.id))
         .select_from(tasks.join(jobs).join(targets))
@@ -90,7 +92,7 @@ def latest_result(database: Database, problem: Problem, device: Device) -> TaskR
 
 
 def latest_tasks(database: Database, wanted: Sequence[Problem]) -> dict[Problem, Task]:
-    """The newest task that was done for each problem that has one: its loads are the winner's."""
+    """Each problem's newest task that is done, whose loads are those of its winner."""
     newest = select(func.max(tasks.c.id)).where(
         tasks.c.problem_key.in_([problem.key for problem in wanted]), tasks.c.state == "done"
     )
@@ -121,7 +123,7 @@ def task_counts(database: Database) -> dict[State, int]:
 
 
 def read_tasks(connection: Connection, which: ColumnElement[bool]) -> dict[int, Task]:
-    """By rising id, the tasks whose rows meet the condition."""
+    """Read the tasks whose rows meet the condition, by rising id."""
     mixes = defaultdict(list)
     found = connection.execute(
         select(task_loads, loads.c.row_count, loads.c.sizes)
@@ -152,6 +154,8 @@ def _by_state(connection: Connection, state: ColumnElement[Any]) -> dict[State, 
 
 
 def _progress() -> rows.AnySelect:
+    """A query for each job's state and counts, derived from its tasks."""
+
     def count(*states: State) -> ColumnElement[int]:
         return func.count().filter(tasks.c.state.in_(states))
 
@@ -189,6 +193,7 @@ def _job_of(row: rows.AnyRow) -> Job:
 
 
 def _results(connection: Connection, which: ColumnElement[bool]) -> tuple[TaskResult, ...]:
+    """Read the results of the tasks whose rows meet the condition, by rising id."""
     described = read_tasks(connection, which)
     ids = select(tasks.c.winner_id).where(which)
     found = connection.execute(rows.select_winners().where(winners.c.id.in_(ids)))

@@ -26,7 +26,7 @@ class LeaseWatch:
         unfinished: ColumnElement[bool],
         lease_s: float,
     ) -> ColumnElement[bool]:
-        """The condition that nobody holds a row. It stays right in a later transaction."""
+        """The SQL condition that nobody holds a row. It stays right in a later transaction."""
         held = select(lease).where(unfinished, lease.is_not(None)).distinct()
         values = connection.scalars(held).all()
         with self._lock:

@@ -1,4 +1,4 @@
-"""Many observed loads condensed to a few real ones, each weighted by the calls that it stands for.
+"""Condensing many observed loads to a few, each weighted by the calls that it stands for.
 
 Loads are compared by what decides a kernel's speed, and not group by group: the layers of a model
 share a site, and each has its own favourite experts.
@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from gemmtune.core.problem import Load
 
@@ -18,10 +19,16 @@ KEPT_LOADS = 16
 KEPT_SIZES = 1 << 13  # of all the loads of one problem, though one load is always kept
 ALIKE = 0.05
 
-_Point = tuple[Load, Profile]
+
+class _Point(NamedTuple):
+    """A load, with its profile worked out once."""
+
+    load: Load
+    profile: Profile
 
 
 def profile(load: Load) -> Profile:
+    """Summarise a load by what decides a kernel's speed."""
     live, sizes = load.live_rows, load.sizes or (load.rows,)
     used = len(sizes) - sizes.count(0)
     # The size of the group that an average row is in, over the size of an average used group.
@@ -30,6 +37,7 @@ def profile(load: Load) -> Profile:
 
 
 def mean_profile(loads: Sequence[Load]) -> Profile:
+    """The weighted mean of the loads' profiles."""
     total = sum(load.weight for load in loads)
     parts = [[load.weight / total * value for value in profile(load)] for load in loads]
     live, used, skew = map(sum, zip(*parts, strict=True))
@@ -37,10 +45,10 @@ def mean_profile(loads: Sequence[Load]) -> Profile:
 
 
 def absorb(kept: Iterable[Load], new: Iterable[Load]) -> list[Load]:
-    """A bounded set that stands for both. Rare loads are kept as long as they are unlike others."""
-    points = [(load, profile(load)) for load in kept]
+    """Merge new loads into a bounded set. A rare load stays as long as it is unlike the others."""
+    points = [_Point(load, profile(load)) for load in kept]
     for load in new:
-        point = load, profile(load)
+        point = _Point(load, profile(load))
         near = min(points, key=lambda other: _distance(point, other), default=None)
         if near and _distance(point, near) <= ALIKE:
             points[points.index(near)] = _merged(point, near)
@@ -53,9 +61,9 @@ def absorb(kept: Iterable[Load], new: Iterable[Load]) -> list[Load]:
 
 
 def mix(loads: Sequence[Load], most: int) -> tuple[Load, ...]:
-    """At most `most` of the loads, heaviest first, with weights that sum to 1."""
+    """Condense the loads to at most `most`, heaviest first, with weights that sum to 1."""
     total = sum(load.weight for load in loads)
-    points = [(_weighted(load, load.weight / total), profile(load)) for load in loads]
+    points = [_Point(_weighted(load, load.weight / total), profile(load)) for load in loads]
     # Each load of a mix multiplies the time to tune it, so one must add something to stay.
     _shrink(points, most, _loss, ALIKE**2)
     return tuple(sorted((load for load, _ in points), key=lambda load: -load.weight))
@@ -64,6 +72,7 @@ def mix(loads: Sequence[Load], most: int) -> tuple[Load, ...]:
 def _shrink(
     points: list[_Point], most: int, cost: Callable[[_Point, _Point], float], free: float
 ) -> None:
+    """Merge the cheapest pair in place, until `most` are left and none costs less than `free`."""
     while len(points) > 1:
         pairs = itertools.combinations(range(len(points)), 2)
         least, first, second = min((cost(points[i], points[j]), i, j) for i, j in pairs)
@@ -73,16 +82,18 @@ def _shrink(
 
 
 def _distance(one: _Point, other: _Point) -> float:
-    return math.dist(one[1], other[1])
+    return math.dist(one.profile, other.profile)
 
 
 def _loss(one: _Point, other: _Point) -> float:
-    return min(one[0].weight, other[0].weight) * _distance(one, other) ** 2
+    """The error that merging two loads adds: the lesser weight times their distance squared."""
+    return min(one.load.weight, other.load.weight) * _distance(one, other) ** 2
 
 
 def _merged(one: _Point, other: _Point) -> _Point:
-    load, place = max(one, other, key=lambda point: point[0].weight)
-    return _weighted(load, one[0].weight + other[0].weight), place
+    """The heavier of two loads, with the weight of both."""
+    heavier = max(one, other, key=lambda point: point.load.weight)
+    return _Point(_weighted(heavier.load, one.load.weight + other.load.weight), heavier.profile)
 
 
 def _weighted(load: Load, weight: float) -> Load:

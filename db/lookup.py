@@ -1,4 +1,4 @@
-"""A batch of queries, answered as of one moment in a fixed number of statements."""
+"""Answering a batch of queries as of one moment, in a fixed number of statements."""
 
 import dataclasses
 import functools
@@ -38,7 +38,10 @@ _NOTHING = b'"winners":[],"blocked":[]'
 
 @dataclass(frozen=True)
 class Reply:
-    """A response whose answers lack `winners` and `blocked`, and beside it those, as JSON."""
+    """A lookup's response, with its winners kept as the JSON that the cache holds.
+
+    `bare` lacks each answer's `winners` and `blocked`, and `winners` has those two fields' text.
+    """
 
     bare: LookupResponse
     winners: Sequence[bytes]
@@ -49,13 +52,14 @@ class Reply:
         return all(held == _NOTHING for held in self.winners)
 
     def noting(self, missed: Iterable[int], note: str) -> "Reply":
-        """The same, with a note added to the reasons of the misses at these places."""
+        """A copy with a note added to the reason of each miss at these indices."""
         answers = list(self.bare.answers)
         for index in missed:
             answers[index] = Answer(hit=False, reason=f"{answers[index].reason}; {note}")
         return Reply(dataclasses.replace(self.bare, answers=tuple(answers)), self.winners)
 
     def json(self) -> bytes:
+        """The whole response as JSON, with the cached text spliced in."""
         parts = [b'{"answers":[']
         for answer, held in zip(self.bare.answers, self.winners, strict=True):
             head = b'{"hit":true,"reason":null,"job":null,'
@@ -74,7 +78,7 @@ class Reply:
 
 
 def current_ids(site_keys: Collection[str], target: Target) -> rows.AnySelect:
-    """For each bucket of these sites, the id of the latest winner that holds on the target."""
+    """A query for the id of the target's latest winner in each bucket of these sites."""
     return _latest_ids(site_keys, rows.family_keys(target), clock.served())
 
 
@@ -89,7 +93,7 @@ def _latest_ids(site_keys: Any, family_keys: Any, served: ColumnElement[bool]) -
 def answer(
     connection: Connection, request: LookupRequest, validated: bool | None, cache: WinnerCache
 ) -> Reply:
-    """The winners as of the request's stamp, less those blocked since, and the blocks as of now.
+    """Answer with the winners as of the request's stamp, less those blocked since.
 
     Only `validated` winners count, or all, or with `None` those that the stored policy serves.
     """
@@ -101,7 +105,7 @@ def answer(
         connection, {key for key, _ in places}, request.target, stamp, validated, cache
     )
     answers = {}
-    if missed := {place for place in places if place[1] not in held[place[0]].buckets}:
+    if missed := {(key, bucket) for key, bucket in places if bucket not in held[key].buckets}:
         unserved = _unserved(connection, missed, request.target, clock.tick_of(stamp), validated)
         for key, bucket in missed:
             reason = unserved.get((key, bucket)) or untuned_reason(bucket, held[key].buckets)
@@ -114,7 +118,7 @@ def answer(
 def from_memory(
     database: Database, request: LookupRequest, validated: bool | None, cache: WinnerCache
 ) -> Reply | None:
-    """What `answer` would give, if all are hits that are in memory. It never waits."""
+    """Answer as `answer` does but without blocking, or return `None` unless all are cached hits."""
     if (now := cache.catch_up_at_a_glance(database)) is None:
         return None
     stamp = clock.chosen(now.stamp, request.stamp)
@@ -138,7 +142,7 @@ def cached_entries(
     validated: bool,
     cache: WinnerCache,
 ) -> dict[str, Entries]:
-    """Each site's winners: from memory or else from the database, and then kept."""
+    """Each site's entries, from the cache or else read from the database and then cached."""
     view = target.key, validated
     entries = cache.get(site_keys, view, stamp)
     if unknown := site_keys - entries.keys():
@@ -154,7 +158,7 @@ def changed_sites(connection: Connection, tick: int) -> list[str]:
 
 
 def sites_won(connection: Connection, targets: Sequence[Target]) -> list[str]:
-    """The keys of the sites that have a winner for any of the targets, the latest to win first."""
+    """The keys of the sites that have a winner on any of the targets, newest winner first."""
     held = [key for target in targets for key in rows.family_keys(target)]
     c = winners.c
     found = select(c.site_key).where(c.family_key.in_(held)).group_by(c.site_key)
@@ -162,13 +166,13 @@ def sites_won(connection: Connection, targets: Sequence[Target]) -> list[str]:
 
 
 def site_data(connection: Connection, site_keys: Collection[str]) -> list[Any]:
-    """Stored sites, in the form that lookups have them."""
+    """These stored sites, as the plain data that a lookup would send."""
     return list(connection.scalars(select(sites.c.site).where(sites.c.key.in_(site_keys))))
 
 
 @functools.cache  # building it costs more than running it
 def _select_entries(validated: bool) -> Executable:
-    """The winners at a tick, and the blocks now, which have a tick of their own and no time."""
+    """A query for sites' winners at a tick and their blocks now. Only a block has a `block`."""
     site_keys: Any = bindparam("site_keys")
     family_keys: Any = bindparam("family_keys")
     served = clock.served(bindparam("tick", type_=BigInteger), validated)
@@ -189,6 +193,7 @@ def _select_entries(validated: bool) -> Executable:
 def read_entries(
     connection: Connection, site_keys: Collection[str], target: Target, tick: int, validated: bool
 ) -> dict[str, Entries]:
+    """Read each site's winners at `tick` and its blocks, skipping damaged rows."""
     values = {"site_keys": [*site_keys], "family_keys": rows.family_keys(target), "tick": tick}
     values["device_key"] = rows.device_key(target)
     read: Sequence[Any] = connection.execute(_select_entries(validated), values).all()
@@ -221,7 +226,7 @@ def _candidate_json(kernel: str, config: str) -> str | None:
 def _unserved(
     connection: Connection, missed: set[Place], target: Target, tick: int, validated: bool
 ) -> dict[Place, str]:
-    """Why the winners that these places do have are not served."""
+    """For each missed site and bucket that has a stored winner, why that one is not served."""
     latest = (
         select(func.max(winners.c.id))
         .where(winners.c.site_key.in_({site_key for site_key, _ in missed}))
@@ -250,6 +255,7 @@ def _unserved(
 
 
 def _held_back(row: rows.AnyRow, tick: int, validated: bool) -> str:
+    """Why a winner that holds on the target is not served."""
     if row.retraction is not None:
         return f"its winner was withdrawn: {row.retraction}"
     if validated and row.validated is None:

@@ -42,7 +42,7 @@ def add(connection: Connection, choices: Collection[Choice]) -> None:
 
 
 def put_on_rows(connection: Connection, ids: Sequence[int], tick: int) -> None:
-    """Record on these winners' rows, which lookups read, that they are validated from `tick` on."""
+    """Record in these winners' rows, which lookups read, that they were validated at `tick`."""
     change = winners.update().where(winners.c.validated.is_(None)).values(validated=tick)
     for batch in rows.batches(ids):
         connection.execute(change.where(winners.c.id.in_(batch)))

@@ -37,7 +37,7 @@ Id = BigInteger().with_variant(Integer(), "sqlite")
 
 
 class FreeText(TypeDecorator[str]):
-    """Text from outside. No driver takes a lone surrogate, and PostgreSQL takes no NUL."""
+    """A text column for users' text. Lone surrogates and NULs, which drivers refuse, become `?`."""
 
     impl = Text
     cache_ok = True
@@ -59,6 +59,7 @@ def _false(name: str) -> Column[Any]:
 
 
 def _where_set(name: str) -> Index:
+    """A partial index of the winners whose column `name` is not null."""
     is_set = text(f"{name} IS NOT NULL")
     return Index(f"ix_winners_{name}", name, sqlite_where=is_set, postgresql_where=is_set)
 

@@ -19,7 +19,7 @@ _ONE_TEST_S = 600.0  # the trials of one final test are stored within this
 
 
 def prune(database: Database, age_s: float) -> Iterator[tuple[str, int]]:
-    """Delete in batches, and yield each one's table and size. The caller may stop at any."""
+    """Delete old rows in batches, yielding each one's table and size. The caller may stop early."""
     before = time.time() - age_s
     for table, key, old in (
         (trials, trials.c.id, _old_trials(before)),
@@ -34,7 +34,7 @@ def prune(database: Database, age_s: float) -> Iterator[tuple[str, int]]:
 
 
 def _old_trials(before: float) -> ColumnElement[bool]:
-    """All but failures and each problem's latest final test, which an upgrade starts from."""
+    """Old trials, except failures and each problem's latest final test, which upgrades need."""
     later = trials.alias()
     outdone = exists().where(
         later.c.problem_key == trials.c.problem_key,
@@ -49,7 +49,7 @@ def _old_trials(before: float) -> ColumnElement[bool]:
 
 
 def _old_tasks(before: float) -> ColumnElement[bool]:
-    """All but each problem's latest that was done, which has its label and its loads."""
+    """Old tasks of ended jobs, except each problem's latest done, which has its label and loads."""
     later, sibling = tasks.alias(), tasks.alias()
     outdone = exists().where(
         later.c.problem_key == tasks.c.problem_key, later.c.id > tasks.c.id, later.c.state == "done"
@@ -59,6 +59,7 @@ def _old_tasks(before: float) -> ColumnElement[bool]:
 
 
 def _old_validations(before: float) -> ColumnElement[bool]:
+    """Old validations that a later verdict on the same device and snapshot has superseded."""
     later = validations.alias()
     outdone = exists().where(
         later.c.id > validations.c.id,
@@ -77,6 +78,7 @@ def _unused_loads() -> ColumnElement[bool]:
 def _delete(
     database: Database, table: Table, key: Column[Any], old: ColumnElement[bool]
 ) -> Iterator[int]:
+    """Delete the rows that meet `old`, a batch a transaction, and yield each batch's size."""
     rest = old
     while True:
         with database.read() as connection:

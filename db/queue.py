@@ -63,7 +63,7 @@ class Claim:
 
 @dataclass(frozen=True)
 class Cover:
-    """The task that a missed problem already has."""
+    """An existing task of a missed problem, because of which the miss is not queued again."""
 
     job: int
     state: State
@@ -71,6 +71,8 @@ class Cover:
 
 
 class Queue:
+    """The operations on the task queue, each in a transaction of its own."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -80,7 +82,9 @@ class Queue:
             return _depth(connection)
 
     def submit(self, job: NewJob, reserve_for: str | None = None) -> int:
-        """Store a whole job, or none of it. A reserved job is its worker's while that one lives.
+        """Store a whole job or none of it, and return its id.
+
+        A job with `reserve_for` goes only to that worker, for as long as that one renews its lease.
 
         A request that equals an unfinished job is that job, at the higher of their priorities.
         """
@@ -96,7 +100,7 @@ class Queue:
             return insert(connection, job, reserve_for)
 
     def covers(self, problems: Collection[Problem], target: Target) -> dict[str, Cover]:
-        """By problem key, the task that makes it needless to queue a miss again."""
+        """Find the problems that need not be queued again, and their tasks by problem key."""
         with self._database.read() as connection:
             return covers(connection, problems, target)
 
@@ -172,19 +176,20 @@ class Queue:
     def _available(
         self, connection: Connection, worker: str, device: Device, reserved: bool
     ) -> rows.AnySelect:
+        """A query for the tasks that the worker may claim, in the queue's order."""
         if reserved:
-            return _in_turn((tasks.c.worker == worker) & (tasks.c.state == "queued"), device)
+            return _in_order((tasks.c.worker == worker) & (tasks.c.state == "queued"), device)
         free = self._database.leases.free(connection, tasks.c.lease_until, _unfinished, LEASE_S)
-        return _in_turn(_unfinished & free, device)
+        return _in_order(_unfinished & free, device)
 
 
 def automatic_room(connection: Connection) -> int:
-    """How many tasks the daemon may add of its own accord. Half the queue is left to others."""
+    """How many tasks the daemon may add by itself. Half of the queue is left to others."""
     return max(MAX_QUEUED // 2 - _depth(connection), 0)
 
 
 def waiting(connection: Connection, problem: Problem, target: Target) -> int | None:
-    """A task for the problem that the daemon queued by itself, and has not started."""
+    """The id of the problem's task that the daemon queued by itself and has not started, if any."""
     found: int | None = connection.scalar(
         select(tasks.c.id)
         .select_from(tasks.join(jobs))
@@ -196,7 +201,7 @@ def waiting(connection: Connection, problem: Problem, target: Target) -> int | N
 
 
 def amend(connection: Connection, task_id: int, worth: float, loads: Sequence[Load] = ()) -> None:
-    """Give a waiting task a new place in the queue and, if there are any, new loads."""
+    """Set a waiting task's worth, which orders the queue, and its loads if any are given."""
     _update(connection, tasks.c.id == task_id, worth=worth)
     if loads:
         connection.execute(task_loads.delete().where(task_loads.c.task_id == task_id))
@@ -204,7 +209,8 @@ def amend(connection: Connection, task_id: int, worth: float, loads: Sequence[Lo
 
 
 def _twin(connection: Connection, job: NewJob) -> int | None:
-    same = (jobs.c.order_key == _order_key(job)) & jobs.c.id.in_(
+    """The id of an unfinished job that equals this one, whose priority is raised to match."""
+    same = (jobs.c.order_key == _request_key(job)) & jobs.c.id.in_(
         select(tasks.c.job_id).where(_unfinished)
     )
     twin: int | None = connection.scalar(select(jobs.c.id).where(same))
@@ -214,7 +220,8 @@ def _twin(connection: Connection, job: NewJob) -> int | None:
     return twin
 
 
-def _order_key(job: NewJob) -> str:
+def _request_key(job: NewJob) -> str:
+    """A digest that equal requests share."""
     mixes = [(t.problem.key, [(load.key, load.weight) for load in t.loads]) for t in job.tasks]
     return content_key((job.target.key, job.budget_s, mixes))
 
@@ -224,7 +231,7 @@ def _depth(connection: Connection) -> int:
 
 
 def lease(worker: str) -> dict[str, Any]:
-    """The columns of a row that is held. Others heed only that the time changes: see `leases`."""
+    """The column values that take or renew a lease. `leases` explains how one runs out."""
     return {"worker": worker, "lease_until": time.time() + LEASE_S}
 
 
@@ -256,6 +263,7 @@ def insert(
     reserve_for: str | None = None,
     worths: Sequence[float] = (),
 ) -> int:
+    """Insert a job and its tasks, and return its id. `worths` default to the job's weights."""
     values = {
         "name": job.name,
         "origin": job.origin,
@@ -263,14 +271,16 @@ def insert(
         "budget_s": job.budget_s,
         "shrunk": job.shrunk,
         "priority": job.priority,
-        "order_key": _order_key(job) if job.origin == "request" else None,
+        "order_key": _request_key(job) if job.origin == "request" else None,
         "created_at": time.time(),
     }
     job_id: int = connection.execute(jobs.insert().returning(jobs.c.id), values).scalar_one()
     held = lease(reserve_for) if reserve_for else _NOT_HELD
     for task, worth in zip(job.tasks, worths or job.weights or [0.0] * len(job.tasks), strict=True):
-        blind = job.origin == "traffic" and task.loads[0].origin != "observed"
-        miss_key = _miss_key(task.problem, job.target) if blind or job.origin == "lookup" else None
+        is_synthetic = job.origin == "traffic" and task.loads[0].origin != "observed"
+        miss_key = (
+            _miss_key(task.problem, job.target) if is_synthetic or job.origin == "lookup" else None
+        )
         _insert_task(connection, task, job_id=job_id, miss_key=miss_key, worth=worth, **held)
     return job_id
 
@@ -293,6 +303,7 @@ def _insert_loads(connection: Connection, task_id: int, loads: Sequence[Load]) -
 def covers(
     connection: Connection, problems: Collection[Problem], target: Target
 ) -> dict[str, Cover]:
+    """Do `Queue.covers` inside a transaction."""
     pending = _unfinished & (targets.c.device_key == content_key(target.device))
     missed_before = tasks.c.miss_key.in_([_miss_key(problem, target) for problem in problems])
     found = connection.execute(
@@ -305,7 +316,12 @@ def covers(
     return {row.problem_key: Cover(row.job_id, row.state, row.error) for row in found}
 
 
-def _in_turn(free: ColumnElement[bool], device: Device) -> rows.AnySelect:
+def _in_order(free: ColumnElement[bool], device: Device) -> rows.AnySelect:
+    """A query for the device's tasks that meet `free`, in the order that they are tuned.
+
+    Suspects of crashes go last. The rest go by priority, then those already begun, then by worth
+    unless they were asked for, and then by age.
+    """
     return (
         select(tasks, jobs.c.budget_s, jobs.c.origin)
         .select_from(tasks.join(jobs).join(targets))
@@ -317,6 +333,7 @@ def _in_turn(free: ColumnElement[bool], device: Device) -> rows.AnySelect:
 
 
 def _take(connection: Connection, row: rows.AnyRow, worker: str) -> Claim | None:
+    """Lease a task and work out its share of the budget, or fail it if it cannot be tried."""
     this = tasks.c.id == row.id
     task = read_tasks(connection, this).get(row.id)
     if task is None or row.attempts >= MAX_ATTEMPTS:

@@ -35,17 +35,22 @@ _COPIED = tuple(column.name for column in winners.c if column.name not in _HISTO
 
 
 class _Entry(NamedTuple):
-    """A winner: its row's id or else its value, and just enough to compare it with another."""
+    """A winner, as its row's id or as a value from a file, with enough to compare it."""
 
     source: int | Winner
     choice: Choice
-    result: tuple[str, float, float | None]  # the target's key, and the two times
+    target_key: str
+    times_us: tuple[float, float | None]  # its own, and the library's
     validated: int | None = None  # the tick of its row's mark
+
+    def is_same_as(self, other: "_Entry") -> bool:
+        ours = self.choice, self.target_key, self.times_us
+        return ours == (other.choice, other.target_key, other.times_us)
 
 
 @dataclass
 class _Problem:
-    """One problem's winners, each list in the order of promotion."""
+    """One problem's winners during a rollback. Each list is in the order of promotion."""
 
     live: list[_Entry] = field(default_factory=list)
     wanted: list[_Entry] = field(default_factory=list)  # the snapshot's
@@ -77,7 +82,7 @@ def roll_back(
 
 
 class _Plan:
-    """The rows to withdraw, to add and to mark, as of one moment."""
+    """The rows that a rollback will withdraw, add and mark, worked out as of one moment."""
 
     def __init__(self, connection: Connection, name: str) -> None:
         self._name, self._now = name, clock.now(connection)
@@ -109,7 +114,7 @@ class _Plan:
         self._new = rows.NewWinners(new)
 
     def is_stale(self, connection: Connection) -> bool:
-        """Whether anything that matters has happened since, other than promotions."""
+        """Whether anything but a promotion has happened since that would change the plan."""
         tick, c = self._now.tick, winners.c
         bans = blocklist.at_sites(connection, self._sites, tick)
         return (
@@ -120,6 +125,7 @@ class _Plan:
         )
 
     def carry_out(self, connection: Connection) -> Rollback:
+        """Make the changes, withdraw what was promoted since the plan, and store the undo."""
         before = clock.now(connection)
         promoted = select(winners.c.id).where(winners.c.id > self._now.tick, clock.served())
         withdraw, undo = [*self._withdraw, *connection.scalars(promoted)], None
@@ -141,7 +147,7 @@ class _Plan:
         return entry.validated is not None or entry.choice in self._marked
 
     def _settle(self, problem: _Problem) -> None:
-        """Keep the longest run of live rows that is in the wanted order, and restore the rest."""
+        """Plan one problem: keep the live rows that are in the wanted order, restore the rest."""
         wanted = [entry for entry in problem.wanted if self._is_usable(entry)]
         self._blocked += len(problem.wanted) - len(wanted)
         order = wanted
@@ -152,7 +158,7 @@ class _Plan:
             order = [*self._stand_ins(problem, wanted), *order]
         left = problem.live[::-1]
         for entry in order:
-            while left and (left[-1].choice, left[-1].result) != (entry.choice, entry.result):
+            while left and not left[-1].is_same_as(entry):
                 self._withdraw.append(_id_of(left.pop()))
             if not left:
                 self._restore.append(entry)
@@ -165,27 +171,27 @@ class _Plan:
         return not self._is_among(self._bans, entry)
 
     def _is_among(self, bans: blocklist.Bans, entry: _Entry) -> bool:
-        return bans.reason(entry.choice, self._devices.get(entry.result[0], "")) is not None
+        return bans.reason(entry.choice, self._devices.get(entry.target_key, "")) is not None
 
     def _stand_ins(self, problem: _Problem, wanted: Sequence[_Entry]) -> list[_Entry]:
-        """Validated winners, for each target whose own in the snapshot is not: the oldest first.
+        """Validated winners to serve where the snapshot's own are not validated, oldest first.
 
         Those that stood when the snapshot was made are preferred to those that are served now.
         """
-        covered = {entry.result[0] for entry in wanted if self._is_marked(entry)}
-        bare = {self._devices.get(e.result[0]) for e in wanted if e.result[0] not in covered}
+        covered = {entry.target_key for entry in wanted if self._is_marked(entry)}
+        bare = {self._devices.get(e.target_key) for e in wanted if e.target_key not in covered}
         families = {entry.choice.family_key for entry in wanted if self._is_marked(entry)}
         found: list[_Entry] = []
         for entries in (problem.earlier, problem.live) if bare else ():
             sound = _latest_by_family(
                 entry
                 for entry in entries
-                if self._devices.get(entry.result[0]) in bare
+                if self._devices.get(entry.target_key) in bare
                 and entry.choice.family_key not in families
                 and self._is_marked(entry)
                 and self._is_usable(entry)
             )
-            bare -= {self._devices.get(entry.result[0]) for entry in sound}
+            bare -= {self._devices.get(entry.target_key) for entry in sound}
             found += sound
         return found
 
@@ -197,8 +203,8 @@ class _Plan:
         rounds: dict[int, list[_Entry]] = defaultdict(list)
         depths: dict[tuple[str, int], int] = defaultdict(int)
         for entry in copied:
-            depths[entry.choice[:2]] += 1
-            rounds[depths[entry.choice[:2]]].append(entry)
+            depths[entry.choice.problem] += 1
+            rounds[depths[entry.choice.problem]].append(entry)
         added: list[tuple[int, _Entry]] = []
         for entries in rounds.values():
             for batch in rows.batches(sorted(entries, key=_id_of)):
@@ -222,32 +228,32 @@ def _select_entries() -> rows.AnySelect:
 
 
 def _entries(connection: Connection, statement: rows.AnySelect) -> Iterator[tuple[_Entry, bool]]:
-    """Each row, and whether it stands. A damaged config equals no other."""
+    """Yield each row's entry, and whether it is not withdrawn. A damaged config equals no other."""
     for row in rows.in_pieces(connection, statement):
         number, target, time_us, library_us, validated, retracted, site, bucket, family, *it = row
         candidate = rows.shared_candidate(*it)
         choice = Choice(site, bucket, family, candidate.key if candidate else "")
-        yield _Entry(number, choice, (target, time_us, library_us), validated), retracted is None
+        yield _Entry(number, choice, target, (time_us, library_us), validated), retracted is None
 
 
 def _all_problems(
     connection: Connection, held: Sequence[Winner]
 ) -> dict[tuple[str, int], _Problem]:
-    """Every problem that has a winner now, or among those of a snapshot's file."""
+    """Compare with an imported snapshot: every problem that has a winner there or here."""
     problems: dict[tuple[str, int], _Problem] = defaultdict(_Problem)
     for winner in held:
-        result = winner.target.key, winner.time_us, winner.library_us
-        entry = _Entry(winner, rows.choice_of(winner), result)
-        problems[entry.choice[:2]].wanted.append(entry)
+        times_us = winner.time_us, winner.library_us
+        entry = _Entry(winner, rows.choice_of(winner), winner.target.key, times_us)
+        problems[entry.choice.problem].wanted.append(entry)
     for entry, _ in _entries(connection, _select_entries().where(clock.served())):
-        problems[entry.choice[:2]].live.append(entry)
+        problems[entry.choice.problem].live.append(entry)
     return problems
 
 
 def _changed_problems(
     connection: Connection, stored: snapshots.Stored, validated_only: bool
 ) -> dict[tuple[str, int], _Problem]:
-    """The problems that may be served otherwise now than at the snapshot's tick."""
+    """Compare with a snapshot made here: only the problems that may have changed since."""
     tick, c, other = stored.tick, winners.c, winners.alias().c
     assert tick is not None
     changes = [other.id > tick, other.retracted > tick]
@@ -261,7 +267,7 @@ def _changed_problems(
     )
     problems: dict[tuple[str, int], _Problem] = defaultdict(_Problem)
     for entry, stands in _entries(connection, statement):
-        problem, family = problems[entry.choice[:2]], entry.choice.family_key
+        problem, family = problems[entry.choice.problem], entry.choice.family_key
         if stands:
             problem.live.append(entry)
         if _id_of(entry) > tick:

@@ -1,4 +1,4 @@
-"""Core types to rows, and back. A damaged row reads as if it were not there."""
+"""Converting core types to rows and back. A damaged row reads as if it were not there."""
 
 import functools
 import itertools
@@ -30,12 +30,16 @@ _family_key = functools.lru_cache(maxsize=256)(Target.family_key)
 
 
 class Choice(NamedTuple):
-    """A candidate on one problem, device and version of its family: what is blocked or marked."""
+    """The key of a block or a mark: a candidate on one problem, device and family version."""
 
     site_key: str
     bucket: int
     family_key: str
     candidate_key: str
+
+    @property
+    def problem(self) -> tuple[str, int]:
+        return self.site_key, self.bucket
 
 
 def choice_of(it: Winner | Block) -> Choice:
@@ -56,12 +60,13 @@ def choice_in(row: AnyRow) -> Choice | None:
 
 
 def batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
+    """Split values into batches that fit in one statement."""
     for start in range(0, len(values), _BATCH):
         yield values[start : start + _BATCH]
 
 
 def family_keys(target: Target) -> list[str]:
-    """A result holds on `target` exactly when its family key is among these."""
+    """The keys of the target's families. A result holds there exactly if its key is one."""
     return [_family_key(target, family) for family in target.families]
 
 
@@ -83,12 +88,13 @@ def put_target(connection: Connection, target: Target) -> str:
 
 
 def put_load(connection: Connection, load: Load) -> dict[str, Any]:
-    """Store a load, and return the columns that refer to it: its key leaves out the other two."""
+    """Store a load, and return the columns that refer to it, with its origin and weight."""
     _put(connection, models.loads, key=load.key, row_count=load.rows, sizes=load.sizes)
     return {"load_key": load.key, "load_origin": load.origin, "load_weight": load.weight}
 
 
 def put_trial(connection: Connection, trial: Trial) -> None:
+    """Store a trial, with its problem, target and load if they are new."""
     put_problem(connection, trial.problem)
     put_target(connection, trial.target)
     values = {
@@ -106,12 +112,12 @@ def put_trial(connection: Connection, trial: Trial) -> None:
 
 
 def put_winners(connection: Connection, winners: Sequence[Winner]) -> range:
-    """Promote them in order, and return their ids."""
+    """Promote the winners in order, and return their ids."""
     return NewWinners(winners).insert(connection)
 
 
 class NewWinners:
-    """Winners as the values of their rows, which can be worked out before taking the write lock."""
+    """Winners converted to row values, so that this is done before taking the write lock."""
 
     def __init__(self, winners: Sequence[Winner]) -> None:
         self._targets = {winner.target for winner in winners}
@@ -129,7 +135,7 @@ class NewWinners:
         ]
 
     def insert(self, connection: Connection) -> range:
-        """Promote them in order, and return their ids."""
+        """Promote the winners in order, and return their ids."""
         if not self._values:
             return range(0)
         for table, values in self._problems.items():
@@ -154,6 +160,7 @@ def _problem_values(problems: Collection[Problem]) -> dict[Table, list[dict[str,
 
 
 def _result(result: Trial | Winner) -> dict[str, Any]:
+    """The column values that trials and winners share."""
     return {
         "problem_key": result.problem.key,
         "target_key": result.target.key,
@@ -185,14 +192,14 @@ def _insert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.
 
 
 def select_trials() -> AnySelect:
-    """The columns that `trial_of` needs."""
+    """A query for the columns that `trial_of` needs."""
     trials, loads, targets = models.trials, models.loads, models.targets
     columns = select(trials, loads.c.row_count, loads.c.sizes, targets.c.target)
     return columns.select_from(trials.join(loads).join(targets))
 
 
 def select_winners() -> AnySelect:
-    """The columns that `winner_of` needs."""
+    """A query for the columns that `winner_of` needs."""
     winners, sites, targets = models.winners, models.sites, models.targets
     columns = select(winners, sites.c.site, targets.c.target)
     return columns.select_from(winners.join(sites).join(targets))
@@ -201,7 +208,10 @@ def select_winners() -> AnySelect:
 def winners_by_id(
     connection: Connection, ids: AnySelect, site_key: str | None = None
 ) -> dict[int, Winner]:
-    """Many winners, or one site's, by rising id. Each site and target is read once, and shared."""
+    """Read many winners by rising id, parsing each site and target only once.
+
+    If they are all of one site, `site_key` spares reading the other sites.
+    """
     winners = models.winners
     stored = select(models.sites)
     found = connection.execute(stored.where(models.sites.c.key == site_key) if site_key else stored)
@@ -229,12 +239,12 @@ def winners_by_id(
 
 
 def in_pieces(connection: Connection, statement: AnySelect) -> Iterator[AnyRow]:
-    """Many rows, faster than one by one. Fetching them all at once would stall other threads."""
+    """Fetch rows in batches: faster than one by one, and without stalling other threads."""
     return itertools.chain.from_iterable(connection.execute(statement).partitions(_ROWS_A_FETCH))
 
 
 def read_all(rows: Iterable[AnyRow], read: Callable[[AnyRow], T]) -> list[T]:
-    """`read` of each row that is not damaged."""
+    """Convert each row with `read`, skipping those that are damaged."""
     values = []
     for row in rows:
         try:
@@ -258,7 +268,7 @@ def candidate_of(row: AnyRow) -> Candidate:
 
 @functools.lru_cache(maxsize=1 << 13)
 def shared_candidate(kernel: str, config: str) -> Candidate | None:
-    """From a config's JSON, or `None` if that is damaged. Many winners have the same one."""
+    """Parse a stored candidate, or return `None` if damaged. Cached, since many are equal."""
     try:
         return from_data(Candidate, {"kernel": kernel, "config": json.loads(config)})
     except (ValueError, InputError):

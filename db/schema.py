@@ -17,7 +17,7 @@ _alembic_lock = threading.Lock()  # Alembic keeps the running migration in modul
 
 
 def revision_of(database: Database) -> str | None:
-    """One of `REVISIONS`, or `None` for an empty database. Anything else is refused."""
+    """The database's schema revision, or `None` if it is empty. An unknown one is refused."""
     with database.read() as connection:
         return _revision(connection, database.name)
 
@@ -39,6 +39,7 @@ def migrate(database: Database) -> None:
 
 
 def _revision(connection: Connection, name: str) -> str | None:
+    """Read the schema revision, and refuse another program's or a newer release's tables."""
     tables = inspect(connection).get_table_names()
     if not tables:
         return None

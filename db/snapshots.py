@@ -28,7 +28,7 @@ DefaultOf = Callable[[str | None, frozenset[Candidate]], Candidate | None]
 
 @dataclass(frozen=True)
 class Listing:
-    """A snapshot's summary. `validated`: its latest validation passed, and all of it has run."""
+    """A snapshot's summary. It is `validated` if its latest validation ran and passed all of it."""
 
     name: str
     digest: str
@@ -39,7 +39,7 @@ class Listing:
 
 @dataclass(frozen=True)
 class Rollback:
-    """How many of the snapshot's winners stood already, came back, or are blocked.
+    """A rollback's result: the snapshot's winners that were `kept`, `restored` or `blocked`.
 
     `undo` names a snapshot of what was served before, unless nothing changed. Where only validated
     winners are served, `held_back` of those kept or restored wait for a validation.
@@ -55,7 +55,7 @@ class Rollback:
 
 @dataclass(frozen=True)
 class Stored:
-    """A snapshot's row, less its file. With no `digest`, the file is yet to be made from `tick`."""
+    """A snapshot's row, less its file. With no `digest`, that is yet to be made from `tick`."""
 
     name: str
     digest: str
@@ -71,12 +71,12 @@ _STORED = select(*snapshots.c[tuple(Stored.__annotations__)])
 def standing(
     connection: Connection, tick: int | None = None, validated_only: bool = False
 ) -> dict[int, Winner]:
-    """By rising id, every winner that some target is served now, or was at `tick`."""
+    """Read every winner that some target is served now, or was at `tick`, by rising id."""
     return rows.winners_by_id(connection, _standing_ids(tick, validated_only))
 
 
 def capture(database: Database, name: str) -> Snapshot:
-    """What is served now, under the stored policy. Nothing is stored."""
+    """Take a snapshot of what is served now, under the stored policy, without storing it."""
     with database.read() as connection:
         now = clock.now(connection)
         return _as_of(connection, name, time.time(), now.tick, now.validated_only)
@@ -96,7 +96,7 @@ def add(database: Database, snapshot: Snapshot) -> None:
 
 
 def name_moment(connection: Connection, moment: clock.Moment) -> str:
-    """The name of a snapshot of this moment, which is made, without its file, if there is none."""
+    """Return the name of a snapshot of this moment, adding a row with no file if there is none."""
     c = snapshots.c
     same = select(c.name).where((c.tick == moment.tick) | (c.restored == moment.tick))
     if known := connection.scalar(same.order_by(c.name).limit(1)):
@@ -122,6 +122,7 @@ def exists(database: Database, name: str) -> bool:
 
 
 def stored(connection: Connection, name: str) -> Stored:
+    """Read a snapshot's row. Raises `NotFoundError` if there is none."""
     files.check_name(name)
     if found := _find(connection, name):
         return found
@@ -137,7 +138,7 @@ def count(connection: Connection, it: Stored) -> int:
 
 
 def listed(database: Database, name: str | None = None) -> list[Listing]:
-    """Every snapshot, newest first, or the one that is named."""
+    """Summarise every snapshot, newest first, or only the one that is named."""
     c = validations.c
     judged = select(c.complete).where(
         c.snapshot == snapshots.c.name, c.state.in_(("passed", "failed"))
@@ -163,7 +164,7 @@ def listing(database: Database, name: str) -> Listing:
 
 
 def content(database: Database, name: str) -> bytes:
-    """The snapshot's file."""
+    """The bytes of a snapshot's file."""
     with database.read() as connection:
         if stored(connection, name).digest:
             return _content(connection, name)
@@ -176,7 +177,7 @@ def load(database: Database, name: str) -> Snapshot:
 
 
 def read(connection: Connection, name: str) -> Snapshot:
-    """`load`, inside a transaction."""
+    """Load a snapshot inside a transaction."""
     it = stored(connection, name)
     if it.digest or it.tick is None:
         return files.decode(_content(connection, name), f"the snapshot {name}")
@@ -206,7 +207,7 @@ def _on_each_target(block: Block, part: Snapshot) -> list[Block]:
 
 
 def _site_part(connection: Connection, it: Stored, site: Site) -> Snapshot | None:
-    """The snapshot, with only this site's winners. `None` if it is damaged: no job can pin it."""
+    """The snapshot cut down to one site, or `None` if it is damaged and so cannot be pinned."""
     if it.tick is not None:
         ids = _standing_ids(it.tick, it.validated_only).where(winners.c.site_key == site.key)
         held = rows.winners_by_id(connection, ids, site.key).values()
@@ -218,6 +219,7 @@ def _site_part(connection: Connection, it: Stored, site: Site) -> Snapshot | Non
 
 
 def _gives(part: Snapshot, block: Block, default_of: DefaultOf | None) -> bool:
+    """Whether a job that is pinned to this snapshot could run the block's candidate."""
     excluded = block.beside(part.blocks)
     held = [w for w in part.winners if not block.target.mismatch(w.target, w.candidate.family)]
     # Where a family is forced, or the others have changed, only this one's winners count.
@@ -243,6 +245,7 @@ def _standing_ids(tick: int | None, validated_only: bool) -> rows.AnySelect:
 def _as_of(
     connection: Connection, name: str, created_at: float, tick: int, validated_only: bool
 ) -> Snapshot:
+    """Build the snapshot of what was served at `tick`."""
     held = standing(connection, tick, validated_only).values()
     return Snapshot(name, created_at, tuple(held), tuple(blocklist.standing(connection, tick)))
 
@@ -258,6 +261,7 @@ def _file_values(snapshot: Snapshot) -> dict[str, Any]:
 
 
 def _add(database: Database, snapshot: Snapshot, **place: Any) -> None:
+    """Store a snapshot. Raises `ConflictError` if a different one has its name."""
     values = {"name": snapshot.name, "created_at": snapshot.created_at, **_file_values(snapshot)}
     with database.write() as connection:
         if _find(connection, snapshot.name) is None:
@@ -271,7 +275,7 @@ def _add(database: Database, snapshot: Snapshot, **place: Any) -> None:
 
 @collector_paused()
 def _make_file(database: Database, name: str) -> dict[str, Any]:
-    """The columns of an undo's file. They are kept for next time, if the database takes writes."""
+    """Build the file columns of a snapshot that has only a tick, and store them if possible."""
     values = _file_values(load(database, name))
     with contextlib.suppress(StoreError), database.write() as connection:
         connection.execute(snapshots.update().where(snapshots.c.name == name).values(values))

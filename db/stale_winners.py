@@ -29,7 +29,7 @@ class Regression:
 
 
 def stale(database: Database, target: Target, limit: int) -> list[Problem]:
-    """Problems that the target has never tried, and whose latest winner on its device is void."""
+    """The problems whose latest winner an upgrade has voided, and that have no task on `target`."""
     tried = exists().where(
         tasks.c.problem_key == winners.c.problem_key,
         jobs.c.id == tasks.c.job_id,
@@ -47,7 +47,7 @@ def count_stale(database: Database, target: Target) -> int:
 
 
 def unchecked(database: Database, target: Target, age_s: float, limit: int) -> list[Problem]:
-    """Problems whose winner on the target nothing has tested for `age_s`.
+    """The problems whose winner on the target has not been tested for `age_s`.
 
     A time as far in the future is from before the clock was set back, and counts as old.
     """
@@ -74,7 +74,7 @@ def unchecked(database: Database, target: Target, age_s: float, limit: int) -> l
 
 
 def note_check(connection: Connection, winner_id: int, winner: Winner, task: Task) -> None:
-    """Keep the winner's time in the final test that has just ended, beside its first one."""
+    """Record the winner's time in the final test that has just ended, beside its first time."""
     time_us = _final_us(connection, winner, task.loads)
     if time_us is None:
         return
@@ -88,7 +88,7 @@ def note_check(connection: Connection, winner_id: int, winner: Winner, task: Tas
 
 
 def regressions(database: Database) -> list[Regression]:
-    """The standing winners whose latest check found them slower. Worst first."""
+    """The current winners whose latest check found them slower, worst first."""
     c, checks = rechecks.c, rechecks.alias().c
     # As a list of ids, since SQLite would otherwise start from a scan of all the winners.
     slower = select(checks.winner_id).where(checks.latest_us > REGRESSION * checks.first_us)
@@ -109,6 +109,7 @@ def regressions(database: Database) -> list[Regression]:
 
 
 def _outdated(target: Target) -> rows.AnySelect:
+    """A query for the ids of the device's latest winners that do not hold on the target."""
     alike = select(targets.c.key).where(targets.c.device_key == content_key(target.device))
     later = winners.alias()
     settled = exists().where(
@@ -132,6 +133,7 @@ def _problems(connection: Connection, ids: rows.AnySelect, limit: int) -> list[P
 
 
 def _final_us(connection: Connection, winner: Winner, mix: Sequence[Load]) -> float | None:
+    """The winner's latest final-test time, weighted over the mix. `None` if a load has none."""
     found = connection.execute(
         select(*trials.c["load_key", "config", "time_us"])
         .where(trials.c.problem_key == winner.problem.key, trials.c.phase == "final")

@@ -1,4 +1,4 @@
-"""What the page and the metrics show. Each answer has a bounded size, however large the store."""
+"""The statistics behind the page and the metrics. Each has a bounded size, whatever is stored."""
 
 import itertools
 import math
@@ -29,8 +29,8 @@ _MOMENT_S = 5.0  # in which traffic fades by under 1%
 
 
 @dataclass(frozen=True)
-class Standing:
-    """A winner in service. `work` is from its final tests, so an imported one has none."""
+class ServedWinner:
+    """A winner that is served. `work` comes from its final tests, so an imported one has none."""
 
     label: str
     winner: Winner
@@ -43,16 +43,17 @@ class Standing:
 
 
 @dataclass(frozen=True)
-class Standings:
+class ServedWinners:
     """The `newest` of the `total` winners that hold on a target."""
 
     target: Target
     total: int
-    newest: tuple[Standing, ...]
+    newest: tuple[ServedWinner, ...]
     roof: Roof | None
 
-    def floor_share(self, standing: Standing) -> float | None:
-        return self.roof.floor_share(standing.work) if self.roof and standing.work else None
+    def floor_share(self, winner: ServedWinner) -> float | None:
+        """The device's least possible time for a winner's work, over the winner's own time."""
+        return self.roof.floor_share(winner.work) if self.roof and winner.work else None
 
     def floor_shares(self) -> list[float]:
         return [share for share in map(self.floor_share, self.newest) if share]
@@ -60,7 +61,7 @@ class Standings:
 
 @dataclass(frozen=True)
 class Attempt:
-    """A candidate's turn in a search. One that failed has no time."""
+    """A candidate that a search tried. One that failed has no time."""
 
     candidate: Candidate
     outcome: str
@@ -99,7 +100,8 @@ class Observed:
     tuned: bool
 
 
-def standings(database: Database, target: Target) -> Standings:
+def served_winners(database: Database, target: Target) -> ServedWinners:
+    """Read the newest winners that are served to the target, and the device's roof."""
     held = winners.c.family_key.in_(rows.family_keys(target)) & clock.served()
     latest = func.max(winners.c.id)
     current = select(latest).where(held).group_by(winners.c.site_key, winners.c.bucket)
@@ -116,11 +118,13 @@ def standings(database: Database, target: Target) -> Standings:
         gemms = {id_: winner for id_, _, winner in found if not winner.problem.site.call}
         times_us = _final_times_us(connection, gemms)  # the work of a user's kernel is not known
     newest = tuple(
-        Standing(label, it, Work.of(it.problem.site, times_us[id_]) if id_ in times_us else None)
+        ServedWinner(
+            label, it, Work.of(it.problem.site, times_us[id_]) if id_ in times_us else None
+        )
         for id_, label, it in found
     )
-    works = [standing.work for standing in newest if standing.work]
-    return Standings(target, total, newest, roof_of(target.device, works))
+    works = [winner.work for winner in newest if winner.work]
+    return ServedWinners(target, total, newest, roof_of(target.device, works))
 
 
 def newest_targets(database: Database, limit: int) -> list[Target]:
@@ -145,6 +149,7 @@ def searches(database: Database, limit: int) -> list[Search]:
 
 
 def coverage(database: Database) -> Coverage:
+    """Sum the recent calls with and without a winner, and the time that winners have saved."""
     now, per_s, c = time.time(), {True: 0.0, False: 0.0}, traffic.c
     with database.read() as connection:
         # SQL sums the rows of each moment, since work in Python would hold lookups up.
@@ -159,7 +164,7 @@ def coverage(database: Database) -> Coverage:
 
 
 def busiest(database: Database, limit: int) -> list[Observed]:
-    """The problems that jobs have called most: of late or, if nothing runs now, ever."""
+    """The problems that jobs call most, with those that ran recently first."""
     now, c = time.time(), traffic.c
     called = select(traffic, problems.c.bucket, sites.c.site).where(c.total_calls > 0)
     called = called.select_from(traffic.join(problems).join(sites))
@@ -187,7 +192,7 @@ def _per_s(recent_calls: float, seen_at: float, now: float) -> float:
 
 
 def _tuned(connection: Connection) -> ColumnElement[bool]:
-    """Whether a row of traffic has a winner that holds on its own target."""
+    """The SQL condition that a row of traffic has a winner that holds on its own target."""
     latest = select(traffic.c.target_key).group_by(traffic.c.target_key)
     latest = latest.order_by(func.max(traffic.c.seen_at).desc()).limit(NEWEST_REPORTERS)
     found = connection.execute(select(targets).where(targets.c.key.in_(latest)))
@@ -222,7 +227,7 @@ def _final_times_us(
 
 
 def _search(connection: Connection, problem_key: str, target_key: str) -> list[Search]:
-    """The search, unless its rows are damaged."""
+    """Read a problem's search as a list of one, which is empty if its rows are damaged."""
     c = trials.c
     found = connection.execute(
         select(*c["kernel", "config", "outcome", "time_us", "load_key", "load_weight"])
@@ -243,6 +248,7 @@ def _search(connection: Connection, problem_key: str, target_key: str) -> list[S
 
 
 def _attempts(newest_first: list[tuple[Candidate, rows.AnyRow]]) -> tuple[Attempt, ...]:
+    """Group trials by candidate, keeping those that failed or ran the whole latest mix."""
     mix = _latest_mix(newest_first)
     tried: dict[Candidate, dict[str, rows.AnyRow]] = defaultdict(dict)
     for candidate, row in reversed(newest_first):
@@ -260,7 +266,10 @@ def _attempts(newest_first: list[tuple[Candidate, rows.AnyRow]]) -> tuple[Attemp
 
 
 def _latest_mix(newest_first: list[tuple[Candidate, rows.AnyRow]]) -> set[str]:
-    """A candidate's trials come together, one for each load. The newest may not all be in yet."""
+    """The keys of the loads that the search last timed its candidates on.
+
+    A candidate's trials are stored together, one for each load, and the newest's may be incomplete.
+    """
     timed = (pair for pair in newest_first if pair[1].time_us)
     turns = itertools.groupby(timed, key=lambda pair: pair[0])
     mixes = ({row.load_key for _, row in turn} for _, turn in turns)

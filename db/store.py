@@ -1,4 +1,4 @@
-"""Trials and winners in SQL."""
+"""The store: the interface to trials, winners, blocks and traffic in SQL."""
 
 from typing import Self
 
@@ -22,7 +22,7 @@ RECENT_WINNERS = 256
 
 
 class Store:
-    """The record of tuning, safe to share between threads. Each write is one transaction."""
+    """An open database of tuning results. It is thread-safe, and each write is one transaction."""
 
     def __init__(self, url: str, *, check: bool = True) -> None:
         """Open the database at a SQLAlchemy URL, creating or upgrading it if need be.
@@ -44,7 +44,7 @@ class Store:
 
     @classmethod
     def open_existing(cls, url: str, *, writable: bool = False) -> Self | None:
-        """Open without creating or upgrading. `None` if there is no database yet.
+        """Open a database without creating or upgrading it. Returns `None` if there is none.
 
         Unless it is `writable`, it is not read whole, and never waits long for a lock.
         """
@@ -87,7 +87,7 @@ class Store:
                 blocklist.add(connection, block, trial.error or trial.outcome)
 
     def block(self, it: Winner | Block, reason: str) -> None:
-        """Stop a candidate for good on one problem, as a wrong trial, which no search repeats."""
+        """Block a candidate on one problem for good, so that no job and no search runs it."""
         block = it if isinstance(it, Block) else Block(it.problem, it.target, it.candidate)
         with self.database.write() as connection:
             blocklist.add_with_trial(connection, block, reason)
@@ -141,7 +141,7 @@ class Store:
             return rows.read_all(connection.execute(statement), rows.winner_of)
 
     def recent_winners(self) -> list[Winner]:
-        """The latest winners promoted, of any problem and target, the latest first."""
+        """The newest winners of any problem and target that are not withdrawn, newest first."""
         latest = rows.select_winners().where(clock.served()).order_by(models.winners.c.id.desc())
         with self.database.read() as connection:
             return rows.read_all(connection.execute(latest.limit(RECENT_WINNERS)), rows.winner_of)
@@ -169,7 +169,7 @@ class Store:
             return ObservationResponse(problems, now.stamp, now.database)
 
     def serves_only_validated(self) -> bool:
-        """The stored policy, which lookups, direct readers and new snapshots obey."""
+        """Whether the stored policy keeps winners from jobs until they are validated."""
         with self.database.read() as connection:
             return clock.now(connection).validated_only
 

@@ -23,7 +23,9 @@ _FADED = 1e-6  # calls
 
 
 @dataclass
-class _News:
+class _Reported:
+    """What one report says about one problem."""
+
     calls: int = 0
     rows: int = 0
     loads: list[Load] = field(default_factory=list)
@@ -31,36 +33,36 @@ class _News:
 
 
 def observe(connection: Connection, request: ObservationRequest) -> int:
-    """Add a report to what is known, and return how many problems it spoke of."""
-    news = _by_problem(request)
-    if not news:
+    """Add a job's report to the stored traffic, and return how many problems it covers."""
+    reported = _by_problem(request)
+    if not reported:
         return 0
     now, target_key = time.time(), rows.put_target(connection, request.target)
     ours = traffic.c.target_key == target_key
-    keys = [problem.key for problem in news]
+    keys = [problem.key for problem in reported]
     known: dict[str, rows.AnyRow] = {}
     for batch in rows.batches(keys):
         found = connection.execute(select(traffic).where(ours, traffic.c.problem_key.in_(batch)))
         known |= {row.problem_key: row for row in found}
     values = []
-    for problem, new in news.items():
+    for problem, new in reported.items():
         if problem.key not in known:
             rows.put_problem(connection, problem)
         place = {"problem_key": problem.key, "target_key": target_key}
         values.append(place | _updated(known.get(problem.key), new, now))
     rows.upsert(connection, traffic, values)
-    if len(known) < len(news):
+    if len(known) < len(reported):
         _evict(connection)
-    return len(news)
+    return len(reported)
 
 
 def fading(seen_at: float, now: float) -> float:
-    """What is left now of one call that was counted at `seen_at`."""
+    """The factor by which a count has decayed between `seen_at` and `now`."""
     return float(0.5 ** (max(now - seen_at, 0.0) / HALF_LIFE_S))
 
 
 def loads_of(row: rows.AnyRow, scale: float = 1.0) -> list[Load]:
-    """The row's loads, with their calls as weights. Damaged ones are as good as none."""
+    """A row's loads, weighted by their calls times `scale`. A damaged row has none."""
     try:
         stored = from_data(list[tuple[int, tuple[int, ...], float]], row.loads)
         return [
@@ -72,23 +74,25 @@ def loads_of(row: rows.AnyRow, scale: float = 1.0) -> list[Load]:
         return []
 
 
-def _by_problem(request: ObservationRequest) -> dict[Problem, _News]:
-    news: dict[Problem, _News] = defaultdict(_News)
+def _by_problem(request: ObservationRequest) -> dict[Problem, _Reported]:
+    """Group a report's samples and solved sizes by problem."""
+    reported: dict[Problem, _Reported] = defaultdict(_Reported)
     for seen in request.observations:
         if seen.solved:
-            new = news[Problem.at(seen.site, seen.solved.rows)]
+            new = reported[Problem.at(seen.site, seen.solved.rows)]
             new.solved, new.rows = seen.solved, new.rows or seen.solved.rows
         for sample in seen.samples:
             if sample.rows == 0:
                 continue  # no kernel ran
-            new = news[Problem.at(seen.site, sample.rows)]
+            new = reported[Problem.at(seen.site, sample.rows)]
             new.calls, new.rows = new.calls + sample.calls, sample.rows
             if any(sample.sizes) or not seen.site.ragged:
                 new.loads.append(Load(sample.rows, sample.sizes, "observed", sample.calls))
-    return news
+    return reported
 
 
-def _updated(old: rows.AnyRow | None, new: _News, now: float) -> dict[str, Any]:
+def _updated(old: rows.AnyRow | None, new: _Reported, now: float) -> dict[str, Any]:
+    """The column values of a problem's traffic after a report."""
     scale = fading(old.seen_at, now) if old else 0.0
     loads = load_clustering.absorb(loads_of(old, scale) if old else (), new.loads)
     return {
@@ -102,6 +106,7 @@ def _updated(old: rows.AnyRow | None, new: _News, now: float) -> dict[str, Any]:
 
 
 def _evict(connection: Connection) -> None:
+    """Delete the rows that were seen longest ago, down to `MAX_ROWS`."""
     excess = connection.execute(select(func.count()).select_from(traffic)).scalar_one() - MAX_ROWS
     if excess > 0:
         place = traffic.c.problem_key, traffic.c.target_key

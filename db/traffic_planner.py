@@ -64,7 +64,7 @@ def observed(database: Database, problem: Problem | None = None) -> list[Demand]
     return sorted(found, key=lambda demand: -demand.calls_per_s)
 
 
-def targets_with_news(database: Database) -> list[Target]:
+def targets_to_review(database: Database) -> list[Target]:
     """The targets that have reported since their traffic was last reviewed."""
     keys = select(traffic.c.target_key).where(traffic.c.reviewed_at != traffic.c.seen_at)
     with database.read() as connection:
@@ -73,11 +73,11 @@ def targets_with_news(database: Database) -> list[Target]:
 
 
 def review(database: Database, target: Target, planner: Planner) -> int:
-    """Queue what a batch of the target's new traffic calls for, and return the batch's size."""
+    """Queue the tasks that a batch of new traffic calls for, and return the batch's size."""
     ours = traffic.c.target_key == target.key
-    news = _select().where(ours, traffic.c.reviewed_at != traffic.c.seen_at)
+    unreviewed = _select().where(ours, traffic.c.reviewed_at != traffic.c.seen_at)
     with database.write() as connection:
-        found = connection.execute(news.order_by(traffic.c.reviewed_at).limit(BATCH)).all()
+        found = connection.execute(unreviewed.order_by(traffic.c.reviewed_at).limit(BATCH)).all()
         batch = _Batch(connection, target, planner, found)
         for row in found:
             changes = {"reviewed_at": row.seen_at, "reviewed_calls": row.total_calls}
@@ -90,6 +90,8 @@ def review(database: Database, target: Target, planner: Planner) -> int:
 
 
 class _Batch:
+    """The tasks that one review collects, to be queued as one job."""
+
     def __init__(
         self, connection: Connection, target: Target, planner: Planner, found: Sequence[rows.AnyRow]
     ) -> None:
@@ -103,7 +105,7 @@ class _Batch:
         self._new: dict[Task, float] = {}
 
     def consider(self, row: rows.AnyRow, demand: Demand) -> dict[str, Any]:
-        """Queue the problem if it needs that, and return the changes to its row."""
+        """Queue the problem if it is new or its loads have drifted. Returns its row's changes."""
         changes: dict[str, Any] = {}
         won = self._times.get(row.problem_key)
         if won and won.library_us:
@@ -113,10 +115,10 @@ class _Batch:
             return changes
         if not demand.loads:
             if not won:
-                self._queue_blind(demand)
+                self._queue_synthetic(demand)
             return changes
         profile = load_clustering.mean_profile(demand.loads)
-        planned = _profile_of(row)
+        planned = _planned_profile(row)
         if planned is None and won and not demand.problem.site.ragged:
             return changes | {"planned": profile}  # it has no groups, so it was tuned on its like
         drifted = planned and math.dist(planned, profile) > DRIFT
@@ -127,6 +129,7 @@ class _Batch:
         return changes
 
     def submit(self) -> None:
+        """Queue the collected tasks, if any, as one job."""
         if tasks := tuple(self._new):
             budget_s = self._planner.budget_s * len(tasks)
             job = queue.NewJob(
@@ -139,8 +142,8 @@ class _Batch:
             )
             queue.insert(self._connection, job, worths=list(self._new.values()))
 
-    def _queue_blind(self, demand: Demand) -> None:
-        """Only the row count is known, so this is a miss like a lookup's."""
+    def _queue_synthetic(self, demand: Demand) -> None:
+        """Queue a problem of which only the row count is known, like a lookup's miss."""
         problem = demand.problem
         task = self._planner.synthetic(problem.site, demand.rows, self._label(demand))
         worth = self._worth(demand, task, None)
@@ -150,7 +153,10 @@ class _Batch:
             self._add(task, worth)
 
     def _queue_observed(self, demand: Demand, time_us: float | None, wanted: bool) -> bool:
-        """Whether a task now holds the demand's loads."""
+        """Give the observed loads to a waiting task or, if `wanted`, to a new one.
+
+        Returns whether a task now has them.
+        """
         waiting = queue.waiting(self._connection, demand.problem, self._target)
         if not waiting and not wanted:
             return False
@@ -188,6 +194,7 @@ def _select() -> rows.AnySelect:
 
 
 def _demand_of(row: rows.AnyRow) -> Demand:
+    """Convert a row of traffic. Raises `InputError` if it is damaged."""
     rate = fading(row.seen_at, time.time()) * math.log(2) / HALF_LIFE_S
     problem, loads = rows.problem_of(row), tuple(loads_of(row))
     for load in loads:
@@ -205,7 +212,8 @@ def _demand_of(row: rows.AnyRow) -> Demand:
     )
 
 
-def _profile_of(row: rows.AnyRow) -> load_clustering.Profile | None:
+def _planned_profile(row: rows.AnyRow) -> load_clustering.Profile | None:
+    """The profile of the loads that were last queued for a row, if any."""
     try:
         return from_data(tuple[float, float, float], row.planned) if row.planned else None
     except InputError:

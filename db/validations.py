@@ -1,4 +1,4 @@
-"""Validations as jobs: queued, held under a lease like tasks, and kept with their verdicts."""
+"""The queue of validations, which are leased like tasks and kept with their verdicts."""
 
 import statistics
 import time
@@ -30,9 +30,10 @@ _unfinished = validations.c.state.in_(("queued", "running"))
 
 @dataclass(frozen=True)
 class Verdict:
-    """`reports` are the workloads', as `gemmtune validate --json` prints them.
+    """The outcome of a validation.
 
-    Of the `winners` that it had to check, `ran` were launched. `blocked` were at fault.
+    Of the `winners` that it had to check, `ran` were launched, and `blocked` were at fault.
+    `reports` are the workloads', as `gemmtune validate --json` prints them.
     """
 
     state: Literal["passed", "failed", "error"]
@@ -140,7 +141,7 @@ class Scope:
 
 
 def scope(database: Database, validation: Validation, target: Target) -> Scope:
-    """A validation that new winners set off need not launch the old ones again. Any other must."""
+    """Read what a validation works on. One that new winners set off skips those already marked."""
     with database.read() as connection:
         every = _winners_of(connection, validation.id)
         standing = blocklist.standing(connection, clock.now(connection).tick)
@@ -174,6 +175,7 @@ def renew(database: Database, validation: int, worker: str) -> bool:
 
 
 def put_back(database: Database, validation: int, worker: str) -> None:
+    """Return an interrupted validation to the queue, without counting the attempt."""
     values = {"state": "queued", "attempts": validations.c.attempts - 1, "lease_until": None}
     with database.write() as connection:
         _update(connection, _held(validation, worker), **values)
@@ -200,13 +202,13 @@ def show(database: Database, validation: int) -> Validation:
 
 
 def recent(database: Database, limit: int, before: int | None = None) -> list[Validation]:
-    """The newest validations, or those older than the id `before`."""
+    """The validations, newest first, below the id `before`."""
     statement = select(validations).order_by(validations.c.id.desc()).limit(limit)
     return _read(database, statement.where(validations.c.id < before) if before else statement)
 
 
 def latest(database: Database, device: Device) -> Validation | None:
-    """The newest validation of the winners in service on this device."""
+    """The newest validation of this device model's current winners, as opposed to a snapshot's."""
     statement = select(validations).where(_of_service(device)).order_by(validations.c.id.desc())
     return next(iter(_read(database, statement.limit(1))), None)
 
@@ -225,7 +227,7 @@ def last_finished(database: Database) -> Validation | None:
 
 
 def untried_since(database: Database, target: Target) -> float | None:
-    """When the oldest winner was promoted that no validation has been given, if there is one.
+    """The promotion time of the oldest winner that no validation has covered, if any.
 
     That may be an old one, which stood behind another until that was withdrawn.
     """
@@ -248,6 +250,7 @@ def untried_since(database: Database, target: Target) -> float | None:
 
 
 def _winners_of(connection: Connection, validation: int) -> Iterable[Winner]:
+    """The winners of a validation's snapshot, or else those at the tick when it was claimed."""
     this = select(*validations.c["snapshot", "tick"]).where(validations.c.id == validation)
     name, tick = connection.execute(this).one()
     if name is not None:
@@ -256,7 +259,7 @@ def _winners_of(connection: Connection, validation: int) -> Iterable[Winner]:
 
 
 def _unmarked(connection: Connection) -> set[rows.Choice | None]:
-    """The choices of the standing rows that have no mark."""
+    """The choices of the winners that are neither withdrawn nor validated."""
     unmarked = clock.served() & winners.c.validated.is_(None)
     found = connection.execute(select(*rows.choice_columns(winners)).where(unmarked))
     return set(map(rows.choice_in, found))

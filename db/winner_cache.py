@@ -1,4 +1,4 @@
-"""Sites' winners kept in memory, so that a lookup need read only the clock."""
+"""An in-memory cache of sites' winners, so that a lookup need read only the clock."""
 
 import contextlib
 import threading
@@ -32,7 +32,7 @@ View = tuple[str, bool]  # a target's key, and whether only validated winners co
 
 
 class Entries(NamedTuple):
-    """A site's winners and blocks as they are sent. As objects, they would slow garbage collection.
+    """A site's winners and blocks as JSON, since as objects they would slow garbage collection.
 
     `buckets` are those with a winner, and `json` holds an answer's `winners` and `blocked` fields.
     """
@@ -43,9 +43,10 @@ class Entries(NamedTuple):
 
 
 class WinnerCache:
-    """Never stale, whichever process writes: each lookup first drops what has changed.
+    """An LRU cache of sites' entries, which is never stale, whichever process writes.
 
-    What is kept with a stamp holds from then until the latest stamp seen.
+    Each lookup first catches up with the clock, which drops the sites that have changed. An entry
+    that was kept with a stamp therefore holds from then until the latest stamp seen.
     """
 
     def __init__(self, stamp: int = 0) -> None:
@@ -61,7 +62,7 @@ class WinnerCache:
         return 2 * self._size > MAX_ENTRIES
 
     def catch_up(self, connection: Connection) -> clock.Moment:
-        """The moment now. This must be the first statement of its transaction."""
+        """Drop what has changed, and return the clock. Call it first in its transaction."""
         known, now = self._stamp, clock.now(connection)
         if now.stamp == (known := self._past_rollback(known, now)):
             return now
@@ -81,7 +82,7 @@ class WinnerCache:
         return now
 
     def catch_up_at_a_glance(self, database: Database) -> clock.Moment | None:
-        """The moment now, if that needs no wait, and little has changed."""
+        """Catch up without blocking. Returns `None` if that would wait, or much has changed."""
         known, now = self._stamp, clock.glance(database)
         if now is None or now.stamp == (known := self._past_rollback(known, now)):
             return now
@@ -104,22 +105,24 @@ class WinnerCache:
         self._stamp = max(self._stamp, now.stamp)
 
     def take_changes(self) -> set[str] | None:
-        """The sites that were dropped for a change since the last call, or `None` for all."""
+        """The sites that have changed since the last call, or `None` if any may have."""
         with self._lock:
             changed, self._changed = self._changed, set()
         return changed
 
     def get(self, site_keys: Collection[str], view: View, stamp: int) -> dict[str, Entries]:
+        """The cached entries of these sites that hold at `stamp`."""
         found = {}
         with self._lock:
             for site_key in site_keys:
-                kept = self._sites.get(site_key, {}).get(view)
-                if kept and kept[0] <= stamp <= self._stamp:
-                    found[site_key] = kept[1]
+                since, entries = self._sites.get(site_key, {}).get(view, (0, None))
+                if entries and since <= stamp <= self._stamp:
+                    found[site_key] = entries
                     self._sites.move_to_end(site_key)
         return found
 
     def keep(self, read: Mapping[str, Entries], view: View, stamp: int) -> None:
+        """Cache entries that were read at `stamp`, and evict the least recently used."""
         with self._lock:
             if stamp != self._stamp:
                 return  # they may have changed since
@@ -134,7 +137,7 @@ class WinnerCache:
     def expecting(
         self, after: clock.Moment, changed: Collection[str], successor: "WinnerCache"
     ) -> Iterator[None]:
-        """Turn into `successor` at the first sight of the rollback that ends at `after`.
+        """Within the block, adopt `successor`'s entries once the rollback to `after` is seen.
 
         This must have caught up with the moment just before that rollback. The successor has what
         the `changed` sites will serve, and is given the other sites here.
@@ -156,7 +159,7 @@ class WinnerCache:
                     self._expected = None
 
     def _past_rollback(self, known: int, now: clock.Moment) -> int:
-        """`known` or, if the expected rollback has happened since, the stamp that it ended at."""
+        """Adopt the successor if the expected rollback has happened. Returns the new `known`."""
         if (expected := self._expected) is None:
             return known
         after, successor = expected
@@ -178,7 +181,7 @@ class WinnerCache:
 
 
 def _follows(now: clock.Moment, stamp: int) -> bool:
-    """Whether the stamp is an earlier one of the same database, which was not restored since."""
+    """Whether `stamp` is an earlier one of the same database, which was not restored since."""
     return now.stamp - now.tick <= stamp < now.stamp
 
 

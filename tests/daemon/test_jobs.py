@@ -50,9 +50,9 @@ def test_a_bare_problem_is_a_job_and_may_carry_a_budget(daemon, budget):
 
 def test_every_option_survives_the_wire():
     options = PlanOptions((8, 64), 2, 2, True, "float16", ((1, 0, 3, 4, 5, 6, 7, 80),))
-    order = read_request(json.loads(json.dumps(request_body("mine", "mixtral", options, 7))))
-    assert (order.name, order.budget_s) == ("mine", 7)
-    assert list(order.tasks) == plan("mixtral", options)
+    request = read_request(json.loads(json.dumps(request_body("mine", "mixtral", options, 7))))
+    assert (request.name, request.budget_s) == ("mine", 7)
+    assert list(request.tasks) == plan("mixtral", options)
 
 
 @pytest.mark.parametrize(
@@ -150,12 +150,12 @@ def test_a_long_task_keeps_its_lease(running, store, tuner, until):
 
 
 def test_a_local_service_takes_only_its_own_job_and_cancels_what_is_left(store, tuner, until):
-    order = read_request(DECODE)
-    theirs = queue.NewJob("theirs", "request", tuner.target, order.tasks, 1.0)
+    request = read_request(DECODE)
+    theirs = queue.NewJob("theirs", "request", tuner.target, request.tasks, 1.0)
     queue.Queue(store.database).submit(theirs)
     tuner.may_end.clear()
     with Service(store, tuner.open, local=True) as service:
-        service.submit(order, until(service.target))
+        service.submit(request, until(service.target))
         until(lambda: tuner.budgets_s)
     assert [job.state for job in jobs.recent_jobs(store.database, 5)] == ["cancelled", "queued"]
 

@@ -59,9 +59,8 @@ def test_rechecks_and_validations_go_on_after_the_clock_is_set_back(store, clock
     validations.finish(store.database, number, "worker", validations.Verdict("passed"))
 
     def due():
-        return stale_winners.unchecked(store.database, GPU, DAY_S, 8), maintenance._validation_due(
-            GPU
-        )
+        unchecked = stale_winners.unchecked(store.database, GPU, DAY_S, 8)
+        return unchecked, maintenance._validation_due(GPU)
 
     assert due() == ([], None)
     clocks.step_s = -YEAR_S

@@ -1,7 +1,7 @@
 import sqlite3
 import subprocess
 import sys
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from importlib import resources
@@ -146,15 +146,16 @@ def test_a_reader_sees_new_winners_during_a_write_and_cannot_write(path):
             reader.promote(WINNER)
 
 
-def test_a_reader_gives_up_on_a_locked_database_quickly(path):
+def test_a_reader_gives_up_on_a_locked_database_where_a_writer_would_wait(path):
     Store(f"sqlite:///{path}").close()
-    with closing(sqlite3.connect(path, isolation_level=None)) as holder:
+    with closing(sqlite3.connect(path, isolation_level=None, check_same_thread=False)) as holder:
         holder.execute("PRAGMA locking_mode=EXCLUSIVE")
         holder.execute("BEGIN EXCLUSIVE")
-        started = time.monotonic()
+        unlock = threading.Timer(10, holder.close)
+        unlock.start()
         with pytest.raises(StoreError, match="locked"):
             Store.open_existing(f"sqlite:///{path}")
-        assert time.monotonic() - started < 3
+        unlock.cancel()
 
 
 def test_a_reader_imports_neither_alembic_nor_torch(path):

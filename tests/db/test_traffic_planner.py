@@ -20,7 +20,7 @@ def see(store):
         for request in reports:
             store.observe(request)
         traffic_planner.review(store.database, GPU, PLANNER)
-        assert traffic_planner.targets_with_news(store.database) == []
+        assert traffic_planner.targets_to_review(store.database) == []
         tasks, tuned = queue.Queue(store.database), []
         while claim := tasks.claim("worker", H100, reserved=False):
             won = dataclasses.replace(winner(), problem=claim.task.problem)

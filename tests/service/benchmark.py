@@ -66,7 +66,7 @@ class Bench:
         self.address = daemon.http.base_url.host, daemon.http.base_url.port
 
     def grow_to(self, winners):
-        """Returns the numbers of the new sites."""
+        """Store winners for new sites until there are this many. Returns the sites' numbers."""
         numbers = range(len(self.sites), winners // len(BUCKETS))
         new = [*map(site_of, numbers)]
         self.sites += new
@@ -86,7 +86,7 @@ class Bench:
             return connection.exec_driver_sql("SELECT count(*) FROM trials").scalar()
 
     def start_tuning(self):
-        """A search ends when it expects no gain, so it takes many to last through a soak."""
+        """Queue enough problems to keep the daemon tuning through a soak."""
         sizes = itertools.product((16, 32, 64, 128), range(40, 129, 8), range(40, 129, 8))
         problems = [{"op": "mm", "m": m, "n": n, "k": k} for m, n, k in sizes]
         job = {"problems": problems, "budget": 86400}
@@ -100,7 +100,7 @@ class Bench:
         return (self._head + text + "]}").encode()
 
     def lookup_ms(self, body):
-        """As the ops ask: on a new connection, until the answer's last byte."""
+        """Time one lookup as the ops send it: on a new connection, to the answer's last byte."""
         started = time.perf_counter()
         connection = http.client.HTTPConnection(*self.address, timeout=240)
         connection.request("POST", "/v1/lookup", body)
@@ -128,7 +128,7 @@ class Bench:
         return _spread(times_ms) | {"cpu_ms": 1000 * (self.daemon.cpu_s() - cpu_s) / count}
 
     def lookups_beside(self, *paths):
-        """For as long as these routes take, each after a promotion."""
+        """Time lookups while each of these routes is being answered, after a promotion."""
         times_ms = []
         with ThreadPoolExecutor(1) as pool:
             for path in paths:
@@ -141,7 +141,7 @@ class Bench:
         return _spread(times_ms)
 
     def rollback(self, name, share):
-        """Hits while this share of the winners is rolled back, and just after, and the undo."""
+        """Time hits during and after a rollback of this share of the winners, and its undo."""
         web = self.daemon.http
         web.post("/v1/snapshots", json={"name": name}).raise_for_status()
         places = [*itertools.product(self.sites, BUCKETS)]
@@ -167,7 +167,7 @@ class Bench:
         return figures
 
     def crowd(self, bodies):
-        """Each client connects and asks at the same moment."""
+        """Time lookups from many clients that all connect at the same moment."""
         forking = multiprocessing.get_context("fork")
         start, results = forking.Barrier(CROWD_PROCESSES), forking.Queue()
 
@@ -191,7 +191,7 @@ class Bench:
         }
 
     def one_job(self, clients):
-        """Equal lookups with one miss, as from the replicas of a server."""
+        """Time a crowd of equal lookups with one miss, and count the jobs that they make."""
 
         def jobs():
             return sum(job["origin"] == "lookup" for job in self.daemon.get("/v1/jobs")["jobs"])

@@ -41,7 +41,7 @@ def descendants(pid, known=None):
 
 
 class Daemon:
-    """Its log is added to the file `log`, or goes to standard error."""
+    """A running `gemmtune serve`. Its log is added to the file `log`, or goes to standard error."""
 
     def __init__(self, *flags, log=None):
         command = [sys.executable, "-P", "-m", "gemmtune", "serve", "--port", "0", "--json"]

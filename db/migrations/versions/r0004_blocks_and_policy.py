@@ -74,14 +74,14 @@ def _advance() -> int:
 
 
 def _void_marks() -> None:
-    """Until now a pass marked winners that it never launched, so all must be validated again."""
+    """Clear the marks of schema 0003, where a pass also marked winners that it never launched."""
     if _run("UPDATE winners SET validated = NULL WHERE validated IS NOT NULL").rowcount:
         _advance()
     _run("UPDATE validations SET tick = NULL")
 
 
 def _block_failures(blocks: sa.Table) -> None:
-    """Until now a block was only a trial that went wrong.
+    """Turn the failed trials that served as blocks in schema 0003 into rows of `blocks`.
 
     An operator's was of a winner, and was stored as a final test on no groups at the bucket's rows.
     """

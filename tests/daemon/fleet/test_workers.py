@@ -24,9 +24,9 @@ def problems(count):
 def fleet(store, script, until):
     @contextlib.contextmanager
     def run(devices="cuda:0", versions="1"):
-        layout = on_this_machine(devices, None, [script.python(v) for v in versions])
-        with Service(store, layout) as service:
-            service.order = lambda n: service.submit(
+        fleet = on_this_machine(devices, None, [script.python(v) for v in versions])
+        with Service(store, fleet) as service:
+            service.submit_problems = lambda n: service.submit(
                 read_request(problems(n)), until(service.target)
             )
             service.ended = lambda job: until(
@@ -40,7 +40,7 @@ def fleet(store, script, until):
 def test_each_gpu_tunes_in_its_own_process_at_the_same_time(fleet, script, until):
     script.set("hold")
     with fleet("cuda:0,cuda:1") as service:
-        job = service.order(5)
+        job = service.submit_problems(5)
         until(lambda: len(script.events("tune")) == 2)
         assert [(w.name, w.state) for w in service.workers()] == [
             ("cuda:0", "tuning"),
@@ -57,7 +57,7 @@ def test_a_busy_gpu_pauses_and_hands_its_task_on(fleet, script, until, caplog):
     script.set("hold")
     script.set("busy-cuda:1")
     with fleet("cuda:0,cuda:1") as service:
-        job = service.order(1)
+        job = service.submit_problems(1)
         until(lambda: script.events("tune"))
         script.set("busy-cuda:0")
         until(lambda: [w.state for w in service.workers()] == ["paused", "paused"])
@@ -75,7 +75,7 @@ def test_a_busy_gpu_pauses_and_hands_its_task_on(fleet, script, until, caplog):
 def test_a_dead_or_frozen_worker_is_replaced(fleet, script, until, monkeypatch, blow):
     script.set("hold")
     with fleet() as service:
-        job = service.order(1)
+        job = service.submit_problems(1)
         (first,) = until(lambda: script.events("tune"))
         monkeypatch.setattr(transport, "EXIT_WAIT_S", 1)
         os.kill(first["pid"], blow)
@@ -92,16 +92,16 @@ def test_a_problem_that_kills_every_worker_fails_alone(fleet, script, monkeypatc
     monkeypatch.setattr(device_workers, "MAX_LOSSES", 3)
     script.set("deadly")
     with fleet() as service:
-        (result,) = service.ended(service.order(1).id).results
+        (result,) = service.ended(service.submit_problems(1).id).results
         assert result.error == "3 workers were lost on it; the last time, the worker ended (Killed)"
         script.clear("deadly")
-        assert service.ended(service.order(1).id).state == "done"
+        assert service.ended(service.submit_problems(1).id).state == "done"
 
 
 def test_stopping_puts_the_task_back(fleet, script, until):
     script.set("hold")
     with fleet() as service:
-        job = service.order(1)
+        job = service.submit_problems(1)
         until(lambda: script.events("tune"))
     assert [(r.state, r.trials) for r in service.job(job.id).results] == [("queued", 1)]
 
@@ -113,7 +113,7 @@ def test_a_database_error_reaches_the_worker_and_the_task_is_kept(fleet, store, 
 
     store.add_trial = refuse_once
     with fleet() as service:
-        assert service.ended(service.order(1).id).state == "done"
+        assert service.ended(service.submit_problems(1).id).state == "done"
     assert "add_trial" not in vars(store)
     assert len(script.events("open")) == 1
 
@@ -129,7 +129,7 @@ def test_misses_and_jobs_go_to_their_gpu_model(fleet, script, until):
         assert not missed.hit
         assert service.ended(missed.job).device == "A"
 
-        job = service.order(1)
+        job = service.submit_problems(1)
         assert [service.ended(job.id + i).device for i in (0, 1)] == ["A", "B"]
 
 
@@ -151,8 +151,8 @@ def test_one_missing_gpu_ends_the_daemon(fleet, until):
 
 
 def test_an_interpreter_without_gemmtune_is_named(store, until):
-    layout = on_this_machine("cpu", None, ["/bin/false"])
-    with Service(store, layout) as service, pytest.raises(InputError, match="in /bin/false"):
+    fleet = on_this_machine("cpu", None, ["/bin/false"])
+    with Service(store, fleet) as service, pytest.raises(InputError, match="in /bin/false"):
         until(service.target)
 
 

@@ -60,9 +60,9 @@ def test_an_unknown_device_s_roof_is_what_it_reached(store, tuned):
     cpu = Target(CPU, GPU.families)
     tuned(target=cpu)
     tuned(MIX, target=cpu, time_us=10.0)
-    standings = stats.standings(store.database, cpu)
-    assert (standings.roof.published, standings.roof.flops_per_us) == (False, 2**37 / 200)
-    assert max(standings.floor_shares()) == pytest.approx(1)
+    served = stats.served_winners(store.database, cpu)
+    assert (served.roof.published, served.roof.flops_per_us) == (False, 2**37 / 200)
+    assert max(served.floor_shares()) == pytest.approx(1)
 
 
 def test_only_the_newest_winners_in_service_are_read(store, tuned, monkeypatch):
@@ -71,10 +71,10 @@ def test_only_the_newest_winners_in_service_are_read(store, tuned, monkeypatch):
         last = tuned(stored.task(n, f"n{n}"))
     store.block(last, "wrong")
     store.promote(stored.winner(FASTER, 16))  # as an import does, with no trials
-    standings = stats.standings(store.database, GPU)
-    assert standings.total == 3
-    assert [(it.label, bool(it.work)) for it in standings.newest] == [("n16", False), ("n48", True)]
-    assert stats.standings(store.database, UPGRADED).total == 0
+    served = stats.served_winners(store.database, GPU)
+    assert served.total == 3
+    assert [(it.label, bool(it.work)) for it in served.newest] == [("n16", False), ("n48", True)]
+    assert stats.served_winners(store.database, UPGRADED).total == 0
     assert scrape(store, [UPGRADED])["stale_winners",] == 3
 
 
@@ -113,7 +113,7 @@ def test_a_search_is_its_latest_mix_in_order(store, tuned):
 
 def test_a_winner_sits_under_the_roof_at_its_speed(store, tuned):
     tuned(time_us=200.0)
-    plot = plots.roofline(stats.standings(store.database, GPU))
+    plot = plots.roofline(stats.served_winners(store.database, GPU))
     (mark,), (_, ridge, flat) = plot.marks, plot.lines["roof"]
     assert (mark.x, mark.y) == (plot.x.at(4096 / 3), plot.y.at(2**37 / 200e6))
     assert (ridge, flat[1]) == ((plot.x.at(989 / 3.35), plot.y.at(989)), ridge[1])

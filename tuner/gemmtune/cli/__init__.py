@@ -97,6 +97,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _run(arguments: list[str]) -> int:
+    """Run a command, print any error as one line, and return the exit status."""
     try:
         code = app(arguments or ["--help"], prog_name="gemmtune", standalone_mode=False)
         sys.stdout.flush()

@@ -1,4 +1,4 @@
-"""`gemmtune bench`."""
+"""`gemmtune bench`, which times gemmtune beside its peers."""
 
 from __future__ import annotations
 
@@ -98,6 +98,7 @@ def bench(
 
 
 def _peers(text: str | None) -> Sequence[str]:
+    """The peers that `--peers` names, or all of them."""
     from gemmtune.bench.peers import PEERS
 
     if text is None:
@@ -110,6 +111,7 @@ def _peers(text: str | None) -> Sequence[str]:
 
 
 def _kernels(family: str | None, db: str | None, budget: float | None) -> list[Kernel] | None:
+    """The kernels of the family that `--kernel` names, or `None` without that flag."""
     from gemmtune.kernels.registry import all_kernels
 
     if family is None:
@@ -123,6 +125,7 @@ def _kernels(family: str | None, db: str | None, budget: float | None) -> list[K
 
 
 def _tune(cases: Sequence[Case], budget_s: float | None, kernels: list[Kernel] | None) -> None:
+    """Tune those of the cases' problems that have no winner yet."""
     from gemmtune.db.store import Store
     from gemmtune.search.tuner import Tuner
 
@@ -138,6 +141,7 @@ def _tune(cases: Sequence[Case], budget_s: float | None, kernels: list[Kernel] |
 
 
 def print_measurements(measurements: Sequence[Measurement]) -> None:
+    """Print the times, the speed-ups over each peer, and the memory kept for backward."""
     from gemmtune.bench.summary import summarise
 
     names = list(dict.fromkeys(name for measured in measurements for name in measured.times_us))
@@ -151,7 +155,10 @@ def print_measurements(measurements: Sequence[Measurement]) -> None:
     print_line()
     print_table(
         ("cases", "against", "count", "geometric mean", "least"),
-        [(*row[:3], f"{row[3]:.3f}x", f"{row[4]:.3f}x") for row in summarise(measurements)],
+        [
+            (*head, f"{mean:.3f}x", f"{least:.3f}x")
+            for *head, mean, least in summarise(measurements)
+        ],
         "Speed of gemmtune",
     )
     if saving := [measured for measured in measurements if measured.saved_bytes]:

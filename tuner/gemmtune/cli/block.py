@@ -1,4 +1,4 @@
-"""`gemmtune block`."""
+"""`gemmtune block`, which stops a config from ever running on a problem again."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def block(
         str | None,
         typer.Option(metavar="TEXT", help="Block this config there, as `explain` prints it."),
     ] = None,
-    reason: Annotated[str, typer.Option(help="Shown by `explain`.")] = "blocked by hand",
+    reason: Annotated[str, typer.Option(help="Why, for `explain` to show.")] = "blocked by hand",
     url: UrlOption = None,
     db: DbOption = None,
     device: DeviceOption = "auto",
@@ -69,17 +69,17 @@ def block(
         raise InputError(f"the reason has {len(reason)} characters: give 1 to {_MAX_REASON}")
     address = daemon_url(url, db, device)
     done: blocking.BlockedWinner | blocking.BlockedConfig
-    with Client(address) if address else existing(db) as place:
+    with Client(address) if address else existing(db) as backend:
         if winner is None:
-            chosen = _chosen(place, device, problem or "", rows, config)
-            if isinstance(place, Client):
-                done = place.block_config(chosen, reason)
+            chosen = _chosen(backend, device, problem or "", rows, config)
+            if isinstance(backend, Client):
+                done = backend.block_config(chosen, reason)
             else:
-                done = blocking.block_config(place, chosen, reason)
-        elif isinstance(place, Client):
-            done = place.block(winner, reason)
+                done = blocking.block_config(backend, chosen, reason)
+        elif isinstance(backend, Client):
+            done = backend.block(winner, reason)
         else:
-            done = blocking.block_winner(place, winner, reason)
+            done = blocking.block_winner(backend, winner, reason)
     if as_json:
         print_json(to_data(done))
         return
@@ -90,22 +90,23 @@ def block(
 
 
 def _chosen(
-    place: Client | Store, device: str, subject: str, rows: int | None, config: str | None
+    backend: Client | Store, device: str, subject: str, rows: int | None, config: str | None
 ) -> Block:
-    """The config that the options name, on the daemon's target or on this machine's."""
+    """The block that the options describe, on the daemon's target or on this machine's."""
     from gemmtune.core.snapshot import Block
     from gemmtune.core.wire import LookupRequest, Query
     from gemmtune.db.store import Store
 
-    target = local_target(device) if isinstance(place, Store) else place.target()
-    problem = _problem(place, target, subject, rows)
+    target = local_target(device) if isinstance(backend, Store) else backend.target()
+    problem = _problem(backend, target, subject, rows)
     if config is not None:
         return Block(problem, target, _named(problem, target, config))
     request = LookupRequest(target, (Query(problem.site, problem.bucket),), queue=False)
-    return Block(problem, target, _running(problem, target, place.lookup(request).answers[0]))
+    return Block(problem, target, _running(problem, target, backend.lookup(request).answers[0]))
 
 
-def _problem(place: Client | Store, target: Target, subject: str, rows: int | None) -> Problem:
+def _problem(backend: Client | Store, target: Target, subject: str, rows: int | None) -> Problem:
+    """The one problem that `--problem` and `--rows` name."""
     from gemmtune.cli.explain import question_of
     from gemmtune.core.problem import Problem
     from gemmtune.daemon import reports
@@ -116,9 +117,9 @@ def _problem(place: Client | Store, target: Target, subject: str, rows: int | No
     found = {task.problem for task in question.tasks}
     if question.key:
         explained = (
-            reports.explain(place, question, target)
-            if isinstance(place, Store)
-            else place.explain(question)
+            reports.explain(backend, question, target)
+            if isinstance(backend, Store)
+            else backend.explain(question)
         )
         found = {it.problem for it in explained}
     if rows is not None:
@@ -132,7 +133,7 @@ def _problem(place: Client | Store, target: Target, subject: str, rows: int | No
 
 
 def _running(problem: Problem, target: Target, answer: Answer) -> Candidate:
-    """What a job that starts now runs at the problem."""
+    """The candidate that a job which starts now would run on the problem."""
     from gemmtune.kernels import registry
     from gemmtune.runtime import selection
 
@@ -152,7 +153,7 @@ def _running(problem: Problem, target: Target, answer: Answer) -> Candidate:
 
 
 def _named(problem: Problem, target: Target, text: str) -> Candidate:
-    """The inverse of `Candidate.describe`. A misspelt config would be blocked to no effect."""
+    """Parse a config as `Candidate.describe` writes it. A misspelt one is refused."""
     from gemmtune.core.results import Candidate, Config
     from gemmtune.kernels import registry
 

@@ -1,4 +1,4 @@
-"""Whether a command works through a daemon or on the database."""
+"""Choosing and opening what a command works on: a daemon, or the database itself."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def daemon_url(url: str | None, db: str | None, device: str = "auto") -> str | None:
-    """The daemon to use, if any. A flag outranks the environment."""
+    """The URL of the daemon to use, or `None` for the database. Flags outrank the environment."""
     if url and db:
         raise InputError("--url and --db name two places: give one")
     if url and device != "auto":
@@ -24,7 +24,7 @@ def daemon_url(url: str | None, db: str | None, device: str = "auto") -> str | N
 
 
 def local_target(device: str) -> Target:
-    """The target that tuning on this machine's `device` has."""
+    """The target of a device of this machine."""
     from gemmtune.daemon.scheduler import check_device
 
     check_device(device)
@@ -43,7 +43,7 @@ def local_target(device: str) -> Target:
 
 @contextmanager
 def stored(db: str | None) -> Iterator[tuple[Store, str]]:
-    """The database, read-only, and its name. One that does not exist reads as empty."""
+    """Open the database read-only, and yield it with its name. A missing one reads as empty."""
     from gemmtune.db.database import Database
     from gemmtune.db.store import Store
 
@@ -55,7 +55,7 @@ def stored(db: str | None) -> Iterator[tuple[Store, str]]:
 
 
 def existing(db: str | None, *, writable: bool = True) -> Store:
-    """The database, which a mistyped name must not create."""
+    """Open a database that must exist already, so that a mistyped name creates none."""
     from gemmtune.db.database import Database
     from gemmtune.db.store import Store
 

@@ -71,6 +71,7 @@ def demo(
 
 
 def _show(client: Client, folder: Path, budget_s: float | None, as_json: bool) -> dict[str, Any]:
+    """Run and print the demo's three steps, and return the report for `--json`."""
     from gemmtune.cli import progress
     from gemmtune.cli.plan import problem_entry
     from gemmtune.core.wire import to_data
@@ -114,11 +115,12 @@ def _show(client: Client, folder: Path, budget_s: float | None, as_json: bool) -
 
 
 def _is_unused(line: str) -> bool:
+    """Whether a line of the metrics counts a kind of trial that never happened."""
     return line.startswith("gemmtune_trials_total") and line.endswith(" 0.0")
 
 
 def _run_served(job: JobDetail, url: str, folder: Path) -> tuple[list[dict[str, Any]], bool]:
-    """What the second process measured, and whether it ran every winner correctly."""
+    """Run the second process. Returns its measurements, and whether every winner ran right."""
     from gemmtune.core.wire import to_data
 
     tasks = json.dumps([to_data(result.task) for result in job.results])
@@ -142,7 +144,10 @@ def _run_served(job: JobDetail, url: str, folder: Path) -> tuple[list[dict[str, 
 
 
 def second_process() -> None:
-    """It reports no traffic, for which the daemon would tune again, on the GPU being timed."""
+    """The entry point of the second process.
+
+    It reports no traffic, since the daemon would then tune again on the GPU that is being timed.
+    """
     from gemmtune.bench import served
     from gemmtune.runtime import reporting
 
@@ -166,7 +171,7 @@ def _print_served(served: list[dict[str, Any]], *, with_times: bool) -> None:
 
 @contextlib.contextmanager
 def _daemon(folder: Path) -> Iterator[str]:
-    """A daemon with its own database, and its URL."""
+    """Run a daemon with a database of its own, and yield its URL."""
     from gemmtune.core.errors import DaemonError
 
     log = folder / "daemon.log"
@@ -186,7 +191,7 @@ def _daemon(folder: Path) -> Iterator[str]:
 
 
 def _environment(folder: Path) -> dict[str, str]:
-    """Ours, without the user's own daemon, database, snapshot, settings or tokens."""
+    """The children's environment, without the user's daemon, database, snapshot or tokens."""
     kept = {
         name: value
         for name, value in os.environ.items()
@@ -202,7 +207,7 @@ def _environment(folder: Path) -> dict[str, str]:
 def _child(
     arguments: list[str], environment: dict[str, str], **streams: Any
 ) -> Iterator[subprocess.Popen[str]]:
-    """A Python process, ended with this block or, should this process be killed, by the system."""
+    """Run a Python process that ends with this block, even if this process is killed."""
     with subprocess.Popen(
         [sys.executable, "-P", *arguments],  # -P: files in the user's folder shadow no module
         env=environment,
@@ -219,6 +224,7 @@ def _child(
 
 
 def _end(child: subprocess.Popen[str]) -> None:
+    """Ask a child to stop, and kill it if it has not after `STOP_S`."""
     child.terminate()
     try:
         with contextlib.suppress(subprocess.TimeoutExpired):

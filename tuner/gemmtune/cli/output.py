@@ -36,7 +36,7 @@ _GAP = 2
 
 
 def printable(value: object) -> str:
-    """One line with no control characters, so that users' text cannot drive the terminal."""
+    """The value as one line with no control characters, so it cannot drive the terminal."""
     return escaped(" ".join(str(value).splitlines()))
 
 
@@ -49,7 +49,7 @@ def print_line(text: str = "") -> None:
 
 
 def print_note(text: str) -> None:
-    """One line on standard error, which `--json` leaves free."""
+    """Print a line on standard error, so that it never mixes with the output of `--json`."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
@@ -75,7 +75,7 @@ def print_table(
 
 
 def _fit(names: Sequence[str], columns: list[list[str]], room: int) -> list[int]:
-    """Column widths within `room`, wrapping at spaces before any word or number is split."""
+    """Choose column widths within `room`, wrapping at spaces before splitting any word."""
     texts = [[name, *column] for name, column in zip(names, columns, strict=True)]
     widths = [max(1, *map(cell_len, column)) for column in texts]
     words = [max(map(cell_len, " ".join(column).split()), default=1) for column in texts]

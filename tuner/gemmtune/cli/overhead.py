@@ -1,4 +1,4 @@
-"""`gemmtune overhead`."""
+"""`gemmtune overhead`, which measures what the compile backend costs."""
 
 import dataclasses
 import signal

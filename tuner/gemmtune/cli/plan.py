@@ -57,7 +57,7 @@ def plan_options(
     dtype: str | None = None,
     load: Path | None = None,
 ) -> PlanOptions:
-    """The values of the options above, checked, with the load file read."""
+    """Check the values of the planning options, and read the load file."""
     from gemmtune.workloads.fields import listed
     from gemmtune.workloads.sources import PlanOptions, read_load_file
 
@@ -128,6 +128,7 @@ def _solved_entry(name: str, solution: Solution) -> dict[str, Any]:
 
 
 def problem_entry(task: Task) -> dict[str, Any]:
+    """A task as `plan --json` prints it."""
     site = task.problem.site
     if site.call:
         rows = task.loads[0].rows
@@ -161,6 +162,7 @@ def problem_entry(task: Task) -> dict[str, Any]:
 
 
 def _cells(task: Task) -> tuple[object, ...]:
+    """A task's cells in the table of `plan`, after its label."""
     site = task.problem.site
     if site.call:
         return "kernel", site.call.tensors[0].dtype, task.loads[0].rows, *[None] * 6

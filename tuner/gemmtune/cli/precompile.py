@@ -1,4 +1,4 @@
-"""`gemmtune precompile`."""
+"""`gemmtune precompile`, which fills the kernel cache from a snapshot."""
 
 from __future__ import annotations
 
@@ -55,7 +55,10 @@ def precompile(
 
 
 def _kernels_of(frozen: Snapshot) -> tuple[list[tuple[Site, Candidate, Device]], list[str]]:
-    """The winners, and the defaults for other row counts. Then why any winner does not hold."""
+    """The kernels that a pinned job would load, and why any winner does not hold here.
+
+    They are the winners, and the defaults for the other row counts.
+    """
     from gemmtune.core.wire import LookupRequest, Query
     from gemmtune.kernels.registry import target_for
     from gemmtune.runtime.selection import candidates_for, valid_winners

@@ -43,7 +43,7 @@ def dashboards(as_json: JsonOption = False) -> None:
 
 
 def _replace(path: Path, content: bytes, opening: bytes) -> None:
-    """Write the file whole or not at all, over nothing but an empty one or one of its kind."""
+    """Write the file atomically. Only an empty file, or one with this `opening`, is replaced."""
     draft = path.parent / f".{secrets.token_hex(8)}.draft"
     try:
         if path.exists() and not (path.is_file() and _start(path, len(opening)) in (b"", opening)):

@@ -1,4 +1,4 @@
-"""`gemmtune search`."""
+"""`gemmtune search`: the maintainers' commands that record spaces and evaluate the search."""
 
 from __future__ import annotations
 
@@ -194,6 +194,7 @@ def ship(
 
 
 def _read_all(folder: Path) -> dict[Path, Recording]:
+    """Read every recording under the folder, by path."""
     from gemmtune.search.lab.recorded import carried_over
     from gemmtune.search.lab.recording import read_recording, recordings_in
 

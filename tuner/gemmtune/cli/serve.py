@@ -1,4 +1,4 @@
-"""`gemmtune serve`."""
+"""`gemmtune serve`, which runs the daemon."""
 
 import contextlib
 import enum
@@ -58,7 +58,9 @@ def serve(
         ),
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = DEFAULT_PORT,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port. 0 takes a free one.")
+    ] = DEFAULT_PORT,
     db: DbOption = None,
     device: Annotated[
         str,
@@ -71,7 +73,7 @@ def serve(
     kernels: KernelsOption = None,
     ray: Annotated[
         str | None,
-        typer.Option(metavar="ADDRESS", help="Tune on every GPU of this Ray cluster, or of auto."),
+        typer.Option(metavar="ADDRESS", help="Tune on a Ray cluster's GPUs: HOST:PORT, or auto."),
     ] = None,
     share_gpu: Annotated[
         bool,
@@ -79,10 +81,14 @@ def serve(
             "--share-gpu", envvar="GEMMTUNE_SHARE_GPU", help="Tune even while others use the GPU."
         ),
     ] = False,
-    read_token_file: Annotated[Path | None, _file("Default: GEMMTUNE_READ_TOKEN.")] = None,
-    write_token_file: Annotated[Path | None, _file("Default: GEMMTUNE_WRITE_TOKEN.")] = None,
+    read_token_file: Annotated[
+        Path | None, _file("A token for reading. Default: GEMMTUNE_READ_TOKEN.")
+    ] = None,
+    write_token_file: Annotated[
+        Path | None, _file("A token for writing. Default: GEMMTUNE_WRITE_TOKEN.")
+    ] = None,
     tls_cert: Annotated[Path | None, _file("A PEM certificate, to serve HTTPS.")] = None,
-    tls_key: Annotated[Path | None, _file("Its key, unless that is in the same file.")] = None,
+    tls_key: Annotated[Path | None, _file("Its key, if that is in another file.")] = None,
     trusted_network: Annotated[
         bool,
         typer.Option(
@@ -95,18 +101,19 @@ def serve(
         typer.Option(
             "--serve",
             case_sensitive=False,
-            help="Which winners are served. It is stored. Default: as before, at first all.",
+            help="Which winners to serve. The database keeps the choice, which starts as all.",
         ),
     ] = None,
     validate_winners: Annotated[
-        bool, typer.Option("--validate-winners", help="Validate after new winners.")
+        bool, typer.Option("--validate-winners", help="Validate new winners.")
     ] = False,
     validate_hours: Annotated[float, _period("Hours between validations.")] = 0,
     workload: WorkloadOption = None,
     recheck_days: Annotated[float, _period("Days until a winner is checked again, when idle.")] = 7,
     keep_days: Annotated[float, _period("Days until old trials and jobs are pruned.")] = 30,
     log_format: Annotated[
-        LogFormat, typer.Option(case_sensitive=False, help="Of standard error.")
+        LogFormat,
+        typer.Option(case_sensitive=False, help="The format of the log on standard error."),
     ] = LogFormat.text,
     as_json: JsonOption = False,
 ) -> None:
@@ -155,7 +162,7 @@ def serve(
     )
     with (
         server.listen(host, port, access) as listener,
-        where as layout,
+        where as fleet,
         Store(database) as store,
     ):
-        server.serve(Service(store, layout, policy), host, listener, access, announce)
+        server.serve(Service(store, fleet, policy), host, listener, access, announce)

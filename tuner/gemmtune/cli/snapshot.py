@@ -1,4 +1,4 @@
-"""`gemmtune snapshot`."""
+"""`gemmtune snapshot`: creating, comparing, moving, validating and rolling back to snapshots."""
 
 from __future__ import annotations
 
@@ -54,19 +54,19 @@ def create(
     from gemmtune.core import snapshot as files
 
     path = files.path_of(name, db)
-    with _shelf(url, db, "write") as shelf:
-        if os.path.lexists(path) and all(known.name != name for known in shelf.snapshots()):
+    with _open_snapshots(url, db, "write") as backend:
+        if os.path.lexists(path) and all(known.name != name for known in backend.snapshots()):
             raise InputError(f"{path} is another database's: move it away, or choose another name")
-        listing = shelf.create_snapshot(name)
-        _keep_copy(shelf.snapshot(name), path)
+        listing = backend.create_snapshot(name)
+        _keep_copy(backend.snapshot(name), path)
     _print_kept(listing, path, as_json)
 
 
 @app.command("list")
 def list_(url: UrlOption = None, db: DbOption = None, as_json: JsonOption = False) -> None:
     """List the snapshots, newest first."""
-    with _shelf(url, db, "read") as shelf:
-        listings = shelf.snapshots()
+    with _open_snapshots(url, db, "read") as backend:
+        listings = backend.snapshots()
     if as_json:
         print_json([vars(listing) for listing in listings])
     elif listings:
@@ -103,8 +103,8 @@ def diff(
     def side(name: str | None) -> Snapshot:
         if name is not None and (os.path.isfile(name) or os.sep in name):
             return files.read(Path(name))
-        with _shelf(url, db, "read") as shelf:
-            return shelf.snapshot(name)
+        with _open_snapshots(url, db, "read") as backend:
+            return backend.snapshot(name)
 
     sides = side(before), side(after)
     changes, blocks = snapshots.diff(*sides), snapshots.diff_blocks(*sides)
@@ -156,9 +156,9 @@ def export(
     path = Path(file) if file else files.path_of(name, db)
     if file and (file.endswith(os.sep) or os.path.isdir(file)):
         path /= f"{name}.json"
-    with _shelf(url, db, "read") as shelf:
-        files.write(shelf.snapshot(name), path)
-        listing = next(known for known in shelf.snapshots() if known.name == name)
+    with _open_snapshots(url, db, "read") as backend:
+        files.write(backend.snapshot(name), path)
+        listing = next(known for known in backend.snapshots() if known.name == name)
     _print_kept(listing, path, as_json)
 
 
@@ -177,8 +177,8 @@ def import_(
     snapshot = dataclasses.replace(snapshot, name=name or snapshot.name)
     path = files.path_of(snapshot.name, db)
     files.check_free(snapshot, path)
-    with _shelf(url, db, "create") as shelf:
-        listing = shelf.add_snapshot(snapshot)
+    with _open_snapshots(url, db, "create") as backend:
+        listing = backend.add_snapshot(snapshot)
     _keep_copy(snapshot, path)
     _print_kept(listing, path, as_json)
 
@@ -188,8 +188,8 @@ def rollback(
     name: NameArgument, url: UrlOption = None, db: DbOption = None, as_json: JsonOption = False
 ) -> None:
     """Serve a snapshot's winners and no others. Jobs switch at their next refresh."""
-    with _shelf(url, db, "write") as shelf:
-        done = shelf.roll_back(name)
+    with _open_snapshots(url, db, "write") as backend:
+        done = backend.roll_back(name)
     if as_json:
         print_json(vars(done))
     else:
@@ -236,7 +236,7 @@ def validate(
 
 
 def workloads_of(texts: list[str]) -> Workloads:
-    """The workloads that flags name, or give as JSON."""
+    """Parse the values of `--workload`, each a name or JSON."""
     import json
 
     from gemmtune.daemon.validation.workloads import checked_workloads
@@ -249,6 +249,7 @@ def workloads_of(texts: list[str]) -> Workloads:
 
 
 def _validate_on(address: str, name: str | None, workloads: Workloads | None) -> Validation:
+    """Queue a validation on a daemon, and wait for it to end."""
     from gemmtune.daemon.client import Client
 
     with Client(address) as client:
@@ -263,6 +264,7 @@ def _validate_on(address: str, name: str | None, workloads: Workloads | None) ->
 def _validate_here(
     db: str | None, device: str, name: str | None, workloads: Workloads | None
 ) -> Validation:
+    """Run a validation from this process, directly on the database."""
     import threading
 
     from gemmtune.daemon.scheduler import worker_name
@@ -290,9 +292,10 @@ def _validate_here(
 
 
 @contextlib.contextmanager
-def _shelf(
+def _open_snapshots(
     url: str | None, db: str | None, need: Literal["read", "write", "create"]
 ) -> Iterator[LocalSnapshots | Client]:
+    """Open the daemon's snapshots or the database's. Only `create` may make a new database."""
     from gemmtune.daemon.client import Client
     from gemmtune.daemon.snapshots import LocalSnapshots
     from gemmtune.db.store import Store
@@ -309,6 +312,7 @@ def _shelf(
 
 
 def _keep_copy(snapshot: Snapshot, path: Path) -> None:
+    """Write the file through which GEMMTUNE_SNAPSHOT=NAME finds a stored snapshot."""
     from gemmtune.core import snapshot as files
 
     try:
@@ -321,6 +325,7 @@ def _keep_copy(snapshot: Snapshot, path: Path) -> None:
 
 
 def _side(winner: Winner | None) -> tuple[str | None, str | None]:
+    """One side's cells in a diff: the winner's config and its time."""
     return (
         (winner.candidate.describe(), formatting.microseconds(winner.time_us))
         if winner

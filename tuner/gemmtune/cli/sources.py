@@ -1,4 +1,7 @@
-"""A SOURCE that may be a `torch.export` program. Only its sites leave this process."""
+"""Reading a command's SOURCE, and the `--kernels` option that names users' modules.
+
+Programs and users' kernels are loaded in this process. Only their sites reach a daemon.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,30 @@ if TYPE_CHECKING:
     from gemmtune.workloads.options import PlanOptions
 
 
+def _export_modules(modules: list[str] | None) -> list[str] | None:
+    """Put the modules of `--kernels` in the environment, which every worker inherits."""
+    if modules:
+        os.environ["GEMMTUNE_KERNELS"] = ",".join(modules)
+    return modules
+
+
+KernelsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--kernels",
+        metavar="MODULE",
+        callback=_export_modules,
+        help="A module or a .py file with gemmtune.autotune kernels. Repeatable.",
+    ),
+]
+
+
 def is_program(source: str) -> bool:
     return Path(source).suffix.lower() == ".pt2"
 
 
 def read_source(source: str, backward: bool = False) -> Any:
+    """Read a source as a document. A `torch.export` program becomes the list of its sites."""
     if not is_program(source):
         from gemmtune.workloads import sources
 
@@ -31,11 +53,8 @@ def read_source(source: str, backward: bool = False) -> Any:
     return sites_document(sites) | {"backward": backward}
 
 
-# `--kernels`: the modules whose kernels a command may import.
-
-
 def read_with_kernels(source: str, options: PlanOptions) -> tuple[Any, PlanOptions]:
-    """A source as data that a daemon can plan, and the options that still apply to it."""
+    """Read a source as data that a daemon can plan, with the options that still apply."""
     from gemmtune.workloads import user_problems
     from gemmtune.workloads.files import naming
     from gemmtune.workloads.sources import PlanOptions
@@ -45,21 +64,3 @@ def read_with_kernels(source: str, options: PlanOptions) -> tuple[Any, PlanOptio
         return document, options
     with naming(source):
         return user_problems.as_sites(document, options), PlanOptions()
-
-
-def _name(modules: list[str] | None) -> list[str] | None:
-    """In the environment, which every worker inherits."""
-    if modules:
-        os.environ["GEMMTUNE_KERNELS"] = ",".join(modules)
-    return modules
-
-
-KernelsOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--kernels",
-        metavar="MODULE",
-        callback=_name,
-        help="A module or a .py file with gemmtune.autotune kernels. Repeatable.",
-    ),
-]

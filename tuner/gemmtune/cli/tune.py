@@ -1,4 +1,4 @@
-"""`gemmtune tune`."""
+"""`gemmtune tune`, which tunes a source's problems here or on a daemon."""
 
 from __future__ import annotations
 
@@ -52,8 +52,8 @@ def tune(
     address = daemon_url(url, db, device)
     options = plan.plan_options(tokens, tp, ep, backward, dtype, load)
     body = request_body(source, *read_with_kernels(source, options), budget, priority)
-    order = read_request(body)  # bad input is refused before anything is opened or sent
-    job = _tune_on(address, body) if address else _tune_here(order, db, device)
+    request = read_request(body)  # bad input is refused before anything is opened or sent
+    job = _tune_on(address, body) if address else _tune_here(request, db, device)
     if as_json:
         print_json(to_data(job))
     else:
@@ -64,6 +64,7 @@ def tune(
 
 
 def _tune_on(address: str, body: Any) -> JobDetail:
+    """Submit the job to a daemon, and follow it to its end."""
     from gemmtune.cli.progress import follow
     from gemmtune.daemon.client import Client
 
@@ -71,7 +72,8 @@ def _tune_on(address: str, body: Any) -> JobDetail:
         return follow(lambda: client.submit(body), client.job, outlives_us=True)
 
 
-def _tune_here(order: JobRequest, db: str | None, device: str) -> JobDetail:
+def _tune_here(request: JobRequest, db: str | None, device: str) -> JobDetail:
+    """Tune the job with a local service in this process, and follow it to its end."""
     from gemmtune.cli.progress import follow
     from gemmtune.daemon.scheduler import tuner_on
     from gemmtune.daemon.service import Service
@@ -80,7 +82,7 @@ def _tune_here(order: JobRequest, db: str | None, device: str) -> JobDetail:
     def submit() -> JobDetail:
         while (target := service.target()) is None:
             time.sleep(0.05)
-        return service.submit(order, target)
+        return service.submit(request, target)
 
     def fetch(job_id: int) -> JobDetail:
         service.target()  # raises if the tuner has failed, and so would never end the job

@@ -135,7 +135,7 @@ def cp(
 
 @contextlib.contextmanager
 def _progress_shown() -> Iterator[None]:
-    """Compiling can take minutes, which would otherwise look like a hang."""
+    """Show the validation's log while the block runs, since a long compile looks like a hang."""
     log, handler = logging.getLogger("gemmtune.validate"), logging.StreamHandler()
     level = log.level
     log.setLevel(logging.INFO)
@@ -157,6 +157,7 @@ def _print_heading(report: Report, what: str) -> None:
 
 
 def _print_layouts(report: CpReport) -> None:
+    """Print how evenly each balancer spreads the work, and which one is recommended."""
     usable = [layout for layout in report.layouts if not layout.unavailable]
     rows = [
         (
@@ -182,6 +183,7 @@ def _listed(values: Sequence[float]) -> str | None:
 
 
 def _finish(report: Report, as_json: bool) -> int:
+    """Print the report's checks, and return the exit status."""
     from gemmtune.core.wire import to_data
 
     if as_json:

@@ -15,7 +15,10 @@ PATIENT_S = 1.0
 
 
 class Handover(NamedTuple):
-    """A reply that can be sent now, and one that names its misses' jobs, if it comes in time."""
+    """A reply that can be sent now, and a better one that is worth waiting `wait_s` for.
+
+    `queued` completes once the misses are queued, with a reply that names their jobs.
+    """
 
     reply: Reply
     queued: Future[Reply] | None = None
@@ -23,7 +26,7 @@ class Handover(NamedTuple):
 
 
 class Backlog:
-    """Misses that wait to be queued, in the order of their lookups."""
+    """Queues lookups' misses on one background thread, in the order of their lookups."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -32,7 +35,7 @@ class Backlog:
         self._waiting = 0
 
     def add(self, reply: Reply, missed: list[int], queue: Callable[[], Reply]) -> Handover:
-        """Have `queue` called for the misses at these places of the reply. This never waits.
+        """Schedule `queue` for the reply's misses, at the indices `missed`, without waiting.
 
         A reply with winners or blocks is worth holding back only while no other write is ahead.
         """
@@ -55,5 +58,5 @@ class Backlog:
         return Handover(meanwhile, self._thread.submit(work), quick_s if is_quick else slow_s)
 
     def close(self) -> None:
-        """Drop what still waits. A job's traffic reports bring its misses up again."""
+        """Drop the misses that still wait. A job's traffic reports will bring them up again."""
         self._thread.shutdown(cancel_futures=True)

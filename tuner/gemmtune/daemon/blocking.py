@@ -1,4 +1,4 @@
-"""Blocking a winner or any other config, for the daemon and the command alike."""
+"""Blocking a winner or any other config, shared by the HTTP routes and the command."""
 
 import dataclasses
 import logging
@@ -75,7 +75,10 @@ def block_config(store: Store, block: Block, reason: str) -> BlockedConfig:
 
 
 def _has_run_besides(store: Store, block: Block, excluded: frozenset[Candidate]) -> bool:
-    """Whether another candidate is known to run there, which spares loading the kernels to ask."""
+    """Whether a candidate outside `excluded` is known to run on the block's problem.
+
+    If one is, the kernels need not be loaded to find a default.
+    """
     target = block.target
     earlier = [promotion.winner for promotion in catalog.history(store.database, block.problem)]
     has_library = all(candidate.family != LIBRARY for candidate in excluded) and any(
@@ -90,7 +93,7 @@ def _has_run_besides(store: Store, block: Block, excluded: frozenset[Candidate])
 
 
 def block_winner(store: Store, winner_id: int, reason: str) -> BlockedWinner:
-    """`block_config` of the winner with this id."""
+    """Block the config of the winner with this id, as `block_config` does."""
     winner = catalog.promotion(store.database, winner_id).winner
     done = block_config(store, Block(winner.problem, winner.target, winner.candidate), reason)
     promotion = catalog.promotion(store.database, winner_id)

@@ -1,4 +1,4 @@
-"""The command line's client of a daemon."""
+"""The HTTP client through which commands talk to a daemon."""
 
 import json
 import ssl
@@ -26,7 +26,10 @@ _PATIENT = httpx.Timeout(_START_S, connect=3.0)  # for routes that wait for the 
 
 
 class Client:
-    """Raises `InputError` for what the daemon refuses, and `DaemonError` for everything else."""
+    """A connection to a daemon, with a method for each route.
+
+    Methods raise `InputError` for what the daemon refuses, and `DaemonError` for everything else.
+    """
 
     def __init__(self, url: str) -> None:
         base = _parse(url)
@@ -57,7 +60,7 @@ class Client:
         return self._read(Status, self._send("/v1/status"))
 
     def target(self) -> Target:
-        """What the daemon tunes for, once its tuner has started."""
+        """Wait for the daemon's tuner to start, and return its target."""
         deadline = time.monotonic() + _START_S
         while (target := self.status().target) is None:
             if time.monotonic() > deadline:
@@ -114,6 +117,7 @@ class Client:
         return self._read(Rollback, self._send(f"{_path_of(name)}/rollback", {}))
 
     def _send(self, path: str, body: Any = None) -> httpx.Response:
+        """POST `body` as JSON or, with no body, GET the path."""
         if body is None:
             return self._request("GET", path, timeout=_PROMPT)
         return self._request(
@@ -127,6 +131,7 @@ class Client:
         content: str | bytes | None = None,
         timeout: httpx.Timeout = _PATIENT,
     ) -> httpx.Response:
+        """Send a request, and turn any failure into one of gemmtune's errors."""
         try:
             response = self._http.request(method, path, content=content, timeout=timeout)
         except httpx.HTTPError as error:
@@ -155,6 +160,7 @@ def _path_of(snapshot: str) -> str:
 
 
 def _parse(text: str) -> httpx.URL:
+    """Parse a daemon's URL, which may leave out `http://`."""
     text = text.strip()
     try:
         url = httpx.URL(text if "://" in text else f"http://{text}")
@@ -166,6 +172,7 @@ def _parse(text: str) -> httpx.URL:
 
 
 def _cause(response: httpx.Response) -> str:
+    """The reason that an error response gives."""
     try:
         return str(response.json()["detail"])[:1000]
     except (ValueError, TypeError, KeyError):

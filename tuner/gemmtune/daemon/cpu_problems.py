@@ -17,13 +17,14 @@ _ALIGNMENT = 16
 
 
 def is_small(problem: Problem) -> bool:
+    """Whether a CPU can tune the problem at its real size."""
     if call := problem.site.call:
         return call.elements(problem.bucket) <= CPU_ELEMENTS
     return problem.bucket <= MAX_ROWS and _small_site(problem.site) == problem.site
 
 
 def shrink(task: Task) -> Task:
-    """The task at a small size. Its proportions are kept, so a decode step stays a decode step."""
+    """Scale a task down for a CPU. Proportions are kept, so a decode step stays one."""
     if task.problem.site.call or is_small(task.problem):  # only its user knows what sizes it takes
         return task
     site, rows = task.problem.site, task.loads[0].rows
@@ -34,7 +35,7 @@ def shrink(task: Task) -> Task:
 
 
 def shrink_all(tasks: Iterable[Task]) -> tuple[Task, ...]:
-    """Each task shrunk. Of those that become the same problem, the first is kept."""
+    """Shrink each task. Of those that become the same problem, only the first is kept."""
     distinct: dict[str, Task] = {}
     for task in map(shrink, tasks):
         distinct.setdefault(task.problem.key, task)
@@ -42,6 +43,7 @@ def shrink_all(tasks: Iterable[Task]) -> tuple[Task, ...]:
 
 
 def _small_site(site: Site) -> Site:
+    """The site with its widths scaled down in proportion, and its groups capped."""
     widest = max(site.sizes(1))
 
     def narrow(width: int | None) -> int | None:

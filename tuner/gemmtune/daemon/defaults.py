@@ -1,4 +1,4 @@
-"""What a problem runs untuned, for a process that has not loaded the kernels.
+"""Finding a problem's default kernel from a process that has not loaded the kernels.
 
 The kernels import torch, which would stall the daemon's lookups and stay in its memory. So a child
 process is asked, with a line of JSON each way. It starts at the first question, and ends when its
@@ -25,6 +25,8 @@ from gemmtune.db.snapshots import DefaultOf
 
 @dataclass(frozen=True)
 class _Question:
+    """The arguments of `default_candidate`, as they are sent to the child process."""
+
     problem: Problem
     device: Device
     family: str | None
@@ -33,7 +35,7 @@ class _Question:
 
 @contextlib.contextmanager
 def defaults_at(problem: Problem, device: Device) -> Iterator[DefaultOf]:
-    """The problem's defaults. A user's kernel has none that is known here."""
+    """Yield a function that finds the problem's default. It finds none for a user's kernel."""
     with contextlib.ExitStack() as stack:
 
         @functools.cache
@@ -59,6 +61,7 @@ def defaults_at(problem: Problem, device: Device) -> Iterator[DefaultOf]:
 
 
 def _ask(child: "subprocess.Popen[bytes]", question: _Question) -> Candidate | None:
+    """Send a question to the child process, and wait for its answer."""
     assert child.stdin is not None
     assert child.stdout is not None
     try:
@@ -77,6 +80,7 @@ def _interprets_triton() -> bool:
 
 
 def _default(question: _Question) -> Candidate | None:
+    """Answer a question in this process, which loads the kernels."""
     from gemmtune.kernels.registry import default_candidate
 
     problem, excluded = question.problem, frozenset(question.excluded)

@@ -1,4 +1,4 @@
-"""A job as it is asked for: the body of `POST /v1/jobs`, checked and planned."""
+"""The body of `POST /v1/jobs`: writing it, checking it, and planning its tasks."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,7 @@ _KEYS = ("source", "name", "budget", "priority", "tokens", "tp", "ep", "backward
 
 @dataclass(frozen=True)
 class JobRequest:
-    """Planned tasks, not yet fitted to a device. No `budget_s` means the default."""
+    """A job's planned tasks, not yet fitted to a device. No `budget_s` means the default."""
 
     name: str
     tasks: tuple[Task, ...]
@@ -31,7 +31,7 @@ class JobRequest:
 def request_body(
     name: str, document: Any, options: PlanOptions, budget_s: float | None, priority: int = 0
 ) -> Any:
-    """The request that `read_request` turns back into these."""
+    """Build the body that `read_request` reads."""
     fields = dataclasses.asdict(options)
     fields["load"] = fields.pop("loads") or None
     fields |= {"budget": checked_budget(budget_s), "priority": priority}
@@ -39,7 +39,10 @@ def request_body(
 
 
 def read_request(body: Any) -> JobRequest:
-    """Plan a document that is the whole body, or that is under `source`, beside its options."""
+    """Check a body and plan its tasks.
+
+    The body is either a document by itself, or has one under `source`, beside the job's options.
+    """
     fields = _fields(body)
     source, budget_s = fields["source"], checked_budget(fields.get("budget"))
     tasks = tuple(plan(source, _options(fields)))
@@ -52,6 +55,7 @@ def read_request(body: Any) -> JobRequest:
 
 
 def _fields(body: Any) -> dict[str, Any]:
+    """The body's options by name, with its document under `source`."""
     if not isinstance(body, dict):
         return {"source": body}
     if body.get("source") is None:
@@ -66,7 +70,7 @@ def _fields(body: Any) -> dict[str, Any]:
 
 
 def checked_budget(value: object) -> float | None:
-    """A job's seconds, or `None` for the default."""
+    """Check a job's budget, and return it in seconds. `None` stands for the default."""
     if value is None:
         return None
     if isinstance(value, str):
@@ -97,6 +101,7 @@ def _priority(value: object) -> int:
 
 
 def _options(fields: dict[str, Any]) -> PlanOptions:
+    """The planning options among a body's fields."""
     options = {
         key: value for key, value in fields.items() if key in ("tp", "ep", "backward", "dtype")
     }
@@ -116,6 +121,7 @@ def _tokens(value: object) -> tuple[object, ...]:
 
 
 def _records(value: object) -> tuple[Any, ...]:
+    """The `load` option as a tuple of loads, whether it holds one load or several."""
     if not isinstance(value, list | tuple) or not value:
         raise InputError(
             f"load is {shown(value)}: give the tokens of each expert as a list, or a list of "

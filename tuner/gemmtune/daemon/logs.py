@@ -11,6 +11,8 @@ _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_mess
 
 
 class _Formatter(logging.Formatter):
+    """Writes a record on one line, together with the fields that were passed as `extra`."""
+
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
@@ -30,6 +32,7 @@ class _Formatter(logging.Formatter):
 
 
 def configure(as_json: bool) -> None:
+    """Send log records and Python's warnings to standard error, in the daemon's format."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(as_json))
     logging.basicConfig(handlers=[handler])

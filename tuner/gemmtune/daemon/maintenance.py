@@ -1,4 +1,4 @@
-"""The thread that finds the daemon its work: traffic, upgrades, rechecks, validations, pruning."""
+"""The daemon's periodic work: traffic, upgrades, rechecks, validations and pruning."""
 
 import logging
 import math
@@ -23,7 +23,7 @@ HOUR_S, DAY_S = 3600.0, 86400.0
 POLL_S = 1.0
 REST = 9  # times as long as it worked, so that lookups seldom share the interpreter with it
 UPGRADE_BATCH, RECHECK_BATCH = 64, 8
-RECHECK_BUDGET_S = 0.1  # the winner is verified and raced whatever the budget
+RECHECK_BUDGET_S = 0.1  # the winner is verified and timed whatever the budget
 QUIET_S = 600.0  # how long new winners wait for the queue to empty before they are validated
 SURVEY_GAP_S = 600.0  # after a look through all the winners has found nothing to do
 FAILURE_GAP_S = 10.0
@@ -36,7 +36,7 @@ Chore = Callable[[Sequence[Target]], float]
 
 @dataclass(frozen=True)
 class Policy:
-    """A daemon's settings, in which a period of 0 means never.
+    """What a daemon does by itself, and which winners it serves. A period of 0 means never.
 
     `validated_only` is stored in the database when the daemon starts, and `None` leaves it as it
     is there. Serving only validated winners implies validating new ones.
@@ -51,7 +51,10 @@ class Policy:
 
 
 class Maintenance:
-    """`targets` are those that the daemon tunes for, and `wake` tells it of new work."""
+    """The thread that runs the periodic chores, each whenever it is due.
+
+    `targets` gives the targets that the daemon tunes for, and `wake` tells it of new work.
+    """
 
     def __init__(
         self,
@@ -68,10 +71,10 @@ class Maintenance:
             synthetic_task,
             PROBLEM_BUDGET_S,
         )
-        self._raised: set[float] = set()  # the times of the checks that found a regression
+        self._logged: set[float] = set()  # the times of the checks that found a regression
         self._clock_offset_s = time.time() - time.monotonic()
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="upkeep", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="maintenance", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
@@ -81,7 +84,14 @@ class Maintenance:
         self._thread.join()
 
     def _run(self) -> None:
-        chores = self._traffic, self._upgrades, self._rechecks, self._raise, self._validations
+        """Run the chores that are due. A change of targets makes all of them due at once."""
+        chores = (
+            self._plan_traffic,
+            self._queue_upgrades,
+            self._queue_rechecks,
+            self._log_regressions,
+            self._queue_validations,
+        )
         due: dict[Chore, float] = {}
         known: Sequence[Target] = ()
         while not self._stop.wait(POLL_S):
@@ -93,20 +103,22 @@ class Maintenance:
                     due[chore] = time.monotonic() + gap_s
 
     def _attempt(self, chore: Chore, targets: Sequence[Target]) -> float:
+        """Run a chore, log any failure, and return the seconds until it is due again."""
         try:
             return chore(targets)
         except GemmtuneError as error:
             log.warning("%s; trying again", error, extra={"event": "upkeep_failed"})
         except Exception:
-            log.exception("upkeep failed", extra={"event": "upkeep_failed"})
+            log.exception("maintenance failed", extra={"event": "upkeep_failed"})
         return FAILURE_GAP_S
 
     def _rest(self, started_cpu_s: float) -> bool:
-        """Pause after a piece of work, and say whether to go on."""
+        """Sleep in proportion to the CPU time just used. Returns false if stopped."""
         return not self._stop.wait(REST * (time.thread_time() - started_cpu_s))
 
-    def _traffic(self, targets: Sequence[Target]) -> float:
-        for theirs in traffic_planner.targets_with_news(self._database):
+    def _plan_traffic(self, targets: Sequence[Target]) -> float:
+        """Queue the tasks that newly reported traffic calls for."""
+        for theirs in traffic_planner.targets_to_review(self._database):
             if any(cannot_tune(ours, theirs) is None for ours in targets):
                 started = time.thread_time()
                 traffic_planner.review(self._database, theirs, self._planner)
@@ -114,7 +126,8 @@ class Maintenance:
                 self._rest(started)
         return 0.0
 
-    def _upgrades(self, targets: Sequence[Target]) -> float:
+    def _queue_upgrades(self, targets: Sequence[Target]) -> float:
+        """Queue a batch of the problems whose winners an upgrade has voided."""
         if self._queue.depth() >= UPGRADE_BATCH:
             return 10 * POLL_S
         found = False
@@ -124,7 +137,8 @@ class Maintenance:
                 found = True
         return 10 * POLL_S if found else SURVEY_GAP_S
 
-    def _rechecks(self, targets: Sequence[Target]) -> float:
+    def _queue_rechecks(self, targets: Sequence[Target]) -> float:
+        """If the queue is empty, queue a batch of the winners that are due for a recheck."""
         age_s, found = self._policy.recheck_every_s, False
         if age_s and self._queue.depth():
             return POLL_S
@@ -142,6 +156,7 @@ class Maintenance:
         each_s: float,
         priority: int,
     ) -> None:
+        """Queue the problems as one job, on the loads that they were last tuned on."""
         earlier = jobs.latest_tasks(self._database, problems)
         tasks = tuple(earlier.get(p) or synthetic_task(p.site, p.bucket) for p in problems)
         job = queue.NewJob(origin, origin, target, tasks, each_s * len(tasks), priority=priority)
@@ -149,9 +164,10 @@ class Maintenance:
         log.info("queued the %s of %d winners", origin, len(tasks), extra=fields)
         self._wake()
 
-    def _raise(self, targets: Sequence[Target]) -> float:
-        known, found = self._raised, stale_winners.regressions(self._database)
-        self._raised = {slower.checked_at for slower in found}
+    def _log_regressions(self, targets: Sequence[Target]) -> float:
+        """Warn once of each recheck that found a winner slower."""
+        known, found = self._logged, stale_winners.regressions(self._database)
+        self._logged = {slower.checked_at for slower in found}
         for slower in [it for it in found if it.checked_at not in known]:
             problem = slower.winner.problem
             log.warning(
@@ -163,7 +179,8 @@ class Maintenance:
             )
         return 10 * POLL_S
 
-    def _validations(self, targets: Sequence[Target]) -> float:
+    def _queue_validations(self, targets: Sequence[Target]) -> float:
+        """Queue a validation for each target that is due for one."""
         policy = self._policy
         for target in targets if policy.validate_every_s or self._validates_winners() else ():
             if origin := self._validation_due(target):
@@ -172,12 +189,14 @@ class Maintenance:
         return 5 * POLL_S
 
     def _validates_winners(self) -> bool:
+        """Whether new winners are validated, by this daemon's policy or the stored one."""
         if self._policy.validate_winners:
             return True
         with self._database.read() as connection:  # a daemon on Ray has no workloads
             return bool(self._policy.workloads) and clock.now(connection).validated_only
 
     def _validation_due(self, target: Target) -> validations.Origin | None:
+        """Why the target is due for a validation, or `None` if it is not."""
         last, now = validations.latest(self._database, target.device), time.time()
         if last and last.finished_at is None:
             return None
@@ -196,6 +215,7 @@ class Maintenance:
         return "winners" if is_due else None
 
     def _prune(self, targets: Sequence[Target]) -> float:
+        """Delete old rows, for about a second at most."""
         deleted: Counter[str] = Counter()
         keep_s, started, until = self._policy.keep_s, time.thread_time(), time.monotonic() + POLL_S
         # A clock that has stepped forward has made nothing older.

@@ -73,6 +73,8 @@ class Metrics:
 
 
 class _Stored(Collector):
+    """Collects the gauges that are read from the database."""
+
     def __init__(self, database: Database, targets: Targets) -> None:
         self._database, self._targets = database, targets
         self._described: tuple[object, list[Metric]] = None, []
@@ -101,6 +103,7 @@ class _Stored(Collector):
         yield _gauge("saved_seconds", "Estimated GPU time saved against the library.", seen.saved_s)
 
     def _checks(self) -> Iterator[Metric]:
+        """The gauges of rechecks and validations."""
         slower = len(stale_winners.regressions(self._database))
         yield _gauge("regressions", "Winners that a recheck found slower than at first.", slower)
         counts = validations.counts(self._database)
@@ -108,15 +111,20 @@ class _Stored(Collector):
         if (last := validations.last_finished(self._database)) and last.finished_at:
             passed = last.state == "passed"
             yield _gauge("validation_passed", "Whether the latest validation passed.", passed)
-            yield _gauge("validation_timestamp_seconds", "When it ended.", last.finished_at)
+            yield _gauge(
+                "validation_timestamp_seconds",
+                "When the latest validation ended.",
+                last.finished_at,
+            )
             if last.verdict and (speedup := last.verdict.step_speedup):
-                yield _gauge("validation_step_speedup", "Its steps' speed-up over torch.", speedup)
+                meaning = "The speed-up over torch of the latest validation's steps."
+                yield _gauge("validation_step_speedup", meaning, speedup)
         ratios = _imbalances(validations.recent(self._database, _SEARCHED_VALIDATIONS))
         meaning = "The busiest rank's work over the mean, when last validated."
         yield _labelled("rank_imbalance_ratio", meaning, "workload", ratios)
 
     def _winners(self) -> list[Metric]:
-        """These take a pass over all the winners, so they are kept until one changes."""
+        """The winners' gauges, cached until a winner changes, since they scan them all."""
         targets = self._targets()
         with self._database.read() as connection:
             moment = clock.now(connection).stamp, targets
@@ -125,6 +133,7 @@ class _Stored(Collector):
         return self._described[1]
 
     def _describe_winners(self, targets: Sequence[Target]) -> Iterator[Metric]:
+        """Compute the gauges of the winners' counts, speed-ups and shares of the floor."""
         database = self._database
         stale = sum(stale_winners.count_stale(database, target) for target in targets)
         yield _gauge("stale_winners", "Winners that an upgrade has voided.", stale)
@@ -141,12 +150,14 @@ class _Stored(Collector):
                 "geomean": math.exp(sum(tally.log_sum or 0.0 for tally in tallies) / compared),
                 "max": max(tally.most or 0.0 for tally in tallies),
             }
-        yield _labelled("speedup", "Those winners' speed-up over the library.", "stat", speedups)
-        shares = [s for it in targets for s in stats.standings(database, it).floor_shares()]
+        yield _labelled("speedup", "The winners' speed-up over the library.", "stat", speedups)
+        shares = [s for it in targets for s in stats.served_winners(database, it).floor_shares()]
         yield _spread("floor_share_ratio", "The floor over the newest winners' times.", shares)
 
 
 class _Devices(Collector):
+    """Collects the metrics of the daemon's targets, workers and GPUs."""
+
     def __init__(self, targets: Targets, workers: Workers) -> None:
         self._targets, self._workers = targets, workers
 
@@ -162,6 +173,7 @@ class _Devices(Collector):
         yield from self._conditions(workers)
 
     def _health(self, workers: Mapping[str, WorkerState]) -> Iterator[Metric]:
+        """Each worker's state, and how often it was lost."""
         states = GaugeMetricFamily(
             "gemmtune_worker_state", "1 for what a worker is doing.", labels=["worker", "state"]
         )
@@ -175,6 +187,7 @@ class _Devices(Collector):
         yield from (states, losses)
 
     def _conditions(self, workers: Mapping[str, WorkerState]) -> Iterator[Metric]:
+        """Each GPU's temperature, power, clock and throttling at its latest timing."""
         gpus = {name: worker.conditions for name, worker in workers.items()}
         clocks_hz = {n: it.sm_clock_mhz * 1e6 for n, it in gpus.items() if it.sm_clock_mhz}
         readings: dict[str, Mapping[str, float | None]] = {
@@ -190,6 +203,7 @@ class _Devices(Collector):
 
 
 def _imbalances(newest_first: Sequence[validations.Validation]) -> dict[str, float]:
+    """By workload, the busiest rank's work over the mean, in its latest report."""
     ratios = {}
     for validation in reversed(newest_first):
         for report in validation.verdict.reports if validation.verdict else ():
@@ -205,6 +219,7 @@ def _gauge(name: str, meaning: str, value: float) -> Metric:
 
 
 def _labelled(name: str, meaning: str, label: str, values: Mapping[Any, float | None]) -> Metric:
+    """A gauge with one label. Values of `None` are left out."""
     family = GaugeMetricFamily(f"gemmtune_{name}", meaning, labels=[label])
     for label_value, value in values.items():
         if value is not None:
@@ -213,6 +228,7 @@ def _labelled(name: str, meaning: str, label: str, values: Mapping[Any, float | 
 
 
 def _spread(name: str, meaning: str, ratios: Sequence[float]) -> Metric:
+    """A gauge of the ratios' minimum, geometric mean and maximum."""
     values = {}
     if ratios:
         mean = statistics.geometric_mean(ratios)

@@ -1,4 +1,4 @@
-"""What becomes of a lookup's misses: each is queued once, if this daemon can tune it."""
+"""Queueing a lookup's misses: each is queued once, if this daemon can tune it."""
 
 import dataclasses
 import threading

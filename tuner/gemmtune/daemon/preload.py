@@ -20,7 +20,10 @@ BATCH = 32  # sites
 
 
 class Preloader:
-    """It leaves half of the memory to lookups, so it never displaces what they have read."""
+    """Fills the winner cache and the cache of parsed sites in the background.
+
+    It stops when the winner cache is half full, so it never evicts what lookups have read.
+    """
 
     def __init__(
         self,
@@ -45,11 +48,11 @@ class Preloader:
         self._thread.join()
 
     def give_way(self) -> None:
-        """Leave half of the time to lookups, for as long as they keep coming."""
+        """Note a lookup. While they keep coming, preloading takes only half of the time."""
         self._asked_at_s = time.monotonic()
 
     def catch_up(self) -> bool:
-        """Read the sites that have changed since the last call, and say whether they were many."""
+        """Read the sites that changed since the last call. Returns whether they were many."""
         targets, earlier, self._basis = self._targets(), self._basis, None  # until it has ended
         with self._database.read() as connection:
             basis = targets, self._cache.catch_up(connection).validated_only
@@ -71,6 +74,7 @@ class Preloader:
         return len(keys) > BATCH
 
     def _read(self, keys: set[str], targets: Sequence[Target]) -> None:
+        """Cache these sites' winners on each target, and parse the sites that are new."""
         with self._database.read() as connection:
             now = self._cache.catch_up(connection)
             for target in targets:

@@ -1,4 +1,4 @@
-"""What `status` and `explain` show, built from the store for the daemon and the command alike."""
+"""The reports behind `status` and `explain`, shared by the HTTP routes and the command."""
 
 import statistics
 from collections import defaultdict
@@ -65,6 +65,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class Failure:
+    """A candidate that was rejected, and why."""
+
     candidate: Candidate
     outcome: str
     error: str | None
@@ -72,7 +74,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Explanation:
-    """Why `target` gets its kernel or, in `miss`, why it gets none.
+    """Why a problem has its winner on `target` or, in `miss`, why it has none.
 
     After a miss, the rest describes the newest winner on any other target, if there is one. A
     winner that is `held_back` waits for a validation, and jobs get an earlier one or none.
@@ -98,6 +100,7 @@ class Explanation:
 def status(
     store: Store, target: Target | None = None, workers: tuple[WorkerState, ...] = ()
 ) -> Status:
+    """Read the status from the store. Only a daemon passes a `target` and `workers`."""
     database = store.database
     return Status(
         target,
@@ -114,7 +117,7 @@ def status(
 
 
 def _absent(targets: list[Target]) -> dict[str, str]:
-    """Of the workers' environments or, with none, of this one."""
+    """Why each missing kernel family is not tuned on these targets or, with none, here."""
     reason = why_no_cute()
     if targets and all("cute" in target.families for target in targets):
         others = sorted({t.device.name for t in targets if not t.device.is_hopper})
@@ -125,6 +128,7 @@ def _absent(targets: list[Target]) -> dict[str, str]:
 
 
 def explain(store: Store, question: Question, target: Target) -> list[Explanation]:
+    """Explain each problem that the question names."""
     if question.key is None:
         if not question.tasks:
             raise InputError("there is nothing to explain: give tasks or a key")
@@ -136,6 +140,7 @@ def explain(store: Store, question: Question, target: Target) -> list[Explanatio
 
 
 def _explain_task(store: Store, task: Task, target: Target) -> Explanation:
+    """Explain a task's problem or, on a CPU, the shrunk problem that stands for it."""
     problem = task.problem
     if not target.device.is_gpu and not catalog.history(store.database, problem):
         problem = shrink(task).problem  # what tuning this source here would have stored
@@ -145,6 +150,7 @@ def _explain_task(store: Store, task: Task, target: Target) -> Explanation:
 def _explain(
     store: Store, problem: Problem, label: str, target: Target, *, shrunk: bool
 ) -> Explanation:
+    """Gather one problem's winner, trials, history and traffic."""
     history = tuple(catalog.history(store.database, problem))
     held = store.winner(problem, target)
     winner = held or next((p.winner for p in history if p.retraction is None), None)
@@ -176,11 +182,13 @@ def _explain(
 
 
 def _is_held_back(store: Store, winner: Winner, history: tuple[catalog.Promotion, ...]) -> bool:
+    """Whether the policy keeps the winner from jobs until it is validated."""
     marked = (p.winner.candidate for p in history if p.validated and p.retraction is None)
     return store.serves_only_validated() and winner.candidate not in marked
 
 
 def _miss(store: Store, problem: Problem, target: Target) -> str | None:
+    """Why a lookup misses the problem, and what became of its latest task."""
     request = LookupRequest(target, (Query(problem.site, problem.bucket),), queue=False)
     reason = store.lookup(request).answers[0].reason
     last = jobs.latest_result(store.database, problem, target.device)
@@ -190,7 +198,7 @@ def _miss(store: Store, problem: Problem, target: Target) -> str | None:
 
 
 def _timings(trials: list[Trial]) -> list[Timing]:
-    """Fastest first. On each load, a candidate's newest trial counts."""
+    """Each candidate's time, fastest first. On each load, its newest trial counts."""
     newest: dict[Candidate, dict[str, Trial]] = defaultdict(dict)
     for trial in trials:
         if trial.samples_us:

@@ -39,7 +39,7 @@ WAIT_A_TICK_S = 0.0001  # on top of that, since a rollback may change every winn
 def roll_back(
     database: Database, name: str, cache: WinnerCache, targets: Sequence[Target]
 ) -> Rollback:
-    """`rollback.roll_back`, with the same result and errors. `cache` gets the targets' winners."""
+    """Roll back as `rollback.roll_back` does, and put the targets' new winners in `cache`."""
     with database.read() as connection:
         ticks = clock.now(connection).tick
     if ticks < LARGE_TICKS or database.url is None:
@@ -71,6 +71,8 @@ class _EndedError(Exception):
 
 
 class _Child:
+    """The daemon's end of the pipes to the rollback's process."""
+
     def __init__(self, requests: IO[bytes], answers: IO[bytes]) -> None:
         self._requests, self._answers, self.may_commit = requests, answers, False
 
@@ -83,7 +85,7 @@ class _Child:
         self.send("commit")
 
     def receive(self) -> tuple[Any, bytes]:
-        """The next line's JSON, and what follows it."""
+        """Read a line, and return its JSON and what follows the tab. Errors are raised."""
         if not (line := self._answers.readline()).endswith(b"\n"):
             raise _EndedError
         head, _, rest = line[:-1].partition(b"\t")
@@ -94,7 +96,7 @@ class _Child:
 
 @contextlib.contextmanager
 def _child(url: str, name: str, targets: Sequence[Target], wait_s: float) -> Iterator[_Child]:
-    """The process, which is killed when the block ends, or after `wait_s`."""
+    """Start the rollback's process. It is killed when the block ends, or after `wait_s`."""
     with (
         tempfile.TemporaryFile("w+", errors="replace") as complaints,
         subprocess.Popen(
@@ -145,7 +147,7 @@ def _send(message: object, rest: bytes = b"") -> None:
 
 
 def _send_changed_sites(connection: Connection, tick: int, targets: Sequence[Target]) -> None:
-    """Send what the sites that changed after `tick` now serve, up to half of what memory holds."""
+    """Send what the sites that changed after `tick` now serve, up to half a cache's worth."""
     now, room = clock.now(connection), MAX_ENTRIES // 2
     changed = lookup.changed_sites(connection, tick)
     _send({"after": now, "changed": changed})
@@ -161,6 +163,7 @@ def _send_changed_sites(connection: Connection, tick: int, targets: Sequence[Tar
 
 
 def _main() -> None:
+    """The entry point of the rollback's process."""
     die_with_parent()  # the thread that starts this process also waits for it
     parent, url, name, described = json.loads(sys.stdin.readline())
     if os.getppid() != parent:  # it died while this process was starting

@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def worker_name() -> str:
+    """A unique name under which to hold leases."""
     return f"{socket.gethostname()[:40]}:{os.getpid()}:{secrets.token_hex(4)}"
 
 
@@ -45,7 +46,7 @@ def check_device(device: str) -> None:
 
 
 def tuner_on(device: str) -> OpenTuner:
-    """The tuner for a device. A misspelt one is refused now, before anything is stored."""
+    """A function that opens a tuner on the device. A misspelt device is refused at once."""
     check_device(device)
 
     def open_tuner(
@@ -60,6 +61,8 @@ def tuner_on(device: str) -> OpenTuner:
 
 @dataclasses.dataclass
 class _Attempt:
+    """The task that is being tuned, and its progress since it was claimed."""
+
     claim: Claim
     started: float = dataclasses.field(default_factory=time.monotonic)
     trials: int = 0
@@ -74,7 +77,7 @@ class _Attempt:
 
 
 class Scheduler:
-    """Tunes the queue's tasks in order. With `reserved`, only those kept for its `worker` name.
+    """Tunes the queue's tasks in order or, if `reserved`, only those kept for its `worker`.
 
     `target` is `None` while the tuner starts. If it cannot, `failure` says why. No task is taken
     unless the tuner is `available`. If it has a launcher, validations go before tasks.
@@ -132,6 +135,7 @@ class Scheduler:
         self._ended.wait()
 
     def _run(self, on_started: Callable[[], None]) -> None:
+        """Open the tuner and work until stopped. An error that ends it is kept in `failure`."""
         try:
             with self._open_tuner(self._store, self._count_trial) as tuner:
                 self._targets = [tuner.target]
@@ -147,6 +151,7 @@ class Scheduler:
             self._ended.set()
 
     def _work(self, tuner: TunerLike) -> None:
+        """Run validations and tasks until stopped. A tuner that stays idle frees its GPU."""
         release_at = None
         while not self._stop.is_set():
             self._wake.clear()
@@ -167,6 +172,7 @@ class Scheduler:
                 self._wake.wait(POLL_S)
 
     def _validate(self, tuner: TunerLike) -> bool:
+        """Run the next queued validation, and return whether there was one."""
         launcher = self._find_launcher(tuner.target)
         claimed = launcher and validations.claim(
             self._store.database, self.worker, tuner.target.device
@@ -178,6 +184,7 @@ class Scheduler:
         return True
 
     def _take_one(self, tuner: TunerLike) -> bool:
+        """Tune the next queued task, and return whether there was one."""
         claim = self._queue.claim(self.worker, tuner.target.device, reserved=self._reserved)
         if claim is None:
             return False
@@ -200,6 +207,7 @@ class Scheduler:
         return True
 
     def _writable(self) -> bool:
+        """Whether the database takes writes, which is tested by renewing the leases."""
         try:
             self._queue.renew(self.worker, self._attempt.progress() if self._attempt else None)
         except StoreError:
@@ -209,6 +217,7 @@ class Scheduler:
     def _tune(
         self, tuner: TunerLike, claim: Claim, stop: threading.Event
     ) -> tuple[Winner | None, str | None]:
+        """Tune a task, and return its winner and its error. Raises if it should be retried."""
         target = tuner.target
         try:
             ahead = self._queue.upcoming(
@@ -229,6 +238,7 @@ class Scheduler:
         return result.winner, result.error
 
     def _record(self, claim: Claim, winner: Winner | None, error: str | None) -> None:
+        """End the task in the queue, or put it back if a shutdown cut it short."""
         # A signal to the whole process group can end the workers before this process acts on it.
         if winner is None and self._stop.wait(SIGNAL_GRACE_S):
             self._persist(lambda: self._queue.put_back(claim))
@@ -245,7 +255,7 @@ class Scheduler:
         log.info("%s: %s", problem.site.describe(problem.bucket), outcome, extra=fields)
 
     def _persist(self, write: Callable[[], None]) -> None:
-        """Wait out a database that is away. Someone at a command line is told instead."""
+        """Retry a write until the database is back. A `reserved` scheduler raises instead."""
         while True:
             try:
                 return write()
@@ -255,7 +265,7 @@ class Scheduler:
                 self._complain(error)
 
     def _complain(self, error: StoreError) -> None:
-        """Log a database error, but not every second."""
+        """Log a database error, at most once in `COMPLAINT_GAP_S`."""
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + COMPLAINT_GAP_S
             log.warning("%s; trying again", error, extra={"event": "database_failed"})
@@ -266,6 +276,7 @@ class Scheduler:
             attempt.trials += 1
 
     def _renew_leases(self) -> None:
+        """Keep the leases alive, and stop a running task whose lease is gone."""
         while not self._ended.wait(LEASE_S / 10):
             attempt = self._attempt
             try:

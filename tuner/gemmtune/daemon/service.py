@@ -48,7 +48,9 @@ def cancel_job(store: Store, job_id: int) -> JobDetail:
 
 
 class Service:
-    """Tunes while its `with` block is open: in a fleet's processes, or with one tuner in this one.
+    """Answers lookups and tunes jobs while its `with` block is open.
+
+    `where` is a fleet of worker processes, or opens one tuner in this process.
 
     A `local` service tunes only the jobs submitted to it, keeps them from any daemon on the same
     database, and cancels what is left of them when it closes.
@@ -108,6 +110,7 @@ class Service:
             self._queue.cancel(job, "interrupted")
 
     def _note_stored_policy(self) -> None:
+        """Log that the database serves only validated winners, which no flag asked for."""
         level, note = logging.INFO, "the database serves only validated winners"
         if not self.policy.workloads or self._environments > 1:
             level, note = logging.WARNING, f"{note}, but this daemon cannot validate all of its own"
@@ -118,7 +121,7 @@ class Service:
         self._scheduler.interrupt()
 
     def target(self) -> Target | None:
-        """What is tuned for, or `None` while the tuner starts. Raises if the tuner has failed."""
+        """The main target, or `None` while the tuner starts. Raises if the tuner has failed."""
         if self._scheduler.failure:
             raise self._scheduler.failure
         return self._scheduler.target
@@ -132,7 +135,7 @@ class Service:
         return self._scheduler.states() if isinstance(self._scheduler, Fleet) else ()
 
     def _refusal(self, site: Site) -> str | None:
-        """Why no worker has a user's kernel. While they start, it is taken on trust."""
+        """Why no worker can tune this user's kernel. Until one has started, none is refused."""
         if site.call is None or not (started := [w for w in self.workers() if w.targets]):
             return None
         return site.call.why_not_among([kernel for w in started for kernel in w.kernels])
@@ -148,6 +151,7 @@ class Service:
         return job
 
     def _submit(self, request: JobRequest, target: Target) -> JobDetail:
+        """Queue a job for one target, shrunk if that is a CPU."""
         tasks = request.tasks if target.device.is_gpu else shrink_all(request.tasks)
         job = NewJob(
             request.name,
@@ -171,6 +175,7 @@ class Service:
     def validate(
         self, snapshot: str | None, workloads: object, target: Target
     ) -> validations.Validation:
+        """Queue a validation of a snapshot or, with none, of the current winners."""
         if not self.policy.workloads:
             raise InputError(
                 "this daemon's GPUs are on other machines: run `gemmtune snapshot validate --db` "
@@ -182,7 +187,7 @@ class Service:
         return validations.show(self.store.database, number)
 
     def lookup(self, request: LookupRequest) -> LookupResponse:
-        """Answer once the misses are queued, however long that takes."""
+        """Answer a lookup once its misses are queued, however long that takes."""
         reply, queued, _ = self.hand_over_misses(request, self.read(request))
         return (queued.result() if queued else reply).response()
 
@@ -190,17 +195,18 @@ class Service:
         return rollback_process.roll_back(self.store.database, name, self._cache, self.targets())
 
     def from_memory(self, request: LookupRequest) -> Reply | None:
+        """Answer a lookup without blocking, if all its queries are cached hits."""
         self._preloader.give_way()
         return lookup.from_memory(self.store.database, request, None, self._cache)
 
     def read(self, request: LookupRequest) -> Reply:
-        """The part of a lookup that never waits for a writer."""
+        """Answer a lookup without queueing its misses. This never waits for a writer."""
         self._preloader.give_way()
         with self.store.database.read() as connection:
             return lookup.answer(connection, request, None, self._cache)
 
     def hand_over_misses(self, request: LookupRequest, reply: Reply) -> Handover:
-        """Start to queue the reply's misses. This never waits for a writer either."""
+        """Start to queue the reply's misses in the background."""
         if not (request.queue and (missed := self._untuned(request, reply.bare))):
             return Handover(reply)
 
@@ -213,7 +219,7 @@ class Service:
         return self._backlog.add(reply, missed, queue)
 
     def _untuned(self, request: LookupRequest, response: LookupResponse) -> list[int]:
-        """The places of the misses, but for those whose winner is only being held back."""
+        """The indices of the misses, except those whose winner is only being held back."""
         missed = [index for index, answer in enumerate(response.answers) if not answer.hit]
         if not missed or (request.stamp is None and not self.store.serves_only_validated()):
             return missed

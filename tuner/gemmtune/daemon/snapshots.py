@@ -1,4 +1,4 @@
-"""Snapshots on a database. `Client` has the same methods, for those on a daemon."""
+"""Working with snapshots directly on a database, and comparing two snapshots."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -16,12 +16,14 @@ from gemmtune.db.snapshots import Listing, Rollback
 
 @dataclass(frozen=True)
 class NewSnapshot:
+    """The name of a snapshot to create."""
+
     name: Annotated[str, Field(pattern=NAME_PATTERN)]
 
 
 @dataclass(frozen=True)
 class Change:
-    """A problem whose kernel differs. A side with no winner is `None`."""
+    """A problem whose winner differs between two snapshots. A side with none is `None`."""
 
     before: Winner | None
     after: Winner | None
@@ -29,13 +31,15 @@ class Change:
 
 @dataclass(frozen=True)
 class BlockChange(Change):
-    """A block that only one side has. It has no winner on either."""
+    """A block that only one of two snapshots has. `before` and `after` are `None`."""
 
     block: Block
     only: Literal["before", "after"]
 
 
 class LocalSnapshots:
+    """The snapshots of a database. `Client` has the same methods, for those of a daemon."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -56,7 +60,7 @@ class LocalSnapshots:
         return snapshots.listing(self._database, snapshot.name)
 
     def snapshot(self, name: str | None) -> Snapshot:
-        """A snapshot or, with no name, what is served now."""
+        """Load the named snapshot or, with no name, capture what is served now."""
         if name is None:
             return snapshots.capture(self._database, "now")
         return snapshots.load(self._database, name)
@@ -66,7 +70,7 @@ class LocalSnapshots:
 
 
 def diff(before: Snapshot, after: Snapshot) -> list[Change]:
-    """By problem and device, where the latest winners differ in their kernel or its versions."""
+    """The problems whose latest winner on a device differs, in its config or its versions."""
     old, new = (
         {(w.problem.key, w.target.device): w for w in side.winners} for side in (before, after)
     )

@@ -45,18 +45,21 @@ class WorkerState:
 
 
 class WorkerHost(Protocol):
-    """Where a station's workers run. If it is `is_local`, a first start that fails is final."""
+    """A device on which workers can be started.
+
+    If it `is_local`, it runs validations too, and the daemon ends if its first worker cannot start.
+    """
 
     name: str
     is_local: bool
 
     def start(self, python: str | None, stop: threading.Event) -> tuple[Link, messages.Open]:
-        """A new worker, and the request that opens its tuner."""
+        """Start a worker, and return the link to it and the request that opens its tuner."""
         ...
 
 
 class DeviceWorkers:
-    """Tunes each task in every environment, in turn, and replaces workers that are lost.
+    """A `TunerLike` that tunes each task in every environment, and replaces lost workers.
 
     Only `state` and `interrupt` are for threads other than the scheduler's.
     """
@@ -80,6 +83,7 @@ class DeviceWorkers:
     def open(
         self, store: TrialStore, on_trial: Callable[[Trial], None]
     ) -> Iterator["DeviceWorkers"]:
+        """Start the workers, and close them when the block ends."""
         self._store, self._on_trial = store, on_trial
         try:
             if self.host.is_local:
@@ -118,7 +122,7 @@ class DeviceWorkers:
         return True
 
     def tune(self, task: Task, budget_s: float, stop: threading.Event | None = None) -> Result:
-        """The first environment's winner, and every environment's errors. They share the budget."""
+        """Tune the task in each environment in turn. They share the budget."""
         self._set_activity("tuning")
         try:
             results = self._tune_in_each(task, budget_s, stop or threading.Event())
@@ -143,6 +147,7 @@ class DeviceWorkers:
     def _tune_in_each(
         self, task: Task, budget_s: float, stop: threading.Event
     ) -> dict[str | None, Result]:
+        """Run the task in each environment, releasing the device from one to the next."""
         request = messages.Tune(task, budget_s / len(self._pythons))
         results: dict[str | None, Result] = {}
         for python in self._pythons:
@@ -155,12 +160,14 @@ class DeviceWorkers:
         return results
 
     def _count_loss(self, task: Task, error: LostError) -> None:
+        """Count a worker that was lost on this task, and fail the task after `MAX_LOSSES`."""
         self._losses[task.problem.key] += 1
         if self._losses[task.problem.key] >= MAX_LOSSES:
             del self._losses[task.problem.key]
             raise GemmtuneError(f"{MAX_LOSSES} workers were lost on it; the last time, {error}")
 
     def _start_workers(self) -> None:
+        """Start the workers that are missing or lost, and check that all see the same device."""
         for python in self._pythons:
             if python not in self._clients or self._clients[python].lost:
                 self._start_worker(python)
@@ -176,6 +183,7 @@ class DeviceWorkers:
         )
 
     def _start_worker(self, python: str | None) -> None:
+        """Start one environment's worker, and learn its target and its users' kernels."""
         try:
             link, open_request = self.host.start(python, self._stop)
             client = self._clients[python] = WorkerClient(link, self._store, self._note_trial)
@@ -198,6 +206,7 @@ class DeviceWorkers:
         self._on_trial(trial)
 
     def _note_trouble(self, error: GemmtuneError) -> None:
+        """Mark the device as paused or lost. After a loss, back off before the next start."""
         paused = isinstance(error, UnavailableError) and not isinstance(error, LostError)
         if not paused:
             self.state = dataclasses.replace(self.state, losses=self.state.losses + 1)
@@ -206,6 +215,7 @@ class DeviceWorkers:
         self._set_activity("paused" if paused else "lost", str(error))
 
     def _set_activity(self, activity: Activity, reason: str | None = None) -> None:
+        """Update `state`, and log a change into or out of trouble."""
         before, self.state = (
             self.state,
             dataclasses.replace(self.state, state=activity, reason=reason),
@@ -222,6 +232,7 @@ class DeviceWorkers:
 
 
 def _combined(results: dict[str | None, Result], name_them: bool) -> Result:
+    """Merge the environments' results: all their errors or, with none, the first's winner."""
     each = list(results.values())
     errors = [
         f"in {python}: {result.error}" if name_them else result.error

@@ -1,4 +1,4 @@
-"""A scheduler for each device, which together stand in for a single one."""
+"""A fleet: one scheduler for each device, behind the interface of a single scheduler."""
 
 import logging
 import threading
@@ -23,9 +23,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class FleetSpec:
-    """Where to tune. `find` returns the places that have appeared since it was last called.
+    """Where a fleet tunes.
 
-    `pythons` are the interpreters to tune in, with `None` for the place's own.
+    `find` returns the devices that have appeared since it was last called. `pythons` are the
+    interpreters to tune in, with `None` for the host's own.
     """
 
     find: Callable[[], Sequence[WorkerHost]]
@@ -35,7 +36,7 @@ class FleetSpec:
 def on_this_machine(
     devices: str, database: str | None, pythons: Sequence[str] = (), *, share_gpu: bool = False
 ) -> FleetSpec:
-    """Bad names are refused now, before anything is stored."""
+    """A fleet of this machine's devices. Bad names are refused before anything is stored."""
     names = device_names(devices)
     check_interpreters(pythons)
     if database and database.strip().removesuffix(":memory:").rstrip("/").endswith(":"):
@@ -45,7 +46,10 @@ def on_this_machine(
 
 
 class Fleet:
-    """`target` is `None` while the workers start. If they cannot, `failure` says why."""
+    """Runs a scheduler on each device that appears.
+
+    `target` is `None` while the workers start. If they cannot, `failure` says why.
+    """
 
     worker = None  # no job is reserved for a fleet
 
@@ -93,6 +97,7 @@ class Fleet:
             scheduler.stop()
 
     def _watch(self, on_started: Callable[[], None]) -> None:
+        """Add new devices, pass failures on, and announce the target once workers have started."""
         alone_since = time.monotonic()
         try:
             while not self._stop.is_set():
@@ -113,6 +118,8 @@ class Fleet:
             self.failure = GemmtuneError(f"the fleet failed: {first_line(error)}")
 
     def _add(self, host: WorkerHost) -> None:
+        """Start a scheduler for a new device. It takes no task until the fleet has a target."""
+
         def find_launcher(target: Target) -> Launcher | None:
             python = self._spec.pythons[0]
             return Launcher.on(host.name, target, python) if host.is_local else None
@@ -130,6 +137,7 @@ class Fleet:
         self._members.append((workers, scheduler))
 
     def _have_started(self, waited_s: float) -> bool:
+        """Whether every device has a worker, except remote ones that have taken too long."""
         return all(
             workers.state.targets or (waited_s > STRAGGLER_S and not workers.host.is_local)
             for workers, _ in self._members

@@ -13,7 +13,10 @@ from gemmtune.daemon.fleet.transport import Link, ProcessLink
 
 @dataclass
 class LocalDevice:
-    """One of `count` devices. Workers in the daemon's own environment open `database` directly."""
+    """One of this machine's `count` devices, as a `WorkerHost`.
+
+    Workers in the daemon's own environment open `database` directly.
+    """
 
     name: str
     count: int
@@ -28,7 +31,7 @@ class LocalDevice:
 
 
 def device_names(text: str) -> list[str]:
-    """The devices in `auto`, `cpu` or `cuda:0,cuda:1`."""
+    """Parse `--device`, such as `auto`, `cpu` or `cuda:0,cuda:1`, into device names."""
     if text in ("auto", "cpu"):
         return [text]
     found = [re.fullmatch(r"cuda(?::([0-9]{1,2}))?", part.strip()) for part in text.split(",")]

@@ -1,4 +1,4 @@
-"""What the daemon and a worker say to each other. It is JSON, since their Pythons may differ."""
+"""The messages between the daemon and a worker. They are JSON, since their Pythons may differ."""
 
 import json
 from dataclasses import dataclass
@@ -28,20 +28,22 @@ class Open:
 
 @dataclass(frozen=True)
 class Import:
-    """Take users' kernels from these modules. The answer has each one's name and source digest."""
+    """Load users' kernels from these modules. The answer has each one's name and source digest."""
 
     modules: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Tune:
+    """Tune a task, for at most `budget_s` of search."""
+
     task: Task
     budget_s: float
 
 
 @dataclass(frozen=True)
 class Check:
-    """May the device be measured on? If not, the answer is `Failed`."""
+    """Check that the device can be measured on. If it cannot, the answer is `Failed`."""
 
 
 @dataclass(frozen=True)
@@ -51,19 +53,19 @@ class Release:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """Not answered."""
+    """Start compiling for these upcoming tasks. It gets no answer."""
 
     tasks: tuple[Task, ...]
 
 
 @dataclass(frozen=True)
 class Stop:
-    """Abandon the task in hand. Not answered."""
+    """Abandon the running task. It gets no answer."""
 
 
 @dataclass(frozen=True)
 class Beat:
-    """The worker is alive, and still busy with the request."""
+    """A heartbeat: the worker is alive, and still busy with the request."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ class Done:
 
 @dataclass(frozen=True)
 class Failed:
+    """The answer to a request that raised. `kind` names the error's class, if it is kept."""
+
     kind: str
     reason: str
 

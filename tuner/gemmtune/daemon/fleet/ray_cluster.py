@@ -49,7 +49,7 @@ def on_ray(
 
 
 class WorkerActor:
-    """The actor. Its workers are child processes, so their environments need no Ray."""
+    """The Ray actor of one GPU. Its workers are child processes, which need no Ray."""
 
     def __init__(self) -> None:
         self._links: dict[str | None, ProcessLink] = {}
@@ -81,7 +81,7 @@ class WorkerActor:
 
 
 class RayDevice:
-    """One of the cluster's GPUs, whichever Ray chooses. Its tuner finds out the model."""
+    """One of the cluster's GPUs, whichever Ray chooses, as a `WorkerHost`."""
 
     is_local = False
 
@@ -91,6 +91,7 @@ class RayDevice:
         self._actor: Any = None
 
     def start(self, python: str | None, stop: threading.Event) -> tuple[Link, Open]:
+        """Start a worker in this device's actor, waiting until Ray has a GPU for it."""
         import ray
 
         if self._actor is None:
@@ -115,6 +116,8 @@ class RayDevice:
 
 
 class _ActorLink:
+    """A `Link` to a worker, through the actor that is its parent."""
+
     def __init__(self, actor: Any, python: str | None) -> None:
         self._actor, self._python = actor, python
         self._reachable = True
@@ -138,6 +141,7 @@ class _ActorLink:
 
 
 def _result(reference: Any) -> Any:
+    """Wait for the result of a call to an actor. Any failure raises `LostError`."""
     import ray
 
     try:
@@ -149,6 +153,7 @@ def _result(reference: Any) -> Any:
 
 
 def _join(address: str) -> Any:
+    """Connect to the cluster, and return the `ray` module."""
     _check_address(address)
     # Otherwise Ray finds this machine's address by aiming a socket at a public DNS server. A driver
     # takes its address from its node anyway.
@@ -170,7 +175,7 @@ def _join(address: str) -> Any:
 
 
 def _check_address(address: str) -> None:
-    """Ray would start a cluster for some words, and try a dead address for minutes."""
+    """Refuse a bad address now. Ray would start a cluster for some, or retry for minutes."""
     if address == "auto":
         return
     host, _, port = address.rpartition(":")

@@ -1,4 +1,4 @@
-"""The daemon's store, for a worker that has no way to the database or no right to migrate it."""
+"""Access to the daemon's store, for a worker that cannot open the database itself."""
 
 from collections.abc import Callable
 from typing import Any, get_type_hints
@@ -17,7 +17,7 @@ _SIGNATURES = {
 
 
 class StoreProxy:
-    """A `TrialStore` in the worker. Each call returns once the daemon has carried it out."""
+    """A `TrialStore` in the worker, which forwards each call to the daemon and waits."""
 
     def __init__(self, ask: Callable[[Ask], Done | Failed]) -> None:
         self._ask = ask
@@ -51,7 +51,7 @@ class StoreProxy:
 
 
 def answer(store: TrialStore, ask: Ask) -> Done | Failed:
-    """Carry a worker's call out, in the daemon."""
+    """Carry out a worker's call on the daemon's store."""
     *kinds, _ = _SIGNATURES[ask.method].values()
     try:
         arguments = [from_data(kind, data) for kind, data in zip(kinds, ask.arguments, strict=True)]

@@ -1,4 +1,4 @@
-"""A worker's process on this machine, and the line to it."""
+"""Starting a worker's process on this machine, and exchanging frames with it."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ class LostError(UnavailableError):
 
 
 class Link(Protocol):
-    """Frames to and from one worker. `send` and `receive` raise `LostError` once it is gone."""
+    """A channel of frames to a worker. `send` and `receive` raise `LostError` once it is gone."""
 
     def send(self, frame: bytes) -> None: ...
 
@@ -34,7 +34,10 @@ class Link(Protocol):
 
 
 class ProcessLink:
-    """A worker in the interpreter `python`, or in this one. It dies with the calling thread."""
+    """A `Link` to a new worker process, in the interpreter `python` or else in this one.
+
+    The worker dies with the thread that started it.
+    """
 
     def __init__(self, python: str | None) -> None:
         ours, theirs = socket.socketpair()
@@ -69,6 +72,7 @@ class ProcessLink:
             raise self._lost() from None
 
     def close(self) -> None:
+        """Close the socket, which ends the worker, and kill the worker if it lingers."""
         self._pipe.close()
         for _ in range(2):  # a process that is stuck in a driver outlasts even the kill
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -32,6 +32,7 @@ def real_tuner(store: TrialStore, request: Open, on_trial: Callable[[Trial], Non
 
 
 def _user_kernels(modules: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Load users' kernels from the modules, and return their names and source digests."""
     os.environ["GEMMTUNE_KERNELS"] = ",".join(modules)  # for the tuner's own workers
     if not any_to_load():
         return []
@@ -41,6 +42,7 @@ def _user_kernels(modules: tuple[str, ...]) -> list[tuple[str, str]]:
 
 
 def main(make_tuner: MakeTuner = real_tuner) -> None:
+    """Serve the daemon's requests until it closes the socket."""
     # The socket's end is noticed only while the interpreter runs. This also ends a stuck process.
     die_with_parent()
     os.nice(NICENESS)
@@ -50,7 +52,10 @@ def main(make_tuner: MakeTuner = real_tuner) -> None:
 
 
 class _Session:
-    """One thread carries requests out in order, while another listens for `Stop` and replies."""
+    """The worker's side of the conversation with the daemon.
+
+    One thread carries out the requests in order, while another listens for `Stop` and for replies.
+    """
 
     def __init__(self, pipe: Connection, make_tuner: MakeTuner) -> None:
         self._pipe, self._make_tuner = pipe, make_tuner
@@ -61,6 +66,7 @@ class _Session:
         self._tuner: TunerLike
 
     def run(self) -> None:
+        """Carry out and answer each request, until the listener ends the session."""
         threading.Thread(target=self._listen, name="listener", daemon=True).start()
         with self._opened:
             while item := self._requests.get():
@@ -109,6 +115,7 @@ class _Session:
             self._pipe.send_bytes(frame)
 
     def _listen(self) -> None:
+        """Route incoming messages until the socket closes, and then end the session."""
         stop = threading.Event()
         try:
             while True:
@@ -130,6 +137,7 @@ class _Session:
             self._requests.put(None)
 
     def _next_message(self) -> Message:
+        """Wait for a message, and send heartbeats meanwhile if a request is running."""
         while not self._pipe.poll(BEAT_S):
             if self._requests.unfinished_tasks:
                 self._send(messages.Beat())

@@ -18,13 +18,14 @@ T = TypeVar("T")
 
 
 class WorkerClient:
-    """Requests to a worker, one at a time. After a `LostError` it is closed, and `lost`."""
+    """Sends requests to a worker, one at a time. After a `LostError` it is closed and `lost`."""
 
     def __init__(self, link: Link, store: TrialStore, on_trial: Callable[[Trial], None]) -> None:
         self.lost = False
         self._link, self._store, self._on_trial = link, store, on_trial
 
     def tell(self, message: Message) -> None:
+        """Send a message without waiting for an answer."""
         try:
             self._link.send(messages.encode(message))
         except LostError:
@@ -32,7 +33,10 @@ class WorkerClient:
             raise
 
     def request(self, message: Message, kind: type[T], stop: threading.Event | None = None) -> T:
-        """The worker's answer, or its error. A task heeds `stop`, and the rest are cut off."""
+        """Send a request, and return the worker's answer or raise its error.
+
+        Setting `stop` asks a `Tune` to end early. During any other request, it closes the worker.
+        """
         self.tell(message)
         try:
             answer = self._answer(message, stop)
@@ -50,6 +54,7 @@ class WorkerClient:
             self._link.close()
 
     def _answer(self, request: Message, stop: threading.Event | None) -> Message:
+        """Wait for the answer, and handle the trials and store calls that come before it."""
         heard = time.monotonic()
         while True:
             if stop and stop.is_set():

@@ -1,9 +1,9 @@
-"""The HTTP routes."""
+"""The FastAPI application: the routes for jobs, winners and monitoring, and error responses."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Body, FastAPI, Request, Response
+from fastapi import Body, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
@@ -27,25 +27,8 @@ from gemmtune.daemon.service import Service, cancel_job
 from gemmtune.db import catalog, jobs
 from gemmtune.db.queue import Queue
 
-# `GET /` and `GET /docs`.
-
-# These are headers, so that a saved copy has none of them.
-_HEADERS = {"refresh": "30", "cache-control": "no-store", "x-frame-options": "deny"}
-
-page_router = APIRouter(include_in_schema=False)
-
-
-@page_router.get("/")
-def page(service: Daemon) -> HTMLResponse:
-    html = render(service.store.database, service.targets(), service.workers())
-    return HTMLResponse(html, headers=_HEADERS)
-
-
-@page_router.get("/docs")
-def docs(request: Request) -> HTMLResponse:
-    return HTMLResponse(render_api(request.app.openapi()))
-
-
+# These are headers, so that a saved copy of the page has none of them.
+_PAGE_HEADERS = {"refresh": "30", "cache-control": "no-store", "x-frame-options": "deny"}
 _JOB_EXAMPLES = [
     {"source": "qwen3-30b", "tokens": [16, 4096], "budget": 120},
     {"op": "grouped_mm", "dtype": "bfloat16", "groups": 64, "m": 24576, "n": 2816, "k": 2048},
@@ -54,7 +37,10 @@ _JOB_EXAMPLES = [
 
 @dataclass(frozen=True)
 class Health:
-    """`tuner` is `starting` until the device is known. Lookups are answered meanwhile."""
+    """The daemon's health.
+
+    `tuner` is `starting` until the device is known. Lookups are answered meanwhile.
+    """
 
     status: Literal["ok"]
     tuner: Literal["starting", "ready"]
@@ -63,7 +49,7 @@ class Health:
 
 @dataclass(frozen=True)
 class JobPage:
-    """Newest first. Pass `next` as `before` for the page after this one."""
+    """A page of jobs, newest first. Pass `next` as `before` for the following page."""
 
     jobs: list[jobs.Job]
     next: int | None
@@ -71,7 +57,7 @@ class JobPage:
 
 @dataclass(frozen=True)
 class WinnerPage:
-    """Newest first. Pass `next` as `before` for the page after this one."""
+    """A page of winners, newest first. Pass `next` as `before` for the following page."""
 
     winners: list[catalog.Promotion]
     next: int | None
@@ -83,7 +69,10 @@ router = new_router()
 def create_app(
     service: Service, names: frozenset[str] | None = frozenset(), access: Access | None = None
 ) -> FastAPI:
-    """The daemon's routes. `names` are the Host names allowed beside loopback's; `None` is all."""
+    """Build the application.
+
+    `names` are the Host names that are allowed beside loopback's. `None` allows all.
+    """
     # Both of FastAPI's viewers would load their scripts from a CDN, so `/docs` is our own.
     # Behind a TLS proxy, a redirect would lead a client and its token to `http://`.
     app = FastAPI(
@@ -93,7 +82,6 @@ def create_app(
     app.include_router(lookup.router)
     app.include_router(router)
     app.include_router(releases.router)
-    app.include_router(page_router)
     app.add_middleware(lookup.SharedLookups, service=service)
     app.add_middleware(Guard, names=names, access=access or Access())
     app.add_exception_handler(GemmtuneError, _refuse_error)
@@ -113,19 +101,20 @@ async def submit_job(
     Put it, or a built-in model's name, under `source` to give `tokens`, `tp`, `ep`, `backward`,
     `dtype`, `load`, `budget`, `priority` or `name` beside it.
     """
-    order = await run_in_threadpool(read_request, body)
-    return await run_in_threadpool(service.submit, order, await started(service))
+    request = await run_in_threadpool(read_request, body)
+    return await run_in_threadpool(service.submit, request, await started(service))
 
 
 @router.get("/v1/jobs")
 def list_jobs(service: Daemon, limit: Limit = 100, before: Before = None) -> JobPage:
+    """List the jobs, newest first."""
     page = jobs.recent_jobs(service.store.database, limit + 1, before)
     return JobPage(page[:limit], page[limit - 1].id if len(page) > limit else None)
 
 
 @router.get("/v1/jobs/{job}")
 def show_job(service: Daemon, job: Id) -> jobs.JobDetail:
-    """A job's progress, and each task's result so far."""
+    """Show a job's progress, and each task's result so far."""
     return service.job(job)
 
 
@@ -143,19 +132,20 @@ def observe(service: Daemon, request: ObservationRequest) -> ObservationResponse
 
 @router.get("/v1/winners")
 def list_winners(service: Daemon, limit: Limit = 100, before: Before = None) -> WinnerPage:
-    """The latest winner of each problem on each target."""
+    """List the latest winner of each problem on each target."""
     page = catalog.current_winners(service.store.database, limit + 1, before)
     return WinnerPage(page[:limit], page[limit - 1].id if len(page) > limit else None)
 
 
 @router.get("/v1/status")
 def status(service: Daemon) -> reports.Status:
+    """Show the workers, the queue, the targets and the newest winners."""
     return reports.status(service.store, service.target(), service.workers())
 
 
 @router.post("/v1/explain")
 async def explain(service: Daemon, question: reports.Question) -> list[reports.Explanation]:
-    """Why each problem has its winner on the daemon's target, or why it has none."""
+    """Say why each problem has its winner on the daemon's target, or why it has none."""
     target = await started(service)
     return await run_in_threadpool(reports.explain, service.store, question, target)
 
@@ -163,13 +153,26 @@ async def explain(service: Daemon, question: reports.Question) -> list[reports.E
 @router.head("/healthz", include_in_schema=False)
 @router.get("/healthz")
 def health(service: Daemon) -> Health:
+    """Say whether the daemon is up and its tuner has started. This needs no token."""
     tuner: Literal["starting", "ready"] = "ready" if service.target() else "starting"
     return Health("ok", tuner, Queue(service.store.database).depth())
 
 
 @router.get("/metrics", response_class=Response)
 def metrics(service: Daemon) -> Response:
+    """Export the metrics in Prometheus's text format."""
     return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/", include_in_schema=False)
+def page(service: Daemon) -> HTMLResponse:
+    html = render(service.store.database, service.targets(), service.workers())
+    return HTMLResponse(html, headers=_PAGE_HEADERS)
+
+
+@router.get("/docs", include_in_schema=False)
+def docs(request: Request) -> HTMLResponse:
+    return HTMLResponse(render_api(request.app.openapi()))
 
 
 async def _refuse_error(request: Request, error: Exception) -> Response:

@@ -20,7 +20,7 @@ Right = Literal["read", "write"]
 
 @dataclass(frozen=True)
 class Access:
-    """A daemon's tokens, and what protects them on their way.
+    """A daemon's tokens, and what protects them on the network.
 
     With no token, whoever reaches the port may do anything. `tls` is a certificate and its key.
     `trusted_network` says that a proxy or a private network stands in for TLS.
@@ -42,7 +42,7 @@ class Access:
         return bool(self.read_token or self.write_token)
 
     def check_address(self, host: str, address: str) -> None:
-        """Raises `InputError` unless a daemon may listen at `address`, which `host` resolves to."""
+        """Raise `InputError` unless it is safe to listen at `address`, which is `host`'s."""
         if not (self.has_token or is_loopback(address)):
             raise InputError(
                 f"{host} is not loopback, so the daemon needs a token: set GEMMTUNE_WRITE_TOKEN, "
@@ -55,7 +55,7 @@ class Access:
             )
 
     def right_of(self, authorization: str | None) -> Right | None:
-        """What a request with this header may do."""
+        """The right that this Authorization header grants, or `None` for no access."""
         if not self.has_token:
             return "write"
         offered = _offered(authorization or "")
@@ -85,6 +85,7 @@ def token_of(right: Right, path: Path | None) -> str | None:
 
 
 def _offered(authorization: str) -> bytes:
+    """The token in a Bearer or Basic Authorization header."""
     scheme, _, value = authorization.strip().partition(" ")
     if scheme.lower() == "basic":  # all that a browser can send: any user, and the token
         try:

@@ -49,24 +49,24 @@ def reserve_descriptors() -> int:
 
 
 class Connection:
-    """One accepted socket, and whom it is waiting for."""
+    """An accepted socket, which waits either for its client or for the daemon."""
 
     def __init__(self, accepted: socket.socket, acceptor: "Acceptor") -> None:
         self.socket = accepted
         self._acceptor = acceptor
 
     def wait_for_client(self, limit_s: float) -> None:
-        """Start a new wait, after which the connection is closed."""
+        """Give the client `limit_s` from now, after which the connection is closed."""
         if self in self._acceptor.open:
             self._acceptor.deadlines[self] = time.monotonic() + limit_s
             self._acceptor.deadlines.move_to_end(self)
 
     def wait_for_daemon(self) -> None:
-        """Keep the connection, for however long the daemon takes."""
+        """Keep the connection open, for however long the daemon takes."""
         self._acceptor.deadlines.pop(self, None)
 
     def close(self, *, reset: bool = False) -> None:
-        """End it at any stage. With `reset`, the kernel drops what is still unsent too."""
+        """Close the connection at any stage. With `reset`, unsent data is dropped too."""
         self.forget()
         with contextlib.suppress(OSError):  # the client has ended it first
             if reset:
@@ -74,7 +74,7 @@ class Connection:
             self.socket.shutdown(socket.SHUT_RDWR)  # asyncio sees that, and frees the descriptor
 
     def forget(self) -> None:
-        """Give up the place of a connection that has ended."""
+        """Free the slot of a connection that has ended."""
         self._acceptor.open.discard(self)
         self._acceptor.deadlines.pop(self, None)
         self._acceptor.resume()
@@ -118,7 +118,7 @@ class Acceptor:
             self._loop.add_reader(self._listener, self._accept)
 
     def stop(self, within_s: float) -> None:
-        """Accept no more, and wait for no client beyond `within_s`. The listener stays open."""
+        """Stop accepting, and close after `within_s` the connections that wait for clients."""
 
         def close_waiting() -> None:
             for connection in [*self.deadlines]:
@@ -148,6 +148,7 @@ class Acceptor:
         self._loop.remove_reader(self._listener)
 
     def _accept(self) -> None:
+        """Accept a few queued connections, making room or pausing when full."""
         for _ in range(self._per_turn):
             full = len(self.open) >= self._capacity
             if full and 2 * len(self.deadlines) <= self._capacity:
@@ -170,11 +171,13 @@ class Acceptor:
         return None
 
     def _displace(self) -> None:
+        """Close the connection that has waited longest for its client."""
         if self.deadlines:
             next(iter(self.deadlines)).close()
             self._closed["displaced"] += 1
 
     async def _start(self, connection: Connection) -> None:
+        """Do the TLS handshake, if any, and hand the connection to its HTTP protocol."""
         new_protocol = functools.partial(self._new_protocol, connection)
         try:
             await self._loop.connect_accepted_socket(new_protocol, connection.socket, ssl=self._tls)

@@ -1,4 +1,4 @@
-"""What every file of routes shares."""
+"""The parameter types and helpers that all routes share."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ _MAX_ID = (1 << 63) - 1
 
 @dataclass(frozen=True)
 class Refusal:
-    """One line that names the cause."""
+    """The body of every error response: one line that names the cause."""
 
     detail: str
 
@@ -39,7 +39,7 @@ def new_router() -> APIRouter:
 
 
 async def started(service: Service) -> Target:
-    """Wait for the tuner without holding one of the threads that lookups need."""
+    """Wait for the tuner's target, without holding one of the threads that lookups need."""
     deadline = time.monotonic() + START_WAIT_S
     while (target := service.target()) is None:
         if time.monotonic() > deadline:

@@ -1,4 +1,7 @@
-"""`POST /v1/lookup`, which every rank of a job sends at the same moment, and waits 200 ms for."""
+"""`POST /v1/lookup`, and its fast path.
+
+Many clients may send the same lookup at the same moment, and each waits only 200 ms.
+"""
 
 import asyncio
 import time
@@ -30,7 +33,10 @@ T = TypeVar("T")
 
 
 class Sharing(Generic[T]):
-    """Equal requests share one piece of work, but never one that began before they came."""
+    """Lets requests with equal keys share one run of their work.
+
+    A request never joins a run that has already begun, whose result could be stale.
+    """
 
     def __init__(self) -> None:
         self._running: dict[Hashable, asyncio.Task[T]] = {}
@@ -52,7 +58,7 @@ class Sharing(Generic[T]):
 
 
 class SharedLookups:
-    """Answers lookups, equal ones together, before the routing that would be much of their cost.
+    """Middleware that answers lookups ahead of FastAPI's routing, and equal ones together.
 
     It must come after the guard, which gives it each body whole. A body that it cannot read goes on
     to the route, which takes other encodings too, and names what is wrong.
@@ -79,6 +85,7 @@ class SharedLookups:
         return await response(scope, receive, send)
 
     async def _work(self, body: bytes, may_queue: bool) -> tuple[Reply, Response] | None:
+        """Answer a body, from memory if possible. Returns `None` if it cannot be read."""
         is_small = len(body) <= SMALL_BYTES
         request = self._parse(body) if is_small else await _in_thread(self._parse, body)
         if request is None:
@@ -104,7 +111,7 @@ router = new_router()
 
 @router.post(_PATH, response_model=LookupResponse)
 async def lookup(service: Daemon, request: LookupRequest, http: Request) -> Response:
-    """The winners that hold on the client's target. A miss says why, and is queued once."""
+    """Get the winners that hold on the client's target. A miss says why, and is queued once."""
     started = time.perf_counter()
     reply = await _answer(service, request, http.state.right == "write")
     service.metrics.count_lookup(reply.bare, time.perf_counter() - started)
@@ -112,7 +119,7 @@ async def lookup(service: Daemon, request: LookupRequest, http: Request) -> Resp
 
 
 async def _answer(service: Service, request: LookupRequest, may_queue: bool) -> Reply:
-    """Read the reply. Waiting for its misses' jobs takes no thread, and never takes long."""
+    """Read the reply from the database, and wait briefly for its misses to be queued."""
 
     def read() -> Handover:
         reply = service.read(request)

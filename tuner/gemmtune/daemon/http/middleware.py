@@ -1,4 +1,4 @@
-"""What a request must pass before any route sees it."""
+"""The checks that a request must pass before any route sees it, and error responses."""
 
 import asyncio
 import contextlib
@@ -36,17 +36,18 @@ _STATUSES = (
 
 
 def refusal(status: int, cause: str) -> Response:
-    """The one form of every error: a line under `detail`."""
+    """An error response, with its cause as one line under `detail`."""
     body = json.dumps({"detail": " ".join(cause.splitlines())[:1000]})
     return Response(body, status, media_type="application/json")
 
 
 def refusal_of(error: Exception) -> Response:
+    """The response for one of gemmtune's errors, with the status that fits its type."""
     return refusal(next(code for kind, code in _STATUSES if isinstance(error, kind)), str(error))
 
 
 class Guard:
-    """Refuses web pages of other origins, requests with no right, and oversized or slow bodies.
+    """Middleware that refuses other origins' pages, missing rights, and large or slow bodies.
 
     A page can also point its own host name at 127.0.0.1, and so count as the same origin. That is
     why a daemon on loopback answers only to loopback names. Others, such as the name that it was
@@ -72,6 +73,7 @@ class Guard:
         return await self._app(scope, replay(_encodable(body), receive), send)
 
     def _refusal(self, scope: Scope, headers: Headers) -> Response | None:
+        """The response that refuses the request, if any. Notes its right in the scope."""
         if cause := self._foreign(headers):
             return refusal(403, cause)
         right = self._access.right_of(headers.get("authorization"))
@@ -90,6 +92,7 @@ class Guard:
         return None
 
     def _foreign(self, headers: Headers) -> str | None:
+        """Why the request seems to come from another site's web page, if it does."""
         host, origin = headers.get("host", ""), headers.get("origin")
         name = _host_name(host)
         if self._names is not None and name not in self._names and not is_loopback(name):
@@ -108,7 +111,7 @@ def _host_name(header: str) -> str:
 
 
 async def _body(scope: Scope, headers: Headers, receive: Receive) -> bytes | Response:
-    """The body, or the answer that refuses it."""
+    """Read the body, or return the response that refuses it as too large or too slow."""
     limit = MAX_SNAPSHOT_BYTES if scope["method"] == "PUT" else MAX_BODY_BYTES
     if scope["state"]["right"] is None:
         limit = 0  # a probe has no body, and a stranger's must take no memory
@@ -127,7 +130,7 @@ async def _body(scope: Scope, headers: Headers, receive: Receive) -> bytes | Res
 
 
 async def _read_body(receive: Receive, limit: int) -> bytes | None:
-    """The whole body, or `None` as soon as it is over the limit or its sender has gone."""
+    """Read the whole body. Returns `None` once it is over the limit or its sender has gone."""
     body = bytearray()
     while True:
         message = await receive()
@@ -139,7 +142,7 @@ async def _read_body(receive: Receive, limit: int) -> bytes | None:
 
 
 def _encodable(body: bytes) -> bytes:
-    """JSON may hold lone surrogates, which no answer or page could. Each becomes `?`."""
+    """Replace a JSON body's lone surrogates with `?`, since no response could encode them."""
     if any(sign in body for sign in (b"\\ud", b"\\uD", b"\xed", b"\0")):
         with contextlib.suppress(ValueError, RecursionError):  # the route names what is wrong
             return json.dumps(json.loads(body), ensure_ascii=False).encode(errors="replace")
@@ -147,7 +150,7 @@ def _encodable(body: bytes) -> bytes:
 
 
 def replay(body: bytes, receive: Receive) -> Receive:
-    """A `receive` that gives a body which was already read."""
+    """An ASGI `receive` that gives a body which was already read."""
     unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def replayed() -> Message:

@@ -26,13 +26,15 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class WinnerBlock:
+    """Why a winner is being blocked."""
+
     reason: blocking.Reason
 
 
 @with_config(ConfigDict(extra="forbid"))  # a misspelt `snapshot` would validate other winners
 @dataclass(frozen=True)
 class NewValidation:
-    """By default, the daemon's own workloads on the winners that it has."""
+    """What to validate. The default is the current winners, on the daemon's own workloads."""
 
     snapshot: Annotated[str, Field(pattern=files.NAME_PATTERN)] | None = None
     workloads: list[dict[str, Any] | str] | None = None
@@ -40,7 +42,7 @@ class NewValidation:
 
 @dataclass(frozen=True)
 class ValidationPage:
-    """Newest first. Pass `next` as `before` for the page after this one."""
+    """A page of validations, newest first. Pass `next` as `before` for the following page."""
 
     validations: list[validations.Validation]
     next: int | None
@@ -48,18 +50,19 @@ class ValidationPage:
 
 @router.get("/v1/snapshots")
 def list_snapshots(service: Daemon) -> list[snapshots.Listing]:
+    """List the snapshots, newest first."""
     return snapshots.listed(service.store.database)
 
 
 @router.post("/v1/snapshots", status_code=201)
 def create_snapshot(service: Daemon, body: NewSnapshot) -> snapshots.Listing:
-    """Name the winners as they are now."""
+    """Save the winners that are served now as a named snapshot."""
     return LocalSnapshots(service.store.database).create_snapshot(body.name)
 
 
 @router.get("/v1/snapshot", response_class=Response)
 def export_winners(service: Daemon) -> Response:
-    """The file that a snapshot made now would have."""
+    """Download what is served now as a snapshot file, without storing it."""
     with collector_paused():
         content = files.encode(LocalSnapshots(service.store.database).snapshot(None))
     return Response(content, media_type="application/json")
@@ -67,13 +70,13 @@ def export_winners(service: Daemon) -> Response:
 
 @router.get("/v1/snapshots/{name}", response_class=Response)
 def export_snapshot(service: Daemon, name: Name) -> Response:
-    """The snapshot's file."""
+    """Download a snapshot's file."""
     return Response(snapshots.content(service.store.database, name), media_type="application/json")
 
 
 @router.put("/v1/snapshots/{name}", openapi_extra=_FILE)
 async def import_snapshot(service: Daemon, name: Name, request: Request) -> snapshots.Listing:
-    """Keep a snapshot's file under this name. What is served does not change."""
+    """Store a snapshot's file under this name. What is served does not change."""
     snapshot = await run_in_threadpool(files.decode, await request.body(), "the body")
     named = dataclasses.replace(snapshot, name=name)
     return await run_in_threadpool(LocalSnapshots(service.store.database).add_snapshot, named)
@@ -102,17 +105,19 @@ def block_config(service: Daemon, body: blocking.NewBlock) -> blocking.BlockedCo
 
 @router.post("/v1/validations", status_code=202)
 async def submit_validation(service: Daemon, body: NewValidation) -> validations.Validation:
-    """Queue a run of whole workloads. It goes before the next problem."""
+    """Queue a validation, which runs whole workloads. It goes ahead of the queued problems."""
     target = await started(service)
     return await run_in_threadpool(service.validate, body.snapshot, body.workloads, target)
 
 
 @router.get("/v1/validations")
 def list_validations(service: Daemon, limit: Limit = 20, before: Before = None) -> ValidationPage:
+    """List the validations, newest first."""
     page = validations.recent(service.store.database, limit + 1, before)
     return ValidationPage(page[:limit], page[limit - 1].id if len(page) > limit else None)
 
 
 @router.get("/v1/validations/{validation}")
 def show_validation(service: Daemon, validation: Id) -> validations.Validation:
+    """Show a validation's state, and its verdict once it has ended."""
     return validations.show(service.store.database, validation)

@@ -1,4 +1,4 @@
-"""Listening on a port, until a signal or the tuner's failure ends it."""
+"""Running the HTTP server, until a signal or the tuner's failure ends it."""
 
 import asyncio.sslproto
 import functools
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def listen(host: str, port: int, access: Access | None = None) -> socket.socket:
-    """A listening socket. Port 0 takes a free one. `access` must allow the address."""
+    """Open a listening socket, if `access` allows the address. Port 0 takes a free one."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         (access or Access()).check_address(host, str(address[0]))
@@ -54,12 +54,12 @@ def url_of(listener: socket.socket, scheme: str = "http") -> str:
 
 
 def allowed_names(host: str, access: Access) -> frozenset[str] | None:
-    """The guard's `names`. A page that borrows a name has no token, so then any will do."""
+    """The Host names that `Guard` allows. With a token that is all, since no web page has it."""
     return None if access.has_token else frozenset({host.lower()})
 
 
 class Server(uvicorn.Server):
-    """Serves a service, and ends with the error of its tuner if that fails."""
+    """uvicorn's server with our own `Acceptor`. It ends with the tuner's error if that fails."""
 
     def __init__(
         self, service: Service, names: frozenset[str] | None, access: Access | None = None
@@ -108,7 +108,7 @@ def serve(
     access: Access,
     announce: Callable[[str], None],
 ) -> None:
-    """Run until SIGTERM or SIGINT. The running task goes back to the queue."""
+    """Serve until SIGTERM or SIGINT. The running task then goes back to the queue."""
     server = Server(service, allowed_names(host, access), access)
     url = url_of(listener, "https" if access.tls else "http")
     # uvicorn raises the signal again as it ends, which must not cut the scheduler's stop short.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gemmtune.core.problem import Load
 from gemmtune.core.target import FAMILIES, LIBRARY
-from gemmtune.db.stats import Attempt, Search, Standings
+from gemmtune.db.stats import Attempt, Search, ServedWinners
 
 LEFT, RIGHT, TOP, BOTTOM = 42, 8, 22, 36
 MAX_TICKS = 7
@@ -17,6 +17,8 @@ SLOWEST_SHOWN = 4  # times a search's best; slower candidates sit on the top edg
 
 @dataclass(frozen=True)
 class Mark:
+    """A point of a plot. `kind` is its CSS class, and `title` its tooltip."""
+
     x: float
     y: float
     kind: str
@@ -35,23 +37,27 @@ class Axis:
     log: bool = True
 
     def at(self, value: float) -> float:
+        """The pixel at which a value lies."""
         scale = math.log if self.log else float
         value = min(max(value, self.low), self.high)
         share = (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
         return round(self.start + share * (self.end - self.start), 1)
 
     def ticks(self) -> list[tuple[float, str]]:
+        """The pixel and the label of each tick."""
         wide = self.log and self.high >= 10 * self.low
         values = self._decades() if wide else self._steps()
         return [(self.at(v), f"{v:,.10g}") for v in values if self.low <= v <= self.high]
 
     def _decades(self) -> list[float]:
+        """Tick values at powers of ten, for a wide logarithmic axis."""
         powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
         leading = (1, 3) if self.high < 300 * self.low else (1,)
         stride = math.ceil(len(powers) / (MAX_TICKS + 2))
         return [digit * 10.0**power for power in powers[::stride] for digit in leading]
 
     def _steps(self) -> list[float]:
+        """Evenly spaced tick values, at a round step."""
         least = (self.high - self.low) / (MAX_TICKS - 1)
         unit = 10.0 ** math.floor(math.log10(least))
         step = next(digit * unit for digit in (1, 2, 5, 10) if digit * unit >= least)
@@ -61,7 +67,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Plot:
-    """`lines` holds the points of each kind of line."""
+    """A plot that is ready to draw. `lines` holds each line's points, by its CSS class."""
 
     width: int
     height: int
@@ -75,19 +81,20 @@ def colour_of(family: str) -> str:
     return family if family in FAMILIES else "other"
 
 
-def roofline(standings: Standings) -> Plot | None:
-    """Each winner's speed against its operations for each byte, under the device's roof."""
-    roof, width, height = standings.roof, 440, 416
+def roofline(served: ServedWinners) -> Plot | None:
+    """Plot each winner's speed against its arithmetic intensity, under the device's roof."""
+    roof, width, height = served.roof, 440, 416
     points = [
         (it, it.work.flops / it.work.bytes, it.work.flops / it.work.time_us)
-        for it in standings.newest
+        for it in served.newest
         if it.work
     ]
     if not points or roof is None:
         return None
-    unit, per_us = ("TFLOP/s", 1e6) if standings.target.device.is_gpu else ("GFLOP/s", 1e3)
+    unit, per_us = ("TFLOP/s", 1e6) if served.target.device.is_gpu else ("GFLOP/s", 1e3)
     ridge = roof.flops_per_us / roof.bytes_per_us
-    xs, ys = [ridge, *(p[1] for p in points)], [roof.flops_per_us, *(p[2] for p in points)]
+    _, intensities, speeds = zip(*points, strict=True)
+    xs, ys = [ridge, *intensities], [roof.flops_per_us, *speeds]
     x = Axis("operations per byte", min(xs) / 2, max(xs) * 2, LEFT, width - RIGHT)
     lowest = min(*ys, x.low * roof.bytes_per_us) / 1.5
     y = Axis(unit, lowest / per_us, max(ys) * 1.6 / per_us, height - BOTTOM, TOP)
@@ -103,7 +110,7 @@ def roofline(standings: Standings) -> Plot | None:
 
 
 def progress(search: Search) -> Plot:
-    """Each candidate's time in the order tried, the best so far, and the library's."""
+    """Plot each candidate's time in the order tried, the best so far, and the library's."""
     width, height = 370, 208
     turns = list(enumerate(search.attempts, 1))
     timed = [(turn, it.time_us, it.candidate.family) for turn, it in turns if it.time_us]
@@ -136,7 +143,10 @@ def _kind(attempt: Attempt, top_us: float) -> str:
 
 
 def bars(load: Load) -> Sequence[float]:
-    """Each group's rows as a share of the fullest one's. Of many, a bar shows a run's fullest."""
+    """The heights of a load's bars: each group's rows, as a share of the fullest group's.
+
+    Beyond `MAX_BARS` groups, a bar shows the fullest of several neighbours.
+    """
     run, most = math.ceil(len(load.sizes) / MAX_BARS) or 1, max(load.sizes, default=0) or 1
     runs = (load.sizes[start : start + run] for start in range(0, len(load.sizes), run))
     return [round(max(sizes) / most, 3) for sizes in runs]

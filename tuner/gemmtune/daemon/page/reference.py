@@ -1,4 +1,4 @@
-"""An OpenAPI description, laid out for `docs.html`."""
+"""Laying out an OpenAPI description as the sections of `docs.html`."""
 
 import json
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class Word(NamedTuple):
 
 @dataclass(frozen=True)
 class Line:
-    """A parameter, a body, an answer or a field."""
+    """A row of a section: a parameter, a body, a response or a field."""
 
     name: str
     kind: list[Word]
@@ -38,7 +38,7 @@ class Line:
 
 @dataclass(frozen=True)
 class Section:
-    """A route, or a named schema."""
+    """The documentation of one route, or of one named schema."""
 
     anchor: str
     title: str
@@ -68,6 +68,7 @@ def schemas(description: Schema) -> list[Section]:
 
 
 def _route(title: str, operation: Schema) -> Section:
+    """Describe one route: its parameters, its body and its responses."""
     lines = [
         _line(it["name"], it["schema"], f"in the {it['in']}")
         for it in operation.get("parameters", ())
@@ -87,6 +88,7 @@ def _paragraphs(described: Schema) -> list[str]:
 
 
 def _line(name: str, schema: Schema, note: str = "") -> Line:
+    """Describe one value: its type, its default and its bounds."""
     notes = [note] if note else []
     if "default" in schema:
         notes.append(f"default {json.dumps(schema['default'])}")
@@ -102,6 +104,7 @@ def _plain(bound: object) -> object:
 
 
 def _spell(schema: Schema) -> Iterator[Word]:
+    """Spell out a schema's type, with links to the named schemas in it."""
     if "$ref" in schema:
         name = schema["$ref"].rpartition("/")[2]
         yield Word(name, name)

@@ -1,4 +1,4 @@
-"""From a store, or the API's description, to HTML."""
+"""Rendering the status page and the API reference as HTML."""
 
 import base64
 import datetime
@@ -25,7 +25,7 @@ JOBS, SEARCHES, LOADS = 12, 3, 12
 def render(
     database: Database, targets: Sequence[Target] = (), workers: Sequence[WorkerState] = ()
 ) -> bytes:
-    """The page for a daemon's targets or, with none, for each device model's newest."""
+    """Render the status page for these targets or, with none, for each device model's newest."""
     shown = targets[:MAX_TARGETS] or stats.newest_targets(database, MAX_TARGETS)
     html = (
         _templates()
@@ -33,7 +33,7 @@ def render(
         .render(
             now=time.time(),
             workers=workers,
-            targets=[stats.standings(database, target) for target in shown],
+            targets=[stats.served_winners(database, target) for target in shown],
             more_targets=len(targets[MAX_TARGETS:]),
             queue=jobs.task_counts(database),
             jobs=jobs.recent_jobs(database, JOBS),
@@ -48,13 +48,14 @@ def render(
 
 
 def render_api(description: reference.Schema) -> str:
-    """The page for an OpenAPI description."""
+    """Render an OpenAPI description as the API reference."""
     sections = {"routes": reference.routes(description), "schemas": reference.schemas(description)}
     return "<!doctype html>\n" + _templates().get_template("docs.html").render(sections)
 
 
 @functools.cache
 def _templates() -> jinja2.Environment:
+    """The Jinja environment, with the page's filters and its inline style sheet."""
     style = (resources.files(__package__) / "page.css").read_text()
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),

@@ -1,10 +1,10 @@
-"""A validation's verdict: which winners ran and passed, and which are at fault."""
+"""Reaching a validation's verdict: which winners ran and passed, and which are at fault."""
 
 import dataclasses
 import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemmtune.core.buckets import nearest_tuned
 from gemmtune.core.problem import Problem
@@ -19,6 +19,14 @@ from gemmtune.validate.sites.findings import Finding, Subject
 BATCH = 256  # winners that are launched by one process, and then marked
 
 Report = dict[str, Any]
+
+
+class _Use(NamedTuple):
+    """A launch of a winner that a report saw, and how its result was wrong, if it was."""
+
+    problem: Problem
+    candidate: Candidate
+    fault: str | None
 
 
 @dataclass(frozen=True)
@@ -36,7 +44,7 @@ class Bisection:
     mark: Callable[[Sequence[Winner]], None]
 
     def verdict(self, workloads: Workloads, due: Collection[Winner]) -> Verdict:
-        """Run the workloads and then, one by one, those of the `due` winners that they did not."""
+        """Run the workloads, and then launch each `due` winner that they did not run."""
         # A workload runs a problem's latest winner. Other families' serve other targets.
         latest = {w.problem.key: w for w in self.winners}
         served = [w for w in self.winners if latest[w.problem.key] is w]
@@ -57,6 +65,7 @@ class Bisection:
     def _launch_each(
         self, winners: Sequence[Winner], timeout_s: float
     ) -> list[tuple[Winner, Finding]]:
+        """Launch each winner by itself, in batches, and mark those that pass."""
         found: list[tuple[Winner, Finding]] = []
         for start in range(0, len(winners), BATCH):
             batch = winners[start : start + BATCH]
@@ -69,11 +78,11 @@ class Bisection:
     def _blame(
         self, workload: dict[str, Any], report: Report, served: Sequence[Winner]
     ) -> tuple[str, list[Winner]]:
-        """Why a workload failed, and what to block for it."""
+        """Return why a workload failed, and the winners to block for it."""
         check = next(check for check in report["checks"] if check["status"] == "failed")
         cause = f"{report['workload']}, {check['name']}: {check['detail']}"
         guilty: dict[str, Winner] = {}
-        for problem, candidate in [use[:2] for use in _uses(report) if use[2]]:
+        for problem, candidate, _ in [use for use in _uses(report) if use.fault]:
             alike = {
                 w.problem.bucket: w
                 for w in served
@@ -91,7 +100,7 @@ class Bisection:
     def _search(
         self, workload: dict[str, Any], served: Sequence[Winner]
     ) -> tuple[list[Winner], str]:
-        """Bisect for a winner that crashes or hangs its rank, and so leaves no report of itself."""
+        """Bisect for a winner that crashes or hangs its rank, and so appears in no report."""
 
         def passes(count: int) -> bool:
             return bool(self.launcher.run(workload, served[:count], False, self.stop)["ok"])
@@ -117,17 +126,19 @@ def _describe(winner: Winner) -> str:
     return f"{winner.candidate.describe()} on {problem.site.describe(problem.bucket)}"
 
 
-def _uses(report: Report) -> list[tuple[Problem, Candidate, str | None]]:
-    """Where the report saw a winner run, its own or a near bucket's, and how it was wrong."""
+def _uses(report: Report) -> list[_Use]:
+    """The launches of winners in a report, including those borrowed from a near bucket."""
     return [
-        (from_data(Problem, use["problem"]), from_data(Candidate, use["candidate"]), use["fault"])
+        _Use(
+            from_data(Problem, use["problem"]), from_data(Candidate, use["candidate"]), use["fault"]
+        )
         for use in report.get("kernels", ())
         if use["winner"]
     ]
 
 
 def _with_findings(verdict: Verdict, found: Sequence[tuple[Winner, Finding]]) -> Verdict:
-    """The verdict of workloads that passed, once the remaining winners have been launched."""
+    """Add the findings of the winners that were launched singly to a passing verdict."""
     failed, skipped = (
         [(winner, finding.detail) for winner, finding in found if finding.status == status]
         for status in ("failed", "skipped")

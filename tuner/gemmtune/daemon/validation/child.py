@@ -16,22 +16,24 @@ from gemmtune.validate.specs import CpSpec
 
 
 def main() -> None:
-    order = json.loads(sys.stdin.readline())
+    """Run the request on standard input, and write its report or its error to `output`."""
+    request = json.loads(sys.stdin.readline())
     threading.Thread(target=_end_with_the_daemon, daemon=True).start()
     result: dict[str, Any]
     try:
-        if "subjects" in order:
+        if "subjects" in request:
             result = {
-                "report": _launch_each(order["subjects"], order["device"], order["timeout_s"])
+                "report": _launch_each(request["subjects"], request["device"], request["timeout_s"])
             }
         else:
-            result = {"report": _run(order["workload"], order["device"], order["timed"])}
+            result = {"report": _run(request["workload"], request["device"], request["timed"])}
     except GemmtuneError as error:
         result = {"error": first_line(error)}
-    Path(order["output"]).write_text(json.dumps(result))
+    Path(request["output"]).write_text(json.dumps(result))
 
 
 def _end_with_the_daemon() -> None:
+    """Exit as soon as the daemon closes standard input."""
     # The ranks' supervisor does the same for this process.
     while os.read(0, 1):
         pass
@@ -47,6 +49,7 @@ def _launch_each(data: Any, device: str, timeout_s: float) -> list[Any]:
 
 
 def _run(workload: dict[str, Any], device: str, timed: bool) -> dict[str, Any]:
+    """Run a workload and return its report, with its step times if `timed`."""
     from gemmtune import validate
     from gemmtune.daemon.validation.step_timing import step_times
 

@@ -32,9 +32,9 @@ class StoppedError(GemmtuneError):
 
 @dataclass(frozen=True)
 class Launcher:
-    """Runs workloads on `device`, in the interpreter `python` or in this one.
+    """Runs workloads on `device`, in the interpreter `python` or else in this one.
 
-    They obey `blocks`, as a job would.
+    The workloads obey `blocks`, as a job would.
     """
 
     device: str
@@ -43,7 +43,7 @@ class Launcher:
 
     @classmethod
     def on(cls, device: str, target: Target, python: str | None = None) -> Self:
-        """All ranks share one GPU, since `auto` would give them GPUs that nobody named."""
+        """A launcher whose ranks all share one device, so that they take no GPU unasked."""
         named = device if ":" in device else "cuda:0"
         return cls(named if target.device.is_gpu else "cpu", python)
 
@@ -54,31 +54,35 @@ class Launcher:
         timed: bool,
         stop: threading.Event,
     ) -> dict[str, Any]:
-        """The workload's report. Raises if it could not run, which says nothing of the winners."""
+        """Run a workload on these winners, and return its report.
+
+        Raises `GemmtuneError` if it could not run, which says nothing about the winners.
+        """
         limit_s = spec_of(workload, self.device).timeout_s
         return dict(self._ask({"workload": workload, "timed": timed}, winners, limit_s, stop))
 
     def launch_each(
         self, subjects: Sequence[Subject], timeout_s: float, stop: threading.Event
     ) -> list[Finding]:
-        """What comes of launching each winner inside a compiled workload of its own site."""
-        order = {"subjects": [to_data(subject) for subject in subjects], "timeout_s": timeout_s}
+        """Launch each winner inside a compiled workload of its own site, and check it."""
+        request = {"subjects": [to_data(subject) for subject in subjects], "timeout_s": timeout_s}
         limit_s = len(subjects) * RUNS_A_WINNER * timeout_s
-        return from_data(list[Finding], self._ask(order, (), limit_s, stop))
+        return from_data(list[Finding], self._ask(request, (), limit_s, stop))
 
     def _ask(
         self,
-        order: dict[str, Any],
+        request: dict[str, Any],
         winners: Sequence[Winner],
         limit_s: float,
         stop: threading.Event,
     ) -> Any:
+        """Run a request in a child process that is pinned to `winners`, and return its report."""
         with tempfile.TemporaryDirectory(prefix="gemmtune-validation-") as name:
             folder = Path(name)
             pinned = snapshot.Snapshot("validation", time.time(), (*winners,), self.blocks)
             snapshot.write(pinned, folder / "pin")
-            order = order | {"device": self.device, "output": str(folder / "result")}
-            self._wait(order, folder, limit_s + SLACK_S, stop)
+            request = request | {"device": self.device, "output": str(folder / "result")}
+            self._wait(request, folder, limit_s + SLACK_S, stop)
             if not (folder / "result").exists():
                 last = (folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
                 raise GemmtuneError(f"its process died: {last[:300] or 'it said nothing'}")
@@ -87,7 +91,8 @@ class Launcher:
             raise GemmtuneError(result["error"])
         return result["report"]
 
-    def _wait(self, order: object, folder: Path, limit_s: float, stop: threading.Event) -> None:
+    def _wait(self, request: object, folder: Path, limit_s: float, stop: threading.Event) -> None:
+        """Start the child and wait for it. It is killed on `stop`, or after `limit_s`."""
         command = [self.python or sys.executable, "-P", "-m", "gemmtune.daemon.validation.child"]
         deadline = time.monotonic() + limit_s
         with (folder / "log").open("wb") as log:
@@ -103,7 +108,7 @@ class Launcher:
         assert child.stdin is not None
         try:
             with contextlib.suppress(BrokenPipeError):  # its log says why
-                child.stdin.write(json.dumps(order).encode() + b"\n")
+                child.stdin.write(json.dumps(request).encode() + b"\n")
             while child.poll() is None:
                 if stop.wait(POLL_S):
                     raise StoppedError("it was interrupted")
@@ -115,6 +120,7 @@ class Launcher:
             child.stdin.close()
 
     def _environment(self, folder: Path) -> dict[str, str]:
+        """The child's environment, without the settings that would change what it is served."""
         kept = {
             k: v
             for k, v in os.environ.items()

@@ -1,4 +1,4 @@
-"""Taking a validation from the queue, and acting on its verdict."""
+"""Running a validation that was claimed from the queue, and acting on its verdict."""
 
 import contextlib
 import dataclasses
@@ -38,14 +38,14 @@ def run(
     try:
         with _lease_kept(store, validation, worker):
             scope = validations.scope(database, validation, target)
-            inquiry = Bisection(
+            bisection = Bisection(
                 dataclasses.replace(launcher, blocks=tuple(scope.blocks)),
                 scope.winners,
                 stop,
                 functools.partial(_with_loads, database),
                 functools.partial(validations.mark, database),
             )
-            verdict = inquiry.verdict(validation.workloads, scope.due)
+            verdict = bisection.verdict(validation.workloads, scope.due)
     except StoppedError:
         validations.put_back(database, validation.id, worker)
         return
@@ -60,11 +60,11 @@ def run(
     level = logging.INFO if verdict.state == "passed" else logging.WARNING
     summary = verdict.cause or f"{verdict.ran} of {verdict.winners} winners ran"
     log.log(level, "validation %d: %s", validation.id, summary, extra=fields)
-    _raise_if_slower(store, validation, verdict)
+    _warn_if_slower(store, validation, verdict)
 
 
 def _with_loads(database: Database, winners: Sequence[Winner]) -> list[Subject]:
-    """Each winner with the loads that it was tuned on or, if those are not known, a made-up one."""
+    """Pair each winner with the loads that it was tuned on, or else with a synthetic one."""
     tuned = jobs.latest_tasks(database, [winner.problem for winner in winners])
     return [
         Subject(w, (tuned.get(w.problem) or synthetic_task(w.problem.site, w.problem.bucket)).loads)
@@ -72,7 +72,8 @@ def _with_loads(database: Database, winners: Sequence[Winner]) -> list[Subject]:
     ]
 
 
-def _raise_if_slower(store: Store, validation: Validation, verdict: Verdict) -> None:
+def _warn_if_slower(store: Store, validation: Validation, verdict: Verdict) -> None:
+    """Log a regression if the step's speed-up has fallen since the last like validation."""
     earlier = (
         it.verdict.step_speedup
         for it in validations.recent(store.database, _COMPARED, validation.id)
@@ -86,6 +87,7 @@ def _raise_if_slower(store: Store, validation: Validation, verdict: Verdict) -> 
 
 @contextlib.contextmanager
 def _lease_kept(store: Store, validation: Validation, worker: str) -> Iterator[None]:
+    """Renew the validation's lease in the background while the block runs."""
     ended = threading.Event()
 
     def renew() -> None:

@@ -1,4 +1,4 @@
-"""The time of one rank's experts, forward and backward, on gemmtune's kernels and on torch's."""
+"""Timing one rank's experts, forward and backward, on gemmtune's kernels and on torch's."""
 
 import statistics
 from collections.abc import Callable
@@ -18,7 +18,7 @@ ROUNDS = 15
 
 
 def step_times(report: MoeReport, device: str) -> dict[str, Any]:
-    """`step_us` by contender or, in `step_skipped`, why there is none: torch refuses some sizes."""
+    """The fields to add to a report: `step_us`, or `step_skipped` if torch refuses the sizes."""
     try:
         return {"step_us": _measure(report, torch.device(device))}
     except Exception as error:
@@ -26,6 +26,7 @@ def step_times(report: MoeReport, device: str) -> dict[str, Any]:
 
 
 def _measure(report: MoeReport, device: torch.device) -> dict[str, float]:
+    """The median microseconds of a compiled step, under the keys `gemmtune` and `stock`."""
     model, experts = report.model, report.model.experts // report.world
     load = rank_load(report.tokens, model.experts, model.top_k, report.world)
     offs = torch.tensor(load.offsets, dtype=torch.int32, device=device)

@@ -1,4 +1,4 @@
-"""Workloads as requests and settings write them: options of `gemmtune validate`."""
+"""Reading the workloads of a validation, which have the options of `gemmtune validate`."""
 
 import dataclasses
 import json
@@ -21,7 +21,7 @@ _KEYS = {
 
 
 def checked_workloads(value: Any) -> Workloads:
-    """A list of workloads, each a name or its options, checked as far as can be with no device."""
+    """Check a list of workloads, each a name or its options, as far as needs no device."""
     entries = value if isinstance(value, list | tuple) else [value]
     if not 1 <= len(entries) <= MAX_WORKLOADS:
         raise InputError(f"there are {len(entries)} workloads: give 1 to {MAX_WORKLOADS}")
@@ -40,6 +40,7 @@ def checked_workloads(value: Any) -> Workloads:
 
 
 def spec_of(workload: dict[str, Any], device: str) -> MoeSpec | CpSpec:
+    """Turn a workload's options into the spec that runs it on `device`."""
     name = choice(workload.get("workload"), "workload", {name: name for name in _KEYS})
     for key in workload:
         if key not in _KEYS[name]:
