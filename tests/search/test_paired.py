@@ -1,5 +1,6 @@
 """The paired test, and the timing that feeds it."""
 
+import gc
 import itertools
 import statistics
 import time
@@ -57,6 +58,13 @@ def test_each_round_runs_every_call_and_each_keeps_its_own_samples():
     assert all(sorted(order[first : first + 3]) == [0, 1, 2] for first in range(0, 18, 3))
     assert [len(samples) for samples in samples_us] == [6, 6, 6]
     assert min(samples_us[1]) >= 20_000 > min(samples_us[0])
+
+
+def test_no_garbage_collection_is_charged_to_a_call_on_the_host():
+    collecting = []
+    time_interleaved([lambda: collecting.append(gc.isenabled())], 2, torch.device("cpu"))
+    assert collecting == [False, False]
+    assert gc.isenabled()
 
 
 @pytest.mark.gpu

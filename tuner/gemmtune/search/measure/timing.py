@@ -1,5 +1,6 @@
 """Timing several calls in interleaved rounds, so that drift affects them all alike."""
 
+import gc
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -46,10 +47,17 @@ def _shuffled_order(count: int, rounds: int) -> Iterator[int]:
 
 
 def _time_on_host(call: Call, before: Call) -> float:
+    """Time one call with the garbage collector off: a full collection takes longer than most."""
     before()
-    start = time.perf_counter()
-    call()
-    return (time.perf_counter() - start) * 1e6
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        start = time.perf_counter()
+        call()
+        return (time.perf_counter() - start) * 1e6
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _time_on_gpu(calls: Sequence[Call], device: torch.device, before: Call) -> list[float]:
