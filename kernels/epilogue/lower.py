@@ -39,13 +39,7 @@ OTHER = "other"  # what it is, in words
 
 Step = tuple[Any, tuple[Any, ...], tuple[tuple[str, Any], ...]]
 
-# The product's dtype and number of dimensions; the default dtype; the device's type if its
-# autocast is on, or else ""; and N, or 0 if no step looks at a shape.
-Context = tuple[torch.dtype, int, torch.dtype, str, int]
-
-# A captured tensor's dtype and number of dimensions; whether it is a CPU scalar beside a GPU;
-# and, if a step looks at a shape, which of its sizes are not 1.
-Captured = tuple[torch.dtype, int, bool, tuple[bool, ...] | None]
+Sizes = tuple[ax.Size, ...]
 
 CHANGES_A_TENSOR = (
     "the epilogue changes a tensor in place ({}), but it must have no side effects: "
@@ -68,7 +62,23 @@ _IN_PLACE = {f"__i{op}__": op for op in _IN_PLACE_OPERATORS.split()} | {
 }
 
 
-Sizes = tuple[ax.Size, ...]
+class Context(NamedTuple):
+    """What lowering needs to know of a call, besides its steps and captured tensors."""
+
+    dtype: torch.dtype  # of the product
+    dims: int  # of the product
+    default_dtype: torch.dtype
+    autocast: str = ""  # the device's type, if autocast is on for it
+    n: int = 0  # the product's columns, or 0 if no step depends on a shape
+
+
+class Captured(NamedTuple):
+    """What lowering needs to know of a captured tensor."""
+
+    dtype: torch.dtype
+    dims: int
+    stray: bool  # it is a CPU scalar, and the product is on a GPU
+    varies: tuple[bool, ...] | None  # which sizes are not 1, if any step depends on a shape
 
 
 class Lowered(NamedTuple):
@@ -125,7 +135,7 @@ def _kind_of(
     except InputError:
         return None, None
     last = lowering.variables[-1]
-    shape = ax.described(last.shape) if context[-1] and not last.blocked else None
+    shape = ax.described(last.shape) if context.n and not last.blocked else None
     return torch.uint8 if last.as_bytes else last.dtype, shape
 
 
@@ -214,7 +224,7 @@ class _Lowering:
             raise NoRuleError("an operand that is packed, blocked or viewed as bytes")
         axes = ax.broadcast([variable.axes for variable in traced] or [self._product])
         for operand in operands:
-            varies = self._captured[operand[1]][3] if _is_kind(operand, TENSOR) else None
+            varies = self._captured[operand[1]].varies if _is_kind(operand, TENSOR) else None
             if not varies:
                 continue
             axes = ((),) * (len(varies) - len(axes)) + axes
@@ -330,7 +340,7 @@ class _Lowering:
             return Traced(value, dtype, TENSOR_RANK if dims else ZERO_DIM_RANK)
         index, is_float = details
         if kind == SYMBOL:
-            value = self._capture(index, torch.float32, self._captured[index][3])
+            value = self._capture(index, torch.float32, self._captured[index].varies)
         else:
             value = self._builder.add(Node("scalar", index=index))
         return Traced(value, self._default_dtype if is_float else torch.int64, NUMBER_RANK)

@@ -60,6 +60,7 @@ class Tape:
         "device",
         "offs",
         "open",
+        "reads_rows",
         "scalars",
         "shape",
         "steps",
@@ -87,6 +88,11 @@ class Tape:
         self.training = torch.is_grad_enabled()
         self.depth = dynamo_function_depth() if compiling else 0
         self.open = True
+        self.reads_rows = False  # whether the recording could differ at another row count
+
+    def note_rows_read(self) -> None:
+        if not self.compiling:
+            self.reads_rows = True
 
     def record(self, op: Any, args: Any, kwargs: dict[str, Any] | None = None) -> "Proxy":
         self._check()
@@ -105,17 +111,20 @@ class Tape:
             not torch.is_grad_enabled() or (self.compiling and dynamo_function_depth() > self.depth)
         ):
             self.stop("no_grad or an autograd.Function")  # the gradient is not that of its ops
-        if (self.context[3] or any_autocast()) and self.context[3] != autocast_on(self.device):
+        if (self.context.autocast or any_autocast()) and self.context.autocast != autocast_on(
+            self.device
+        ):
             self.stop("a change of autocast")
 
     def record_shaped(self, op: str, args: Any, kwargs: dict[str, Any] | None = None) -> "Proxy":
         """A step that looks at shapes, so that its numbers are part of the graph."""
         self._check()
-        if not self.context[4]:
+        if not self.context.n:
             n = specialized(self.shape[-1]) if self.compiling else self.shape[-1]
             if len(self.shape) > MAX_DIMS or n == 0:
                 self.stop(op)
-            self.context = (*self.context[:4], n)
+            old = self.context
+            self.context = lower.Context(old.dtype, old.dims, old.default_dtype, old.autocast, n)
         operands: list[Any] = []
         for arg in args:
             if type(arg) is Proxy and arg.tape is self:
@@ -156,7 +165,9 @@ class Tape:
         shape = self.shape
         if not self.compiling and axis == -2 and len(sizes) > 1 and sizes[0] in (-1, shape[-2]):
             first = -1 if sizes[0] == -1 else (1, (-2,), shape[-2] == 1)  # the usual two, quickly
+            self.reads_rows |= first != -1
             return Fixed(SHAPE, (first, *self._literal(sizes[1:])))
+        self.note_rows_read()
         found: list[Any] = []
         for i, size in enumerate(sizes):
             share = None
@@ -199,8 +210,8 @@ class Tape:
         for tensor in self.captures:
             dims = tensor.dim()
             stray = dims == 0 and tensor.is_cpu and self.device.type != "cpu"
-            varies = tuple([not surely(s == 1) for s in tensor.shape]) if self.context[4] else None
-            described.append((tensor.dtype, dims, stray, varies))
+            varies = tuple([not surely(s == 1) for s in tensor.shape]) if self.context.n else None
+            described.append(lower.Captured(tensor.dtype, dims, stray, varies))
         return tuple(described)
 
     def stop(self, op: str) -> NoReturn:
@@ -436,17 +447,21 @@ class Proxy:
 
     @property
     def shape(self) -> torch.Size:
+        self.tape.note_rows_read()
+        return self._shape()
+
+    def _shape(self) -> torch.Size:
         tape = self.tape
-        if self.variable == 0 or not tape.context[4]:
+        if self.variable == 0 or not tape.context.n:
             return torch.Size(tape.shape)
-        sizes = lower.kind_of(tuple(tape.steps[: self.variable]), tape.described(), tape.context)[1]
+        _, sizes = self._kind()
         if sizes is None:
             raise StopRecordingError("shape")
         return torch.Size(sizes_at(sizes, tape.shape))
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self._shape())
 
     @property
     def device(self) -> torch.device:
@@ -456,17 +471,21 @@ class Proxy:
     def dtype(self) -> torch.dtype:
         tape = self.tape
         if self.variable == 0:
-            return tape.context[0]
-        dtype = lower.kind_of(tuple(tape.steps[: self.variable]), tape.described(), tape.context)[0]
+            return tape.context.dtype
+        dtype, _ = self._kind()
         if dtype is None:
             raise StopRecordingError("dtype")
         return dtype
+
+    def _kind(self) -> tuple[torch.dtype | None, Sizes | None]:
+        tape = self.tape
+        return lower.kind_of(tuple(tape.steps[: self.variable]), tape.described(), tape.context)
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
     def dim(self) -> int:
-        return len(self.shape)
+        return len(self._shape())
 
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point

@@ -5,7 +5,7 @@ import gc
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,12 +15,13 @@ from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError, UnsupportedError, first_line
 from gemmtune.core.keys import canonical_json
 from gemmtune.kernels.epilogue.autodiff import derive, is_differentiable, with_product
-from gemmtune.kernels.epilogue.axes import MisfitError
+from gemmtune.kernels.epilogue.axes import ROW, MisfitError
 from gemmtune.kernels.epilogue.lower import (
     CHANGES_A_TENSOR,
     NUMBER,
     Captured,
     Context,
+    Sizes,
     Step,
     lower,
     writes_first_argument,
@@ -46,10 +47,6 @@ from gemmtune.torch_compat.effects import INSTANCE, Change, dynamo_changes
 
 MAX_TAPES = 4096
 
-# The graph as JSON, which is "" for the identity; the captured tensors; the numbers; what `packed`
-# needs; and why it cannot be fused, or "" if it can.
-Trace = tuple[str, list[Tensor], list[float], Any, str]
-
 _SEEN_STEADY: set[Any] = set()  # they left their Python surroundings as they were
 _CYCLIC: set[Any] = set()  # their proxies live until a collection, which is too slow to repeat
 
@@ -57,6 +54,21 @@ _KEEPS_A_VALUE = (
     "the epilogue keeps a value that is computed from the product, but it must have no side "
     "effects: return the value instead"
 )
+
+
+class Trace(NamedTuple):
+    """An epilogue's graph and run-time arguments, or the reason why it cannot be fused."""
+
+    text: str  # the graph as JSON, or "" for the identity
+    captures: Sequence[Tensor] = ()
+    scalars: Sequence[float] = ()
+    packing: Any = None  # for `packed`
+    refusal: str = ""
+    any_rows: bool = False  # the product's row count had no part in an eager recording
+
+
+def refused(reason: str) -> Trace:
+    return Trace("", refusal=reason)
 
 
 class Watch(TorchFunctionMode):
@@ -127,7 +139,7 @@ def _record(
     watch: Watch | None,
 ) -> Trace:
     autocast = autocast_on(device) if any_autocast() else ""
-    context = (dtype, len(shape), torch.get_default_dtype(), autocast, 0)
+    context = Context(dtype, len(shape), torch.get_default_dtype(), autocast)
     tape = Tape(shape, device, context, compiling, offs)
     result, refusal = None, ""
     holders = 0 if compiling else sys.getrefcount(tape)
@@ -166,7 +178,8 @@ def _record(
     if not compiling and (reason or refusal):
         tape.check_views()
     if not binding or refusal:
-        return text, tape.captures, tape.scalars, container, reason or refusal
+        any_rows = not tape.reads_rows
+        return Trace(text, tape.captures, tape.scalars, container, reason or refusal, any_rows)
     return _bound(text, tape, container, binding)
 
 
@@ -175,45 +188,58 @@ def _bound(text: str, tape: Tape, container: type | None, binding: Any) -> Trace
     uses, numbers, finals, groups = binding
     shape = tape.shape
     for axis, size, counts_parts in groups:
+        tape.note_rows_read()
         if counts_parts and not surely(shape[axis] % size == 0):
-            return "", [], [], None, "a view cuts across the product's axes"
+            return refused("a view cuts across the product's axes")
         if not surely(shape[axis] % size != 0):
             require(shape[axis] % size == 0)
         elif len(shape) > 2 and tape.offs is None and axis == -2 and _divides(size, shape[:-1]):
-            return "", [], [], None, "its groups run from one matrix into the next"
+            return refused("its groups run from one matrix into the next")
         else:
             raise MisfitError(
                 f"the epilogue makes groups of {size} rows, which do not divide {shape[axis]}: "
                 "choose a divisor, or pad the rows"
             )
     captures = [
-        _as_read(tape.captures[index], shapes, shape) if shapes else tape.captures[index]
+        _as_read(tape.captures[index], shapes, tape) if shapes else tape.captures[index]
         for index, shapes in uses
     ]
-    packing = (container, finals, shape) if finals else container
-    return text, captures, [tape.scalars[index] for index in numbers], packing, ""
+    packing = (container, finals) if finals else container
+    scalars = [tape.scalars[index] for index in numbers]
+    return Trace(text, captures, scalars, packing, "", not tape.reads_rows)
 
 
 def _divides(size: int, sizes: Sequence[int]) -> bool:
     return surely(math.prod(sizes) % size == 0)
 
 
-def _as_read(capture: Tensor, shapes: Any, shape: tuple[int, ...]) -> Tensor:
-    given, split, expanded, matrix = [sizes_at(sizes, shape) for sizes in shapes]
+def _as_read(capture: Tensor, shapes: Any, tape: Tape) -> Tensor:
+    """A captured tensor as the matrix that the graph reads. `shapes` are an `axes.Reading`'s."""
+    given, split, expanded, matrix = [sizes_at(sizes, tape.shape) for sizes in shapes]
     if any(surely(size != wanted) for size, wanted in zip(capture.shape, given, strict=True)):
         raise MisfitError(
             f"the epilogue captures a tensor of shape {list(capture.shape)}, which does not "
             f"broadcast against its other operand: make it {given}"
         )
+    if not tape.compiling and not _fits_any_rows(shapes[0], given, tape.shape[ROW]):
+        tape.note_rows_read()
     if split:
         return capture.reshape(split).expand(expanded).reshape(matrix)
     return capture.reshape(matrix) if matrix else capture
 
 
-def packed(outs: Sequence[Tensor], packing: Any) -> Any:
-    """An op's outputs, as the traced function would return them."""
+def _fits_any_rows(wanted: Sizes, sizes: Sequence[int], rows: int) -> bool:
+    """Whether the sizes that equal `rows` must do so, and no other size depends on the rows."""
+    return all(
+        (numerator, denominator, axes) == (1, 1, (ROW,)) if size == rows else ROW not in axes
+        for (numerator, denominator, axes), size in zip(wanted, sizes, strict=True)
+    )
+
+
+def packed(outs: Sequence[Tensor], packing: Any, shape: tuple[int, ...]) -> Any:
+    """An op's outputs, as the traced function would return them for a product of this shape."""
     if type(packing) is tuple:
-        packing, finals, shape = packing
+        packing, finals = packing
         outs = [_viewed(out, final, shape) for out, final in zip(outs, finals, strict=True)]
     return outs[0] if packing is None else packing(outs)
 
@@ -297,9 +323,9 @@ def _lowered(
     recorded = sum(type(o) is tuple and o[0] == NUMBER for o in _operands(steps))
     direct = in_order and numbers == tuple(range(recorded)) and not finals and not groups
     binding = () if direct else (uses, numbers, finals, groups)
-    if graph == Epilogue.identity(DTYPE_NAMES[context[0]]):
+    if graph == Epilogue.identity(DTYPE_NAMES[context.dtype]):
         return "", "", binding
-    if reason := why_too_large(graph, context[0], training):
+    if reason := why_too_large(graph, context.dtype, training):
         return "", reason, ()
     return canonical_json(graph), "", binding
 

@@ -215,7 +215,7 @@ def test_a_fused_call_allocates_no_full_size_intermediate(name, monkeypatch):
 
 
 def text_of(function, m=256):
-    text, *_, refusal = trace(function, (m, 64), torch.bfloat16, torch.device("cpu"))
+    text, *_, refusal, _ = trace(function, (m, 64), torch.bfloat16, torch.device("cpu"))
     assert text, refusal
     return text
 

@@ -13,10 +13,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import gemmtune
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.results import Candidate
+from gemmtune.kernels.epilogue.trace_cache import cached_trace
 from gemmtune.kernels.tl.kernel import TritonKernel
-from gemmtune.runtime import ops, repeats, winners
+from gemmtune.runtime import ops, winners
 from gemmtune.runtime.devices import device_spec
+from support.calls import times_run
 from support.products import DEVICE, assert_near, offsets, operands, randn, reference
+
+WARM_UP = 3  # calls, after which the next is a repeat
 
 now = types.SimpleNamespace()
 
@@ -34,17 +38,15 @@ def assert_right():
 
 
 def is_repeat(call=call):
-    with mock.patch.object(ops, "_trace", wraps=ops._trace) as trace:
-        call()
-    return not trace.called
+    return not times_run(cached_trace, call)
 
 
 @pytest.fixture(autouse=True)
 def repeating(daemon):
     now.a, now.b, now.offs = operands("ragged_m", ends=[5, 5, 24])
     now.bias, now.other, now.gain, now.act = randn(24), randn(24, 1), 0.5, torch.relu
-    call()
-    call()
+    for _ in range(WARM_UP):
+        call()
     assert is_repeat()
 
 
@@ -71,9 +73,8 @@ def misaligned(tensor):
 )
 def test_a_change_is_followed(name, change, same):
     setattr(now, name, change(getattr(now, name)))
-    with mock.patch.object(repeats, "note"):
-        assert is_repeat() == same
-    for _ in range(3):
+    assert is_repeat() == same
+    for _ in range(WARM_UP):
         assert_right()
 
 
@@ -90,10 +91,12 @@ def test_a_change_during_a_call_does_not_outlast_it(name, first, second, seen):
     """As when another thread makes it, while the launch has let go of the interpreter."""
     if seen:
         setattr(now, name, second)
-        call()
-        call()
+        for _ in range(WARM_UP):
+            call()
     setattr(now, name, first)
-    repeats._repeats.clear()
+    for _ in range(WARM_UP):
+        call()
+    winners.clear()  # the next call has a known trace, and is no repeat
     product = ops.product
 
     def changing(*args):
@@ -103,7 +106,7 @@ def test_a_change_during_a_call_does_not_outlast_it(name, first, second, seen):
     with mock.patch.object(ops, "product", changing):
         call()
     assert getattr(now, name) is second
-    for _ in range(3):
+    for _ in range(WARM_UP + 1):
         assert_right()
 
 
@@ -163,6 +166,23 @@ def test_leading_axes_that_run_as_one(leading, captured, repeats):
                 assert got.shape == expected.shape
                 assert_near(got, expected)
         assert is_repeat(run) == (repeats and now.a.is_contiguous())
+
+
+@pytest.mark.parametrize("rows", [17, 20, 23])
+def test_another_row_count_of_the_bucket_is_a_repeat(rows):
+    def with_rows(rows):
+        now.a, now.b, now.offs = operands("ragged_m", m=rows, n=32, ends=[5, 5, rows])
+        now.bias, now.other = randn(32), randn(rows, 1)
+
+    for earlier in (18, 19, 21, 22):
+        with_rows(earlier)
+        call()
+    with_rows(rows)
+    assert is_repeat()
+    assert_right()
+    now.other = randn(rows + 1, 1)
+    with pytest.raises(InputError, match="does not broadcast"):
+        call()
 
 
 def test_a_mode_still_sees_the_op():

@@ -178,7 +178,7 @@ def with_epilogue(site, function):
     offs = torch.zeros(site.groups, dtype=torch.int32, device=DEVICE)
     tensors = Captured(shape, offs, torch.bfloat16)
     found = trace(lambda x: function(x, tensors), shape, torch.bfloat16, offs.device, offs=offs)
-    text, captures, _, _, refusal = found
+    text, captures, refusal = found.text, found.captures, found.refusal
     assert not refusal, refusal
     graph = graph_of(text)
     extents = zip(graph.captures, captured_layout(text, captures, m, n)[0], strict=True)

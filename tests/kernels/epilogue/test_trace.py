@@ -92,7 +92,7 @@ FUNCTIONS = [
 
 
 def traced(function, dtype=torch.float32, shape=(4, 4), device=CPU):
-    text, captures, scalars, _, refusal = trace(function, shape, dtype, device)
+    text, captures, scalars, _, refusal, _ = trace(function, shape, dtype, device)
     assert refusal == ""
     name = str(dtype).removeprefix("torch.")
     graph = from_data(Epilogue, json.loads(text)) if text else Epilogue.identity(name)
@@ -104,7 +104,7 @@ def listed(result):
 
 
 def refusal_of(function):
-    return trace(function, (4, 4), torch.bfloat16, CPU)[-1]
+    return trace(function, (4, 4), torch.bfloat16, CPU).refusal
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
@@ -189,7 +189,7 @@ def test_only_casts_round():
 
 def test_numbers_and_tensors_are_arguments_but_an_exponent_is_not():
     def text(scale, bias, exponent):
-        return trace(lambda x: (x * scale + bias) ** exponent, (4, 4), torch.bfloat16, CPU)[0]
+        return trace(lambda x: (x * scale + bias) ** exponent, (4, 4), torch.bfloat16, CPU).text
 
     assert text(2.0, ROW, 2) == text(1.0, ROW * 2, 2) != text(2.0, ROW, 3)
 

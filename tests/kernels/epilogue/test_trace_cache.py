@@ -1,9 +1,9 @@
-"""A recalled trace is always the one that recording would give."""
+"""A cached trace is always the one that recording would give."""
 
 import math
 import random
+import sys
 import types
-from unittest import mock
 
 import pytest
 import torch
@@ -11,8 +11,9 @@ import torch.nn.functional as F
 
 import gemmtune
 from gemmtune.core.errors import InputError
-from gemmtune.kernels.epilogue import trace_cache
 from gemmtune.kernels.epilogue.trace import trace
+from gemmtune.kernels.epilogue.trace_cache import cached_trace
+from support.calls import times_run
 
 CALL = (4, 8), torch.float32, torch.device("cpu")
 SCALE = 2.0
@@ -38,7 +39,31 @@ def quantised(x):
     return gemmtune.mx_scale(blocks.abs().amax(-1)), x
 
 
-RECALLED = {
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bias, self.gain = torch.nn.Parameter(torch.zeros(8)), 1.0
+
+    def scaled(self, x):
+        return x * self.gain
+
+    def biased(self, x):
+        return self.scaled(x + self.bias)
+
+    def aliased(self, x):
+        other = self
+        return x * other.gain
+
+    def rebound(self, x):
+        self = state.bias
+        return x * self.gain
+
+
+layer = Layer()
+
+CACHED = {
+    "a bound method": layer.biased,
+    "a call of a method": lambda x: layer.scaled(x) + 1,
     "attributes": lambda x: F.silu(x + state.bias) * state.alpha,
     "aliases": lambda x: state.bias * x - state.other,
     "a global": lambda x: x * SCALE / math.sqrt(x.shape[-1]),
@@ -52,6 +77,8 @@ RECALLED = {
     "a reshaped copy": lambda x: x * state.turned.reshape(8),
 }
 RECORDED = {
+    "a method that hands on its object": layer.aliased,
+    "a method that rebinds self": layer.rebound,
     "work on a tensor": lambda x: x + state.bias * 2,
     "a tensor's value": lambda x: x * float(state.bias[0]),
     "a view by a tensor's value": lambda x: x * state.bias[state.index],
@@ -78,30 +105,29 @@ def change_everything(generator):
     state.other = generator.choice([state.bias, torch.randn(8)])
     state.alpha = generator.choice([2, 2.0, 0.0, -0.0, 0.5])
     state.act = generator.choice([F.gelu, torch.tanh])
+    layer.bias, layer.gain = torch.nn.Parameter(torch.randn(8)), generator.choice([1.0, 2.0])
     state.flag = generator.random() < 0.5
     state.items = [generator.random()]
     state.index = torch.tensor(generator.randrange(8))
     state.turned = generator.choice([torch.randn(2, 4), torch.randn(4, 2).T])
 
 
-@pytest.mark.parametrize("name", RECALLED | RECORDED)
+@pytest.mark.parametrize("name", CACHED | RECORDED)
 def test_it_follows_whatever_the_function_reads(name):
-    function, generator, calls = (RECALLED | RECORDED)[name], random.Random(0), 300
+    function, generator, calls = (CACHED | RECORDED)[name], random.Random(0), 300
 
     def seeded(tracer, seed):
         random.seed(seed)
         torch.manual_seed(seed)
-        text, captures, scalars, packing, refusal = tracer(function, *CALL, offs=None)
-        return text, [c.tolist() for c in captures], repr(scalars), packing, refusal
+        found = tracer(function, *CALL, offs=None)
+        captures = [capture.tolist() for capture in found.captures]
+        return found.text, captures, repr(found.scalars), found.packing, found.refusal
 
-    with mock.patch.object(trace_cache, "trace", wraps=trace) as recorded:
-        for seed in range(calls):
-            change_everything(generator)
-            assert seeded(trace_cache.recalled_trace, seed) == seeded(trace, seed)
-    if name in RECORDED:
-        assert recorded.call_count == calls
-    else:
-        assert recorded.call_count <= 30
+    for seed in range(calls):
+        change_everything(generator)
+        assert seeded(cached_trace, seed) == seeded(trace, seed)
+    change_everything(generator)
+    assert times_run(function, seeded, cached_trace, 0) == (name in RECORDED)
 
 
 def test_closures_of_one_code_keep_their_own_tensors_and_numbers():
@@ -116,14 +142,20 @@ def test_a_value_that_is_changed_and_restored_during_a_recording_is_not_kept():
     def scaled(x):
         return x * state.alpha
 
-    def disturbed(*args, **options):
-        with mock.patch.object(state, "alpha", 3.0):
-            return trace(*args, **options)
+    def disturb(frame, event, _):
+        if frame.f_code is scaled.__code__ and event in ("call", "return"):
+            state.alpha = 3.0 if event == "call" else alpha
 
-    state.alpha = 2.0
-    with mock.patch.object(trace_cache, "trace", disturbed):
-        assert trace_cache.recalled_trace(scaled, *CALL, None)[2] == [3.0]
-    assert [trace_cache.recalled_trace(scaled, *CALL, None)[2] for _ in range(4)] == [[2.0]] * 4
+    for before, alpha in enumerate((2.0, 4.0, 8.0)):
+        state.alpha = alpha
+        for _ in range(before):
+            cached_trace(scaled, *CALL, None)
+        sys.setprofile(disturb)
+        try:
+            assert cached_trace(scaled, *CALL, None).scalars == [3.0]
+        finally:
+            sys.setprofile(None)
+        assert [cached_trace(scaled, *CALL, None).scalars for _ in range(4)] == [[alpha]] * 4
 
 
 def test_a_view_that_new_strides_forbid_fails_as_in_torch():
@@ -132,16 +164,16 @@ def test_a_view_that_new_strides_forbid_fails_as_in_torch():
     def scaled(scale):
         return gemmtune.mm(a, b, lambda x: x * scale.view(8))
 
-    for _ in range(3):
+    for _ in range(4):
         scale = torch.randn(2, 4)
         torch.testing.assert_close(scaled(scale), a @ b * scale.view(8))
     with pytest.raises(RuntimeError, match="view size"):
         scaled(torch.randn(4, 2).T)
 
 
-def test_gradients_pass_through_a_recalled_view():
+def test_gradients_pass_through_a_cached_view():
     a, b = torch.randn(4, 3), torch.randn(3, 8)
-    for _ in range(3):
+    for _ in range(5):
         gain = torch.randn(2, 4, requires_grad=True)
         (lambda g: gemmtune.mm(a, b, lambda x: x * g[1, :, None]))(gain).sum().backward()
         torch.testing.assert_close(gain.grad, torch.stack([torch.zeros(4), (a @ b).sum(1)]))
@@ -151,5 +183,5 @@ def test_a_change_to_a_captured_tensor_is_still_refused():
     bias = torch.zeros(8)
     for _ in range(3):
         with pytest.raises(InputError, match="add_"):
-            trace_cache.recalled_trace(lambda x: x + bias.add_(1), *CALL, None)
+            cached_trace(lambda x: x + bias.add_(1), *CALL, None)
     assert not bias.any()

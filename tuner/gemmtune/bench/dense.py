@@ -88,7 +88,7 @@ class DenseCase(Case):
 
     @functools.cached_property
     def site(self) -> Site:
-        graph = graph_of(self._traced[0])
+        graph = graph_of(self._traced.text)
         return contiguous_site("dense", "bfloat16", *self.sizes, epilogue=graph)
 
     @property
@@ -104,7 +104,7 @@ class DenseCase(Case):
     def race(self, device: torch.device, peers: Collection[str]) -> Race:
         # Another seed than the tuner's, so that no winner has seen these values.
         operands = make_operands(self.site, self.load, device, seed=1)
-        operands = operands._replace(scalars=self._traced[2])
+        operands = operands._replace(scalars=self._traced.scalars)
         a, b = operands.a, operands.b
         compiled = mxfp8_in_integers if self.function is mxfp8 else self.function
         calls: dict[str, Callable[[], Any]] = {

@@ -81,7 +81,7 @@ def replay(
     run = _Replay(product, region, outputs, inlinable)
     value = product.value
     with torch.no_grad():
-        text, tensors, scalars, _, refusal = trace(
+        text, tensors, scalars, _, refusal, _ = trace(
             run, tuple(value.shape), value.dtype, value.device, compiling=True
         )
     if refusal or run.refusal:

@@ -16,6 +16,7 @@ from gemmtune.runtime.checks import checked_form
 from gemmtune.runtime.moe import custom_ops  # noqa: F401  # defines the ops, and imports the others
 from gemmtune.runtime.moe.checks import Tensors
 from gemmtune.runtime.moe.layer import sites_of
+from gemmtune.runtime.moe.plan import Options
 from gemmtune.runtime.sites import site_of
 from gemmtune.torch_compat.compile import value_of, without_fake_tensors
 
@@ -62,7 +63,8 @@ def _layer_uses(arguments: Sequence[Any], sizes: Sizes) -> list[SiteUse]:
     with without_fake_tensors():
         like: list[Any] = [None if fake is None else _like(fake, sizes) for fake in t]
         try:
-            sites = sites_of(Tensors(*like), (text, scalars, interleaved, family), saving, needs)
+            options = Options(text, scalars, interleaved, family)
+            sites = sites_of(Tensors(*like), options, saving, needs)
         except InputError:
             return []  # its sizes are symbols that were guessed apart
     rows = sizes.text_of(t.x.shape[0] if t.expert_ids is None else t.expert_ids.numel())

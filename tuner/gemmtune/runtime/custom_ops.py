@@ -38,10 +38,10 @@ def product(
     a: Tensor,
     b: Tensor,
     offs: Tensor | None,
-    epilogue: str,
-    captures: Sequence[Tensor],
-    scalars: Sequence[float],
     kernel: str | None,
+    epilogue: str = "",
+    captures: Sequence[Tensor] = (),
+    scalars: Sequence[float] = (),
     zero_tail: bool = False,
 ) -> list[Tensor]:
     """One of the ops, by the shortest way that nothing in torch can tell from the dispatcher."""
@@ -86,15 +86,18 @@ def dispatch(a: Tensor, b: Tensor, offs: Tensor | None, *options: Any) -> list[T
     return _grouped_mm(a, b, offs, epilogue, list(captures), list(scalars), kernel, zero_tail)
 
 
-def _without_autograd(a: Tensor, b: Tensor, offs: Tensor | None, *options: Any) -> list[Tensor]:
-    if not _needs_dispatcher(a, b, offs, options[1]):
-        return run(a, b, offs, *options)
+def _without_autograd(
+    a: Tensor, b: Tensor, offs: Tensor | None, epilogue: str, captures: Sequence[Tensor], *rest: Any
+) -> list[Tensor]:
+    if not _needs_dispatcher(a, b, offs, captures):
+        return run(a, b, offs, epilogue, captures, *rest)
     with below_autograd():
-        return dispatch(a, b, offs, *options)
+        return dispatch(a, b, offs, epilogue, captures, *rest)
 
 
-def _with_autograd(a: Tensor, b: Tensor, offs: Tensor | None, *options: Any) -> list[Tensor]:
-    epilogue, captures, *rest = options
+def _with_autograd(
+    a: Tensor, b: Tensor, offs: Tensor | None, epilogue: str, captures: Sequence[Tensor], *rest: Any
+) -> list[Tensor]:
     wanted = (a.requires_grad or b.requires_grad, *[c.requires_grad for c in captures])
     saving = backward.saving_for(epilogue, product_dtype(a.dtype), wanted)
     outs = _Product.apply(a, b, offs, (saving, *rest), *captures)
@@ -131,7 +134,7 @@ class _Product(torch.autograd.Function):
         def sum_groups(rows: Tensor) -> Tensor:
             """[M, N] to [G, 1, N], as a product: it is deterministic, and never reads the tail."""
             ones, rows = rows.new_ones(rows.shape[0], 8).mT, backward.as_operand(rows, ragged=True)
-            return product(ones, rows, offs, "", (), (), None)[0][:, :1]
+            return product(ones, rows, offs, None)[0][:, :1]
 
         if saving.epilogue:
             grad, *capture_grads = backward.through_epilogue(
@@ -152,8 +155,8 @@ class _Product(torch.autograd.Function):
             if x.dtype != y.dtype:  # an fp8 operand
                 x, y = x.to(ctx.dtype), y.to(ctx.dtype)
             if transposed:
-                return product(y.mT, x.mT, offs, "", (), (), kernel, True)[0].mT
-            return product(x, y, offs, "", (), (), kernel, True)[0]
+                return product(y.mT, x.mT, offs, kernel, zero_tail=True)[0].mT
+            return product(x, y, offs, kernel, zero_tail=True)[0]
 
         grad_a = grad_b = None
         if grad is not None and (a is not None or b is not None):
@@ -163,14 +166,16 @@ class _Product(torch.autograd.Function):
         return grad_a, grad_b, None, None, *capture_grads
 
 
-def _autograd_kernel(a: Tensor, b: Tensor, offs: Tensor | None, *options: Any) -> list[Tensor]:
-    if _needs_autograd(a, b, options[1]):
-        return _with_autograd(a, b, offs, *options)
-    return _without_autograd(a, b, offs, *options)
+def _autograd_kernel(
+    a: Tensor, b: Tensor, offs: Tensor | None, epilogue: str, captures: Sequence[Tensor], *rest: Any
+) -> list[Tensor]:
+    call = _with_autograd if _needs_autograd(a, b, captures) else _without_autograd
+    return call(a, b, offs, epilogue, captures, *rest)
 
 
-def _fake_kernel(a: Tensor, b: Tensor, offs: Tensor | None, *options: Any) -> list[Tensor]:
-    epilogue, captures = options[:2]
+def _fake_kernel(
+    a: Tensor, b: Tensor, offs: Tensor | None, epilogue: str, captures: Sequence[Tensor], *_: Any
+) -> list[Tensor]:
     form, groups = checked_call(a, b, offs, epilogue, captures)
     return empty_outputs(form, groups, a, b, graph_for(epilogue, a.dtype))
 

@@ -7,7 +7,7 @@ So nothing in a plan may depend on the exact count.
 """
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from gemmtune.core.target import LIBRARY
 from gemmtune.kernels.contract import Allocate, Launch, Operands, Routing
 from gemmtune.kernels.cuda import on_gpu
 from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
-from gemmtune.kernels.launch_args import MAX_CACHED, CachedLaunch
+from gemmtune.kernels.launch_args import CachedLaunch
 from gemmtune.kernels.layout import DTYPE_NAMES, DTYPES, layout_of, output_layout, product_dtype
 from gemmtune.kernels.tl.launch import clear_tail
 from gemmtune.kernels.tl.tail import TailFill, fills_tail
@@ -36,7 +36,8 @@ from gemmtune.torch_compat import any_is_lazy, current_device, in_memory
 MAX_PLANS = 16_384
 TAIL_UNREAD = None  # for `zero_tail`: nothing reads past the last offset
 
-_new_tuple = tuple.__new__  # a third of the cost of a named tuple's own constructor
+# From a tuple of every field, at a third of the cost of a named tuple's own constructor.
+new_operands: Callable[[tuple[Any, ...]], Operands] = functools.partial(tuple.__new__, Operands)
 _allocate = torch.empty_strided
 
 
@@ -44,9 +45,9 @@ class LaunchPlan(NamedTuple):
     """All that follows from a call's metadata."""
 
     launch: Launch
-    by_shape: dict[torch.Size, Launch]  # quicker forms of `launch`, by the shape of `a`
     gpu: int | None = None  # the device that must be current
     meter: Meter | None = None
+    any_rows: bool = False  # it serves a whole bucket of first sizes of `a`
 
 
 # Replaced, never cleared, when the winners change: a plan made meanwhile goes with the old one.
@@ -65,10 +66,10 @@ def run(
     a: Tensor,
     b: Tensor,
     offs: Tensor | None,
-    epilogue: str,
-    captures: Sequence[Tensor],
-    scalars: Sequence[float],
-    family: str | None,
+    epilogue: str = "",
+    captures: Sequence[Tensor] = (),
+    scalars: Sequence[float] = (),
+    family: str | None = None,
     zero_tail: bool | None = False,
     routing: Routing | None = None,
 ) -> list[Tensor]:
@@ -81,38 +82,29 @@ def run(
     """
     if any_is_lazy((a, b, offs, *captures)):
         a, b, offs, *captures = map(in_memory, (a, b, offs, *captures))
-    launch, by_shape, index, meter = plan_for(
-        a, b, offs, epilogue, captures, family, zero_tail, routing
-    )
-    if index is not None and index != current_device():
-        with on_gpu(index):
-            return run(a, b, offs, epilogue, captures, scalars, family, zero_tail, routing)
-    fields = a, b, offs, captures, scalars, routing
-    return launched(
-        by_shape.get(a.shape) or _bound(launch, by_shape, Operands(*fields)), meter, fields
-    )
+    operands = new_operands((a, b, offs, captures, scalars, routing))
+    plan = plan_for(operands, epilogue, family, zero_tail)
+    if plan.gpu is not None and plan.gpu != current_device():
+        with on_gpu(plan.gpu):
+            return launched(plan, operands)
+    return launched(plan, operands)
 
 
-def launched(launch: Launch, meter: Meter | None, fields: tuple[Any, ...]) -> list[Tensor]:
-    """`fields` are those of `Operands`."""
-    outs = launch(_new_tuple(Operands, fields), _allocate)
-    if meter is not None:
+def launched(plan: LaunchPlan, operands: Operands) -> list[Tensor]:
+    """Launch on the current device, count the call, and return the outputs."""
+    outs = plan.launch(operands, _allocate)
+    if (meter := plan.meter) is not None:
         meter.calls += 1
         if meter.calls >= meter.due:
-            winners.sample(meter, *fields[:3])
+            winners.sample(meter, operands.a, operands.b, operands.offs)
     return outs
 
 
 def plan_for(
-    a: Tensor,
-    b: Tensor,
-    offs: Tensor | None,
-    epilogue: str,
-    captures: Sequence[Tensor],
-    family: str | None,
-    zero_tail: bool | None = False,
-    routing: Routing | None = None,
+    operands: Operands, epilogue: str, family: str | None, zero_tail: bool | None = False
 ) -> LaunchPlan:
+    """The plan for a call, which is made and checked the first time that its metadata is seen."""
+    a, b, offs, routing = operands.a, operands.b, operands.offs, operands.routing
     try:
         a_shape, a_strides, b_shape = a.shape, a.stride(), b.shape
         sizes: tuple[Any, ...]
@@ -135,7 +127,7 @@ def plan_for(
             key += (offs.shape, offs.stride(), offs.dtype, offs.device)
         if routing is not None:
             key += (top_k := routing.places.shape[1], bucket_of(m * top_k))
-        for c in captures:
+        for c in operands.captures:
             shape = c.shape
             width = shape[1] if len(shape) == 2 and shape[0] == m else shape
             key += (width, c.stride(), c.dtype, c.device, c.data_ptr() & 15)
@@ -147,19 +139,10 @@ def plan_for(
     if plan is None:
         if len(known) >= MAX_PLANS:
             known.clear()
-        plan, row_axis = _plan(a, b, offs, epilogue, captures, family, zero_tail, routing)
+        plan, row_axis = _plan(operands, epilogue, family, zero_tail)
+        plan = plan._replace(any_rows=row_axis == axis == "m")
         known[key if row_axis == axis else (key, a_shape, b_shape)] = plan
     return plan
-
-
-def _bound(launch: Launch, by_shape: dict[torch.Size, Launch], operands: Operands) -> Launch:
-    """A plan's key and the shape of `a` settle every size and stride but the routing's."""
-    if len(by_shape) >= MAX_CACHED:
-        by_shape.clear()
-    if isinstance(launch, CachedLaunch) and operands.routing is None:
-        launch = launch.bound_to(operands)
-    by_shape[operands.a.shape] = launch
-    return launch
 
 
 def checked_call(
@@ -189,28 +172,22 @@ def empty_outputs(form: Form, groups: int, a: Tensor, b: Tensor, graph: Epilogue
 
 
 def _plan(
-    a: Tensor,
-    b: Tensor,
-    offs: Tensor | None,
-    epilogue: str,
-    captures: Sequence[Tensor],
-    family: str | None,
-    zero_tail: bool | None,
-    routing: Routing | None,
+    operands: Operands, epilogue: str, family: str | None, zero_tail: bool | None
 ) -> tuple[LaunchPlan, str | None]:
-    """The plan, and the site's row axis if there is a product."""
-    form, groups = checked_call(a, b, offs, epilogue, captures)
+    """Check a call and plan it. Also return the site's row axis, if there is a product."""
+    a, b, offs, routing = operands.a, operands.b, operands.offs, operands.routing
+    form, groups = checked_call(a, b, offs, epilogue, operands.captures)
     device = a.device
     if not (a.is_cuda or a.is_cpu or a.is_meta):
         raise UnsupportedError(f"a and b are on {device}: move them to a CUDA device or the CPU")
     if a.is_meta or groups == 0 or a.numel() == 0 or b.numel() == 0:
-        return LaunchPlan(_without_product(form, groups, graph_for(epilogue, a.dtype)), {}), None
-    site, rows = site_of(form, groups, a, b, epilogue, captures)
+        return LaunchPlan(_without_product(form, groups, graph_for(epilogue, a.dtype))), None
+    site, rows = site_of(form, groups, a, b, epilogue, operands.captures)
     if routing is not None:
         site, rows = replace(site, top_k=routing.places.shape[1]), routing.sources.shape[0]
     launch = winners.launch_for(site, rows, device, family)
+    launch = _bound(launch, site, operands)
     if offs is not None:
-        launch = _with_tidy_strides(launch, site, a, b)
         if zero_tail and form != "ragged_k":
             launch = _with_zero_tail(launch, site, device)
         elif zero_tail is False and fills_tail(site):
@@ -218,7 +195,7 @@ def _plan(
         if a.is_cpu:
             launch = _with_checked_offsets(launch, site)
     index = device.index if a.is_cuda else None
-    return LaunchPlan(launch, {}, index, winners.meter_for(site, rows, device)), site.row_axis
+    return LaunchPlan(launch, index, winners.meter_for(site, rows, device)), site.row_axis
 
 
 def _without_product(form: Form, groups: int, graph: Epilogue) -> Launch:
@@ -236,17 +213,20 @@ def _without_product(form: Form, groups: int, graph: Epilogue) -> Launch:
     return launch
 
 
-def _with_tidy_strides(inner: Launch, site: Site, a: Tensor, b: Tensor) -> Launch:
-    a_strides = tidy_strides(a, site.a_major == "k")
-    b_strides = tidy_strides(b, site.b_major == "n")
+def _bound(inner: Launch, site: Site, first: Operands) -> Launch:
+    """The quickest form of a launch for tensors with the strides of these, at any row count."""
+    a_strides = b_strides = None
+    if first.offs is not None:
+        a_strides = tidy_strides(first.a, site.a_major == "k")
+        b_strides = tidy_strides(first.b, site.b_major == "n")
     if a_strides is None and b_strides is None:
-        return inner
+        return inner.bound_to(first) if isinstance(inner, CachedLaunch) else inner
 
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
-        a, b = operands[:2]
+        a, b = operands.a, operands.b
         a = a.as_strided(a.shape, a_strides) if a_strides else a
         b = b.as_strided(b.shape, b_strides) if b_strides else b
-        return inner(Operands(a, b, *operands[2:]), allocate)
+        return inner(operands._replace(a=a, b=b), allocate)
 
     return launch
 
@@ -292,7 +272,8 @@ def _tail_fill(site: Site, device: torch.device) -> TailFill:
 def _with_checked_offsets(inner: Launch, site: Site) -> Launch:
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
         assert operands.offs is not None
-        check_offset_values(operands.offs.tolist(), winners.rows_of(site, *operands[:2]))
+        rows = winners.rows_of(site, operands.a, operands.b)
+        check_offset_values(operands.offs.tolist(), rows)
         return inner(operands, allocate)
 
     return launch

@@ -16,8 +16,8 @@ from gemmtune.core import settings
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.kernels.epilogue.axes import MisfitError
 from gemmtune.kernels.epilogue.randomness import Draws
-from gemmtune.kernels.epilogue.trace import packed, trace
-from gemmtune.kernels.epilogue.trace_cache import recalled_trace
+from gemmtune.kernels.epilogue.trace import Trace, packed, refused, trace
+from gemmtune.kernels.epilogue.trace_cache import cached_trace
 from gemmtune.kernels.layout import output_layout, product_dtype
 from gemmtune.runtime import repeats
 from gemmtune.runtime.backward import padded
@@ -76,7 +76,7 @@ def mm(a: Tensor, b: Tensor, epilogue: Function | None = None, *, kernel: str | 
             return _folded(a, b, epilogue, kernel)
         a, b = _broadcast(a, b)
     if epilogue is None:
-        return product(a, b, None, "", (), (), kernel)[0]
+        return product(a, b, None, kernel)[0]
     return _fused(a, b, None, epilogue, kernel)
 
 
@@ -102,7 +102,7 @@ def grouped_mm(
     if offs is None:
         return _stacked(a, b, epilogue, kernel)
     if epilogue is None:
-        return product(a, b, offs, "", (), (), kernel)[0]
+        return product(a, b, offs, kernel)[0]
     return _fused(a, b, offs, epilogue, kernel)
 
 
@@ -119,17 +119,17 @@ def explain(a: Tensor, b: Tensor, epilogue: Function, offs: Tensor | None = None
         a, b = autocast(a), autocast(b)
     if offs is None and a.dim() > 2 and b.dim() == 2:
         shape = (*a.shape[:-1], b.shape[1])
-        text, captures, *_, refusal = _trace(epilogue, shape, a, b, None, None, False)
-        if not (refusal or has_shapes(text)):
-            check_captures(captures, shape, a.device)
+        traced = _trace(epilogue, shape, a, b, None, None, False)
+        if not (traced.refusal or has_shapes(traced.text)):
+            check_captures(traced.captures, shape, a.device)
     else:
         a, b = _broadcast(a, b) if offs is None else (a, b)
         checked_form(a, b, offs)
         shape = _product_shape(a, b, offs)
-        text, captures, *_, refusal = _trace(epilogue, shape, a, b, offs, None, False)
-        if not refusal:
-            checked_call(a, b, offs, text, captures)
-    return f"unfused, because {refusal}" if refusal else "fused"
+        traced = _trace(epilogue, shape, a, b, offs, None, False)
+        if not traced.refusal:
+            checked_call(a, b, offs, traced.text, traced.captures)
+    return f"unfused, because {traced.refusal}" if traced.refusal else "fused"
 
 
 def why_torch_op_runs(tensors: Sequence[Tensor | None]) -> str:
@@ -152,6 +152,9 @@ def check_kernel_may_be_dropped(reason: str, kernel: str | None) -> None:
 
 
 def _torch_op_runs(a: Tensor, b: Tensor, offs: Tensor | None, kernel: str | None) -> bool:
+    plain = type(a) in PLAIN_TYPES and type(b) in PLAIN_TYPES
+    if plain and (offs is None or type(offs) is Tensor) and not DISABLED:
+        return False
     if reason := why_torch_op_runs((a, b) if offs is None else (a, b, offs)):
         check_kernel_may_be_dropped(reason, kernel)
         return True
@@ -212,7 +215,7 @@ def _trace(
     offs: Tensor | None,
     kernel: str | None,
     runs: bool = True,
-) -> Any:
+) -> Trace:
     """The function's `Trace`. Unless it then `runs` fused, it has drawn no random number."""
     dtype, row_offs, draws = product_dtype(a.dtype), offs if b.dim() == 3 else None, Draws()
     # Outside Dynamo, symbolic sizes come with a subclass: a fake tensor.
@@ -221,12 +224,12 @@ def _trace(
         if compiling:
             traced = trace(function, shape, dtype, a.device, True, row_offs, draws)
         else:
-            traced = recalled_trace(function, shape, dtype, a.device, row_offs, draws)
+            traced = cached_trace(function, shape, dtype, a.device, row_offs, draws)
     except MisfitError:
         if not (compiling or runs_on_fake_tensor(function, shape, dtype, a.device)):
             raise
-        traced = "", [], [], None, "its shapes do not line up with the product's axes"
-    refusal = traced[-1] or _why_not_for_these_operands(traced[0], traced[1], shape, a, b, offs)
+        traced = refused("its shapes do not line up with the product's axes")
+    refusal = traced.refusal or _why_not_for_these_operands(traced, shape, a, b, offs)
     if not refusal and runs:
         return traced
     if kernel is not None:
@@ -235,18 +238,14 @@ def _trace(
             "leave kernel out to run it unfused"
         )
     draws.take_back()
-    return (*traced[:-1], refusal)
+    return refused(refusal) if refusal else traced
 
 
 def _why_not_for_these_operands(
-    text: str,
-    captures: Sequence[Tensor],
-    shape: tuple[int, ...],
-    a: Tensor,
-    b: Tensor,
-    offs: Tensor | None,
+    traced: Trace, shape: tuple[int, ...], a: Tensor, b: Tensor, offs: Tensor | None
 ) -> str:
     """Why a graph that the tracer took cannot be fused into this product, or "" if it can."""
+    text, captures = traced.text, traced.captures
     if captures and is_broadcast_by(shape, captures):
         return "a captured tensor is larger than the product"
     if len(shape) > 3 and folded_epilogue(text, captures, shape[:-1]) is None:
@@ -273,20 +272,21 @@ def _fused(
     if eager and (result := repeats.replay(a, b, offs, function, kernel)) is not None:
         return result
     shape = _product_shape(a, b, offs)
-    text, captures, scalars, packing, refusal = _trace(function, shape, a, b, offs, kernel)
-    if refusal:
-        _note_unfused(refusal)
+    traced = _trace(function, shape, a, b, offs, kernel)
+    if traced.refusal:
+        _note_unfused(traced.refusal)
         return _unfused(a, b, offs, function)
+    text, captures, scalars = traced.text, traced.captures, traced.scalars
     axis = tail_axis(a, b, offs)
     if axis is not None and offs is not None and needs_whole_axis(text, captures, axis):
         checked_form(a, b, offs)
         text = whole_axis_epilogue(text, axis, product_dtype(a.dtype), torch.is_grad_enabled())
         outs = product_over_whole_axis(a, b, offs, axis, text, captures, scalars, kernel)
-        return packed(outs, packing)
-    outs = product(a, b, offs, text, captures, scalars, kernel)
+        return packed(outs, traced.packing, shape)
+    outs = product(a, b, offs, kernel, text, captures, scalars)
     if eager:
-        repeats.note(a, b, offs, function, kernel, shape, text)
-    return packed(outs, packing)
+        repeats.note(a, b, offs, function, kernel, shape, traced)
+    return packed(outs, traced.packing, shape)
 
 
 def _product_shape(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[int, ...]:
@@ -304,7 +304,7 @@ def _product_shape(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[int, ...]
 
 def _unfused(a: Tensor, b: Tensor, offs: Tensor | None, function: Function) -> Any:
     axis = tail_axis(a, b, offs)
-    out = product(a, b, offs, "", (), (), None, axis is not None)[0]
+    out = product(a, b, offs, None, zero_tail=axis is not None)[0]
     if axis is None or offs is None or not torch.is_grad_enabled():
         return function(out)
     return _with_tail(function, out, live_part(a, b, offs, axis), axis)
@@ -327,7 +327,7 @@ def _stacked(a: Tensor, b: Tensor, function: Function | None, kernel: str | None
         )
     if function is not None:
         return _fused(a, b, None, function, kernel)
-    out = product(a, b, None, "", (), (), kernel)[0]
+    out = product(a, b, None, kernel)[0]
     n = out.shape[-1]
     extra = output_layout("ragged_m", 1, 1, n, out.element_size())[1][0] - n
     return out if extra == 0 else padded(out, extra)
@@ -341,30 +341,32 @@ def _folded(a: Tensor, b: Tensor, function: Function | None, kernel: str | None)
             return result
     elif eager and is_strided(a) and a.is_contiguous():
         *outer, k = a.shape  # slicing a size, and `flatten`, each cost 1 us more
-        out = product(a.view(-1, k) if k else a.flatten(0, -2), b, None, "", (), (), kernel)[0]
+        out = product(a.view(-1, k) if k else a.flatten(0, -2), b, None, kernel)[0]
         return out.view(*outer, out.shape[1])
     leading = a.shape[:-1]
     shape = (*leading, b.shape[1])
-    text, captures, scalars, packing, refusal = "", [], [], None, ""
+    traced = Trace("")
     if function is not None:
         if a.dtype not in INPUT_DTYPES:
             checked_form(a.flatten(0, -2), b, None)
-        text, captures, scalars, packing, refusal = _trace(function, shape, a, b, None, kernel)
-        if refusal:
-            _note_unfused(refusal)
+        traced = _trace(function, shape, a, b, None, kernel)
+        if traced.refusal:
+            _note_unfused(traced.refusal)
             return function(_folded(a, b, None, None))
-        check_not_sharded(captures)
-        if not has_shapes(text):
-            check_captures(captures, shape, a.device)
+        check_not_sharded(traced.captures)
+        if not has_shapes(traced.text):
+            check_captures(traced.captures, shape, a.device)
+    text, captures, scalars = traced.text, traced.captures, traced.scalars
     matrix, folded = as_matrix(a, leading), folded_epilogue(text, captures, leading)
     if matrix is not None and folded is not None:
-        outs = product(matrix, b, None, *folded, scalars, kernel)
+        outs = product(matrix, b, None, kernel, *folded, scalars)
         if eager and function is not None:
-            repeats.note(a, b, None, function, kernel, shape, text)
-        return packed(unfolded(outs, leading), packing)
+            repeats.note(a, b, None, function, kernel, shape, traced)
+        return packed(unfolded(outs, leading), traced.packing, shape)
     if a.dim() == 3:
         stack = b.expand(a.shape[0], -1, -1)
-        return packed(product(a, stack, None, text, captures, scalars, kernel), packing)
+        outs = product(a, stack, None, kernel, text, captures, scalars)
+        return packed(outs, traced.packing, shape)
     raise UnsupportedError(
         f"a is {a.dim()}-D, and its leading axes do not flatten without a copy: "
         "reshape it to 2-D or 3-D first"

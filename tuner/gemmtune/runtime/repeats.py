@@ -1,29 +1,25 @@
 """An eager call with an epilogue that repeats an earlier one goes straight to its launch.
 
-Recalling the trace and finding the plan each read every tensor's metadata in Python, which is half
-of such a call's host time. Here one native check stands for both.
+Finding the trace and finding the plan each read every tensor's metadata in Python, which more than
+doubles such a call's host time. Here one native check stands for both. If the trace and the plan
+each serve a whole bucket of row counts, then so does the repeat.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gemmtune.kernels.contract import Launch
-from gemmtune.kernels.epilogue.trace import packed
-from gemmtune.kernels.epilogue.trace_cache import (
-    Reads,
-    Source,
-    captures_from,
-    known_trace,
-    reads_of,
-)
+from gemmtune.core.buckets import bucket_of
+from gemmtune.kernels.epilogue.reads import reads_of
+from gemmtune.kernels.epilogue.trace import Trace, packed
+from gemmtune.kernels.epilogue.trace_cache import Source, captures_from, recording_for
 from gemmtune.kernels.layout import product_dtype
-from gemmtune.runtime import launch
+from gemmtune.runtime import winners
 from gemmtune.runtime.checks import PLAIN_TYPES, is_strided
 from gemmtune.runtime.custom_ops import runs_directly
 from gemmtune.runtime.folding import folded_epilogue, unfolded
-from gemmtune.runtime.sampling import Meter
+from gemmtune.runtime.launch import LaunchPlan, launched, new_operands, plan_for
 from gemmtune.torch_compat import (
     any_is_lazy,
     current_device,
@@ -38,64 +34,72 @@ Function = Callable[..., Any]
 
 
 class _Repeat(NamedTuple):
-    """It holds no tensor."""
+    """How to check and launch a call. It holds no tensor.
 
-    plans: object  # the table's, which a refresh replaces
-    unread_offs: bool  # there are offsets, and they are not among the tensors read
+    A call's tensors are numbered: those that the function reads, `a`, `b`, and then the offsets
+    unless the function reads them.
+    """
+
     is_like: Callable[..., bool]
-    misalignments: list[int]
+    misaligned: list[int]  # each tensor's address modulo 16
+    by_row: Sequence[int]  # the tensors read whose first size, unchecked by `is_like`, is the rows
+    offs_place: int | None  # if the function reads the offsets
     sources: Sequence[Source]
-    leading: Sequence[int]  # of an `a` that runs as one matrix
     scalars: Sequence[float]
     packing: Any
-    launch: Launch
-    gpu: int | None
-    meter: Meter | None
+    shape: tuple[int, ...]  # of the product; its first size is left out if that is any row count
+    folds: bool  # the leading axes of `a` run as one
+    plan: LaunchPlan
 
 
-_repeats: dict[tuple[Any, ...], _Repeat] = {}
-_seen_once: set[tuple[Any, ...]] = set()
+# Replaced, never cleared, when the winners change, as the plans are.
+_repeats: dict[Hashable, _Repeat] = {}
+_seen_once: set[Hashable] = set()
 
 
-def _key_of(
-    reads: Reads, a: Tensor, b: Tensor, offs: Tensor | None, kernel: str | None
-) -> tuple[Any, ...]:
-    return *reads[0], kernel, a.shape, b.shape, offs is None
+def _drop_repeats() -> None:
+    global _repeats
+    _repeats = {}
 
 
-def _misalignments(tensors: Sequence[Tensor]) -> list[int]:
-    return [tensor.data_ptr() & 15 for tensor in tensors]
+winners.on_switch(_drop_repeats)
 
 
 def replay(
     a: Tensor, b: Tensor, offs: Tensor | None, function: Function, kernel: str | None
 ) -> Any:
-    """The call's result, or `None` if it is no repeat."""
+    """Run the call and return its result, or return `None` if it is no repeat."""
     # A subclass may have symbolic sizes, which cannot be hashed, and a nested tensor has none.
     if type(a) not in PLAIN_TYPES or type(b) not in PLAIN_TYPES or a.is_nested or b.is_nested:
         return None
     if not _repeats or ops_are_watched() or forward_ad_is_on():
         return None
-    if (reads := reads_of(function, offs)) is None:
+    if (reads := reads_of(function)) is None or not (a_shape := a.shape):
         return None
-    if (repeat := _repeats.get(_key_of(reads, a, b, offs, kernel))) is None:
+    (values, tensors), rows = reads, a_shape[0]
+    key = _key_of(values, a_shape, b, offs, kernel)
+    if (repeat := _repeats.get(key) or _repeats.get((key, a_shape))) is None:
         return None
-    plans, unread_offs, is_like, misalignments, sources, leading, scalars, packing = repeat[:8]
-    bound, gpu, meter = repeat[8:]
-    tensors = reads[1]
-    tensors += (a, b, offs) if unread_offs and offs is not None else (a, b)
-    if (
-        plans is not launch.plans
-        or not is_like(*tensors)
-        or misalignments != _misalignments(tensors)
-    ):
+    is_like, misaligned, by_row, offs_place, sources, scalars, packing, shape, folds, plan = repeat
+    tensors += (a, b) if offs is None or offs_place is not None else (a, b, offs)
+    if not is_like(*tensors) or misaligned != [tensor.data_ptr() & 15 for tensor in tensors]:
         return None
-    if gpu is not None and gpu != current_device():
+    for place in by_row:
+        if tensors[place].shape[0] != rows:
+            return None
+    if offs_place is not None and tensors[offs_place] is not offs:
         return None
-    a = a.flatten(0, -2) if leading else a
-    fields = a, b, offs, captures_from(tensors, sources), scalars, None
-    outs = launch.launched(bound, meter, fields)
-    return packed(unfolded(outs, leading) if leading else outs, packing)
+    if plan.gpu is not None and plan.gpu != current_device():
+        return None
+    a = a.flatten(0, -2) if folds else a
+    outs = launched(
+        plan, new_operands((a, b, offs, captures_from(tensors, sources), scalars, None))
+    )
+    if folds:
+        outs = unfolded(outs, shape[:-1])
+    if packing is None:
+        return outs[0]
+    return packed(outs, packing, shape if len(shape) > 1 else (rows, *shape))
 
 
 def note(
@@ -105,51 +109,95 @@ def note(
     function: Function,
     kernel: str | None,
     shape: tuple[int, ...],
-    text: str,
+    traced: Trace,
 ) -> None:
-    """After a call that fused `text` into a product of this shape, and copied no operand.
+    """Prepare to repeat a call that fused `traced` into a product of this shape, with no copy.
 
-    Sizes that come only once, as an expert's rows may, cost little.
+    The work is put off until a call is seen for the second time.
     """
-    if not runs_directly(a, b, offs, ()):
+    text = traced.text
+    if not runs_directly(a, b, offs, traced.captures):
         return
-    if max(len(_seen_once), len(_repeats)) >= MAX_REPEATS:
+    repeats = _repeats  # a repeat that is made during a switch goes with the old ones
+    if max(len(_seen_once), len(repeats)) >= MAX_REPEATS:
         _seen_once.clear()
-        _repeats.clear()
-    if (sighting := (text, a.shape, b.shape)) not in _seen_once:
+        repeats.clear()
+    sizes = bucket_of(shape[0]) if traced.any_rows and len(shape) == 2 else a.shape
+    sighting = text, sizes, b.shape, *[tensor.stride() for tensor in (a, *traced.captures)]
+    if sighting not in _seen_once:
         _seen_once.add(sighting)
         return
     # Another thread may have changed a number since the call's trace, so the key and all that is
     # kept under it come from one reading.
-    if (reads := reads_of(function, offs)) is None:
+    if (reads := reads_of(function)) is None:
         return
     row_offs = offs if b.dim() == 3 else None
-    known = known_trace(reads, shape, product_dtype(a.dtype), a.device, row_offs)
-    if known is None or known[0] != text:
+    known = recording_for(reads, shape, product_dtype(a.dtype), a.device, row_offs)
+    if known is None or known.text != text:
         return
-    _, sources, scalars, packing = known
-    key = _key_of(reads, a, b, offs, kernel)
-    unread = [] if offs is None or any(read is offs for read in reads[1]) else [offs]
-    tensors, plans = [*reads[1], a, b, *unread], launch.plans
+    (values, read), sources = reads, known.sources
+    offs_place = next((place for place, tensor in enumerate(read) if tensor is offs), None)
+    tensors = [*read, a, b] if offs is None or offs_place is not None else [*read, a, b, offs]
     if not all(map(is_strided, tensors)) or len(set(map(id, tensors))) < len(tensors):
         return
     captures = captures_from(tensors, sources)
     if not runs_directly(a, b, offs, captures) or any_is_lazy([*tensors, *captures]):
         return
-    if leading := shape[:-1] if offs is None and b.dim() < a.dim() else ():
-        if (folded := folded_epilogue(text, captures, leading)) is None:
+    matrix = a
+    if folds := offs is None and b.dim() < a.dim():
+        if (folded := folded_epilogue(text, captures, shape[:-1])) is None:
             return
         text, flat = folded
         sources = [_viewed_as(*each) for each in zip(sources, captures, flat, strict=True)]
-        a, captures = a.flatten(0, -2), flat
-    _, by_shape, gpu, meter = launch.plan_for(a, b, offs, text, captures, kernel)
-    if bound := by_shape.get(a.shape):
-        checks = bool(unread), like_tensors(tensors), _misalignments(tensors)
-        _repeats[key] = _Repeat(
-            plans, *checks, sources, leading, scalars, packing, bound, gpu, meter
-        )
+        matrix, captures = a.flatten(0, -2), flat
+    plan = plan_for(new_operands((matrix, b, offs, captures, known.scalars, None)), text, kernel)
+
+    key: Hashable = _key_of(values, a.shape, b, offs, kernel)
+    rows, by_row = shape[0], None
+    if known.any_rows and plan.any_rows and not folds:
+        by_row = _places_by_row(read, captures, rows, offs)
+    if by_row is None:
+        key, is_like = (key, a.shape), like_tensors(tensors)
+    else:
+        shape, is_like = shape[1:], like_tensors(tensors, any_length=[*by_row, len(read)])
+    repeats[key] = _Repeat(
+        is_like=is_like,
+        misaligned=[tensor.data_ptr() & 15 for tensor in tensors],
+        by_row=by_row or (),
+        offs_place=offs_place,
+        sources=sources,
+        scalars=known.scalars,
+        packing=known.packing,
+        shape=shape,
+        folds=folds,
+        plan=plan,
+    )
+
+
+def _key_of(
+    values: list[Any], a_shape: Sequence[int], b: Tensor, offs: Tensor | None, kernel: str | None
+) -> Hashable:
+    return *values, kernel, len(a_shape), bucket_of(a_shape[0]), b.shape, offs is None
+
+
+def _places_by_row(
+    read: Sequence[Tensor], captures: Sequence[Tensor], rows: int, offs: Tensor | None
+) -> list[int] | None:
+    """The tensors read that have a value for each row, or `None` if the rows must stay as they are.
+
+    A size that equals the rows must be a tensor's first, and a captured one must be a matrix: only
+    then is the plan's key the same at every row count of the bucket.
+    """
+    if rows < 2 or (offs is not None and rows in offs.shape):
+        return None
+    if any(rows in tensor.shape[1:] for tensor in (*read, *captures)):
+        return None
+    if any(rows in capture.shape and capture.dim() != 2 for capture in captures):
+        return None
+    return [place for place, tensor in enumerate(read) if rows in tensor.shape]
 
 
 def _viewed_as(source: Source, capture: Tensor, flat: Tensor) -> Source:
-    place, views = source
-    return source if flat is capture else (place, (*views, (Tensor.view, tuple(flat.shape))))
+    if flat is capture:
+        return source
+    return Source(source.place, (*source.views, (Tensor.view, tuple(flat.shape))))

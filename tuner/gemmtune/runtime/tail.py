@@ -70,7 +70,7 @@ def product_over_whole_axis(
     live = live_part(a, b, offs, axis)
     end = offs[-1:].clamp(min=b.shape[-1] if axis else a.shape[-2])
     a, b = (a, b.where(live, 0)) if axis else (a.where(live, 0), b)
-    outs = product(a, b, torch.cat([offs[:-1], end]), text, [*captures, live], scalars, kernel)
+    outs = product(a, b, torch.cat([offs[:-1], end]), kernel, text, [*captures, live], scalars)
     return [without_nan_gradient(out, live, axis) for out in outs]
 
 

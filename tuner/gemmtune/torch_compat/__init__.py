@@ -196,14 +196,21 @@ def dispatch_modes() -> list[Any]:
     return _get_current_dispatch_mode_stack()
 
 
-def like_tensors(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+def like_tensors(
+    tensors: Sequence[torch.Tensor], any_length: Sequence[int] = ()
+) -> Callable[..., bool]:
     """A native check that others are like these, as Dynamo guards its inputs.
 
     It compares types, dispatch keys under the thread's modes, dtypes, devices, `requires_grad`,
-    sizes and strides. It holds none of the tensors, and is false if one is given twice.
+    sizes and strides. It holds none of the tensors, and is false if one is given twice. The first
+    size is left unchecked for the tensors at the places `any_length`.
     """
     guards: Any = torch._C._dynamo.guards.TensorGuards
-    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    sizes: list[list[int | None]] = [list(tensor.shape) for tensor in tensors]
+    for place in any_length:
+        sizes[place][0] = None
+    strides = [list(tensor.stride()) for tensor in tensors]
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def any_is_lazy(tensors: Sequence[torch.Tensor | None]) -> bool:

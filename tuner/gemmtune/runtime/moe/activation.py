@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from gemmtune.core.errors import UnsupportedError
+from gemmtune.kernels.epilogue.lower import Context
 from gemmtune.kernels.epilogue.tape import Proxy, Tape
 from gemmtune.kernels.epilogue.trace import trace
+from gemmtune.kernels.epilogue.trace_cache import cached_trace
 from gemmtune.runtime.checks import PLAIN_TYPES
 from gemmtune.runtime.moe.checks import Tensors
 from gemmtune.torch_compat import specialized, traced_whole_or_not_at_all
@@ -30,14 +32,18 @@ def traced_activation(function: Callable[..., Any], t: Tensors) -> tuple[str, li
     x = t.x
     compiling = torch.compiler.is_dynamo_compiling() or type(x) not in PLAIN_TYPES
     shape = (x.shape[0] if t.expert_ids is None else t.expert_ids.numel(), t.w_gate_up.shape[1])
-    text, captures, scalars, packing, refusal = trace(function, shape, x.dtype, x.device, compiling)
-    if compiling and captures and not refusal:
+    if compiling:
+        found = trace(function, shape, x.dtype, x.device, True)
+    else:
+        found = cached_trace(function, shape, x.dtype, x.device, None)
+    if compiling and found.captures and not found.refusal:
         # A float that Dynamo has made symbolic is recorded as a tensor, which the op cannot take.
-        context = (x.dtype, len(shape), torch.get_default_dtype(), "", 0)
+        context = Context(x.dtype, len(shape), torch.get_default_dtype())
         function(Proxy(_Pinning(shape, x.device, context, True, None), 0))
-        text, captures, scalars, packing, refusal = trace(function, shape, x.dtype, x.device, True)
-    if refusal or captures or packing is not None:
+        found = trace(function, shape, x.dtype, x.device, True)
+    refusal, captures = found.refusal, found.captures
+    if refusal or captures or found.packing is not None:
         reasons = ["it captures a tensor"] * bool(captures) + [refusal] * bool(refusal)
         why = ", and ".join(reasons) or "it returns no single matrix"
         raise UnsupportedError(f"activation cannot be fused, because {why}: use grouped_mm")
-    return text, scalars
+    return found.text, list(found.scalars)

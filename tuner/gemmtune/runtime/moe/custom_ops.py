@@ -3,6 +3,7 @@
 Both ops are opaque, so no compiler saves more, or less, than `layer.py` does.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,11 +38,8 @@ _moe, _moe_backward = torch.ops.gemmtune.moe.default, torch.ops.gemmtune.moe_bac
 _COUNT = len(Tensors._fields)
 
 
-def layer(
-    t: Tensors, activation: str, scalars: list[float], interleaved: bool, kernel: str | None
-) -> Tensor:
+def layer(t: Tensors, options: Options) -> Tensor:
     """The op, by the shortest way that nothing in torch can tell from the dispatcher."""
-    options = (activation, scalars, interleaved, kernel)
     if _needs_dispatcher(t):
         check_not_sharded(t)
         return _moe(*t, *options, False)[0]
@@ -115,23 +113,27 @@ def _fake_forward(t: Tensors, options: Options, saving: bool) -> list[Tensor]:
     return passes.empty_results(t, checked_call(t, options), saving)
 
 
-def _fake_backward(t: Tensors, options: Options, *others: Any) -> list[Tensor]:
-    return passes.empty_gradients(t, others[-1])
+def _fake_backward(
+    t: Tensors, options: Options, grad: Tensor, saved: Sequence[Tensor], needs: Sequence[bool]
+) -> list[Tensor]:
+    return passes.empty_gradients(t, needs)
 
 
-def _flops(x: Any, w_gate_up: Any, w_down: Any, *others: Any, **_: Any) -> int:
-    """From shapes. The host cannot see the ids, so those that name no expert count too."""
-    ids, needs = others[3], others[-1]
-    rows = x[0] if ids is None else ids[0] * ids[1]
-    up, down = (2 * rows * weight[1] * weight[2] for weight in (w_gate_up, w_down))
-    if isinstance(needs, bool):
+def _flops(*arguments: Any, **_: Any) -> int:
+    """Count either op's FLOPs from its tensors' shapes. Ids that name no expert count too."""
+    shapes: Any = Tensors(*arguments[:_COUNT])
+    rows = shapes.x[0] if shapes.expert_ids is None else math.prod(shapes.expert_ids)
+    up, down = (2 * rows * math.prod(weight[1:]) for weight in (shapes.w_gate_up, shapes.w_down))
+    if isinstance(arguments[-1], bool):  # `saving`, of the forward op
         return up + down
-    return up * (needs[0] + needs[1]) + down * (1 + needs[2])
+    needs_x, needs_up, needs_down = arguments[-1][:3]
+    return up * (needs_x + needs_up) + down * (1 + needs_down)
 
 
 def _grouped(kernel: Any) -> Any:
-    """The kernel for an op's flat arguments."""
-    return lambda *a: kernel(Tensors(*a[:_COUNT]), a[_COUNT : _COUNT + 4], *a[_COUNT + 4 :])
+    """Adapt a kernel that takes `Tensors` and `Options` to an op's flat arguments."""
+    end = _COUNT + len(Options._fields)
+    return lambda *a: kernel(Tensors(*a[:_COUNT]), Options(*a[_COUNT:end]), *a[end:])
 
 
 def _register() -> None:

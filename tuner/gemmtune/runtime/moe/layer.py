@@ -95,15 +95,15 @@ def _in_memory(t: Tensors) -> Tensors:
 
 def _forward(plan: LayerPlan, t: Tensors, options: Options, saving: bool) -> list[Tensor]:
     x, w_up, w_down, weights, up_bias, down_bias, ids, offs = t
-    (_, scalars, _, family), moves, multiply = options, plan.moves, plan.multiply
+    scalars, family, moves, multiply = options.scalars, options.kernel, plan.moves, plan.multiply
     routing, captures = None, _per_group(down_bias)
     if moves is not None and ids is not None:
         offs, routing = moves.route(ids.contiguous())
     elif weights is not None:
         captures.append(weights.float().contiguous()[:, None])
-    up = plan.up_saving if saving else plan.up
+    up, bias = plan.up_saving if saving else plan.up, _per_group(up_bias)
     activated, *saved = multiply(
-        _as_rows(x), w_up.mT, offs, up, _per_group(up_bias), scalars, family, TAIL_UNREAD, routing
+        _as_rows(x), w_up.mT, offs, up, bias, scalars, family, TAIL_UNREAD, routing=routing
     )
     (y,) = multiply(activated, w_down.mT, offs, plan.down, captures, (), family, routing is None)
     if moves is None or routing is None or weights is None or offs is None:
@@ -123,20 +123,24 @@ def _backward(
 ) -> dict[str, Tensor]:
     """Each matrix of rows is dropped once it is used, so that the next takes its memory."""
     needs_x, needs_up, needs_down, needs_weights, needs_up_bias, needs_down_bias = needs
-    (_, scalars, _, family), moves, multiply = options, plan.moves, plan.multiply
+    scalars, family, moves, multiply = options.scalars, options.kernel, plan.moves, plan.multiply
     x, weights, product = t.x, t.expert_weights, saved[0]
     rows, offs, places = len(product), saved[1] if t.offs is None else t.offs, saved[-1]
     found = {}
 
+    def plain(a: Tensor, b: Tensor, kernel: str | None, zero_tail: bool = False) -> Tensor:
+        (out,) = multiply(a, b, offs, family=kernel, zero_tail=zero_tail)
+        return out
+
     def of_weight(weight: Tensor, grad_out: Tensor, rows_in: Tensor) -> Tensor:
         if is_transposed(weight):
-            return multiply(rows_in.mT, grad_out, offs, "", (), (), family)[0].mT
-        return multiply(grad_out.mT, rows_in, offs, "", (), (), family)[0]
+            return plain(rows_in.mT, grad_out, family).mT
+        return plain(grad_out.mT, rows_in, family)
 
     def of_bias(grad_out: Tensor, scale: Tensor | None) -> Tensor:
         factors = x.new_empty(rows, SUM_ROWS)
         factors = factors.fill_(1) if scale is None else factors.copy_(scale)
-        return multiply(factors.mT, grad_out, offs, "", (), (), None)[0][:, 0].contiguous()
+        return plain(factors.mT, grad_out, None)[:, 0].contiguous()
 
     grad_y, scale = _as_rows(grad), None
     if moves is not None and weights is not None:
@@ -155,11 +159,11 @@ def _backward(
         found["down_bias"] = of_bias(grad_y, scale)
     if needs_weights and t.down_bias is not None:
         columns = t.down_bias[:, None].expand(-1, SUM_ROWS, -1).contiguous().mT
-        sums[0] += multiply(grad_y, columns, offs, "", (), (), None)[0][:, :1]
+        sums[0] += plain(grad_y, columns, None)[:, :1]
     del grad_y, scaled
 
     if needs_x:
-        found["x"] = multiply(grad_h, t.w_gate_up, offs, "", (), (), family, moves is None)[0]
+        found["x"] = plain(grad_h, t.w_gate_up, family, zero_tail=moves is None)
     if needs_x and moves is not None and weights is not None:
         grad_x, grad_weights = x.new_empty(x.shape), weights.new_empty(weights.shape)
         moves.combine_with_sums(found["x"], grad_x, places, sums[0], grad_weights)
@@ -198,8 +202,17 @@ def sites_of(t: Tensors, options: Options, saving: bool, needs: Sequence[bool] =
     """Those of the forward pass or, with `needs`, of the backward one. The tensors are on meta."""
     rows, sites = checked_call(t, options), list[Site]()
 
-    def multiply(a: Tensor, b: Tensor, offs: Tensor, text: str, captures: Any, *rest: Any) -> Any:
-        top_k = rest[3].places.shape[1] if len(rest) > 3 and rest[3] else 0
+    def multiply(
+        a: Tensor,
+        b: Tensor,
+        offs: Tensor,
+        text: str = "",
+        captures: Sequence[Tensor] = (),
+        *_unused: Any,
+        routing: Routing | None = None,
+        **_unused_by_name: Any,
+    ) -> list[Tensor]:
+        top_k = routing.places.shape[1] if routing else 0
         a = empty_rows(a, rows) if top_k else a
         form, groups = launch.checked_call(a, b, offs, text, captures)
         site, _ = site_of(form, groups, a, b, text, captures)

@@ -14,6 +14,7 @@ from gemmtune.runtime.moe.activation import traced_activation
 from gemmtune.runtime.moe.checks import FLOATS, Tensors, check_kinds, check_types, checked_rows
 from gemmtune.runtime.moe.custom_ops import layer
 from gemmtune.runtime.moe.fallback import stock_layer
+from gemmtune.runtime.moe.plan import Options
 from gemmtune.torch_compat import any_autocast
 
 Activation = str | Callable[[Tensor], Tensor]
@@ -83,11 +84,11 @@ def _run(t: Tensors, activation: Activation, interleaved: bool, kernel: str | No
         _check(t, activation not in UNGATED if isinstance(activation, str) else None)
         return stock_layer(t, activation, interleaved)
     if isinstance(activation, str):
-        return layer(t, activation, [], bool(interleaved), kernel)
+        return layer(t, Options(activation, [], bool(interleaved), kernel))
     if t.x.dtype not in FLOATS or t.x.dim() != 2 or t.w_gate_up.dim() != 3:
         _check(t, None)  # raises
     text, scalars = traced_activation(activation, t)
-    return layer(t, text, scalars, False, kernel)
+    return layer(t, Options(text, scalars, False, kernel))
 
 
 def _check(t: Tensors, gated: bool | None) -> None:
@@ -97,6 +98,7 @@ def _check(t: Tensors, gated: bool | None) -> None:
 
 def _autocast(t: Tensors) -> Tensors:
     """The routing weights keep their dtype, since they are applied in fp32."""
-    x, w_gate_up, w_down = [ops.autocast(tensor) for tensor in t[:3]]
-    first, second = [None if bias is None else ops.autocast(bias) for bias in t[4:6]]
+    x, w_gate_up, w_down = [ops.autocast(tensor) for tensor in (t.x, t.w_gate_up, t.w_down)]
+    biases = t.gate_up_bias, t.down_bias
+    first, second = [None if bias is None else ops.autocast(bias) for bias in biases]
     return Tensors(x, w_gate_up, w_down, t.expert_weights, first, second, t.expert_ids, t.offs)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,8 +27,14 @@ from gemmtune.runtime.sites import graph_of
 
 MAX_PLANS = 1024
 
-# The activation, as a name or a graph's JSON; its scalars; `interleaved`; the forced family.
-Options = tuple[str, Sequence[float], bool, str | None]
+
+class Options(NamedTuple):
+    """The op's arguments that are not tensors, in its order."""
+
+    activation: str  # a name, or a graph's JSON
+    scalars: Sequence[float]  # the graph's
+    interleaved: bool
+    kernel: str | None  # the forced family
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,8 @@ def _activation(
 def checked_call(t: Tensors, options: Options) -> int:
     """The rows of a valid call's GEMMs."""
     check_types(t)
-    return checked_rows(t, _activation(options[0], options[2], t.x.dtype).gate is not None)
+    activation = _activation(options.activation, options.interleaved, t.x.dtype)
+    return checked_rows(t, activation.gate is not None)
 
 
 _plans: dict[Any, LayerPlan] = {}
@@ -83,7 +90,7 @@ _plans: dict[Any, LayerPlan] = {}
 
 def plan_for(t: Tensors, options: Options) -> LayerPlan:
     x, w_up, w_down, weights, up_bias, down_bias, ids, offs = t
-    key: Any = (options[0], options[2], options[3])
+    key: Any = (options.activation, options.interleaved, options.kernel)
     try:
         tokens = x.shape[:1]
         for tensor in (x, weights, ids):
@@ -106,13 +113,16 @@ def plan_for(t: Tensors, options: Options) -> LayerPlan:
 
 def new_plan(t: Tensors, options: Options) -> LayerPlan:
     checked_call(t, options)
-    (text, _, interleaved, family), x, ids, weights = options, t.x, t.expert_ids, t.expert_weights
+    text, interleaved = options.activation, options.interleaved
+    x, ids, weights = t.x, t.expert_ids, t.expert_weights
     activation, dtype = _activation(text, interleaved, x.dtype), DTYPE_NAMES[x.dtype]
     moves = None
     if ids is not None and weights is not None and ids.shape[1] and not x.is_meta:
         tokens = permute.Tokens(dtype, x.shape[1], ids.shape[1])
-        in_torch = not runs_triton(x.device, family)
-        moves = _moves(tokens, len(t.w_down), ids.dtype, weights.dtype, x.device, in_torch)
+        in_torch = not runs_triton(x.device, options.kernel)
+        moves = _permute_kernels(
+            tokens, len(t.w_down), ids.dtype, weights.dtype, x.device, in_torch
+        )
     biased, weighted = t.gate_up_bias is not None, weights is not None
     down = graphs.down_graph(dtype, t.down_bias is not None, weighted and ids is None)
     return LayerPlan(
@@ -128,7 +138,7 @@ def new_plan(t: Tensors, options: Options) -> LayerPlan:
 
 
 @functools.lru_cache(maxsize=MAX_PLANS)
-def _moves(
+def _permute_kernels(
     tokens: permute.Tokens,
     experts: int,
     id_dtype: torch.dtype,
@@ -141,18 +151,18 @@ def _moves(
         return PermuteKernels(
             route, *[permute.gather_in_torch] * 2, *[permute.combine_in_torch] * 2
         )
-    model, weights = device_spec(device), DTYPE_NAMES[weight_dtype]
+    spec, weights = device_spec(device), DTYPE_NAMES[weight_dtype]
     entries: list[Entry] = [
-        permute.gather_entry(tokens, model),
-        permute.gather_entry(tokens, model, weights),
-        permute.combine_entry(tokens, model, weights=weights, sums=None),
-        permute.combine_entry(tokens, model, weights=None, sums=weights),
+        permute.gather_entry(tokens, spec),
+        permute.gather_entry(tokens, spec, weights),
+        permute.combine_entry(tokens, spec, weights=weights, sums=None),
+        permute.combine_entry(tokens, spec, weights=None, sums=weights),
     ]
-    if model.is_gpu:
-        every = [*route_entries(id_dtype, experts, model), *entries]
+    if spec.is_gpu:
+        every = [*route_entries(id_dtype, experts, spec), *entries]
         with ThreadPoolExecutor(cpus_of_this_rank(), "gemmtune-compile") as pool:
-            list(pool.map(functools.partial(binary_for, arch=model.arch), every))
+            list(pool.map(functools.partial(binary_for, arch=spec.arch), every))
     with loading_on(device):
         return PermuteKernels(
-            Router(id_dtype, experts, model), *(permute.Move(e, model) for e in entries)
+            Router(id_dtype, experts, spec), *(permute.Move(e, spec) for e in entries)
         )
