@@ -24,6 +24,7 @@ _KINKED |= set(MX_SCALES)
 
 
 def _share(g: Value, wins: Value, tie: Value) -> Value:
+    """An operand's gradient through `minimum` or `maximum`: all if it wins, half in a tie."""
     return wins.where(g, tie.where(g * 0.5, 0))
 
 
@@ -60,7 +61,7 @@ _RULES: dict[str, Callable[..., tuple[Value | None, ...]]] = {
 
 
 def _through_reduction(g: Value, y: Value, x: Value, node: Node) -> Value:
-    """The gradient of the operand. Equal extremes share it, as in `amax`."""
+    """The gradient of a reduction's operand `x`. Equal extremes share it, as in `amax`."""
     assert node.source is not None
     assert node.grain is not None
     if node.op == "sum":
@@ -119,7 +120,7 @@ class Derivative:
 def derive(
     graph: Epilogue, dtype: Dtype, given: Sequence[bool], wanted: Sequence[bool], masked: bool
 ) -> Derivative:
-    """`given` says which outputs have a gradient, and `wanted` which `results` are asked for.
+    """Differentiate a graph, for the outputs that are `given` a gradient and the `wanted` inputs.
 
     With `masked`, the captured tensors' gradients are zero outside the mask, even beside NaN.
     """
@@ -173,6 +174,7 @@ def derive(
 def _derive_shaped(
     graph: Epilogue, dtype: Dtype, given: Sequence[bool], wanted: Sequence[bool]
 ) -> Derivative:
+    """`derive`, for a graph with reductions, halves or blocks."""
     builder = Builder()
     tensors = [Capture(dtype, "full", FINE, graph.gate), *graph.captures]
     tensors += [Capture(o.dtype, "full", o.grain, o.halves) for o in graph.outputs]
@@ -209,7 +211,7 @@ def _derive_shaped(
 def backpropagate(
     graph: Epilogue, read: Callable[[int, int | None], Value], given: Sequence[bool]
 ) -> dict[tuple[int, int | None], Value]:
-    """The gradient of each input, by the number and the half that `read` takes."""
+    """Build each input's gradient, keyed by the number and half with which `read` fetches it."""
     builder = read(0, None).builder
     leaves = {
         place: (0 if node.index is None else 1 + node.index, node.half)
@@ -262,7 +264,7 @@ def backpropagate(
 
 
 def _as_power(graph: Epilogue, node: Node) -> tuple[int, int, float] | None:
-    """If the node is `exp2(log2(x) * c)`: the places of x and of its logarithm, and c."""
+    """Match `exp2(log2(x) * c)`, and return the places of x and of its logarithm, and c."""
     if node.op != "exp2" or (scaled := graph.nodes[node.args[0]]).op != "mul":
         return None
     for first, second in (scaled.args, scaled.args[::-1]):
@@ -273,7 +275,7 @@ def _as_power(graph: Epilogue, node: Node) -> tuple[int, int, float] | None:
 
 
 def with_product(graph: Epilogue, dtype: Dtype) -> tuple[Epilogue, int]:
-    """The graph with the product among its outputs, for the backward pass, and which one it is.
+    """Add the product to a graph's outputs, for the backward pass. Also return its index.
 
     It is kept in bfloat16 only where rounding cannot move it across a kink, and never in float16,
     which could overflow on a product that the epilogue scales down.
@@ -292,6 +294,7 @@ def with_product(graph: Epilogue, dtype: Dtype) -> tuple[Epilogue, int]:
 
 
 def _is_sign_of_product(graph: Epilogue, node: Node) -> bool:
+    """Whether a node's kink lies where the product is 0, which no rounding crosses."""
     operands = [graph.nodes[arg] for arg in node.args]
     zero = Node("constant", value=0.0)
     compared = node.op in ("abs", "minimum", "maximum", "lt", "le", "eq", "ne")

@@ -40,11 +40,12 @@ Axes = tuple[Dim, ...]
 
 
 def stand_in(axis: int) -> int:
+    """The size that lowering takes a leading axis to have."""
     return _PRIMES[axis] * _DIVISIBLE
 
 
 def product_axes(dims: int, n: int) -> Axes:
-    """`n` is 0 where it does not matter."""
+    """The axes of a product with `n` columns, or with a stand-in for them if `n` is 0."""
     sizes = [
         *(stand_in(axis % MAX_DIMS - MAX_DIMS) for axis in range(-dims, -1)),
         n or stand_in(-1),
@@ -61,7 +62,7 @@ def shape_of(axes: Axes) -> tuple[int, ...]:
 
 
 def described(shape: Iterable[int]) -> tuple[Size, ...]:
-    """Sizes made of stand-ins, in terms of the real ones."""
+    """Express sizes that are made of stand-ins in terms of the product's real axes."""
     sizes = []
     for size in shape:
         axes = tuple(axis for axis in range(-MAX_DIMS, -1) if size % _PRIMES[axis] == 0)
@@ -75,11 +76,12 @@ def factors_of(axes: Iterable[Dim], axis: int | None = None) -> list[Factor]:
 
 
 def width_of(axes: Axes) -> int:
-    """The columns that it covers, or 0 if it is the same in all."""
+    """How many of the product's columns a value covers, or 0 if it is the same in all."""
     return next((factor.size * factor.step for factor in factors_of(axes, COLUMN)), 0)
 
 
 def grain_of(axes: Iterable[Dim]) -> Grain:
+    """How many of the product's rows and columns one element of a value stands for."""
     steps = {factor.axis: factor.step for factor in factors_of(axes)}
     return steps.get(ROW, WHOLE), steps.get(COLUMN, WHOLE)
 
@@ -91,7 +93,7 @@ def position(dim: object, count: int) -> int:
 
 
 def completed(shape: Sequence[int], count: int, width: int = 0) -> tuple[int, ...]:
-    """A view's shape without -1, for `count` elements."""
+    """Resolve the -1 in a view's shape, for `count` elements."""
     if any(type(size) is not int or size < -1 or size == 0 for size in shape):
         raise NoRuleError
     known = math.prod(size for size in shape if size != -1)
@@ -109,6 +111,7 @@ def completed(shape: Sequence[int], count: int, width: int = 0) -> tuple[int, ..
 
 
 def viewed(axes: Sequence[Dim], shape: Sequence[int]) -> Axes:
+    """The axes of a view with this shape."""
     left: list[Factor] = []
     for factor in factors_of(axes):
         if left and left[-1].axis == factor.axis:
@@ -131,6 +134,7 @@ def viewed(axes: Sequence[Dim], shape: Sequence[int]) -> Axes:
 
 
 def broadcast(operands: Sequence[Axes]) -> Axes:
+    """The axes of a pointwise op's result. Its operands must run along the same parts."""
     count = max(map(len, operands))
     dims = []
     for aligned in zip(*(((),) * (count - len(axes)) + axes for axes in operands), strict=True):
@@ -142,7 +146,7 @@ def broadcast(operands: Sequence[Axes]) -> Axes:
 
 
 def _check_nested(factors: Sequence[Factor], fault: str) -> None:
-    """The product's axes must come in order, each cut into ever finer steps."""
+    """Check that the product's axes come in order, each cut into ever finer steps."""
     for outer, inner in itertools.pairwise(factors):
         fits = outer.step == inner.size * inner.step
         if outer.axis > inner.axis or (outer.axis == inner.axis and not fits):
@@ -150,6 +154,7 @@ def _check_nested(factors: Sequence[Factor], fault: str) -> None:
 
 
 def reduced(axes: Axes, dims: Sequence[int], keep: bool) -> Axes:
+    """The axes after a reduction of `dims`, which must cover blocks that a kernel can reduce."""
     result = tuple(() if i in dims else dim for i, dim in enumerate(axes) if keep or i not in dims)
     if any(factor.axis < ROW for i in dims for factor in axes[i]):
         raise NoRuleError("a batch among its dimensions")
@@ -165,7 +170,7 @@ def reduced(axes: Axes, dims: Sequence[int], keep: bool) -> Axes:
 
 
 def halved(axes: Axes, dim: int) -> tuple[Axes, Halves]:
-    """What is left when one of the two indices along `dim` is taken."""
+    """The axes that remain when one of the two indices along `dim` is taken, and their layout."""
     columns, rest = factors_of(axes, COLUMN), axes[:dim] + axes[dim + 1 :]
     if size_of(axes[dim]) == 2 and axes[dim] == tuple(columns[:1]):
         return rest, "concatenated"
@@ -207,7 +212,7 @@ class Reading(NamedTuple):
 
 
 def reading(axes: Axes, varies: Sequence[bool], dims: int) -> Reading:
-    """For a tensor that broadcasts against `axes`, and is longer than 1 where `varies`."""
+    """Work out the `Reading` of a tensor that broadcasts to `axes`, and is not 1 where `varies`."""
     mine = axes[len(axes) - len(varies) :]
     own = [dim if flag else () for dim, flag in zip(mine, varies, strict=True)]
     steps = {factor.axis: factor.step for factor in factors_of(own)}

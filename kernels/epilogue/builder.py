@@ -1,4 +1,4 @@
-"""Writing an epilogue graph as arithmetic."""
+"""Building an epilogue graph with Python's arithmetic operators."""
 
 import dataclasses
 import math
@@ -30,7 +30,7 @@ class Builder:
         return self.add(Node("constant", value=float(operand)))
 
     def number(self, number: float) -> "Value":
-        """`value`, for an infinity too, which no constant may be."""
+        """A constant that may be infinite, which a graph must write as a division by zero."""
         if math.isinf(number):
             return self.value(math.copysign(1, number))("div", 0)
         return self.value(number)
@@ -51,7 +51,7 @@ class Builder:
     def finish(
         self, outputs: Sequence[tuple["Value", Dtype]], captures: Sequence[Capture], scalars: int
     ) -> Epilogue:
-        """`graph`, for outputs that are as large as the product."""
+        """Build the graph of outputs that are each as large as the product."""
         return self.graph([Output(v.place, dtype) for v, dtype in outputs], captures, scalars)
 
     def graph(
@@ -61,7 +61,7 @@ class Builder:
         scalars: int,
         gate: Halves | None = None,
     ) -> Epilogue:
-        """The graph of these outputs, with no node that they do not need."""
+        """Build the graph of these outputs, with no node that they do not need."""
         places = self.needed([Value(self, place) for output in outputs for place in output.nodes])
         moved = {old: new for new, old in enumerate(places)}
         nodes = [self.nodes[place] for place in places]
@@ -80,7 +80,7 @@ class Builder:
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A node. Operators add nodes, and `x("exp")` applies any other op to it."""
+    """A handle on a node. Operators add nodes, and `x("exp")` applies any other op."""
 
     builder: Builder
     place: int

@@ -1,4 +1,4 @@
-"""What lowering builds, in the one form that a graph has.
+"""Puts a lowered graph in canonical form, so that every spelling of it has the same key.
 
 Lowering takes and joins halves anywhere. Here they move out to the leaves and the outputs. Then
 nodes, captured tensors and numbers are put in an order that does not depend on the spelling.
@@ -39,15 +39,17 @@ def join(first: Value, second: Value, halves: Halves) -> Value:
 
 
 def reduce(value: Value, op: str, source: Grain, grain: Grain, width: int) -> Value:
-    """Of a value that has `width` columns, or 0 if it is the same in all."""
+    """Reduce a value that has `width` columns, or 0 if it is the same in all."""
     return value.builder.add(Node(op, (value.place,), index=width, source=source, grain=grain))
 
 
 def normal_form(
     builder: Builder, outputs: Sequence[tuple[Output, int]], captures: Sequence[Capture], n: int
 ) -> tuple[Epilogue, list[int], list[int]]:
-    """The graph of these outputs, each given with its width; and where its captured tensors and
-    its numbers came from. Raises `InputError` if there is no such graph.
+    """Build the canonical graph of these outputs, each of which comes with its width.
+
+    Also return the old index of each captured tensor and scalar. Raises `InputError` if no graph
+    can express them.
     """
     places = builder.needed([Value(builder, output.node) for output, _ in outputs])
     if len(places) > MAX_NODES:
@@ -58,6 +60,8 @@ def normal_form(
 
 
 class _Moving:
+    """Rebuilds a graph so that halves are taken only at leaves, and joined only at outputs."""
+
     def __init__(
         self, source: Builder, places: Sequence[int], captures: Sequence[Capture], n: int
     ) -> None:
@@ -101,6 +105,7 @@ class _Moving:
         return halves
 
     def _make(self, place: int, part: Part) -> Value:
+        """Rebuild the node at `place`, or only the half of it that `part` names."""
         node = self._source.nodes[place]
         if node.op in _LAYOUTS and node.half is not None and part is None:
             return self._value(node.args[0], (_LAYOUTS[node.op], node.half))
@@ -161,6 +166,7 @@ def _ordered(
     captures: Sequence[tuple[int, Capture]],
     gate: Halves | None,
 ) -> tuple[Epilogue, list[int], list[int]]:
+    """Renumber nodes, captured tensors and scalars by walking the graph from its outputs."""
     digests: list[str] = []
     for node in source.nodes:
         operands = [digests[arg] for arg in node.args]

@@ -35,6 +35,7 @@ def _div(input: Value, other: Value, rounding_mode: None = None) -> Value:
 
 
 def _pow(input: Value, exponent: float) -> Value:
+    """A constant power, by multiplications if the exponent is an integer."""
     if isinstance(exponent, Value) or not math.isfinite(exponent):
         raise NoRuleError
     if exponent in (0.5, -0.5):
@@ -65,6 +66,7 @@ def clamp_passes_gradient_at_bound() -> bool:
 
 
 def _clamp(input: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
+    """`clamp`, with the installed torch's gradient at the bounds."""
     if min is None and max is None:
         raise NoRuleError
     passes = clamp_passes_gradient_at_bound()
@@ -93,7 +95,7 @@ def _clamp_to_tensors(input: Value, min: Value | None = None, max: Value | None 
 
 
 def _with_zero_gradient(value: Operand, input: Value) -> Value:
-    """`value`, through which `input` gets a gradient of zeros, as in torch, and not none at all."""
+    """Make `value` give `input` a gradient of zeros, as in torch, where it would give none."""
     return (input < input).where(input, value)
 
 

@@ -44,7 +44,7 @@ class Offsets(NamedTuple):
 
 
 def group_of_rows(offs: Tensor, rows: int) -> Tensor:
-    """Each row's group. Those past the last offset count as the last group's."""
+    """The index of each row's group. Rows past the last offset count as the last group's."""
     indices = torch.arange(rows, dtype=offs.dtype, device=offs.device)
     return torch.searchsorted(offs, indices, right=True).clamp(max=offs.shape[0] - 1)
 
@@ -65,7 +65,7 @@ def joined(parts: Sequence[Tensor], halves: Halves | None) -> Tensor:
 
 
 def combined(blocks: Tensor, op: str) -> Tensor:
-    """A reduction of what `in_blocks` gives."""
+    """Reduce each block of a tensor that `in_blocks` has shaped."""
     if op == "prod":
         return blocks.prod(-1).prod(-2)
     if op != "sum" and (surely(blocks.shape[-1] == 0) or surely(blocks.shape[-3] == 0)):
@@ -74,7 +74,7 @@ def combined(blocks: Tensor, op: str) -> Tensor:
 
 
 def in_blocks(value: Tensor, source: Grain, grain: Grain, fill: float) -> Tensor:
-    """A matrix at the grain `source` as [..., blocks, rows in one, blocks, columns in one]."""
+    """Pad a matrix and view it as [..., blocks, rows in a block, blocks, columns in a block]."""
     shape, room = [*value.shape[:-2]], []
     for size, fine, coarse in zip(value.shape[-2:], source, grain, strict=True):
         span = size if coarse == WHOLE else coarse // fine
@@ -86,7 +86,7 @@ def in_blocks(value: Tensor, source: Grain, grain: Grain, fill: float) -> Tensor
 
 
 class Domain:
-    """A graph with one call's arguments. A value is a tensor that broadcasts to its grain's."""
+    """Evaluates a graph's nodes for one call. A value need only broadcast to its grain's shape."""
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class Domain:
         self._sizes = acc.shape[-2], graph.width(acc.shape[-1])
 
     def operands(self, place: int, values: Sequence[Tensor]) -> list[Tensor]:
-        """Those of the node at `place`, at the grain at which it takes them."""
+        """The operands of the node at `place`, repeated to the grain at which it takes them."""
         node, grains = self.graph.nodes[place], self.graph.grains
         grain = node.source or grains[place]
         return [self._spread(values[arg], grains[arg], grain) for arg in node.args]
@@ -127,7 +127,7 @@ class Domain:
         return _OPS[node.op](*args)
 
     def blocks(self, node: Node, value: Tensor, fill: float) -> Tensor:
-        """A reduction's operand, with `fill` for whatever takes no part."""
+        """A reduction's operand in blocks, with `fill` for the padding and the tail."""
         assert node.source is not None
         assert node.grain is not None
         value = value.expand(self._shape(node.source))
@@ -141,7 +141,7 @@ class Domain:
         return in_blocks(value, node.source, node.grain, fill)
 
     def matrix(self, output: Output, values: Sequence[Tensor]) -> Tensor:
-        """An output before it is rounded, packed or blocked."""
+        """An output's values, before they are rounded, packed or blocked."""
         shape, grains = self._shape(output.grain), self.graph.grains
         parts = [self._spread(values[n], grains[n], output.grain) for n in output.nodes]
         return joined([part.expand(shape) for part in parts], output.halves)
@@ -150,6 +150,7 @@ class Domain:
         return *self._acc.shape[:-2], *map(blocks_in, self._sizes, grain)
 
     def _spread(self, value: Tensor, coarse: Grain, fine: Grain) -> Tensor:
+        """Repeat a value from a coarse grain to a finer one."""
         for axis in (-2, -1):
             repeats = coarse[axis] not in (fine[axis], WHOLE)
             if repeats and value.dim() >= -axis and not surely(value.shape[axis] == 1):

@@ -20,7 +20,7 @@ def mx_terms(largest: float) -> tuple[int, int]:
 
 
 def mx_scale_of(amax: Tensor, largest: float, up: bool) -> Tensor:
-    """The graph's `mx_floor` or `mx_up`, as e8m0."""
+    """Compute the graph's `mx_floor`, or with `up` its `mx_up`, as e8m0."""
     power, mantissa = mx_terms(largest)
     bits = amax.detach().float().view(torch.int32) & 0x7FFFFFFF
     finite = bits.clamp(max=_INFINITY_BITS)
@@ -59,7 +59,7 @@ def unpacked_fp4(packed: Tensor) -> Tensor:
 
 
 def narrowed(x: Tensor, dtype: str) -> Tensor:
-    """What a store of fp32 values as `dtype` leaves in memory."""
+    """Convert fp32 values to `dtype` as a kernel's store does, with saturation."""
     if dtype == FP4:
         return packed_fp4(x)
     if dtype in LARGEST:
@@ -68,12 +68,12 @@ def narrowed(x: Tensor, dtype: str) -> Tensor:
 
 
 def as_bytes(x: Tensor) -> Tensor:
-    """Few of torch's kernels take the one-byte floats."""
+    """View a tensor of one-byte elements as uint8, since few of torch's kernels take fp8."""
     return x.view(torch.uint8) if x.itemsize == 1 else x
 
 
 def blocked(scales: Tensor) -> Tensor:
-    """Each matrix in the 128 x 4 blocked layout, flat."""
+    """Lay out each matrix in blocks of 128 x 4, flat."""
     *batch, rows, columns = scales.shape
     down = (rows + BLOCK_ROWS - 1) // BLOCK_ROWS
     across = (columns + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS

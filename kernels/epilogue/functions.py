@@ -1,4 +1,4 @@
-"""What torch has no op for. Each works on tensors, and on the product inside an epilogue."""
+"""Epilogue functions that torch has no op for. Each takes tensors, or the traced product."""
 
 import math
 from typing import Any, Literal
@@ -37,10 +37,24 @@ def mx_scale(
     rounding: Literal["floor", "up"] = "floor",
     max_power: int | None = None,
 ) -> Tensor:
-    """The power-of-two scale, as float8_e8m0fnu, of a block whose largest magnitude is `amax`.
+    """Compute the power-of-two scale of an MX block from its largest magnitude.
 
-    `floor` is the OCP rule, under which the largest values may saturate. `up` is the least scale
-    under which none does. `max_power` replaces the exponent of the element's largest value.
+    Args:
+        amax: Each block's largest magnitude.
+        element: The elements' format: "e4m3", "e5m2", "e2m1", "e2m3" or "e3m2".
+        rounding: "floor" is the OCP rule, under which the largest values may saturate. "up" gives
+            the least scale under which none does.
+        max_power: Replaces the exponent of the element's largest value.
+
+    Returns:
+        The scales, as float8_e8m0fnu.
+
+    Raises:
+        InputError: If `amax` is no tensor, or an option is not one of these.
+
+    Example:
+        >>> gemmtune.mx_scale(torch.tensor([448.0, 1024.0])).float()
+        tensor([1., 4.])
     """
     given = _checked("amax", amax)
     if not isinstance(element, str) or element not in _ELEMENTS:
@@ -58,9 +72,21 @@ def mx_scale(
 
 
 def nvfp4_scale(amax: Tensor, *, global_scale: Tensor | float = 1.0) -> Tensor:
-    """The scale, as float8_e4m3fn, of an NVFP4 block whose largest magnitude is `amax`.
+    """Compute the scale of an NVFP4 block from its largest magnitude.
 
-    A value is its fp4 element times this scale times `global_scale`.
+    Args:
+        amax: Each block's largest magnitude.
+        global_scale: The tensor's own scale. A value is its fp4 element times both scales.
+
+    Returns:
+        The scales, as float8_e4m3fn.
+
+    Raises:
+        InputError: If `amax` is no tensor, or `global_scale` is no tensor or positive number.
+
+    Example:
+        >>> gemmtune.nvfp4_scale(torch.tensor([6.0, 24.0]), global_scale=2.0).float()
+        tensor([0.5000, 2.0000])
     """
     given = _checked("amax", amax)
     if not isinstance(global_scale, Tensor | Proxy | float | int):
@@ -77,7 +103,22 @@ def nvfp4_scale(amax: Tensor, *, global_scale: Tensor | float = 1.0) -> Tensor:
 
 
 def pack_fp4(x: Tensor) -> Tensor:
-    """`x` rounded to e2m1, ties to even and saturating, as float4_e2m1fn_x2: half as wide."""
+    """Round to e2m1, with ties to even and saturation, and pack two values to a byte.
+
+    Args:
+        x: The values, with an even last size.
+
+    Returns:
+        A float4_e2m1fn_x2 tensor that is half as wide. A pair's first value has the low bits.
+
+    Raises:
+        InputError: If `x` is no tensor, or its last size is odd.
+
+    Example:
+        >>> packed = gemmtune.pack_fp4(torch.tensor([1.0, 100.0]))
+        >>> hex(packed.view(torch.uint8).item())
+        '0x72'
+    """
     given = _checked("x", x)
     if type(given) is Proxy:
         return _traced(given.tape.record_shaped("pack_fp4", (given,)))
@@ -87,7 +128,21 @@ def pack_fp4(x: Tensor) -> Tensor:
 
 
 def to_blocked(scales: Tensor) -> Tensor:
-    """Each matrix of scales in cuBLAS's 128 x 4 blocked layout: flat, and padded with zeros."""
+    """Lay out scales in cuBLAS's blocks of 128 x 4.
+
+    Args:
+        scales: A matrix, or a batch of them.
+
+    Returns:
+        Each matrix, flat, and padded with zeros to whole blocks.
+
+    Raises:
+        InputError: If `scales` is no tensor of at least two dimensions.
+
+    Example:
+        >>> gemmtune.to_blocked(torch.ones(130, 3)).shape
+        torch.Size([1024])
+    """
     given = _checked("scales", scales)
     if type(given) is Proxy:
         return _traced(given.tape.record_shaped("to_blocked", (given,)))
@@ -97,7 +152,27 @@ def to_blocked(scales: Tensor) -> Tensor:
 
 
 def per_group(tensor: Tensor, offs: Tensor, like: Tensor) -> Tensor:
-    """Row g of `tensor`, which is [G], [G, 1] or [G, N], for each row of `like` in group g."""
+    """Give each row of a grouped product its group's row of a tensor, such as an expert's bias.
+
+    Args:
+        tensor: [G], [G, 1] or [G, N].
+        offs: The groups' ends. To be fused, it is the tensor that `grouped_mm` was given.
+        like: The product, or a value with its rows.
+
+    Returns:
+        [M, 1] or [M, N]. Rows past the last offset count as the last group's.
+
+    Raises:
+        InputError: If `tensor` does not have one row for each group.
+
+    Example:
+        >>> a, b, bias = torch.zeros(3, 4), torch.zeros(2, 4, 4), torch.tensor([10.0, 20.0])
+        >>> offs = torch.tensor([1, 3], dtype=torch.int32)
+        >>> def biased(acc):
+        ...     return acc + gemmtune.per_group(bias, offs, acc)
+        >>> gemmtune.grouped_mm(a, b, offs, biased)[:, 0]
+        tensor([10., 20., 20.])
+    """
     rows = _checked("like", like)
     if not isinstance(tensor, Tensor) or not isinstance(offs, Tensor) or offs.dim() != 1:
         raise InputError("per_group takes a captured tensor, then the offsets, then the product")
@@ -116,7 +191,7 @@ def per_group(tensor: Tensor, offs: Tensor, like: Tensor) -> Tensor:
 
 
 def traced(tensor: Tensor, like: Tensor) -> Tensor:
-    """`tensor`, as a value of the epilogue that `like` is in, so that its views are fused too.
+    """Make a captured tensor a value of the epilogue that `like` is in, so that its views fuse.
 
     One load then reads both of its interleaved halves.
     """

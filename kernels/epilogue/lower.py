@@ -1,4 +1,4 @@
-"""A tape as an epilogue graph, with the dtypes that torch would give each value."""
+"""Lowers a tape to an epilogue graph, with the dtypes that torch would give each value."""
 
 import functools
 import inspect
@@ -82,7 +82,7 @@ class Captured(NamedTuple):
 
 
 class Lowered(NamedTuple):
-    """A graph, and how a call's tensors and numbers meet it.
+    """A graph, and how a call's tensors and numbers map to its arguments and outputs.
 
     A captured tensor's extent is left at "full": it depends on sizes, which a tape does not hold.
     """
@@ -108,7 +108,7 @@ def writes_first_argument(name: str) -> bool:
 def lower(
     steps: Sequence[Step], outputs: Sequence[int], captured: Sequence[Captured], context: Context
 ) -> Lowered:
-    """Raises `UnsupportedError`, naming the op, for what only runs unfused."""
+    """Lower a tape's steps. Raises `UnsupportedError`, naming the op, if one cannot be fused."""
     _refuse_side_effects(steps)
     lowering = _Lowering(captured, context)
     for step in steps:
@@ -149,7 +149,7 @@ def _refuse_side_effects(steps: Sequence[Step]) -> None:
 
 
 def _is_torch_op(op: Any) -> bool:
-    """Any function may call `__torch_function__`, so a familiar name proves nothing."""
+    """Whether an op is torch's own. Any function may call `__torch_function__`, under any name."""
     if isinstance(op, str):
         return True
     name = name_of(op)
@@ -159,6 +159,8 @@ def _is_torch_op(op: Any) -> bool:
 
 
 class _Lowering:
+    """Replays a tape's steps on `Traced` values, and builds the graph as it goes."""
+
     def __init__(self, captured: Sequence[Captured], context: Context) -> None:
         self._captured = captured
         dtype, self._dims, self._default_dtype, self._autocast, n = context
@@ -195,6 +197,7 @@ class _Lowering:
     def _pointwise(
         self, name: str, rule: Callable[..., Traced], step: Step, in_place: bool
     ) -> Traced:
+        """Apply a pointwise rule, with torch's broadcasting, autocast and in-place semantics."""
         op, operands, keywords = step
         everything = [*operands, *(operand for _, operand in keywords)]
         self._axes = self._broadcast(everything[:1] if name in ("to", "type_as") else everything)
@@ -239,6 +242,7 @@ class _Lowering:
     def _view(
         self, name: str, operands: Sequence[Any], keywords: Sequence[tuple[str, Any]]
     ) -> Traced:
+        """Apply a rule of `views.py`: a view, slice, join or reduction."""
         for operand in (*operands, *(operand for _, operand in keywords)):
             if _is_kind(operand, TENSOR) or _is_kind(operand, SYMBOL):
                 raise NoRuleError("an argument that is not computed from the product")
@@ -260,7 +264,7 @@ class _Lowering:
         return result
 
     def _with_ones(self, shape: Sequence[int], sizes: Sequence[Any], input: Traced) -> Any:
-        """A size of 1 may be all that is left of the rows, or may have nothing to do with them."""
+        """Keep a view's size of 1 as 1, unless it is all that is left of the input's rows."""
         present = {factor.axis for factor in ax.factors_of(input.axes)}
         return tuple(
             1 if type(size) is tuple and size[2] and not present & set(size[1]) else value
@@ -301,6 +305,7 @@ class _Lowering:
         )
 
     def _divisors(self) -> Iterator[tuple[int, int, bool]]:
+        """What must divide each leading axis, as `Lowered.groups` lists it."""
         for axis, step in self._groups:
             is_share = step >= WHOLE
             if (divisor := ax.stand_in(axis) // step if is_share else step) > 1:
@@ -313,6 +318,7 @@ class _Lowering:
         return Output(value.place, dtype, ax.grain_of(variable.axes), blocked=variable.blocked)
 
     def _final_shape(self, variable: Traced) -> Sizes | None:
+        """The shape that torch would give an output, or `None` if the op gives it that one."""
         sizes = [ax.size_of(ax.factors_of(variable.axes, axis)) for axis in range(-self._dims, 0)]
         sizes[-1] //= 2 if DTYPE_NAMES[variable.dtype] == FP4 else 1
         if variable.blocked and len(variable.axes) != self._dims:
@@ -323,6 +329,7 @@ class _Lowering:
         return ax.described(variable.shape)
 
     def _operand(self, operand: Any) -> Any:
+        """Decode one of a step's operands."""
         if isinstance(operand, int):
             return self.variables[operand]
         kind, *details = operand
@@ -482,6 +489,7 @@ class _Lowering:
         return Traced(value, dtype, aliased=True)
 
     def _assign(self, target: Traced, result: Traced) -> Traced:
+        """Apply an in-place op, by giving `target` the result's value."""
         if target.aliased:
             raise NoRuleError("a target that a cast or a view shares with another value")
         if target.axes != self._axes:
@@ -493,6 +501,7 @@ class _Lowering:
 
 
 def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a rule, or raise `NoRuleError` if it does not take these arguments."""
     try:
         inspect.signature(function).bind(*args, **kwargs)
     except TypeError:
@@ -533,6 +542,7 @@ def _boolean(operand: Any) -> Value:
 
 
 def _promoted(operands: Sequence[Any]) -> torch.dtype:
+    """The dtype that torch's type promotion gives these operands."""
     floats = [x for x in operands if isinstance(x, Traced) and x.dtype.is_floating_point]
     if not floats:
         raise NoRuleError("no floating-point operand")

@@ -29,7 +29,7 @@ def is_random(name: str) -> bool:
 
 
 def state_restorer(value: Any) -> Callable[[], None] | None:
-    """What puts a generator of Python or NumPy back as it is now, if `value` is or holds one."""
+    """A function that restores a Python or NumPy generator, if `value` is or holds one."""
     value = getattr(value, "__self__", value) if type(value) in _METHODS else value
     if value is random or (isinstance(value, random.Random) and type(value) is not _SYSTEM):
         return functools.partial(value.setstate, value.getstate())
@@ -77,7 +77,7 @@ class Draws:
         self._restorers += restorers
 
     def take_back(self) -> None:
-        """Before the function runs again. Under Dynamo the error sends the call to eager mode."""
+        """Restore the generators. Under Dynamo that cannot be done, and this raises instead."""
         if self.irreversible:
             raise InputError(
                 f"the epilogue {self.irreversible}, and is not fused, so a compiled graph would "

@@ -18,7 +18,7 @@ _SEQUENCES = (list, tuple, deque)
 
 
 class Surroundings:
-    """What a function's names, their items and their attributes are bound to at one moment."""
+    """A snapshot of the objects that a function can reach through names, items and attributes."""
 
     def __init__(self, function: Any) -> None:
         self._held: list[tuple[str, Any, list[tuple[str, Any]]]] = []
@@ -34,7 +34,7 @@ class Surroundings:
         self.values += _shared_attributes(self.values)
 
     def changed(self) -> str | None:
-        """The name of something that has changed since."""
+        """The name of something that has changed since the snapshot, or `None`."""
         for name, value, parts in self._held:
             now = _parts(name, value) or []
             for old, new in itertools.zip_longest(parts, now):
@@ -60,7 +60,7 @@ def _same(old: Any, new: Any) -> bool:
 
 
 def _parts(name: str, value: Any) -> list[tuple[str, Any]] | None:
-    """`None` for what is not looked into."""
+    """The named objects that a value holds, or `None` if it is not looked into."""
     kind = type(value)
     if issubclass(kind, _OPAQUE):
         return None
@@ -85,6 +85,7 @@ def _parts(name: str, value: Any) -> list[tuple[str, Any]] | None:
 
 
 def _names(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """The closure's cells, globals and defaults that a user's function names."""
     if str(function.__module__).partition(".")[0] in ("torch", "gemmtune"):
         return
     code = function.__code__

@@ -1,4 +1,4 @@
-"""A graph with the same outputs in fewer instructions. Its gradient may differ."""
+"""Simplifies a graph to the same outputs in fewer instructions. Its gradient may differ."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ from gemmtune.kernels.epilogue.builder import Builder
 
 
 def _as_extreme(node: Node, nodes: Sequence[Node]) -> Node:
-    """Clamps and ReLU are traced as a choice, which says who gets the gradient at a tie."""
+    """Turn the `where` that a clamp or ReLU is traced as into one `minimum` or `maximum`."""
     if node.op != "where" or nodes[node.args[0]].op != "le":
         return node
     (low, high), (if_true, if_false) = nodes[node.args[0]].args, node.args[1:]
@@ -25,7 +25,7 @@ def _as_extreme(node: Node, nodes: Sequence[Node]) -> Node:
 
 
 def _unclamped(place: int, dtype: str | None, nodes: Sequence[Node]) -> int:
-    """Without the clamps that saturation to `dtype` would repeat."""
+    """Skip the clamps of a node that saturation to `dtype` would repeat."""
     node = nodes[place]
     if dtype not in LARGEST or node.op not in ("minimum", "maximum"):
         return place
@@ -36,6 +36,7 @@ def _unclamped(place: int, dtype: str | None, nodes: Sequence[Node]) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def shortened(graph: Epilogue) -> Epilogue:
+    """Simplify a graph's clamps."""
     builder = Builder()
     moved: list[int] = []
     for node in graph.nodes:

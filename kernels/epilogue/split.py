@@ -1,8 +1,8 @@
-"""A graph as passes whose reductions each fit in a tile.
+"""Splits a graph into passes whose reductions each fit in a tile.
 
 A reduction that is too wide stores fp32 partials, a *fold* combines them in a fixed order, and a
-later *sweep* reads the result as a captured tensor. Tensors are numbered: the graph's captured
-tensors, then what each sweep stores, each time followed by the results of its folds.
+later pass reads the result as a captured tensor. Tensors are numbered: the graph's captured
+tensors, then what each pass stores, each time followed by the results of its folds.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ PARTIAL = 64  # the rows or columns that a partial covers
 
 @dataclass(frozen=True)
 class Fold:
-    """Reduces the sweep's `output` to `grain`."""
+    """A reduction of the partials in a pass's `output` to `grain`."""
 
     op: str
     output: int
@@ -40,14 +40,14 @@ class EpiloguePass:
 
 @dataclass(frozen=True)
 class Passes:
-    """`results` has the number of each of the graph's outputs."""
+    """A graph's passes in order. `results` has the tensor number of each of its outputs."""
 
     sweeps: tuple[EpiloguePass, ...]
     results: tuple[int, ...]
 
     @property
     def single(self) -> bool:
-        """Whether the first sweep takes the graph's arguments and gives its outputs."""
+        """Whether the first pass takes the graph's arguments and gives its outputs."""
         return len(self.sweeps) == 1 and not self.sweeps[0].folds and not self.sweeps[0].counts
 
     @property
@@ -58,21 +58,21 @@ class Passes:
 
 @functools.lru_cache(maxsize=1024)
 def passes_of(graph: Epilogue, tile: Grain, m: int | None = None, n: int | None = None) -> Passes:
-    """For a kernel that holds up to `tile` of the domain, and a product of these static sizes.
+    """Split a graph for a kernel whose tiles hold up to `tile`, and a product of these sizes.
 
-    Raises `InputError` if a sweep passes a graph's limits.
+    Raises `InputError` if a pass exceeds a graph's limits.
     """
     return _Splitting(_clipped(graph, tile, (m, n and graph.width(n))), tile).passes()
 
 
 def check_passes(graph: Epilogue) -> None:
-    """Raises `InputError` if the smallest or the largest tile would need too large a sweep."""
+    """Raises `InputError` if the smallest or the largest tile would need too large a pass."""
     for tile in ((1, PARTIAL // 2), (PARTIAL, PARTIAL // 2), (128, 128), (128, 256)):
         passes_of(graph, tile)
 
 
 def _clipped(graph: Epilogue, tile: Grain, sizes: tuple[int | None, int | None]) -> Epilogue:
-    """An axis that fits in a tile is one block."""
+    """Turn a reduction over a whole axis into one over a block, where the axis fits in a tile."""
     powers = [max(2, 1 << (size - 1).bit_length()) if size else WHOLE for size in sizes]
     rows, columns = (p if p <= most else WHOLE for p, most in zip(powers, tile, strict=True))
 
@@ -92,6 +92,8 @@ def _clipped(graph: Epilogue, tile: Grain, sizes: tuple[int | None, int | None])
 
 
 class _Splitting:
+    """Assigns each node a level, the count of wide reductions before it. Each level is a pass."""
+
     def __init__(self, graph: Epilogue, tile: Grain) -> None:
         self._graph, self._tile = graph, tile
         self._levels: list[int] = []
@@ -106,11 +108,12 @@ class _Splitting:
         return bool(node.grain and (node.grain[0] > self._tile[0] or node.grain[1] > self._tile[1]))
 
     def passes(self) -> Passes:
-        sweeps = [self._sweep(level) for level in range(max(self._levels) + 1)]
+        sweeps = [self._pass(level) for level in range(max(self._levels) + 1)]
         results = [self._results[number] for number in range(len(self._graph.outputs))]
         return Passes(tuple(sweep for sweep in sweeps if sweep), tuple(results))
 
-    def _sweep(self, level: int) -> EpiloguePass | None:
+    def _pass(self, level: int) -> EpiloguePass | None:
+        """Build the pass of one level, or return `None` if it stores nothing."""
         graph, builder = self._graph, Builder()
         captures, reads = list(graph.captures), list(range(len(graph.captures)))
 
@@ -154,6 +157,7 @@ class _Splitting:
         return EpiloguePass(local, tuple(reads), tuple(folds.values()), counts)
 
     def _partials(self, node: Node, operand: Value) -> Output:
+        """The output in which a pass stores a wide reduction's partial results."""
         assert node.source is not None
         assert node.grain is not None
         rows, columns = (

@@ -52,6 +52,7 @@ def defines_tail(graph: Epilogue, axis: int) -> bool:
 
 
 def _state_for_nan(op: str, given: list[str | bool | None]) -> str | bool | None:
+    """What an op gives for a product of NaN: NaN, a truth value, or `None` for unknown."""
     if op == "where":
         condition, if_true, if_false = given
         if condition is None:
@@ -100,7 +101,7 @@ def _mask_factors(graph: Epilogue, node: Node) -> list[int]:
 
 
 def over_whole_axis(graph: Epilogue, axis: int) -> Epilogue:
-    """The graph for a product whose last group has been stretched over the tail.
+    """Rewrite a graph for a product whose last group has been stretched over the tail.
 
     It captures one more tensor, which is true before the real last offset. Raises `InputError` if
     that passes a graph's limits.
@@ -138,7 +139,7 @@ def over_whole_axis(graph: Epilogue, axis: int) -> Epilogue:
 
 
 def _rows_that_take_part(graph: Epilogue, axis: int, live: Value) -> dict[int, Value | None]:
-    """For each output's node and each crossing reduction's operand: the rows that are defined.
+    """Find the rows that are defined in each output and each crossing reduction's operand.
 
     Those are the live ones, and any of which no element depends on the product. `None` is all.
     """

@@ -1,6 +1,6 @@
 """Recording what an epilogue does to the product.
 
-This runs on every call, so it only writes things down: `lower.py` works out what they mean, once
+This may run on every call, so it only writes things down: `lower.py` works out what they mean, once
 for each tape. Dynamo traces this file as it is, so it keeps to plain Python.
 
 A step is `(op, operands, keywords)`, and makes the next variable; the product is variable 0. An op
@@ -44,13 +44,19 @@ from gemmtune.torch_compat import (
 )
 from gemmtune.torch_compat.subclasses import overrides_ops
 
+_NUMBERS: tuple[Any, ...] = (float, int, torch.SymFloat, torch.SymInt)
+_FLOATS = (float, torch.SymFloat)
+_SEQUENCES = (list, tuple)
+_FP8_LIMITS = (LARGEST[E4M3], LARGEST[E5M2])
+_LITERALS = (bool, str, torch.dtype)
+
 
 class StopRecordingError(Exception):
     """The function needs more of the product than a proxy can give."""
 
 
 class Tape:
-    """The record of one call. `compiling` says that sizes and numbers may be symbolic."""
+    """The recording of one call. `compiling` says that sizes and numbers may be symbolic."""
 
     __slots__ = (
         "captures",
@@ -95,6 +101,7 @@ class Tape:
             self.reads_rows = True
 
     def record(self, op: Any, args: Any, kwargs: dict[str, Any] | None = None) -> "Proxy":
+        """Record a step whose numbers are run-time arguments, and return its result."""
         self._check()
         operands = []
         for arg in args:
@@ -105,6 +112,7 @@ class Tape:
         return Proxy(self, len(self.steps))
 
     def _check(self) -> None:
+        """Stop if the tape is closed, or if the grad mode or autocast has changed."""
         if not self.open:
             raise InputError("an epilogue's value is used after it returned: return it instead")
         if self.training and (
@@ -117,7 +125,7 @@ class Tape:
             self.stop("a change of autocast")
 
     def record_shaped(self, op: str, args: Any, kwargs: dict[str, Any] | None = None) -> "Proxy":
-        """A step that looks at shapes, so that its numbers are part of the graph."""
+        """Record a step that depends on shapes, so that its numbers are part of the graph."""
         self._check()
         if not self.context.n:
             n = specialized(self.shape[-1]) if self.compiling else self.shape[-1]
@@ -137,6 +145,7 @@ class Tape:
         return Proxy(self, len(self.steps))
 
     def _fixed(self, arg: Any) -> Any:
+        """Encode an argument of a step that depends on shapes."""
         if type(arg) is Fixed:
             return arg.kind, arg.value
         if _is_tensor(arg):
@@ -161,7 +170,7 @@ class Tape:
         return specialized(arg)
 
     def sizes(self, sizes: Sequence[Any], axis: int) -> "Fixed":
-        """A view's sizes from the product's `axis` on. Those that count rows become shares."""
+        """Encode a view's sizes from the product's `axis` on, with row counts as shares."""
         shape = self.shape
         if not self.compiling and axis == -2 and len(sizes) > 1 and sizes[0] in (-1, shape[-2]):
             first = -1 if sizes[0] == -1 else (1, (-2,), shape[-2] == 1)  # the usual two, quickly
@@ -187,7 +196,7 @@ class Tape:
             self.views.append((len(self.steps), viewed.variable, dim, sizes))
 
     def check_views(self) -> None:
-        """Lowering cannot see the rows, so to it an impossible view is one that it cannot fuse."""
+        """Raise for a view that torch would refuse, which lowering cannot tell without rows."""
         for last, variable, dim, sizes in self.views:
             try:  # after an op with no rule, no shape can be trusted
                 _, shape = Proxy(self, last).shape, Proxy(self, variable).shape
@@ -205,7 +214,7 @@ class Tape:
                 )
 
     def described(self) -> tuple[lower.Captured, ...]:
-        """What lowering needs of each captured tensor, read late, when no mode slows it."""
+        """Describe each captured tensor for lowering. It is done late, when no mode slows it."""
         described = []
         for tensor in self.captures:
             dims = tensor.dim()
@@ -219,6 +228,7 @@ class Tape:
         raise StopRecordingError(op)
 
     def operand(self, arg: Any) -> Any:
+        """Encode an argument, and keep it if it is a tensor or a number."""
         if isinstance(arg, Tensor):
             if overrides_ops(arg):
                 return OTHER, "a tensor subclass among its arguments"
@@ -253,13 +263,6 @@ class Tape:
         return len(self.captures) - 1
 
 
-_NUMBERS: tuple[Any, ...] = (float, int, torch.SymFloat, torch.SymInt)
-_FLOATS = (float, torch.SymFloat)
-_SEQUENCES = (list, tuple)
-_FP8_LIMITS = (LARGEST[E4M3], LARGEST[E5M2])
-_LITERALS = (bool, str, torch.dtype)
-
-
 class Fixed:
     """An operand that shapes the graph, and so cannot be a run-time argument."""
 
@@ -274,7 +277,7 @@ def autocast_on(device: torch.device) -> str:
 
 
 def sizes_at(sizes: Sizes, shape: Sequence[int]) -> list[int]:
-    """Lowering's sizes, for a product of this shape."""
+    """Evaluate lowering's sizes for a product of this shape."""
     found = []
     for numerator, denominator, axes in sizes:
         for axis in axes:
@@ -327,7 +330,7 @@ def _record_unflatten(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | N
 
 
 def _record_clamp(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | None) -> "Proxy":
-    """A kernel that knows a bound to be fp8's own can leave it to the conversion."""
+    """Record a clamp. A bound that is fp8's own is a constant, so that a kernel may drop it."""
 
     def known(arg: Any) -> Any:
         is_limit = (
@@ -342,6 +345,7 @@ def _record_clamp(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | None)
 
 
 def _record_halves(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | None) -> Any:
+    """Record an op that gives two halves, as one step for each."""
     first = tape.record_shaped(op, (args[0], 0, *args[1:]), kwargs)
     _, operands, keywords = tape.steps[-1]
     tape.steps.append((op, (operands[0], (LITERAL, 1), *operands[2:]), keywords))
@@ -376,6 +380,7 @@ class _Unusable:
 
 
 def _record_extreme(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | None) -> Any:
+    """Record `max` or `min`, which is pointwise or a reduction according to its arguments."""
     others = [*args[1:], *(kwargs or {}).values()]
     if any(_is_tensor(other) for other in others):
         return tape.record(op, args, kwargs)
@@ -405,6 +410,7 @@ _FUNCTION_NAMES = {
 
 
 def _record_power(tape: Tape, op: Any, args: Any, kwargs: dict[str, Any] | None) -> "Proxy":
+    """Record a power. An exponent that is a number is part of the graph."""
     if len(args) == 2 and isinstance(args[1], _NUMBERS):
         args = (args[0], Fixed(LITERAL, specialized(args[1])))
     elif kwargs and isinstance(kwargs.get("exponent"), _NUMBERS):
@@ -547,7 +553,7 @@ _QUESTIONS = "stride storage_offset numel nelement ndimension element_size data_
 
 
 def _define_methods() -> None:
-    """Ops with no rule are recorded too, so that a branch on their result is still noticed."""
+    """Give `Proxy` a tensor's methods, even those with no rule, so that a branch is noticed."""
     makers: dict[str, Callable[[str], Any]] = {}
     for name in dir(Tensor):
         if name.startswith("_") or name in vars(Proxy):

@@ -1,4 +1,4 @@
-"""From a user's function to an epilogue graph and its run-time arguments."""
+"""Traces a user's function to an epilogue graph and its run-time arguments."""
 
 import functools
 import gc
@@ -72,7 +72,7 @@ def refused(reason: str) -> Trace:
 
 
 class Watch(TorchFunctionMode):
-    """Sees the ops that involve no proxy. It stops an in-place one, and notes a random one."""
+    """A mode that sees the ops with no proxy. It refuses in-place ones, and notes random ones."""
 
     def __init__(self, draws: Draws) -> None:
         self.draws = draws
@@ -138,6 +138,7 @@ def _record(
     draws: Draws,
     watch: Watch | None,
 ) -> Trace:
+    """Run the function once on a new tape, and lower that."""
     autocast = autocast_on(device) if any_autocast() else ""
     context = Context(dtype, len(shape), torch.get_default_dtype(), autocast)
     tape = Tape(shape, device, context, compiling, offs)
@@ -184,7 +185,7 @@ def _record(
 
 
 def _bound(text: str, tape: Tape, container: type | None, binding: Any) -> Trace:
-    """The tape's tensors and numbers, as the graph takes them."""
+    """Check the product's shape against a graph, and arrange the tape's arguments for it."""
     uses, numbers, finals, groups = binding
     shape = tape.shape
     for axis, size, counts_parts in groups:
@@ -214,7 +215,7 @@ def _divides(size: int, sizes: Sequence[int]) -> bool:
 
 
 def _as_read(capture: Tensor, shapes: Any, tape: Tape) -> Tensor:
-    """A captured tensor as the matrix that the graph reads. `shapes` are an `axes.Reading`'s."""
+    """Reshape a captured tensor to the matrix that the graph reads, by an `axes.Reading`."""
     given, split, expanded, matrix = [sizes_at(sizes, tape.shape) for sizes in shapes]
     if any(surely(size != wanted) for size, wanted in zip(capture.shape, given, strict=True)):
         raise MisfitError(
@@ -299,6 +300,7 @@ def _code_of(function: Callable[..., Any]) -> Any:
 
 
 def _variables(result: Any, tape: Tape) -> tuple[int, ...]:
+    """The variables in a function's tuple or list of results, or () if any is something else."""
     if type(result) is not tuple and type(result) is not list:
         return ()
     variables = [item.variable for item in result if type(item) is Proxy and item.tape is tape]
@@ -313,7 +315,7 @@ def _lowered(
     context: Context,
     training: bool,
 ) -> tuple[str, str, Any]:
-    """The graph as JSON; why there is none; and what `_bound` takes, if it has anything to do."""
+    """Lower a tape to its graph as JSON, any reason why there is none, and `_bound`'s `binding`."""
     try:
         graph, uses, numbers, finals, groups = lower(steps, outputs or (0,), captured, context)
     except UnsupportedError as error:
@@ -331,7 +333,7 @@ def _lowered(
 
 
 def why_too_large(graph: Epilogue, dtype: torch.dtype, training: bool) -> str:
-    """Which of the graphs that are derived from this one passes a limit, or "" if none does."""
+    """Why a graph's passes or its derivative would exceed a limit, or "" if none would."""
     try:
         check_passes(graph)
     except InputError as error:
@@ -359,6 +361,7 @@ def _lowered_as_constant(
     context: Context,
     training: bool,
 ) -> tuple[str, str, Any]:
+    """`_lowered`, for Dynamo to call and not trace."""
     try:
         return _lowered(steps, outputs, captured, context, training)
     except MisfitError as error:  # torch will say whether it takes those shapes

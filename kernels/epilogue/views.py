@@ -33,7 +33,7 @@ AUTOCAST_TO_FLOAT32 = {"cuda": ("sum", "prod"), "cpu": ("prod",)}
 
 @dataclass(eq=False)
 class Traced:
-    """What torch would hold. Variables that alias each other share one of these.
+    """A tensor as lowering sees it. Variables that alias each other share one of these.
 
     Once it is packed, blocked or seen as bytes it can only be viewed and returned: `stored` is
     then its shape, and `axes` are those of the values in it.
@@ -129,6 +129,7 @@ def _select(input: Traced, dim: int, index: int) -> Traced:
 
 
 def _sliced(input: Traced, dim: int, bounds: slice) -> Traced:
+    """Slice along `dim`. Only all of it, or half of the columns, can be taken."""
     dim = ax.position(dim, len(input.axes))
     size = input.shape[dim]
     if bounds == slice(None):
@@ -211,6 +212,7 @@ def _cat(tensors: Sequence[Traced], dim: int = 0) -> Traced:
 
 
 def _reduce(op: str, input: Traced, dim: Any, keepdim: bool, dtype: torch.dtype | None) -> Traced:
+    """Reduce along `dim`, with torch's rules for the dtype."""
     value = floats_of(input)
     if dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
         raise NoRuleError(f"the target {dtype}")
@@ -264,7 +266,7 @@ _var = functools.partial(_scaled_variance, 1)
 
 
 def _std(input: Traced, *args: Any, **kwargs: Any) -> Traced:
-    """It stays finite where the variance overflows. At zero variance its gradient is 0."""
+    """The standard deviation. It is finite where the variance overflows, with gradient 0 at 0."""
     result = _var(input, *args, **kwargs)
     small = _scaled_variance(1 / _STD_RESCALE, input, *args, **kwargs).value
     overflows = result.value > _LARGEST_FLOAT

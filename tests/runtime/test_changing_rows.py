@@ -114,3 +114,13 @@ def test_leading_axes_may_change_too():
         got = gemmtune.mm(a, b, lambda x, gain=gain: (x * gain + bias, x.sum(-1)))
         expected = a @ b * gain + bias, (a @ b).sum(-1)
         torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("name", ["a gate", "a mean of the rows"])
+def test_one_bound_kernel_serves_a_bucket_of_row_counts(name, grouped):
+    for rows in (17, 24, 19, 22, 18):
+        operands = call_with(rows, grouped)
+        expected = ANY_ROWS[name](reference(*operands))
+        got = multiply(*operands, ANY_ROWS[name], "triton")
+        torch.testing.assert_close(got, expected, rtol=0.02, atol=0.05)

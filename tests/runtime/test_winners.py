@@ -22,6 +22,7 @@ from support.mock_daemon import Handler, eventually, warnings_in
 from support.products import DEVICE, assert_near, randn
 
 SITE = Site("dense", "bfloat16", None, 16, 32, b_major="n")
+DEFAULT_WAIT_S = client.NETWORK_WAIT_S
 
 
 def model():
@@ -171,8 +172,17 @@ def test_failures_that_come_just_in_time_do_not_stall_every_refresh(daemon, monk
     eventually(lambda: gemmtune.refresh() or winners.choice_for(SITE, 16, model())[1])
 
 
-def test_the_wait_is_at_most_200_ms():
-    assert client.NETWORK_WAIT_S <= 0.2
+def test_a_daemon_that_takes_200_ms_is_not_waited_for(daemon, monkeypatch):
+    def gets_the_winner():
+        winners.clear()
+        return winners.choice_for(SITE, 16, model())[1]
+
+    daemon.winners = {16: Candidate("library.aten", {})}
+    daemon.misbehave = lambda handler: time.sleep(0.2) or handler.answer(daemon.requests[-1])
+    assert gets_the_winner()  # with the fixture's long wait
+    monkeypatch.setattr(client, "NETWORK_WAIT_S", DEFAULT_WAIT_S)
+    # On a busy machine the job may wake so late that the answer has come.
+    assert not all(gets_the_winner() for _ in range(20))
 
 
 @pytest.mark.parametrize("url", ["http://127.0.0.1:{}", "ftp://127.0.0.1:{}", "http://[:{}"])

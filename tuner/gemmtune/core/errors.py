@@ -2,15 +2,32 @@
 
 
 class GemmtuneError(Exception):
-    """Base of the errors below."""
+    """The base of every error that gemmtune raises on purpose.
+
+    Example:
+        >>> issubclass(gemmtune.InputError, gemmtune.GemmtuneError)
+        True
+    """
 
 
 class InputError(GemmtuneError, ValueError):
-    """An argument, file or request is wrong."""
+    """An argument, file or request is wrong.
+
+    Example:
+        >>> gemmtune.mm(torch.ones(2, 2), None)
+        Traceback (most recent call last):
+        gemmtune.core.errors.InputError: a and b are Tensor and NoneType: pass two tensors
+    """
 
 
 class UnsupportedError(InputError):
-    """The input is valid, but the kernels asked for cannot take it."""
+    """The input is valid, but the kernels asked for cannot take it.
+
+    Example:
+        >>> gemmtune.mm(torch.ones(2, 2).double(), torch.ones(2, 2).double())
+        Traceback (most recent call last):
+        gemmtune.core.errors.UnsupportedError: a and b are torch.float64: cast them to ...
+    """
 
 
 class NotFoundError(InputError):

@@ -33,7 +33,7 @@ from gemmtune.torch_compat import in_memory, ops_are_watched, surely
 
 @dataclass(frozen=True)
 class Saving:
-    """What a forward call runs and keeps, for the gradients `wanted` of product and captures."""
+    """What a forward call runs and saves. `wanted` has the product, then each captured tensor."""
 
     epilogue: str  # with the product as one more output, if it is needed
     user_outputs: int
@@ -50,6 +50,7 @@ class Saving:
 
 @functools.lru_cache(maxsize=1024)
 def saving_for(epilogue: str, dtype: torch.dtype, wanted: tuple[bool, ...]) -> Saving:
+    """Work out what the backward pass of an epilogue reads, so that only that is saved."""
     if not epilogue:
         return Saving("", 1, wanted)
     graph = graph_of(epilogue)
@@ -70,6 +71,7 @@ def _derivative(
     wanted: tuple[bool, ...],
     masked: bool,
 ) -> tuple[Derivative, str]:
+    """An epilogue's derivative, and its graph as JSON, or "" if no kernel can run that."""
     derivative = derive(graph_of(epilogue), DTYPE_NAMES[dtype], given, wanted, masked)
     try:
         if derivative.graph is not None:
@@ -80,7 +82,7 @@ def _derivative(
 
 
 def constant_outputs(saving: Saving, outs: Sequence[Tensor]) -> list[Tensor]:
-    """Those that have no gradient, though they are floats."""
+    """The outputs that no wanted gradient passes through."""
     return [out for out, has in zip(outs, saving.differentiable, strict=False) if not has]
 
 
@@ -96,7 +98,7 @@ def through_epilogue(
     family: str | None,
     sum_groups: Callable[[Tensor], Tensor],
 ) -> list[Tensor | None]:
-    """The gradients of the product and of each captured tensor, which have these `shapes`."""
+    """Compute the gradients of the product and the captured tensors, which have these `shapes`."""
     graph, (shape, *capture_shapes) = graph_of(saving.epilogue), shapes
     if not graph.plain:
         grads = [_as_matrix(g, graph, o, shape) for g, o in zip(grads, graph.outputs, strict=True)]
@@ -134,6 +136,7 @@ def through_epilogue(
 def _as_matrix(
     grad: Tensor | None, graph: Epilogue, output: Output, shape: Sequence[int]
 ) -> Tensor | None:
+    """An output's gradient, taken out of the blocked layout if it is in it."""
     if grad is None or not output.blocked:
         return grad
     rows, columns = graph.shape_of(output, shape[-2], shape[-1])
@@ -141,6 +144,7 @@ def _as_matrix(
 
 
 def _without_tail(term: Tensor, capture: Capture, offs: Tensor, form: Form | None) -> Tensor:
+    """Zero a captured tensor's gradient past the last offset."""
     step = capture.grain[0 if form == "ragged_m" else 1]
     if step == WHOLE:  # the sum has left it out
         return term
@@ -148,13 +152,14 @@ def _without_tail(term: Tensor, capture: Capture, offs: Tensor, form: Form | Non
 
 
 def live_mask(shape: Sequence[int], offs: Tensor, form: Form | None) -> Tensor:
-    """True before the last offset: a column for ragged M, and a row for ragged N."""
+    """A mask that is true before the last offset: a column for ragged M, a row for ragged N."""
     end = offs[-1] if offs.shape[0] else 0
     live = torch.arange(shape[0 if form == "ragged_m" else 1], device=offs.device) < end
     return live[:, None] if form == "ragged_m" else live
 
 
 def _sum_to(term: Tensor, shape: Sequence[int]) -> Tensor:
+    """Sum a gradient over the axes along which a tensor of this shape was broadcast."""
     extra = term.dim() - len(shape)
     axes = [*range(extra), *[extra + i for i, size in enumerate(shape) if surely(size == 1)]]
     if not axes:
@@ -166,7 +171,7 @@ def _sum_to(term: Tensor, shape: Sequence[int]) -> Tensor:
 def _can_fuse(
     source: Tensor, captures: Sequence[Tensor], family: str | None, is_read: bool
 ) -> bool:
-    """Otherwise torch ops do it, which a compiler can fuse and autograd can differentiate."""
+    """Whether one kernel may run the derivative. Compilers and autograd need torch's ops."""
     if ops_are_watched() or torch.is_grad_enabled():
         return False
     if any(type(tensor) not in PLAIN_TYPES for tensor in (source, *captures)):
@@ -189,6 +194,7 @@ def _fused(
     ragged_form: Form | None,
     offs: Tensor | None,
 ) -> list[Tensor]:
+    """Run a derivative's graph in one kernel, with `source` as its accumulator."""
     source, offs, *captures = map(in_memory, (source, offs, *captures))
     m, n = source.shape[-2:]
     groups = source.shape[0] if source.dim() == 3 else 1
@@ -221,7 +227,7 @@ def is_transposed(operand: Tensor) -> bool:
 
 
 def as_operand(grad: Tensor, ragged: bool) -> Tensor:
-    """An incoming gradient in a layout that the fast kernels take. That of a sum has no strides."""
+    """An incoming gradient, copied if the fast kernels cannot take its strides, as a sum's."""
     strides = grad.stride()
     usable = surely(strides[-1] == 1) or (not ragged and surely(strides[-2] == 1))
     usable = usable and not any(surely(stride == 0) for stride in strides)

@@ -1,4 +1,4 @@
-"""What makes a call valid. These checks take symbolic sizes too, and add no guard on them."""
+"""The checks of a call's arguments. They take symbolic sizes too, and add no guard on them."""
 
 from collections.abc import Sequence
 
@@ -24,12 +24,12 @@ RAGGED_FORMS: dict[tuple[int, int], Form] = {
 
 
 def is_strided(tensor: Tensor) -> bool:
-    """Neither sparse nor nested."""
+    """Whether a tensor is neither sparse nor nested."""
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def checked_form(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[Form, int]:
-    """The form of a valid call, and its number of groups."""
+    """Check the operands, and return the call's form and its number of groups."""
     a_shape, b_shape = a.shape, b.shape
     form = (_PLAIN_FORMS if offs is None else RAGGED_FORMS).get((len(a_shape), len(b_shape)))
     if form is None:
@@ -94,7 +94,7 @@ def check_offsets(offs: Tensor, device: torch.device) -> None:
 
 
 def check_offset_values(ends: Sequence[int], rows: int) -> None:
-    """For offsets that the host can read without waiting for a device."""
+    """Check that the groups' ends never fall, and lie within the rows."""
     start = 0
     for group, end in enumerate(ends):
         if not start <= end <= rows:
@@ -106,7 +106,7 @@ def check_offset_values(ends: Sequence[int], rows: int) -> None:
 
 
 def check_captures(captures: Sequence[Tensor], shape: Sequence[int], device: torch.device) -> None:
-    """Each captured tensor must broadcast to the product's `shape`."""
+    """Check that each captured tensor is on the device and broadcasts to the product's `shape`."""
     for capture in captures:
         if capture.device != device:
             raise InputError(
@@ -140,7 +140,7 @@ def check_graph_captures(
     groups: int,
     device: torch.device,
 ) -> None:
-    """`check_captures`, for the grains, halves and groups that a graph reads them in."""
+    """Check each captured tensor against the shape in which the graph reads it."""
     *batch, m, n = shape
     for kind, capture in zip(graph.captures, captures, strict=True):
         rows, columns = graph.shape_of(kind, m, n)
@@ -162,7 +162,7 @@ def check_not_sharded(tensors: Sequence[Tensor | None]) -> None:
 
 
 def check_arguments(a: object, b: object, offs: object, epilogue: object, kernel: object) -> None:
-    """That each argument is of the right kind."""
+    """Check each argument's type, and the name of a forced family."""
     if not isinstance(a, Tensor) or not isinstance(b, Tensor):
         for operand in (a, b):
             if isinstance(operand, Proxy):

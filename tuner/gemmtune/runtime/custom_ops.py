@@ -44,7 +44,7 @@ def product(
     scalars: Sequence[float] = (),
     zero_tail: bool = False,
 ) -> list[Tensor]:
-    """One of the ops, by the shortest way that nothing in torch can tell from the dispatcher."""
+    """Run one of the ops, skipping the dispatcher where nothing in torch could tell."""
     if _needs_dispatcher(a, b, offs, captures):
         check_not_sharded([a, b, offs, *captures])
         return dispatch(a, b, offs, epilogue, captures, scalars, kernel, zero_tail)
@@ -80,6 +80,7 @@ def _needs_autograd(a: Tensor, b: Tensor, captures: Sequence[Tensor]) -> bool:
 
 
 def dispatch(a: Tensor, b: Tensor, offs: Tensor | None, *options: Any) -> list[Tensor]:
+    """Call `mm`, or `grouped_mm` if there are offsets, through torch's dispatcher."""
     epilogue, captures, scalars, kernel, zero_tail = options
     if offs is None:
         return _mm(a, b, epilogue, list(captures), list(scalars), kernel)
@@ -105,6 +106,8 @@ def _with_autograd(
 
 
 class _Product(torch.autograd.Function):
+    """The autograd of both ops. Its backward pass runs the same ops."""
+
     @staticmethod
     def forward(
         ctx: Any, a: Tensor, b: Tensor, offs: Tensor | None, options: Any, *captures: Tensor
@@ -132,7 +135,7 @@ class _Product(torch.autograd.Function):
         grad, capture_grads = grads[0], []
 
         def sum_groups(rows: Tensor) -> Tensor:
-            """[M, N] to [G, 1, N], as a product: it is deterministic, and never reads the tail."""
+            """Sum [M, N] to [G, 1, N] as a product, which is deterministic and skips the tail."""
             ones, rows = rows.new_ones(rows.shape[0], 8).mT, backward.as_operand(rows, ragged=True)
             return product(ones, rows, offs, None)[0][:, :1]
 
@@ -181,7 +184,7 @@ def _fake_kernel(
 
 
 def _flops(a_shape: Sequence[int], b_shape: Sequence[int], *args: Any, **kwargs: Any) -> int:
-    """The host cannot see the offsets, so rows past the last one count too."""
+    """Count an op's FLOPs. The host cannot see the offsets, so the tail's rows count too."""
     batch = a_shape[0] if len(a_shape) == len(b_shape) == 3 else 1
     return 2 * batch * a_shape[-2] * a_shape[-1] * b_shape[-1]
 
@@ -200,6 +203,7 @@ def _register() -> None:
 
 
 def count_flops(packets: list[Any], formula: Any) -> None:
+    """Register a FLOP formula for these ops, with any running counter too."""
     flop_counter.register_flop_formula(packets)(formula)
     # The first call imports this module, and a counter that is running has copied the formulas.
     for mode in dispatch_modes():

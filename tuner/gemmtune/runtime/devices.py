@@ -1,4 +1,4 @@
-"""The device under a call: its model, what runs there by default, and loading kernels onto it."""
+"""The device under a call: its spec, what runs there by default, and loading kernels onto it."""
 
 import contextlib
 import ctypes

@@ -1,4 +1,4 @@
-"""[..., M, K] x [K, N] as a product of two matrices. Dynamo traces this file."""
+"""Running [..., M, K] x [K, N] as a product of two matrices. Dynamo traces this file."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from gemmtune.torch_compat import surely
 def folded_epilogue(
     text: str, captures: Sequence[Tensor], leading: Sequence[int]
 ) -> tuple[str, list[Tensor]] | None:
-    """Its graph and views of its captured tensors, for one matrix, if it allows that."""
+    """The graph and captured tensors for leading axes that run as one, or `None` if they cannot."""
     flat = [_as_broadcast_matrix(capture, leading) for capture in captures]
     kept = [capture for capture in flat if capture is not None]
     if len(kept) < len(flat) or not keeps_rows_apart(text):
@@ -25,7 +25,7 @@ def unfolded(outs: Sequence[Tensor], leading: Sequence[int]) -> list[Tensor]:
 
 
 def as_matrix(tensor: Tensor, leading: Sequence[int]) -> Tensor | None:
-    """A view with the leading axes as one, if there is such a view."""
+    """View a tensor with its leading axes as one, or return `None` if that takes a copy."""
     expected = None
     for axis in range(len(leading) - 1, -1, -1):
         size, stride = tensor.shape[axis], tensor.stride(axis)
@@ -39,6 +39,7 @@ def as_matrix(tensor: Tensor, leading: Sequence[int]) -> Tensor | None:
 
 
 def _as_broadcast_matrix(capture: Tensor, leading: Sequence[int]) -> Tensor | None:
+    """View a captured tensor so that it broadcasts to the folded product, or return `None`."""
     if capture.dim() < 2:
         return capture
     sizes = capture.shape[:-1]

@@ -1,4 +1,4 @@
-"""What the backend's generated code calls in place of the ops, and with their arguments.
+"""The functions that Inductor's generated code calls in place of the ops.
 
 That code holds plain tensors, and runs with neither autograd nor Dynamo. There the dispatcher only
 costs time: between a step's other work, nearly as much as all the rest of the call.
@@ -40,5 +40,5 @@ def grouped_mm(
 
 
 def _needs_dispatcher() -> bool:
-    """A profile names what it dispatches, and autograd refuses a tangent that we would drop."""
+    """Whether a mode or profiler must see the op, or autograd must refuse a tangent."""
     return ops_are_watched() or profiler_is_on() or forward_ad_is_on()

@@ -42,7 +42,7 @@ _allocate = torch.empty_strided
 
 
 class LaunchPlan(NamedTuple):
-    """All that follows from a call's metadata."""
+    """How to launch every call that has the same metadata."""
 
     launch: Launch
     gpu: int | None = None  # the device that must be current
@@ -73,10 +73,10 @@ def run(
     zero_tail: bool | None = False,
     routing: Routing | None = None,
 ) -> list[Tensor]:
-    """Every output of the epilogue, which is JSON, or "" for none. Autograd sees nothing.
+    """Run a product and return its epilogue's outputs, unseen by autograd.
 
-    Past the last offset, the outputs are zero if `zero_tail` is true, and otherwise whatever the
-    epilogue defines there. With `TAIL_UNREAD` nothing is written there.
+    `epilogue` is a graph's JSON, or "" for none. Past the last offset, the outputs are zero if
+    `zero_tail` is true, unwritten with `TAIL_UNREAD`, and otherwise what the epilogue defines.
 
     With `routing`, `a` holds tokens, no size is 0, and no captured tensor has a value for each row.
     """
@@ -148,7 +148,7 @@ def plan_for(
 def checked_call(
     a: Tensor, b: Tensor, offs: Tensor | None, epilogue: str, captures: Sequence[Tensor]
 ) -> tuple[Form, int]:
-    """`checked_form`, with the captured tensors checked too."""
+    """Check the operands and the captured tensors. Return the form and the number of groups."""
     form, groups = checked_form(a, b, offs)
     if epilogue or captures:
         wanted = [DTYPES[c.dtype] for c in graph_of(epilogue).captures]
@@ -199,7 +199,7 @@ def _plan(
 
 
 def _without_product(form: Form, groups: int, graph: Epilogue) -> Launch:
-    """A sum of no terms is 0, and the epilogue still applies to it."""
+    """A launch for empty or meta operands, which applies the epilogue to a product of zeros."""
 
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
         outs = empty_outputs(form, groups, operands.a, operands.b, graph)
@@ -214,7 +214,7 @@ def _without_product(form: Form, groups: int, graph: Epilogue) -> Launch:
 
 
 def _bound(inner: Launch, site: Site, first: Operands) -> Launch:
-    """The quickest form of a launch for tensors with the strides of these, at any row count."""
+    """Specialise a launch to these operands' strides, tidying any that ATen would refuse."""
     a_strides = b_strides = None
     if first.offs is not None:
         a_strides = tidy_strides(first.a, site.a_major == "k")
@@ -232,6 +232,7 @@ def _bound(inner: Launch, site: Site, first: Operands) -> Launch:
 
 
 def _with_zero_tail(inner: Launch, site: Site, device: torch.device) -> Launch:
+    """Wrap a launch so that its outputs are zero past the last offset."""
     spec = device_spec(device)
 
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
@@ -250,6 +251,7 @@ def _with_zero_tail(inner: Launch, site: Site, device: torch.device) -> Launch:
 def _with_filled_tail(
     inner: Launch, site: Site, rows: int, device: torch.device, family: str | None
 ) -> Launch:
+    """Wrap a launch so that past the last offset it writes the epilogue of a zero product."""
     chosen, _ = winners.choice_for(site, rows, device, family)
     if chosen.family == LIBRARY and not runs_triton(device, family):
         return inner  # the library has applied the epilogue to every row
@@ -270,6 +272,8 @@ def _tail_fill(site: Site, device: torch.device) -> TailFill:
 
 
 def _with_checked_offsets(inner: Launch, site: Site) -> Launch:
+    """Wrap a launch so that it checks the offsets' values, which on a CPU costs no wait."""
+
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
         assert operands.offs is not None
         rows = winners.rows_of(site, operands.a, operands.b)

@@ -1,4 +1,4 @@
-"""`mm` and `grouped_mm`: what stands between the user's arguments and the ops in `custom_ops.py`.
+"""The public `mm`, `grouped_mm` and `explain`, which check a call and hand it to the ops.
 
 Dynamo traces this file, so it keeps to plain Python and adds no guard on a size.
 """
@@ -59,10 +59,27 @@ DISABLED = settings.disabled()  # read once: the environment is too slow to ask 
 
 
 def mm(a: Tensor, b: Tensor, epilogue: Function | None = None, *, kernel: str | None = None) -> Any:
-    """`epilogue(a @ b)`, computed from the fp32 accumulator by the best known kernel.
+    """Compute `epilogue(a @ b)` from the fp32 accumulator, with the best known kernel.
 
-    `a` and `b` are 2-D or batched. `epilogue` is a plain function in torch ops, which may close
-    over tensors and return one tensor or a tuple. `kernel` forces a family of kernels.
+    Args:
+        a: [M, K], or [..., M, K]. It is bfloat16, float16, float32 or float8_e4m3fn.
+        b: [K, N], or [B, K, N], of the same dtype. Pass a weight stored [N, K] as `w.mT`.
+        epilogue: A function of the product in torch ops, with no side effects. It may close over
+            tensors and numbers. What cannot be fused runs after the product.
+        kernel: Forces a family of kernels: "triton", "cute" or "library".
+
+    Returns:
+        The product, or what `epilogue` returns: one tensor or a tuple. It is differentiable.
+
+    Raises:
+        InputError: If the shapes, dtypes or devices do not match, or `epilogue` has side effects.
+        UnsupportedError: If no kernel takes the dtype or strides, or `kernel` cannot run the call.
+
+    Example:
+        >>> a, b, bias = torch.ones(2, 4), torch.ones(4, 3), torch.tensor([-5.0, 0.0, 1.0])
+        >>> gemmtune.mm(a, b, lambda acc: torch.relu(acc + bias))
+        tensor([[0., 4., 5.],
+                [0., 4., 5.]])
     """
     check_arguments(a, b, None, epilogue, kernel)
     if _torch_op_runs(a, b, None, kernel):
@@ -88,11 +105,28 @@ def grouped_mm(
     *,
     kernel: str | None = None,
 ) -> Any:
-    """One product for each group, as `torch._grouped_mm`, then `epilogue` as in `mm`.
+    """Compute one product for each group, as `torch._grouped_mm` does, and apply `epilogue`.
 
-    `offs` holds each group's end as int32. It splits M of [M, K] x [G, K, N], N of
-    [G, M, K] x [K, N], or K of [M, K] x [K, N]; two 3-D tensors take none. Output past the last
-    offset is unspecified, except where the epilogue masks or fills it.
+    Args:
+        a: [M, K] or [G, M, K].
+        b: [K, N] or [G, K, N], of the same dtype.
+        offs: Each group's end, as [G] int32. It splits M of [M, K] x [G, K, N], N of
+            [G, M, K] x [K, N], or K of [M, K] x [K, N]. Two 3-D tensors take none.
+        epilogue: A function of the whole product, as in `mm`.
+        kernel: Forces a family of kernels: "triton", "cute" or "library".
+
+    Returns:
+        The product, or what `epilogue` returns. Output past the last offset is unspecified, except
+        where the epilogue masks or fills it.
+
+    Raises:
+        InputError: As `mm` does, or if `offs` does not fit the operands.
+        UnsupportedError: As `mm` does.
+
+    Example:
+        >>> a, b = torch.ones(3, 4), torch.stack([torch.ones(4, 4), -torch.ones(4, 4)])
+        >>> gemmtune.grouped_mm(a, b, torch.tensor([1, 3], dtype=torch.int32))[:, 0]
+        tensor([ 4., -4., -4.])
     """
     check_arguments(a, b, offs, epilogue, kernel)
     if any_autocast():
@@ -107,7 +141,27 @@ def grouped_mm(
 
 
 def explain(a: Tensor, b: Tensor, epilogue: Function, offs: Tensor | None = None) -> str:
-    """Whether `mm`, or `grouped_mm` with `offs`, would fuse this epilogue; and if not, why not."""
+    """Say whether an epilogue would be fused, without computing the product.
+
+    Args:
+        a: As for `mm` or `grouped_mm`.
+        b: As for `mm` or `grouped_mm`.
+        epilogue: The function of the product.
+        offs: The groups' ends, to ask about `grouped_mm`.
+
+    Returns:
+        "fused", or "unfused, because" and the reason.
+
+    Raises:
+        InputError: If the call itself would be refused.
+
+    Example:
+        >>> a, b = torch.ones(2, 4), torch.ones(4, 8)
+        >>> gemmtune.explain(a, b, torch.relu)
+        'fused'
+        >>> gemmtune.explain(a, b, lambda acc: acc.cumsum(-1))
+        'unfused, because cumsum is not an op that a kernel has'
+    """
     check_arguments(a, b, offs, epilogue, None)
     if epilogue is None:
         raise InputError("there is no epilogue to explain: pass a function of the product")
@@ -143,7 +197,7 @@ def why_torch_op_runs(tensors: Sequence[Tensor | None]) -> str:
 
 
 def check_kernel_may_be_dropped(reason: str, kernel: str | None) -> None:
-    """For a call that is left to torch. `GEMMTUNE_DISABLE` overrules `kernel`, and nothing else."""
+    """Refuse a forced `kernel` for a call that torch runs, unless `GEMMTUNE_DISABLE` is set."""
     if kernel is not None and not DISABLED:
         raise UnsupportedError(
             f"kernel={kernel!r} cannot take this call, because {reason}: "
@@ -162,6 +216,7 @@ def _torch_op_runs(a: Tensor, b: Tensor, offs: Tensor | None, kernel: str | None
 
 
 def _grouped_in_torch(a: Tensor, b: Tensor, offs: Tensor | None, function: Function | None) -> Any:
+    """`grouped_mm` in torch's own ops."""
     out = grouped_mm_in_torch(a, b, offs)
     if function is None:
         return out
@@ -183,13 +238,14 @@ def _log_once(reason: str) -> None:
 
 
 def _widened(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Two plain fp8 operands in their product's dtype. A subclass multiplies in its own way."""
+    """Cast plain fp8 operands to their product's dtype. A subclass multiplies in its own way."""
     if a.dtype != b.dtype or overrides_ops(a) or overrides_ops(b):
         return a, b
     return a.to(product_dtype(a.dtype)), b.to(product_dtype(a.dtype))
 
 
 def autocast(operand: Tensor) -> Tensor:
+    """Cast an operand as autocast would for `torch.mm`."""
     kind = operand.device.type
     if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
@@ -199,6 +255,7 @@ def autocast(operand: Tensor) -> Tensor:
 
 
 def _broadcast(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Expand a single matrix to the other operand's batch size."""
     if b.dim() == 3 and (a.dim() == 2 or (a.dim() == 3 and surely(a.shape[0] == 1))):
         return a.expand(b.shape[0], -1, -1), b
     if a.dim() == 3 and b.dim() == 3 and surely(b.shape[0] == 1):
@@ -216,7 +273,10 @@ def _trace(
     kernel: str | None,
     runs: bool = True,
 ) -> Trace:
-    """The function's `Trace`. Unless it then `runs` fused, it has drawn no random number."""
+    """Trace an epilogue for these operands.
+
+    Unless it then `runs` fused, any random numbers that it drew are taken back.
+    """
     dtype, row_offs, draws = product_dtype(a.dtype), offs if b.dim() == 3 else None, Draws()
     # Outside Dynamo, symbolic sizes come with a subclass: a fake tensor.
     compiling = torch.compiler.is_dynamo_compiling() or type(a) not in PLAIN_TYPES
@@ -268,6 +328,7 @@ def _why_not_for_these_operands(
 def _fused(
     a: Tensor, b: Tensor, offs: Tensor | None, function: Function, kernel: str | None
 ) -> Any:
+    """Run a product with an epilogue, fused if that can be done."""
     eager = not torch.compiler.is_dynamo_compiling()
     if eager and (result := repeats.replay(a, b, offs, function, kernel)) is not None:
         return result
@@ -303,6 +364,7 @@ def _product_shape(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[int, ...]
 
 
 def _unfused(a: Tensor, b: Tensor, offs: Tensor | None, function: Function) -> Any:
+    """Run the plain product, and then the function on it."""
     axis = tail_axis(a, b, offs)
     out = product(a, b, offs, None, zero_tail=axis is not None)[0]
     if axis is None or offs is None or not torch.is_grad_enabled():
@@ -311,7 +373,7 @@ def _unfused(a: Tensor, b: Tensor, offs: Tensor | None, function: Function) -> A
 
 
 def _with_tail(function: Function, out: Tensor, live: Tensor, axis: int) -> Any:
-    """`function(out)`, for a product that is zero past the last offset."""
+    """Apply a function to a product that is zero past the last offset."""
     result = function(out)
     if type(result) is tuple or type(result) is list:
         return type(result)([without_nan_gradient(value, live, axis) for value in result])
@@ -319,7 +381,7 @@ def _with_tail(function: Function, out: Tensor, live: Tensor, axis: int) -> Any:
 
 
 def _stacked(a: Tensor, b: Tensor, function: Function | None, kernel: str | None) -> Any:
-    """3-D x 3-D is a batched product, except that torch pads its rows."""
+    """Run `grouped_mm` with no offsets: a batched product whose rows are padded as torch's are."""
     if a.dim() != 3 or b.dim() != 3:
         raise InputError(
             f"a is {a.dim()}-D and b is {b.dim()}-D, and only two 3-D tensors need no offs: "
@@ -334,7 +396,7 @@ def _stacked(a: Tensor, b: Tensor, function: Function | None, kernel: str | None
 
 
 def _folded(a: Tensor, b: Tensor, function: Function | None, kernel: str | None) -> Any:
-    """[..., M, K] x [K, N]: as one matrix if that takes no copy, and otherwise as a batch."""
+    """Run [..., M, K] x [K, N] as one matrix if that takes no copy, and otherwise as a batch."""
     eager = not torch.compiler.is_dynamo_compiling() and type(a) in PLAIN_TYPES
     if eager and function is not None:
         if (result := repeats.replay(a, b, None, function, kernel)) is not None:

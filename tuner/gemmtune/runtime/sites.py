@@ -30,7 +30,7 @@ _EXTENTS: dict[tuple[bool, bool], Extent] = {
 
 @functools.lru_cache(maxsize=1024)
 def graph_of(text: str) -> Epilogue:
-    """The epilogue that an op carries as JSON."""
+    """Parse the JSON in which an op carries its epilogue."""
     try:
         return from_data(Epilogue, json.loads(text))
     except json.JSONDecodeError as error:
@@ -39,7 +39,7 @@ def graph_of(text: str) -> Epilogue:
 
 @constant_under_dynamo
 def has_shapes(text: str) -> bool:
-    """Whether any tensor that the epilogue captures is not as large as the product."""
+    """Whether the epilogue has a gate, or reads a captured tensor in halves or blocks."""
     graph = graph_of(text) if text else None
     return bool(graph and (graph.gate or any(c.halves or c.grain != FINE for c in graph.captures)))
 
@@ -57,7 +57,7 @@ def keeps_rows_apart(text: str) -> bool:
 
 @constant_under_dynamo
 def with_rows(text: str, varying: tuple[bool, ...]) -> str:
-    """The epilogue, in which these captured tensors have a value for each row.
+    """Mark the `varying` captured tensors of an epilogue as having a value for each row.
 
     One that only varied from matrix to matrix does, once matrices of one row are stacked as one.
     """
@@ -95,7 +95,7 @@ def site_of(
 
 @functools.lru_cache(maxsize=4096)
 def interned_site(fields: tuple[Any, ...], epilogue: str, extents: tuple[Extent, ...]) -> Site:
-    """One object for each site, so that its key is worked out once."""
+    """Build a site, or return the same object as before, so that its key is worked out once."""
     site = Site(*fields)
     if not epilogue:
         return site
@@ -152,7 +152,7 @@ def _layout(name: str, operand: Tensor, tie: bool) -> tuple[bool, bool]:
 
 
 def tidy_strides(operand: Tensor, last_is_major: bool) -> tuple[int, ...] | None:
-    """Strides for the same elements that ATen's checks pass, or `None` if no change is needed."""
+    """Equivalent strides that pass ATen's checks, or `None` if the operand's own do."""
     shape = operand.shape
     if 1 not in shape:
         return None

@@ -1,4 +1,4 @@
-"""What the ops do, in torch ops, about the part of a grouped product past its last offset.
+"""Handling a grouped product's tail, the part past its last offset, in torch ops.
 
 `kernels/epilogue/tail.py` has the rules. Dynamo traces this file.
 """
@@ -32,7 +32,7 @@ def live_part(a: Tensor, b: Tensor, offs: Tensor, axis: int) -> Tensor:
 
 
 def needs_whole_axis(text: str, captures: Sequence[Tensor], axis: int) -> bool:
-    """Whether the epilogue masks the tail, and more depends on that than a fill can give."""
+    """Whether the GEMM must cover the tail, since filling it in afterwards would not be right."""
     masks, fillable = _tail_facts(text, axis)
     if not masks or not fillable:
         return masks
@@ -41,6 +41,7 @@ def needs_whole_axis(text: str, captures: Sequence[Tensor], axis: int) -> bool:
 
 @cached_constant
 def _tail_facts(text: str, axis: int) -> tuple[bool, bool]:
+    """Whether the epilogue masks the tail, and whether the fill kernel can write it."""
     if not text:
         return False, True
     return tail.masks_tail(graph_of(text), axis), tail.can_fill(graph_of(text), axis)
@@ -75,7 +76,7 @@ def product_over_whole_axis(
 
 
 def without_nan_gradient(value: Any, live: Tensor, axis: int) -> Any:
-    """The value, but with 0 for NaN in its gradient's tail, if it is as long as the split axis.
+    """Make NaN count as 0 in the tail of a value's gradient, if the value spans the split axis.
 
     ATen leaves the tail of a gradient unwritten, and it would reach the captured tensors.
     """
@@ -87,6 +88,8 @@ def without_nan_gradient(value: Any, live: Tensor, axis: int) -> Any:
 
 
 class _WithoutNanInTail(torch.autograd.Function):
+    """The identity, with a gradient that has 0 for NaN outside `live`."""
+
     @staticmethod
     def forward(ctx: Any, value: Tensor, live: Tensor) -> Tensor:
         ctx.save_for_backward(live)

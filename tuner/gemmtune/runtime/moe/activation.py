@@ -1,4 +1,4 @@
-"""An activation that is the user's function. Dynamo traces this file."""
+"""Tracing a layer's activation that is the user's own function. Dynamo traces this file."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ _FLOATS = (float, torch.SymFloat)
 
 
 class _Pinning(Tape):
-    """Has the compiled graph guard on each float, so that the next tape sees it as a number."""
+    """A tape that guards the compiled graph on each float, so that the next one sees numbers."""
 
     __slots__ = ()
 
@@ -28,7 +28,7 @@ class _Pinning(Tape):
 
 @traced_whole_or_not_at_all
 def traced_activation(function: Callable[..., Any], t: Tensors) -> tuple[str, list[float]]:
-    """Its graph as JSON, and its numbers."""
+    """Trace an activation to its graph as JSON and its scalars, or raise `UnsupportedError`."""
     x = t.x
     compiling = torch.compiler.is_dynamo_compiling() or type(x) not in PLAIN_TYPES
     shape = (x.shape[0] if t.expert_ids is None else t.expert_ids.numel(), t.w_gate_up.shape[1])

@@ -1,4 +1,4 @@
-"""What makes a call of the layer valid. These checks take symbolic sizes, and add no guard."""
+"""The checks of the layer's arguments. They take symbolic sizes too, and add no guard on them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from gemmtune.torch_compat import surely
 
 
 class Tensors(NamedTuple):
-    """A call's tensors. The first `DIFFERENTIABLE` have gradients. It has ids or offsets."""
+    """A call's tensors, with either ids or offsets. The first `DIFFERENTIABLE` have gradients."""
 
     x: Tensor
     w_gate_up: Tensor
@@ -33,6 +33,7 @@ _NAMES = Tensors._fields
 
 
 def check_kinds(t: Tensors, required: Sequence[str], kernel: object) -> None:
+    """Check that each argument is a tensor, or is absent and optional, and check `kernel`."""
     for name, value in zip(_NAMES, t, strict=True):
         if not isinstance(value, Tensor) and (
             value is not None or name in required or name in _NAMES[:3]
@@ -43,7 +44,7 @@ def check_kinds(t: Tensors, required: Sequence[str], kernel: object) -> None:
 
 
 def checked_rows(t: Tensors, gated: bool | None) -> int:
-    """The rows of the GEMMs, if the shapes are valid. `gated` is `None` if that is not known."""
+    """Check the shapes, and return the GEMMs' row count. `gated` is `None` if it is not known."""
     _check_shape("x", t.x, "[T, H]", (None, None))
     tokens, hidden = t.x.shape
     flip = ", with .mT for the other layout"
@@ -86,6 +87,7 @@ def checked_rows(t: Tensors, gated: bool | None) -> int:
 
 
 def check_types(t: Tensors) -> None:
+    """Check each tensor's device, layout and dtype."""
     device, dtype = t.x.device, t.x.dtype
     if device.type not in ("cuda", "cpu", "meta"):
         raise UnsupportedError(f"x is on {device}: move it to a CUDA device or the CPU")
@@ -116,6 +118,7 @@ def check_types(t: Tensors) -> None:
 def _check_shape(
     name: str, tensor: Tensor | None, legend: str, sizes: Sequence[Any], hint: str = ""
 ) -> None:
+    """Check a tensor against `sizes`, in which `None` is any. `legend` names them in the error."""
     if tensor is None:
         return
     if tensor.dim() != len(sizes) or any(

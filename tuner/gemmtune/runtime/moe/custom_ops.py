@@ -39,7 +39,7 @@ _COUNT = len(Tensors._fields)
 
 
 def layer(t: Tensors, options: Options) -> Tensor:
-    """The op, by the shortest way that nothing in torch can tell from the dispatcher."""
+    """Run the layer's op, skipping the dispatcher where nothing in torch could tell."""
     if _needs_dispatcher(t):
         check_not_sharded(t)
         return _moe(*t, *options, False)[0]
@@ -70,6 +70,8 @@ def _without_autograd(t: Tensors, options: Options, saving: bool) -> list[Tensor
 
 
 class _Layer(torch.autograd.Function):
+    """The layer's autograd. Its outputs after the first are only saved for the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, options: Options, *tensors: Any) -> tuple[Tensor, ...]:
         out, *saved = _without_autograd(Tensors(*tensors), options, True)
@@ -98,7 +100,7 @@ class _Layer(torch.autograd.Function):
 
 
 class _Final(torch.autograd.Function):
-    """The first `count` tensors, which depend on the rest in a way that has no gradient."""
+    """Passes the first `count` tensors on, and raises if they are differentiated."""
 
     @staticmethod
     def forward(ctx: Any, count: int, *tensors: Any) -> tuple[Tensor, ...]:

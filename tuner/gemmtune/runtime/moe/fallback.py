@@ -14,6 +14,7 @@ from gemmtune.torch_compat.subclasses import grouped_mm_in_torch
 
 
 def _activated(h: Tensor, name: str, interleaved: bool) -> Tensor:
+    """Apply a named activation in torch ops."""
     if name == "relu2":
         return relu(h).square()
     gate, up = (h[:, ::2], h[:, 1::2]) if interleaved else h.chunk(2, 1)
@@ -28,6 +29,7 @@ def _activated(h: Tensor, name: str, interleaved: bool) -> Tensor:
 def stock_layer(
     t: Tensors, activation: str | Callable[[Tensor], Tensor], interleaved: bool
 ) -> Tensor:
+    """Compute the layer in differentiable torch ops."""
     rows, offs, places = t.x, t.offs, None
     if t.expert_ids is not None:
         offs, (sources, places) = route_in_torch(t.expert_ids, t.w_down.shape[0])

@@ -33,7 +33,7 @@ from gemmtune.torch_compat import any_is_lazy, current_device, in_memory
 
 
 def empty_results(t: Tensors, rows: int, saving: bool) -> list[Tensor]:
-    """The output, then what the backward pass needs: H and, unless grouped, offsets and places."""
+    """Allocate the output and, if `saving`, the first product and any offsets and places."""
     x, (experts, width, _) = t.x, t.w_gate_up.shape
     outs = [x.new_empty(x.shape) if t.offs is None else _empty_matrix(x, *x.shape)]
     if saving:
@@ -44,7 +44,7 @@ def empty_results(t: Tensors, rows: int, saving: bool) -> list[Tensor]:
 
 
 def empty_gradients(t: Tensors, needs: Sequence[bool]) -> list[Tensor]:
-    """Those that are needed. A weight's is laid out like it, so that `.grad` takes no copy."""
+    """Allocate the needed gradients. A weight's is laid out like it, so `.grad` takes no copy."""
 
     def like(name: str, tensor: Any) -> Tensor:
         if name == "x" and t.offs is not None:
@@ -66,7 +66,7 @@ def _empty_matrix(like: Tensor, m: int, n: int) -> Tensor:
 
 
 def forward(t: Tensors, options: Options, saving: bool) -> list[Tensor]:
-    """As `empty_results` lists them."""
+    """Run the forward pass, and return the tensors that `empty_results` lists."""
     t = _in_memory(t)
     plan = plan_for(t, options)
     if plan.gpu is not None and plan.gpu != current_device():
@@ -81,7 +81,7 @@ def forward(t: Tensors, options: Options, saving: bool) -> list[Tensor]:
 def backward(
     t: Tensors, options: Options, grad: Tensor, saved: Sequence[Tensor], needs: Sequence[bool]
 ) -> list[Tensor]:
-    """As `empty_gradients` lists them. Autograd has made the device current."""
+    """Run the backward pass, and return the needed gradients. The device is already current."""
     if saved[0].shape[0] == 0 or t.x.is_meta:
         return [gradient.zero_() for gradient in empty_gradients(t, needs)]
     t, grad = _in_memory(t), in_memory(grad)
@@ -121,7 +121,7 @@ def _backward(
     saved: Sequence[Tensor],
     needs: Sequence[bool],
 ) -> dict[str, Tensor]:
-    """Each matrix of rows is dropped once it is used, so that the next takes its memory."""
+    """Compute the gradients by name. Each temporary is freed once used, for the next to reuse."""
     needs_x, needs_up, needs_down, needs_weights, needs_up_bias, needs_down_bias = needs
     scalars, family, moves, multiply = options.scalars, options.kernel, plan.moves, plan.multiply
     x, weights, product = t.x, t.expert_weights, saved[0]
@@ -199,7 +199,7 @@ def _per_group(bias: Tensor | None) -> list[Tensor]:
 
 
 def sites_of(t: Tensors, options: Options, saving: bool, needs: Sequence[bool] = ()) -> list[Site]:
-    """Those of the forward pass or, with `needs`, of the backward one. The tensors are on meta."""
+    """List the sites of the forward pass or, with `needs`, the backward, by running it on meta."""
     rows, sites = checked_call(t, options), list[Site]()
 
     def multiply(

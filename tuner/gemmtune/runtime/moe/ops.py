@@ -1,4 +1,4 @@
-"""`moe` and `grouped_moe`: what stands between the user's arguments and the op in `custom_ops.py`.
+"""The public `moe` and `grouped_moe`, which check a call and hand it to the layer's op.
 
 Dynamo traces this file, so it keeps to plain Python and adds no guard on the token count.
 """
@@ -33,11 +33,33 @@ def moe(
     down_bias: Tensor | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """For each token, the weighted sum of its experts' MLPs.
+    """Compute a mixture-of-experts layer: for each token, the weighted sum of its experts' MLPs.
 
-    `x` is [T, H], `w_gate_up` [E, 2I, H] and `w_down` [E, H, I]; ids and weights are [T, k]. An id
-    outside 0 to E - 1 contributes nothing. The gate's rows come first, or with `interleaved` are
-    the even ones. `activation` is a name, or a function of the first product.
+    Args:
+        x: The tokens, [T, H], in bfloat16, float16 or float32.
+        w_gate_up: [E, 2I, H], or [E, I, H] for an activation with no gate.
+        w_down: [E, H, I].
+        expert_ids: [T, k], int32 or int64. An id outside 0 to E - 1 contributes nothing.
+        expert_weights: [T, k].
+        activation: "swiglu", "geglu", "geglu_tanh", "clamped_swiglu" or "relu2"; or a function of
+            the first product, pointwise in it or in its two halves, that captures no tensor.
+        interleaved: The gate's rows of `w_gate_up` are the even ones, and not the first half.
+        gate_up_bias: [E, 2I].
+        down_bias: [E, H].
+        kernel: Forces a family of kernels: "triton", "cute" or "library".
+
+    Returns:
+        [T, H], in the dtype of `x`. It can be differentiated once.
+
+    Raises:
+        InputError: If the shapes, dtypes or devices do not match.
+        UnsupportedError: If no kernel takes the dtype or strides, or `activation` cannot be fused.
+
+    Example:
+        >>> w_gate_up, w_down = torch.randn(4, 64, 16), torch.randn(4, 16, 32)
+        >>> weights, ids = torch.randn(5, 4).softmax(-1).topk(2)
+        >>> gemmtune.moe(torch.randn(5, 16), w_gate_up, w_down, ids, weights).shape
+        torch.Size([5, 16])
     """
     tensors = Tensors(
         x, w_gate_up, w_down, expert_weights, gate_up_bias, down_bias, expert_ids, None
@@ -59,10 +81,32 @@ def grouped_moe(
     down_bias: Tensor | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """`moe` for rows that are already grouped by expert, as they are after an all-to-all.
+    """Compute `moe` for rows that are already grouped by expert, as after an all-to-all.
 
-    `offs` holds each expert's end as int32, and `expert_weights` one number for each row. Rows past
-    the last offset give zeros.
+    Args:
+        x: The rows, [T, H].
+        w_gate_up: As for `moe`.
+        w_down: As for `moe`.
+        offs: Each expert's end, as [E] int32.
+        expert_weights: [T], which scales each row's result.
+        activation: As for `moe`.
+        interleaved: As for `moe`.
+        gate_up_bias: As for `moe`.
+        down_bias: As for `moe`.
+        kernel: As for `moe`.
+
+    Returns:
+        [T, H], with zeros past the last offset.
+
+    Raises:
+        InputError: As `moe` does, or if `offs` does not fit the weights.
+        UnsupportedError: As `moe` does.
+
+    Example:
+        >>> w_gate_up, w_down = torch.ones(2, 8, 4), torch.ones(2, 4, 4)
+        >>> offs = torch.tensor([1, 2], dtype=torch.int32)
+        >>> gemmtune.grouped_moe(torch.ones(3, 4), w_gate_up, w_down, offs)[:, 0].round()
+        tensor([63., 63.,  0.])
     """
     tensors = Tensors(x, w_gate_up, w_down, expert_weights, gate_up_bias, down_bias, None, offs)
     check_kinds(tensors, ("offs",), kernel)
@@ -97,7 +141,7 @@ def _check(t: Tensors, gated: bool | None) -> None:
 
 
 def _autocast(t: Tensors) -> Tensors:
-    """The routing weights keep their dtype, since they are applied in fp32."""
+    """Cast the tensors as autocast would. The routing weights stay, and are applied in fp32."""
     x, w_gate_up, w_down = [ops.autocast(tensor) for tensor in (t.x, t.w_gate_up, t.w_down)]
     biases = t.gate_up_bias, t.down_bias
     first, second = [None if bias is None else ops.autocast(bias) for bias in biases]

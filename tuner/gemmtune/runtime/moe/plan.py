@@ -1,4 +1,4 @@
-"""All that follows from a call's metadata, so that a later call costs one key and one lookup."""
+"""The layer's plan: its epilogues and kernels, which are worked out once for a call's metadata."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -50,13 +50,13 @@ class PermuteKernels:
 
 @dataclass(frozen=True)
 class LayerPlan:
-    """The epilogues are JSON. `moves` is `None` if no row is routed. No token count is in here."""
+    """A layer's epilogues as JSON, and its kernels, for any token count."""
 
     up: str
     up_saving: str
     down: str
     gradient: str
-    moves: PermuteKernels | None
+    moves: PermuteKernels | None  # `None` if the rows are already grouped
     gpu: int | None
     multiply: Callable[..., list[Tensor]] = run
 
@@ -65,6 +65,7 @@ class LayerPlan:
 def _activation(
     text: str, interleaved: bool, dtype: torch.dtype, to_differentiate: bool = False
 ) -> Epilogue:
+    """The graph of a named or traced activation. It must be pointwise."""
     if text in NAMES:
         return named_activation(text, interleaved, DTYPE_NAMES[dtype], to_differentiate)
     graph = graph_of(text) if text else Epilogue.identity(DTYPE_NAMES[dtype])
@@ -79,7 +80,7 @@ def _activation(
 
 
 def checked_call(t: Tensors, options: Options) -> int:
-    """The rows of a valid call's GEMMs."""
+    """Check a call, and return its GEMMs' row count."""
     check_types(t)
     activation = _activation(options.activation, options.interleaved, t.x.dtype)
     return checked_rows(t, activation.gate is not None)
@@ -89,6 +90,7 @@ _plans: dict[Any, LayerPlan] = {}
 
 
 def plan_for(t: Tensors, options: Options) -> LayerPlan:
+    """The plan for a call, which is made and checked the first time that its metadata is seen."""
     x, w_up, w_down, weights, up_bias, down_bias, ids, offs = t
     key: Any = (options.activation, options.interleaved, options.kernel)
     try:
@@ -146,6 +148,7 @@ def _permute_kernels(
     device: torch.device,
     in_torch: bool,
 ) -> PermuteKernels:
+    """Compile and load the kernels that move rows, or take torch's ops for them."""
     if in_torch:
         route = functools.partial(route_in_torch, experts=experts)
         return PermuteKernels(

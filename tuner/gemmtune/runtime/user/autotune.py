@@ -1,4 +1,4 @@
-"""The decorator, and the launch of a kernel that has it."""
+"""`gemmtune.autotune`, and the launch of a Triton kernel that is decorated with it."""
 
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -45,11 +45,43 @@ def autotune(
     tolerance: float | None = None,
     **stock: Any,
 ) -> Callable[[Any], Any]:
-    """`triton.autotune`, but the config is looked up, and the tuning is done elsewhere.
+    """Replace `triton.autotune`: a job only looks its config up, and the tuning is done elsewhere.
 
-    `space` adds every combination of its values to `configs`. `reference` and `inputs` are given
-    the kernel's arguments by name: the first returns the right outputs, and the second the values
-    of any arguments that random ones will not do for. `tolerance` is the relative error allowed.
+    Args:
+        configs: As in Triton. The first that pruning leaves runs until there is a winner.
+        key: As in Triton: the arguments whose values tell problems apart.
+        prune_configs_by: As in Triton.
+        reset_to_zero: As in Triton. Only tuning uses it.
+        restore_value: As in Triton. Only tuning uses it.
+        pre_hook: As in Triton.
+        post_hook: As in Triton.
+        space: Values by parameter. Every combination of them is added to `configs`.
+        reference: From the kernel's arguments by name, to the right outputs by name.
+        inputs: From the same, to the values of any arguments that must not be random in tuning.
+        tolerance: The relative error that a config may have.
+        **stock: Triton's options for timing, which count only where its own autotuner runs.
+
+    Returns:
+        A decorator for a `triton.jit` function, which is then launched as `kernel[grid](...)`.
+
+    Raises:
+        InputError: From the decorator, if an option does not fit the kernel; from a launch, if no
+            config is left for it.
+        TypeError: For a keyword that `triton.autotune` does not take either.
+
+    Example:
+        >>> import triton
+        >>> import triton.language as tl
+        >>> @gemmtune.autotune(space={"BLOCK": [64, 128]}, key=["n"])
+        ... @triton.jit
+        ... def double(x, out, n, BLOCK: tl.constexpr):
+        ...     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        ...     tl.store(out + at, tl.load(x + at, at < n) * 2, at < n)
+        >>> device = "cuda" if torch.cuda.is_available() else "cpu"  # with TRITON_INTERPRET=1
+        >>> x, out = torch.ones(3, device=device), torch.empty(3, device=device)
+        >>> _ = double[lambda meta: (triton.cdiv(3, meta["BLOCK"]),)](x, out, 3)
+        >>> out.tolist()
+        [2.0, 2.0, 2.0]
     """
     for name in stock:
         if name not in _STOCK_OPTIONS:
@@ -68,7 +100,7 @@ def autotune(
 
 @dataclass(slots=True)
 class _Choice:
-    """`configs` has the one to run first, and after it those to try if that does not fit."""
+    """What a launch runs: the first of `configs`, or the next if that does not fit the GPU."""
 
     configs: list[TritonConfig]
     meter: Meter | None = None
@@ -78,7 +110,7 @@ class _Choice:
 
 
 class Autotuned:
-    """Launched as `kernel[grid](...)`. `best_config` is what the last launch ran."""
+    """A decorated kernel, launched as `kernel[grid](...)`. `best_config` is what last ran."""
 
     def __init__(self, definition: Definition) -> None:
         self.fn, self.arg_names, self.configs = (
@@ -112,7 +144,7 @@ class Autotuned:
     def launch(
         self, grid: Any, args: Sequence[Any], kwargs: Arguments, warmup: bool = False
     ) -> Any:
-        """`run`, on real tensors."""
+        """Launch the chosen config on real tensors."""
         arguments = dict(zip(self.arg_names, args, strict=False), **kwargs)
         if self._plans is not call_path.plans or len(self._choices) >= MAX_CHOICES:
             self._choices, self._plans = {}, call_path.plans  # new plans mean new winners
@@ -144,7 +176,7 @@ class Autotuned:
         return binary
 
     def _signature(self, arguments: Arguments, grid: Any) -> Hashable:
-        """What a choice rests on. Like Triton's cache, it leaves out numbers that are not keys."""
+        """The key of a launch's choice. Like Triton's, it has only the numbers named in `key`."""
         parts: list[Any] = [getattr(grid, "__code__", None)]
         for name, value in arguments.items():
             if isinstance(value, Tensor):
@@ -156,6 +188,7 @@ class Autotuned:
         return tuple(parts)
 
     def _choose(self, arguments: Arguments, positional: int, keywords: Arguments) -> _Choice:
+        """Order the configs for a new signature: the winner first, and none that is blocked."""
         definition = self.definition
         named = {name: arguments[name] for name in self.arg_names[:positional]}
         configs = definition.pruned(named, keywords)

@@ -40,7 +40,10 @@ _kernels: weakref.WeakValueDictionary[int, Autotuned] = weakref.WeakValueDiction
 
 @dataclass(frozen=True)
 class Recipe:
-    """`grid` is the grid or, if it has `code`, its defaults and the contents of its cells."""
+    """How to rebuild a traced launch from the op's arguments.
+
+    `grid` is the grid itself or, for a function with this `code`, its defaults and closure.
+    """
 
     kernel: Autotuned
     args: Slot
@@ -52,7 +55,7 @@ class Recipe:
     def build(
         self, read: Sequence[Tensor], written: Sequence[Tensor], sizes: Sequence[int]
     ) -> tuple[Any, tuple[Any, ...], Arguments]:
-        """The grid, and the arguments by position and by name."""
+        """Rebuild the grid, the positional arguments and the named ones."""
         supply: dict[str, Iterator[Any]] = {
             "read": iter(read),
             "written": iter(written),
@@ -72,13 +75,13 @@ recipes: dict[str, Recipe] = {}
 
 
 def enrol(kernel: Autotuned) -> int:
-    """A number for the kernel, which Dynamo can treat as a constant."""
+    """Register a kernel, and return a number for it that Dynamo can treat as a constant."""
     _kernels[number := next(_numbers)] = kernel
     return number
 
 
 def launch(kernel: Autotuned, grid: Any, args: Sequence[Any], kwargs: Arguments) -> None:
-    """Dynamo traces this."""
+    """Under Dynamo, turn a launch into a call of the op, or else into a graph break."""
     written, names = _written(specialized(kernel.number)), kernel.arg_names
     taken: dict[str, list[Any]] = {"read": [], "written": [], "size": [], "other": []}
 
@@ -97,6 +100,7 @@ def launch(kernel: Autotuned, grid: Any, args: Sequence[Any], kwargs: Arguments)
 
 
 def _take(value: Any, role: str, taken: dict[str, list[Any]]) -> Slot:
+    """Add a value to the op's arguments in `taken`, and return the slot that will find it again."""
     if isinstance(value, Tensor):
         if role == "shape":  # a grid can ask nothing else of it without a sync
             return "shape", value.dtype, _take(tuple(value.shape), role, taken)
@@ -117,6 +121,7 @@ def _take(value: Any, role: str, taken: dict[str, list[Any]]) -> Slot:
 
 
 def _fill(slot: Slot, supply: dict[str, Iterator[Any]]) -> Any:
+    """The value of a slot, from the op's arguments."""
     kind = slot[0]
     if kind == "constant":
         return slot[1]
@@ -134,7 +139,7 @@ def _written(number: int) -> tuple[str, ...]:
 
 @constant_under_dynamo
 def _write_recipe(number: int, args: Slot, kwargs: Any, grid: Slot, is_function: bool) -> str:
-    """Its name. A program that is run again gets the same names, and so hits Inductor's caches."""
+    """Store a recipe and return its name, which is the same in each run, for Inductor's caches."""
     kernel = _kernels[number]
     code, scope = opened() if is_function else (None, {})
     name = f"{kernel.definition.name}#{len(recipes)}"
