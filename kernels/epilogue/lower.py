@@ -41,6 +41,10 @@ Step = tuple[Any, tuple[Any, ...], tuple[tuple[str, Any], ...]]
 
 Sizes = tuple[ax.Size, ...]
 
+# A `Context` and each `Captured`, as plain tuples: in newer versions of torch, a named tuple that
+# Dynamo hands to a constant function arrives empty.
+Description = tuple[tuple[Any, ...], tuple[tuple[Any, ...], ...]]
+
 CHANGES_A_TENSOR = (
     "the epilogue changes a tensor in place ({}), but it must have no side effects: "
     "return the new value, or make the change outside it"
@@ -105,12 +109,10 @@ def writes_first_argument(name: str) -> bool:
     return name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
 
 
-def lower(
-    steps: Sequence[Step], outputs: Sequence[int], captured: Sequence[Captured], context: Context
-) -> Lowered:
+def lower(steps: Sequence[Step], outputs: Sequence[int], described: Description) -> Lowered:
     """Lower a tape's steps. Raises `UnsupportedError`, naming the op, if one cannot be fused."""
     _refuse_side_effects(steps)
-    lowering = _Lowering(captured, context)
+    lowering = _Lowering(described)
     for step in steps:
         lowering.run(step)
     return lowering.finish(outputs)
@@ -118,24 +120,24 @@ def lower(
 
 @constant_under_dynamo
 def kind_of(
-    steps: tuple[Step, ...], captured: tuple[Captured, ...], context: Context
+    steps: tuple[Step, ...], described: Description
 ) -> tuple[torch.dtype | None, Sizes | None]:
     """The last variable's dtype and shape, or `None` for what only an unfused run can tell."""
-    return _kind_of(steps, captured, context)
+    return _kind_of(steps, described)
 
 
 @functools.lru_cache(maxsize=1024)
 def _kind_of(
-    steps: tuple[Step, ...], captured: tuple[Captured, ...], context: Context
+    steps: tuple[Step, ...], described: Description
 ) -> tuple[torch.dtype | None, Sizes | None]:
-    lowering = _Lowering(captured, context)
+    lowering = _Lowering(described)
     try:
         for step in steps:
             lowering.run(step)
     except InputError:
         return None, None
     last = lowering.variables[-1]
-    shape = ax.described(last.shape) if context.n and not last.blocked else None
+    shape = ax.described(last.shape) if lowering.shaped and not last.blocked else None
     return torch.uint8 if last.as_bytes else last.dtype, shape
 
 
@@ -161,12 +163,13 @@ def _is_torch_op(op: Any) -> bool:
 class _Lowering:
     """Replays a tape's steps on `Traced` values, and builds the graph as it goes."""
 
-    def __init__(self, captured: Sequence[Captured], context: Context) -> None:
-        self._captured = captured
+    def __init__(self, described: Description) -> None:
+        context, captured = described
+        self._captured = [Captured(*each) for each in captured]
         dtype, self._dims, self._default_dtype, self._autocast, n = context
         self._builder = Builder()
         self._uses: list[tuple[int, Capture, tuple[Sizes, ...]]] = []
-        self._product, self._shaped = ax.product_axes(self._dims, n), n > 0
+        self._product, self.shaped = ax.product_axes(self._dims, n), n > 0
         self._axes = self._product  # of the step that is running
         self._groups: set[tuple[int, int]] = set()
         self.variables = [Traced(self._builder.add(Node("acc")), dtype, axes=self._product)]
@@ -186,7 +189,7 @@ class _Lowering:
                 result = self._per_group(*operands)
             elif op == "traced":
                 result = self._traced(*operands)
-            elif name in views.RULES and isinstance(op, str) and self._shaped and not in_place:
+            elif name in views.RULES and isinstance(op, str) and self.shaped and not in_place:
                 result = self._view(name, operands, keywords)
             else:
                 raise UnsupportedError(f"{shown} is not an op that a kernel has")

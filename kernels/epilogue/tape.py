@@ -213,15 +213,15 @@ class Tape:
                     "it: choose a divisor, or pad the operands"
                 )
 
-    def described(self) -> tuple[lower.Captured, ...]:
-        """Describe each captured tensor for lowering. It is done late, when no mode slows it."""
+    def described(self) -> lower.Description:
+        """Describe the call for lowering. It is done late, when no mode slows it."""
         described = []
         for tensor in self.captures:
             dims = tensor.dim()
             stray = dims == 0 and tensor.is_cpu and self.device.type != "cpu"
             varies = tuple([not surely(s == 1) for s in tensor.shape]) if self.context.n else None
-            described.append(lower.Captured(tensor.dtype, dims, stray, varies))
-        return tuple(described)
+            described.append((tensor.dtype, dims, stray, varies))
+        return (*self.context,), tuple(described)
 
     def stop(self, op: str) -> NoReturn:
         self.steps.append((op, (), ()))
@@ -485,7 +485,7 @@ class Proxy:
 
     def _kind(self) -> tuple[torch.dtype | None, Sizes | None]:
         tape = self.tape
-        return lower.kind_of(tuple(tape.steps[: self.variable]), tape.described(), tape.context)
+        return lower.kind_of(tuple(tape.steps[: self.variable]), tape.described())
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]

@@ -19,8 +19,8 @@ from gemmtune.kernels.epilogue.axes import ROW, MisfitError
 from gemmtune.kernels.epilogue.lower import (
     CHANGES_A_TENSOR,
     NUMBER,
-    Captured,
     Context,
+    Description,
     Sizes,
     Step,
     lower,
@@ -175,7 +175,7 @@ def _record(
         _CYCLIC.add(_code_of(function))
     lowered = _lowered_as_constant if compiling else _lowered
     steps = tuple(tape.steps)
-    text, reason, binding = lowered(steps, outputs, tape.described(), tape.context, tape.training)
+    text, reason, binding = lowered(steps, outputs, tape.described(), tape.training)
     if not compiling and (reason or refusal):
         tape.check_views()
     if not binding or refusal:
@@ -309,25 +309,23 @@ def _variables(result: Any, tape: Tape) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=MAX_TAPES)
 def _lowered(
-    steps: tuple[Step, ...],
-    outputs: tuple[int, ...],
-    captured: tuple[Captured, ...],
-    context: Context,
-    training: bool,
+    steps: tuple[Step, ...], outputs: tuple[int, ...], described: Description, training: bool
 ) -> tuple[str, str, Any]:
     """Lower a tape to its graph as JSON, any reason why there is none, and `_bound`'s `binding`."""
     try:
-        graph, uses, numbers, finals, groups = lower(steps, outputs or (0,), captured, context)
+        graph, uses, numbers, finals, groups = lower(steps, outputs or (0,), described)
     except UnsupportedError as error:
         return "", str(error), ()
+    context, captured = described
+    dtype = Context(*context).dtype
     finals = finals if any(final != (None, False) for final in finals) else ()
     in_order = uses == tuple((index, ()) for index in range(len(captured)))
     recorded = sum(type(o) is tuple and o[0] == NUMBER for o in _operands(steps))
     direct = in_order and numbers == tuple(range(recorded)) and not finals and not groups
     binding = () if direct else (uses, numbers, finals, groups)
-    if graph == Epilogue.identity(DTYPE_NAMES[context.dtype]):
+    if graph == Epilogue.identity(DTYPE_NAMES[dtype]):
         return "", "", binding
-    if reason := why_too_large(graph, context.dtype, training):
+    if reason := why_too_large(graph, dtype, training):
         return "", reason, ()
     return canonical_json(graph), "", binding
 
@@ -355,14 +353,10 @@ def _operands(steps: Sequence[Step]) -> list[Any]:
 
 @constant_under_dynamo
 def _lowered_as_constant(
-    steps: tuple[Step, ...],
-    outputs: tuple[int, ...],
-    captured: tuple[Captured, ...],
-    context: Context,
-    training: bool,
+    steps: tuple[Step, ...], outputs: tuple[int, ...], described: Description, training: bool
 ) -> tuple[str, str, Any]:
     """`_lowered`, for Dynamo to call and not trace."""
     try:
-        return _lowered(steps, outputs, captured, context, training)
+        return _lowered(steps, outputs, described, training)
     except MisfitError as error:  # torch will say whether it takes those shapes
         return "", str(error), ()

@@ -53,9 +53,9 @@ def test_each_input_may_be_lazy_also_in_a_repeated_call(function, lazy):
     inputs = [randn(*shape) for shape in CALLS[function]]
     for place, tensor in enumerate(inputs):
         before, after = inputs[:place], inputs[place + 1 :]
-        for _ in range(3):
+        for _ in range(4):
             expected = function(*before, plain(lazy, tensor), *after)
-        for _ in range(3):
+        for _ in range(4):
             assert torch.equal(function(*before, lazy(tensor), *after), expected)
 
 

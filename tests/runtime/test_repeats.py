@@ -114,9 +114,9 @@ def test_a_change_during_a_call_does_not_outlast_it(name, first, second, seen):
 def test_a_tensor_that_comes_to_need_a_gradient_gets_it(name):
     leaf = getattr(now, name).requires_grad_()
     with torch.no_grad():
-        assert not any(call().requires_grad for _ in range(3))
+        assert not any(call().requires_grad for _ in range(WARM_UP + 1))
     (expected,) = torch.autograd.grad(epilogue(reference(now.a, now.b, now.offs)).sum(), leaf)
-    for _ in range(3):
+    for _ in range(WARM_UP + 1):
         assert_near(torch.autograd.grad(call().sum(), leaf)[0], expected, 0.05)
 
 
@@ -130,7 +130,7 @@ def test_values_for_each_group_follow_the_offsets_that_they_are_given():
     for own, ends in [(True, [5, 5, 24]), (True, [0, 9, 24]), (False, [20, 22, 24])]:
         now.ends = offsets(ends)
         now.offs = now.ends if own else offsets([1, 2, 24])
-        for _ in range(3):
+        for _ in range(WARM_UP + 1):
             now.table, now.rows = randn(3, 24), randn(24)
             assert_near(run(), biased(reference(now.a, now.b, now.offs)))
         assert is_repeat(run) == own

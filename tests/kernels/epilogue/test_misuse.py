@@ -139,7 +139,7 @@ def test_a_reference_cycle_is_no_side_effect_and_costs_one_collection():
         return terms(2)
 
     with mock.patch.object(gc, "collect", wraps=gc.collect) as collect:
-        for _ in range(3):
+        for _ in range(4):
             assert_like_eager(horner)
     assert collect.call_count <= 1
 
