@@ -68,7 +68,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _checked(context: typer.Context, option: Any, value: Any, source: str) -> Any:
-    """The value as the flag's own text, so that it is read and checked just as that would be."""
+    """Turn a setting into its flag's text, and check it as the flag would be checked."""
 
     def text(item: Any) -> str:
         return item if isinstance(item, str) else json.dumps(item, default=str)

@@ -15,9 +15,10 @@ from gemmtune.workloads.sites import contiguous_site
 def layer_sites(
     model: Model, dtype: InputDtype, rows: int, *, backward: bool, grouped: bool = False
 ) -> dict[str, Site]:
-    """By name, in the order in which they run. `model` has one rank's experts and width.
+    """The fused layer's sites by name, in the order in which they run.
 
-    `grouped` is `grouped_moe` with no weights.
+    `model` has one rank's experts and width. With `grouped`, they are those of `grouped_moe` with
+    no routing weights. The epilogues are the ones that the layer itself runs.
     """
     hidden, inner, style = model.expert_hidden or model.hidden, model.intermediate, model.style
     if style is None:

@@ -1,4 +1,4 @@
-"""Single values as people write them in documents and options."""
+"""Checks single values, such as sizes and dtypes, as people write them in files and options."""
 
 import difflib
 import re
@@ -40,12 +40,12 @@ def shown(value: object) -> str:
 
 
 def folded(word: object) -> str:
-    """The spelling in which keys and choices are compared."""
+    """A key or a choice in lower snake case, in which spellings are compared."""
     return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", str(word)).strip().lower())
 
 
 def suggestion(word: str, choices: Collection[str]) -> str:
-    """The fix for a `word` that is none of the `choices`."""
+    """What to tell a user whose `word` is none of the `choices`: the nearest one, or all."""
     close = difflib.get_close_matches(word[:60].lower(), choices, n=1)
     return f"did you mean {close[0]}?" if close else f"use one of {', '.join(choices)}"
 
@@ -59,7 +59,7 @@ def choice(value: object, name: str, choices: Mapping[str, T]) -> T:
 
 
 def input_dtype(value: object) -> InputDtype:
-    """A dtype by any of its usual names."""
+    """The dtype that `value` names, in any of its usual spellings."""
     if folded(value).removeprefix("torch.") not in DTYPES:
         raise InputError(f"dtype is {shown(value)}: use bfloat16, float16 or float32")
     return choice(value, "dtype", DTYPES)
@@ -94,12 +94,12 @@ def listed(text: str, name: str) -> list[str]:
 
 
 def with_folded_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
-    """`mapping` with its keys folded, and without its nulls."""
+    """A copy of `mapping` with its keys folded and its nulls dropped."""
     return unique_keys((folded(key), value) for key, value in mapping.items() if value is not None)
 
 
 def unique_keys(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """A dictionary in which no value silently replaces another."""
+    """A dictionary of the pairs. A key that has two different values is refused."""
     result: dict[str, Any] = {}
     for key, value in pairs:
         if (first := result.setdefault(key, value)) is not value and first != value:

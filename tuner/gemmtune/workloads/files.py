@@ -64,7 +64,9 @@ def read_bytes(path: Path, most_bytes: int) -> bytes:
 
 def decoded(data: bytes) -> str:
     """The text that `data` holds, with `\\n` for line ends, in whichever encoding it was saved."""
-    found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf).best()
+    found = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    ).best()
     text = str(found).replace("\ufeff", "").replace("\xa0", " ").rstrip("\0\x1a")
     if found is None or "\0" in text:
         raise InputError("the file is not text: save it as UTF-8")

@@ -123,7 +123,7 @@ NESTED_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 class _Config:
-    """The text model's keys, folded."""
+    """The folded keys of a config's text model, over the values that its family implies."""
 
     def __init__(self, document: dict[str, Any]) -> None:
         self.levels = [with_folded_keys(document)]
@@ -170,12 +170,14 @@ class _Config:
 
 
 def is_config(document: dict[str, Any]) -> bool:
+    """Whether the document is a model's config, rather than a problem file."""
     marks = {"model_type", "architectures", *TEXT_MODEL, *HIDDEN, *WIDTH}
     names = set(map(folded, document))
     return bool(names & marks) and not names & {"op", "problems"}
 
 
 def read_config(document: dict[str, Any]) -> Model:
+    """The model that a config describes. A multimodal config gives its text model."""
     config = _Config(document)
     hidden = config.required(HIDDEN, "the model's width")
     common: dict[str, Any] = {
@@ -230,6 +232,7 @@ def _check_expert_sizes(config: _Config) -> None:
 
 
 def _is_mixture(config: _Config) -> bool:
+    """Whether the model has routed experts."""
     if any(name in config.values and not config.flag(name) for name in MOE_SWITCH):
         return False
     if config.first(EXPERTS) is not None:
@@ -239,6 +242,7 @@ def _is_mixture(config: _Config) -> bool:
 
 
 def _width(config: _Config, hidden: int) -> int:
+    """The MLP's width, which some families compute from the one that they state."""
     if config.family.startswith(WIDTH_IS_FOUR_HIDDEN) and not config.size(WIDTH):
         return hidden * (config.size(["expansion_ratio"]) or 4)
     width = config.required(WIDTH, "the width of the MLP")
@@ -260,7 +264,7 @@ def _expert_width(config: _Config, hidden: int) -> int:
 
 
 def _dense_width(config: _Config) -> int:
-    """0 if every layer has experts: many such configs state a dense width that nothing uses."""
+    """The width of a mixture's dense layers, or 0 if it has none, whatever width it states."""
     kinds = config.first(["mlp_layer_types", "layers_block_type"])
     step = config.first(SPARSE_STEP)
     if isinstance(kinds, list):
@@ -277,7 +281,7 @@ def _dense_width(config: _Config) -> int:
 
 
 def _is_gated(config: _Config) -> bool:
-    """Few configs say so, but SiLU nearly always comes with a gate, and GELU or ReLU without."""
+    """Whether the MLP has a gate. Few configs say, but SiLU has one and GELU or ReLU has none."""
     for name in ("is_gated_act", "gated_linear_unit", "gated_mlp"):
         if name in config.values:
             return config.flag(name)
@@ -295,6 +299,7 @@ def _is_gated(config: _Config) -> bool:
 
 
 def _attention(config: _Config, hidden: int) -> Attention | LatentAttention | None:
+    """The sizes of the attention projections, or `None` if they are of no known kind."""
     heads = config.size(HEADS)
     if not heads or config.family.startswith(OWN_ATTENTION):
         return None
@@ -317,7 +322,7 @@ def _attention(config: _Config, hidden: int) -> Attention | LatentAttention | No
 
 
 def _dtype(config: _Config) -> InputDtype:
-    """float32 and 8-bit types say how a checkpoint is stored, not how its GEMMs run."""
+    """The dtype of the GEMMs. A stated float32 or 8-bit type is only how the weights are stored."""
     for level in reversed(config.levels):
         if stated := level.get("dtype") or level.get("torch_dtype"):
             is_half = DTYPES.get(folded(stated).removeprefix("torch.")) == "float16"

@@ -56,7 +56,7 @@ def make_operands(
 
 
 def _routing(site: Site, load: Load, generator: torch.Generator) -> Routing:
-    """Each group takes random tokens, in rising order, as it does after a stable sort."""
+    """A random routing with the load's sizes. A group's tokens rise, as after a stable sort."""
     device, live = generator.device, load.live_rows
     slots = -(-load.rows // site.top_k) * site.top_k
     groups = torch.repeat_interleave(torch.tensor(load.sizes, device=device), output_size=live)
@@ -70,7 +70,7 @@ def _routing(site: Site, load: Load, generator: torch.Generator) -> Routing:
 
 
 def _scalars(graph: Epilogue) -> tuple[float, ...]:
-    """Bounds lie far apart, or a clamp would hide the product."""
+    """Values for the scalars. A clamp's bounds lie far apart, or it would hide the product."""
     values = [0.5 + 0.25 * (index % 5) for index in range(graph.scalars)]
     bound = max([LARGEST.get(output.dtype, 1.5) for output in graph.outputs])
     for node in graph.nodes:
@@ -91,6 +91,7 @@ def _depth(site: Site, load: Load) -> float:
 def _empty(
     site: Site, shape: Sequence[int], dtype: str, device: torch.device, *, transposed: bool = False
 ) -> Tensor:
+    """An uninitialised tensor whose start and row stride are aligned only if the site's are."""
     *batch, outer, inner = shape
     if transposed:
         outer, inner = inner, outer
@@ -106,7 +107,7 @@ def _empty(
 
 
 def _storage_of(tensor: Tensor) -> Tensor:
-    """The tensor's memory as one run, padding included."""
+    """A flat view of all of the tensor's memory, padding included."""
     flat = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     return flat.set_(tensor.untyped_storage())
 
@@ -123,6 +124,7 @@ def _fill_normal(tensor: Tensor, std: float, generator: torch.Generator) -> None
 
 
 def _capture(site: Site, capture: Capture, m: int, n: int, generator: torch.Generator) -> Tensor:
+    """A random tensor for one of the epilogue's captures."""
     groups = (site.groups,) if site.form in ("batched", "ragged_k") else ()
     m, n = site.graph.shape_of(capture, m, n)
     shape = {"scalar": (1, 1), "row": (1, n), "column": (m, 1), "full": (*groups, m, n)}
@@ -144,6 +146,7 @@ def _capture(site: Site, capture: Capture, m: int, n: int, generator: torch.Gene
 
 
 def _poison_tail(site: Site, operands: Operands, live: int) -> None:
+    """Put NaN in the rows past the last offset, so that a kernel that reads them is wrong."""
     pairs = zip(operands.captures, site.graph.captures, strict=True)
     floats = [(tensor, kind) for tensor, kind in pairs if kind.dtype != "bool"]
     tails = []

@@ -16,7 +16,7 @@ from gemmtune.workloads.sites import contiguous_site, gradient_sites
 
 @dataclass(frozen=True)
 class _Linear:
-    """A weight stored [N, K] or, if `routed`, one for each local expert."""
+    """A weight stored [N, K]. If it is `routed`, each local expert has one."""
 
     name: str
     n: int
@@ -56,6 +56,7 @@ def model_tasks(model: Model, options: PlanOptions) -> Iterator[Task]:
 
 
 def _local_experts(model: Model, options: PlanOptions) -> int:
+    """How many experts one rank holds."""
     if model.experts:
         return _share(model.experts, options.ep, "--ep", f"{model.name}'s expert count")
     if options.ep > 1 or options.loads:
@@ -64,7 +65,7 @@ def _local_experts(model: Model, options: PlanOptions) -> int:
 
 
 def _check_shards(model: Model, dtype: InputDtype, options: PlanOptions) -> None:
-    """Of all strides, tp and ep change only the experts' width, which is the down GEMM's K."""
+    """Refuse a `--tp` that leaves the experts' width, the one stride it changes, unaligned."""
     width, hidden = model.intermediate, model.expert_hidden or model.hidden
     rows = Operand((1, width), ("replicate", 1))
     weights = Operand((model.experts, width, hidden), (0, 1), transposed=True)
@@ -76,6 +77,7 @@ def _check_shards(model: Model, dtype: InputDtype, options: PlanOptions) -> None
 
 
 def _routed_loads(model: Model, tokens: int, options: PlanOptions) -> tuple[Load, ...]:
+    """The loads of one rank's experts: the recorded ones, or else a simulated one."""
     rows = tokens * model.top_k
     if rows > MAX_SIZE:
         raise InputError(f"{tokens} tokens make {rows} rows: use at most {MAX_SIZE // model.top_k}")
@@ -85,6 +87,7 @@ def _routed_loads(model: Model, tokens: int, options: PlanOptions) -> tuple[Load
 
 
 def _linears(model: Model, tp: int) -> Iterator[_Linear]:
+    """The weights of a layer's MLPs and attention, as one of `tp` ranks holds them."""
     for prefix, width, routed in (
         ("", model.intermediate, model.experts > 0),
         ("shared ", model.shared_intermediate, False),
@@ -109,6 +112,7 @@ def _linears(model: Model, tp: int) -> Iterator[_Linear]:
 
 
 def _qkv(model: Model, attention: Attention, heads: int, tp: int) -> _Linear:
+    """The joined query, key and value projection of a rank that has `heads` query heads."""
     # With more ranks than key-value heads, each rank holds a copy of one.
     kv_heads = 1
     if tp % attention.kv_heads:
@@ -119,7 +123,7 @@ def _qkv(model: Model, attention: Attention, heads: int, tp: int) -> _Linear:
 
 
 def _latent_projections(hidden: int, attention: LatentAttention, heads: int) -> Iterator[_Linear]:
-    """Every rank computes the latent vectors in full, and expands them for its own heads."""
+    """The weights of latent attention. A rank computes whole latents, and only its own heads."""
     queries = heads * (attention.plain_dim + attention.rotary_dim)
     if attention.q_rank:
         yield _Linear("q_a", attention.q_rank, hidden)
@@ -131,6 +135,7 @@ def _latent_projections(hidden: int, attention: LatentAttention, heads: int) -> 
 
 
 def _share(size: int, ranks: int, option: str, what: str) -> int:
+    """One rank's part of `size`, which must divide evenly."""
     if size % ranks:
         raise InputError(f"{option} {ranks} does not divide {what}, {size}: use a divisor of it")
     return size // ranks

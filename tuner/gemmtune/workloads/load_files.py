@@ -173,13 +173,13 @@ def _is_row(item: object) -> bool:
 
 def _csv(text: str) -> list[list[float]]:
     """The records of a CSV table, less its titles, comments, repeated headers, totals and notes."""
-    _check_counts(text.count("\n") // 2)
+    _check_counts(max(text.count("\n") // 2, len(text.split(maxsplit=5 * MAX_COUNTS)) // 4))
     text = text.translate(_ASCII)
     rows = _csv_rows(text, delimiter := _delimiter(text))
     widths = Counter(len(row.cells) for row in rows if _is_data(row))
     width = max(widths, key=lambda width: (widths[width] * width, width), default=0)
     start = next((i for i in range(len(rows)) if _starts_data(rows, i, width)), len(rows))
-    above = [row for row in reversed(rows[:start]) if len(row.cells) >= width]
+    above = [row for row in reversed(rows[:start]) if len(row.cells) >= width or _is_keyed(row)]
     headers = [row for row in above if _known(row) or (width > 1 and not _is_note(row))]
     header = max(headers, key=_known).cells if headers else None
     body = [row for row in rows[start:] if row.cells != header and not _is_note(row)]
@@ -228,7 +228,8 @@ def _csv_rows(text: str, delimiter: str) -> list[_Row]:
 def _starts_data(rows: list[_Row], index: int, width: int) -> bool:
     """Whether this row is data, and no header or title such as `Tokens, 4096`."""
     row, following = rows[index], rows[index + 1 : index + 2]
-    is_under_header = index and len(rows[index - 1].cells) >= width and _is_header(rows[index - 1])
+    above = rows[max(index - 1, 0) : index]
+    is_under_header = any(_is_keyed(r) or (len(r.cells) >= width and _is_header(r)) for r in above)
     if not _is_data(row) or (following and _is_header(row) and not is_under_header):
         return False
     is_title = following and len(following[0].cells) >= width and not _is_data(following[0])
@@ -241,6 +242,12 @@ def _is_header(row: _Row) -> bool:
     if not numerals or (row.cells[0] and _role(row.cells[0]) in ("expert", "record", "label")):
         return not _is_note(row)
     return len(numerals) > 2 and _counts_up(numerals, may_start_at_1=numerals != row.cells)
+
+
+def _is_keyed(row: _Row) -> bool:
+    """Whether the row is surely a header, however wide: all known names, one of them a key."""
+    has_key = any(_role(cell) in ("expert", "record") for cell in row.cells)
+    return has_key and 1 < _known(row) == len(row.cells) and not _is_data(row)
 
 
 def _is_note(row: _Row) -> bool:
@@ -283,6 +290,11 @@ def _table(header: Sequence[str], rows: Sequence[_Row], usual_mark: str | None) 
         roles[role := _role(cell)].append(i)
         if role in ("", "count", "share") and (match := _NUMBERED.fullmatch(_name(cell))):
             series[match[1]].append((int(match[2]), i))
+    for i in roles["token"]:
+        if _name(header[i]) == "token" and re.fullmatch(r"[2-9]|\d{2,}", rows[0].cells[i]):
+            raise InputError(
+                "the column token may count or number them: name it tokens or token_id"
+            )
     stem = max(series, key=lambda stem: len(series[stem]), default="?")
     numbered, experts = [i for _, i in sorted(series[stem])], roles["expert"]
     unknown = [i for i in roles[""] if any(_is_numeral(row.cells[i]) for row in rows)]

@@ -1,4 +1,4 @@
-"""Loads: simulated routing, and recorded counts fitted to a problem. All are seeded."""
+"""Makes loads by simulating routing, or by scaling recorded counts. Every draw is seeded."""
 
 from collections.abc import Sequence
 
@@ -83,6 +83,7 @@ def apportion(shares: NDArray[np.number], total: int) -> tuple[int, ...]:
 
 
 def _route(tokens: int, experts: int, top_k: int, sigma: float, seed: int) -> NDArray[np.int64]:
+    """How often each expert is chosen, in a sample of at most `_MAX_DRAWS` draws."""
     chosen = routed_ids(min(tokens, _MAX_DRAWS // experts), experts, top_k, sigma, seed)
     return np.bincount(chosen.ravel(), minlength=experts)
 
@@ -90,7 +91,7 @@ def _route(tokens: int, experts: int, top_k: int, sigma: float, seed: int) -> ND
 def routed_ids(
     tokens: int, experts: int, top_k: int, sigma: float = SIGMA, seed: int = 0
 ) -> NDArray[np.int64]:
-    """The choices [tokens, top_k] that `routed_load` counts."""
+    """The experts [tokens, top_k] that each token chooses, which `routed_load` counts."""
     generator = np.random.default_rng(seed)
     weights = generator.lognormal(0.0, sigma, experts)
     # The first k arrivals of a race at rates `weights` are k draws without replacement.
@@ -100,6 +101,7 @@ def routed_ids(
 
 
 def _rescale(counts: NDArray[np.float64], rows: int) -> tuple[int, ...]:
+    """Group sizes that sum to `rows`, in the proportions of `counts`."""
     if counts.sum() == rows or rows >= _SMOOTH_ROWS * len(counts):
         return apportion(counts, rows)
     # Totals over many steps are smooth, but one small batch is not: it leaves experts empty.

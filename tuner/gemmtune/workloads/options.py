@@ -1,4 +1,4 @@
-"""How a source is to be run: batch sizes, parallelism, dtype and recorded loads."""
+"""The options of `gemmtune plan`: batch sizes, parallelism, dtype and recorded loads."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ Records = tuple[tuple[float, ...], ...]
 
 @dataclass(frozen=True)
 class PlanOptions:
-    """`tokens` are per rank. With none, a model gets `DEFAULT_TOKENS`, a problem its own rows.
+    """How a source is run, checked when it is made.
 
-    No `dtype` means the source's own. `loads` holds recorded tokens per expert, one record for each
-    layer, domain or step. Fields may be given as JSON has them, with lists for tuples and `bf16`
-    for `bfloat16`.
+    `tokens` are per rank. With none, a model gets `DEFAULT_TOKENS` and a problem keeps its rows.
+    With no `dtype`, the source's own is used. `loads` holds recorded tokens per expert, one record
+    for each layer, domain or step. Lists may stand for tuples, and `bf16` for `bfloat16`.
     """
 
     tokens: tuple[int, ...] = ()
@@ -46,7 +46,7 @@ class PlanOptions:
 
 
 def checked_records(loads: Iterable[Iterable[float]]) -> Records:
-    """Records of one length, of counts that are not all zero."""
+    """The records as tuples. They must have one length, and counts that are not all zero."""
     records = tuple(tuple(record) for record in loads)
     for number, record in enumerate(records, 1):
         if len(record) != len(records[0]):

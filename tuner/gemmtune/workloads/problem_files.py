@@ -1,4 +1,4 @@
-"""Problems as files and requests write them."""
+"""Reads the problems in a problem file or a job's request, and plans their tasks."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -65,7 +65,7 @@ class Statement:
         return row_axis(self.form, self.a_major, self.b_major)
 
     def solve(self, deadline: float, tokens: int | None = None) -> Solution:
-        """The sizes. `tokens` states the workload, and the rows pick their value first."""
+        """Solve m, n and k. The rows get their value first, from `tokens` if they are open."""
         stated = {} if tokens is None else {self.row_axis: tokens * (self.top_k or 1)}
         left_s = deadline - clock.now()
         if left_s <= 0:
@@ -94,7 +94,7 @@ class Statement:
 
 
 def read_statements(document: Any) -> list[Statement]:
-    """One problem, a list of them, or a list under `problems` with shared keys beside it."""
+    """Check a document of one problem, a list, or a list under `problems` beside shared keys."""
     top = {"problems": document}
     if isinstance(document, dict):
         top = _checked_keys(document, (*KEYS, "problems"))
@@ -119,6 +119,7 @@ def read_statements(document: Any) -> list[Statement]:
 
 
 def solve_statements(statements: list[Statement]) -> list[Solution]:
+    """The sizes of each problem, all within one time limit."""
     deadline = clock.now() + TOTAL_TIME_LIMIT_S
     solutions = []
     for statement in statements:
@@ -162,6 +163,7 @@ def _check_total(count: int) -> None:
 
 
 def _tasks(statement: Statement, sizes: dict[str, int], options: PlanOptions) -> Iterator[Task]:
+    """The task of a problem at these sizes and, with `--backward`, those of its gradients."""
     s = statement
     m, n, k = (whole(sizes[axis], axis) for axis in "mnk")
     dtype, rows = options.dtype or s.dtype, sizes[s.row_axis]
@@ -175,6 +177,7 @@ def _tasks(statement: Statement, sizes: dict[str, int], options: PlanOptions) ->
 
 
 def _loads(site: Site, rows: int, top_k: int | None, records: Records) -> tuple[Load, ...]:
+    """The recorded loads, or else a load simulated with `top_k`, or else one without."""
     if site.ragged and records:
         return recorded_mix(records, site.groups, rows)
     if site.ragged and top_k and top_k <= site.groups and rows % top_k == 0:
@@ -183,6 +186,7 @@ def _loads(site: Site, rows: int, top_k: int | None, records: Records) -> tuple[
 
 
 def _statement(entry: dict[str, Any], place: str) -> Statement:
+    """Check one problem's values, and fill in the defaults."""
     for axis in "mnk":
         if axis not in entry:
             raise InputError(f"the key {axis} is missing: give m, n and k")
@@ -234,6 +238,7 @@ def _checked_keys(entry: dict[str, Any], keys: Collection[str]) -> dict[str, Any
 
 
 def _form(entry: dict[str, Any]) -> tuple[Form, int]:
+    """The form and the number of groups, from whichever of op, form and groups are given."""
     groups = whole(entry.get("groups", 1), "groups", most=MAX_GROUPS)
     if "op" not in entry and "groups" in entry and "form" not in entry:
         raise InputError("the key op is missing: give grouped_mm, or mm for a batch")
@@ -260,6 +265,7 @@ def _dimension(value: object, axis: str) -> int | str:
 
 
 def read_constraints(value: object) -> tuple[str, ...]:
+    """The constraints in a list, or in a text that has one on each line."""
     texts = value.splitlines() if isinstance(value, str) else value
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
         raise InputError(f'constraints is {shown(value)}: give a list like ["u0 <= 6 * s0"]')
@@ -267,7 +273,7 @@ def read_constraints(value: object) -> tuple[str, ...]:
 
 
 def sizes_by_name(entry: dict[str, Any], key: str) -> dict[str, Any]:
-    """The solver checks the sizes themselves."""
+    """The mapping under `key`, such as the hints. The solver checks its values."""
     value = entry.get(key, {})
     if not isinstance(value, dict):
         example = "s0" if key == "hints" else "m"

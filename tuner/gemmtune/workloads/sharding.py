@@ -57,7 +57,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`replicated` says why DTensor would, without a word, gather an operand before multiplying."""
+    """The shards of both operands, and why DTensor would silently gather one, if it would."""
 
     shards: tuple[Shard, ...]
     replicated: str | None
@@ -120,6 +120,7 @@ def _check_operand(name: str, operand: Operand, mesh_dims: int) -> None:
 def _shards(
     name: Literal["a", "b"], operand: Operand, dtype: InputDtype, mesh: Sequence[int]
 ) -> Iterator[Shard]:
+    """Each distinct shape that some rank holds of the operand."""
     sizes = [{size} for size in operand.shape]
     for placement, ranks in zip(operand.placements, mesh, strict=True):
         if isinstance(placement, int):
@@ -134,7 +135,7 @@ def _shards(
 
 
 def _chunks(size: int, ranks: int) -> set[int]:
-    """As `torch.chunk` cuts: full pieces, then perhaps a short one, then perhaps empty ones."""
+    """The sizes that `torch.chunk` gives the ranks: full, and perhaps short or empty."""
     full = -(-size // ranks)
     if not full:
         return {0}
@@ -142,6 +143,7 @@ def _chunks(size: int, ranks: int) -> set[int]:
 
 
 def _why_replicated(a: Operand, b: Operand, dtype: InputDtype, mesh: Sequence[int]) -> str | None:
+    """Why DTensor would gather an operand before multiplying, or `None` if it would not."""
     pairs = []
     for dim, given in enumerate(zip(a.placements, b.placements, strict=True)):
         # A rank cuts its piece out of a replicated operand with no collective.

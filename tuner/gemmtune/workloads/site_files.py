@@ -1,4 +1,4 @@
-"""A list of sites as a source: what `GEMMTUNE_RECORD` wrote, or an exported program holds."""
+"""Plans a list of sites, which `GEMMTUNE_RECORD` wrote or an exported program holds."""
 
 import logging
 from collections import defaultdict
@@ -11,12 +11,10 @@ from gemmtune.core.problem import Load, Problem, Site, Task, distinct_tasks
 from gemmtune.core.wire import MAX_QUERIES, MAX_SAMPLES, Observation, Solved, from_data
 from gemmtune.db import load_clustering
 from gemmtune.workloads.fields import shown
-from gemmtune.workloads.loads import recorded_mix, synthetic_task
+from gemmtune.workloads.loads import MAX_MIX, recorded_mix, synthetic_task
 from gemmtune.workloads.options import PlanOptions
 from gemmtune.workloads.problem_files import MAX_TOTAL_GROUPS, TOTAL_TIME_LIMIT_S
 from gemmtune.workloads.sizes import clock, solve_sizes
-
-MIX = 3  # every load in a mix multiplies the tuning time
 
 _UNMET = (
     "gemmtune: --tokens %d gives %d rows, the nearest that the program's constraints allow at its "
@@ -37,17 +35,18 @@ def site_tasks(document: dict[str, Any], options: PlanOptions) -> list[Task]:
     unmet: dict[int, int] = {}
     for it in seen:
         if it.solved:
-            granted = _rows_by_wish(it.solved, options.tokens, deadline)
-            tasks += [_unseen_task(it.site, rows, options) for rows in granted.values()]
-            unmet |= {wish: n for wish, n in granted.items() if bucket_of(wish) != bucket_of(n)}
-    for wish, rows in unmet.items():
-        logging.getLogger("gemmtune").warning(_UNMET, wish, rows)
+            allowed = _allowed_rows(it.solved, options.tokens, deadline)
+            tasks += [_unseen_task(it.site, rows, options) for rows in allowed.values()]
+            unmet |= {asked: n for asked, n in allowed.items() if bucket_of(asked) != bucket_of(n)}
+    for asked, rows in unmet.items():
+        logging.getLogger("gemmtune").warning(_UNMET, asked, rows)
     if not tasks:
         raise InputError("no site ran on any rows: record a job that has data")
     return distinct_tasks(tasks)
 
 
 def _observations(document: dict[str, Any]) -> list[Observation]:
+    """The sites in the document, checked against the format and the limits."""
     if (version := document["gemmtune_sites"]) not in (1, "1"):
         raise InputError(f"the list of sites has format {shown(version)}, not 1: record it again")
     sites = document.get("sites")
@@ -63,6 +62,7 @@ def _observations(document: dict[str, Any]) -> list[Observation]:
 
 
 def _check_options(options: PlanOptions, seen: list[Observation], has_backward: bool) -> None:
+    """Refuse the options that would change none of these sites."""
     if options.tp > 1 or options.ep > 1 or options.dtype:
         raise InputError(
             "these sites have their own sizes and dtypes: leave out --tp, --ep, --dtype"
@@ -79,6 +79,7 @@ def _check_options(options: PlanOptions, seen: list[Observation], has_backward: 
 
 
 def _observed_tasks(seen: list[Observation]) -> Iterator[Task]:
+    """A task for each bucket that has samples, with a mix that stands for their loads."""
     loads: dict[Problem, list[Load]] = defaultdict(list)
     rows: dict[Problem, int] = {}
     for it in seen:
@@ -90,14 +91,16 @@ def _observed_tasks(seen: list[Observation]) -> Iterator[Task]:
         label = problem.site.describe(count)
         if problem in loads:
             yield Task(
-                problem, load_clustering.mix(load_clustering.absorb((), loads[problem]), MIX), label
+                problem,
+                load_clustering.mix(load_clustering.absorb((), loads[problem]), MAX_MIX),
+                label,
             )
         else:
             yield synthetic_task(problem.site, count, label)
 
 
-def _rows_by_wish(solved: Solved, tokens: tuple[int, ...], deadline: float) -> dict[int, int]:
-    """`tokens` are wishes for the rows, which backed symbols and constraints outrank."""
+def _allowed_rows(solved: Solved, tokens: tuple[int, ...], deadline: float) -> dict[int, int]:
+    """For each token count, the nearest rows that the site's hints and constraints allow."""
     if not (tokens and solved.expression):
         return {solved.rows: solved.rows}
     return {
@@ -113,6 +116,7 @@ def _rows_by_wish(solved: Solved, tokens: tuple[int, ...], deadline: float) -> d
 
 
 def _unseen_task(site: Site, rows: int, options: PlanOptions) -> Task:
+    """The task of a site that never ran, with the recorded loads or else a simulated one."""
     if site.ragged and options.loads:
         loads = recorded_mix(options.loads, site.groups, rows)
         return Task(Problem.at(site, rows), loads, site.describe(rows))

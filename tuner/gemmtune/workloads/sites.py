@@ -34,7 +34,7 @@ def contiguous_site(
 
 
 def gradient_sites(site: Site, rows: int) -> dict[str, Site]:
-    """For `y = x @ w.T` with `w` stored [N, K]: `dx = dy @ w` and `dw = dy.T @ x`."""
+    """The sites of `dx = dy @ w` and `dw = dy.T @ x`, for `y = x @ w.T` with `w` stored [N, K]."""
     if site.form == "ragged_n" or site.row_axis != "m" or site.a_major + site.b_major != "kk":
         raise InputError(
             f"--backward needs a forward GEMM with weights stored [N, K], not {site.describe()}: "

@@ -25,7 +25,7 @@ _MODELS = {folded(name): model for name, model in BUILT_IN.items()}
 
 
 def read_source(source: str) -> Any:
-    """A built-in model's name, or the JSON-able content of a file or a folder's `config.json`."""
+    """Read a source as JSON data: a built-in model's name, a file, or a folder's `config.json`."""
     if folded(source) in _MODELS:
         return _built_in(source).name
     path = Path(os.path.expanduser(source))
@@ -48,7 +48,7 @@ def read_source(source: str) -> Any:
 
 
 def plan(document: Any, options: PlanOptions | None = None) -> list[Task]:
-    """The tasks of what `read_source` returns, each once. No file is opened."""
+    """The distinct tasks of a document from `read_source`. No file is opened."""
     options = options or PlanOptions()
     if is_site_list(document):
         return site_tasks(document, options)

@@ -48,6 +48,7 @@ def as_sites(document: Any, options: PlanOptions) -> dict[str, Any]:
 
 
 def _entries(document: Any) -> list[Any]:
+    """The document's problems, each with the keys that they share."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else []
     top = _folded_keys(document)
@@ -63,6 +64,7 @@ def _folded_keys(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _observations(entry: Any, tokens: tuple[int, ...]) -> Iterator[Observation]:
+    """The site of one problem's launch, for each token count."""
     from gemmtune.kernels.user.sites import site_of
 
     entry = known_keys(entry, (*KEYS, "name")) if isinstance(entry, dict) else {}
@@ -84,6 +86,7 @@ def _observations(entry: Any, tokens: tuple[int, ...]) -> Iterator[Observation]:
 
 
 def _definition(name: str) -> Any:
+    """The loaded kernel of this name, which may start with its module."""
     from gemmtune.kernels.user.loading import load
 
     loaded = load()
@@ -102,7 +105,7 @@ def _definition(name: str) -> Any:
 
 
 def _checked_arguments(definition: Any, given: Any) -> dict[str, Any]:
-    """In the kernel's order."""
+    """The given arguments in the kernel's order. An unknown or missing one is refused."""
     from gemmtune.kernels.user.sites import OPTIONS
 
     if not isinstance(given, dict):
@@ -119,7 +122,7 @@ def _checked_arguments(definition: Any, given: Any) -> dict[str, Any]:
 
 
 def _solve(entry: dict[str, Any], given: dict[str, Any], tokens: int | None) -> Solution:
-    """Tensors' sizes pick their values first, and `tokens` is for the first that is no number."""
+    """Solve the arguments' sizes, the tensors' first. `tokens` sets the first that is open."""
     dimensions: dict[str, int | str] = {}
     for name, value in given.items():
         if isinstance(value, str) and (tensor := _TENSOR.fullmatch(value)):
@@ -143,7 +146,7 @@ def _solve(entry: dict[str, Any], given: dict[str, Any], tokens: int | None) -> 
 
 
 def _split(sizes: str) -> list[str]:
-    """At the commas that are not inside a call, such as `min(u0, 8)`."""
+    """Split a shape at the commas that are not inside a call such as `min(u0, 8)`."""
     parts, depth = [""], 0
     for character in sizes:
         depth += (character == "(") - (character == ")")
@@ -155,6 +158,7 @@ def _split(sizes: str) -> list[str]:
 
 
 def _value(name: str, value: Any, solution: Solution) -> Any:
+    """The argument that `value` describes: a meta tensor, a Triton type, a string or a number."""
     import torch
     import triton.language as tl
 
@@ -180,6 +184,7 @@ def _value(name: str, value: Any, solution: Solution) -> Any:
 
 
 def _grid(given: Any, solution: Solution) -> Any:
+    """The grid as Triton takes it: a function of the launch's arguments and config."""
     texts = [str(part) for part in (given if isinstance(given, list) else [given])]
     if not 1 <= len(texts) <= 3:
         raise InputError(f'grid is {shown(given)}: give 1 to 3 sizes, like ["ceildiv(n, BLOCK)"]')

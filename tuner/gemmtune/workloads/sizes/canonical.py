@@ -25,6 +25,7 @@ def canonical(program: Program, symbols: int) -> tuple[Program, list[int]]:
 
 
 def _refined(program: Program, colours: list[int]) -> list[int]:
+    """One round of colour refinement: variables stay alike only if their rows are alike."""
     rows, shapes = zip(*_shaped_rows(program, colours), strict=True)
     seen: list[list[tuple[int, int]]] = [[] for _ in colours]
     for row, shape in zip(rows, _ranks(list(shapes)), strict=True):

@@ -14,6 +14,7 @@ _stopped = _Stopped()
 
 
 def now() -> float:
+    """Monotonic seconds, less those for which this thread stopped the clock."""
     return time.monotonic() - _stopped.seconds
 
 

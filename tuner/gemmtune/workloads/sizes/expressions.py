@@ -54,14 +54,14 @@ def evaluate(expr: Expr, values: Mapping[str, int]) -> int:
 
 
 def bounded(number: int) -> int:
-    """`number`, unless it is too large to be a size."""
+    """Return `number`, or raise if it is too large to be a size."""
     if abs(number) > MAX_MAGNITUDE:
         raise InputError("a number in an expression exceeds 64 bits: use smaller sizes")
     return number
 
 
 def divisor(number: int) -> int:
-    """`number`, unless it is zero."""
+    """Return `number`, or raise if it is zero."""
     if number == 0:
         raise InputError("an expression divides by zero: check its divisors and their hints")
     return number
@@ -100,7 +100,7 @@ _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": 
 
 
 class _UnknownSyntaxError(Exception):
-    """Its message is the fix."""
+    """An expression uses syntax that is not supported. The message says what is."""
 
 
 def _parse(text: str, convert: Callable[[ast.expr, int], Expr]) -> Expr:
@@ -127,6 +127,7 @@ def _deeper(depth: int) -> int:
 
 
 def _size(node: ast.expr, depth: int) -> Expr:
+    """The size that a node of Python's syntax tree stands for."""
     depth = _deeper(depth)
     match node:
         case ast.Constant(int(number)) if not isinstance(number, bool):
@@ -200,6 +201,7 @@ def _condition(node: ast.expr, depth: int, holds: bool = True) -> Expr:
 
 
 def _compare(name: str, left: Expr, right: Expr, holds: bool) -> Expr:
+    """A comparison, or its opposite if not `holds`, in terms of `== 0` and `>= 0`."""
     name = name if holds else _OPPOSITES[name]
     if name == "ne":
         return Expr("or", (_compare("lt", left, right, True), _compare("gt", left, right, True)))

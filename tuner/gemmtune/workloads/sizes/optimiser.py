@@ -65,6 +65,7 @@ def _branches(program: Program, choice: Choice, point: Point) -> list[Program]:
 
 
 def _relaxed_optimum(program: Program, objective: Linear, deadline: float) -> Point | None:
+    """A best point of the rows and of those choices that a small big-M can encode."""
     if clock.now() > deadline:
         raise _out_of_time()
     encoded = _with_big_m(program) if program.choices else program
@@ -82,6 +83,7 @@ def _relaxed_optimum(program: Program, objective: Linear, deadline: float) -> Po
 
 
 def _with_big_m(program: Program) -> Program:
+    """The program with a 0-1 variable for each alternative. Choices too wide are left out."""
     bounds = _variable_bounds(program)
     width, rows = program.width, list(program.rows)
     for choice in program.choices:
@@ -99,6 +101,7 @@ def _with_big_m(program: Program) -> Program:
 
 
 def _variable_bounds(program: Program) -> list[_Range]:
+    """Bounds on each variable, from a few rounds of propagation."""
     bounds = [_UNBOUNDED] * program.width
     for _ in range(_PROPAGATION_ROUNDS):
         before = list(bounds)
@@ -114,6 +117,7 @@ def _variable_bounds(program: Program) -> list[_Range]:
 
 
 def _implied_bounds(row: Linear, bounds: Sequence[_Range]) -> dict[int, _Range]:
+    """The bound that `row >= 0` puts on each variable, given the bounds of the others."""
     most = {variable: c * bounds[variable][c > 0] for variable, c in row.terms}
     endless = {variable for variable, value in most.items() if value == math.inf}
     finite = row.constant + sum(value for value in most.values() if value != math.inf)
@@ -170,6 +174,7 @@ def _ranges(rows: Rows) -> dict[_Terms, _Range] | None:
 def _milp(
     width: int, ranges: dict[_Terms, _Range], objective: Linear, deadline: float
 ) -> Point | None:
+    """Run `milp`, and return its point only once exact arithmetic confirms it."""
     # Importing these takes longer than planning a whole model.
     with clock.stopped():
         from scipy.optimize import Bounds, LinearConstraint, milp

@@ -11,7 +11,7 @@ _MAX_DIRECT = 8
 
 
 class Picker:
-    """Every step keeps the program satisfiable, and its outcome depends on no variable's name."""
+    """Adds conditions to a program and keeps it satisfiable. No step depends on a symbol's name."""
 
     def __init__(self, program: Program, point: Point, deadline: float) -> None:
         self._program = program
@@ -19,14 +19,16 @@ class Picker:
         self._deadline = deadline
 
     def is_forced(self, size: Linear) -> bool:
+        """Whether `size` has only one possible value."""
         value = size.at(self._point)
         return not self.allows(size - value - 1) and not self.allows(-size + value - 1)
 
     def allows(self, row: Linear) -> bool:
+        """Whether some point of the program has `row >= 0`."""
         return holds((row,), self._point) or self._best(Linear(), row) is not None
 
     def prefer(self, *rows: Linear) -> bool:
-        """Require the rows, unless that is impossible. Says whether it was done."""
+        """Require the rows if that is possible, and return whether it was."""
         point = self._point if holds(rows, self._point) else self._best(Linear(), *rows)
         if point is not None:
             self._program, self._point = self._program.requiring(*rows), point
@@ -67,7 +69,7 @@ class Picker:
         return self._point if point is None else [point[number] for number in numbers]
 
     def _search_least(self, sizes: Sequence[Linear]) -> None:
-        """Tries values, from the mean: as an objective, many like sizes take exponential time."""
+        """Raise the least size by bisection, since as an objective it takes exponential time."""
         values = [size.at(self._point) for size in sizes]
         possible, impossible = min(values), math.inf
         trial, step = max(sum(values) // len(values), possible + 1), 1

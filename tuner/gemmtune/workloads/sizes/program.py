@@ -96,6 +96,7 @@ class Builder:
         self._rows += self._condition(condition)
 
     def size(self, expr: Expr) -> Linear:
+        """A size as a linear form. Each division, min and max adds a variable and its rows."""
         args = [self.size(arg) for arg in expr.args]
         match expr.op:
             case "number":
@@ -117,6 +118,7 @@ class Builder:
         return -self._largest([-arg for arg in args])
 
     def _condition(self, expr: Expr) -> Rows:
+        """The rows that make a condition hold."""
         if expr.op == "and":
             return tuple(row for arg in expr.args for row in self._condition(arg))
         if expr.op == "or":
@@ -133,6 +135,7 @@ class Builder:
         return (size, -size) if expr.op == "eq" else (size,)
 
     def _quotient(self, dividend: Linear, by: Linear) -> Linear:
+        """The quotient by a constant, rounded down."""
         if by.terms:
             raise UnsupportedError("it divides by an unbacked size: give the divisor a hint")
         if divisor(by.constant) < 0:

@@ -1,4 +1,4 @@
-"""HiGHS, behind `milp`, prints on some programs whatever its options say. That would spoil JSON."""
+"""Silences HiGHS, behind `milp`, which prints on some programs and would spoil `--json`."""
 
 import contextlib
 import ctypes

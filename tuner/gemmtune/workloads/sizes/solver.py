@@ -67,15 +67,15 @@ def solve_sizes(
     hints = {
         name: whole(v, f"hint {shown(name)}", 0, MAX_HINT) for name, v in (hints or {}).items()
     }
-    wishes = {"observed": observed or {}, "workload": workload or {}}
-    others = sorted(set().union(*wishes.values()) - dimensions.keys(), key=natural_order)
+    targets = {"observed": observed or {}, "workload": workload or {}}
+    others = sorted(set().union(*targets.values()) - dimensions.keys(), key=natural_order)
     texts = {name: str(size) for name, size in dimensions.items()} | {text: text for text in others}
     exprs, conditions = _parse(texts, constraints)
     used = [*(exprs[name] for name in dimensions), *conditions.values()]
     names = set().union(*(expr.symbols for expr in used))
     _check_count(len(names - hints.keys()), MAX_SYMBOLS, "unbacked symbols")
     _check_spelling([exprs[name] for name in dimensions], list(conditions.values()), hints)
-    _check_wishes(wishes, {text: exprs[text] for text in others}, names | hints.keys())
+    _check_targets(targets, {text: exprs[text] for text in others}, names | hints.keys())
 
     system = System(conditions, hints, names)
     sizes = {name: system.size(texts[name], expr) for name, expr in exprs.items()}
@@ -83,17 +83,17 @@ def solve_sizes(
     if start is None:
         raise clash(conditions, hints, deadline)
     picker = Picker(system.builder.program, start, deadline)
-    judges = [picker]
+    pickers = [picker]
     if len(system.builder.sides) > MAX_FREE_SIDES:
         usual, unusual = zip(*sorted(system.builder.sides), strict=True)
         if not picker.prefer(*usual):
             picker.prefer(*unusual)
         # Only the whole program can show that a size is forced, but it is slow to show one free.
-        judges.append(Picker(system.builder.program, start, deadline))
+        pickers.append(Picker(system.builder.program, start, deadline))
     reasons = {
-        name: _reason_if_fixed(exprs[name], sizes[name], hints, judges) for name in dimensions
+        name: _reason_if_fixed(exprs[name], sizes[name], hints, pickers) for name in dimensions
     }
-    reasons |= _pick(picker, sizes, [name for name in dimensions if not reasons[name]], wishes)
+    reasons |= _pick(picker, sizes, [name for name in dimensions if not reasons[name]], targets)
     values = _checked_values(system, picker, conditions)
     return Solution(
         values,
@@ -136,10 +136,11 @@ def _check_spelling(sizes: list[Expr], conditions: list[Expr], hints: Mapping[st
             raise InputError(f"{shown(name)} has no value: did you mean {others[close[0]]}?")
 
 
-def _check_wishes(
-    wishes: Mapping[str, Mapping[str, int]], others: Mapping[str, Expr], names: set[str]
+def _check_targets(
+    targets: Mapping[str, Mapping[str, int]], others: Mapping[str, Expr], names: set[str]
 ) -> None:
-    for source, wanted in wishes.items():
+    """Refuse an observed or workload size that names nothing in the problem."""
+    for source, wanted in targets.items():
         for text in wanted:
             if text in others and not others[text].symbols <= names:
                 raise InputError(
@@ -149,13 +150,14 @@ def _check_wishes(
 
 
 def _reason_if_fixed(
-    expr: Expr, size: Linear, hints: Mapping[str, int], judges: list[Picker]
+    expr: Expr, size: Linear, hints: Mapping[str, int], pickers: list[Picker]
 ) -> str:
+    """Why a dimension can have only one value, or nothing if it is free."""
     if not expr.symbols:
         return "given: a constant"
     if expr.symbols <= hints.keys():
         return "hint: all its symbols are backed"
-    if not size.terms or all(judge.is_forced(size) for judge in judges):
+    if not size.terms or all(each.is_forced(size) for each in pickers):
         return "constraints: they allow no other value"
     return ""
 
@@ -164,13 +166,13 @@ def _pick(
     picker: Picker,
     sizes: Mapping[str, Linear],
     free: list[str],
-    wishes: Mapping[str, Mapping[str, int]],
+    targets: Mapping[str, Mapping[str, int]],
 ) -> dict[str, str]:
-    """Fix the `free` dimensions, and say how."""
-    reasons = _grant(picker, sizes, wishes["observed"], "observed")
+    """Give the `free` dimensions their values, and return the reason for each."""
+    reasons = _fix_near_targets(picker, sizes, targets["observed"], "observed")
     for name in free:
         picker.prefer(sizes[name] - 1)
-    reasons = _grant(picker, sizes, wishes["workload"], "workload") | reasons
+    reasons = _fix_near_targets(picker, sizes, targets["workload"], "workload") | reasons
     rest = [name for name in free if name not in reasons]
     for name in rest:
         if reasons and picker.is_forced(sizes[name]):
@@ -189,9 +191,10 @@ def _pick(
     return {name: reasons[name] for name in free}
 
 
-def _grant(
+def _fix_near_targets(
     picker: Picker, sizes: Mapping[str, Linear], wanted: Mapping[str, int], source: str
 ) -> dict[str, str]:
+    """Fix each wanted size as near to its target as it can be, and return the reasons."""
     reasons = {}
     for name, size in sizes.items():
         if name in wanted:
@@ -207,6 +210,7 @@ def _nearest_reason(source: str, value: int, target: int) -> str:
 def _checked_values(
     system: System, picker: Picker, conditions: Mapping[str, Expr]
 ) -> dict[str, int]:
+    """A value for every symbol, checked against the constraints in exact arithmetic."""
     unknown = system.builder.symbols
     point = picker.last_point(list(unknown.values())) if unknown else []
     values = system.known | {name: symbol.at(point) for name, symbol in unknown.items()}

@@ -16,7 +16,7 @@ _NARROWING_S = 5.0
 
 
 class System:
-    """Constraints by their text, with the symbols that chains of equalities give a value."""
+    """The program of some constraints, and the symbols to which their equalities give a value."""
 
     def __init__(
         self, constraints: Mapping[str, Expr], hints: Mapping[str, int], extra: Iterable[str] = ()
@@ -38,6 +38,7 @@ class System:
         return minimise(self.builder.program, Linear(), deadline) is not None
 
     def _follow_equalities(self, constraints: Mapping[str, Expr]) -> None:
+        """Solve each equality that has one unknown symbol, until none is left."""
         waiting = [(text, part) for text, expr in constraints.items() for part in _equalities(expr)]
         progress = True
         while progress:
@@ -65,7 +66,7 @@ def natural_order(name: str) -> list[tuple[int, str]]:
 
 
 def clash(constraints: Mapping[str, Expr], hints: Mapping[str, int], deadline: float) -> InputError:
-    """The error for unsatisfiable constraints. Given time, it names a set with none to spare."""
+    """The error for unsatisfiable constraints. If time allows, it names a minimal set of them."""
     deadline = min(deadline, clock.now() + _NARROWING_S)
 
     def contradictory(texts: list[str]) -> bool:
