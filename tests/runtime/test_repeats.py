@@ -206,6 +206,7 @@ def test_a_tangent_is_still_refused():
         ("b", lambda b: b.half()),
         ("b", lambda b: b.to("meta")),
         ("a", lambda a: a.to_sparse()),
+        ("a", lambda a: a[0, 0]),
     ],
 )
 def test_bad_input_is_still_refused(name, change):

@@ -345,7 +345,7 @@ def _fused(
         outs = product_over_whole_axis(a, b, offs, axis, text, captures, scalars, kernel)
         return packed(outs, traced.packing, shape)
     outs = product(a, b, offs, kernel, text, captures, scalars)
-    if eager:
+    if eager and not outs[0].requires_grad:
         repeats.note(a, b, offs, function, kernel, shape, traced)
     return packed(outs, traced.packing, shape)
 

@@ -8,6 +8,7 @@ each serve a whole bucket of row counts, then so does the repeat.
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from gemmtune.core.buckets import bucket_of
@@ -69,15 +70,19 @@ def replay(
     a: Tensor, b: Tensor, offs: Tensor | None, function: Function, kernel: str | None
 ) -> Any:
     """Run the call and return its result, or return `None` if it is no repeat."""
-    # A subclass may have symbolic sizes, which cannot be hashed, and a nested tensor has none.
-    if type(a) not in PLAIN_TYPES or type(b) not in PLAIN_TYPES or a.is_nested or b.is_nested:
+    # A subclass may have symbolic sizes, which cannot be hashed.
+    if type(a) not in PLAIN_TYPES or type(b) not in PLAIN_TYPES:
         return None
-    if not _repeats or ops_are_watched() or forward_ad_is_on():
+    if not _repeats or (b.requires_grad and torch.is_grad_enabled()):  # the usual training call
         return None
-    if (reads := reads_of(function)) is None or not (a_shape := a.shape):
+    if ops_are_watched() or forward_ad_is_on() or (reads := reads_of(function)) is None:
         return None
-    (values, tensors), rows = reads, a_shape[0]
-    key = _key_of(values, a_shape, b, offs, kernel)
+    values, tensors = reads
+    try:
+        rows = (a_shape := a.shape)[0]
+        key = *values, kernel, len(a_shape), bucket_of(rows), b.shape, offs is None
+    except (RuntimeError, IndexError):  # a nested tensor has no shape, and a scalar no rows
+        return None
     if (repeat := _repeats.get(key) or _repeats.get((key, a_shape))) is None:
         return None
     is_like, misaligned, by_row, offs_place, sources, scalars, packing, shape, folds, plan = repeat
@@ -152,7 +157,7 @@ def note(
         matrix, captures = a.flatten(0, -2), flat
     plan = plan_for(new_operands((matrix, b, offs, captures, known.scalars, None)), text, kernel)
 
-    key: Hashable = _key_of(values, a.shape, b, offs, kernel)
+    key: Hashable = (*values, kernel, a.dim(), bucket_of(len(a)), b.shape, offs is None)
     rows, by_row = shape[0], None
     if known.any_rows and plan.any_rows and not folds:
         by_row = _places_by_row(read, captures, rows, offs)
@@ -172,12 +177,6 @@ def note(
         folds=folds,
         plan=plan,
     )
-
-
-def _key_of(
-    values: list[Any], a_shape: Sequence[int], b: Tensor, offs: Tensor | None, kernel: str | None
-) -> Hashable:
-    return *values, kernel, len(a_shape), bucket_of(a_shape[0]), b.shape, offs is None
 
 
 def _places_by_row(
