@@ -92,7 +92,7 @@ class CuteKernel(TiledKernel):
 
     def compile(self, site: Site, config: Config, device: Device) -> Resources:
         compile_fill(site, device)
-        later = passes_for(site, config).sweeps[1:]
+        later = passes_for(site, config).steps[1:]
         for entry in pass_entries(site, later, device, "float32"):
             binary_for(entry, device.arch)
         return binary.resources_of(variant_for(site, config))

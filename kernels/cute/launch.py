@@ -48,7 +48,7 @@ class Gemm(CachedLaunch):
 
     def __init__(self, site: Site, config: Config, device: Device) -> None:
         v = self._variant = variant_for(site, config)
-        super().__init__(site, gemm_outputs(site, passes_for(site, config).sweeps[0]), v.gather)
+        super().__init__(site, gemm_outputs(site, passes_for(site, config).steps[0]), v.gather)
         self._function = host_function(v)
         self._dynamic = bool(config["dynamic"])
         self._options = int(config["band"]), int(config["mix"]), int(config["streaming"])

@@ -102,7 +102,7 @@ def _stores_the_product(passes: Passes) -> bool:
 
     The Triton kernels and the library do that equally well.
     """
-    first = passes.sweeps[0]
+    first = passes.steps[0]
     return passes.rereads or any(first.graph.outputs[f.output].grain == FINE for f in first.folds)
 
 
@@ -141,7 +141,7 @@ def binaries(site: Site) -> list[Config]:
     """One config for each binary. Where some tiles hold every reduction, only those."""
     configs = [config for config in _shapes(site) if _fits(site, config)]
     if site.graph.reach != FINE:
-        configs = [c for c in configs if not passes_for(site, c).sweeps[0].folds] or configs
+        configs = [c for c in configs if not passes_for(site, c).steps[0].folds] or configs
     if not site.top_k:
         return configs
     gathering = [config | {"gather": True} for config in configs if _can_gather(site, config)]

@@ -290,7 +290,7 @@ def _variant_for(site: Site, settings: tuple[Any, ...]) -> Variant:
     v = outline_of(site, config)
     if site.epilogue is None:
         return v
-    graph = shortened(passes_for(site, config).sweeps[0].graph)
+    graph = shortened(passes_for(site, config).steps[0].graph)
     ragged_edge = graph.width(site.n or 0) % graph.reach[1] != 0
     return dataclasses.replace(v, graph=graph, ragged_edge=ragged_edge)
 

@@ -40,20 +40,20 @@ class EpiloguePass:
 
 @dataclass(frozen=True)
 class Passes:
-    """A graph's passes in order. `results` has the tensor number of each of its outputs."""
+    """A graph's passes, as `steps`. `results` has the tensor number of each of its outputs."""
 
-    sweeps: tuple[EpiloguePass, ...]
+    steps: tuple[EpiloguePass, ...]
     results: tuple[int, ...]
 
     @property
     def single(self) -> bool:
         """Whether the first pass takes the graph's arguments and gives its outputs."""
-        return len(self.sweeps) == 1 and not self.sweeps[0].folds and not self.sweeps[0].counts
+        return len(self.steps) == 1 and not self.steps[0].folds and not self.steps[0].counts
 
     @property
     def rereads(self) -> bool:
         """Whether a fold feeds back, so that the product must be stored."""
-        return any(sweep.reads_product for sweep in self.sweeps[1:])
+        return any(step.reads_product for step in self.steps[1:])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -108,9 +108,9 @@ class _Splitting:
         return bool(node.grain and (node.grain[0] > self._tile[0] or node.grain[1] > self._tile[1]))
 
     def passes(self) -> Passes:
-        sweeps = [self._pass(level) for level in range(max(self._levels) + 1)]
+        steps = [self._pass(level) for level in range(max(self._levels) + 1)]
         results = [self._results[number] for number in range(len(self._graph.outputs))]
-        return Passes(tuple(sweep for sweep in sweeps if sweep), tuple(results))
+        return Passes(tuple(step for step in steps if step), tuple(results))
 
     def _pass(self, level: int) -> EpiloguePass | None:
         """Build the pass of one level, or return `None` if it stores nothing."""

@@ -30,7 +30,7 @@ def gemm_passes(site: Site) -> Passes | None:
     """
     rows, columns = _LARGEST_TILES.get(site.dtype, (128, 256))
     passes = _passes(site, (1 if site.form == "ragged_m" else rows, columns))
-    first = passes.sweeps[0]
+    first = passes.steps[0]
     graph = first.graph
     if passes.rereads or (site.form == "ragged_n" and not site.graph.plain):
         return None
@@ -48,4 +48,4 @@ def fused_site(site: Site) -> Site:
     if site.graph.plain:
         return site
     passes = gemm_passes(site)
-    return dataclasses.replace(site, epilogue=passes.sweeps[0].graph if passes else PARTIAL_SUMS)
+    return dataclasses.replace(site, epilogue=passes.steps[0].graph if passes else PARTIAL_SUMS)

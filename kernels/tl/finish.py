@@ -28,7 +28,7 @@ def pass_entries(
 
 def finish_entries_for(site: Site, device: Device, source_dtype: str) -> list[Entry]:
     """The kernels that `Finish` runs."""
-    return pass_entries(site, finish_passes(site).sweeps, device, source_dtype)
+    return pass_entries(site, finish_passes(site).steps, device, source_dtype)
 
 
 def _operands_of(
@@ -77,9 +77,9 @@ class _LaterPasses:
 
     def __init__(self, site: Site, passes: Passes, start: int, device: Device, dtype: str) -> None:
         self._passes = passes
-        entries = pass_entries(site, passes.sweeps[start:], device, dtype)
+        entries = pass_entries(site, passes.steps[start:], device, dtype)
         self.launches = [_PassLaunch(site, entry, device) for entry in entries]
-        self._steps = list(zip(passes.sweeps, [*[None] * start, *self.launches], strict=True))
+        self._steps = list(zip(passes.steps, [*[None] * start, *self.launches], strict=True))
 
     def __call__(
         self,
@@ -126,7 +126,7 @@ def with_later_passes(gemm: Launch, site: Site, passes: Passes, device: Device) 
     """Follow a GEMM that runs the first of the passes with the rest of them."""
     if passes.single:
         return gemm
-    later, first = _LaterPasses(site, passes, 1, device, "float32"), passes.sweeps[0]
+    later, first = _LaterPasses(site, passes, 1, device, "float32"), passes.steps[0]
 
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
         a, m, n = operands.a, operands.a.shape[-2], operands.b.shape[-1]

@@ -54,7 +54,7 @@ def later_entries_for(site: Site, config: Config, device: Device) -> list[Entry]
     passes = gemm_passes(site)
     if passes is None or config["split_k"] != 1:
         return finish_entries_for(site, device, "float32")
-    return pass_entries(site, passes.sweeps[1:], device, "float32")
+    return pass_entries(site, passes.steps[1:], device, "float32")
 
 
 def launch_for(site: Site, config: Config, device: Device, tma: bool) -> Launch:
@@ -125,7 +125,7 @@ class Gemm(CachedLaunch):
         if v.partials:
             outputs = [functools.partial(_partial_sums, site, self._out_groups * self._splits)]
         elif passes := gemm_passes(site):
-            outputs = gemm_outputs(site, passes.sweeps[0])
+            outputs = gemm_outputs(site, passes.steps[0])
         else:
             outputs = [output_by_rows(site, entry.graph, out) for out in entry.graph.outputs]
         super().__init__(site, outputs, v.gather)

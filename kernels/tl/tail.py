@@ -29,7 +29,7 @@ def fills_tail(site: Site) -> bool:
 
 def fill_entry(site: Site, device: Device) -> Entry:
     """The kernel that fills a site's tail. It stores and captures as the finishing kernel does."""
-    (only,) = finish_passes(site).sweeps
+    (only,) = finish_passes(site).steps
     finishing = finish_variant(site, only.graph, device, "float32")
     variant = dataclasses.replace(finishing, form=site.form, finds_groups=False)
     _, offs, _, *sink = finish_entry(variant, only.graph).arguments

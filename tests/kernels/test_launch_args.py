@@ -146,7 +146,7 @@ def test_so_does_one_that_gathers(recorder, top_k, function):
 @pytest.mark.parametrize(("form", "majors"), [("dense", "kk"), ("dense", "mn"), ("ragged_m", "kk")])
 def test_the_short_cuts_to_an_output_s_layout_agree_with_the_long_way(form, majors, name):
     site = with_epilogue(site_of(form, majors, m=256, n=256), EPILOGUES[name])
-    graph = passes_of(site.graph, (64, 64)).sweeps[0].graph
+    graph = passes_of(site.graph, (64, 64)).steps[0].graph
     for output in graph.outputs:
         by_rows = output_by_rows(site, graph, output)
         for rows in ROWS:
