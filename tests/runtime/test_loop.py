@@ -66,7 +66,7 @@ def test_samples_are_rare_and_their_memory_is_bounded(monkeypatch):
 
 def test_with_nobody_to_tell_nothing_is_sampled():
     grouped(8, 32)
-    assert [meter for *_, meter in launch.plans.values()] == [None]
+    assert [plan.meter for plan in launch.plans.values()] == [None]
 
 
 def test_a_daemon_that_is_named_late_hears_what_was_being_recorded(daemon, monkeypatch, tmp_path):

@@ -3,6 +3,7 @@ import torch
 
 from gemmtune.runtime.moe.checks import Tensors
 from gemmtune.runtime.moe.layer import sites_of
+from gemmtune.runtime.moe.plan import Options
 from gemmtune.workloads.experts import layer_sites
 from gemmtune.workloads.models import GPT_OSS, ExpertStyle, Model
 
@@ -24,7 +25,7 @@ def test_the_planned_sites_are_those_that_the_layer_runs(style, grouped):
     else:
         ids = empty(16, 2, dtype=torch.int64)
         call = Tensors(empty(16, 64), *weights, empty(16, 2), *biases, ids, None)
-    options = (style.activation, (), style.interleaved, None)
+    options = Options(style.activation, (), style.interleaved, None)
     needs = [tensor is not None for tensor in call[:6]]
     ran = sites_of(call, options, False) + sites_of(call, options, True)
     ran += sites_of(call, options, True, needs)
