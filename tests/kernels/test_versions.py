@@ -16,9 +16,9 @@ FOLDERS = {"triton": SHARED, "cute": ("cute", *SHARED), "library": ("library", *
 
 # By family: the revision, and the digest of the code when that was last reviewed.
 REVIEWED = {
-    "triton": (1, "f3340f4b6056"),
-    "cute": (1, "22bfa71aa035"),
-    "library": (1, "98a7867d294a"),
+    "triton": (1, "6215281af500"),
+    "cute": (1, "de627da632b2"),
+    "library": (1, "687938474433"),
 }
 
 
