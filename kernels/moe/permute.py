@@ -22,7 +22,6 @@ from gemmtune.kernels.tl.variant import Variant
 
 WARPS = 4
 BLOCK_BYTES = 2048  # 16 for each thread
-STREAM_ROWS = False
 
 _POINTERS = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32"}
 
@@ -53,7 +52,6 @@ def _entry(name: str, tokens: Tokens, device: Device, *optional: tuple[str, ...]
         block_n=columns,
         block_k=1 << (tokens.top_k - 1).bit_length(),
         warps=WARPS,
-        stream_b=STREAM_ROWS,
         top_k=tokens.top_k,
     )
     matrix = Argument(_POINTERS[tokens.dtype], 16 if step > 1 else 1), Argument("i64", step)

@@ -31,7 +31,7 @@ def test_a_case_tunes_what_it_runs_on_the_load_that_it_runs(kind, capsys):
     case = layer.LayerCase("small", kind, SMALL, 12)
     measured = measure(case, TORCH_DEVICE, [], RATES)
     assert (measured.errors, list(measured.times_us)) == ({}, ["gemmtune"])
-    ran = {record.site for record in winners.records()}
+    ran = {record.site for record in winners.site_states()}
     assert ran == {task.problem.site for task in case.tasks()}
     ids = case.arguments(TORCH_DEVICE)[3]
     assert tuple(ids.flatten().bincount(minlength=16).tolist()) == case.load.sizes

@@ -63,7 +63,7 @@ def test_an_exported_program_has_the_sites_that_its_job_will_run(program, graphs
         out = compiled(Block())(*arguments())
     if backward:
         out.backward(torch.ones_like(out))
-    ran = {record.site for record in winners.records()}
+    ran = {record.site for record in winners.site_states()}
     assert ({task.problem.site for task in tasks}, len(ran) > 3) == (ran, backward)
     assert {task.loads[0].rows for task in tasks} == {96}
 
@@ -108,7 +108,7 @@ def test_a_recorded_job_is_tuned_on_its_own_loads(graphs, tmp_path, monkeypatch)
     function = compiled(experts)
     for ends in ((8, 8, 24), (0, 40, 96)):
         results(function, *expert_arguments(ends))
-    winners._state.reporter.finish()
+    winners._table.reporter.finish()
     tasks = plan(read_source(str(tmp_path / "sites.json")))
     assert sorted(task.loads[0].sizes for task in tasks) == [(0, 40, 56)] * 2 + [(8, 0, 16)] * 2
 

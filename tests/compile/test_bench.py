@@ -23,7 +23,7 @@ def test_an_unbacked_case_runs_the_site_that_it_tunes_with_its_rows_hidden(load,
     (task,) = case.tasks()
     measured = measure(case, torch.device(DEVICE), ["aten"], MeasuredRates(1e6, 1e6))
     assert (measured.errors, list(measured.times_us)) == ({}, ["gemmtune", "aten"])
-    assert [record.site for record in winners.records()] == [task.problem.site]
+    assert [record.site for record in winners.site_states()] == [task.problem.site]
     assert task.problem.site.epilogue
     assert logged(caplog, "of [u0, 64]")
 

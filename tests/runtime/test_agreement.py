@@ -329,7 +329,7 @@ def test_a_winner_that_one_rank_cannot_compile_runs_on_none(job, daemon, monkeyp
 
 
 def load(table, number=0):
-    (record,) = table.records_for([(site(number), 16)], CPU)
+    (record,) = table.states_for([(site(number), 16)], CPU)
     return table.kernels_for(record, torch.device("cpu"), None).choices[16][0]
 
 
@@ -521,7 +521,7 @@ def test_few_ranks_report_for_all_and_a_miss_is_sent_once(daemon, monkeypatch):
     monkeypatch.setattr(delegates, "REPORTERS", 2)
 
     def run(rank, table):
-        (record,) = table.records_for([(site(), 16)], CPU)
+        (record,) = table.states_for([(site(), 16)], CPU)
         table.reporter.miss(record.target, Query(site(), 1000))
         table.reporter.watch(meter := Meter(site(), record.target, 16, calls=1))
         return meter
@@ -566,9 +566,9 @@ def test_nor_does_the_work_of_reading_a_database():
 def test_two_thousand_sites_switch(daemon):
     sites = [(site(number), 16) for number in range(2000)]
     with SimulatedJob(2) as job:
-        job.each(lambda rank, table: table.records_for(sites[rank::2], CPU))
+        job.each(lambda rank, table: table.states_for(sites[rank::2], CPU))
         daemon.publish({16: A})
         assert job.refresh(wait=False) == [True, True]
         for table in job.tables.values():
-            assert [record.winners for record in table.records.values()] == [{16: A}] * 1000
+            assert [record.winners for record in table.states.values()] == [{16: A}] * 1000
     assert sum(len(request.queries) for request in daemon.requests) == 2 * 2000

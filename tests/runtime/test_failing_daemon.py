@@ -69,7 +69,7 @@ def test_the_first_refresh_after_an_outage_is_answered(daemon, started, monkeypa
     monkeypatch.setattr(client, "PROBE_GAP_S", 0.01)
     assert not gemmtune.refresh()
     daemon.misbehave = None
-    eventually(lambda: winners._state.client._probe.done())
+    eventually(lambda: winners._table.client._probe.done())
     monkeypatch.setattr(client, "NETWORK_WAIT_S", 30)
     daemon.block(16, tuned())
     daemon.publish({16: tuned(1)})

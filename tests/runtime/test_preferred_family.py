@@ -11,7 +11,7 @@ from support.products import DEVICE, assert_near, randn
 
 def families():
     device = torch.device(DEVICE, 0) if DEVICE == "cuda" else torch.device(DEVICE)
-    return {winners.choice_for(r.site, r.rows, device)[0].family for r in winners.records()}
+    return {winners.choice_for(r.site, r.rows, device)[0].family for r in winners.site_states()}
 
 
 @pytest.mark.parametrize("family", ["triton", "library"])

@@ -78,12 +78,12 @@ def test_workers_and_their_parent_add_to_one_record_and_no_call_counts_twice(pat
         for _ in range(20):
             call(meter_of(n))
             call(inherited)
-            winners._state.reporter.finish()
+            winners._table.reporter.finish()
         call(inherited)  # left to the worker's end
 
     workers = [started(work, n) for n in (16, 24, 32)] + [started(call, inherited, 7)]
     eventually(lambda: calls_in(path) and not any(worker.is_alive() for worker in workers))
-    winners._state.reporter.finish()
+    winners._table.reporter.finish()
     assert calls_in(path) == {8: 100 + 3 * 21 + 7, 16: 20, 24: 20, 32: 20}
     assert os.listdir(path.parent) == [path.name]
 
@@ -110,11 +110,11 @@ def test_a_writer_that_is_killed_midway_spoils_nothing(path, monkeypatch):
         call(meter_of(16))
 
     call(meter := meter_of(8))
-    winners._state.reporter.finish()
+    winners._table.reporter.finish()
     (process := started(die_writing)).join()
     assert (process.exitcode, calls_in(path)) == (-signal.SIGKILL, {8: 1})
     call(meter)
-    winners._state.reporter.finish()
+    winners._table.reporter.finish()
     assert calls_in(path) == {8: 2}
 
 
@@ -148,7 +148,7 @@ def test_a_file_that_is_no_record_is_kept(path, content, caplog):
     path.parent.mkdir()
     path.write_text(content)
     call(meter_of(8))
-    winners._state.reporter.finish()
+    winners._table.reporter.finish()
     assert (calls_in(path), path.with_suffix(".json.old").read_text()) == ({8: 1}, content)
     assert len(warnings_in(caplog)) == 1
 
@@ -158,7 +158,7 @@ def test_a_path_that_cannot_be_written_costs_one_warning_and_no_call(path, caplo
     meter = meter_of(8)
     for _ in range(3):
         call(meter)
-        winners._state.reporter.finish()
+        winners._table.reporter.finish()
     assert ["correct GEMMTUNE_RECORD" in said for said in warnings_in(caplog)] == [True]
     path.parent.unlink()
     eventually(lambda: calls_in(path) == {8: 3})
@@ -174,7 +174,7 @@ def test_a_rank_records_under_its_number_after_its_group_and_its_directory_are_g
         in_group.setattr(distributed, "rank", lambda: 3)
         call(meter := meter_of(8))
     call(meter)
-    winners._state.reporter.finish()
+    winners._table.reporter.finish()
     assert calls_in(tmp_path / folder / "sites-rank3.json") == {8: 2}
 
 
@@ -185,7 +185,7 @@ def test_a_link_stays_and_its_target_is_written(path, exists, tmp_path):
     if exists:
         target.touch()
     call(meter_of(8))
-    winners._state.reporter.finish()
+    winners._table.reporter.finish()
     assert (path.is_symlink(), calls_in(target)) == (True, {8: 1})
 
 
@@ -199,6 +199,6 @@ def test_a_pipe_is_left_alone_with_one_warning(path, linked, rank, tmp_path, mon
         path.symlink_to(pipe)
     for _ in range(2):
         call(meter_of(8))
-        winners._state.reporter.finish()
+        winners._table.reporter.finish()
     assert (path.is_fifo(), os.listdir(path.parent)) == (True, [path.name])
     assert ["not a regular file" in said for said in warnings_in(caplog)] == [True]

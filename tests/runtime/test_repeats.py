@@ -216,7 +216,7 @@ def test_bad_input_is_still_refused(name, change):
 
 
 def test_a_refresh_switches_the_kernel(daemon, ran):
-    (record,) = winners.records()
+    (record,) = winners.site_states()
     config = TritonKernel(tma=False).space(record.site, device_spec(torch.device(DEVICE)))[1]
     daemon.publish({24: Candidate("triton.pointer", config)})
     assert gemmtune.refresh(wait=True)
@@ -226,7 +226,7 @@ def test_a_refresh_switches_the_kernel(daemon, ran):
 
 
 def test_a_repeat_is_counted():
-    ((meter,),) = (record.meters.values() for record in winners.records())
+    ((meter,),) = (record.meters.values() for record in winners.site_states())
     before = meter.calls
     assert is_repeat()
     assert meter.calls == before + 1

@@ -66,7 +66,7 @@ def test_a_forced_kernel_is_refused_with_the_way_out():
 def test_a_subclass_that_changes_no_op_runs_our_kernels():
     x, w = randn(8, 16), Labelled(randn(16, 16))
     assert_near(gemmtune.mm(x, w, torch.relu, kernel="library"), (x @ w).relu())
-    assert winners.records()
+    assert winners.site_states()
 
 
 def layer_arguments():
@@ -77,7 +77,7 @@ def layer_arguments():
 def test_the_layer():
     x, up, down, *routing = layer_arguments()
     got = gemmtune.moe(x, doubling(up), doubling(down), *routing)
-    assert not winners.records()
+    assert not winners.site_states()
     assert_near(got, gemmtune.moe(x, up, down, *routing), 0.04)
 
 

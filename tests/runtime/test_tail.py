@@ -155,4 +155,4 @@ def test_an_epilogue_that_cannot_define_the_tail_costs_no_launch(epilogue):
     given, _, _ = call("ragged_m")
     bias = randn(SIZE)
     multiply(*given, lambda x: epilogue(x + bias), "library")
-    assert [fills_tail(record.site) for record in winners.records()] == [False]
+    assert [fills_tail(record.site) for record in winners.site_states()] == [False]

@@ -344,7 +344,7 @@ def test_a_daemon_that_stops_just_before_the_job_costs_no_warning(daemon, caplog
     eventually(lambda: daemon.observations)
     daemon.shutdown()
     daemon.server_close()
-    reporter = winners._state.reporter
+    reporter = winners._table.reporter
     reporter._ending.set()  # so that the next report is the last
     call(16)
     reporter.finish()

@@ -171,7 +171,7 @@ def _start_ranks(size, port, local, url, wait_s, together, results):
         return tuple(keys[site] for site in SITES), time.monotonic() - start_s
 
     def report(rank, table):
-        meters = [Meter(it.site, it.target, ROWS, calls=1) for it in table.records.values()]
+        meters = [Meter(it.site, it.target, ROWS, calls=1) for it in table.states.values()]
         for meter in meters:
             table.reporter.watch(meter)
         deadline = time.monotonic() + LIMIT_S

@@ -208,6 +208,6 @@ def test_a_record_of_a_run_is_a_source(command, example, monkeypatch, tmp_path):
     monkeypatch.setenv("GEMMTUNE_RECORD", record := str(tmp_path / "sites.json"))
     for rows in (20, 30):
         example["scale"](torch.ones(rows, 256), 2.0)
-    winners._state.reporter.finish()
+    winners._table.reporter.finish()
     problems = json.loads(command("plan", record, "--json")[1])
     assert [problem["shapes"]["out"] for problem in problems] == [[20, 256], [30, 256]]

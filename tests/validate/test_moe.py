@@ -115,9 +115,9 @@ def test_made_up_routings_are_not_reported_as_traffic(monkeypatch, tmp_path):
     a, b, offs = torch.randn(8, 8), torch.randn(2, 8, 8), torch.tensor([8, 8], dtype=torch.int32)
     with Audit().watching():
         gemmtune.grouped_mm(a, b, offs)
-        assert [record.meters for record in winners.records()] == [{}]
+        assert [record.meters for record in winners.site_states()] == [{}]
     gemmtune.grouped_mm(a, b, offs)
-    [record] = winners.records()
+    [record] = winners.site_states()
     winners.clear()
     assert record.meters
 

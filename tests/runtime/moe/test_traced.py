@@ -115,7 +115,7 @@ def test_the_backend_finds_the_sites_that_the_layer_runs(routing):
     inputs = ({name: call[name] for name in call if name not in LEAVES},)
     found = sites_of(torch.export.export(Layer(), inputs), backward=True)
     Layer()(*inputs).sum().backward()
-    ran = {(record.site, record.rows) for record in winners.records()}
+    ran = {(record.site, record.rows) for record in winners.site_states()}
     assert {(seen.site, seen.solved.rows) for seen in found} == ran
 
 

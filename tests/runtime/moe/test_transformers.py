@@ -74,7 +74,7 @@ def assert_same_as_its_own_experts(model, compiled=False):
     found = step(model)
     if block:
         del block.forward
-    assert winners.records()
+    assert winners.site_states()
     model.set_experts_implementation("eager")
     for name, expected in step(model).items():
         assert_near(found[name], expected, 1e-3)
@@ -127,7 +127,7 @@ def test_plan_lists_the_sites_that_the_model_runs(name):
     with torch.no_grad():
         model(input_ids=torch.arange(24, device=DEVICE)[None], use_cache=False)
     step(model)
-    ran = {Problem.at(record.site, record.rows) for record in winners.records()}
+    ran = {Problem.at(record.site, record.rows) for record in winners.site_states()}
     tasks = sources.plan(model.config.to_dict(), PlanOptions(tokens=(24,), backward=True))
     assert {task.problem for task in tasks if " moe " in task.label} <= ran
     assert ran <= {task.problem for task in tasks}

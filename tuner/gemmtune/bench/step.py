@@ -95,12 +95,12 @@ def steady(url: str) -> dict[str, Any]:
     os.environ["GEMMTUNE_URL"] = url
     gemmtune.refresh()
     _check(ours, stock)
-    tuned_sites = sum(bool(record.winners) for record in winners.records())
+    tuned_sites = sum(bool(record.winners) for record in winners.site_states())
     start_s, thread_s = time.perf_counter(), _reporting_seconds()
     tuned = _paired({"stock": stock, "ours": ours, "unsampled": ours}, sampling_if)
     reporting = (_reporting_seconds() - thread_s) / (time.perf_counter() - start_s)
     with sampling_if("ours"):
-        sites, host_us = len(winners.records()), _host_us()
+        sites, host_us = len(winners.site_states()), _host_us()
     return {
         "device": torch.cuda.get_device_name() if ON_GPU else "cpu",
         "step": f"{MODEL.name}, {TOKENS} tokens",

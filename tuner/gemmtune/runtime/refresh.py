@@ -85,9 +85,9 @@ class _Published:
 class Switch:
     """Moves this process's sites to new winners. `pending` is an update that is still compiling."""
 
-    def __init__(self, records: Mapping[str, SiteState], client: Client, lookups: Lookups) -> None:
-        self._records, self._client, self._lookups = records, client, lookups
-        self.stage = Stage(records, client.warn)
+    def __init__(self, states: Mapping[str, SiteState], client: Client, lookups: Lookups) -> None:
+        self._states, self._client, self._lookups = states, client, lookups
+        self.stage = Stage(states, client.warn)
         self._groups: dict[tuple[JobStore, int | None, Sequence[int]], Rendezvous] = {}
         self._told: dict[Rendezvous, set[Choice]] = {}  # what all of a group avoid already
         self._current: int | None = None
@@ -135,11 +135,11 @@ class Switch:
 
     def advance(self) -> bool:
         """Carry out the pending update if it is ready, for a process that switches by itself."""
-        before = {r: (r.winners, r.blocked, r.loaded) for r in self._records.values()}
+        before = {r: (r.winners, r.blocked, r.loaded) for r in self._states.values()}
         if self.pending is None or not self._carry_out(self.pending, None, wait=False):
             return False
         changed = [r for r, held in before.items() if held != (r.winners, r.blocked, r.loaded)]
-        blocks = any(record.blocked != before[record][1] for record in changed)
+        blocks = any(state.blocked != before[state][1] for state in changed)
         _log.log(
             logging.WARNING if blocks or not self._has_switched else logging.INFO,
             "gemmtune: this process switched kernels by itself at %s%s, %s, so results may differ "
@@ -284,7 +284,7 @@ class Switch:
 
     def _is_unusable(self, held: Served, answer: Answer) -> bool:
         """Whether the answer has new winners, of which none may run. It then takes none away."""
-        if held.name not in self._records or not answer.winners:
+        if held.name not in self._states or not answer.winners:
             return False
         if {entry.bucket: entry.candidate for entry in answer.winners} == held.winners:
             return False
@@ -304,14 +304,14 @@ class Switch:
                 self.pending = update
             vote = self._vote(update, wait, until_s)
             votes = list(group.gather(vote).values()) if group else [vote]
-            states = {vote.state for vote in votes}
+            progress = {vote.state for vote in votes}
             wait = wait or any(vote.is_blocked for vote in votes)
-            if "failed" in states:
+            if "failed" in progress:
                 return False
             if broken := {choice for vote in votes for choice in vote.broken}:
                 self.stage.broken |= broken  # what does not load on one rank runs on none
                 update = replace(update, sites=served.without(update.sites, broken))
-            elif states == {"ready"}:
+            elif progress == {"ready"}:
                 self.stage.commit()
                 self._commit(update)
                 if group is not None:
@@ -322,7 +322,7 @@ class Switch:
                         "captured it replays it until the graph is captured again"
                     )
                 return any(vote.changes for vote in votes)
-            elif "compiling" in states and "working" not in states and not wait:
+            elif "compiling" in progress and "working" not in progress and not wait:
                 return False
 
     def _vote(self, update: WinnerUpdate, wait: bool, until_s: float) -> Vote:

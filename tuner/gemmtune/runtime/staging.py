@@ -100,8 +100,8 @@ class Stage:
     `broken` has the kernels that some rank is known not to compile or load.
     """
 
-    def __init__(self, records: Mapping[str, SiteState], warn: Complain) -> None:
-        self._records, self._warn = records, warn
+    def __init__(self, states: Mapping[str, SiteState], warn: Complain) -> None:
+        self._states, self._warn = states, warn
         self._changes: dict[SiteState, _Change] = {}
         self.broken: set[Choice] = set()
 
@@ -112,17 +112,17 @@ class Stage:
             return Vote("working")
         changes = self._changes
         is_blocked = any(change.is_blocked for change in changes.values())
-        jobs = [(r, c, job) for r, change in changes.items() for c, job in change.jobs]
+        jobs = [(s, c, job) for s, change in changes.items() for c, job in change.jobs]
         if wait:
             concurrent.futures.wait({job for *_, job in jobs}, max(until_s - time.monotonic(), 0))
         # A default that fails is left to `load_kernels`, which has stand-ins for it.
         failed = {
-            (record.name, candidate.key): job.result()
-            for record, candidate, job in jobs
+            (state.name, candidate.key): job.result()
+            for state, candidate, job in jobs
             if job.done()
             and job.result()
-            and candidate in changes[record].winners.values()
-            and (record.name, candidate.key) not in self.broken
+            and candidate in changes[state].winners.values()
+            and (state.name, candidate.key) not in self.broken
         }
         if failed:
             cause = next(iter(failed.values()))
@@ -136,16 +136,16 @@ class Stage:
             it for r, change in changes.items() for it in _passed_over(r, change.loaded or {})
         }
         differs = is_blocked or any(
-            change.winners != record.winners or self._runs_broken(record, record.loaded)
-            for record, change in changes.items()
+            change.winners != state.winners or self._runs_broken(state, state.loaded)
+            for state, change in changes.items()
         )
         return Vote("ready", differs, is_blocked, tuple(sorted(broken - self.broken)))
 
     def commit(self) -> None:
         """Switch to the prepared kernels. The last `prepare` must have voted ready."""
-        for record, change in self._changes.items():
+        for state, change in self._changes.items():
             assert change.loaded is not None
-            record.served, record.winners, record.loaded = (
+            state.served, state.winners, state.loaded = (
                 change.served,
                 change.winners,
                 change.loaded,
@@ -157,42 +157,42 @@ class Stage:
 
     def note_passed_over(self) -> None:
         """Add to `broken` the kernels that failed to load on this rank."""
-        for record in self._records.values():
-            self.broken |= _passed_over(record, record.loaded)
+        for state in self._states.values():
+            self.broken |= _passed_over(state, state.loaded)
 
-    def broken_at(self, record: SiteState) -> frozenset[str]:
+    def broken_at(self, state: SiteState) -> frozenset[str]:
         """The keys of the site's broken kernels."""
-        site = record.name
+        site = state.name
         return frozenset(key for name, key in self.broken if name == site)
 
-    def _runs_broken(self, record: SiteState, loaded: LoadedByDevice) -> bool:
-        return any(kernels.runs_any(self.broken_at(record)) for kernels in loaded.values())
+    def _runs_broken(self, state: SiteState, loaded: LoadedByDevice) -> bool:
+        return any(kernels.runs_any(self.broken_at(state)) for kernels in loaded.values())
 
     def _start_compiles(self, sites: Sites, until_s: float) -> bool:
         """Work out each site's change, and start its compiles. False if the time ran out."""
-        for name, record in self._records.items():
-            served, change = sites.get(name, record.served), self._changes.get(record)
-            if _is_same(served, record.served) and not self._runs_broken(record, record.loaded):
-                self._changes.pop(record, None)
+        for name, state in self._states.items():
+            served, change = sites.get(name, state.served), self._changes.get(state)
+            if _is_same(served, state.served) and not self._runs_broken(state, state.loaded):
+                self._changes.pop(state, None)
             elif (
                 change is None
                 or not _is_same(served, change.served)
-                or _is_behind(change, record)
-                or self._runs_broken(record, change.loaded or {})
+                or _is_behind(change, state)
+                or self._runs_broken(state, change.loaded or {})
             ):
-                self._changes[record] = self._change(record, served)
+                self._changes[state] = self._change(state, served)
                 if time.monotonic() > until_s:
                     return False
         return True
 
-    def _change(self, record: SiteState, served: Served) -> _Change:
+    def _change(self, state: SiteState, served: Served) -> _Change:
         """The change that takes a site to `served`, with its compiles started."""
-        site, spec = record.site, record.target.device
+        site, spec = state.site, state.target.device
         winners = runnable(site, spec, served.winners, self._warn)
-        is_blocked = any(map(record.runs, served.blocked - record.blocked))
+        is_blocked = any(map(state.runs, served.blocked - state.blocked))
         # A default is among what is needed, where a winner was withdrawn.
         needed = set()
-        ready = [(family, kernels.launches) for (_, family), kernels in record.loaded.items()]
+        ready = [(family, kernels.launches) for (_, family), kernels in state.loaded.items()]
         for family, loaded in ready or [(None, {})]:
             needed |= set(candidates_for(site, spec, family, winners, served.blocked)) - set(loaded)
         jobs = [
@@ -205,27 +205,27 @@ class Stage:
 
     def _load(self, until_s: float) -> bool:
         """Load the kernels of every change. False if the time ran out."""
-        for record, change in self._changes.items():
+        for state, change in self._changes.items():
             if change.loaded is None:
-                site, winners, blocked = record.site, change.winners, change.served.blocked
-                broken = self.broken_at(record)
+                site, winners, blocked = state.site, change.winners, change.served.blocked
+                broken = self.broken_at(state)
                 change.loaded = {
                     key: load_kernels(site, *key, winners, self._warn, earlier, blocked, broken)
-                    for key, earlier in record.loaded.items()
+                    for key, earlier in state.loaded.items()
                 }
                 if time.monotonic() > until_s:
                     return False
         return True
 
 
-def _passed_over(record: SiteState, loaded: LoadedByDevice) -> set[Choice]:
-    return {(record.name, key) for kernels in loaded.values() for key in kernels.passed_over}
+def _passed_over(state: SiteState, loaded: LoadedByDevice) -> set[Choice]:
+    return {(state.name, key) for kernels in loaded.values() for key in kernels.passed_over}
 
 
 def _is_same(one: Served, other: Served) -> bool:
     return one is other or (one.winners, one.blocked) == (other.winners, other.blocked)
 
 
-def _is_behind(change: _Change, record: SiteState) -> bool:
+def _is_behind(change: _Change, state: SiteState) -> bool:
     """Whether the site has since been called on another device, or with another family."""
-    return change.loaded is not None and change.loaded.keys() != record.loaded.keys()
+    return change.loaded is not None and change.loaded.keys() != state.loaded.keys()

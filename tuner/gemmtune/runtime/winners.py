@@ -63,84 +63,82 @@ class Table:
     def __init__(
         self, member: Callable[[], distributed.Member | None] = distributed.member
     ) -> None:
-        self.records: dict[str, SiteState] = {}
+        self.states: dict[str, SiteState] = {}
         self.client = Client()
         self.lookups = Lookups(self.client, member)
-        self.switch = Switch(self.records, self.client, self.lookups)
+        self.switch = Switch(self.states, self.client, self.lookups)
         self.reporter = reporting.Reporter(
             self.client, self._heard, self.refreshes_by_itself, self.lookups.joined
         )
         self.by_itself = True  # until this process trains, or calls `refresh`
         self.keeps_winners = False  # it was forked from one that had, so it only follows blocks
         self.is_inherited = False  # it was forked, and has not yet asked what is blocked since
-        self._meters: dict[str, dict[int, Meter]] = {}  # by site; they outlast its record
+        self._meters: dict[str, dict[int, Meter]] = {}  # by site; they outlast its state
         self.unmetered = False  # a call was planned while nobody wanted to know
 
-    def records_for(self, sites: Wanted, spec: Device) -> list[SiteState]:
+    def states_for(self, sites: Wanted, spec: Device) -> list[SiteState]:
         """The state of each site. Those that are new to the job take one request in all."""
-        target, records = _target_for(spec), self.records
-        new = {name: s for s in sites if (name := name_of(s[0], target)) not in records}
+        target, states = _target_for(spec), self.states
+        new = {name: s for s in sites if (name := name_of(s[0], target)) not in states}
         self.lookups.look_up(list(new.values()), target)
         for name, (site, rows) in new.items():
             served = self.lookups.sites[name]
             winners = runnable(site, spec, served.winners, self.client.warn)
             reported = {bucket_of(served.rows)} if served.queued else set()
             meters = self._meters.setdefault(name, {})
-            records[name] = SiteState(
-                site, target, served, winners, rows or 1, reported, {}, meters
-            )
-        return [records[name_of(site, target)] for site, _ in sites]
+            states[name] = SiteState(site, target, served, winners, rows or 1, reported, {}, meters)
+        return [states[name_of(site, target)] for site, _ in sites]
 
     def choice_for(
         self, site: Site, rows: int, spec: Device, family: str | None = None
     ) -> tuple[Candidate, bool]:
         """The candidate that a call would run, and whether it is a winner."""
-        bucket, (record,) = bucket_of(rows), self.records_for([(site, rows)], spec)
-        for (_, loaded_family), kernels in record.loaded.items():
+        bucket, (state,) = bucket_of(rows), self.states_for([(site, rows)], spec)
+        for (_, loaded_family), kernels in state.loaded.items():
             if loaded_family == family and bucket in kernels.choices:
                 return kernels.choices[bucket]
-        return choose(site, bucket, spec, family, record.winners, record.blocked)
+        return choose(site, bucket, spec, family, state.winners, state.blocked)
 
     def kernels_for(
-        self, record: SiteState, device: torch.device, family: str | None
+        self, state: SiteState, device: torch.device, family: str | None
     ) -> LoadedKernels:
         """The site's loaded kernels. At its first call, the ranks agree on what loads."""
-        if (device, family) in record.loaded:
-            return record.loaded[device, family]
-        site, winners, blocked = record.site, record.winners, record.blocked
+        if (device, family) in state.loaded:
+            return state.loaded[device, family]
+        site, winners, blocked = state.site, state.winners, state.blocked
         stage, warn = self.switch.stage, self.client.warn
         kernels: LoadedKernels | None = None
 
         def load() -> LoadedKernels:
             nonlocal kernels
-            broken = stage.broken_at(record)
+            broken = stage.broken_at(state)
             if kernels is None or kernels.runs_any(broken):
                 kernels = load_kernels(
                     site, device, family, winners, warn, kernels, blocked, broken
                 )
             return kernels
 
-        if (store := self.lookups.joined()) and _needs_vote(record, family):
-            name, waits = f"{record.name}/{family}", bool(winners)
+        if (store := self.lookups.joined()) and _needs_vote(state, family):
+            name, waits = f"{state.name}/{family}", bool(winners)
             try:
                 for broken in first_load.verdicts(store, name, load, waits):
-                    stage.broken |= {(record.name, key) for key in broken}
+                    stage.broken |= {(state.name, key) for key in broken}
                     warn("winner load", f"kernels for {site.describe()} do not load on every rank")
             except SharingError as error:
                 self.lookups.warn_of_store(error)
-            if load().passed_over - stage.broken_at(record):
+            if load().passed_over - stage.broken_at(state):
                 self.client.warn_once(
                     "split",
                     f"other ranks had begun to run a kernel for {site.describe()} that this one "
                     "cannot load, so results may differ in their last bits; refresh() mends that, "
                     "unless GEMMTUNE_SNAPSHOT is set",
                 )
-        record.loaded[device, family] = load()
-        return record.loaded[device, family]
+        state.loaded[device, family] = load()
+        return state.loaded[device, family]
 
     def start_afresh(self) -> None:
         """Forget the sites, so that a new process group's ranks look them up together."""
-        self.records.clear()
+        self.states.clear()
         self.lookups.forget()
         self.switch.discard()
         self.switch.stage.broken.clear()  # or only some ranks would know of them
@@ -166,7 +164,7 @@ class Table:
             self.look_for_news(patient=True)
 
 
-_state = Table()
+_table = Table()
 
 
 def launch_for(site: Site, rows: int, device: torch.device, family: str | None) -> Launch:
@@ -202,46 +200,46 @@ def _launch_for(site: Site, rows: int, device: torch.device, family: str | None)
     if rows > MAX_SIZE:
         raise UnsupportedError(f"{rows} rows are more than {MAX_SIZE}: split the call")
     if inside_autograd():
-        _state.by_itself = False
+        _table.by_itself = False
     _switch_by_itself()
     bucket, spec = bucket_of(rows), device_spec(device)
-    record = _state.records.get(name_of(site, _target_for(spec)))
-    kernels = record.loaded.get((device, family)) if record else None
-    if record is None or kernels is None:
+    state = _table.states.get(name_of(site, _target_for(spec)))
+    kernels = state.loaded.get((device, family)) if state else None
+    if state is None or kernels is None:
         with _lock:
-            (record,) = _state.records_for([(site, rows)], spec)
-            kernels = _state.kernels_for(record, device, family)
-    _report_if_missed(record, rows)
+            (state,) = _table.states_for([(site, rows)], spec)
+            kernels = _table.kernels_for(state, device, family)
+    _report_if_missed(state, rows)
     return kernels.launch(bucket)
 
 
 def winner_for(site: Site, rows: int, device: torch.device) -> Candidate | None:
     """The winner of a user's kernel, which serves only the bucket that it was checked on."""
     if inside_autograd():
-        _state.by_itself = False
+        _table.by_itself = False
     with _lock:
         _switch_by_itself()
-        (record,) = _state.records_for([(site, rows)], device_spec(device))
-    _report_if_missed(record, rows)
-    return record.winners.get(bucket_of(rows))
+        (state,) = _table.states_for([(site, rows)], device_spec(device))
+    _report_if_missed(state, rows)
+    return state.winners.get(bucket_of(rows))
 
 
 def blocked_for(site: Site, rows: int, device: torch.device) -> frozenset[Candidate]:
     """The configs of a user's kernel that must not run on this call's problem."""
     with _lock:
-        (record,) = _state.records_for([(site, rows)], device_spec(device))
-    return blocked_at(bucket_of(rows), record.blocked)
+        (state,) = _table.states_for([(site, rows)], device_spec(device))
+    return blocked_at(bucket_of(rows), state.blocked)
 
 
 def meter_for(site: Site, rows: int, device: torch.device) -> Meter | None:
     """The counter of a problem's calls, or `None` if there is no daemon and no record."""
-    record = _state.records.get(name_of(site, _target_for(device_spec(device))))
-    if record is None or not reporting.is_wanted():
-        _state.unmetered = True
+    state = _table.states.get(name_of(site, _target_for(device_spec(device))))
+    if state is None or not reporting.is_wanted():
+        _table.unmetered = True
         return None
-    meter = Meter(site, record.target, rows)
-    if (known := record.meters.setdefault(bucket_of(rows), meter)) is meter:
-        _state.reporter.watch(meter)
+    meter = Meter(site, state.target, rows)
+    if (known := state.meters.setdefault(bucket_of(rows), meter)) is meter:
+        _table.reporter.watch(meter)
     return known
 
 
@@ -251,19 +249,19 @@ def sample(meter: Meter, a: Tensor, b: Tensor, offs: Tensor | None) -> None:
 
 def sample_rows(meter: Meter, rows: int, offs: Tensor | None, on_gpu: bool) -> None:
     """Sample a call's load after its launch, and switch kernels if an update is pending."""
-    state = _state
+    table = _table
     if on_gpu and torch.cuda.is_current_stream_capturing():
         return
     if inside_autograd():
-        state.by_itself = False
+        table.by_itself = False
     try:
-        state.reporter.sample(meter, rows, offs)
+        table.reporter.sample(meter, rows, offs)
     except RuntimeError as error:  # pinned memory may have run out
         meter.due = MAX_SIZE << 32
-        state.client.warn_once(
+        table.client.warn_once(
             "sample", f"cannot sample offsets ({first_line(error)}); tuning will lack these loads"
         )
-    if state.switch.pending and _lock.acquire(blocking=False):
+    if table.switch.pending and _lock.acquire(blocking=False):
         try:
             _switch_by_itself()
         finally:
@@ -281,20 +279,20 @@ def announce(sites: Sequence[tuple[Site, int | None, str | None]], spec: Device)
     Each comes with its row count, unless that depends on the data, and its forced family.
     """
     with _lock:
-        records = _state.records_for([(site, rows) for site, rows, _ in sites], spec)
-    for record, (site, rows, family) in zip(records, sites, strict=True):
+        states = _table.states_for([(site, rows) for site, rows, _ in sites], spec)
+    for state, (site, rows, family) in zip(states, sites, strict=True):
         if rows is not None:
-            _report_if_missed(record, rows)
-        for candidate in candidates_for(site, spec, family, record.winners, record.blocked):
+            _report_if_missed(state, rows)
+        for candidate in candidates_for(site, spec, family, state.winners, state.blocked):
             async_compile.prepare(site, candidate, spec)
             async_compile.import_loader(candidate.family)
 
 
 def expect(site: Site, solved: Solved, spec: Device) -> None:
     """Tell the daemon of an announced site's constraints, and the size that they give."""
-    record = _state.records.get(name_of(site, _target_for(spec)))
-    if record and bucket_of(solved.rows) not in record.winners:
-        _state.reporter.expect(record.target, site, solved)
+    state = _table.states.get(name_of(site, _target_for(spec)))
+    if state and bucket_of(solved.rows) not in state.winners:
+        _table.reporter.expect(state.target, site, solved)
 
 
 def choice_for(
@@ -303,7 +301,7 @@ def choice_for(
     """What a call would run, and whether that is a winner, of its own bucket or of a near one."""
     spec = device if isinstance(device, Device) else device_spec(device)
     with _lock:
-        return _state.choice_for(site, rows, spec, family)
+        return _table.choice_for(site, rows, spec, family)
 
 
 def refresh(group: Any = None, *, wait: bool = False) -> bool:
@@ -333,61 +331,61 @@ def refresh(group: Any = None, *, wait: bool = False) -> bool:
     if members is not None and distributed.rank() not in members:
         return False
     with _lock:
-        _state.by_itself = False
-        if _state.unmetered and reporting.is_wanted():  # a daemon has been named since
-            _state.unmetered = False
+        _table.by_itself = False
+        if _table.unmetered and reporting.is_wanted():  # a daemon has been named since
+            _table.unmetered = False
             _drop_plans(True)
-        _state.reporter.start()
-        return _drop_plans(_state.switch.refresh(members, wait, distributed.lacks_store()))
+        _table.reporter.start()
+        return _drop_plans(_table.switch.refresh(members, wait, distributed.lacks_store()))
 
 
-def records() -> list[SiteState]:
+def site_states() -> list[SiteState]:
     """The sites that this process has met."""
-    return list(_state.records.values())
+    return list(_table.states.values())
 
 
 def stamp() -> int | None:
     """The moment as of which this process's lookups are answered."""
-    return _state.client.stamp
+    return _table.client.stamp
 
 
 def clear() -> None:
     """Forget every site, and any failure to look one up."""
-    global _state
+    global _table
     with _lock:
-        _state.reporter.close()
-        _state = Table()
+        _table.reporter.close()
+        _table = Table()
         _drop_plans(True)
 
 
 def _switch_by_itself() -> None:
     """Carry out a pending update, in a process that does not call `refresh`."""
-    if _state.is_inherited:
+    if _table.is_inherited:
         with _lock:
-            if _state.is_inherited:
+            if _table.is_inherited:
                 _begin_as_worker()
-    if _state.switch.pending and _state.refreshes_by_itself():
+    if _table.switch.pending and _table.refreshes_by_itself():
         with _lock:
-            _drop_plans(_state.switch.advance())
+            _drop_plans(_table.switch.advance())
 
 
 def _begin_as_worker() -> None:
     """Ask for blocks at a forked worker's first call, which may come long after the fork."""
-    _state.is_inherited = False
-    if not _state.refreshes_by_itself():
+    _table.is_inherited = False
+    if not _table.refreshes_by_itself():
         return
-    _state.look_for_news(patient=False)
+    _table.look_for_news(patient=False)
     if not settings.daemon_url():
-        threading.Thread(target=_poll, args=(_state,), name="gemmtune-poll", daemon=True).start()
+        threading.Thread(target=_poll, args=(_table,), name="gemmtune-poll", daemon=True).start()
 
 
-def _poll(state: Table) -> None:
+def _poll(table: Table) -> None:
     """Ask the database for blocks regularly, in a worker that has no daemon to hear from."""
     while True:
         time.sleep(DATABASE_POLL_S)
-        if state is not _state or not state.refreshes_by_itself():
+        if table is not _table or not table.refreshes_by_itself():
             return
-        state.look_for_news(patient=True)
+        table.look_for_news(patient=True)
 
 
 def _drop_plans(switched: bool) -> bool:
@@ -397,43 +395,43 @@ def _drop_plans(switched: bool) -> bool:
     return switched
 
 
-def _needs_vote(record: SiteState, family: str | None) -> bool:
+def _needs_vote(state: SiteState, family: str | None) -> bool:
     """Whether this is the site's first load on this rank, and of more than the library."""
-    if any(loaded == family for _, loaded in record.loaded):
+    if any(loaded == family for _, loaded in state.loaded):
         return False
-    spec = record.target.device
-    wanted = candidates_for(record.site, spec, family, record.winners, record.blocked)
+    spec = state.target.device
+    wanted = candidates_for(state.site, spec, family, state.winners, state.blocked)
     return any(candidate.family != LIBRARY for candidate in wanted)
 
 
-def _report_if_missed(record: SiteState, rows: int) -> None:
+def _report_if_missed(state: SiteState, rows: int) -> None:
     bucket = bucket_of(rows)
-    if bucket not in record.reported and bucket not in record.winners:
-        record.reported.add(bucket)
-        _state.reporter.miss(record.target, Query(record.site, rows))
+    if bucket not in state.reported and bucket not in state.winners:
+        state.reported.add(bucket)
+        _table.reporter.miss(state.target, Query(state.site, rows))
 
 
 def _after_fork() -> None:
     """Replace the locks and threads, which a forked child cannot share with its parent."""
     global _lock
     _lock = threading.RLock()  # a thread that no longer exists may hold the old one
-    _state.client.forget_threads()
-    _state.switch.discard()
-    _state.reporter.forget_threads()
+    _table.client.forget_threads()
+    _table.switch.discard()
+    _table.reporter.forget_threads()
     # The parent's `refresh` does not reach a worker, which must therefore hear of blocks itself.
-    _state.keeps_winners |= not _state.by_itself
-    _state.by_itself = _state.is_inherited = True
+    _table.keeps_winners |= not _table.by_itself
+    _table.by_itself = _table.is_inherited = True
     _drop_plans(True)
 
 
 def _after_new_world() -> None:
     with _lock:
-        _state.lookups.leave()
+        _table.lookups.leave()
         if distributed.is_rank():
-            _state.start_afresh()
+            _table.start_afresh()
             _drop_plans(True)
 
 
 os.register_at_fork(after_in_child=_after_fork)
 on_new_world(_after_new_world)
-atexit.register(lambda: _state.reporter.finish())
+atexit.register(lambda: _table.reporter.finish())
