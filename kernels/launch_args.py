@@ -125,7 +125,8 @@ def allocated(
 def _size_class(rows: int) -> int:
     """Equal for row counts at which the same axes have size 1, and so have strides to ignore.
 
-    An axis of a captured tensor counts blocks of rows, whose size is a power of two.
+    An axis of a captured tensor counts blocks of rows, whose size is a power of two. No launch
+    has 0 rows.
     """
     return (rows - 1).bit_length()
 

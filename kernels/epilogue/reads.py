@@ -6,6 +6,8 @@ plain functions and tensors. `reads_of` turns them into a key, or gives up.
 
 import builtins
 import dis
+import functools
+import inspect
 import math
 from collections.abc import Callable
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
@@ -149,11 +151,25 @@ def _reader_of(code: CodeType, bound: bool) -> Reader | None:
             return None
         elif op != "EXTENDED_ARG":
             following = False
-    if not all(name.isidentifier() for path in paths for name in path[1:]):
-        return None
-    reads = dict.fromkeys(".".join(path) for path in paths)
+    reads = dict.fromkeys(
+        functools.reduce(lambda owner, name: f"get({owner}, {name!r})", path) for path in paths
+    )
     # One expression, since a call for each name would double the time.
-    return eval(f"lambda f: (*(f.__defaults__ or ()), {', '.join(reads)})", {})
+    return eval(f"lambda f: (*(f.__defaults__ or ()), {', '.join(reads)})", {"get": _attribute})
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    """`getattr`, but for a property, which could draw random numbers as a parametrization may."""
+    if _is_computed(type(owner), name):
+        raise AttributeError(name)
+    return getattr(owner, name)
+
+
+@functools.lru_cache(maxsize=MAX_FUNCTIONS)
+def _is_computed(kind: type, name: str) -> bool:
+    """Whether reading this attribute of an instance runs a descriptor's Python code."""
+    found = inspect.getattr_static(kind, name, None)
+    return isinstance(found, property) or type(getattr(type(found), "__get__", 0)) is FunctionType
 
 
 def _root(code: CodeType, op: str, name: str) -> str:

@@ -16,9 +16,9 @@ FOLDERS = {"triton": SHARED, "cute": ("cute", *SHARED), "library": ("library", *
 
 # By family: the revision, and the digest of the code when that was last reviewed.
 REVIEWED = {
-    "triton": (1, "6215281af500"),
-    "cute": (1, "de627da632b2"),
-    "library": (1, "687938474433"),
+    "triton": (1, "160de420b736"),
+    "cute": (1, "4c5ed0c1490c"),
+    "library": (1, "000a915bb42c"),
 }
 
 

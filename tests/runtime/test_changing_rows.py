@@ -124,3 +124,20 @@ def test_one_bound_kernel_serves_a_bucket_of_row_counts(name, grouped):
         expected = ANY_ROWS[name](reference(*operands))
         got = multiply(*operands, ANY_ROWS[name], "triton")
         torch.testing.assert_close(got, expected, rtol=0.02, atol=0.05)
+
+
+@pytest.mark.parametrize("kernel", ["library", "triton"])
+def test_a_view_of_fixed_rows_is_refused_at_other_rows_after_earlier_refusals(kernel):
+    gain, b = torch.ones(64, device=DEVICE), randn(K, N, dtype=torch.float32)
+
+    def function(x):
+        return x * gain[:28, None]
+
+    for rows in (28, 30, 30, 28, 30, 26, 28, 28, 30):
+        a = randn(rows, K, dtype=torch.float32)
+        if rows == 28:
+            got = gemmtune.mm(a, b, function, kernel=kernel)
+            torch.testing.assert_close(got, a @ b, rtol=1e-3, atol=1e-3)
+        else:
+            with pytest.raises((RuntimeError, gemmtune.InputError)):
+                gemmtune.mm(a, b, function, kernel=kernel)

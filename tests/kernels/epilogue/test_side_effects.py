@@ -162,3 +162,17 @@ def test_a_change_in_place_is_refused_on_a_later_call_too(operands):
     with pytest.raises(InputError, match="in place"):
         gemmtune.mm(*operands, norm.train())
     assert norm.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("bound", [False, True])
+def test_a_parametrization_that_draws_runs_once_a_call(operands, bound):
+    class Scaling(torch.nn.Module):
+        def finish(self, x):
+            return x * self.gain
+
+    module = Scaling()
+    module.gain = torch.nn.Parameter(torch.ones(16, device=DEVICE))
+    torch.nn.utils.parametrize.register_parametrization(module, "gain", torch.nn.Dropout())
+    function = module.finish if bound else lambda x: x * module.gain
+    got = seeded(lambda: gemmtune.mm(*operands, function), calls=6)
+    torch.testing.assert_close(got, seeded(lambda: function(torch.mm(*operands)), calls=6))

@@ -160,7 +160,7 @@ def note(
     key: Hashable = (*values, kernel, a.dim(), bucket_of(len(a)), b.shape, offs is None)
     rows, by_row = shape[0], None
     if known.any_rows and plan.any_rows and not folds:
-        by_row = _places_by_row(read, captures, rows, offs)
+        by_row = _places_by_row(read, sources, captures, rows, offs)
     if by_row is None:
         key, is_like = (key, a.shape), like_tensors(tensors)
     else:
@@ -180,7 +180,11 @@ def note(
 
 
 def _places_by_row(
-    read: Sequence[Tensor], captures: Sequence[Tensor], rows: int, offs: Tensor | None
+    read: Sequence[Tensor],
+    sources: Sequence[Source],
+    captures: Sequence[Tensor],
+    rows: int,
+    offs: Tensor | None,
 ) -> list[int] | None:
     """The tensors read that have a value for each row, or `None` if the rows must stay as they are.
 
@@ -191,8 +195,10 @@ def _places_by_row(
         return None
     if any(rows in tensor.shape[1:] for tensor in (*read, *captures)):
         return None
-    if any(rows in capture.shape and capture.dim() != 2 for capture in captures):
-        return None
+    for source, capture in zip(sources, captures, strict=True):
+        # A view with rows that its tensor lacks, such as a slice, would keep them in later calls.
+        if rows in capture.shape and (capture.dim() != 2 or rows not in read[source.place].shape):
+            return None
     return [place for place, tensor in enumerate(read) if rows in tensor.shape]
 
 
