@@ -160,7 +160,8 @@ def _reader_of(code: CodeType, bound: bool) -> Reader | None:
 
 def _attribute(owner: Any, name: str) -> Any:
     """`getattr`, but for a property, which could draw random numbers as a parametrization may."""
-    if _is_computed(type(owner), name):
+    kind: Any = type(owner)
+    if _is_computed(kind, name):
         raise AttributeError(name)
     return getattr(owner, name)
 

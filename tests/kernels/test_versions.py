@@ -16,9 +16,9 @@ FOLDERS = {"triton": SHARED, "cute": ("cute", *SHARED), "library": ("library", *
 
 # By family: the revision, and the digest of the code when that was last reviewed.
 REVIEWED = {
-    "triton": (1, "160de420b736"),
-    "cute": (1, "4c5ed0c1490c"),
-    "library": (1, "000a915bb42c"),
+    "triton": (1, "fb05b5403b76"),
+    "cute": (1, "98140cff5275"),
+    "library": (1, "83596bd044bb"),
 }
 
 
