@@ -180,7 +180,7 @@ def test_a_daemon_tunes_a_jobs_miss_from_the_modules_that_it_was_given(
         ("n, BLOCK", "n, TILE", "uses 'TILE', which has no value"),
         ("ceildiv(n, BLOCK)", "open(n)", "is not a formula"),
         ("[u0 == s0]", "[u0 == s0, u0 < 9]", "clash"),
-        ("grid:", "grids:", "the key grid is missing"),
+        ("grid:", "grids:", "the key 'grids' is unknown: did you mean grid?"),
     ],
 )
 def test_a_wrong_problem_file_is_refused(command, tmp_path, old, new, cause):
