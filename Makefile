@@ -47,7 +47,7 @@ NEWEST_TESTS = tests/runtime/test_like_torch.py tests/runtime/test_subclasses.py
 LOWEST_TESTS = tests/cli/test_help.py tests/cli/test_commands.py tests/cli/test_plan.py \
 	tests/cli/test_service.py tests/cli/test_processes.py::test_the_demo_runs_the_whole_loop_with_no_gpu \
 	tests/daemon/test_lookup.py tests/db/test_store.py tests/search/test_nvml.py \
-	tests/runtime/test_ops.py tests/kernels/test_contexts.py
+	tests/runtime/test_ops.py tests/kernels/test_contexts.py tests/daemon/fleet/test_ray.py
 
 # $(call environment,FOLDER,REQUIREMENTS). uv installs torch several times faster than pip.
 define environment

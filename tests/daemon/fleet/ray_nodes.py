@@ -1,5 +1,6 @@
 """A Ray cluster on loopback. It prints its address, then obeys JSON lines until its input ends."""
 
+import inspect
 import json
 import os
 import sys
@@ -25,7 +26,9 @@ NODE = {
 CHECKS = {"health_check_initial_delay_ms": 1000, "health_check_period_ms": 500}
 HEAD = {"include_dashboard": False, "no_monitor": True, "_system_config": CHECKS}
 
-cluster = Cluster(initialize_head=True, head_node_args=NODE | HEAD, enable_token_auth=False)
+has_tokens = "enable_token_auth" in inspect.signature(Cluster).parameters  # the oldest Ray has none
+options = {"enable_token_auth": False} if has_tokens else {}
+cluster = Cluster(initialize_head=True, head_node_args=NODE | HEAD, **options)
 nodes = {}
 try:
     print(cluster.address, flush=True)
