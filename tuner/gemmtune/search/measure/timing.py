@@ -1,11 +1,12 @@
 """Timing several calls in interleaved rounds, so that drift affects them all alike."""
 
-import gc
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+
+from gemmtune.core.collector import collector_paused
 
 FLUSH_BYTES = 256 << 20  # several times any L2 cache
 BACKLOG_FLUSHES = 10  # about a millisecond of work
@@ -49,15 +50,10 @@ def _shuffled_order(count: int, rounds: int) -> Iterator[int]:
 def _time_on_host(call: Call, before: Call) -> float:
     """Time one call with the garbage collector off: a full collection takes longer than most."""
     before()
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with collector_paused():
         start = time.perf_counter()
         call()
         return (time.perf_counter() - start) * 1e6
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _time_on_gpu(calls: Sequence[Call], device: torch.device, before: Call) -> list[float]:
