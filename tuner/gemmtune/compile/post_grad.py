@@ -14,6 +14,7 @@ from gemmtune.compile.rewrite import rewrite
 from gemmtune.compile.sites import SiteUse, uses_in
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.keys import code_digest
+from gemmtune.kernels.versions import kernels_digest
 from gemmtune.torch_compat.compile import (
     POST_PASS,
     TAKES_PASS_LISTS,
@@ -112,4 +113,4 @@ def _mark_templates(module: GraphModule) -> None:
 
 def source_digest() -> str:
     """A digest of the code that decides what the pass writes into a graph."""
-    return code_digest("compile", "core", "kernels", "runtime", "torch_compat")
+    return kernels_digest() + code_digest("compile", "runtime", "torch_compat")
