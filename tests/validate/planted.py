@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -64,6 +65,34 @@ def misbehave(rank, job):
         os.kill(os.getpid(), signal.SIGKILL if how == "die" else signal.SIGSTOP)
         time.sleep(600)
     dist.barrier()
+
+
+def end_slowly(rank, how):
+    """The last rank's connections break well before it is gone, as when a busy GPU holds it up."""
+
+    def linger(end):
+        for path in list(Path("/proc/self/fd").iterdir()):
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(int(path.name))) as link:
+                if link.family != socket.AF_UNIX and link.getpeername():
+                    link.shutdown(socket.SHUT_RDWR)
+        time.sleep(4)
+        end()
+
+    dist.barrier()
+    if rank.index == rank.world - 1:
+        time.sleep(0.5)  # for the others to leave the barrier
+        if how == "die":
+            linger(lambda: os.kill(os.getpid(), signal.SIGKILL))
+        leave = os._exit
+        os._exit = lambda code: linger(lambda: leave(code))
+        torch.empty(1 << 60, dtype=torch.uint8)
+    try:
+        dist.barrier()
+    except RuntimeError as error:
+        if how == "abort peers":  # as a collective's own thread does
+            print(f"what(): {error}", file=sys.stderr, flush=True)
+            os.abort()
+        raise
 
 
 def die(rank, job):

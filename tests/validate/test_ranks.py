@@ -67,6 +67,19 @@ def test_the_rank_at_fault_is_named(tmp_path, how, cause):
     assert_nothing_is_left(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("how", "cause"),
+    [
+        ("die", r"^rank 3 died \(Killed\)"),
+        ("run out of memory", r"^rank 3 failed .*can't allocate memory"),
+        ("abort peers", r"^rank 3 failed .*can't allocate memory"),
+    ],
+)
+def test_peers_that_end_before_the_rank_at_fault_are_not_blamed(how, cause):
+    with pytest.raises(RankError, match=cause):
+        run_ranks(planted.end_slowly, how, place(4, "cpu"), PATIENCE_S)
+
+
 def test_a_hung_rank_ends_at_the_deadline(tmp_path, monkeypatch, caplog):
     wait = launch._wait
 

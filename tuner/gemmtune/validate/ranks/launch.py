@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gemmtune.core.errors import GemmtuneError
-from gemmtune.core.process import describe_exit, same_imports, usable_cpus
-from gemmtune.validate.ranks.activity import stage_of, stages, whereabouts
+from gemmtune.core.process import same_imports, usable_cpus
+from gemmtune.validate.ranks.activity import stages, whereabouts
+from gemmtune.validate.ranks.failures import last_output
 from gemmtune.validate.ranks.placement import Placement
 
 if TYPE_CHECKING:
@@ -101,35 +102,9 @@ def _wait(supervisor: subprocess.Popen[bytes], folder: Path, world: int, timeout
         _log.info("After %.0f s of at most %g, %s", waited_s, timeout_s, stages(folder, world))
     line = supervisor.stdout.readline()
     if not line:
-        raise RankError(f"the ranks' supervisor died{_last_output(folder / 'supervisor.log')}")
-    exits = dict(json.loads(line))
-    failed = [rank for rank in exits if not (folder / f"{rank}.result").exists()]
-    if failed:
-        raise RankError(_cause(folder, failed, exits))
-
-
-def _cause(folder: Path, failed: list[int], exits: dict[int, int]) -> str:
-    """Describe the first failure.
-
-    One rank's end makes the others' collectives raise, so a rank that died is blamed before any
-    that raised.
-    """
-    errors = []
-    for rank in failed:
-        path = folder / f"{rank}.error"
-        if not path.exists():
-            code = exits[rank]
-            how = describe_exit(code)
-            words = _last_output(folder / f"{rank}.log")
-            return f"rank {rank} died ({how}) while {stage_of(folder, rank)}{words}"
-        errors.append((*json.loads(path.read_text()), rank))
-    _, error, rank = min(errors)
-    return f"rank {rank} failed while {stage_of(folder, rank)}: {error}"
-
-
-def _last_output(log: Path) -> str:
-    lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
-    return f"; its last output: {lines[-1][:300]}" if lines else ""
+        raise RankError(f"the ranks' supervisor died{last_output(folder / 'supervisor.log')}")
+    if cause := json.loads(line):
+        raise RankError(cause)
 
 
 def _stop(supervisor: subprocess.Popen[bytes]) -> None:

@@ -1,6 +1,6 @@
 """The parent of all ranks. It runs no workload, so it is always free to end them.
 
-It prints one line, the exit status of each rank that has ended, once all have or one has failed.
+It prints one line of JSON: the cause once a rank has failed, or an empty string once all finished.
 Anything on its standard input, or the end of it, makes it kill what is left and exit.
 """
 
@@ -20,15 +20,18 @@ from pathlib import Path
 
 from gemmtune.core.process import die_with_parent
 from gemmtune.validate.ranks.activity import STACK_SIGNAL
+from gemmtune.validate.ranks.failures import failure_of
 
 PR_SET_CHILD_SUBREAPER = 36
 POLL_S = 0.05
-GRACE_S = 1.0  # a rank's peers can notice its death before it has finished dying
+# A rank's peers can notice its death before it has finished dying, which a busy GPU makes slow.
+GRACE_S = 1.0  # after a rank has failed
+LOST_PEER_GRACE_S = 30.0  # if it says that another has gone
 RANK_MODULE = "gemmtune.validate.ranks.rank"
 
 
 def main(folder: Path, world: int, transport: str) -> None:
-    """Fork the ranks, report their exits and, when told to, end all that they started."""
+    """Fork the ranks, report how they ended and, when told to, end all that they started."""
     # Whatever a rank has started becomes ours when the rank dies, so it can be found and reaped.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
     try:
@@ -37,7 +40,9 @@ def main(folder: Path, world: int, transport: str) -> None:
             importlib.import_module(RANK_MODULE)
         exits = _watch(folder, {_fork(folder, rank): rank for rank in range(world)})
         if exits is not None:
-            print(json.dumps(list(exits.items())), flush=True)
+            failures = (failure_of(folder, rank, exits.get(rank)) for rank in range(world))
+            cause = min(filter(None, failures), default=None)
+            print(json.dumps(cause.description if cause else ""), flush=True)
             _released(None)
     finally:
         _end_descendants()
@@ -77,10 +82,11 @@ def _watch(folder: Path, ranks: dict[int, int]) -> dict[int, int] | None:
     give_up = float("inf")
     while len(exits) < len(ranks) and time.monotonic() < give_up:
         pid, status = os.waitpid(-1, os.WNOHANG)
-        if pid in ranks:
-            exits[ranks[pid]] = os.waitstatus_to_exitcode(status)
-            if not (folder / f"{ranks[pid]}.result").exists():
-                give_up = min(give_up, time.monotonic() + GRACE_S)
+        if (rank := ranks.get(pid)) is not None:
+            exits[rank] = os.waitstatus_to_exitcode(status)
+            if failure := failure_of(folder, rank, exits[rank]):
+                grace_s = LOST_PEER_GRACE_S if failure.lost_peer else GRACE_S
+                give_up = min(give_up, time.monotonic() + grace_s)
         elif _released(0 if pid else POLL_S):
             return None
     return exits
