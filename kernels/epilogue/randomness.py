@@ -1,12 +1,13 @@
 """Taking back the random numbers that an epilogue drew while it was recorded.
 
 A function that is not fused runs again on the real product, and must then draw the same numbers.
+Only torch's draws can be taken back, since a mode sees each of them.
 """
 
-import functools
 import random
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import torch
@@ -28,35 +29,25 @@ def is_random(name: str) -> bool:
     return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
 
 
-def state_restorer(value: Any) -> Callable[[], None] | None:
-    """A function that restores a Python or NumPy generator, if `value` is or holds one."""
-    value = getattr(value, "__self__", value) if type(value) in _METHODS else value
-    if value is random or (isinstance(value, random.Random) and type(value) is not _SYSTEM):
-        return functools.partial(value.setstate, value.getstate())
+def is_python_generator(value: Any) -> bool:
+    """Whether `value` is one of Python's or NumPy's generators with a state, or a method of one."""
+    value = value.__self__ if type(value) in (BuiltinMethodType, MethodType) else value
+    if value is random or isinstance(value, random.Random):
+        return type(value) is not random.SystemRandom
     if (numpy := sys.modules.get("numpy.random")) is None:
-        return None
-    if value is numpy or isinstance(value, numpy.RandomState):
-        return functools.partial(value.set_state, value.get_state(legacy=False))
-    if isinstance(value, numpy.Generator):
-        return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    return None
-
-
-_METHODS = (type(random.random), type(random.uniform))
-_SYSTEM = random.SystemRandom
-
-
-def _rewind(generator: torch.Generator, after: Tensor, before: Tensor) -> None:
-    """Undo an op's draws, unless another thread has drawn since, whose numbers would repeat."""
-    if torch.equal(generator.get_state(), after):
-        generator.set_state(before)
+        return False
+    return value is numpy or isinstance(value, numpy.RandomState | numpy.Generator)
 
 
 class Draws:
-    """The generators that one recording has drawn from, and their states before it."""
+    """The generators that one recording has drawn from, and their states before it.
 
-    def __init__(self) -> None:
-        self._restorers: list[Callable[[], Any]] = []
+    `may_run_again` says that the caller runs the function on the real product if it is not fused.
+    """
+
+    def __init__(self, may_run_again: bool = False) -> None:
+        self.may_run_again = may_run_again
+        self._states: list[tuple[torch.Generator, Tensor, Tensor]] = []  # before and after an op
         self.irreversible = ""  # what a recording under Dynamo did, which stays in its graph
 
     def call(self, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -70,11 +61,8 @@ class Draws:
         before = [generator.get_state() for generator in generators]
         result = op(*args, **kwargs)
         for generator, state in zip(generators, before, strict=True):
-            self.note([functools.partial(_rewind, generator, generator.get_state(), state)])
+            self._states.append((generator, state, generator.get_state()))
         return result
-
-    def note(self, restorers: Iterable[Callable[[], Any]]) -> None:
-        self._restorers += restorers
 
     def take_back(self) -> None:
         """Restore the generators. Under Dynamo that cannot be done, and this raises instead."""
@@ -83,5 +71,8 @@ class Draws:
                 f"the epilogue {self.irreversible}, and is not fused, so a compiled graph would "
                 "do that twice: do it outside the function"
             )
-        while self._restorers:
-            self._restorers.pop()()
+        while self._states:
+            generator, before, after = self._states.pop()
+            # If another thread has drawn since, its numbers would repeat.
+            if torch.equal(generator.get_state(), after):
+                generator.set_state(before)

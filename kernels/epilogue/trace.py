@@ -26,7 +26,8 @@ from gemmtune.kernels.epilogue.lower import (
     lower,
     writes_first_argument,
 )
-from gemmtune.kernels.epilogue.randomness import Draws, is_random, state_restorer
+from gemmtune.kernels.epilogue.randomness import Draws, is_python_generator, is_random
+from gemmtune.kernels.epilogue.reads import reads_of
 from gemmtune.kernels.epilogue.side_effects import Surroundings
 from gemmtune.kernels.epilogue.split import check_passes
 from gemmtune.kernels.epilogue.tape import Proxy, StopRecordingError, Tape, autocast_on, sizes_at
@@ -50,6 +51,7 @@ MAX_TAPES = 4096
 _SEEN_STEADY: set[Any] = set()  # they left their Python surroundings as they were
 _CYCLIC: set[Any] = set()  # their proxies live until a collection, which is too slow to repeat
 
+_MAY_DRAW = "it can reach a random generator of Python or NumPy"
 _KEEPS_A_VALUE = (
     "the epilogue keeps a value that is computed from the product, but it must have no side "
     "effects: return the value instead"
@@ -114,11 +116,13 @@ def trace(
     # A change that a second run does not repeat, such as filling a cache, does no harm.
     for _ in range(2):
         surroundings = Surroundings(function)
-        restorers = [back for value in surroundings.values if (back := state_restorer(value))]
-        draws.note(restorers)
+        holds_generator = any(map(is_python_generator, surroundings.values))
+        if holds_generator and _may_read_generator(function):
+            # Its draws cannot be told from another thread's and taken back, so it runs only once.
+            return refused(_MAY_DRAW) if draws.may_run_again else _record(*call)
         found = _record(*call)
         if (changed := surroundings.changed()) is None:
-            if not restorers and len(_SEEN_STEADY) < MAX_TAPES:
+            if not holds_generator and len(_SEEN_STEADY) < MAX_TAPES:
                 _SEEN_STEADY.add(_code_of(function))
             return found
         draws.take_back()
@@ -126,6 +130,12 @@ def trace(
         f"the epilogue changes `{changed}` each time that it runs, but it must have no side "
         "effects: change it outside the function"
     )
+
+
+def _may_read_generator(function: Callable[..., Any]) -> bool:
+    """Whether the function's code reads a Python generator, or has reads that cannot be listed."""
+    reads = reads_of(function)
+    return reads is None or any(map(is_python_generator, reads[0]))
 
 
 def _record(

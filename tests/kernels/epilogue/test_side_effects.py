@@ -4,6 +4,7 @@ import queue
 import random
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -80,6 +81,38 @@ def test_another_threads_numbers_are_not_taken_back(operands):
 
     gemmtune.mm(*operands, noisy)
     assert not torch.equal(theirs.get(), torch.rand(16, device=DEVICE))
+
+
+@pytest.mark.parametrize("draws_too", [False, True])
+@pytest.mark.parametrize("draw", [random.random, PYTHONS.random, np.random.rand, NUMPYS.random])
+def test_another_threads_python_numbers_are_never_repeated(operands, draw, draws_too):
+    with ThreadPoolExecutor(1) as pool:
+        theirs = queue.SimpleQueue()
+
+        def noisy(x):
+            noise = draw() if draws_too else 0
+            theirs.put(pool.submit(draw).result())
+            return (x + noise).softmax(-1)
+
+        noisy.__code__ = noisy.__code__.replace(co_name=f"{draw} {draws_too}")
+        gemmtune.explain(*operands, noisy)
+        gemmtune.mm(*operands, noisy)
+    drawn = [theirs.get() for _ in range(theirs.qsize())] + [draw() for _ in range(4)]
+    assert len(set(drawn)) == len(drawn) > 4
+
+
+def test_a_forced_kernel_fuses_a_function_that_draws_in_python(operands):
+    def noisy(x):
+        return x * random.random()
+
+    assert "random generator" in gemmtune.explain(*operands, noisy)
+    got = seeded(lambda: gemmtune.mm(*operands, noisy, kernel="library"))
+    torch.testing.assert_close(got, seeded(lambda: noisy(torch.mm(*operands))))
+
+
+def test_a_generator_that_is_held_but_not_read_costs_no_fusion(operands):
+    layer = types.SimpleNamespace(generator=NUMPYS, gain=2.0)
+    assert gemmtune.explain(*operands, lambda x: F.gelu(x * layer.gain)) == "fused"
 
 
 def test_a_branch_that_starts_to_draw_after_many_calls(operands):

@@ -277,7 +277,8 @@ def _trace(
 
     Unless it then `runs` fused, any random numbers that it drew are taken back.
     """
-    dtype, row_offs, draws = product_dtype(a.dtype), offs if b.dim() == 3 else None, Draws()
+    dtype, row_offs = product_dtype(a.dtype), offs if b.dim() == 3 else None
+    draws = Draws(may_run_again=kernel is None)
     # Outside Dynamo, symbolic sizes come with a subclass: a fake tensor.
     compiling = torch.compiler.is_dynamo_compiling() or type(a) not in PLAIN_TYPES
     try:
