@@ -21,6 +21,7 @@ from gemmtune.kernels.epilogue.builder import Builder, Value
 
 _KINKED = {"lt", "le", "eq", "ne", "abs", "minimum", "maximum", "floor", "ceil", "max", "min"}
 _KINKED |= set(MX_SCALES)
+_LEAST_NORMAL = 2.0**-126
 
 
 def _share(g: Value, wins: Value, tie: Value) -> Value:
@@ -62,17 +63,42 @@ _RULES: dict[str, Callable[..., tuple[Value | None, ...]]] = {
 
 def _through_reduction(g: Value, y: Value, x: Value, node: Node) -> Value:
     """The gradient of a reduction's operand `x`. Equal extremes share it, as in `amax`."""
-    assert node.source is not None
-    assert node.grain is not None
+
+    def reduced(op: str, value: Value) -> Value:
+        assert node.source is not None
+        assert node.grain is not None
+        return value.reduce(op, node.source, node.grain)
+
     if node.op == "sum":
         return g
-    marked = x("eq", 0 if node.op == "prod" else y)
-    count = marked("float").reduce("sum", node.source, node.grain)
-    if node.op != "prod":
-        return marked.where(g / count, 0)
-    nonzero = marked.where(1, x)
-    others = nonzero.reduce("prod", node.source, node.grain) / nonzero
-    return count("eq", marked("float")).where(g * others, 0)
+    if node.op == "prod":
+        return _through_product(g, x, reduced)
+    is_extreme = x("eq", y)
+    return is_extreme.where(g / reduced("sum", is_extreme("float")), 0)
+
+
+def _through_product(g: Value, x: Value, reduced: Callable[[str, Value], Value]) -> Value:
+    """Multiply `g` by the product of the factors other than `x`."""
+    is_zero = x("eq", 0)
+    nonzero = is_zero.where(1, x)
+    product = reduced("prod", nonzero)
+    # The others' product may be in range where the whole is not. Square roots have half the
+    # exponent, and leave out a factor that is not finite.
+    is_finite = x.is_finite()
+    size = is_finite.where(nonzero, 1)("abs")
+    scale = (size < _LEAST_NORMAL).where(2.0**16, 1)  # a GPU's `sqrt` may take a subnormal for 0
+    root = (size * scale * scale)("sqrt") / scale
+    root = (x < 0)("and", is_finite).where(-root, root)
+    root_of_others = reduced("prod", root) / root
+    left_out = is_finite.where(0, 1)
+    in_range = product.is_finite()("and", product("abs") >= _LEAST_NORMAL)
+    divides = in_range("or", reduced("sum", left_out) > left_out)
+    gradient = g * divides.where(product / nonzero, root_of_others * root_of_others("abs"))
+    # A zero counts as x + 1, so that it reaches the second derivative.
+    counted = is_zero.where(x + 1, 0)
+    zeros = reduced("sum", counted) - counted
+    beside_one_zero = zeros("eq", 1)("and", gradient.is_finite())
+    return zeros("eq", 0).where(gradient, beside_one_zero.where(gradient, 0) * (zeros - 1))
 
 
 def is_differentiable(output: Output) -> bool:

@@ -95,6 +95,9 @@ class Value:
     def where(self, if_true: "Operand", if_false: "Operand") -> "Value":
         return self("where", if_true, if_false)
 
+    def is_finite(self) -> "Value":
+        return (self * 0)("eq", 0)
+
     def reduce(self, op: str, source: Grain, grain: Grain) -> "Value":
         return self.builder.add(Node(op, (self.place,), source=source, grain=grain))
 

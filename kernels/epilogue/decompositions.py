@@ -179,7 +179,7 @@ COMPARISONS: dict[str, Rule] = {op: _binary(op) for op in ("lt", "le", "eq", "ne
     "gt": lambda input, other: input > other,
     "ge": lambda input, other: input >= other,
     "isnan": lambda input: input("ne", input),
-    "isfinite": lambda input: (input * 0)("eq", 0),
+    "isfinite": lambda input: input.is_finite(),
 }
 
 # Booleans in and out.

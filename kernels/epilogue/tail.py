@@ -120,7 +120,7 @@ def over_whole_axis(graph: Epilogue, axis: int) -> Epilogue:
             value = live.where(value, 0)
         elif node.op == "capture" and _has_tail(graph.captures[node.index or 0], axis):
             # Even times a gradient of 0, what is not finite would reach other tensors' gradients.
-            is_number, is_finite = value("eq", value), (value * 0)("eq", 0)
+            is_number, is_finite = value("eq", value), value.is_finite()
             value = _or(_or(live, is_finite), anywhere("and", is_number)).where(value, 0)
         values.append(value)
 

@@ -25,7 +25,8 @@ NUMBER_RANK, ZERO_DIM_RANK, TENSOR_RANK = range(3)
 
 SLICE = "slice"  # then its start, stop and step
 LEAST_NVFP4_SCALE = 2.0**-6
-_LARGEST_FLOAT, _STD_RESCALE = 3e38, 2.0**70
+# Outside this range of variances, fp32 loses squares, so `std` rescales the deviations.
+_LEAST_VARIANCE, _LARGEST_VARIANCE, _STD_RESCALE = 2.0**-106, 3e38, 2.0**70
 
 # By type of device, the reductions that return float32 under autocast, unless given a dtype.
 AUTOCAST_TO_FLOAT32 = {"cuda": ("sum", "prod"), "cpu": ("prod",)}
@@ -244,16 +245,16 @@ def _mean(input: Traced, dim: Any = None, keepdim: bool = False, dtype: Any = No
     return total
 
 
-def _scaled_variance(
-    scale: float,
+def _variance(
+    rescale: Callable[[Value], Value],
     input: Traced,
     dim: Any = None,
     unbiased: bool = True,
     keepdim: bool = False,
     correction: int | None = None,
 ) -> Traced:
-    """The variance of `input * scale`."""
-    deviation = (input.value - _mean(input, dim, True).value) * scale
+    """The variance, with `rescale` applied to each deviation from the mean."""
+    deviation = rescale(input.value - _mean(input, dim, True).value)
     squares = Traced(deviation * deviation, input.dtype, axes=input.axes)
     total = _reduce("sum", squares, dim, keepdim, None)
     lost = int(unbiased) if correction is None else correction
@@ -262,18 +263,24 @@ def _scaled_variance(
     return total
 
 
-_var = functools.partial(_scaled_variance, 1)
+_var = functools.partial(_variance, lambda deviation: deviation)
 
 
 def _std(input: Traced, *args: Any, **kwargs: Any) -> Traced:
-    """The standard deviation. It is finite where the variance overflows, with gradient 0 at 0."""
+    """The standard deviation, even where the variance is out of range. Its gradient at 0 is 0."""
+
+    def enlarged(deviation: Value) -> Value:
+        # An overflow in the branch not taken would still make the gradient NaN.
+        return (deviation("abs") < 2.0**-20).where(deviation, 0) * _STD_RESCALE
+
     result = _var(input, *args, **kwargs)
-    small = _scaled_variance(1 / _STD_RESCALE, input, *args, **kwargs).value
-    overflows = result.value > _LARGEST_FLOAT
-    variance = overflows.where(small, result.value)
+    smaller = _variance(lambda x: x * (1 / _STD_RESCALE), input, *args, **kwargs).value
+    larger = _variance(enlarged, input, *args, **kwargs).value
+    overflows, underflows = result.value > _LARGEST_VARIANCE, result.value < _LEAST_VARIANCE
+    variance = overflows.where(smaller, underflows.where(larger, result.value))
     is_zero = variance("eq", 0)
     root = is_zero.where(0, is_zero.where(1, variance)("sqrt"))
-    result.value = overflows.where(root * _STD_RESCALE, root)
+    result.value = root * overflows.where(_STD_RESCALE, underflows.where(1 / _STD_RESCALE, 1))
     return result
 
 

@@ -32,6 +32,12 @@ def with_gradients(out, *leaves):
     return out, *torch.autograd.grad(out, leaves, torch.ones_like(out))
 
 
+def on_values(values, function, kernel):
+    """`function(values)`, fused. The product is zeros, so that no value spoils another."""
+    a, b = values.new_zeros(len(values), 16), values.new_zeros(16, values.shape[1])
+    return gemmtune.mm(a, b, lambda acc: function(acc + values), kernel=kernel)
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_values_and_gradients_are_torchs_wherever_those_are_finite(name):
     values = torch.tensor([*MAGNITUDES, *(-x for x in MAGNITUDES)], device=DEVICE)
@@ -90,6 +96,44 @@ def test_a_deviation_is_finite_where_its_square_is_not():
     got = with_gradients(gemmtune.mm(x * 1e20, w, lambda acc: acc.std(-1), kernel="library"), w)
     for ours, wanted in zip(got, with_gradients((x @ w).std(-1) * 1e20, w), strict=True):
         assert_near(ours, wanted, 1e-3)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("width", [32, 512])
+def test_a_deviation_is_right_where_its_square_is_out_of_range(width, kernel):
+    scales = torch.tensor([10.0**power for power in range(-36, 37)], device=DEVICE)[:, None]
+    values = (randn(len(scales), width, dtype=torch.float32) * scales).requires_grad_()
+    got = with_gradients(on_values(values, lambda x: x.std(-1), kernel), values)
+    wanted = with_gradients(values.double().std(-1).float(), values)
+    torch.testing.assert_close(got[0], wanted[0], rtol=1e-5, atol=0)
+    torch.testing.assert_close(got[1], wanted[1], rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_products_gradient_is_right_where_the_product_is_out_of_range(kernel):
+    rows = [[0, 1, 2, 3], [0, 0, 2, 3], [2, -3, 5, 7], [0, 1e20, 1e20, 1], [1e30, 1e-30, 1e30, 1]]
+    rows += [[x, -x, 2, 3] for x in (1e20, 1e37, 1e-22, 1e-25, 1e-37)] + [[1e-40, 1e-3, 2, 3]]
+    rows += [[x, 2, -3, y] for x in (torch.inf, torch.nan) for y in (0, 5, torch.inf)]
+    values = torch.tensor(rows, device=DEVICE).repeat(1, 4).requires_grad_()
+    out = on_values(values, lambda x: x.unflatten(-1, (4, 4)).prod(-1), kernel)
+    _, got = with_gradients(out, values)
+    # With a zero in any row, torch multiplies the other factors and does not divide.
+    wanted = with_gradients(values.double().unflatten(-1, (4, 4)).prod(-1), values)[1]
+    finite = wanted.isfinite()
+    torch.testing.assert_close(got[finite], wanted[finite], rtol=1e-5, atol=1e-38)
+    assert not got[wanted.isinf()].isfinite().any()
+
+
+def test_a_products_second_derivative_at_zeros():
+    rows = [[0.0, 1, 2, 3], [0, 0, 2, 3], [0, 0, 0, 3], [2, -3, 5, 7]]
+    values = torch.tensor(rows, device=DEVICE, requires_grad=True)
+
+    def second(out):
+        (first,) = torch.autograd.grad(out.sum(), values, create_graph=True)
+        return torch.autograd.grad(first, values, values.detach() + 1)
+
+    got = second(on_values(values, lambda x: x.prod(-1), "library"))
+    torch.testing.assert_close(got, second(values.prod(-1)))
 
 
 def test_an_output_needs_a_gradient_only_where_torchs_does():
