@@ -29,7 +29,7 @@ HEAD = {"include_dashboard": False, "no_monitor": True, "_system_config": CHECKS
 has_tokens = "enable_token_auth" in inspect.signature(Cluster).parameters  # the oldest Ray has none
 options = {"enable_token_auth": False} if has_tokens else {}
 cluster = Cluster(initialize_head=True, head_node_args=NODE | HEAD, **options)
-nodes = {}
+nodes = {"head": cluster.head_node}
 try:
     print(cluster.address, flush=True)
     for verb, name, *rest in map(json.loads, sys.stdin):
@@ -37,6 +37,8 @@ try:
             model, gpus = rest
             os.environ |= {"NODE": name, "MODEL": model}
             nodes[name] = cluster.add_node(num_gpus=gpus, **NODE)
+        elif verb == "kill_raylet":
+            nodes[name].kill_raylet()
         else:
             cluster.remove_node(nodes.pop(name), allow_graceful=False)
         print("done", flush=True)

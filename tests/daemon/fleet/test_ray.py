@@ -53,9 +53,10 @@ def test_a_cluster_tunes_by_gpu_model_and_survives_a_lost_node(cluster, serve, s
         body = to_data(script.request(model, rows=rows))
         return client.post("/v1/lookup", json=body).json()["answers"][0]
 
+    # The daemon joins first: older Rays attach it to any node of its machine, and one will be lost.
+    daemon, client = serve("--ray", cluster.address, "--python", script.python())
     cluster("add", "one", "A", 1)
     cluster("add", "two", "B", 2)
-    daemon, client = serve("--ray", cluster.address, "--python", script.python())
     until(lambda: len(script.events("open")) == 3)
     seats = sorted((event["node"], event["gpu"]) for event in script.events("open"))
     assert seats == [("one", "0"), ("two", "0"), ("two", "1")]
@@ -88,6 +89,23 @@ def test_a_cluster_tunes_by_gpu_model_and_survives_a_lost_node(cluster, serve, s
     until(lambda: len(script.events("open")) > before)
     daemon.kill()
     until(lambda: not any(script.running(event["pid"]) for event in script.events("open")))
+
+
+def test_a_daemon_that_loses_its_own_node_ends_and_loses_no_task(cluster, serve, script, capfd):
+    daemon, client = serve("--ray", cluster.address, "--python", script.python())
+    cluster("add", "one", "A", 1)
+    script.set("hold")
+    body = to_data(script.request("A"))
+    job = until(lambda: client.post("/v1/lookup", json=body).json()["answers"][0]["job"])
+    until(lambda: script.events("tune"))
+
+    cluster("kill_raylet", "head")
+    assert daemon.wait(120) == 2
+    assert "Ray has lost the node that the daemon runs on" in capfd.readouterr().err
+    until(lambda: not script.running(script.events("tune")[0]["pid"]))
+
+    _, client = serve("--python", script.python("2"), "--device", "cuda:7")
+    assert client.get(f"/v1/jobs/{job}").json()["results"][0]["state"] == "queued"
 
 
 @pytest.mark.parametrize("address", ["", "local", "ray://127.0.0.1:1", "127.0.0.1:99999"])

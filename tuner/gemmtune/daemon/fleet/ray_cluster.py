@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gemmtune.core.errors import InputError, first_line
+from gemmtune.core.errors import GemmtuneError, InputError, first_line
 from gemmtune.daemon.fleet.fleet import FleetSpec
 from gemmtune.daemon.fleet.messages import Open
 from gemmtune.daemon.fleet.transport import STALL_S, Link, LostError, ProcessLink
@@ -25,14 +25,21 @@ def on_ray(
 ) -> Iterator[FleetSpec]:
     """Join a running cluster, from one of its nodes. Enter this before setting signal handlers."""
     ray = _join(address)
+    here = ray.get_runtime_context().get_node_id()
     devices: list[RayDevice] = []
 
     def find() -> list[RayDevice]:
-        # Never fewer: the actor of a lost GPU waits in Ray's queue for the next one.
         try:
-            gpus = int(ray.cluster_resources().get("GPU", 0))
-        except ray.exceptions.RayError:
+            with _reaching_ray():
+                alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        except LostError:
             return []  # the head is away, and may come back
+        if here not in alive:  # no actor can be reached again, and Ray does not end its driver
+            raise GemmtuneError(
+                "Ray has lost the node that the daemon runs on: start Ray there, then the daemon"
+            )
+        # Never fewer: the actor of a lost GPU waits in Ray's queue for the next one.
+        gpus = int(sum(resources.get("GPU", 0) for resources in alive.values()))
         new = [RayDevice(index, share_gpu) for index in range(len(devices), gpus)]
         devices.extend(new)
         return new
@@ -94,22 +101,22 @@ class RayDevice:
         """Start a worker in this device's actor, waiting until Ray has a GPU for it."""
         import ray
 
-        if self._actor is None:
-            actor: Any = ray.remote(num_gpus=1, num_cpus=0, max_restarts=-1)(WorkerActor)
-            self._actor = actor.remote()
-        started = self._actor.start.remote(python)
-        while not ray.wait([started], timeout=POLL_S)[0]:  # for as long as no GPU is free
-            if stop.is_set():
-                raise LostError("the daemon is stopping")
-        try:
-            node, gpus = _result(started)
-        except LostError as error:
-            if isinstance(error.__cause__, ray.exceptions.ActorDiedError):
+        with _reaching_ray():
+            if self._actor is None:
+                actor: Any = ray.remote(num_gpus=1, num_cpus=0, max_restarts=-1)(WorkerActor)
+                self._actor = actor.remote()
+            started = self._actor.start.remote(python)
+            while not ray.wait([started], timeout=POLL_S)[0]:  # for as long as no GPU is free
+                if stop.is_set():
+                    raise LostError("the daemon is stopping")
+            try:
+                node, gpus = ray.get(started, timeout=STALL_S)
+            except ray.exceptions.ActorDiedError:
                 # Ray does not restart an actor that could not be created. One that it does restart
                 # must not keep the GPU from its successor.
                 ray.kill(self._actor, no_restart=True)
                 self._actor = None
-            raise
+                raise
         self.name = f"{self._label} on {node}"
         # Ray shows the actor only its own GPU. The node may have no way to the database.
         return _ActorLink(self._actor, python), Open("auto", self._share_gpu, gpus)
@@ -130,26 +137,31 @@ class _ActorLink:
 
     def close(self) -> None:
         if self._reachable:
-            self._actor.close.remote(self._python)
+            with contextlib.suppress(LostError), _reaching_ray():
+                self._actor.close.remote(self._python)
 
     def _call(self, method: Any, argument: object) -> Any:
+        import ray
+
         try:
-            return _result(method.remote(self._python, argument))
+            with _reaching_ray():
+                return ray.get(method.remote(self._python, argument), timeout=STALL_S)
         except LostError:
             self._reachable = False
             raise
 
 
-def _result(reference: Any) -> Any:
-    """Wait for the result of a call to an actor. Any failure raises `LostError`."""
+@contextlib.contextmanager
+def _reaching_ray() -> Iterator[None]:
+    """Turn a failure of Ray, or of an actor's method, into `LostError`: no task is to blame."""
     import ray
 
     try:
-        return ray.get(reference, timeout=STALL_S)
+        yield
     except ray.exceptions.RayTaskError as error:
         raise LostError(first_line(error.cause)) from None
-    except ray.exceptions.RayError as error:
-        raise LostError(f"Ray cannot reach the worker: {first_line(error)}") from error
+    except (ray.exceptions.RayError, OSError) as error:  # the latter from a dead raylet's socket
+        raise LostError(f"Ray cannot reach the worker: {first_line(error)}") from None
 
 
 def _join(address: str) -> Any:
