@@ -102,14 +102,10 @@ class Kernel(abc.ABC):
         return self.declines(site, device) is None and config in self.space(site, device)
 
     @abc.abstractmethod
-    def cost_us(self, site: Site, load: Load, config: Config, device: Device) -> float:
-        """The predicted time of a config, which is good enough for ranking."""
-
     def costs_us(
         self, site: Site, loads: Sequence[Load], configs: Sequence[Config], device: Device
     ) -> NDArray[np.float64]:
-        """The predicted times, with a row for each load and a column for each config."""
-        return np.array([[self.cost_us(site, load, c, device) for c in configs] for load in loads])
+        """Predicted times, good enough to rank: a row for each load, a column for each config."""
 
     @abc.abstractmethod
     def default(self, site: Site, rows: int, device: Device) -> Config:

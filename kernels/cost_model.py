@@ -144,8 +144,8 @@ class _Cover(NamedTuple):
     """The work that a tiling really does, with its padding."""
 
     tiles_m: Vector
-    tiles_n: Vector
     tiles: Vector
+    steps: Vector  # of `block_k`, in all tiles
     rows: Vector
     columns: Vector
     depth: Vector  # summed over a batch, or over ragged groups
@@ -166,9 +166,8 @@ def predict_us(site: Site, load: Load, t: Tiling, device: Device, r: Rates = RAT
     slow_bytes = c.absent_bytes * (r.absent + r.absent_multicast * (t.cluster_m * t.cluster_n > 1))
     slow_bytes += c.a_bytes * t.gathers * t.specialised * r.gathered
     feed_us = (l2_bytes + r.multicast * (fed_bytes - l2_bytes) + slow_bytes) / r.l2_bytes_per_us
-    steps = c.tiles_m * c.tiles_n * c.depth / t.block_k
     resident = np.clip(c.tiles / device.sms, 1, t.resident)
-    waiting_us = steps * r.latency_us / ((t.stages - 1) * resident)
+    waiting_us = c.steps * r.latency_us / ((t.stages - 1) * resident)
     waiting_us *= 1 + r.pointer_latency * (1 - t.tma_load)
 
     uneven = (t.row_step > 0) * site.ragged + (site.form == "ragged_k") > 0
@@ -221,7 +220,8 @@ def _cover(site: Site, load: Load, t: Tiling) -> _Cover:
     b_bytes = n * tiles_m * b_line
     a_absent = (site.form != "ragged_m") * (-m % t.block_m) * tiles_n * a_line
     absent_bytes = t.tma_load * (a_absent + (-n % t.block_n) * tiles_m * b_line)
-    return _Cover(tiles_m, tiles_n, tiles, rows, columns, depth, a_bytes, b_bytes, absent_bytes)
+    steps = tiles_m * tiles_n * depth / t.block_k
+    return _Cover(tiles_m, tiles, steps, rows, columns, depth, a_bytes, b_bytes, absent_bytes)
 
 
 def _core_us(site: Site, t: Tiling, c: _Cover, work: Vector, width: Vector, r: Rates) -> Vector:
@@ -232,8 +232,7 @@ def _core_us(site: Site, t: Tiling, c: _Cover, work: Vector, width: Vector, r: R
     clustered = t.cluster_m * t.cluster_n > 1
     copying = r.gathered_loss * np.maximum(6 - t.stages, 0) + r.gathered_multicast * clustered
     loss += t.gathers * t.specialised * copying
-    steps = c.tiles_m * c.tiles_n * c.depth / t.block_k
-    mma_us = work * feeding * loss / r.flops_per_us + steps * r.step_us * (1 - t.specialised)
+    mma_us = work * feeding * loss / r.flops_per_us + c.steps * r.step_us * (1 - t.specialised)
 
     graph = site.graph
     slowness = 1 + r.plain_stores * (1 - t.tma_store) + r.stalled_stores * (1 - t.specialised)

@@ -20,9 +20,6 @@ class TiledKernel(Kernel):
     def tiling(self, site: Site, config: Config, device: Device) -> Tiling:
         """A config in the terms of the cost model."""
 
-    def cost_us(self, site: Site, load: Load, config: Config, device: Device) -> float:
-        return float(self.costs_us(site, [load], [config], device)[0, 0])
-
     def costs_us(
         self, site: Site, loads: Sequence[Load], configs: Sequence[Config], device: Device
     ) -> Vector:
@@ -31,3 +28,12 @@ class TiledKernel(Kernel):
 
     def default(self, site: Site, rows: int, device: Device) -> Config:
         return default_of((self,), site, rows, device).config
+
+
+def why_no_tma(site: Site) -> str | None:
+    """Why TMA cannot load the site's operands, or `None` if it can."""
+    if not site.aligned:
+        return "TMA needs pointers and strides that are multiples of 16 bytes"
+    if site.ragged and site.row_axis in (site.a_major, site.b_major):
+        return "TMA cannot start a group in the middle of the axis that has stride 1"
+    return None

@@ -12,7 +12,7 @@ from gemmtune.kernels.contract import Launch, Resources
 from gemmtune.kernels.cost_model import Tiling
 from gemmtune.kernels.cute import binary, space
 from gemmtune.kernels.cute.launch import Gemm
-from gemmtune.kernels.cute.tma_tensors import MAX_MAPS, is_tiled, staged_planes, stored_planes
+from gemmtune.kernels.cute.tma_tensors import MAX_MAPS, staged_planes, stored_planes
 from gemmtune.kernels.cute.variant import (
     LINE_BYTES,
     MAX_AHEAD,
@@ -22,11 +22,10 @@ from gemmtune.kernels.cute.variant import (
     passes_for,
     variant_for,
 )
+from gemmtune.kernels.layout import stores_by_tma
 from gemmtune.kernels.moe.permute import after_gather
-from gemmtune.kernels.tiled import TiledKernel
-from gemmtune.kernels.tl.binary import binary_for
-from gemmtune.kernels.tl.finish import pass_entries, with_later_passes
-from gemmtune.kernels.tl.tail import compile_fill
+from gemmtune.kernels.tiled import TiledKernel, why_no_tma
+from gemmtune.kernels.tl.finish import compile_after_gemm, pass_entries, with_later_passes
 from gemmtune.kernels.versions import cute_tool_versions, family_versions
 
 _SIXTEEN_BITS = ("bfloat16", "float16")
@@ -43,7 +42,7 @@ def _epilogue_fault(site: Site) -> str | None:
         return "TMA cannot part these weights' halves, which lie along the axis of stride 1"
     if any(output.halves == "interleaved" for output in graph.outputs):
         return "it does not interleave the halves of an output"
-    if sum(map(is_tiled, graph.outputs)) > MAX_MAPS:
+    if sum(map(stores_by_tma, graph.outputs)) > MAX_MAPS:
         return f"it stores at most {MAX_MAPS} outputs as large as the product"
     if any(width * plane.bits % 128 for plane in stored_planes(graph) + staged_planes(graph)):
         return "TMA needs rows, and halves of rows, that are multiples of 16 bytes"
@@ -65,13 +64,9 @@ class CuteKernel(TiledKernel):
             return f"it needs a Hopper GPU, not {device.name}"
         if site.a_dtype not in _SIXTEEN_BITS or site.b_dtype != site.a_dtype:
             return "it takes 16-bit inputs"
-        if not site.aligned:
-            return "TMA needs pointers and strides that are multiples of 16 bytes"
         if site.form == "ragged_n":
             return "it does not take offsets that split N"
-        if site.ragged and site.row_axis in (site.a_major, site.b_major):
-            return "TMA cannot start a group in the middle of the axis that has stride 1"
-        if reason := _epilogue_fault(site):
+        if reason := why_no_tma(site) or _epilogue_fault(site):
             return reason
         if inexact := _INEXACT & {node.op for node in graph.nodes}:
             return f"it has no exact {min(inexact)}"
@@ -85,33 +80,27 @@ class CuteKernel(TiledKernel):
         return space.space(site)
 
     def tiling(self, site: Site, config: Config, device: Device) -> Tiling:
-        return _tiling(site, config)
+        streaming = int(config["streaming"])
+        return _compiled_part(variant_for(site, config))._replace(
+            band=config["band"],
+            balanced=config["dynamic"],
+            mix=config["mix"],
+            stream_b=bool(streaming & STREAM_B),
+            stream_out=bool(streaming & STREAM_OUT),
+            counter=config["dynamic"],
+        )
 
     def binary_key(self, site: Site, config: Config, device: Device) -> Hashable:
         return variant_for(site, config), instruction_set()
 
     def compile(self, site: Site, config: Config, device: Device) -> Resources:
-        compile_fill(site, device)
         later = passes_for(site, config).steps[1:]
-        for entry in pass_entries(site, later, device, "float32"):
-            binary_for(entry, device.arch)
+        compile_after_gemm(site, pass_entries(site, later, device, "float32"), device)
         return binary.resources_of(variant_for(site, config))
 
     def load(self, site: Site, config: Config, device: Device) -> Launch:
         gemm = with_later_passes(Gemm(site, config, device), site, passes_for(site, config), device)
         return gemm if config.get("gather") else after_gather(gemm, site, device)
-
-
-def _tiling(site: Site, config: Config) -> Tiling:
-    streaming = int(config["streaming"])
-    return _compiled_part(variant_for(site, config))._replace(
-        band=config["band"],
-        balanced=config["dynamic"],
-        mix=config["mix"],
-        stream_b=bool(streaming & STREAM_B),
-        stream_out=bool(streaming & STREAM_OUT),
-        counter=config["dynamic"],
-    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from gemmtune.core.dtypes import FP4, ITEM_BYTES
 from gemmtune.core.epilogue import FINE, Capture, Epilogue, Output
+from gemmtune.kernels.layout import stores_by_tma
 
 MAX_MAPS = 4  # the kernel's tensor maps, beside those of its operands
 
@@ -24,11 +25,6 @@ class Plane(NamedTuple):
         return 4 if self.dtype == FP4 else 8 * ITEM_BYTES[self.dtype]
 
 
-def is_tiled(output: Output) -> bool:
-    """Whether TMA stores this output. The others are small, and threads store them directly."""
-    return output.grain == FINE and not output.blocked
-
-
 def _can_stage(capture: Capture) -> bool:
     """Whether TMA can fetch this captured tensor into shared memory."""
     whole = capture.by_row and capture.by_column and capture.grain == FINE
@@ -45,12 +41,12 @@ def _planes(tensors: list[tuple[int, Capture | Output]], first_slot: int) -> tup
 
 def stored_planes(graph: Epilogue) -> tuple[Plane, ...]:
     """The planes of the outputs that TMA stores."""
-    return _planes([(i, out) for i, out in enumerate(graph.outputs) if is_tiled(out)], 0)
+    return _planes([(i, out) for i, out in enumerate(graph.outputs) if stores_by_tma(out)], 0)
 
 
 def staged_planes(graph: Epilogue) -> tuple[Plane, ...]:
     """The planes of the large captured tensors that TMA fetches, as far as tensor maps are left."""
-    taken = sum(map(is_tiled, graph.outputs))
+    taken = sum(map(stores_by_tma, graph.outputs))
     used = {node.index for node in graph.nodes if node.op == "capture"}
     large: list[tuple[int, Capture | Output]] = [
         (i, capture)

@@ -32,11 +32,10 @@ RING_SLOTS = 16
 RECORD_BYTES = 32
 STREAM_A, STREAM_B, STREAM_OUT = 1, 2, 4  # which tensors L2 should evict first
 _CONTROL_BYTES = 1024  # the ring and the barriers
-# The settings that `outline_of` reads. The others are given at run time.
-_COMPILED = (
-    *("block_m", "block_n", "block_k", "swap_ab", "pingpong"),
-    *("cluster_m", "cluster_n", "trim", "strip", "gather"),
-)
+# The settings that decide a binary. The others are given at run time.
+_SIZES = "block_m", "block_n", "block_k", "cluster_m", "cluster_n", "trim", "strip"
+_SWITCHES = "swap_ab", "pingpong", "gather"
+_COMPILED = _SIZES + _SWITCHES
 
 T = TypeVar("T")
 
@@ -297,20 +296,7 @@ def _variant_for(site: Site, settings: tuple[Any, ...]) -> Variant:
 
 def outline_of(site: Site, config: Config) -> Variant:
     """A config's variant with the site's whole epilogue, which may be more than a tile can hold."""
-    return Variant(
-        site.form,
-        site.dtype,
-        site.a_major == "k",
-        site.b_major == "k",
-        site.graph,
-        block_m=int(config["block_m"]),
-        block_n=int(config["block_n"]),
-        block_k=int(config["block_k"]),
-        swap_ab=bool(config["swap_ab"]),
-        pingpong=bool(config["pingpong"]),
-        cluster_m=int(config["cluster_m"]),
-        cluster_n=int(config["cluster_n"]),
-        trim=int(config["trim"]),
-        strip=int(config["strip"]),
-        gather=bool(config.get("gather")),
-    )
+    settings: dict[str, Any] = {name: int(config[name]) for name in _SIZES}
+    settings |= {name: bool(config.get(name)) for name in _SWITCHES}
+    k_major = site.a_major == "k", site.b_major == "k"
+    return Variant(site.form, site.dtype, *k_major, site.graph, **settings)

@@ -7,8 +7,9 @@ else it is the default, so it takes every site, and launches nothing but torch's
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,9 +23,7 @@ from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
 from gemmtune.kernels.layout import DTYPES, layout_of, output_layout
 from gemmtune.kernels.library.grouped import multiply_in_loop, multiply_in_tiles, multiply_into
 from gemmtune.kernels.moe.permute import after_gather
-from gemmtune.kernels.tl.binary import binary_for
-from gemmtune.kernels.tl.finish import Finish, finish_entries_for
-from gemmtune.kernels.tl.tail import compile_fill
+from gemmtune.kernels.tl.finish import Finish, compile_after_gemm, finish_entries_for
 from gemmtune.kernels.versions import family_versions
 from gemmtune.torch_compat import any_autocast, aten_fp8_mm, aten_grouped_mm
 
@@ -48,18 +47,19 @@ class LibraryKernel(Kernel):
     def space(self, site: Site, device: Device) -> list[Config]:
         return [{}]
 
-    def cost_us(self, site: Site, load: Load, config: Config, device: Device) -> float:
+    def costs_us(
+        self, site: Site, loads: Sequence[Load], configs: Sequence[Config], device: Device
+    ) -> np.ndarray:
         peak = Peak(device.sms * TYPICAL_PER_SM.flops_per_us, _BYTES_PER_US)
-        return LAUNCH_US + peak.time_us(site, load, device.arch)
+        times_us = [LAUNCH_US + peak.time_us(site, load, device.arch) for load in loads]
+        return np.outer(times_us, np.ones(len(configs)))
 
     def default(self, site: Site, rows: int, device: Device) -> Config:
         return {}
 
     def compile(self, site: Site, config: Config, device: Device) -> Resources:
         if site.epilogue and device.is_hopper:
-            compile_fill(site, device)
-            for entry in finish_entries_for(site, device, site.product_dtype):
-                binary_for(entry, device.arch)
+            compile_after_gemm(site, finish_entries_for(site, device, site.product_dtype), device)
         return Resources()
 
     def load(self, site: Site, config: Config, device: Device) -> Launch:
@@ -127,16 +127,13 @@ def _gpu_product(site: Site, device: Device) -> Product:
         return lambda operands, _: aten_grouped_mm(operands.a, operands.b, operands.offs)
     if site.ragged:
         return functools.partial(_by_groups, site, device, dtype)
-    if unrounded:
-        return lambda operands, allocate: multiply_into(
-            operands.a, operands.b, _empty_product(site, dtype, operands, allocate)
-        )
     multiply = torch.bmm if site.form == "batched" else torch.mm
 
     def product(operands: Operands, allocate: Allocate) -> Tensor:
-        if allocate is torch.empty_strided and not any_autocast():  # the same, with less host time
-            return multiply(operands.a, operands.b)
-        return multiply(operands.a, operands.b, out=_empty_product(site, dtype, operands, allocate))
+        a, b = operands.a, operands.b
+        if allocate is torch.empty_strided and not unrounded and not any_autocast():
+            return multiply(a, b)  # the same, with less host time
+        return multiply_into(a, b, _empty_product(site, dtype, operands, allocate))
 
     return product
 

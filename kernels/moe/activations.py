@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -24,20 +25,10 @@ def _gelu_tanh(x: Value) -> Value:
     return x * (x * (x * x * (0.044715 * scale) + scale))("sigmoid")
 
 
-def _clamped_swiglu(gate: Value, up: Value) -> Value:
-    gate = (gate > LIMIT).where(LIMIT, gate)
-    up = (up > LIMIT).where(LIMIT, (up < -LIMIT).where(-LIMIT, up))
-    return _oss_gate(gate, up)
-
-
-def _clamped_swiglu_flat_at_limit(gate: Value, up: Value) -> Value:
-    """`_clamped_swiglu`, but with no gradient for an input that equals the limit."""
-    gate = (gate >= LIMIT).where(LIMIT, gate)
-    up = (up >= LIMIT).where(LIMIT, (up <= -LIMIT).where(-LIMIT, up))
-    return _oss_gate(gate, up)
-
-
-def _oss_gate(gate: Value, up: Value) -> Value:
+def _clamped_swiglu(gate: Value, up: Value, beyond: Callable[..., Value] = operator.gt) -> Value:
+    """With `operator.ge` as `beyond`, an input that equals the limit has no gradient."""
+    gate = beyond(gate, LIMIT).where(LIMIT, gate)
+    up = beyond(up, LIMIT).where(LIMIT, beyond(-LIMIT, up).where(-LIMIT, up))
     return gate * (gate * ALPHA)("sigmoid") * (up + 1)
 
 
@@ -67,7 +58,7 @@ def named_activation(
     """
     builder, function = Builder(), _FUNCTIONS[name]
     if to_differentiate and function is _clamped_swiglu and not clamp_passes_gradient_at_bound():
-        function = _clamped_swiglu_flat_at_limit
+        function = functools.partial(_clamped_swiglu, beyond=operator.ge)
     gate: Halves | None = None
     if name not in UNGATED:
         gate = "interleaved" if interleaved else "concatenated"

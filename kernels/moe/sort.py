@@ -1,13 +1,15 @@
 """Sorting assignments by expert, with no host sync. `tl/device/moe_sort.py` has the tables."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Routing
 from gemmtune.kernels.tl.program import load_program
-from gemmtune.kernels.tl.signature import Argument, Entry
+from gemmtune.kernels.tl.signature import INT, Argument, Entry
 from gemmtune.kernels.tl.variant import Variant
 
 MAX_EXPERTS = 4096
@@ -18,8 +20,7 @@ MOST_COMPARISONS = 1 << 21
 CHUNK, CHUNK_WARPS = 1024, 8
 COUNTS_AT_ONCE = 1 << 14
 
-_INT = Argument("i32")
-_SIZES = (_INT,) * 3
+_SIZES = (INT,) * 3
 _TABLES = (Argument("*i32", 16),) * 3
 _SCRATCH = (Argument("*i32", 16), Argument("*i16", 16))
 
@@ -32,18 +33,15 @@ def route_entries(id_dtype: torch.dtype, experts: int, device: Device) -> list[E
     """The sort's kernels: one for each size in `SINGLE`, then the two that work by chunks."""
     ids, bins = Argument(f"*i{8 * id_dtype.itemsize}"), _bins(experts)
 
-    def entry(name: str, first: object, last: object, warps: int, *block: int) -> Entry:
-        length, height, width = block
-        shape = (not device.is_gpu, (1, 1, 1), length, height)
-        variant = Variant("dense", "float32", True, *shape, warps=warps, block_groups=width)
-        return Entry(
-            f"moe_sort.{name}", (first, _SIZES, last), variant, Epilogue.identity("float32")
-        )
+    def entry(name: str, first: object, last: object, **switches: Any) -> Entry:
+        variant = Variant("dense", "float32", True, not device.is_gpu, (1, 1, 1), **switches)
+        return Entry(f"moe_sort.{name}", (first, _SIZES, last), variant)
 
+    by_chunks = functools.partial(entry, block_m=CHUNK, warps=CHUNK_WARPS, block_groups=bins)
     return [
-        *(entry("by_expert", ids, _TABLES, warps, most, 0, 0) for most, warps in SINGLE),
-        entry("sort_chunks", ids, _SCRATCH, CHUNK_WARPS, CHUNK, 0, bins),
-        entry("place_chunks", _SCRATCH, _TABLES, CHUNK_WARPS, CHUNK, COUNTS_AT_ONCE // bins, bins),
+        *(entry("by_expert", ids, _TABLES, block_m=most, block_n=0, warps=w) for most, w in SINGLE),
+        by_chunks("sort_chunks", ids, _SCRATCH, block_n=0),
+        by_chunks("place_chunks", _SCRATCH, _TABLES, block_n=COUNTS_AT_ONCE // bins),
     ]
 
 

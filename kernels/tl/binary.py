@@ -11,7 +11,7 @@ from gemmtune.kernels.cache import Compiled, cached, triton_compile
 from gemmtune.kernels.contract import Resources
 from gemmtune.kernels.cubin import register_use
 from gemmtune.kernels.tl.codegen import epilogue_function
-from gemmtune.kernels.tl.signature import Argument, Entry, leaves
+from gemmtune.kernels.tl.signature import Entry, leaves, mapped
 from gemmtune.kernels.tl.variant import Variant
 from gemmtune.kernels.versions import kernels_digest, triton_version
 
@@ -72,7 +72,7 @@ def compile_entry(entry: Entry, arch: int) -> Any:
     function = device_function(entry)
     if not isinstance(function, triton.JITFunction):
         raise CompileError("Triton cannot compile while it interprets: unset TRITON_INTERPRET")
-    types = [*_types(entry.arguments), "constexpr", "constexpr"]
+    types = [*mapped(entry.arguments, lambda argument: argument.type), "constexpr", "constexpr"]
     source = triton.compiler.ASTSource(
         function,
         dict(zip(function.arg_names, types, strict=True)),
@@ -88,15 +88,15 @@ def compile_entry(entry: Entry, arch: int) -> Any:
     try:
         return triton_compile(source, target=GPUTarget("cuda", arch, 32), options=options)
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        last = (str(cause).strip().splitlines() or [type(cause).__name__])[-1]
-        raise CompileError(f"Triton failed on {entry.function}: {last[:300]}") from error
+        raise CompileError(f"Triton failed on {entry.function}: {cause_of(error)}") from error
 
 
-def _types(tree: Any) -> Any:
-    return tree.type if isinstance(tree, Argument) else tuple(_types(branch) for branch in tree)
+def cause_of(error: BaseException) -> str:
+    """The cause of one of Triton's errors, whose messages start with the source."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = [line for line in str(error).splitlines() if line.strip(" ^")]
+    return lines[-1].strip()[:300] if lines else type(error).__name__
 
 
 def _extract(compiled: Any) -> Compiled:

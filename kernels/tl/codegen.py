@@ -28,7 +28,8 @@ from gemmtune.core.epilogue import (
     Output,
 )
 from gemmtune.kernels.epilogue.formats import mx_terms
-from gemmtune.kernels.tl.variant import Variant, stores_by_tma
+from gemmtune.kernels.layout import stores_by_tma
+from gemmtune.kernels.tl.variant import Variant
 
 _HEADER = """\
 import triton
@@ -289,14 +290,10 @@ class _Writer:
         return 1
 
 
-def epilogue_source(graph: Epilogue, variant: Variant) -> str:
-    return _Writer(graph, variant).source()
-
-
 @functools.lru_cache(maxsize=1024)
 def epilogue_function(graph: Epilogue, variant: Variant) -> Any:
     """The `triton.jit` function for a graph."""
-    return _defined(epilogue_source(graph, variant))
+    return _defined(_Writer(graph, variant).source())
 
 
 @functools.cache

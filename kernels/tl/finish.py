@@ -1,7 +1,13 @@
-"""Launches the passes of an epilogue that run after the GEMM, over what it has stored."""
+"""Launches the kernels that finish an epilogue after the GEMM.
 
+Its later passes run over what the GEMM has stored. The fill kernel writes a grouped GEMM's outputs
+past the last offset, where `epilogue/tail.py` says that they are defined.
+"""
+
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -11,12 +17,19 @@ from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.epilogue.evaluate import combined, in_blocks
 from gemmtune.kernels.epilogue.split import EpiloguePass, Passes
+from gemmtune.kernels.epilogue.tail import AXES, can_fill, defines_tail
 from gemmtune.kernels.launch_args import OutputSpec, allocated, output_spec
 from gemmtune.kernels.layout import capture_strides
+from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.epilogue_split import finish_passes
-from gemmtune.kernels.tl.program import load_program
+from gemmtune.kernels.tl.program import Program, load_program
 from gemmtune.kernels.tl.signature import Entry, finish_entry
 from gemmtune.kernels.tl.variant import finish_variant
+
+FILL_BLOCKS_PER_SM = 4
+
+# Takes the stored product, its number of splits, M and N, and then what a `Launch` does.
+_Pass = Callable[[Tensor, int, int, int, Operands, Allocate], list[Tensor]]
 
 
 def pass_entries(
@@ -31,12 +44,35 @@ def finish_entries_for(site: Site, device: Device, source_dtype: str) -> list[En
     return pass_entries(site, finish_passes(site).steps, device, source_dtype)
 
 
-def _operands_of(
-    step: EpiloguePass, operands: Operands, tensors: Sequence[Tensor], m: int
-) -> Operands:
-    """The call's operands, with the captured tensors and scalars that this pass reads."""
-    scalars = (*operands.scalars, float(m)) if step.counts else operands.scalars
-    return operands._replace(captures=[tensors[number] for number in step.reads], scalars=scalars)
+def fills_tail(site: Site) -> bool:
+    """Whether a call at this site needs the fill kernel after its GEMM."""
+    axis = AXES.get(site.form)
+    if axis is None or site.epilogue is None or site.top_k:
+        return False
+    return can_fill(site.epilogue, axis) and defines_tail(site.epilogue, axis)
+
+
+def fill_entry(site: Site, device: Device) -> Entry:
+    """The kernel that fills a site's tail. It stores and captures as the finishing kernel does."""
+    (only,) = finish_passes(site).steps
+    finishing = finish_variant(site, only.graph, device, "float32")
+    variant = dataclasses.replace(finishing, form=site.form, finds_groups=False)
+    _, offs, _, *sink = finish_entry(variant, only.graph).arguments
+    return Entry("tail.fill_tail", (offs, *sink), variant, only.graph)
+
+
+def compile_after_gemm(site: Site, passes: Sequence[Entry], device: Device) -> None:
+    """Put these passes in the cache, and the site's fill kernel, so that no job waits for them."""
+    for entry in [fill_entry(site, device), *passes] if fills_tail(site) else passes:
+        binary_for(entry, device.arch)
+
+
+def _epilogue_arguments(program: Program, operands: Operands) -> list[Any]:
+    """A kernel's last arguments: the captured tensors and the scalars."""
+    arguments: list[Any] = []
+    for capture in operands.captures:
+        arguments += (program.pointer(capture), *capture_strides(capture))
+    return [*arguments, *operands.scalars]
 
 
 class _PassLaunch:
@@ -65,72 +101,76 @@ class _PassLaunch:
         outs = allocated(specs, source.device, allocate)
         for out, spec in zip(outs, specs, strict=True):
             arguments += (program.pointer(out), spec.group_step, spec.row_step)
-        for capture in operands.captures:
-            arguments += (program.pointer(capture), *capture_strides(capture))
-        arguments += operands.scalars
+        arguments += _epilogue_arguments(program, operands)
         program.launch(self._stacked * -(-m // v.block_m) * -(-n // v.block_n), arguments)
         return outs
 
 
-class _LaterPasses:
-    """Runs the passes from number `start` on, and the folds of all of them."""
+def _chained(passes: Passes, launches: Sequence[_Pass]) -> _Pass:
+    """Join the launches of all the passes, each followed by its folds, into one."""
+    if passes.single:
+        return launches[0]
+    steps = list(zip(passes.steps, launches, strict=True))
 
-    def __init__(self, site: Site, passes: Passes, start: int, device: Device, dtype: str) -> None:
-        self._passes = passes
-        entries = pass_entries(site, passes.steps[start:], device, dtype)
-        self.launches = [_PassLaunch(site, entry, device) for entry in entries]
-        self._steps = list(zip(passes.steps, [*[None] * start, *self.launches], strict=True))
-
-    def __call__(
-        self,
-        outs: list[Tensor],
-        source: Tensor,
-        splits: int,
-        m: int,
-        n: int,
-        operands: Operands,
-        allocate: Allocate,
+    def run(
+        source: Tensor, splits: int, m: int, n: int, operands: Operands, allocate: Allocate
     ) -> list[Tensor]:
-        """`outs` is what the first pass stored, if it has run. No other reads `source` then."""
         tensors = list(operands.captures)
-        for step, launch in self._steps:
-            if launch is not None:
-                own = _operands_of(step, operands, tensors, m)
-                outs = launch(source, splits, m, n, own, allocate)
+        for step, launch in steps:
+            scalars = (*operands.scalars, float(m)) if step.counts else operands.scalars
+            own = operands._replace(captures=[tensors[i] for i in step.reads], scalars=scalars)
+            outs = launch(source, splits, m, n, own, allocate)
             tensors += outs
             for fold in step.folds:
                 fine, identity = step.graph.outputs[fold.output].grain, REDUCTIONS[fold.op][1]
                 blocks = in_blocks(outs[fold.output], fine, fold.grain, identity)
                 tensors.append(combined(blocks, fold.op).contiguous())
-        return [tensors[number] for number in self._passes.results]
+        return [tensors[number] for number in passes.results]
+
+    return run
 
 
 class Finish:
     """Applies a site's epilogue to a stored product, or to the sum of split-K partial products."""
 
     def __init__(self, site: Site, device: Device, source_dtype: str) -> None:
-        passes = finish_passes(site)
-        self._passes = _LaterPasses(site, passes, 0, device, source_dtype)
-        self._only = self._passes.launches[0] if passes.single else None
+        entries = finish_entries_for(site, device, source_dtype)
+        self._run = _chained(finish_passes(site), [_PassLaunch(site, e, device) for e in entries])
 
     def __call__(
         self, source: Tensor, splits: int, operands: Operands, allocate: Allocate
     ) -> list[Tensor]:
         m, n = source.shape[-2:]
-        if self._only is not None:
-            return self._only(source, splits, m, n, operands, allocate)
-        return self._passes([], source, splits, m, n, operands, allocate)
+        return self._run(source, splits, m, n, operands, allocate)
 
 
 def with_later_passes(gemm: Launch, site: Site, passes: Passes, device: Device) -> Launch:
     """Follow a GEMM that runs the first of the passes with the rest of them."""
     if passes.single:
         return gemm
-    later, first = _LaterPasses(site, passes, 1, device, "float32"), passes.steps[0]
+    entries = pass_entries(site, passes.steps[1:], device, "float32")
+    later = [_PassLaunch(site, entry, device) for entry in entries]
+    run = _chained(passes, [lambda _source, _splits, _m, _n, *call: gemm(*call), *later])
 
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
-        a, m, n = operands.a, operands.a.shape[-2], operands.b.shape[-1]
-        outs = gemm(_operands_of(first, operands, operands.captures, m), allocate)
-        return later(outs, a, 1, m, n, operands, allocate)
+        a, b = operands.a, operands.b  # no later pass reads a product, so `a` takes its place
+        return run(a, 1, a.shape[-2], b.shape[-1], operands, allocate)
 
     return launch
+
+
+class TailFill:
+    """The fill kernel of one site, loaded on the current device. With no tail it costs a launch."""
+
+    def __init__(self, site: Site, device: Device) -> None:
+        self._program = load_program(fill_entry(site, device), device)
+        self._groups, self._blocks = site.groups, FILL_BLOCKS_PER_SM * device.sms
+
+    def __call__(self, outs: Sequence[Tensor], operands: Operands) -> None:
+        pointer, offs = self._program.pointer, operands.offs
+        assert offs is not None
+        arguments = [pointer(offs), self._groups, operands.a.shape[-2], operands.b.shape[-1], 1]
+        for out in outs:
+            arguments += (pointer(out), 0, out.stride(0))
+        arguments += _epilogue_arguments(self._program, operands)
+        self._program.launch(self._blocks, arguments)

@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from gemmtune.core.errors import UnsupportedError
 from gemmtune.kernels.epilogue.formats import as_bytes
 from gemmtune.kernels.tl.binary import device_function
 from gemmtune.kernels.tl.codegen import epilogue_function
-from gemmtune.kernels.tl.signature import Argument, Entry, leaves
+from gemmtune.kernels.tl.signature import Entry, leaves, mapped
 
 _ONE_AT_A_TIME = threading.Lock()  # the interpreter keeps its state in globals
 
@@ -42,13 +42,6 @@ def _as_float32(number: float) -> Any:
 
     with np.errstate(over="ignore"):
         return tl.tensor(TensorHandle(np.array([number], np.float32), tl.float32), tl.float32)
-
-
-def _nest(tree: Any, flat: Iterator[Any]) -> Any:
-    """Arrange flat arguments as the nested tuples of an entry."""
-    if isinstance(tree, Argument):
-        return _as_float32(next(flat)) if tree.type == "fp32" else next(flat)
-    return tuple(_nest(branch, flat) for branch in tree)
 
 
 class InterpretedProgram:
@@ -80,8 +73,10 @@ class InterpretedProgram:
         return lambda tensor: TensorDescriptor(self.pointer(tensor), [*shape], [*strides], [*block])
 
     def launch(self, blocks: int, arguments: Sequence[Any]) -> None:
-        entry = self._entry
-        nested = _nest(entry.arguments, iter(arguments))
+        entry, flat = self._entry, iter(arguments)
+        nested = mapped(
+            entry.arguments, lambda a: _as_float32(next(flat)) if a.type == "fp32" else next(flat)
+        )
         # Lanes outside the tensor may overflow or divide by zero; they are never stored.
         with _ONE_AT_A_TIME, np.errstate(all="ignore"):
             device_function(entry)[(blocks,)](

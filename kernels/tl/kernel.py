@@ -9,13 +9,13 @@ from gemmtune.core.target import ROCM, Device
 from gemmtune.kernels.contract import Launch, Resources
 from gemmtune.kernels.cost_model import Tiling
 from gemmtune.kernels.moe.permute import after_gather
-from gemmtune.kernels.tiled import TiledKernel
+from gemmtune.kernels.tiled import TiledKernel, why_no_tma
 from gemmtune.kernels.tl import space
 from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.epilogue_split import fused_site, gemm_passes
+from gemmtune.kernels.tl.finish import compile_after_gemm
 from gemmtune.kernels.tl.launch import gemm_entry_for, later_entries_for, launch_for
 from gemmtune.kernels.tl.space import can_store_by_tma, shared_bytes
-from gemmtune.kernels.tl.tail import compile_fill
 from gemmtune.kernels.versions import family_versions
 
 MAX_GROUPS = 4096  # a block holds all the offsets in registers
@@ -51,10 +51,8 @@ class TritonKernel(TiledKernel):
             return "it takes 16-bit and fp8 inputs"
         if site.dtype == E4M3 and site.a_major + site.b_major != "kk":
             return "WGMMA reads fp8 only with stride 1 along K"
-        if not site.aligned:
-            return "TMA needs pointers and strides that are multiples of 16 bytes"
-        if site.ragged and site.row_axis in (site.a_major, site.b_major):
-            return "TMA cannot start a group in the middle of the axis that has stride 1"
+        if reason := why_no_tma(site):
+            return reason
         if site.graph.gate == "concatenated" and site.b_major == "n" and (site.n or 0) % 16:
             return "TMA needs the second half of N to start at a multiple of 16 bytes"
         return None
@@ -68,7 +66,29 @@ class TritonKernel(TiledKernel):
         return [config | {"gather": gather} for gather in choices for config in configs]
 
     def tiling(self, site: Site, config: Config, device: Device) -> Tiling:
-        return _tiling(fused_site(site), config, device, self.tma)
+        site, tma = fused_site(site), self.tma
+        m, n, k = int(config["block_m"]), int(config["block_n"]), int(config["block_k"])
+        threads = 32 * int(config["warps"])
+        registers = min(m * n // threads + (50 if tma else 90), 255)
+        by_memory = device.shared_bytes // shared_bytes(site, config, device)
+        resident = min(by_memory, 65536 // registers // threads)
+        return Tiling(
+            m,
+            n,
+            k,
+            int(config["stages"]),
+            mma_width=m if config["swap_ab"] else n,
+            band=config["band"],
+            balanced=not config["persistent"],
+            prefetches=config["flatten"],
+            tma_load=tma,
+            tma_store=config["tma_store"],
+            spills=_spills(site, config, m * n // threads, tma),
+            resident=max(resident, 1),
+            split_k=config["split_k"],
+            sorts=config["order"] != 0,
+            gathers=config.get("gather", False),
+        )
 
     def binary_key(self, site: Site, config: Config, device: Device) -> Hashable:
         return gemm_entry_for(site, config, device, self.tma), site.graph
@@ -76,39 +96,12 @@ class TritonKernel(TiledKernel):
     def compile(self, site: Site, config: Config, device: Device) -> Resources:
         if not device.is_gpu:
             return Resources()
-        compile_fill(site, device)
-        for entry in later_entries_for(site, config, device):
-            binary_for(entry, device.arch)
+        compile_after_gemm(site, later_entries_for(site, config, device), device)
         return binary_for(gemm_entry_for(site, config, device, self.tma), device.arch).resources
 
     def load(self, site: Site, config: Config, device: Device) -> Launch:
         gemm = launch_for(site, config, device, self.tma)
         return gemm if config.get("gather") else after_gather(gemm, site, device)
-
-
-def _tiling(site: Site, config: Config, device: Device, tma: bool) -> Tiling:
-    m, n, k = int(config["block_m"]), int(config["block_n"]), int(config["block_k"])
-    threads = 32 * int(config["warps"])
-    registers = min(m * n // threads + (50 if tma else 90), 255)
-    by_memory = device.shared_bytes // shared_bytes(site, config, device)
-    resident = min(by_memory, 65536 // registers // threads)
-    return Tiling(
-        m,
-        n,
-        k,
-        int(config["stages"]),
-        mma_width=m if config["swap_ab"] else n,
-        band=config["band"],
-        balanced=not config["persistent"],
-        prefetches=config["flatten"],
-        tma_load=tma,
-        tma_store=config["tma_store"],
-        spills=_spills(site, config, m * n // threads, tma),
-        resident=max(resident, 1),
-        split_k=config["split_k"],
-        sorts=config["order"] != 0,
-        gathers=config.get("gather", False),
-    )
 
 
 def _spills(site: Site, config: Config, accumulators: int, tma: bool) -> bool:

@@ -27,12 +27,12 @@ from gemmtune.kernels.launch_args import (
     gemm_outputs,
     output_by_rows,
 )
-from gemmtune.kernels.layout import DTYPE_NAMES, capture_strides, output_layout
+from gemmtune.kernels.layout import DTYPE_NAMES, capture_strides, output_layout, stores_by_tma
 from gemmtune.kernels.tl.epilogue_split import fused_site, gemm_passes
 from gemmtune.kernels.tl.finish import Finish, finish_entries_for, pass_entries, with_later_passes
 from gemmtune.kernels.tl.program import Program, load_program
 from gemmtune.kernels.tl.signature import Entry, clear_tail_entry, gemm_entry
-from gemmtune.kernels.tl.variant import PARTIAL_SUMS, Variant, gemm_variant, stores_by_tma
+from gemmtune.kernels.tl.variant import PARTIAL_SUMS, Variant, gemm_variant
 
 # A ragged descriptor, as `triton.tools.ragged_tma` reads it: the ragged axis is declared 2^30 long,
 # behind two axes whose strides cancel modulo 2^64.

@@ -1,11 +1,13 @@
 """The argument types of the Triton kernels, in the order that `launch.py` passes them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from gemmtune.core.dtypes import E4M3, FP4, ITEM_BYTES, QUANTISED
 from gemmtune.core.epilogue import Capture, Epilogue, Output
-from gemmtune.kernels.tl.variant import Variant, stores_by_tma
+from gemmtune.kernels.layout import stores_by_tma
+from gemmtune.kernels.tl.variant import Variant
 
 _FP8_OPERAND = "fp8 operand"
 _TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "bool": "i1"}
@@ -22,7 +24,8 @@ class Argument:
     block: tuple[int, ...] = ()
 
 
-_INT = Argument("i32")
+INT = Argument("i32")
+_NO_EPILOGUE = Epilogue.identity("float32")
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Entry:
     function: str  # "module.name" under `device`
     arguments: tuple[Any, ...]
     variant: Variant
-    graph: Epilogue
+    graph: Epilogue = _NO_EPILOGUE
 
 
 def leaves(tree: Any, path: tuple[int, ...] = ()) -> list[tuple[tuple[int, ...], Argument]]:
@@ -42,7 +45,14 @@ def leaves(tree: Any, path: tuple[int, ...] = ()) -> list[tuple[tuple[int, ...],
     return [leaf for i, branch in enumerate(tree) for leaf in leaves(branch, (*path, i))]
 
 
-def _strided(dtype: str, aligned: bool) -> tuple[Argument, ...]:
+def mapped(tree: Any, function: Callable[[Argument], Any]) -> Any:
+    """The same nested tuples, of what the function gives for each argument in launch order."""
+    if isinstance(tree, Argument):
+        return function(tree)
+    return tuple(mapped(branch, function) for branch in tree)
+
+
+def strided(dtype: str, aligned: bool) -> tuple[Argument, ...]:
     """The arguments of a tensor that is passed as a pointer and two strides."""
     stride = Argument("i64", 16 // ITEM_BYTES.get(dtype, 1) if aligned else 1)
     return Argument(f"*{_TYPES[dtype]}", 16 if aligned else 1), stride, stride
@@ -54,14 +64,14 @@ def _described(dtype: str, outer: int, inner: int, ragged: bool) -> tuple[Argume
 
 
 def _boxed(dtype: str, block: tuple[int, ...]) -> tuple[Argument, ...]:
-    """A TMA descriptor with this box, and two strides that keep the places of `_strided`'s."""
+    """A TMA descriptor with this box, and two strides that keep the places of `strided`'s."""
     descriptor = Argument(f"tensordesc<{_TYPES[dtype]}{list(block)}>", block=block)
     return descriptor, Argument("i64"), Argument("i64")
 
 
 def _capture(capture: Capture, aligned: bool) -> tuple[Argument, ...]:
     aligned = aligned and capture.by_column and capture.grain[1] == 1
-    return *_strided(capture.dtype, aligned), Argument("i64")
+    return *strided(capture.dtype, aligned), Argument("i64")
 
 
 def _rows_aligned(v: Variant, dtype: str) -> bool:
@@ -77,14 +87,14 @@ def _output(v: Variant, output: Output) -> list[tuple[Argument, ...]]:
         return [box] * (2 if output.halves == "concatenated" else 1)
     row = max(v.width_divisor // step, 1) * (2 if output.halves else 1)
     padded = output.blocked or (v.ragged and output.grain[1] == 1)
-    return [_strided(output.dtype, padded or row * ITEM_BYTES[output.dtype] % 16 == 0)]
+    return [strided(output.dtype, padded or row * ITEM_BYTES[output.dtype] % 16 == 0)]
 
 
 def _sink(v: Variant, graph: Epilogue) -> tuple[Any, ...]:
     """The last arguments of every kernel that stores: sizes, outputs, captures and scalars."""
     outs = tuple(argument for output in graph.outputs for argument in _output(v, output))
     return (
-        (_INT, *(Argument("i32", divisor) for divisor in v.divisors)),
+        (INT, *(Argument("i32", divisor) for divisor in v.divisors)),
         outs,
         tuple(_capture(capture, v.aligned) for capture in graph.captures),
         (Argument("fp32"),) * graph.scalars,
@@ -97,7 +107,7 @@ def gemm_entry(v: Variant, graph: Epilogue) -> Entry:
 
     def operand(dtype: str, size: int, k_major: bool, ragged: bool) -> tuple[Argument, ...]:
         if not v.tma_load:
-            return _strided(dtype, v.aligned)
+            return strided(dtype, v.aligned)
         if k_major:
             return _described(dtype, size, v.block_k, ragged)
         return _described(dtype, v.block_k, size, v.ragged_k)
@@ -107,17 +117,16 @@ def gemm_entry(v: Variant, graph: Epilogue) -> Entry:
     b = operand(b_dtype, v.block_n // 2 if v.two_dots else v.block_n, v.b_k_major, v.ragged_n)
     if v.gate == "concatenated" and v.tma_load and not v.two_dots:
         b = _boxed(b_dtype, (1, 2, v.block_n // 2, v.block_k))
-    return Entry("gemm.gemm", (a, b, Argument("*i32"), _INT, _INT, *_sink(v, graph)), v, graph)
+    return Entry("gemm.gemm", (a, b, Argument("*i32"), INT, INT, *_sink(v, graph)), v, graph)
 
 
 def finish_entry(v: Variant, graph: Epilogue) -> Entry:
     """The kernel that applies one pass of an epilogue to a stored product."""
-    source = _strided(v.dtype, _rows_aligned(v, v.dtype))
-    return Entry("store.finish", (source, Argument("*i32"), _INT, *_sink(v, graph)), v, graph)
+    source = strided(v.dtype, _rows_aligned(v, v.dtype))
+    return Entry("store.finish", (source, Argument("*i32"), INT, *_sink(v, graph)), v, graph)
 
 
 def clear_tail_entry(v: Variant) -> Entry:
     """The kernel that zeroes an output past the last offset."""
-    out, row_stride, _ = _strided(v.dtype, aligned=True)
-    arguments = (out, row_stride, Argument("*i32"), _INT, _INT)
-    return Entry("store.clear_tail", arguments, v, Epilogue.identity("float32"))
+    out, row_stride, _ = strided(v.dtype, aligned=True)
+    return Entry("store.clear_tail", (out, row_stride, Argument("*i32"), INT, INT), v)

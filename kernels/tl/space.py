@@ -12,13 +12,8 @@ from gemmtune.core.dtypes import ITEM_BYTES
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
-from gemmtune.kernels.tl.variant import (
-    ALTERNATING,
-    AS_GIVEN,
-    LARGEST_FIRST,
-    stores_by_tma,
-    uses_mma_sync,
-)
+from gemmtune.kernels.layout import stores_by_tma
+from gemmtune.kernels.tl.variant import ALTERNATING, AS_GIVEN, LARGEST_FIRST, uses_mma_sync
 
 _RESERVED_BYTES = 1024  # barriers, and scratch for reductions
 _MAX_WORKSPACE_BYTES = 16 << 30

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gemmtune.core.epilogue import FINE, WHOLE, Epilogue, Output, finest
+from gemmtune.core.epilogue import WHOLE, Epilogue, finest
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
@@ -119,11 +119,6 @@ def _divisors(site: Site) -> tuple[int, int, int]:
     if site.n and not site.graph.plain:
         n = min(site.n & -site.n, 256)
     return m, n, k
-
-
-def stores_by_tma(output: Output) -> bool:
-    """Whether TMA stores this output under `tma_store`. The others are small."""
-    return output.grain == FINE and not output.blocked
 
 
 def uses_mma_sync(device: Device) -> bool:

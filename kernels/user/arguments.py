@@ -26,7 +26,8 @@ def allocate_arguments(
     for name, text in (*call.values, *call.samples):
         arguments[name] = value_of(text, {"rows": rows})
     for name, value in arguments.items():
-        if name not in definition.arg_names and not (name in OPTIONS and _is_option(value)):
+        is_option = name in OPTIONS and isinstance(value, int | None)
+        if name not in definition.arg_names and not is_option:
             raise InputError(f"{call.kernel} takes no argument {name}")
     return arguments
 
@@ -75,10 +76,6 @@ def value_of(text: str, names: formula.Names) -> Any:
         return tuple(map(convert, value)) if isinstance(value, tuple) else value
 
     return convert(formula.evaluate(text, names))
-
-
-def _is_option(value: Any) -> bool:
-    return value is None or isinstance(value, int)
 
 
 def _descriptor(tensor: Tensor, block: tuple[int, ...]) -> Any:

@@ -2,13 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from gemmtune.core.errors import CompileError, first_line
+from gemmtune.core.errors import CompileError
 from gemmtune.core.problem import Load, Site
 from gemmtune.core.results import Candidate, Config
 from gemmtune.core.target import Device
@@ -57,12 +58,14 @@ class UserLaunch:
         """Compile and load, so that the deadline of a launch need not cover that."""
         from triton.errors import TritonError
 
+        from gemmtune.kernels.tl.binary import cause_of
+
         try:
             for launch in filter(None, (self, self.peer)):
                 # Reading `run` builds the launcher, and checks the binary against the GPU.
                 getattr(launch.compile(operands), "run", None)
         except (TritonError, RuntimeError) as error:
-            raise CompileError(f"Triton failed: {_last_line(error)}") from None
+            raise CompileError(f"Triton failed: {cause_of(error)}") from None
 
     def _hooked(self, operands: UserOperands) -> Arguments:
         """The arguments and the config's settings, after the config's own hook has seen them."""
@@ -98,8 +101,10 @@ class UserKernel(Kernel):
         may_make = bool(definition.pruners.get("early_config_prune"))
         return may_make or Candidate(NAME, config) in definition.candidates
 
-    def cost_us(self, site: Site, load: Load, config: Config, device: Device) -> float:
-        return 1.0  # equal costs tell the search that it has no model
+    def costs_us(
+        self, site: Site, loads: Sequence[Load], configs: Sequence[Config], device: Device
+    ) -> np.ndarray:
+        return np.ones((len(loads), len(configs)))  # equal costs say that there is no model
 
     def default(self, site: Site, rows: int, device: Device) -> Config:
         return self.candidates[0].config
@@ -157,11 +162,3 @@ def _pretend_to_have(device: Device) -> None:
     from triton.runtime import driver
 
     driver.set_active(_AbsentGpu(device.arch))
-
-
-def _last_line(error: BaseException) -> str:
-    """The cause of one of Triton's errors, whose messages start with the source."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    lines = [line for line in str(error).splitlines() if line.strip(" ^")]
-    return lines[-1].strip()[:300] if lines else first_line(error)

@@ -17,7 +17,7 @@ from gemmtune.kernels import registry
 from gemmtune.kernels.library import grouped
 from gemmtune.kernels.library import kernel as library
 from gemmtune.kernels.moe import permute, sort
-from gemmtune.kernels.tl import program
+from gemmtune.kernels.tl import finish, program
 from gemmtune.runtime import devices, winners
 from gemmtune.search.verify.check import Expected
 from gemmtune.workloads.inputs import make_operands
@@ -58,7 +58,7 @@ def no_kernel_loads(monkeypatch):
 
     for name in ("binary_for", "CudaProgram", "InterpretedProgram"):
         monkeypatch.setattr(program, name, refuse)
-    monkeypatch.setattr(library, "binary_for", refuse)
+    monkeypatch.setattr(finish, "binary_for", refuse)
     monkeypatch.delenv("GEMMTUNE_KERNEL", raising=False)
     caches = devices.device_spec, devices._warn_of_stock_torch, library._warn_of_tiles
     for cache in caches:

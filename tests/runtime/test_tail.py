@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import gemmtune
-from gemmtune.kernels.tl.tail import fills_tail
+from gemmtune.kernels.tl.finish import fills_tail
 from gemmtune.runtime import winners
 from support.products import DEVICE, ENDS, assert_near, multiply, operands, randn, reference
 

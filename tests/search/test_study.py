@@ -11,8 +11,8 @@ from support.planted import Planted, config
 
 
 class Blind(Planted):
-    def cost_us(self, site, load, config, device):
-        return 1.0
+    def costs_us(self, site, loads, configs, device):
+        return np.ones((len(loads), len(configs)))
 
 
 def grid(*sizes):

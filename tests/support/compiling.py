@@ -19,11 +19,10 @@ from gemmtune.kernels.moe.sort import route_entries
 from gemmtune.kernels.registry import default_candidate
 from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.driver import parameter_formats
-from gemmtune.kernels.tl.finish import finish_entries_for
+from gemmtune.kernels.tl.finish import fill_entry, finish_entries_for
 from gemmtune.kernels.tl.launch import gemm_entry_for
 from gemmtune.kernels.tl.signature import clear_tail_entry
 from gemmtune.kernels.tl.space import shared_bytes as estimated_bytes
-from gemmtune.kernels.tl.tail import fill_entry
 from gemmtune.kernels.tl.variant import Variant
 from gemmtune.workloads.experts import layer_sites
 from gemmtune.workloads.models import BUILT_IN

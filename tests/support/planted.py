@@ -6,6 +6,7 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from gemmtune.core.errors import CompileError
@@ -70,8 +71,8 @@ class Planted(Kernel):
     def space(self, site, device):
         return self.configs
 
-    def cost_us(self, site, load, config, device):
-        return 2.0 ** min(self.configs.index(config), 60)
+    def costs_us(self, site, loads, configs, device):
+        return np.array([[2.0 ** min(self.configs.index(c), 60) for c in configs]] * len(loads))
 
     def default(self, site, rows, device):
         return self.configs[0]

@@ -24,8 +24,9 @@ from gemmtune.kernels.cute.sm90.smem import (
     warp_in_group,
 )
 from gemmtune.kernels.cute.sm90.store_reduced import store_blocks
-from gemmtune.kernels.cute.tma_tensors import Plane, is_tiled
+from gemmtune.kernels.cute.tma_tensors import Plane
 from gemmtune.kernels.cute.variant import MAX_AHEAD, SLAB, Variant
+from gemmtune.kernels.layout import stores_by_tma
 
 
 def _corner(step: int, v: Variant) -> Key:
@@ -159,7 +160,7 @@ def _run_steps(
 ) -> Int32:
     """Compute and store these steps' strips, then the small outputs. Returns the new `count`."""
     values, outputs = Evaluator(acc, sink, tile, warpgroup, v), v.graph.outputs
-    blocks: dict[int, list[Key]] = {i: [] for i, out in enumerate(outputs) if not is_tiled(out)}
+    blocks: dict[int, list[Key]] = {i: [] for i, o in enumerate(outputs) if not stores_by_tma(o)}
     for step in steps:
         corner = _corner(step, v)
         if v.staged:

@@ -76,14 +76,11 @@ def combine(
     `sums` is (fp32 [rows], [T, k]): each row's number goes back to its choice too, or 0 does.
     """
     tokens, columns, live, inside, first = _block(sizes, V)
-    policy: tl.constexpr = "evict_first" if V.stream_b else ""
     total = tl.zeros((V.block_m, V.block_n), tl.float32)
     for choice in tl.range(V.top_k, loop_unroll_factor=V.choices_in_flight):
         slot = tokens * V.top_k + choice
         row = tl.load(places + slot, live, other=-1)
-        address = _at(source, row, columns)
-        term = tl.load(address, (row >= 0) & inside, other=0.0, eviction_policy=policy)
-        term = term.to(tl.float32)
+        term = tl.load(_at(source, row, columns), (row >= 0) & inside, other=0.0).to(tl.float32)
         if len(weights) > 0:
             term *= tl.load(weights[0] + slot, row >= 0, other=0.0).to(tl.float32)
         total += term

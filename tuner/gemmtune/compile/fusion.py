@@ -25,8 +25,8 @@ from gemmtune.core.problem import Site
 from gemmtune.core.target import H100
 from gemmtune.kernels.epilogue import tail
 from gemmtune.kernels.epilogue.split import passes_of
+from gemmtune.kernels.tl.finish import fills_tail
 from gemmtune.kernels.tl.kernel import TritonKernel
-from gemmtune.kernels.tl.tail import fills_tail
 from gemmtune.runtime.devices import runs_triton
 from gemmtune.torch_compat import is_static
 from gemmtune.torch_compat.compile import (

@@ -24,8 +24,8 @@ from gemmtune.kernels.cuda import on_gpu
 from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
 from gemmtune.kernels.launch_args import CachedLaunch
 from gemmtune.kernels.layout import DTYPE_NAMES, DTYPES, layout_of, output_layout, product_dtype
+from gemmtune.kernels.tl.finish import TailFill, fills_tail
 from gemmtune.kernels.tl.launch import clear_tail
-from gemmtune.kernels.tl.tail import TailFill, fills_tail
 from gemmtune.runtime import winners
 from gemmtune.runtime.checks import check_graph_captures, check_offset_values, checked_form
 from gemmtune.runtime.devices import device_spec, loading_on, runs_triton

@@ -59,9 +59,6 @@ class RecordedKernel(Kernel):
     def space(self, site: Site, device: Device) -> list[Config]:
         return self.configs
 
-    def cost_us(self, site: Site, load: Load, config: Config, device: Device) -> float:
-        return float(self.costs_us(site, [load], [config], device)[0, 0])
-
     def costs_us(
         self, site: Site, loads: Sequence[Load], configs: Sequence[Config], device: Device
     ) -> Vector:
