@@ -10,20 +10,17 @@ import torch
 from torch import Tensor
 
 from gemmtune.core.dtypes import ITEM_BYTES, InputDtype
-from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.problem import Site
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.epilogue.formats import as_bytes
 from gemmtune.kernels.layout import output_layout
 from gemmtune.kernels.tl.program import load_program
-from gemmtune.kernels.tl.signature import Argument, Entry
+from gemmtune.kernels.tl.signature import INT, Argument, Entry, strided
 from gemmtune.kernels.tl.variant import Variant
 
 WARPS = 4
 BLOCK_BYTES = 2048  # 16 for each thread
-
-_POINTERS = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32"}
 
 
 @dataclass(frozen=True)
@@ -54,11 +51,10 @@ def _entry(name: str, tokens: Tokens, device: Device, *optional: tuple[str, ...]
         warps=WARPS,
         top_k=tokens.top_k,
     )
-    matrix = Argument(_POINTERS[tokens.dtype], 16 if step > 1 else 1), Argument("i64", step)
-    others = (tuple(Argument(_POINTERS[dtype]) for dtype in dtypes) for dtypes in optional)
-    sizes = Argument("i32"), Argument("i32", step)
-    arguments = (matrix, matrix, Argument("*i32"), *others, sizes)
-    return Entry(f"moe_permute.{name}", arguments, variant, Epilogue.identity("float32"))
+    matrix = strided(tokens.dtype, aligned=step > 1)[:2]
+    others = (tuple(strided(dtype, aligned=False)[0] for dtype in dtypes) for dtypes in optional)
+    arguments = (matrix, matrix, Argument("*i32"), *others, (INT, Argument("i32", step)))
+    return Entry(f"moe_permute.{name}", arguments, variant)
 
 
 def gather_entry(tokens: Tokens, device: Device, weights: InputDtype | None = None) -> Entry:

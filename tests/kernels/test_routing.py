@@ -1,8 +1,11 @@
 """The kernels between the layer's GEMMs, and the sites that gather."""
 
+from typing import get_args
+
 import pytest
 import torch
 
+from gemmtune.core.dtypes import InputDtype
 from gemmtune.kernels.moe import permute, sort
 from gemmtune.workloads.experts import layer_sites
 from gemmtune.workloads.inputs import make_operands
@@ -98,6 +101,15 @@ def test_a_kernel_gathers_in_its_loads_or_after_a_pass(name):
     configs = covering(gathering, most=None if ON_GPU else 3)
     for config in (*configs, configs[0] | {"gather": False}):
         assert fault_of(kernel, site, config, load) is None, config
+
+
+@pytest.mark.parametrize("dtype", get_args(InputDtype))
+def test_the_pass_gathers_tokens_of_every_dtype(dtype):
+    kernel, site = KERNELS["triton.pointer"], site_of("ragged_m", k=208, top_k=3, dtype=dtype)
+    if reason := kernel.declines(site, device()):
+        pytest.skip(reason)
+    config = next(config for config in kernel.space(site, device()) if not config["gather"])
+    assert fault_of(kernel, site, config, load_of(site, (9, 0, 20, 1), tail=5)) is None
 
 
 @pytest.mark.skipif("cute.hopper" not in KERNELS, reason="needs the cute extra")
