@@ -87,7 +87,7 @@ def test_rows_go_out_and_come_back(width, top_k):
 @pytest.mark.parametrize("name", KERNELS)
 def test_every_kernel_takes_the_layers_sites(name, step):
     model = Model("small", hidden=128, intermediate=64, experts=4, top_k=3)
-    kernel, site = KERNELS[name], layer_sites(model, "bfloat16", 85, backward=True)[step]
+    kernel, site = KERNELS[name], layer_sites(model, "bfloat16", backward=True)[step]
     assert kernel.declines(site, device()) is None
     config = kernel.default(site, 4000, device())
     assert fault_of(kernel, site, config, load_of(site, (9, 0, 70, 1), tail=5)) is None
@@ -124,7 +124,7 @@ def test_gathering_many_tiles_a_block_gives_the_same_bits_every_time(name):
     model = Model("wide", hidden=1096, intermediate=776, experts=40, top_k=3)
     kernel, site = (
         KERNELS[name],
-        layer_sites(model, "bfloat16", 9, backward=True)["gate_up training"],
+        layer_sites(model, "bfloat16", backward=True)["gate_up training"],
     )
     load = load_of(site, [(group * 173) % 611 * (group % 5 > 0) for group in range(40)], 9)
     operands = make_operands(site, load, TORCH_DEVICE)

@@ -91,7 +91,7 @@ def reports(kernel):
 def layer_reports():
     """Every Triton kernel other than the GEMM, and last a GEMM that gathers and gates."""
     tokens = permute.Tokens("bfloat16", 2048, 8)
-    site = layer_sites(BUILT_IN["qwen3-30b"], "bfloat16", 128, backward=False)["gate_up forward"]
+    site = layer_sites(BUILT_IN["qwen3-30b"], "bfloat16", backward=False)["gate_up forward"]
     config = default_candidate(site, 128, H100).config
     entries = [
         *route_entries(torch.int64, 512, H100),

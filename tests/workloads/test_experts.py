@@ -12,22 +12,25 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+@pytest.mark.parametrize(("hidden", "inner"), [(64, 48), (64, 44), (64, 42), (60, 48)])
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize("style", [ExpertStyle(), ExpertStyle("relu2"), GPT_OSS])
-def test_the_planned_sites_are_those_that_the_layer_runs(style, grouped):
-    model = Model("m", hidden=64, intermediate=48, experts=4, top_k=2, style=style)
-    width = 48 if style.activation == "relu2" else 96
-    shapes = [(width, 64), (64, 48)]
+def test_the_planned_sites_are_those_that_the_layer_runs(style, grouped, hidden, inner):
+    model = Model("m", hidden, inner, experts=4, top_k=2, style=style)
+    width = inner if style.activation == "relu2" else 2 * inner
+    shapes = [(width, hidden), (hidden, inner)]
     weights = [empty(4, k, n).mT if style.transposed else empty(4, n, k) for n, k in shapes]
     biases = [empty(4, n) if style.biased else None for n, _ in shapes]
     if grouped:
-        call = Tensors(empty(32, 64), *weights, None, *biases, None, empty(4, dtype=torch.int32))
+        call = Tensors(
+            empty(32, hidden), *weights, None, *biases, None, empty(4, dtype=torch.int32)
+        )
     else:
         ids = empty(16, 2, dtype=torch.int64)
-        call = Tensors(empty(16, 64), *weights, empty(16, 2), *biases, ids, None)
+        call = Tensors(empty(16, hidden), *weights, empty(16, 2), *biases, ids, None)
     options = Options(style.activation, (), style.interleaved, None)
     needs = [tensor is not None for tensor in call[:6]]
     ran = sites_of(call, options, False) + sites_of(call, options, True)
     ran += sites_of(call, options, True, needs)
-    planned = layer_sites(model, "bfloat16", 32, backward=True, grouped=grouped)
+    planned = layer_sites(model, "bfloat16", backward=True, grouped=grouped)
     assert set(planned.values()) == set(ran)

@@ -73,7 +73,7 @@ class LayerCase(Case):
 
     def sites(self) -> dict[str, Site]:
         training = self.kind == "backward"
-        sites = layer_sites(self.model, "bfloat16", self.load.rows, backward=training)
+        sites = layer_sites(self.model, "bfloat16", backward=training)
         unused = "gate_up forward" if training else None
         return {name: site for name, site in sites.items() if name != unused}
 

@@ -1,19 +1,22 @@
-"""The sites that `moe` and `grouped_moe` run for a model's routed experts."""
+"""The sites that `moe` and `grouped_moe` run for a model's routed experts.
+
+`runtime/moe/layer.py` finds a call's sites by running it on meta tensors. Planning must not import
+torch, so they are listed here too, and a test holds the two together.
+"""
 
 import dataclasses
 from typing import Any
 
-from gemmtune.core.dtypes import InputDtype
+from gemmtune.core.dtypes import ITEM_BYTES, InputDtype
 from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.problem import Site
 from gemmtune.kernels.moe.activations import named_activation
 from gemmtune.kernels.moe.graphs import SUM_ROWS, down_graph, gradient_graph, up_graph
 from gemmtune.workloads.models import Model
-from gemmtune.workloads.sites import contiguous_site
 
 
 def layer_sites(
-    model: Model, dtype: InputDtype, rows: int, *, backward: bool, grouped: bool = False
+    model: Model, dtype: InputDtype, *, backward: bool, grouped: bool = False
 ) -> dict[str, Site]:
     """The fused layer's sites by name, in the order in which they run.
 
@@ -27,11 +30,15 @@ def layer_sites(
     name, width = ("gate_up", 2 * inner) if activation.gate else ("up", inner)
     stored, flipped = ("n", "k") if style.transposed else ("k", "n")
 
+    # The layer pads the rows that it allocates, so only a weight or a bias can be unaligned.
     def by_rows(n: int, k: int, b_major: Any, epilogue: Epilogue | None = None) -> Site:
-        return contiguous_site("ragged_m", dtype, rows, n, k, model.experts, "k", b_major, epilogue)
+        has_bias = epilogue is not None and any(c.per_group for c in epilogue.captures)
+        strides = [k if b_major == "k" else n] + [n] * has_bias
+        aligned = all(stride * ITEM_BYTES[dtype] % 16 == 0 for stride in strides)
+        return Site("ragged_m", dtype, None, n, k, model.experts, "k", b_major, aligned, epilogue)
 
     def by_group(m: int, n: int) -> Site:
-        return contiguous_site("ragged_k", dtype, m, n, rows, model.experts, "m", "n")
+        return Site("ragged_k", dtype, m, n, None, model.experts, "m", "n", aligned=True)
 
     def of_weight(n: int, k: int) -> Site:
         return by_group(k, n) if style.transposed else by_group(n, k)

@@ -47,12 +47,13 @@ def model_tasks(model: Model, options: PlanOptions) -> Iterator[Task]:
             for step, site in sites.items():
                 yield Task(Problem.at(site, rows), loads, label(f"{linear.name} {step}", tokens))
         if routed and dtype not in QUANTISED:
-            width, rows = model.intermediate // options.tp, routed[0].rows
-            own = replace(model, experts=local_experts, intermediate=width)
+            own = replace(
+                model, experts=local_experts, intermediate=model.intermediate // options.tp
+            )
             # Across ranks, an all-to-all has grouped the rows.
-            fused = layer_sites(own, dtype, rows, backward=options.backward, grouped=options.ep > 1)
+            fused = layer_sites(own, dtype, backward=options.backward, grouped=options.ep > 1)
             for name, site in fused.items():
-                yield Task(Problem.at(site, rows), routed, label(f"moe {name}", tokens))
+                yield Task(Problem.at(site, routed[0].rows), routed, label(f"moe {name}", tokens))
 
 
 def _local_experts(model: Model, options: PlanOptions) -> int:
