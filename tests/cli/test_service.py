@@ -65,6 +65,12 @@ def test_flags_outrank_the_environment_and_that_the_file(serve, tmp_path, monkey
     assert seen.policy.workloads == ({"workload": "cp", "docs": [4, 12]},)
 
 
+def test_settings_may_be_pasted_with_their_fence_or_typed_in_full_width(serve, tmp_path):
+    full_width = "".join(chr(ord(letter) + 0xFEE0) for letter in "validated")
+    (path := tmp_path / "settings.toml").write_text(f'```toml\nserve = "{full_width}"\n```\n')
+    assert serve("--config", path).policy.validated_only
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

@@ -105,6 +105,9 @@ def test_yaml_sizes_are_read_as_they_are_meant(tmp_path, text, expected):
         ("m: 16.000, n: 8", "16.000"),
         ("m: 4, n: 8, dtype:fp16", "'dtype:fp16' is unknown"),
         ("m: 4, n: hiden_size, hints: {hidden_size: 2048}", "did you mean hidden_size"),
+        ("m: s0, n: 8, hints: {S0: 96}", "did you mean S0"),
+        ("m: u0, n: 8, constraints: [uo == 96]", "did you mean uo"),
+        ("op: grouped_mm, groups: 2, m: 8, n: 8, load: counts.csv", "a file with --load"),
         ("m: Tokens, n: 8, hints: {tokens: 2048}", "did you mean tokens"),
         ("m: u0, n: 8, hints: {batch: 2}, constraints: [u0 == bacth]", "did you mean batch"),
         ("m: tokens, n: 8, constraints: [tokns <= 64]", "did you mean tokns"),
@@ -128,7 +131,7 @@ def test_plan_opens_no_file(tmp_path):
     (tmp_path / "load.json").write_text("[1, 1, 1, 1, 1, 1, 1, 1]")
     with pytest.raises(InputError, match="unknown model"):
         plan(str(tmp_path / "p.json"))
-    with pytest.raises(InputError, match="no counts"):
+    with pytest.raises(InputError, match="give a list"):
         plan(FIXED | {"load": str(tmp_path / "load.json")})
 
 

@@ -19,12 +19,13 @@ _OWN_VARIABLES = {
     "kernels": "GEMMTUNE_KERNELS",
     "trusted_network": "GEMMTUNE_TRUSTED_NETWORK",
 }
+_CHOICES = ("serve", "log_format")
 _FLAGS_ONLY = ("config", "json", "help")
 
 
 def apply(context: typer.Context, path: Path | None) -> Path | None:
     """Make the file's settings, and over them the environment's, the defaults of the flags."""
-    from gemmtune.workloads.fields import shown, suggestion
+    from gemmtune.workloads.fields import folded, shown, suggestion
 
     options: dict[str, Any] = {
         o.opts[0].lstrip("-").replace("-", "_"): o for o in context.command.params
@@ -32,11 +33,11 @@ def apply(context: typer.Context, path: Path | None) -> Path | None:
     options = {key: option for key, option in options.items() if key not in _FLAGS_ONLY}
     given = {}
     for key, value in (_read(path) if path else {}).items():
-        if (folded := key.lower().replace("-", "_")) not in options:
+        if (setting := folded(key)) not in options:
             raise InputError(f"{path} has no setting {shown(key)}: {suggestion(key, [*options])}")
-        if folded in given:
-            raise InputError(f"{path} sets {folded} twice: keep one")
-        given[folded] = value, f"{key} in {path}"
+        if setting in given:
+            raise InputError(f"{path} sets {setting} twice: keep one")
+        given[setting] = folded(value) if setting in _CHOICES else value, f"{key} in {path}"
     for key in options:
         name = _OWN_VARIABLES.get(key, PREFIX + key.upper())
         if text := os.environ.get(name, "").strip():
@@ -57,10 +58,10 @@ def _listed(text: str, name: str) -> Any:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    from gemmtune.workloads.files import decoded, naming, read_bytes
+    from gemmtune.workloads.files import naming, read_text
 
     with naming(f"the settings {path}"):
-        text = decoded(read_bytes(path.expanduser(), MAX_BYTES))
+        text = read_text(path, MAX_BYTES, may_be_empty=True)
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 import re
 import tomllib
 from collections.abc import Iterator
@@ -50,7 +51,7 @@ def naming(place: object) -> Iterator[None]:
 def read_bytes(path: Path, most_bytes: int) -> bytes:
     """The content of a file or a pipe. No more than the limit is ever read."""
     try:
-        with path.open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             data = file.read(most_bytes + 1)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or first_line(error)
@@ -62,27 +63,19 @@ def read_bytes(path: Path, most_bytes: int) -> bytes:
     return data
 
 
-def decoded(data: bytes) -> str:
-    """The text that `data` holds, with `\\n` for line ends, in whichever encoding it was saved."""
+def read_text(path: Path, most_bytes: int, *, may_be_empty: bool = False) -> str:
+    """A file's text in any encoding, with `\\n` for line ends and without a Markdown fence."""
+    data = read_bytes(path, most_bytes)
     found = charset_normalizer.from_bytes(
         data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     ).best()
     text = str(found).replace("\ufeff", "").replace("\xa0", " ").rstrip("\0\x1a")
     if found is None or "\0" in text:
-        raise InputError("the file is not text: save it as UTF-8")
-    return re.sub(r"\r(\r?\n)?", "\n", text)
-
-
-def read_text(path: Path, most_bytes: int) -> str:
-    """The text of a file that must not be empty, without the fence of a Markdown block."""
-    text = re.sub(r"(?m)^```\w*$", "", decoded(read_bytes(path, most_bytes)))
-    if not text.strip():
+        raise InputError("the file is not text: save it as UTF-8, and a spreadsheet as CSV")
+    text = re.sub(r"(?m)^```\w*$", "", re.sub(r"\r(\r?\n)?", "\n", text))
+    if not (may_be_empty or text.strip()):
         raise InputError("the file is empty: check that it was saved")
     return text
-
-
-def looks_like_json(text: str) -> bool:
-    return text.lstrip().startswith(("{", "[", "//", "/*"))
 
 
 def parse_document(text: str, suffix: str) -> Any:
@@ -91,7 +84,7 @@ def parse_document(text: str, suffix: str) -> Any:
     The file's `suffix` gives the format. Under any other name it is JSON or YAML, never TOML.
     """
     if (suffix := suffix.lower()) not in DOCUMENT_SUFFIXES:
-        suffix = ".json" if looks_like_json(text) else ".yaml"
+        suffix = ".json" if text.lstrip().startswith(("{", "[", "//", "/*")) else ".yaml"
     name = {".json": "JSON", ".toml": "TOML"}.get(suffix, "YAML")
     try:
         documents = {"JSON": _parse_json, "TOML": _parse_toml, "YAML": _parse_yaml}[name](text)

@@ -193,6 +193,8 @@ def _statement(entry: dict[str, Any], place: str) -> Statement:
     form, groups = _form(entry)
     if "load" in entry and not form.startswith("ragged"):
         raise InputError(f"a {form} problem has no load: remove it, or use op grouped_mm")
+    if isinstance(entry.get("load"), str):
+        raise InputError(f"load is {shown(entry['load'])}: give a list, or name a file with --load")
     # A ragged K is a weight gradient, `dy.T @ x`.
     a_major, b_major = "mn" if form == "ragged_k" else "kk"
     return Statement(

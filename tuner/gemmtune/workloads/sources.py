@@ -37,7 +37,7 @@ def read_source(source: str) -> Any:
             f"config.json or a problem file, or one of {', '.join(BUILT_IN)}"
         )
     if os.path.isdir(path):
-        path /= "config.json"
+        path = path.absolute() / "config.json"
     with naming(path):
         document = parse_document(read_text(path, MAX_SOURCE_BYTES), path.suffix)
         if not isinstance(document, dict | list):

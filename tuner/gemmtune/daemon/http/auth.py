@@ -11,7 +11,7 @@ from typing import Literal
 
 from gemmtune.core.errors import InputError, first_line
 from gemmtune.core.tokens import is_loopback, may_carry_token
-from gemmtune.workloads.files import decoded, naming, read_bytes
+from gemmtune.workloads.files import naming, read_text
 
 LEAST_TOKEN, MOST_TOKEN = 16, 1024
 
@@ -73,7 +73,7 @@ def token_of(right: Right, path: Path | None) -> str | None:
     if path is not None:
         source = str(path)
         with naming(f"the {right} token {path}"):
-            text = decoded(read_bytes(path.expanduser(), 1 << 20))
+            text = read_text(path, 1 << 20, may_be_empty=True)
     elif not text.strip():
         return None
     if not re.fullmatch(f"[!-~]{{{LEAST_TOKEN},{MOST_TOKEN}}}", text.strip()):

@@ -125,9 +125,12 @@ def _check_spelling(sizes: list[Expr], conditions: list[Expr], hints: Mapping[st
     in_conditions = set().union(*(expr.symbols for expr in conditions))
     unused_hints = hints.keys() - in_sizes - in_conditions
     for name in sorted((in_sizes | in_conditions) - hints.keys()):
-        if re.fullmatch(r"[su]\d+", name):  # torch's own symbols
-            continue
         unused = unused_hints | (set() if name in in_conditions else in_conditions - in_sizes)
+        if re.fullmatch(r"[su]\d+", name):  # torch's own symbols are all spelt almost alike
+            for other in sorted(unused)[:MAX_SPELLINGS]:
+                if other.lower().replace("o", "0").replace("l", "1") == name:
+                    raise InputError(f"{shown(name)} has no value: did you mean {other}?")
+            continue
         stem = name.rstrip("0123456789")
         others = {
             n.lower(): n for n in sorted(unused)[:MAX_SPELLINGS] if n.rstrip("0123456789") != stem
