@@ -46,6 +46,25 @@ FILES = {
     "shares.csv": ("0.125,0.875\n", [[0.125, 0.875]]),
     "means.csv": ("800.125,100.250,25,5", [[800.125, 100.25, 25, 5]]),
     "German means.csv": ("800,125;100,25;25;5", [[800.125, 100.25, 25, 5]]),
+    "German padded means.csv": ("800,125;100,250;25;5", [[800.125, 100.25, 25, 5]]),
+    "German thousands.csv": ("1.200;0;7;55", [A]),
+    "German table.csv": ("layer;e0;e1\n0;1.234;812\n1;96;1.950\n", [[1234, 812], [96, 1950]]),
+    "pasted thousands.tsv": ("1,200\t0\t7\t55\n3\t41,000\t9\t2\n", [A, B]),
+    "column of thousands.txt": ("1.200\n0\n7\n55\n", [A]),
+    "named layers.csv": ("layer,expert,n\n0,0,1\n0,1,2\nmtp,0,3\nmtp,1,4\n", [[1, 2], [3, 4]]),
+    "eighths.tsv": ("800.125\t100.250\t25\t5", [[800.125, 100.25, 25, 5]]),
+    "rounded.csv": ("1.234,812,0", [[1.234, 812, 0]]),
+    "margins.csv": ("layer,0,1,2,All\n0,1,2,3,6\n1,4,0,2,6\nAll,5,2,5,12", [[1, 2, 3], [4, 0, 2]]),
+    "German mean.csv": ("Layer;e0;e1\nMittel;2,5;3,5\n0;1;5\n1;4;2", [[1, 5], [4, 2]]),
+    "domains.csv": ("web,1,5\ncode,4,2\nmath,3,3\n", [[1, 5], [4, 2], [3, 3]]),
+    "savetxt.txt": ("# layer expert tokens\n0 0 1\n0 1 2\n1 0 3\n1 1 4\n", [[1, 2], [3, 4]]),
+    "series.csv": (",0\n" + LONG, [A]),
+    "expert_ids.txt": ("2 1\n2 0\n", [[1, 1, 2]]),
+    "step 9 expert_ids.csv": ("2.000e+00\n0\n2\n", [[1, 0, 2]]),
+    "expert_ids.json": ("[[2, 1], [2, 0]]", [[1, 1, 2]]),
+    "split.json": ('{"columns": [0, 1], "index": [0], "data": [[4, 9]]}', [[4, 9]]),
+    "by expert.json": ('{"e0": {"0": 1, "1": 3}, "e1": {"0": 2, "1": 4}}', [[1, 2], [3, 4]]),
+    "commented.jsonl": (f"// exported today\n{A}\n{B}\n", [A, B]),
     "all thousands.csv": ("55.713;0;52.019", [[55713, 0, 52019]]),
     "millions.csv": ("1.200.000;1.200;7", [[1200000, 1200, 7]]),
     "timed.csv": ("expert,tokens,latency,foo\n0,4,9,1\n1,6,9,1\n", [[4, 6]]),
@@ -101,7 +120,14 @@ BAD_FILES = {
     "two counts.csv": ("expert,tokens,rows\n0,1,2\n1,2,3\n", "'tokens', 'rows'.*keep one"),
     "two counts.json": ('{"counts": [1, 2], "sizes": [3, 4]}', "'counts', 'sizes'.*keep one"),
     "scores.json": ('{"router_logits": [[1, 2]]}', "router_logits"),
-    "doubt.csv": ("800.125;100.250;25", "column 1, is '800.125', a whole number or a decimal"),
+    "doubt.csv": ("800.126;100.250;25", "column 1, is '800.126', a whole number or a decimal"),
+    "maybe eighths.csv": ("1.125;7;55", "'1.125', a whole number or a decimal"),
+    "not grouped.csv": ("1.200;7;41000", "'1.200', a whole number or a decimal"),
+    "maybe German.csv": ("1,200;0;7;55", "'1,200', a whole number or a decimal"),
+    "both marks.csv": ("1.200;1,300", "'1.200', a whole number or a decimal"),
+    "remark.csv": ("layer,expert,n\nabout 0,0,1\n0,1,2\n", "line 2 has the layer 'about 0'"),
+    "German commas.csv": ("1.200,30,0,15.500", "'1.200', a whole number or a decimal"),
+    "offsets.json": ('{"offs": [1200, 1230]}', "offs.* are no counts"),
     "half ids.json": ('{"expert_ids": [0.5, 1]}', "ids must be whole"),
     "header only.csv": ("expert,tokens\n", "no counts"),
     "far expert.csv": ("expert,tokens\n999999999,1\n", "expert 999999999"),
@@ -155,6 +181,12 @@ def test_an_array_of_each_tokens_experts_is_counted_whatever_its_name(tmp_path, 
     np.save(tmp_path / "load.npy", ids)
     np.savez_compressed(tmp_path / "d.npz", routed_experts=ids, token_ids=np.arange(500))
     assert read_load_file(tmp_path / "load.npy") == read_load_file(tmp_path / "d.npz") == expected
+
+
+def test_ids_may_be_stacked_by_layer(tmp_path):
+    layers = [routed_ids(500, 8, 2, seed=seed) for seed in (1, 2)]
+    np.save(path := tmp_path / "expert_ids.npy", np.stack(layers))
+    assert read_load_file(path) == [np.bincount(ids.ravel()).tolist() for ids in layers]
 
 
 def test_a_small_array_needs_a_name_to_tell_counts_from_ids(tmp_path):

@@ -20,6 +20,7 @@ MAX_DUMP_VALUES = 1 << 26
 
 _VALUES_PER_OBJECT = 16  # a Python object takes longer to visit than an array's element
 _MAX_TOP_K, _MAX_EXPERTS = 32, 2048  # beyond these, an array with no name holds counts
+_MAX_LAYERS = 256
 _SURE_REPEATS = 20  # if chance gives this many repeats, it gives none with odds of e^-20
 
 
@@ -121,6 +122,8 @@ def _counted_ids(ids: NDArray[Any]) -> NDArray[np.int64]:
             "[tokens, k] or [tokens, layers, k]"
         )
     layers = ids.swapaxes(0, 1) if ids.ndim == 3 else ids[None]
+    if len(layers) > _MAX_LAYERS >= len(ids):
+        layers = ids  # they were stacked as [layers, tokens, k]
     experts = int(ids.max()) + 1
     _check_values(len(layers) * max(experts, _VALUES_PER_OBJECT**2))
     counts = np.array([np.bincount(x[x >= 0].astype(np.int64), minlength=experts) for x in layers])

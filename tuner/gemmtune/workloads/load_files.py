@@ -6,6 +6,8 @@ The names of columns and keys say what the numbers are. Where they do not, the f
 import csv
 import functools
 import io
+import itertools
+import math
 import os
 import re
 from collections import Counter, defaultdict
@@ -14,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import MAX_GROUPS
@@ -25,6 +28,7 @@ from gemmtune.workloads.options import checked_records
 MAX_LOAD_BYTES = 8 << 20
 MAX_COUNTS = 1 << 19
 
+_SAME_SHARES = 0.005  # the most by which two loads differ, in all, if only by rounding
 _ID = "(_?(id|idx|index|indices|no|num|number|name))?s?"
 _RECORD = "(moe_|global_)?(layer|step|batch|iter|iteration|epoch|domain|dataset|sample|run)"
 _EXPERT = f"((local|global|selected|routed|chosen|top_?k)_)?(expert|group){_ID}"
@@ -35,7 +39,7 @@ _ROLES = {
     "token": "token(_?(id|idx|index|pos|position)s?)?|pos(ition)?s?",
     "label": f"(ep_)?(rank|gpu|device){_ID}|id|index|unnamed_0|time(stamp)?|",
     "total": "(grand_|sub_?)?(total|sum|mean|average|avg|max|min|std)s?",
-    "other": "(.*_)?(weight|score|prob|logit|drop|map|ids(_|$)|time|latency).*",
+    "other": "(.*_)?(weight|score|prob|logit|drop|map|ids(_|$)|time|latency|offs|cumsum).*",
     "share": ".*(share|percent|pct|frac|ratio).*",
     "count": "n|.*(count|load|token|rows|sizes|freq|hits).*",
 }
@@ -43,6 +47,8 @@ _NUMBERED = re.compile(r"(\D*?)_?(\d{1,9})(\D*)")
 _EXPERT_STEM = re.compile(rf"|e|exp|v|col(umn)?|top_?k?|{_EXPERT}|{_ROLES['count']}")
 _NUMERAL = re.compile(r"[+-]?(?=[.,]?\d)(\d*|\d{1,3}([.,' _]\d{2,3})+)([.,]\d*)?([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"\+?[1-9]\d{0,2}([.,' _])(\d{2,3}\1)*\d{3}")
+_STARTS_JSON = re.compile(r"(?:\s|//.*+)*+[\[{]")
+_OTHER_MARK = {".": ",", ",": "."}
 _NO_VALUE = re.compile(r"|nan|-?inf(inity)?|n/a|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 _ASCII = {code + 0xFEE0: chr(code) for code in range(0x21, 0x7F)}  # from full-width forms
 _ASCII |= {0x202F: " ", 0x2009: " ", 0x2019: "'", 0x200B: ""}
@@ -58,25 +64,28 @@ class _Row(NamedTuple):
 
 def read_load_file(path: str | os.PathLike[str]) -> list[list[float]]:
     """The records of a load file, as `PlanOptions.loads` takes them."""
-    path = Path(os.path.expanduser(path))
+    path = Path(path)
     with files.naming(path):
+        role = "expert" if re.search("(expert|top_?k)_ids", _name(path.stem)) else ""
         if (suffix := path.suffix.lower()) in load_dumps.DUMP_SUFFIXES:
-            blocks = list(_walk(load_dumps.read_dump(path), _role(path.stem), 0))
+            blocks = list(_walk(load_dumps.read_dump(path), role or _role(path.stem), 0))
             records = load_dumps.sampled_records(blocks, MAX_COUNTS)
         else:
             text = files.read_text(path, MAX_LOAD_BYTES)
             # A count may have labels beside it, so this refuses only what is far too large.
             _check_counts(max(map(text.count, ",;\t|")) // 4)
-            is_document = suffix in files.DOCUMENT_SUFFIXES or re.match(r"\s*[\[{]", text)
-            records = records_in(files.parse_document(text, suffix)) if is_document else _csv(text)
+            if suffix in files.DOCUMENT_SUFFIXES or _STARTS_JSON.match(text):
+                records = records_in(files.parse_document(text, suffix), role)
+            else:
+                records = _csv(text, role)
         checked_records(records)
     return records
 
 
-def records_in(document: Any) -> list[list[float]]:
-    """The records in JSON data, however they are nested."""
+def records_in(document: Any, role: str = "") -> list[list[float]]:
+    """The records in JSON data, however nested. The `role` "expert" says that it holds ids."""
     blocks, counts = [], 0
-    for block in _walk(document, "", 0):
+    for block in _walk(document, role, 0):
         blocks.append(block)
         _check_counts(counts := counts + block.counts.size)
     if not blocks:
@@ -95,12 +104,12 @@ def _walk(data: Any, role: str, depth: int) -> Iterator[Block]:
     elif isinstance(data, np.ndarray) or (role == "expert" and not isinstance(data[0], dict)):
         yield load_dumps.array_block(data, role)
     elif _is_flat(data):
-        yield Block(np.array(_counts([_row("a list", data)], range(len(data)), ".")))
+        yield Block(np.array(_counts([_row("a list", data)], range(len(data)))))
     elif all(map(_is_row, data := [row for item in data for row in _by_choice(item)])):
         header = list(dict.fromkeys(key for row in data for key in row))
         _check_counts(len(header) * len(data) // 4)
         rows = [_row(f"row {i}", [*map(row.get, header)]) for i, row in enumerate(data, 1)]
-        yield _table(header, rows, ".")
+        yield _table(header, rows)
     else:
         for item in data:
             if item is not None and not _is_nested(item):
@@ -115,13 +124,18 @@ def _mapping(data: dict[str, Any], role: str, depth: int) -> Iterator[Block]:
     kinds = {roles[key] for key in columns}
     if not roles:
         if rows := [_row(f"key {k}", [_name(k), v]) for k, v in data.items() if _is_expert_key(k)]:
-            yield _table(["expert", "count"], rows, ".")
+            yield _table(["expert", "count"], rows)
     elif "expert" in kinds and kinds & {"count", "share", "record", "token"}:
-        if len(lengths := {len(column) for column in columns.values()}) > 1:
-            raise InputError(f"the lists {shown(list(columns))} differ in length: make them match")
-        _check_counts(lengths.pop())
-        rows = [_row(f"row {i}", r) for i, r in enumerate(zip(*columns.values(), strict=True), 1)]
-        yield _table(list(columns), rows, ".")
+        yield _by_columns(columns)
+    elif all(re.fullmatch(r"(e|experts?)_?\d+", _name(key)) for key in roles):
+        yield _by_columns({key: data[key] for key in roles})
+    elif "columns" in columns and "data" in roles:  # pandas' `orient="split"`
+        header = [str(name) for name in columns["columns"]]
+        if not len(data["data"]) or any(
+            not isinstance(r, list) or len(r) != len(header) for r in data["data"]
+        ):
+            raise InputError("the data do not fit the columns: give each row a value for each")
+        yield _table(header, [_row(f"row {i}", row) for i, row in enumerate(data["data"], 1)])
     else:
         counts = [key for key in roles if roles[key] == "count"]
         named = _of_one_kind(list(filter(_is_ids_key, roles)) or counts)
@@ -131,6 +145,16 @@ def _mapping(data: dict[str, Any], role: str, depth: int) -> Iterator[Block]:
             raise InputError(f"{shown(list(roles))} are no counts: use a key counts or expert_ids")
         for key in keys:
             yield from _walk(data[key], roles[key] if named else role, depth + 1)
+
+
+def _by_columns(columns: dict[str, Any]) -> Block:
+    """The counts of a table whose columns are lists, or mappings from the rows' labels."""
+    cells = [c if isinstance(c, dict) else dict(enumerate(c, 1)) for c in columns.values()]
+    if not cells[0] or any(column.keys() != cells[0].keys() for column in cells):
+        raise InputError(f"the lists {shown(list(columns))} differ in length: make them match")
+    _check_counts(len(cells[0]))
+    rows = [_row(f"row {label}", [column[label] for column in cells]) for label in cells[0]]
+    return _table(list(columns), rows)
 
 
 def _by_choice(item: Any) -> list[Any]:
@@ -171,7 +195,7 @@ def _is_row(item: object) -> bool:
     return not any(map(_is_expert_key, item)) or "token" in map(_role, item)
 
 
-def _csv(text: str) -> list[list[float]]:
+def _csv(text: str, role: str) -> list[list[float]]:
     """The records of a CSV table, less its titles, comments, repeated headers, totals and notes."""
     _check_counts(max(text.count("\n") // 2, len(text.split(maxsplit=5 * MAX_COUNTS)) // 4))
     text = text.translate(_ASCII)
@@ -187,6 +211,8 @@ def _csv(text: str) -> list[list[float]]:
         body.pop()
     if not body:
         raise InputError("there are no counts: give the tokens of each expert, like 12,0,7,5")
+    if header and header[0] == "#" and len(header) > width and delimiter == " ":
+        header = header[1:]  # as `numpy.savetxt` writes one
     width = len(header) if header else width
     for row in body:
         if len(row.cells) > width or (not header and len(row.cells) < width):
@@ -195,8 +221,8 @@ def _csv(text: str) -> list[list[float]]:
                 "give every expert a count, 0 if it had no tokens"
             )
         row.cells.extend([""] * (width - len(row.cells)))
-    usual_mark = "." if delimiter == "," and "," in text else None
-    return list(_table(header or _default_header(body), body, usual_mark).counts.tolist())
+    separator = delimiter if delimiter in text else ""
+    return list(_table(header or _default_header(body, role), body, separator).counts.tolist())
 
 
 def _delimiter(text: str) -> str:
@@ -241,6 +267,8 @@ def _is_header(row: _Row) -> bool:
     numerals = [cell for cell in row.cells if _is_numeral(cell)]
     if not numerals or (row.cells[0] and _role(row.cells[0]) in ("expert", "record", "label")):
         return not _is_note(row)
+    if not row.cells[0] and numerals == row.cells[1:] and _counts_up(numerals, False):
+        return True  # as pandas heads its columns
     return len(numerals) > 2 and _counts_up(numerals, may_start_at_1=numerals != row.cells)
 
 
@@ -274,15 +302,17 @@ def _counts_up(cells: list[str], may_start_at_1: bool = True) -> bool:
     return all(cell == str(number) for number, cell in enumerate(cells, start))
 
 
-def _default_header(rows: list[_Row]) -> list[str]:
+def _default_header(rows: list[_Row], role: str) -> list[str]:
     """Names for a table that has none. A first column of text, or of 0, 1, 2, ..., is a label."""
     firsts, width = [row.cells[0] for row in rows], len(rows[0].cells)
     is_text = not any(_is_numeral(cell) or _NO_VALUE.fullmatch(cell) for cell in firsts)
     labels = ["index"] * (width > 1 and (is_text or (len(rows) > 2 and _counts_up(firsts))))
-    return labels + [f"count {i}" for i in range(width - len(labels))]
+    if role == "expert" and width - len(labels) == 1:
+        return [*labels, "expert"]
+    return labels + [f"{'top' if role else 'count'} {i}" for i in range(width - len(labels))]
 
 
-def _table(header: Sequence[str], rows: Sequence[_Row], usual_mark: str | None) -> Block:
+def _table(header: Sequence[str], rows: Sequence[_Row], separator: str = ",") -> Block:
     """The counts of a table with a row for each record, for each expert, or for each token."""
     roles: dict[str, list[int]] = defaultdict(list)
     series: dict[str, list[tuple[int, int]]] = defaultdict(list)  # such as e0, e1, by their stem
@@ -301,7 +331,7 @@ def _table(header: Sequence[str], rows: Sequence[_Row], usual_mark: str | None) 
     counts = roles["count"] or roles["share"] or ([] if unknown else roles["total"])
     if not experts and len(numbered) > 1 and _EXPERT_STEM.fullmatch(stem):
         if not roles["token"] and not re.search("top|id", stem):
-            return Block(np.array(_counts(rows, numbered, usual_mark)))
+            return Block(_without_total(rows, np.array(_counts(rows, numbered, separator))))
         experts, counts, unknown = numbered, [], []
     elif re.fullmatch(_RECORD, stem) or (not counts and _EXPERT_STEM.fullmatch(stem)):
         counts, unknown = numbered, []
@@ -312,7 +342,7 @@ def _table(header: Sequence[str], rows: Sequence[_Row], usual_mark: str | None) 
     records: dict[object, dict[int, float]] = defaultdict(lambda: defaultdict(int))
     if counts and (experts or not unknown):
         seen: Counter[object] = Counter()
-        for key, row, values in zip(keys, rows, _counts(rows, counts, usual_mark), strict=True):
+        for key, row, values in zip(keys, rows, _counts(rows, counts, separator), strict=True):
             expert = _expert_number(row, experts[0]) if experts else seen[key]
             seen[key] += 1
             seen[key, expert] += not roles["token"]  # one that comes again starts another record
@@ -328,6 +358,18 @@ def _table(header: Sequence[str], rows: Sequence[_Row], usual_mark: str | None) 
             return _filled(list(records.values()), from_ids=True)
     names = shown([header[i] for i in unknown] or list(header))
     raise InputError(f"the columns {names} are not understood: {_FORMS}")
+
+
+def _without_total(rows: Sequence[_Row], counts: NDArray[Any]) -> NDArray[Any]:
+    """The counts, less a last or first row that has a word for a label and sums up the others."""
+    for end in (-1, 0) if len(rows) > 2 else ():
+        if re.fullmatch(r"\D+", rows[end].cells[0]):
+            others = np.delete(counts, end, axis=0)
+            sums = np.array([counts[end], others.sum(axis=0)], dtype=float)
+            shares = sums / np.maximum(sums.sum(axis=1, keepdims=True), 1e-300)
+            if np.abs(shares[0] - shares[1]).sum() < _SAME_SHARES:  # so that a mean goes too
+                return others
+    return counts
 
 
 def _filled(records: Sequence[dict[int, float]], from_ids: bool) -> Block:
@@ -348,19 +390,28 @@ def _labels(name: str, column: int, rows: Sequence[_Row]) -> list[str]:
         labels.append(label := row.cells[column] or (labels[-1] if labels else ""))
         if is_used and _NO_VALUE.fullmatch(label):
             raise InputError(f"{row.place} has the {name} {shown(label)}: give each row its {name}")
+    numerals = set(filter(_is_numeral, set(labels)))
+    for row, label in zip(rows, labels, strict=True):
+        if label not in numerals and not numerals.isdisjoint(label.split()):
+            raise InputError(f"{row.place} has the {name} {shown(label)}: give only its number")
     return labels
 
 
 def _expert_number(row: _Row, column: int) -> int:
-    if found := re.fullmatch(r"(?:[A-Za-z]+[ _#-]*|\+)?(\d{1,9})(?:[.,]00?)?", row.cells[column]):
+    cell = row.cells[column]
+    if found := re.fullmatch(r"(?:[A-Za-z]+[ _#-]*|\+)?(\d{1,9})(?:[.,]00?)?", cell):
         return int(found[1])
-    raise InputError(f"{row.place} has the expert {shown(row.cells[column])}: give its number")
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", cell) and float(cell).is_integer():
+        return int(float(cell))  # as `numpy.savetxt` writes it
+    raise InputError(f"{row.place} has the expert {shown(cell)}: give its number")
 
 
-def _counts(rows: Sequence[_Row], columns: Sequence[int], mark: str | None) -> list[list[float]]:
-    """The numbers in these columns. `mark` is the decimal mark if no cell shows another."""
+def _counts(
+    rows: Sequence[_Row], columns: Sequence[int], separator: str = ","
+) -> list[list[float]]:
+    """The numbers in these columns of a table that has `separator` between its cells."""
     _check_counts(len(rows) * len(columns))
-    decimal = _decimal_mark(rows, columns, mark)
+    decimal = _decimal_mark(rows, columns, separator)
 
     def count(row: _Row, column: int) -> float:
         whole, _, fraction = (cell := row.cells[column]).partition(decimal)
@@ -377,22 +428,47 @@ def _counts(rows: Sequence[_Row], columns: Sequence[int], mark: str | None) -> l
     return [[count(row, column) for column in columns] for row in rows]
 
 
-def _decimal_mark(rows: Sequence[_Row], columns: Sequence[int], usual: str | None) -> str:
-    """The decimal mark that some cell shows, or else the `usual` one. `1.200` shows none."""
-    doubt, mark, has_plain = "", ".", False
-    for row, column in ((row, column) for row in rows for column in columns):
-        marks = re.findall("[.,]", cell := row.cells[column])
-        has_plain |= not marks and cell != "0"
-        if marks and _is_numeral(cell):
-            if not _THOUSANDS.fullmatch(cell):
-                return str(marks[-1])
-            mark = "." if marks[0] == "," else ","
-            if len(marks) > 1:
-                return mark
-            doubt = doubt or f"{row.place}, column {column + 1}, is {shown(cell)}"
-    if doubt and has_plain and not usual:  # with no plain number, the proportions are the same
-        raise InputError(f"{doubt}, a whole number or a decimal: write it like 1200, or like 1.2")
-    return usual or mark
+def _decimal_mark(rows: Sequence[_Row], columns: Sequence[int], separator: str) -> str:
+    """The decimal mark that some cell shows, or else the one that the table as a whole implies."""
+    doubtful, place, largest_plain = [], "", 0.0  # `1.200` is doubtful, and `55` is plain
+    for row, column in itertools.product(rows, columns):
+        if not _is_numeral(cell := row.cells[column]):
+            continue
+        if not (marks := re.findall("[.,]", cell)):
+            largest_plain = max(largest_plain, float(re.sub("[' _]", "", cell)))
+        elif not _THOUSANDS.fullmatch(cell):
+            return str(marks[-1])
+        elif len(marks) > 1:
+            return _OTHER_MARK[marks[0]]
+        else:
+            doubtful.append(cell)
+            place = place or f"{row.place}, column {column + 1}, is {shown(cell)}"
+    mark = _implied_mark(doubtful, largest_plain, separator) if doubtful else "."
+    # Commas between the cells speak for a decimal point, so numbers that speak against it clash.
+    if separator == "," and not (mark == "," and largest_plain):
+        return "."
+    if separator != "," and mark:
+        return mark
+    raise InputError(f"{place}, a whole number or a decimal: write it like 1200, or like 1.2")
+
+
+def _implied_mark(doubtful: list[str], largest_plain: float, separator: str) -> str | None:
+    """The decimal mark, if numbers like `1.200` have only one reading beside the plain ones."""
+    if len(marks := {cell[-4] for cell in doubtful}) > 1:
+        return None
+    mark = marks.pop()
+    if not largest_plain:
+        return _OTHER_MARK[mark]  # both readings give the same proportions
+    # As thousands, all would be over 1,000 times the plain counts, with no expert in between.
+    leaves_gap = min(int(cell[:-4]) for cell in doubtful) >= largest_plain
+    # Means over 8 steps end in .125, .250 and so on, as counts seldom all do. And spreadsheets
+    # put semicolons between cells where the comma is decimal.
+    are_eighths = math.gcd(1000, *(int(cell[-3:]) for cell in doubtful)) == 125
+    if are_eighths or (separator, mark) == (";", ","):
+        return mark if leaves_gap else None
+    # No number format writes both `1.200` and `7` as decimals: it gives `1.2`, or `7.000`.
+    is_grouped = any(cell.endswith("0") for cell in doubtful) and largest_plain < 1000
+    return _OTHER_MARK[mark] if is_grouped and not leaves_gap else None
 
 
 def _name(cell: str) -> str:

@@ -60,8 +60,9 @@ def recorded_mix(
     """
     if len(records[0]) not in (experts, experts // ranks):
         raise InputError(
-            f"the recorded loads have {len(records[0])} experts, but the problem has {experts}: "
-            "record this model, list its last expert, and call a list of ids expert_ids"
+            f"the recorded loads have {len(records[0])} experts in each of {len(records)} rows, "
+            f"but the problem has {experts}: give a row for each record, up to the last expert, "
+            "or name the columns like expert,tokens, and call a list of ids expert_ids"
         )
     pieces = np.asarray(records, dtype=np.float64).reshape(-1, experts // ranks)
     pieces = pieces[pieces.any(axis=1)]
