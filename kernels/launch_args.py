@@ -1,7 +1,8 @@
 """The call path of a GEMM: each argument is worked out no more often than it can change.
 
 Most follow from the site and the operands' strides, and are bound once. A `RowArg` is worked out
-for each new row count, which an expert layer has on every call, and a `TensorArg` on each call.
+for each new row count, which an expert layer has on every call. A `TensorArg` or a `DescriptorArg`
+is worked out on each call.
 """
 
 import abc
@@ -21,7 +22,8 @@ from gemmtune.kernels.epilogue.split import EpiloguePass
 from gemmtune.kernels.layout import BLOCK_COLUMNS, BLOCK_ROWS, DTYPES, layout_of
 from gemmtune.torch_compat import empty_on_current_gpu
 
-MAX_CACHED = 2048  # sets of strides for one launch, and row counts for one set of strides
+MAX_BINDINGS = 2048  # of one launch
+MAX_ROW_COUNTS = 128  # of one binding; with many more, each new one is written to cold memory
 
 # A call's tensors are numbered: these, then the captured ones, then those that it allocates.
 A, B, OFFS, ROUTING, FIRST_CAPTURE = range(5)
@@ -50,10 +52,17 @@ class TensorArg(NamedTuple):
     make: Callable[[Any], Any]
 
 
-class RowArg(NamedTuple):
-    """An argument, or a `TensorArg`, that is made from the row count and the outputs it gives."""
+class DescriptorArg(NamedTuple):
+    """An argument that is made from the numbered tensor and the row count on each call."""
 
-    make: Callable[[int, Sequence[OutputSpec]], Any]
+    tensor: int
+    make: Callable[[Tensor, int], Any]
+
+
+class RowArg(NamedTuple):
+    """A number that follows from the row count and the outputs that it gives."""
+
+    make: Callable[[int, Sequence[OutputSpec]], int]
 
 
 OutputByRows = Callable[[int], OutputSpec]
@@ -85,6 +94,11 @@ def gemm_outputs(site: Site, first: EpiloguePass) -> list[OutputByRows]:
     ]
 
 
+def _strides_follow_rows(site: Site) -> bool:
+    """Whether the strides of the site's outputs depend on the row count."""
+    return site.row_axis == "n" or site.form == "batched"
+
+
 def output_by_rows(
     site: Site, graph: Epilogue, output: Output, fill: float | None = None
 ) -> OutputByRows:
@@ -98,7 +112,7 @@ def output_by_rows(
     one, grain = general(1), output.grain[0]
     if site.row_axis == "k":
         return lambda _: one
-    if site.row_axis == "n" or site.form == "batched" or output.blocked:
+    if _strides_follow_rows(site) or output.blocked:
         return general
     columns, strides, dtype, step = one.shape[1], one.strides, one.dtype, one.row_step
 
@@ -138,11 +152,13 @@ class CachedLaunch(abc.ABC):
         self._site, self._outputs, self._gathers = site, outputs, gathers
         name, self._row_dim = ("routing.sources", 0) if gathers else _ROWS_FROM[site.row_axis]
         self._has_rows: Callable[[Operands], Tensor] = attrgetter(name)
+        # Equal for the row counts that share a binding.
+        self._class_of: Callable[[int], int] = int if _strides_follow_rows(site) else _size_class
         self._bound: dict[tuple[Any, ...], Launch] = {}
 
     @abc.abstractmethod
     def arguments(self, operands: Operands, rows: int, outputs: Sequence[OutputSpec]) -> list[Any]:
-        """The kernel's arguments but the scalars: numbers, `RowArg`s and `TensorArg`s."""
+        """The kernel's arguments but the scalars: numbers, and the kinds of `Arg` above."""
 
     @abc.abstractmethod
     def blocks(self, rows: int) -> int:
@@ -155,7 +171,7 @@ class CachedLaunch(abc.ABC):
     def __call__(self, operands: Operands, allocate: Allocate) -> list[Tensor]:
         # The site settles every size but the rows, and whether a capture is shared by the groups.
         rows, a = self._has_rows(operands).shape[self._row_dim], operands.a
-        key: tuple[Any, ...] = (_size_class(rows), a.stride(), operands.b.stride())
+        key: tuple[Any, ...] = (self._class_of(rows), a.stride(), operands.b.stride())
         if self._gathers:
             key += (a.shape[0] == 1,)
         for capture in operands.captures:
@@ -163,7 +179,7 @@ class CachedLaunch(abc.ABC):
             key += (strides, len(strides) > 2 and capture.shape[-3])
         launch = self._bound.get(key)
         if launch is None:
-            if len(self._bound) >= MAX_CACHED:
+            if len(self._bound) >= MAX_BINDINGS:
                 self._bound.clear()
             launch = self._bound[key] = self._bind(operands)
         return launch(operands, allocate)
@@ -180,21 +196,18 @@ class CachedLaunch(abc.ABC):
 
     def _step_arguments(self, index: int, outputs: Sequence[OutputSpec]) -> list[Any]:
         """The group step and the row step of one output."""
-        axis, spec = self._site.row_axis, outputs[index]
-        return [
-            spec.group_step if axis == "k" else RowArg(lambda _, outs: outs[index].group_step),
-            spec.row_step if axis != "n" else RowArg(lambda _, outs: outs[index].row_step),
-        ]
+        return [RowArg(lambda _, specs: specs[index].group_step), outputs[index].row_step]
 
     def _bind(self, operands: Operands) -> Launch:
         has_rows, row_dim, outputs = self._has_rows, self._row_dim, self._outputs
         blocks_at, run, device = self.blocks, self.run, operands.a.device
         first_rows = has_rows(operands).shape[row_dim]
-        size_class = _size_class(first_rows)
+        first_class = self._class_of(first_rows)
         template = self.arguments(operands, first_rows, [at(first_rows) for at in outputs])
         places = list(enumerate(template))
         row_args = [(place, item.make) for place, item in places if type(item) is RowArg]
         tensor_args = [(place, *item) for place, item in places if type(item) is TensorArg]
+        descriptor_args = [(place, *item) for place, item in places if type(item) is DescriptorArg]
         usual = torch.empty_strided if device.type == "cuda" else None
         by_rows: dict[int, tuple[Any, ...]] = {}
 
@@ -205,24 +218,22 @@ class CachedLaunch(abc.ABC):
                 layouts.append((spec.shape, spec.strides, spec.dtype))
                 if spec.fill is not None:
                     replaces = None
-            numbers, by_tensor = template.copy(), tensor_args
+            numbers = template.copy()
             for place, make in row_args:
-                numbers[place] = made = make(rows, specs)
-                if type(made) is TensorArg:
-                    by_tensor = [*by_tensor, (place, *made)]
-            if len(by_rows) >= MAX_CACHED:
+                numbers[place] = make(rows, specs)
+            if len(by_rows) >= MAX_ROW_COUNTS:
                 by_rows.clear()
-            prepared = by_rows[rows] = specs, layouts, replaces, numbers, by_tensor, blocks_at(rows)
+            prepared = by_rows[rows] = specs, layouts, replaces, numbers, blocks_at(rows)
             return prepared
 
         def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
             rows = has_rows(operands).shape[row_dim]
             prepared = by_rows.get(rows)
             if prepared is None:
-                if _size_class(rows) != size_class:
+                if self._class_of(rows) != first_class:
                     return self(operands, allocate)
                 prepared = prepare(rows)
-            specs, layouts, replaces, numbers, by_tensor, blocks = prepared
+            specs, layouts, replaces, numbers, blocks = prepared
             if allocate is replaces:
                 outs = [*starmap(empty_on_current_gpu, layouts)]
             else:
@@ -233,8 +244,10 @@ class CachedLaunch(abc.ABC):
             )
             # fmt: on
             arguments = numbers.copy()
-            for place, number, make in by_tensor:
+            for place, number, make in tensor_args:
                 arguments[place] = make(tensors[number])
+            for place, number, describe in descriptor_args:
+                arguments[place] = describe(tensors[number], rows)
             run(blocks, arguments, operands.scalars)
             return outs
 

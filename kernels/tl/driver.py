@@ -10,7 +10,7 @@ import functools
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_int, c_uint, c_void_p
+from ctypes import byref, c_char, c_int, c_uint, c_uint64, c_void_p
 from typing import Any
 
 import torch
@@ -84,37 +84,56 @@ class _TensorMapEncoder:
 
     def __init__(self, layout: dict[str, Any], device_index: int) -> None:
         box = layout["block_size"]
-        rank = len(box)
-        self._device_index = device_index
-        self._item_bytes = layout["elem_size"]
-        self._buffer, self._offset, address = _aligned_buffer(_MAP_BYTES + 16 * rank)
-        self._format = struct.Struct(f"{2 * rank - 1}Q")
-        self._head = (c_void_p(address), _UNSIGNED_OF_SIZE[self._item_bytes], rank)
-        self._tail = (
-            c_void_p(address + _MAP_BYTES),
-            c_void_p(address + _MAP_BYTES + 8 * rank),
-            (c_uint * rank)(*reversed(box)),
-            (c_uint * rank)(*[1] * rank),
+        rank = self._rank = len(box)
+        self._device_index, self._item_bytes = device_index, layout["elem_size"]
+        buffer, offset, _ = _aligned_buffer(_MAP_BYTES)
+        self._map = (c_char * _MAP_BYTES).from_buffer(buffer, offset)
+        self._base = c_void_p()
+        self._numbers = (c_uint64 * (2 * rank - 1))()  # the sizes, and then the strides in bytes
+        self._number_bytes = memoryview(self._numbers).cast("B")
+        self._call = functools.partial(
+            driver().cuTensorMapEncodeTiled,
+            byref(self._map),
+            _UNSIGNED_OF_SIZE[self._item_bytes],
+            rank,
+            self._base,
+            byref(self._numbers),
+            byref(self._numbers, 8 * rank),
+            byref((c_uint * rank)(*reversed(box))),
+            byref((c_uint * rank)(*[1] * rank)),
             0,
             layout["swizzle"],
             _L2_PROMOTION_128B,
             0,
         )
         self._lock = threading.Lock()
-        self.encode = functools.lru_cache(maxsize=1024)(self._encode)
+        self._encode = functools.lru_cache(maxsize=1024)(self._encode_anew)
 
-    def _encode(self, base: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> bytes:
+    def describer(
+        self, shape: tuple[int | None, ...], strides: tuple[int, ...]
+    ) -> Callable[[Tensor, int], bytes]:
         # The driver lists axes innermost first, and has no stride for that one.
+        sizes = [size or 0 for size in reversed(shape)]
         byte_strides = [stride * self._item_bytes for stride in strides[-2::-1]]
-        encode, start = driver().cuTensorMapEncodeTiled, self._offset
+        numbers = struct.pack(f"{len(self._numbers)}Q", *sizes, *byte_strides)
+        encode = self._encode
+        if None not in shape:
+            return lambda tensor, _: encode(tensor.data_ptr(), numbers)
+        axis = shape[::-1].index(None)
+        return lambda tensor, rows: encode(tensor.data_ptr(), numbers, axis, rows)
+
+    def _encode_anew(self, base: int, numbers: bytes, axis: int = 0, rows: int = 0) -> bytes:
         with self._lock:
-            self._format.pack_into(self._buffer, start + _MAP_BYTES, *shape[::-1], *byte_strides)
-            status = encode(*self._head, c_void_p(base), *self._tail)
+            self._base.value, self._number_bytes[:] = base, numbers
+            if rows:
+                self._numbers[axis] = rows
+            status = self._call()
             if status and bind_if_unbound(self._device_index):
-                status = encode(*self._head, c_void_p(base), *self._tail)
+                status = self._call()
             if status:
-                check(status, f"describing a tensor of shape {shape} and strides {strides}")
-            return self._buffer[start : start + _MAP_BYTES]
+                sizes, strides = self._numbers[: self._rank], self._numbers[self._rank :]
+                check(status, f"describing a tensor of sizes {sizes} and byte strides {strides}")
+            return self._map.raw
 
 
 def _mended_for_blackwell(tensor_map: bytes, tensor: Tensor) -> bytes:
@@ -136,11 +155,9 @@ class CudaProgram:
 
     def __init__(self, entry: Entry, binary: Binary, arch: int) -> None:
         self._device_index, self._arch = torch.cuda.current_device(), arch
-        self._function, self.blocks_per_sm = _load(binary, self._device_index)
+        function, self.blocks_per_sm = _load(binary, self._device_index)
         self._config = _LaunchConfig(1, 1, 1, binary.threads, 1, 1, binary.shared_bytes)
-        self._encoders = [
-            _TensorMapEncoder(layout, self._device_index).encode for layout in binary.tensor_maps
-        ]
+        self._encoders = [_TensorMapEncoder(it, self._device_index) for it in binary.tensor_maps]
         formats = parameter_formats(entry, binary)
         self._format = struct.Struct("".join(filter(None, formats)))
         self._buffer, self._offset, start = _aligned_buffer(self._format.size + 16)
@@ -150,26 +167,27 @@ class CudaProgram:
             end = start + struct.calcsize(packed)
             addresses.append(end - struct.calcsize(code) if code else zero)
         parameters = (c_void_p * len(addresses))(*addresses)
-        self._call = byref(self._config), self._function, parameters, None
-        self._launch = driver().cuLaunchKernelEx
+        self._launch = functools.partial(
+            driver().cuLaunchKernelEx, byref(self._config), function, byref(parameters), None
+        )
         self._lock = threading.Lock()
 
     def describer(
-        self, slot: int, shape: tuple[int, ...], strides: tuple[int, ...]
-    ) -> Callable[[Tensor], bytes]:
-        encode = self._encoders[slot]
+        self, slot: int, shape: tuple[int | None, ...], strides: tuple[int, ...]
+    ) -> Callable[[Tensor, int], bytes]:
+        describe = self._encoders[slot].describer(shape, strides)
         if self._arch in _BLACKWELL:
-            return lambda t: _mended_for_blackwell(encode(t.data_ptr(), shape, strides), t)
-        return lambda tensor: encode(tensor.data_ptr(), shape, strides)
+            return lambda tensor, rows: _mended_for_blackwell(describe(tensor, rows), tensor)
+        return describe
 
     def launch(self, blocks: int, arguments: Sequence[Any]) -> None:
         config = self._config
         with self._lock:
             config.blocks, config.stream = blocks, current_raw_stream(self._device_index)
             self._format.pack_into(self._buffer, self._offset, *arguments)
-            status = self._launch(*self._call)
+            status = self._launch()
             if status and bind_if_unbound(self._device_index):
-                status = self._launch(*self._call)
+                status = self._launch()
         if status:
             check(status, "launching a kernel")
 

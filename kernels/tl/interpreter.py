@@ -65,12 +65,14 @@ class InterpretedProgram:
         return as_bytes(tensor) if tensor.is_floating_point() else tensor
 
     def describer(
-        self, slot: int, shape: tuple[int, ...], strides: tuple[int, ...]
-    ) -> Callable[[Tensor], Any]:
+        self, slot: int, shape: tuple[int | None, ...], strides: tuple[int, ...]
+    ) -> Callable[[Tensor, int], Any]:
         from triton.tools.tensor_descriptor import TensorDescriptor
 
         block = self._blocks[slot]
-        return lambda tensor: TensorDescriptor(self.pointer(tensor), [*shape], [*strides], [*block])
+        return lambda tensor, rows: TensorDescriptor(
+            self.pointer(tensor), [size or rows for size in shape], [*strides], [*block]
+        )
 
     def launch(self, blocks: int, arguments: Sequence[Any]) -> None:
         entry, flat = self._entry, iter(arguments)

@@ -20,9 +20,9 @@ from gemmtune.kernels.launch_args import (
     A,
     B,
     CachedLaunch,
+    DescriptorArg,
     OutputByRows,
     OutputSpec,
-    RowArg,
     TensorArg,
     gemm_outputs,
     output_by_rows,
@@ -39,6 +39,8 @@ from gemmtune.kernels.tl.variant import PARTIAL_SUMS, Variant, gemm_variant
 _RAGGED_SHAPE = (0x7FFF0000, 0x7FFF0000, 1 << 30)
 _WRAP = 1 << 34
 _A_SLOT, _B_SLOT, _FIRST_OUTPUT_SLOT = range(3)  # of the kernel's TMA descriptors
+
+Describe = Callable[[Tensor, int], Any]  # from a tensor and the row count to a descriptor
 
 
 def gemm_entry_for(site: Site, config: Config, device: Device, tma: bool) -> Entry:
@@ -75,13 +77,14 @@ def launch_for(site: Site, config: Config, device: Device, tma: bool) -> Launch:
 def _described(
     program: Program,
     slot: int,
-    shape: tuple[int, int, int],
+    shape: tuple[int, int | None, int | None],
     strides: tuple[int, int],
     ragged: bool,
-) -> Callable[[Tensor], Any]:
-    """Makes descriptors of tensors with these (groups, outer, inner) sizes and two strides."""
+    rows: int,
+) -> Describe:
+    """Describes tensors of these (groups, outer, inner) sizes, where `None` is the row count."""
     group_stride, outer_stride = strides
-    if shape[1] == 1:
+    if (shape[1] or rows) == 1:
         outer_stride = 16  # never followed, and torch leaves it arbitrary
     if ragged:
         all_strides = (_WRAP - outer_stride, outer_stride, outer_stride, 1)
@@ -91,16 +94,16 @@ def _described(
 
 
 def _described_in_halves(
-    program: Program, shape: tuple[int, int, int], strides: tuple[int, int]
-) -> Callable[[Tensor], Any]:
+    program: Program, groups: int, n: int, k: int | None, strides: tuple[int, int]
+) -> Describe:
     """Describes K-major weights as [G, 2, N / 2, K], so that one box holds a strip of each half."""
-    (groups, n, k), (group_stride, row_stride) = shape, strides
+    group_stride, row_stride = strides
     all_strides = (group_stride if groups > 1 else row_stride, n // 2 * row_stride, row_stride, 1)
     return program.describer(_B_SLOT, (groups, 2, n // 2, k), all_strides)
 
 
-def _from_column(describe: Callable[[Tensor], Any], column: int) -> Callable[[Tensor], Any]:
-    return (lambda tensor: describe(tensor[..., column:])) if column else describe
+def _from_column(describe: Describe, column: int) -> Describe:
+    return (lambda tensor, rows: describe(tensor[..., column:], rows)) if column else describe
 
 
 def _partial_sums(site: Site, slabs: int, rows: int) -> OutputSpec:
@@ -165,14 +168,9 @@ class Gemm(CachedLaunch):
         if not v.tma_load:
             return [TensorArg(A, program.pointer), *strides]
         groups, ragged = site.groups if v.a_grouped else 1, v.ragged_m or v.ragged_k
-
-        def describe(rows: int, _: object = None) -> TensorArg:
-            m, k = site.m or rows, site.k or rows
-            shape = (groups, m, k) if v.a_k_major else (groups, k, m)
-            return TensorArg(A, _described(program, _A_SLOT, shape, strides, ragged))
-
-        holds_rows = not ragged and site.row_axis != "n"
-        return [RowArg(describe) if holds_rows else describe(rows), *strides]
+        shape = (groups, site.m, site.k) if v.a_k_major else (groups, site.k, site.m)
+        describe = _described(program, _A_SLOT, shape, strides, ragged, rows)
+        return [DescriptorArg(A, describe), *strides]
 
     def _b_arguments(self, b: Tensor, rows: int) -> list[Any]:
         program, v, site = self._program, self._variant, self._site
@@ -180,43 +178,29 @@ class Gemm(CachedLaunch):
         if not v.tma_load:
             return [TensorArg(B, program.pointer), *strides]
         groups, ragged = site.groups if v.b_grouped else 1, v.ragged_n or v.ragged_k
-        in_halves = v.gate == "concatenated" and not v.two_dots
-
-        def describe(rows: int, _: object = None) -> TensorArg:
-            n, k = site.n or rows, site.k or rows
-            shape = (groups, n, k) if v.b_k_major else (groups, k, n)
-            if in_halves:
-                return TensorArg(B, _described_in_halves(program, shape, strides))
-            return TensorArg(B, _described(program, _B_SLOT, shape, strides, ragged))
-
-        holds_rows = not ragged and site.row_axis != "m"
-        return [RowArg(describe) if holds_rows else describe(rows), *strides]
+        if v.gate == "concatenated" and not v.two_dots:
+            describe = _described_in_halves(program, groups, site.n or rows, site.k, strides)
+        else:
+            shape = (groups, site.n, site.k) if v.b_k_major else (groups, site.k, site.n)
+            describe = _described(program, _B_SLOT, shape, strides, ragged, rows)
+        return [DescriptorArg(B, describe), *strides]
 
     def _output_arguments(self, rows: int, outputs: Sequence[OutputSpec], first: int) -> list[Any]:
         """For each output, or each half that TMA stores apart: its tensor and its two steps."""
-        program, v, site = self._program, self._variant, self._site
-        groups, ragged = self._out_groups, v.ragged_m
-
-        def describe(
-            index: int, slot: int, half: int, halves: int, rows: int, specs: Sequence[OutputSpec]
-        ) -> TensorArg:
-            spec = specs[index]
-            width = spec.shape[-1] // halves
-            shape, steps = (groups, site.m or rows, width), (spec.group_step, spec.row_step)
-            whole = _described(program, slot, shape, steps, ragged)
-            return TensorArg(first + index, _from_column(whole, half * width))
-
+        program, v, slot = self._program, self._variant, _FIRST_OUTPUT_SLOT
         arguments: list[Any] = []
-        slot, holds_rows = _FIRST_OUTPUT_SLOT, not ragged and site.row_axis != "k"
-        for index, output in enumerate(self._graph.outputs):
+        for index, (output, spec) in enumerate(zip(self._graph.outputs, outputs, strict=True)):
             steps = self._step_arguments(index, outputs)
             if not (v.tma_store and stores_by_tma(output)):
                 arguments += [TensorArg(first + index, program.pointer), *steps]
                 continue
             halves = 2 if output.halves == "concatenated" else 1
+            width, strides = spec.shape[-1] // halves, (spec.group_step, spec.row_step)
+            shape = self._out_groups, self._site.m, width
             for half in range(halves):
-                make = functools.partial(describe, index, slot, half, halves)
-                arguments += [RowArg(make) if holds_rows else make(rows, outputs), *steps]
+                whole = _described(program, slot, shape, strides, v.ragged_m, rows)
+                describe = _from_column(whole, half * width)
+                arguments += [DescriptorArg(first + index, describe), *steps]
                 slot += 1
         return arguments
 

@@ -21,9 +21,12 @@ class Program(Protocol):
         """The argument that passes this tensor as a pointer."""
 
     def describer(
-        self, slot: int, shape: tuple[int, ...], strides: tuple[int, ...]
-    ) -> Callable[[Tensor], Any]:
-        """A function from a tensor to the `slot`-th TMA descriptor. The last stride must be 1."""
+        self, slot: int, shape: tuple[int | None, ...], strides: tuple[int, ...]
+    ) -> Callable[[Tensor, int], Any]:
+        """A function from a tensor and a row count to the `slot`-th TMA descriptor.
+
+        One size may be `None`, which stands for the row count. The last stride must be 1.
+        """
 
     def launch(self, blocks: int, arguments: Sequence[Any]) -> None:
         """Run on the current stream."""

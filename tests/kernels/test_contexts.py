@@ -56,7 +56,7 @@ def load(arch=90):
 
 def launch(program, rows=8):
     describe = program.describer(0, (rows, 64), (64, 1))
-    program.launch(1, [describe(torch.empty(rows, 64, dtype=torch.bfloat16))])
+    program.launch(1, [describe(torch.empty(rows, 64, dtype=torch.bfloat16), rows)])
 
 
 @pytest.mark.parametrize("loader", [None, PRIMARY, GREEN])
@@ -107,7 +107,7 @@ def test_only_the_primary_context_takes_counters_that_it_zeroed_earlier(driver, 
 @pytest.mark.parametrize("ragged", [False, True])
 def test_bit_85_is_cleared_on_blackwell_under_128_kb(driver, arch, rows, cleared, ragged):
     describe = load(arch).describer(0, (1 << 30 if ragged else rows, 64), (64, 1))
-    bits = int.from_bytes(describe(torch.empty(rows, 64, dtype=torch.bfloat16)), "little")
+    bits = int.from_bytes(describe(torch.empty(rows, 64, dtype=torch.bfloat16), rows), "little")
     assert [bit for bit in range(1024) if not bits >> bit & 1] == cleared
 
 

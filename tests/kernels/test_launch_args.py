@@ -42,7 +42,12 @@ class Recorder:
         return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
     def describer(self, slot, shape, strides):
-        return lambda tensor: (slot, shape, strides, self.pointer(tensor))
+        return lambda tensor, rows: (
+            slot,
+            [n or rows for n in shape],
+            strides,
+            self.pointer(tensor),
+        )
 
     def launch(self, blocks, arguments):
         self.calls.append((blocks, list(arguments)))
