@@ -56,13 +56,22 @@ class DescriptorArg(NamedTuple):
     """An argument that is made from the numbered tensor and the row count on each call."""
 
     tensor: int
-    make: Callable[[Tensor, int], Any]
+    make: Callable[[Any, int], Any]
 
 
 class RowArg(NamedTuple):
     """A number that follows from the row count and the outputs that it gives."""
 
     make: Callable[[int, Sequence[OutputSpec]], int]
+
+
+class Grid(NamedTuple):
+    """A kernel's tile of the product, the blocks that it takes, and the most blocks to launch."""
+
+    tile_m: int
+    tile_n: int
+    blocks_per_tile: int
+    most_blocks: int
 
 
 OutputByRows = Callable[[int], OutputSpec]
@@ -148,8 +157,10 @@ def _size_class(rows: int) -> int:
 class CachedLaunch(abc.ABC):
     """The `Launch` of one GEMM kernel at a site. It returns all that it allocates."""
 
-    def __init__(self, site: Site, outputs: Sequence[OutputByRows], gathers: bool) -> None:
-        self._site, self._outputs, self._gathers = site, outputs, gathers
+    def __init__(
+        self, site: Site, outputs: Sequence[OutputByRows], grid: Grid, gathers: bool
+    ) -> None:
+        self._site, self._outputs, self._grid, self._gathers = site, outputs, grid, gathers
         name, self._row_dim = ("routing.sources", 0) if gathers else _ROWS_FROM[site.row_axis]
         self._has_rows: Callable[[Operands], Tensor] = attrgetter(name)
         # Equal for the row counts that share a binding.
@@ -159,10 +170,6 @@ class CachedLaunch(abc.ABC):
     @abc.abstractmethod
     def arguments(self, operands: Operands, rows: int, outputs: Sequence[OutputSpec]) -> list[Any]:
         """The kernel's arguments but the scalars: numbers, and the kinds of `Arg` above."""
-
-    @abc.abstractmethod
-    def blocks(self, rows: int) -> int:
-        """The size of the grid."""
 
     @abc.abstractmethod
     def run(self, blocks: int, arguments: list[Any], scalars: Sequence[float]) -> None:
@@ -189,6 +196,18 @@ class CachedLaunch(abc.ABC):
         # A single token's stride is ignored, and the row count does not tell when there are more.
         return self if self._gathers and operands.a.shape[0] == 1 else self._bind(operands)
 
+    def _blocks(self, rows: int) -> int:
+        """Blocks for every tile that any load could have. Any grid gives the right result."""
+        site, (tile_m, tile_n, blocks_per_tile, most_blocks) = self._site, self._grid
+        tiles_m, tiles_n = -(-(site.m or rows) // tile_m), -(-(site.n or rows) // tile_n)
+        if site.form == "ragged_m":
+            tiles = min(rows, tiles_m + site.groups - 1) * tiles_n
+        elif site.form == "ragged_n":
+            tiles = tiles_m * min(rows, tiles_n + site.groups - 1)
+        else:
+            tiles = site.groups * tiles_m * tiles_n
+        return min(tiles * blocks_per_tile, most_blocks)
+
     def _size_arguments(self, n: int | None) -> list[Any]:
         """The groups, M, `n` and K. The size that the site leaves open is the row count."""
         site = self._site
@@ -200,7 +219,7 @@ class CachedLaunch(abc.ABC):
 
     def _bind(self, operands: Operands) -> Launch:
         has_rows, row_dim, outputs = self._has_rows, self._row_dim, self._outputs
-        blocks_at, run, device = self.blocks, self.run, operands.a.device
+        blocks_at, run, device = self._blocks, self.run, operands.a.device
         first_rows = has_rows(operands).shape[row_dim]
         first_class = self._class_of(first_rows)
         template = self.arguments(operands, first_rows, [at(first_rows) for at in outputs])

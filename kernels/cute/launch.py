@@ -22,6 +22,7 @@ from gemmtune.kernels.launch_args import (
     A,
     B,
     CachedLaunch,
+    Grid,
     OutputSpec,
     TensorArg,
     gemm_outputs,
@@ -48,13 +49,14 @@ class Gemm(CachedLaunch):
 
     def __init__(self, site: Site, config: Config, device: Device) -> None:
         v = self._variant = variant_for(site, config)
-        super().__init__(site, gemm_outputs(site, passes_for(site, config).steps[0]), v.gather)
+        outputs = gemm_outputs(site, passes_for(site, config).steps[0])
+        # A cluster takes one tile, and no more are launched than the device holds at once.
+        most_blocks = device.sms // v.cluster * v.cluster
+        grid = Grid(v.block_m * v.cluster_m, v.block_n * v.cluster_n, v.cluster, most_blocks)
+        super().__init__(site, outputs, grid, v.gather)
         self._function = host_function(v)
         self._dynamic = bool(config["dynamic"])
         self._options = int(config["band"]), int(config["mix"]), int(config["streaming"])
-        self._cluster, self._most_clusters = v.cluster, device.sms // v.cluster
-        self._cluster_rows = v.block_m * v.cluster_m
-        self._clusters_across = -(-(site.n or 0) // (v.block_n * v.cluster_n))
         self._device_index = torch.cuda.current_device()
 
     def arguments(self, operands: Operands, rows: int, outputs: Sequence[OutputSpec]) -> list[Any]:
@@ -78,13 +80,6 @@ class Gemm(CachedLaunch):
             *(0, 0),  # the counter
             *tensors[3:],
         ]
-
-    def blocks(self, rows: int) -> int:
-        """A cluster for each tile that any load could have, up to what the device holds at once."""
-        site = self._site
-        down = -(-(site.m or rows) // self._cluster_rows)
-        down = min(rows, down + site.groups - 1) if site.form == "ragged_m" else down * site.groups
-        return min(down * self._clusters_across, self._most_clusters) * self._cluster
 
     def run(self, blocks: int, arguments: list[Any], scalars: Sequence[float]) -> None:
         arguments[_BLOCKS], stream = blocks, current_raw_stream(self._device_index)

@@ -21,6 +21,7 @@ from gemmtune.kernels.launch_args import (
     B,
     CachedLaunch,
     DescriptorArg,
+    Grid,
     OutputByRows,
     OutputSpec,
     TensorArg,
@@ -122,7 +123,8 @@ class Gemm(CachedLaunch):
         self._graph, self._program = entry.graph, load_program(entry, device)
         self._band, self._splits = int(config["band"]), int(config["split_k"])
         resident = device.sms * self._program.blocks_per_sm
-        self._most_blocks = resident if config["persistent"] else (1 << 31) - 1
+        most_blocks = resident if config["persistent"] else (1 << 31) - 1
+        grid = Grid(v.block_m, v.block_n, self._splits, most_blocks)
         self._out_groups = site.groups if v.out_grouped else 1
         outputs: list[OutputByRows]
         if v.partials:
@@ -131,7 +133,7 @@ class Gemm(CachedLaunch):
             outputs = gemm_outputs(site, passes.steps[0])
         else:
             outputs = [output_by_rows(site, entry.graph, out) for out in entry.graph.outputs]
-        super().__init__(site, outputs, v.gather)
+        super().__init__(site, outputs, grid, v.gather)
 
     def arguments(self, operands: Operands, rows: int, outputs: Sequence[OutputSpec]) -> list[Any]:
         pointer = self._program.pointer
@@ -145,18 +147,6 @@ class Gemm(CachedLaunch):
         for number, capture in enumerate(operands.captures, FIRST_CAPTURE):
             arguments += (TensorArg(number, pointer), *capture_strides(capture))
         return arguments
-
-    def blocks(self, rows: int) -> int:
-        """Any grid gives the right result. This has a block for each tile, if not persistent."""
-        v, site = self._variant, self._site
-        tiles_m, tiles_n = -(-(site.m or rows) // v.block_m), -(-(site.n or rows) // v.block_n)
-        if site.form == "ragged_m":
-            tiles = min(rows, tiles_m + site.groups - 1) * tiles_n
-        elif site.form == "ragged_n":
-            tiles = tiles_m * min(rows, tiles_n + site.groups - 1)
-        else:
-            tiles = site.groups * tiles_m * tiles_n
-        return min(tiles * self._splits, self._most_blocks)
 
     def run(self, blocks: int, arguments: list[Any], scalars: Sequence[float]) -> None:
         arguments += scalars
