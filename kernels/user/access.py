@@ -1,14 +1,18 @@
 """Which of its arguments a kernel may load from and store to, read from its source.
 
 It follows pointers through assignments and calls, whatever the branch, and so errs towards more.
+A call that it cannot follow may read and write all its arguments.
 """
 
 import ast
+import builtins
+import inspect
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
 from gemmtune.kernels.user.source import (
+    is_constexpr,
     is_jitted,
     package_of,
     python_function,
@@ -18,8 +22,11 @@ from gemmtune.kernels.user.source import (
 
 _LOADS = ("load", "gather", "load_tensor_descriptor")
 _STORES = ("store", "scatter", "store_tensor_descriptor")
-_OPAQUE = ("store", "copy", "asm", "extern")  # parts of names: these may do anything to a pointer
+# Parts of the names of functions that may do anything to a pointer.
+_OPAQUE = ("store", "scatter", "atomic", "copy", "asm", "extern")
 _PROPERTIES = ("dtype", "type", "shape", "block_shape")
+
+_Keywords = dict[str | None, set[str]]  # what each named argument may point into
 
 
 @dataclass
@@ -44,9 +51,20 @@ def access_of(kernel: Any, known: dict[FunctionType, Access] | None = None) -> A
     return known[function]
 
 
-def _parameters(function: FunctionType) -> tuple[str, ...]:
-    code = function.__code__
-    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+def _parameters(function: FunctionType) -> list[str]:
+    spec = inspect.getfullargspec(function)
+    return [*spec.args, *spec.kwonlyargs, *filter(None, [spec.varargs])]
+
+
+def _methods(name: str, kind: type) -> list[Any]:
+    """The attributes with this name, of a class and of all that derive from it."""
+    own = [vars(kind)[name]] if name in vars(kind) else []
+    return own + [method for child in kind.__subclasses__() for method in _methods(name, child)]
+
+
+def _is_users(callee: Any) -> bool:
+    function = python_function(callee)
+    return function is not None and package_of(function) != "triton"
 
 
 class _Flow:
@@ -104,31 +122,42 @@ class _Flow:
 
     def _call(self, node: ast.Call) -> set[str]:
         """Note a call's loads and stores, and return what its result may point into."""
-        callee, receiver = self._resolve(node.func), self._of(node.func)
+        receiver = self._of(node.func)
         positional = [self._of(argument) for argument in node.args]
         keywords = {keyword.arg: self._of(keyword.value) for keyword in node.keywords}
-        everything = receiver.union(*positional, *keywords.values())
-        access, function = self._access, python_function(callee) if is_jitted(callee) else None
-        name = getattr(callee, "__name__", None) or getattr(node.func, "attr", "")
-        if function and package_of(function) != "triton":
-            if not any(isinstance(argument, ast.Starred) for argument in node.args):
-                bound = dict(zip(_parameters(function), positional, strict=False)) | keywords
-                return self._enter(access_of(callee, self._known), bound)
-            name = "extern"
+        spread = any(isinstance(argument, ast.Starred) for argument in node.args)
+        callees, is_method = self._callees(node.func)
+        result: set[str] = set()
+        for callee in callees or [None]:
+            if is_jitted(callee) and _is_users(callee) and not spread:
+                result |= self._enter(callee, [receiver] * is_method + positional, keywords)
+                continue
+            name = getattr(node.func, "attr", "") if is_method else getattr(callee, "__name__", "")
+            is_known = callee is not None and not _is_users(callee)
+            result |= self._apply(name if is_known else "extern", receiver, positional, keywords)
+        return result
+
+    def _apply(
+        self, name: str, receiver: set[str], positional: list[set[str]], keywords: _Keywords
+    ) -> set[str]:
+        """Note what a function may do whose source is not read, going by its name."""
+        access, everything = self._access, receiver.union(*positional, *keywords.values())
         if name in (*_LOADS, *_STORES) or name.startswith("atomic_"):
             first = positional[0] if positional else keywords.get("pointer", everything)
             pointer = receiver or first
             access.read |= set() if name in _STORES else pointer
             access.written |= set() if name in _LOADS else pointer
             return set()
-        is_variable = isinstance(node.func, ast.Name) and node.func.id in self._points
-        if is_variable or any(part in name for part in _OPAQUE):
+        if any(part in name for part in _OPAQUE):
             access.read |= everything
             access.written |= everything
         return everything
 
-    def _enter(self, inner: Access, bound: dict[Any, set[str]]) -> set[str]:
-        """Apply a callee's accesses to the arguments that are `bound` to its parameters."""
+    def _enter(self, callee: Any, positional: list[set[str]], keywords: _Keywords) -> set[str]:
+        """Apply a jitted function's accesses to its arguments."""
+        inner, spec = access_of(callee, self._known), inspect.getfullargspec(callee.fn)
+        rest = {spec.varargs: set().union(*positional[len(spec.args) :])}
+        bound = dict(zip(spec.args, positional, strict=False)) | rest | keywords
 
         def outer(names: set[str]) -> set[str]:
             return set().union(*(bound.get(name, ()) for name in names))
@@ -137,10 +166,22 @@ class _Flow:
         self._access.written |= outer(inner.written)
         return outer(inner.returned)
 
+    def _callees(self, node: ast.expr) -> tuple[list[Any], bool]:
+        """What a call may run, or nothing if that is unknown, and whether it calls a method.
+
+        Types are not tracked, so a method may be that of any of Triton's values or aggregates.
+        """
+        from triton.language.core import base_value
+
+        if (callee := self._resolve(node)) is not None:
+            return [callee], False
+        return _methods(node.attr, base_value) if isinstance(node, ast.Attribute) else [], True
+
     def _resolve(self, node: ast.expr) -> Any:
         """The global object that a name or a dotted name refers to, if any."""
+        found = None
         if isinstance(node, ast.Name) and node.id not in self._points:
-            return self._scope.get(node.id)
-        if isinstance(node, ast.Attribute) and (owner := self._resolve(node.value)) is not None:
-            return getattr(owner, node.attr, None)
-        return None
+            found = self._scope.get(node.id, vars(builtins).get(node.id))
+        elif isinstance(node, ast.Attribute) and (owner := self._resolve(node.value)) is not None:
+            found = getattr(owner, node.attr, None)
+        return found.value if is_constexpr(found) else found

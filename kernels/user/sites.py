@@ -15,6 +15,7 @@ from gemmtune.core.problem import MAX_SIZE, Site
 from gemmtune.core.user_call import Buffer, UserCall
 from gemmtune.kernels.user.definition import Arguments, Definition
 from gemmtune.kernels.user.grid import trace_grid
+from gemmtune.kernels.user.source import is_constexpr
 
 # What a launch may set besides arguments. Others, such as `extern_libs`, name files.
 OPTIONS = (
@@ -131,7 +132,7 @@ class _Sizes:
             return repr(float(value))
         if isinstance(value, tuple):
             return "(" + "".join(f"{self.spell(item)}, " for item in value) + ")"
-        if kind.__module__.startswith("triton.") and kind.__name__ == "constexpr":
+        if is_constexpr(value):
             return self.spell(value.value)
         if kind.__module__.startswith("triton.") and kind.__name__ == "dtype":
             return f"dtype({value.name!r})"

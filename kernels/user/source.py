@@ -30,6 +30,10 @@ def is_jitted(value: Any) -> bool:
     return type(value).__module__.startswith("triton.") and python_function(value) is not None
 
 
+def is_constexpr(value: Any) -> bool:
+    return type(value).__module__.startswith("triton.") and type(value).__name__ == "constexpr"
+
+
 def package_of(function: FunctionType) -> str:
     return (function.__module__ or "").partition(".")[0]
 
@@ -107,7 +111,7 @@ def _words(value: Any, seen: set[FunctionType], package: str | None) -> Iterator
         options = getattr(value, "kwargs", vars(value))  # the interpreter keeps them apart
         parts = [[options.get(name) or None for name in _JIT_OPTIONS]]
         yield from _function_words(value, seen)
-    elif kind.__module__.startswith("triton.") and kind.__name__ == "constexpr":
+    elif is_constexpr(value):
         parts = [value.value]
     elif kind.__name__ == "dtype":
         yield str(value)

@@ -162,6 +162,83 @@ def test_loads_and_stores_are_followed_through_calls_and_loops():
     assert access.read == {"x", "offsets", "total", "described"}
 
 
+@tl.core._aggregate
+class Cell:
+    pointer: tl.tensor
+
+    def __init__(self, pointer):
+        self.pointer = pointer
+
+    @triton.JITFunction  # Triton 3.6 drops a method that is interpreted
+    def fetch(self):
+        return tl.load(self.pointer)
+
+    @triton.JITFunction
+    def keep(self, value):
+        tl.store(self.pointer, value)
+
+
+@triton.jit
+def put_last(value, *pointers):
+    tl.store(pointers[-1], value)
+
+
+@tl.core.builtin
+def put_by_hand(value, where, _semantic=None):
+    tl.store(where, value, _semantic=_semantic)
+
+
+PUT = tl.constexpr(put)
+
+
+@triton.jit
+def by_method(x, y, F: tl.constexpr):
+    Cell(y).keep(Cell(x).fetch())
+
+
+@triton.jit
+def by_constant(x, y, F: tl.constexpr):
+    PUT(tl.load(x), y)
+
+
+@triton.jit
+def by_any_number_of_arguments(x, y, F: tl.constexpr):
+    put_last(tl.load(x), y)
+
+
+@triton.jit
+def by_builtin(x, y, F: tl.constexpr):
+    put_by_hand(tl.load(x), y)
+
+
+@triton.jit
+def by_item(x, y, F: tl.constexpr):
+    F[0](tl.load(x), y)
+
+
+@triton.jit
+def by_field(x, y, F: tl.constexpr):
+    F.finish(tl.load(x), y)
+
+
+@triton.jit
+def by_tritons_methods(x, y, F: tl.constexpr):
+    for i in range(min(2, 3)):
+        (y + i).store((x + i).to(tl.pointer_type(tl.int8)).reshape(1).load().to(y.dtype.element_ty))
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        *(by_method, by_constant, by_any_number_of_arguments, by_builtin),
+        *(by_item, by_field, by_tritons_methods),
+    ],
+    ids=lambda kernel: kernel.fn.__name__,
+)
+def test_a_store_is_seen_however_its_function_is_reached(kernel):
+    assert access_of(kernel).written & {"x", "y"} == {"y"}
+
+
 MODULE = """
 import gemmtune, triton, triton.language as tl
 SHIFT = tl.constexpr(1)
