@@ -7,6 +7,7 @@ A call that it cannot follow may read and write all its arguments.
 import ast
 import builtins
 import inspect
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
@@ -31,11 +32,15 @@ _Keywords = dict[str | None, set[str]]  # what each named argument may point int
 
 @dataclass
 class Access:
-    """The parameters that a function may read, may write, and may return a pointer into."""
+    """The parameters that a function may read, may write, and may return a pointer into.
+
+    `addresses` has, for each store, the parameters that its address is made from.
+    """
 
     read: set[str] = field(default_factory=set)
     written: set[str] = field(default_factory=set)
     returned: set[str] = field(default_factory=set)
+    addresses: set[frozenset[str]] = field(default_factory=set)
 
 
 def access_of(kernel: Any, known: dict[FunctionType, Access] | None = None) -> Access:
@@ -56,7 +61,7 @@ def _parameters(function: FunctionType) -> list[str]:
     return [*spec.args, *spec.kwonlyargs, *filter(None, [spec.varargs])]
 
 
-def _methods(name: str, kind: type) -> list[Any]:
+def _methods(name: str, kind: Any) -> list[Any]:
     """The attributes with this name, of a class and of all that derive from it."""
     own = [vars(kind)[name]] if name in vars(kind) else []
     return own + [method for child in kind.__subclasses__() for method in _methods(name, child)]
@@ -78,6 +83,7 @@ class _Flow:
         """Visit the function's body until nothing more is learnt, and return its accesses."""
         before = -1
         while before < (before := sum(map(len, self._points.values()))):
+            self._access = Access()  # an earlier visit knew only a part of each address
             for node in ast.walk(definition):
                 self._visit(node)
         return self._access
@@ -146,7 +152,9 @@ class _Flow:
             first = positional[0] if positional else keywords.get("pointer", everything)
             pointer = receiver or first
             access.read |= set() if name in _STORES else pointer
-            access.written |= set() if name in _LOADS else pointer
+            if name not in _LOADS:
+                access.written |= pointer
+                access.addresses.add(frozenset(pointer))
             return set()
         if any(part in name for part in _OPAQUE):
             access.read |= everything
@@ -159,11 +167,12 @@ class _Flow:
         rest = {spec.varargs: set().union(*positional[len(spec.args) :])}
         bound = dict(zip(spec.args, positional, strict=False)) | rest | keywords
 
-        def outer(names: set[str]) -> set[str]:
+        def outer(names: Iterable[str]) -> set[str]:
             return set().union(*(bound.get(name, ()) for name in names))
 
         self._access.read |= outer(inner.read)
         self._access.written |= outer(inner.written)
+        self._access.addresses |= {frozenset(outer(names)) for names in inner.addresses}
         return outer(inner.returned)
 
     def _callees(self, node: ast.expr) -> tuple[list[Any], bool]:
@@ -179,7 +188,7 @@ class _Flow:
 
     def _resolve(self, node: ast.expr) -> Any:
         """The global object that a name or a dotted name refers to, if any."""
-        found = None
+        found: Any = None
         if isinstance(node, ast.Name) and node.id not in self._points:
             found = self._scope.get(node.id, vars(builtins).get(node.id))
         elif isinstance(node, ast.Attribute) and (owner := self._resolve(node.value)) is not None:

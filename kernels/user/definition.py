@@ -6,8 +6,8 @@ import itertools
 import linecache
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -83,7 +83,17 @@ class Definition:
         while not inspect.isfunction(kernel.fn):
             kernel = kernel.fn
         found = access_of(kernel)
-        return Access(found.read, {*found.written, *self.reset_to_zero, *self.restore_value})
+        written = {*found.written, *self.reset_to_zero, *self.restore_value}
+        return replace(found, written=written)
+
+    def stores_elsewhere(self, tensors: Collection[str]) -> bool:
+        """Whether a store may go outside these arguments, as one through a table of addresses does.
+
+        `tensors` names the arguments that hold a tensor, or `None` in the place of one.
+        """
+        parameters = inspect.signature(self.function).parameters
+        known = {*tensors, *(name for name, each in parameters.items() if each.default is None)}
+        return any(known.isdisjoint(names) for names in self.access.addresses)
 
     @cached_property
     def candidates(self) -> dict[Candidate, TritonConfig]:

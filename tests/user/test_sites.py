@@ -239,6 +239,31 @@ def test_a_store_is_seen_however_its_function_is_reached(kernel):
     assert access_of(kernel).written & {"x", "y"} == {"y"}
 
 
+@gemmtune.autotune(blocks(16), [])
+@triton.jit
+def to_addresses(table, out, n, BLOCK: tl.constexpr, spare=None):
+    address = tl.load(table).to(tl.pointer_type(tl.float32))
+    put(1.0, address + n + tl.arange(0, BLOCK))
+    tl.store(out, 1.0)
+
+
+@gemmtune.autotune(blocks(16), [])
+@triton.jit
+def to_arguments(table, out, n, BLOCK: tl.constexpr, spare=None):
+    for i in range(2):
+        if i:
+            put(1, later)  # noqa: F821
+        later = (out + tl.load(table)).to(tl.pointer_type(tl.int32)) + n  # noqa: F841
+    if spare is not None:
+        tl.store(spare, 1.0)
+
+
+def test_a_store_to_an_address_that_no_tensor_gives_is_noticed():
+    assert to_addresses.definition.stores_elsewhere(["table", "out"])
+    assert not to_arguments.definition.stores_elsewhere(["table", "out"])
+    assert to_arguments.definition.stores_elsewhere(["table"])  # `out` is a number
+
+
 MODULE = """
 import gemmtune, triton, triton.language as tl
 SHIFT = tl.constexpr(1)
