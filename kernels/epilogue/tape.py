@@ -20,7 +20,7 @@ from torch import Tensor
 from gemmtune.core.dtypes import E4M3, E5M2, LARGEST
 from gemmtune.core.errors import InputError
 from gemmtune.kernels.epilogue import lower
-from gemmtune.kernels.epilogue.axes import MAX_DIMS, MisfitError
+from gemmtune.kernels.epilogue.axes import MAX_DIMS, ROW, MisfitError
 from gemmtune.kernels.epilogue.lower import (
     FLAG,
     LITERAL,
@@ -488,7 +488,15 @@ class Proxy:
         return lower.kind_of(tuple(tape.steps[: self.variable]), tape.described())
 
     def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
+        if dim is None or self.tape.compiling:
+            return self.shape if dim is None else self.shape[dim]
+        shape = self._shape()
+        size, axes = shape[dim], [dim % len(shape) - len(shape)]
+        if self.variable and self.tape.context.n and (sizes := self._kind()[1]):
+            axes = list(sizes[dim][2])  # of the product, which this size is made of
+        if ROW in axes:
+            self.tape.note_rows_read()
+        return size
 
     def dim(self) -> int:
         return len(self._shape())

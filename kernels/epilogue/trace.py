@@ -15,13 +15,12 @@ from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError, UnsupportedError, first_line
 from gemmtune.core.keys import canonical_json
 from gemmtune.kernels.epilogue.autodiff import derive, is_differentiable, with_product
-from gemmtune.kernels.epilogue.axes import ROW, MisfitError
+from gemmtune.kernels.epilogue.axes import MisfitError
 from gemmtune.kernels.epilogue.lower import (
     CHANGES_A_TENSOR,
     NUMBER,
     Context,
     Description,
-    Sizes,
     Step,
     lower,
     writes_first_argument,
@@ -232,19 +231,9 @@ def _as_read(capture: Tensor, shapes: Any, tape: Tape) -> Tensor:
             f"the epilogue captures a tensor of shape {list(capture.shape)}, which does not "
             f"broadcast against its other operand: make it {given}"
         )
-    if not tape.compiling and not _fits_any_rows(shapes[0], given, tape.shape[ROW]):
-        tape.note_rows_read()
     if split:
         return capture.reshape(split).expand(expanded).reshape(matrix)
     return capture.reshape(matrix) if matrix else capture
-
-
-def _fits_any_rows(wanted: Sizes, sizes: Sequence[int], rows: int) -> bool:
-    """Whether the sizes that equal `rows` must do so, and no other size depends on the rows."""
-    return all(
-        (numerator, denominator, axes) == (1, 1, (ROW,)) if size == rows else ROW not in axes
-        for (numerator, denominator, axes), size in zip(wanted, sizes, strict=True)
-    )
 
 
 def packed(outs: Sequence[Tensor], packing: Any, shape: tuple[int, ...]) -> Any:

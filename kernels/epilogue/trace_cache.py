@@ -3,9 +3,8 @@
 Recording costs more host time than the rest of a call. A recording is kept if the function reads
 only what `reads.py` can key, and hands its tensors to ops untouched or as views.
 
-An expert layer has a new row count on every call, so the key leaves the rows out, along with each
-size of a tensor that equals them. A recording in which the rows played a part, as when the function
-reads a shape, is kept under the key and its exact row count.
+The key leaves the rows out, as `rows.py` says. A recording in which they played a part, as when the
+function reads a shape, is kept under the key and its exact row count.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -23,6 +22,7 @@ from gemmtune.kernels.epilogue.reads import (
     hides_attributes,
     reads_of,
 )
+from gemmtune.kernels.epilogue.rows import fit_any_rows, sizes_key
 from gemmtune.kernels.epilogue.tape import first_proxy
 from gemmtune.kernels.epilogue.trace import MAX_TAPES, Trace, Watch, trace
 
@@ -50,7 +50,7 @@ class Recording(NamedTuple):
     sources: Sequence[Source]
     scalars: Sequence[float]
     packing: Any
-    any_rows: bool
+    any_rows: bool  # it serves every row count
 
 
 _recordings: dict[Hashable, Recording] = {}
@@ -98,7 +98,7 @@ def cached_trace(
         and key == _key_of(again, shape, dtype, device, offs)
     ):
         sources = [watch.sources[id(capture)] for capture in found.captures]
-        any_rows = found.any_rows and not watch.reads_rows
+        any_rows = found.any_rows and not watch.reads_rows and fit_any_rows(found.captures, rows)
         known = Recording(found.text, sources, found.scalars, found.packing, any_rows)
         slot = key if any_rows else (key, rows)
         if repr(known) == earlier:  # `repr` tells 0.0 from -0.0, and finds NaN equal to itself
@@ -144,11 +144,9 @@ def _key_of(
     key = [shape[:-2], rows > 1 or str(rows), shape[-1], dtype, device, offs is None, *values]
     for tensor in tensors:
         try:
-            sizes: tuple[int | None, ...] = tensor.shape
+            sizes = sizes_key(tensor.shape, rows)
         except RuntimeError:  # a nested tensor has no shape
             return None
-        if rows in sizes:
-            sizes = tuple([None if size == rows else size for size in sizes])
         # `per_group` tells the call's own offsets from any others.
         key += sizes, tensor.dtype, tensor.device, tensor is offs
     return tuple(key)
@@ -177,8 +175,11 @@ class _Watch(Watch):
         elif func not in _DESCRIPTIONS:
             self.meddled = True
         elif func in _SIZES:
-            self.reads_rows |= self._rows in args[0].shape
+            self.reads_rows |= self._follows_rows(args[0])
         return super().__torch_function__(func, types, args, kwargs)
+
+    def _follows_rows(self, tensor: Tensor) -> bool:
+        return None in sizes_key(tensor.shape, self._rows)
 
     def _viewed(self, op: Any, tensor: Tensor, arguments: tuple[Any, ...]) -> Any:
         try:
@@ -186,7 +187,7 @@ class _Watch(Watch):
         except Exception:  # for its strides or rows, which no key holds; the function may catch it
             self.meddled = True
             raise
-        if self._rows in tensor.shape or self._rows in view.shape:
+        if self._follows_rows(tensor) or self._follows_rows(view):
             self.reads_rows |= not _only_moves_ones(tensor, view, arguments, self._rows)
         place, views = self.sources[id(tensor)]
         self.sources.setdefault(id(view), Source(place, (*views, (op, arguments))))

@@ -14,9 +14,10 @@ from gemmtune.core.target import H100
 from gemmtune.core.wire import Blocked
 from gemmtune.kernels import registry
 from gemmtune.kernels.tl.kernel import TritonKernel
-from gemmtune.runtime import async_compile, launch, selection, staging, winners
+from gemmtune.runtime import async_compile, selection, staging, winners
 from gemmtune.runtime.devices import device_spec
-from support.mock_daemon import eventually, warnings_in
+from support.calls import times_run
+from support.mock_daemon import eventually, hearing_of_a_block, warnings_in
 from support.products import DEVICE, assert_near, randn
 
 SITE = Site("dense", "bfloat16", None, 16, 32, b_major="n")
@@ -82,9 +83,8 @@ def test_a_blocked_default_gives_way_at_that_bucket_only(daemon, ran, how, monke
 
 def test_a_block_of_what_does_not_run_is_no_change(daemon):
     call()
-    plans = launch.plans
     daemon.block(16, tuned())
-    assert (gemmtune.refresh(), launch.plans is plans) == (False, True)
+    assert (gemmtune.refresh(), times_run(winners.launch_for, call)) == (False, 0)
 
 
 def test_a_family_that_is_all_blocked_fails_if_forced_and_is_left_if_preferred(daemon, monkeypatch):
@@ -153,8 +153,8 @@ def test_an_idle_process_leaves_a_blocked_kernel_by_itself_and_says_so(
     daemon.publish({16: tuned()})
     call()
     eventually(lambda: daemon.observations)
-    daemon.block(16, tuned())
-    eventually(lambda: not launch.plans)
+    with hearing_of_a_block():
+        daemon.block(16, tuned())
     call()
     assert (running(), len(ran)) == (LIBRARY, 1)
     *graphs, switched = warnings_in(caplog)

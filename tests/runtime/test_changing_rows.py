@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import gemmtune
+from gemmtune.kernels.epilogue.trace import trace
+from gemmtune.runtime.custom_ops import dispatch
 from support.calls import times_run
 from support.products import DEVICE, multiply, offsets, randn, reference
 
@@ -43,11 +45,16 @@ ANY_ROWS = {
     "a view that infers the rows": lambda x: x.view(-1, 8, 4) * 2,
     "a mean of the rows": lambda x: (x.mean(0), x.sum(-1), x.var(0, correction=0)),
     "the number of dimensions": lambda x: x * x.dim(),
+    "the width": lambda x: x[:, : x.size(-1) // 2] / x.size(1),
+    "the width of a view": lambda x: x.view(-1, 8, 4) / x.view(-1, 8, 4).size(1),
     "a bound method": layer.finish,
 }
 OWN_ROWS = {
     "the shape": lambda x: x / x.shape[0],
     "the size": lambda x: x / (x + 1).size(0),
+    "the size from the end": lambda x: x / x.size(-2),
+    "the size of a sum": lambda x: x / x.sum(-1).size(-1),
+    "the size of a view": lambda x: x / x.view(-1, 4).size(0),
     "the length": lambda x: x * len(x),
     "a branch on the rows": lambda x: x.relu() if x.shape[0] % 2 else -x,
     "a view by the rows": lambda x: x.view(x.shape[0], -1, 4).sum(-1),
@@ -59,6 +66,9 @@ OWN_ROWS = {
     "a view of fixed rows": lambda x: swiglu(x) * t.grid.view(-1, 1),
     "a tensor viewed by a number": lambda x: x * t.vector.view(28, 1),
     "a slice by a number": lambda x: x * t.vector[:28, None],
+    "a slice of a longer tensor": lambda x: x * t.long[:28, None],
+    "a gate and a slice of a longer tensor": lambda x: swiglu(x) * t.long[:28, None],
+    "a value for each group of rows": lambda x: x.unflatten(0, (-1, 4)) * t.sevens,
     "an element by a number": lambda x: x * t.vector[27],
     "rows that are taken for columns": lambda x: x * t.vector,
     "a gate and rows that are taken for columns": lambda x: swiglu(x) * t.vector,
@@ -72,6 +82,7 @@ def call_with(rows, grouped, training=False):
 
     t.bias, t.column, t.full, t.vector = new(N), new(rows, 1), new(rows, N), new(rows)
     t.fixed, t.grid, t.turned = new(28, 1), new(4, 7), new(N, rows).T
+    t.long, t.sevens = new(64), new(7, 1, 1)
     layer.bias, by_length.__defaults__ = new(N), (t.vector,)
     a = new(rows, K).requires_grad_(training)
     if not grouped:
@@ -141,3 +152,16 @@ def test_a_view_of_fixed_rows_is_refused_at_other_rows_after_earlier_refusals(ke
         else:
             with pytest.raises((RuntimeError, gemmtune.InputError)):
                 gemmtune.mm(a, b, function, kernel=kernel)
+
+
+def test_the_op_checks_a_value_for_each_group_of_rows_at_every_row_count():
+    b, gain = randn(K, N, dtype=torch.float32), randn(7, 1, 1, dtype=torch.float32)
+    found = trace(lambda x: x.unflatten(0, (-1, 4)) * gain, (28, N), b.dtype, b.device)
+
+    def call(rows):
+        a = randn(rows, K, dtype=torch.float32)
+        return dispatch(a, b, None, found.text, found.captures, [], "triton", False)
+
+    call(28)
+    with pytest.raises(gemmtune.InputError, match="does not broadcast"):
+        call(32)

@@ -12,10 +12,10 @@ from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import CPU
 from gemmtune.kernels.tl.kernel import TritonKernel
-from gemmtune.runtime import async_compile, client, launch, reporting, winners
+from gemmtune.runtime import async_compile, client, reporting, winners
 from gemmtune.runtime.devices import device_spec
 from service.jobs import SimulatedJob
-from support.mock_daemon import eventually, warnings_in
+from support.mock_daemon import eventually, hearing_of_a_block, warnings_in
 from support.products import DEVICE, randn
 
 SITE = Site("dense", "bfloat16", None, 16, 32, b_major="n")
@@ -57,8 +57,8 @@ def test_a_process_that_switches_by_itself_hears_of_a_block(daemon, started, fau
         slow_down(daemon, monkeypatch)
     else:
         daemon.report_status = fault
-    daemon.block(16, tuned())
-    eventually(lambda: not launch.plans)
+    with hearing_of_a_block():
+        daemon.block(16, tuned())
     call()
     assert running() == LIBRARY
 

@@ -12,8 +12,9 @@ from gemmtune.core.problem import Problem, Site
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.kernels import registry
 from gemmtune.kernels.tl.kernel import TritonKernel
-from gemmtune.runtime import async_compile, launch, sampling, winners
+from gemmtune.runtime import async_compile, sampling, winners
 from gemmtune.runtime.devices import device_spec
+from support.calls import times_run
 from support.mock_daemon import eventually, warnings_in
 from support.products import DEVICE, randn
 
@@ -65,8 +66,7 @@ def test_samples_are_rare_and_their_memory_is_bounded(monkeypatch):
 
 
 def test_with_nobody_to_tell_nothing_is_sampled():
-    grouped(8, 32)
-    assert [plan.meter for plan in launch.plans.values()] == [None]
+    assert not times_run(sampling.Sampler.sample, grouped, 8, 32)
 
 
 def test_a_daemon_that_is_named_late_hears_what_was_being_recorded(daemon, monkeypatch, tmp_path):
@@ -85,9 +85,8 @@ def test_a_daemon_that_is_named_late_hears_of_the_calls_after_a_refresh(daemon, 
     assert not gemmtune.refresh()
     grouped(2, 30)
     eventually(lambda: [sample.sizes for sample in samples_of(daemon)] == [(2, 28)])
-    plans = launch.plans
     gemmtune.refresh()
-    assert launch.plans is plans
+    assert not times_run(winners.launch_for, grouped, 2, 30)
 
 
 @pytest.mark.gpu

@@ -271,14 +271,14 @@ def test_disable_runs_stock_torch_and_the_ops_import_nothing_heavy():
     python(
         """
 import sys, torch, gemmtune
-from gemmtune.runtime import launch
+from gemmtune.runtime import winners
 a, b, offs = torch.randn(8, 8), torch.randn(2, 8, 8), torch.tensor([4, 8], dtype=torch.int32)
 assert torch.equal(gemmtune.mm(a, a, torch.relu, kernel="cute"), (a @ a).relu())
 assert torch.equal(gemmtune.grouped_mm(a, b, offs), torch._grouped_mm(a, b, offs))
-assert not launch.plans
+assert not winners.site_states()
 gemmtune.runtime.ops.DISABLED = False
 gemmtune.mm(a, a, torch.relu)
-assert launch.plans and not torch.cuda.is_initialized()
+assert winners.site_states() and not torch.cuda.is_initialized()
 heavy = {"sqlalchemy", "optuna", "fastapi", "prometheus_client", "torch._dynamo"}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 """,

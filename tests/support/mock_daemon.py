@@ -5,6 +5,7 @@ import http.server
 import json
 import threading
 import time
+from unittest import mock
 
 import pytest
 
@@ -21,7 +22,7 @@ from gemmtune.core.wire import (
     to_data,
 )
 from gemmtune.kernels.tl.kernel import TritonKernel
-from gemmtune.runtime import client
+from gemmtune.runtime import client, winners
 
 
 def eventually(condition):
@@ -29,6 +30,20 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def hearing_of_a_block():
+    """On leaving, waits until the process has been told to plan its calls again."""
+    dropped, drop_plans = threading.Event(), winners.drop_plans
+
+    def drop_and_tell():
+        drop_plans()
+        dropped.set()
+
+    with mock.patch.object(winners, "drop_plans", drop_and_tell):
+        yield
+        eventually(dropped.is_set)
 
 
 def warnings_in(caplog):

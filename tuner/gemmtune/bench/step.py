@@ -77,7 +77,7 @@ def first(backend: str, mode: str) -> dict[str, float]:
 
 def steady(url: str) -> dict[str, Any]:
     """Time warm steps against Inductor's: untuned, then with the winners of the daemon at `url`."""
-    from gemmtune.runtime import launch, winners
+    from gemmtune.runtime import winners
 
     inputs = make_inputs()
     stock, ours = make_step(inputs, "inductor"), make_step(inputs, "gemmtune")
@@ -88,7 +88,7 @@ def steady(url: str) -> dict[str, Any]:
     def sampling_if(name: str) -> Iterator[None]:
         """Turn sampling on or off. An op decides when it plans a call, so plans are dropped."""
         os.environ["GEMMTUNE_URL"] = "" if name == "unsampled" else url
-        launch.drop_plans()
+        winners.drop_plans()
         yield
 
     winners.clear()

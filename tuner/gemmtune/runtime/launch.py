@@ -2,19 +2,19 @@
 
 Checks, the site and the choice of kernel all follow from a call's metadata, so they are done once
 for it, and a later call costs one key and one dictionary lookup. Where the rows are the outer axis
-of a 2-D `a`, the key holds their bucket, since an expert layer has a new row count on every call.
-So nothing in a plan may depend on the exact count.
+of a 2-D `a`, the key holds only their bucket, and leaves out the captured tensors' sizes that
+follow them, as `kernels/epilogue/rows.py` says. Nothing in such a plan may depend on the count.
 """
 
+import bisect
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gemmtune.core.buckets import bucket_of
 from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import Form, Site
@@ -22,6 +22,7 @@ from gemmtune.core.target import LIBRARY
 from gemmtune.kernels.contract import Allocate, Launch, Operands, Routing
 from gemmtune.kernels.cuda import on_gpu
 from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
+from gemmtune.kernels.epilogue.rows import fit_any_rows, sizes_key
 from gemmtune.kernels.launch_args import CachedLaunch
 from gemmtune.kernels.layout import DTYPE_NAMES, DTYPES, layout_of, output_layout, product_dtype
 from gemmtune.kernels.tl.finish import TailFill, fills_tail
@@ -30,6 +31,7 @@ from gemmtune.runtime import winners
 from gemmtune.runtime.checks import check_graph_captures, check_offset_values, checked_form
 from gemmtune.runtime.devices import device_spec, loading_on, runs_triton
 from gemmtune.runtime.sampling import Meter
+from gemmtune.runtime.selection import BUCKETS
 from gemmtune.runtime.sites import graph_of, site_of, tidy_strides
 from gemmtune.torch_compat import any_is_lazy, current_device, in_memory
 
@@ -38,6 +40,8 @@ TAIL_UNREAD = None  # for `zero_tail`: nothing reads past the last offset
 
 # From a tuple of every field, at a third of the cost of a named tuple's own constructor.
 new_operands: Callable[[tuple[Any, ...]], Operands] = functools.partial(tuple.__new__, Operands)
+# Equal for the row counts of one bucket, and quicker than `bucket_of`. No rows at all stand apart.
+bucket_key: Callable[[int], int] = functools.partial(bisect.bisect_left, (0, *BUCKETS))
 _allocate = torch.empty_strided
 
 
@@ -47,19 +51,7 @@ class LaunchPlan(NamedTuple):
     launch: Launch
     gpu: int | None = None  # the device that must be current
     meter: Meter | None = None
-    any_rows: bool = False  # it serves a whole bucket of first sizes of `a`
-
-
-# Replaced, never cleared, when the winners change: a plan made meanwhile goes with the old one.
-plans: dict[Hashable, LaunchPlan] = {}
-
-
-def drop_plans() -> None:
-    global plans
-    plans = {}
-
-
-winners.on_switch(drop_plans)
+    whole_bucket: bool = False  # it serves every first size of `a` in one bucket
 
 
 def run(
@@ -109,13 +101,13 @@ def plan_for(
         a_shape, a_strides, b_shape = a.shape, a.stride(), b.shape
         sizes: tuple[Any, ...]
         if len(a_shape) != 2:
-            m, axis, sizes = -1, "", (a_shape, b_shape)
+            rows, axis, sizes = 0, "", (a_shape, b_shape)
         elif a_strides[1] == 1:
-            m, k = a_shape
-            axis, sizes = "m", (m and bucket_of(m), k, b_shape)
+            rows, k = a_shape
+            axis, sizes = "m", (bucket_key(rows), k, b_shape)
         else:
-            m, k = a_shape
-            axis, sizes = "k", (m, k and bucket_of(k), b_shape[:1] == (k,), b_shape[1:])
+            rows, (m, k) = 0, a_shape  # no captured tensor has a size that follows K
+            axis, sizes = "k", (m, bucket_key(k), b_shape[:1] == (k,), b_shape[1:])
         # fmt: off
         key: tuple[Any, ...] = (
             sizes, a_strides, a.dtype, a.device, a.data_ptr() & 15,
@@ -126,22 +118,21 @@ def plan_for(
         if offs is not None:
             key += (offs.shape, offs.stride(), offs.dtype, offs.device)
         if routing is not None:
-            key += (top_k := routing.places.shape[1], bucket_of(m * top_k))
+            key += (top_k := routing.places.shape[1], bucket_key(a_shape[0] * top_k))
         for c in operands.captures:
-            shape = c.shape
-            width = shape[1] if len(shape) == 2 and shape[0] == m else shape
-            key += (width, c.stride(), c.dtype, c.device, c.data_ptr() & 15)
+            key += (sizes_key(c.shape, rows), c.stride(), c.dtype, c.device, c.data_ptr() & 15)
     except RuntimeError:
         cause = "a tensor is sparse or nested, or has no memory of its own"
         raise UnsupportedError(f"{cause}: pass plain strided tensors") from None
-    known = plans
-    plan = known.get(key) or known.get((key, a_shape, b_shape))
+    known = winners.plans.launches
+    plan: LaunchPlan | None = known.get(key) or known.get((key, a_shape, b_shape))
     if plan is None:
         if len(known) >= MAX_PLANS:
             known.clear()
         plan, row_axis = _plan(operands, epilogue, family, zero_tail)
-        plan = plan._replace(any_rows=row_axis == axis == "m")
-        known[key if row_axis == axis else (key, a_shape, b_shape)] = plan
+        whole_bucket = row_axis == axis == "m" and fit_any_rows(operands.captures, rows)
+        plan = plan._replace(whole_bucket=whole_bucket)
+        known[key if whole_bucket or row_axis == axis == "k" else (key, a_shape, b_shape)] = plan
     return plan
 
 

@@ -1,8 +1,8 @@
 """An eager call with an epilogue that repeats an earlier one goes straight to its launch.
 
 Finding the trace and finding the plan each read every tensor's metadata in Python, which more than
-doubles such a call's host time. Here one native check stands for both. If the trace and the plan
-each serve a whole bucket of row counts, then so does the repeat.
+doubles such a call's host time. Here one native check stands for both. If the trace serves any row
+count and the plan a whole bucket, then the repeat serves that bucket too.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemmtune.core.buckets import bucket_of
 from gemmtune.kernels.epilogue.reads import reads_of
+from gemmtune.kernels.epilogue.rows import sizes_key
 from gemmtune.kernels.epilogue.trace import Trace, packed
 from gemmtune.kernels.epilogue.trace_cache import Source, captures_from, recording_for
 from gemmtune.kernels.layout import product_dtype
@@ -20,7 +20,7 @@ from gemmtune.runtime import winners
 from gemmtune.runtime.checks import PLAIN_TYPES, is_strided
 from gemmtune.runtime.custom_ops import runs_directly
 from gemmtune.runtime.folding import folded_epilogue, unfolded
-from gemmtune.runtime.launch import LaunchPlan, launched, new_operands, plan_for
+from gemmtune.runtime.launch import LaunchPlan, bucket_key, launched, new_operands, plan_for
 from gemmtune.torch_compat import (
     any_is_lazy,
     current_device,
@@ -43,7 +43,7 @@ class _Repeat(NamedTuple):
 
     is_like: Callable[..., bool]
     misaligned: list[int]  # each tensor's address modulo 16
-    by_row: Sequence[int]  # the tensors read whose first size, unchecked by `is_like`, is the rows
+    by_row: Sequence[tuple[int, int]]  # each tensor read and its axis that must equal the rows
     offs_place: int | None  # if the function reads the offsets
     sources: Sequence[Source]
     scalars: Sequence[float]
@@ -53,17 +53,7 @@ class _Repeat(NamedTuple):
     plan: LaunchPlan
 
 
-# Replaced, never cleared, when the winners change, as the plans are.
-_repeats: dict[Hashable, _Repeat] = {}
 _seen_once: set[Hashable] = set()
-
-
-def _drop_repeats() -> None:
-    global _repeats
-    _repeats = {}
-
-
-winners.on_switch(_drop_repeats)
 
 
 def replay(
@@ -73,24 +63,25 @@ def replay(
     # A subclass may have symbolic sizes, which cannot be hashed.
     if type(a) not in PLAIN_TYPES or type(b) not in PLAIN_TYPES:
         return None
-    if not _repeats or (b.requires_grad and torch.is_grad_enabled()):  # the usual training call
+    repeats: dict[Hashable, _Repeat] = winners.plans.repeats
+    if not repeats or (b.requires_grad and torch.is_grad_enabled()):  # the usual training call
         return None
     if ops_are_watched() or forward_ad_is_on() or (reads := reads_of(function)) is None:
         return None
     values, tensors = reads
     try:
         rows = (a_shape := a.shape)[0]
-        key = *values, kernel, len(a_shape), bucket_of(rows), b.shape, offs is None
+        key = *values, kernel, len(a_shape), bucket_key(rows), b.shape, offs is None
     except (RuntimeError, IndexError):  # a nested tensor has no shape, and a scalar no rows
         return None
-    if (repeat := _repeats.get(key) or _repeats.get((key, a_shape))) is None:
+    if (repeat := repeats.get(key) or repeats.get((key, a_shape))) is None:
         return None
     is_like, misaligned, by_row, offs_place, sources, scalars, packing, shape, folds, plan = repeat
     tensors += (a, b) if offs is None or offs_place is not None else (a, b, offs)
     if not is_like(*tensors) or misaligned != [tensor.data_ptr() & 15 for tensor in tensors]:
         return None
-    for place in by_row:
-        if tensors[place].shape[0] != rows:
+    for place, axis in by_row:
+        if tensors[place].shape[axis] != rows:
             return None
     if offs_place is not None and tensors[offs_place] is not offs:
         return None
@@ -123,11 +114,11 @@ def note(
     text = traced.text
     if not runs_directly(a, b, offs, traced.captures):
         return
-    repeats = _repeats  # a repeat that is made during a switch goes with the old ones
+    repeats = winners.plans.repeats  # a repeat that is made during a switch goes with the old ones
     if max(len(_seen_once), len(repeats)) >= MAX_REPEATS:
         _seen_once.clear()
         repeats.clear()
-    sizes = bucket_of(shape[0]) if traced.any_rows and len(shape) == 2 else a.shape
+    sizes = bucket_key(shape[0]) if traced.any_rows and len(shape) == 2 else a.shape
     sighting = text, sizes, b.shape, *[tensor.stride() for tensor in (a, *traced.captures)]
     if sighting not in _seen_once:
         _seen_once.add(sighting)
@@ -157,18 +148,23 @@ def note(
         matrix, captures = a.flatten(0, -2), flat
     plan = plan_for(new_operands((matrix, b, offs, captures, known.scalars, None)), text, kernel)
 
-    key: Hashable = (*values, kernel, a.dim(), bucket_of(len(a)), b.shape, offs is None)
-    rows, by_row = shape[0], None
-    if known.any_rows and plan.any_rows and not folds:
-        by_row = _places_by_row(read, sources, captures, rows, offs)
-    if by_row is None:
-        key, is_like = (key, a.shape), like_tensors(tensors)
+    key: Hashable = (*values, kernel, a.dim(), bucket_key(len(a)), b.shape, offs is None)
+    rows, shapes = shape[0], list[Sequence[int | None]](tensor.shape for tensor in tensors)
+    # The function may read the offsets, whose size must stay even if it equals the rows.
+    if known.any_rows and plan.whole_bucket and not folds and (offs is None or len(offs) != rows):
+        shapes[: len(read) + 1] = *(sizes_key(t.shape, rows) for t in read), (None, a.shape[1])
+        shape = shape[1:]
     else:
-        shape, is_like = shape[1:], like_tensors(tensors, any_length=[*by_row, len(read)])
+        key = key, a.shape
     repeats[key] = _Repeat(
-        is_like=is_like,
+        is_like=like_tensors(tensors, shapes),
         misaligned=[tensor.data_ptr() & 15 for tensor in tensors],
-        by_row=by_row or (),
+        by_row=[
+            (place, axis)
+            for place in range(len(read))
+            for axis, size in enumerate(shapes[place])
+            if size is None
+        ],
         offs_place=offs_place,
         sources=sources,
         scalars=known.scalars,
@@ -177,29 +173,6 @@ def note(
         folds=folds,
         plan=plan,
     )
-
-
-def _places_by_row(
-    read: Sequence[Tensor],
-    sources: Sequence[Source],
-    captures: Sequence[Tensor],
-    rows: int,
-    offs: Tensor | None,
-) -> list[int] | None:
-    """The tensors read that have a value for each row, or `None` if the rows must stay as they are.
-
-    A size that equals the rows must be a tensor's first, and a captured one must be a matrix: only
-    then is the plan's key the same at every row count of the bucket.
-    """
-    if rows < 2 or (offs is not None and rows in offs.shape):
-        return None
-    if any(rows in tensor.shape[1:] for tensor in (*read, *captures)):
-        return None
-    for source, capture in zip(sources, captures, strict=True):
-        # A view with rows that its tensor lacks, such as a slice, would keep them in later calls.
-        if rows in capture.shape and (capture.dim() != 2 or rows not in read[source.place].shape):
-            return None
-    return [place for place, tensor in enumerate(read) if rows in tensor.shape]
 
 
 def _viewed_as(source: Source, capture: Tensor, flat: Tensor) -> Source:

@@ -11,7 +11,8 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -51,8 +52,19 @@ LaunchFor = Callable[[Site, int, torch.device, str | None], Launch]
 # Answers in place of `launch_for`, which it gets as its first argument.
 LaunchHook = Callable[[LaunchFor, Site, int, torch.device, str | None], Launch]
 
+
+@dataclass(frozen=True, eq=False)
+class Plans:
+    """What `launch.py` and `repeats.py` have worked out from the winners, each by its own key."""
+
+    launches: dict[Hashable, Any] = field(default_factory=dict)
+    repeats: dict[Hashable, Any] = field(default_factory=dict)
+
+
+# Replaced, never cleared, when the winners change: a plan made meanwhile goes with the old ones.
+plans = Plans()
+
 _hook: LaunchHook | None = None
-_switch_listeners: list[Callable[[], None]] = []
 _lock = threading.RLock()
 _target_for = functools.cache(registry.target_for)
 
@@ -157,7 +169,8 @@ class Table:
                 self.switch.pending = update
                 self.reporter.sample_next_calls()
                 # Samples come after a launch. With no plan, a call switches before it.
-                _drop_plans(any(s.blocked != held[n].blocked for n, s in update.sites.items()))
+                if any(site.blocked != held[name].blocked for name, site in update.sites.items()):
+                    drop_plans()
 
     def _heard(self, stamp: int) -> None:
         if self.refreshes_by_itself() and self.switch.is_behind(stamp):
@@ -182,17 +195,18 @@ def launch_hook(hook: LaunchHook) -> Iterator[None]:
     """
     global _hook
     outer, _hook = _hook, hook
-    _drop_plans(True)
+    drop_plans()
     try:
         yield
     finally:
         _hook = outer
-        _drop_plans(True)
+        drop_plans()
 
 
-def on_switch(listener: Callable[[], None]) -> None:
-    """Call `listener` whenever whatever was derived from the winners must be dropped."""
-    _switch_listeners.append(listener)
+def drop_plans() -> None:
+    """Have the next call of each kind plan again, with the winners and the settings of then."""
+    global plans
+    plans = Plans()
 
 
 def _launch_for(site: Site, rows: int, device: torch.device, family: str | None) -> Launch:
@@ -334,9 +348,11 @@ def refresh(group: Any = None, *, wait: bool = False) -> bool:
         _table.by_itself = False
         if _table.unmetered and reporting.is_wanted():  # a daemon has been named since
             _table.unmetered = False
-            _drop_plans(True)
+            drop_plans()
         _table.reporter.start()
-        return _drop_plans(_table.switch.refresh(members, wait, distributed.lacks_store()))
+        if switched := _table.switch.refresh(members, wait, distributed.lacks_store()):
+            drop_plans()
+        return switched
 
 
 def site_states() -> list[SiteState]:
@@ -355,7 +371,7 @@ def clear() -> None:
     with _lock:
         _table.reporter.close()
         _table = Table()
-        _drop_plans(True)
+        drop_plans()
 
 
 def _switch_by_itself() -> None:
@@ -366,7 +382,8 @@ def _switch_by_itself() -> None:
                 _begin_as_worker()
     if _table.switch.pending and _table.refreshes_by_itself():
         with _lock:
-            _drop_plans(_table.switch.advance())
+            if _table.switch.advance():
+                drop_plans()
 
 
 def _begin_as_worker() -> None:
@@ -386,13 +403,6 @@ def _poll(table: Table) -> None:
         if table is not _table or not table.refreshes_by_itself():
             return
         table.look_for_news(patient=True)
-
-
-def _drop_plans(switched: bool) -> bool:
-    if switched:
-        for listener in _switch_listeners:
-            listener()
-    return switched
 
 
 def _needs_vote(state: SiteState, family: str | None) -> bool:
@@ -421,7 +431,7 @@ def _after_fork() -> None:
     # The parent's `refresh` does not reach a worker, which must therefore hear of blocks itself.
     _table.keeps_winners |= not _table.by_itself
     _table.by_itself = _table.is_inherited = True
-    _drop_plans(True)
+    drop_plans()
 
 
 def _after_new_world() -> None:
@@ -429,7 +439,7 @@ def _after_new_world() -> None:
         _table.lookups.leave()
         if distributed.is_rank():
             _table.start_afresh()
-            _drop_plans(True)
+            drop_plans()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -197,18 +197,16 @@ def dispatch_modes() -> list[Any]:
 
 
 def like_tensors(
-    tensors: Sequence[torch.Tensor], any_length: Sequence[int] = ()
+    tensors: Sequence[torch.Tensor], shapes: Sequence[Sequence[int | None]]
 ) -> Callable[..., bool]:
     """A native check that others are like these, as Dynamo guards its inputs.
 
     It compares types, dispatch keys under the thread's modes, dtypes, devices, `requires_grad`,
-    sizes and strides. It holds none of the tensors, and is false if one is given twice. The first
-    size is left unchecked for the tensors at the places `any_length`.
+    strides and `shapes`, in which `None` is any size. It holds none of the tensors, and is false if
+    one is given twice.
     """
     guards: Any = torch._C._dynamo.guards.TensorGuards
-    sizes: list[list[int | None]] = [list(tensor.shape) for tensor in tensors]
-    for place in any_length:
-        sizes[place][0] = None
+    sizes = [list(shape) for shape in shapes]
     strides = [list(tensor.stride()) for tensor in tensors]
     return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 

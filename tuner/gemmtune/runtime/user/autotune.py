@@ -18,7 +18,6 @@ from gemmtune.kernels.cuda import bind_if_unbound
 from gemmtune.kernels.user.arguments import gpu_of_descriptors, tensors_in
 from gemmtune.kernels.user.definition import Arguments, Definition, TritonConfig
 from gemmtune.kernels.user.sites import is_descriptor, site_of
-from gemmtune.runtime import launch as call_path
 from gemmtune.runtime import winners
 from gemmtune.runtime.sampling import Meter
 from gemmtune.runtime.user import traced
@@ -123,7 +122,7 @@ class Autotuned:
         self.number = traced.enrol(self)
         self._decisive = {*definition.key, *definition.constexprs}
         self._choices: dict[Hashable, _Choice] = {}
-        self._plans = call_path.plans
+        self._plans = winners.plans
         self._sites: set[Site] = set()
         self._warned = False
 
@@ -146,8 +145,8 @@ class Autotuned:
     ) -> Any:
         """Launch the chosen config on real tensors."""
         arguments = dict(zip(self.arg_names, args, strict=False), **kwargs)
-        if self._plans is not call_path.plans or len(self._choices) >= MAX_CHOICES:
-            self._choices, self._plans = {}, call_path.plans  # new plans mean new winners
+        if self._plans is not winners.plans or len(self._choices) >= MAX_CHOICES:
+            self._choices, self._plans = {}, winners.plans  # new plans mean new winners
         signature = self._signature(arguments, grid)
         if (choice := self._choices.get(signature)) is None:
             keywords = kwargs | {"grid": grid, "warmup": warmup}
