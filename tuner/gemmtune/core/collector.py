@@ -8,10 +8,11 @@ from collections.abc import Iterator
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """Turn the collector off, since its repeated walks of new objects stall every thread."""
-    was_on = gc.isenabled()
+    if not gc.isenabled():  # whoever turned it off, perhaps another thread, turns it on again
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_on:
-            gc.enable()
+        gc.enable()
