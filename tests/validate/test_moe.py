@@ -2,6 +2,7 @@ import dataclasses
 import json
 import math
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from gemmtune.validate.moe.audit import Audit
 from gemmtune.validate.moe.graph import read_graph
 from gemmtune.validate.moe.run import RankResult
 from gemmtune.validate.ranks.launch import run_ranks
-from gemmtune.validate.ranks.placement import place
+from gemmtune.validate.ranks.placement import Placement, place
 from gemmtune.workloads.layers import model_tasks
 from gemmtune.workloads.models import BUILT_IN, Model
 from gemmtune.workloads.options import PlanOptions
@@ -129,9 +130,13 @@ def test_zeros_and_nans_cannot_pass():
     assert row_errors(got, torch.zeros(3, 8)).tolist() == [math.inf, 0, math.inf]
 
 
-def test_the_default_on_a_gpu_is_deepseeks_16b_model():
-    model = shapes.default_model(4, on_gpu=True)
-    assert (model.hidden, model.experts, model.top_k, shapes.GPU_TOKENS) == (2048, 64, 6, 4096)
+def test_the_default_on_a_gpu_is_deepseeks_16b_model(monkeypatch):
+    card = SimpleNamespace(total_memory=80 << 30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    job = checks.job_of(MoeSpec(world=4), Placement("gloo-shared-gpu", ("cuda:0",) * 4))
+    model = job.model
+    assert (model.hidden, model.experts, model.top_k, job.tokens) == (2048, 64, 6, 4096)
+    assert job.backend == "gemmtune"
     assert model.shared_intermediate == 2816
 
 

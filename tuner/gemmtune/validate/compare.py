@@ -20,9 +20,11 @@ class Deviation:
     error: float = 0.0
     fault: str | None = None
 
-    def then(self, later: "Deviation") -> "Deviation":
-        """Combine this with a later comparison, keeping the earlier fault."""
-        return Deviation(max(self.error, later.error), self.fault or later.fault)
+
+def merged(deviations: Sequence[Deviation]) -> Deviation:
+    """The largest of the errors, with the first of the faults."""
+    fault = next((each.fault for each in deviations if each.fault), None)
+    return Deviation(max(each.error for each in deviations), fault)
 
 
 def row_errors(got: Tensor, expected: Tensor) -> Tensor:
@@ -43,6 +45,6 @@ def off_by(error: float) -> str:
 
 def compared(name: str, deviations: Sequence[Deviation], note: str = "") -> Check:
     """Make a check that fails with the first fault, or else passes with the largest error."""
-    error = max(deviation.error for deviation in deviations)
-    detail = f"the worst row is off by {error:.2g} of its norm" + (f", {note}" if note else "")
-    return judged(name, (deviation.fault for deviation in deviations), detail)
+    worst = merged(deviations)
+    detail = f"the worst row is off by {worst.error:.2g} of its norm"
+    return judged(name, [worst.fault], f"{detail}, {note}" if note else detail)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from gemmtune.core.errors import InputError
-from gemmtune.validate.backend import BACKENDS
 from gemmtune.validate.cp.documents import checked_lengths
 from gemmtune.workloads.fields import choice, shown, whole
 from gemmtune.workloads.models import Model
@@ -15,6 +14,7 @@ MAX_TOKENS = 1 << 18
 MAX_STEPS = 1000
 MAX_TIMEOUT_S = 86400.0
 
+BACKENDS = ("gemmtune", "inductor", "aot_eager")
 BALANCERS = ("per-document", "none", "head-tail", "torch-per-document", "round-robin")
 REGIONS = ("both", "traced", "op")
 
@@ -118,6 +118,11 @@ class MoeSpec(Spec):
             self._set("tokens", whole(self.tokens, "tokens", most=MAX_TOKENS))
         if self.model is not None:
             check_model(self.model, self.world)
+
+
+def default_backend(on_gpu: bool) -> str:
+    """gemmtune on a GPU, and `aot_eager` on a CPU, where Inductor needs minutes to compile."""
+    return "gemmtune" if on_gpu else "aot_eager"
 
 
 def check_model(model: Model, world: int) -> None:

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 import torch
 
 from gemmtune.core.errors import InputError
-from gemmtune.validate.backend import default_backend
 from gemmtune.validate.compare import compared
 from gemmtune.validate.cp.layouts import BLOCK, Layout, layout_of, recommend, torch_layout_warning
 from gemmtune.validate.cp.run import RankJob, RankResult, run
 from gemmtune.validate.ranks.launch import RankError, run_ranks
 from gemmtune.validate.ranks.placement import place
 from gemmtune.validate.report import Check, Report, finished, judged, unfinished
-from gemmtune.validate.specs import BALANCERS, CpSpec
+from gemmtune.validate.specs import BALANCERS, CpSpec, default_backend
 
 MAX_DENSE_TOKENS = 8192  # without a fused kernel, attention holds every score
 MAX_IMBALANCE = 1.1

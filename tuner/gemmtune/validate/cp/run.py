@@ -14,7 +14,7 @@ from gemmtune.torch_compat.distributed import (
     context_parallel_shard,
     keep_gpu_busy,
 )
-from gemmtune.validate.compare import TOLERANCE, Deviation, off_by, row_errors
+from gemmtune.validate.compare import TOLERANCE, Deviation, merged, off_by, row_errors
 from gemmtune.validate.compiled import CompiledFunction
 from gemmtune.validate.cp import attention
 from gemmtune.validate.cp.attention import SEQUENCE_DIM
@@ -71,11 +71,11 @@ def run(rank: Rank, job: RankJob) -> RankResult:
     got = _attend(rank, job.backend, _shard(rank, whole, SEQUENCE_DIM, balancer), mask)
     rank.stage("computing the reference")
     expected = attention.reference(job.docs, *whole)
-    out, dq, dk, dv = (
+    out, *gradients = (
         _compare(name, rank, mine, right[:, :, positions], positions)
         for name, mine, right in zip(("the output", "dq", "dk", "dv"), got, expected, strict=True)
     )
-    return RankResult(work, misplaced, out, dq.then(dk).then(dv), _times_us(rank, job, whole))
+    return RankResult(work, misplaced, out, merged(gradients), _times_us(rank, job, whole))
 
 
 def _inputs(rank: Rank, tokens: int) -> list[Tensor]:

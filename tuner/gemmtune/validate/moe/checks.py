@@ -11,16 +11,15 @@ import torch
 
 from gemmtune.core.dtypes import ITEM_BYTES
 from gemmtune.core.errors import InputError
-from gemmtune.validate.backend import default_backend
 from gemmtune.validate.compare import Deviation, compared
 from gemmtune.validate.moe import shapes
 from gemmtune.validate.moe.audit import KernelUse
-from gemmtune.validate.moe.routing import ROUTINGS, routing_of
+from gemmtune.validate.moe.routing import ROUTINGS
 from gemmtune.validate.moe.run import RankJob, RankResult, Step, run
 from gemmtune.validate.ranks.launch import RankError, run_ranks
 from gemmtune.validate.ranks.placement import Placement, place
 from gemmtune.validate.report import Check, Report, finished, judged, unfinished
-from gemmtune.validate.specs import MoeSpec, check_model
+from gemmtune.validate.specs import MoeSpec, check_model, default_backend
 from gemmtune.workloads.models import Model
 
 REGIONS = ("traced", "op")
@@ -131,20 +130,6 @@ def _check_memory(model: Model, tokens: int, placement: Placement) -> None:
         )
 
 
-@dataclass(frozen=True)
-class _RankStep:
-    """One step on one rank."""
-
-    where: str
-    step: Step
-
-    def locate(self, fault: str | None) -> str | None:
-        return fault and f"{self.where}: {fault}"
-
-    def deviation(self, deviation: Deviation) -> Deviation:
-        return Deviation(deviation.error, self.locate(deviation.fault))
-
-
 def judge(job: RankJob, results: Sequence[RankResult]) -> Iterator[Check]:
     """Turn the ranks' results into the checks that `CHECKS` names."""
     regions = list(results[0].trainings)
@@ -152,26 +137,22 @@ def judge(job: RankJob, results: Sequence[RankResult]) -> Iterator[Check]:
         yield from (Check(name, "skipped", "this torch has no local_map op") for name in CHECKS)
         return
     # In order of time, since one wrong step spoils the weights of all later ones.
-    seen = [
-        _RankStep(
-            f"rank {rank}, step {index + 1} ({routing_of(index)}, local_map {region})",
-            result.trainings[region].steps[index],
-        )
+    steps = [
+        result.trainings[region].steps[index]
         for region in regions
         for index in range(job.steps)
-        for rank, result in enumerate(results)
+        for result in results
     ]
     yield from _kernel_checks(results)
-    yield judged(
-        "routing",
-        (it.locate(it.step.routing) for it in seen),
-        "each token went to its best experts",
-    )
-    yield compared("outputs", [it.deviation(it.step.outputs) for it in seen])
-    yield compared("gradients", [it.deviation(it.step.gradients) for it in seen])
-    yield _edge("empty experts", job, seen, lambda rows: any(rows) and not all(rows))
-    yield _edge("idle rank", job, seen, lambda rows: not any(rows))
-    yield from _compiler_checks(job, results, seen)
+    misrouted = (it.locate(it.routing) for it in steps)
+    yield judged("routing", misrouted, "each token went to its best experts")
+    outputs = [Deviation(it.outputs.error, it.locate(it.outputs.fault)) for it in steps]
+    gradients = [Deviation(it.gradients.error, it.locate(it.gradients.fault)) for it in steps]
+    yield compared("outputs", outputs)
+    yield compared("gradients", gradients)
+    yield _edge("empty experts", job, steps, lambda rows: any(rows) and not all(rows))
+    yield _edge("idle rank", job, steps, lambda rows: not any(rows))
+    yield from _compiler_checks(job, results, steps)
 
 
 def _kernels(results: Sequence[RankResult]) -> tuple[KernelUse, ...]:
@@ -219,12 +200,12 @@ def _kernel_checks(results: Sequence[RankResult]) -> Iterator[Check]:
 
 
 def _edge(
-    name: str, job: RankJob, seen: Sequence[_RankStep], is_edge: Callable[[tuple[int, ...]], bool]
+    name: str, job: RankJob, steps: Sequence[Step], is_edge: Callable[[tuple[int, ...]], bool]
 ) -> Check:
     """Check the steps whose rows for each expert meet `is_edge`, or skip if there are none."""
-    cases = [it for it in seen if is_edge(it.step.rows)]
+    cases = [it for it in steps if is_edge(it.rows)]
     if cases:
-        faults = (it.locate(it.step.outputs.fault or it.step.gradients.fault) for it in cases)
+        faults = (it.locate(it.outputs.fault or it.gradients.fault) for it in cases)
         return judged(name, faults, f"right in all {len(cases)} cases")
     if job.steps < len(ROUTINGS):
         return Check(name, "skipped", f"did not occur: run at least {len(ROUTINGS)} steps")
@@ -232,11 +213,11 @@ def _edge(
 
 
 def _compiler_checks(
-    job: RankJob, results: Sequence[RankResult], seen: Sequence[_RankStep]
+    job: RankJob, results: Sequence[RankResult], steps: Sequence[Step]
 ) -> Iterator[Check]:
     """Check the compiled graph: its recompiles, unbacked sizes, size check and `local_map` op."""
     trainings = [item for result in results for item in result.trainings.items()]
-    recompiles = (it.locate("the layer was compiled again") for it in seen if it.step.graphs > 1)
+    recompiles = (it.locate("the layer was compiled again") for it in steps if it.graphs > 1)
     yield judged("one graph", recompiles, f"no graph break, and no recompile in {job.steps} steps")
 
     graphs = [training.graph for _, training in trainings]

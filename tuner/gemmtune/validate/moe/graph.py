@@ -29,9 +29,8 @@ def read_graph(graph: torch.fx.GraphModule) -> GraphFacts:
     leaked: set[str] = set()
     for node in nodes:
         for value in traced_values(node):
-            is_dtensor = isinstance(value, DTensor)
             found = unbacked_symbols(value)
             symbols |= found
-            if is_dtensor or node in results or is_local_map_op(node):
+            if isinstance(value, DTensor) or node in results or is_local_map_op(node):
                 leaked |= found
     return GraphFacts(len(symbols), tuple(sorted(leaked)), any(map(is_local_map_op, nodes)))

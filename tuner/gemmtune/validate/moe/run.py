@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Placement
 from gemmtune.core.errors import first_line
 from gemmtune.kernels.layout import DTYPES
 from gemmtune.torch_compat.distributed import flat_pointwise_grids, local_map_as_op
-from gemmtune.validate.compare import TOLERANCE, Deviation, off_by, row_errors
+from gemmtune.validate.compare import TOLERANCE, Deviation, merged, off_by, row_errors
 from gemmtune.validate.compiled import CompiledFunction
 from gemmtune.validate.moe.audit import Audit, KernelUse
 from gemmtune.validate.moe.graph import GraphFacts, read_graph
@@ -40,11 +40,15 @@ class RankJob:
 class Step:
     """One rank's findings in a step. `rows` is by local expert, and `graphs` counts compiles."""
 
+    name: str
     rows: tuple[int, ...]
     graphs: int
     routing: str | None
     outputs: Deviation
     gradients: Deviation
+
+    def locate(self, fault: str | None) -> str | None:
+        return fault and f"{self.name}: {fault}"
 
 
 @dataclass(frozen=True)
@@ -145,28 +149,24 @@ class _Trainer:
         deviations = []
 
         def compare(weight: str, expert: int | None, expected: Tensor) -> None:
-            if expert is None:
-                deviations.append(
-                    self._compare(f"{weight}'s gradient", gradients[weight], expected)
-                )
-            elif expert in self._experts:
-                got = gradients[weight][expert - self._experts.start]
-                deviations.append(
-                    self._compare(f"expert {expert}'s {weight} gradient", got, expected)
-                )
+            what, got = f"{weight}'s gradient", gradients[weight]
+            if expert is not None:
+                if expert not in self._experts:
+                    return
+                what, got = f"expert {expert}'s {weight} gradient", got[self._experts.index(expert)]
+            deviations.append(self._compare(what, got, expected))
 
         expected = self._reference.step(x, dy, ids, self._mine, compare)
-        worst = self._compare("x's gradient", gradients["x"], expected.dx)
-        for deviation in reversed(deviations):
-            worst = deviation.then(worst)
+        compare("x", None, expected.dx)
         self._optimizer.step()
         self._optimizer.zero_grad()
         return Step(
+            f"rank {rank.index}, {name}",
             self._rows(ids),
             len(self._layer.graphs),
             _misrouted(ids[self._mine], expected.scores + bias),
             self._compare_outputs(y.to_local().detach(), expected, ids[self._mine]),
-            worst,
+            merged(deviations),
         )
 
     def _gathered(self, ids: DTensor) -> Tensor:

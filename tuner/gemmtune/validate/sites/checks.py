@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from gemmtune.core.snapshot import Block, Snapshot
 from gemmtune.search.limits import Limits
 from gemmtune.search.worker_process import CallError, Worker
-from gemmtune.validate.backend import default_backend
 from gemmtune.validate.sites import workload
 from gemmtune.validate.sites.findings import Finding, Subject
 from gemmtune.validate.sites.workload import Case
+from gemmtune.validate.specs import default_backend
 
 
 def validate_sites(

@@ -79,7 +79,8 @@ def _gemm_fault(case: Case, load: Load, device: torch.device) -> str | None:
     if case.candidate and (chosen != case.candidate or not is_winner):
         raise GemmtuneError("it is outside its kernel's space, or does not load")
     expected = Expected(site, make_operands(site, load, device), load)
-    if _op_reaches(site, expected.operands, load.rows):
+    text = canonical_json(site.epilogue) if site.epilogue else ""
+    if _op_reaches(site, text, expected.operands, load.rows):
         asked = set()
 
         def note(launch_for: winners.LaunchFor, site: Site, rows: int, *others: Any) -> Launch:
@@ -87,30 +88,25 @@ def _gemm_fault(case: Case, load: Load, device: torch.device) -> str | None:
             return launch_for(site, rows, *others)
 
         with winners.launch_hook(note):
-            fault = expected.check(_through_op(site, case.backend))
+            fault = expected.check(_through_op(text, case.backend))
         # The compiler may have copied an operand into another layout, which is another site.
         if (site, load.rows) in asked:
             return fault
     return expected.check(_through_winners(site, load.rows, case.backend))
 
 
-def _text_of(site: Site) -> str:
-    return canonical_json(site.epilogue) if site.epilogue else ""
-
-
-def _op_reaches(site: Site, operands: Operands, rows: int) -> bool:
+def _op_reaches(site: Site, text: str, operands: Operands, rows: int) -> bool:
     """Whether `mm` or `grouped_mm` of these operands is this site. Neither gathers its rows."""
     a, b, offs, captures = operands.a, operands.b, operands.offs, operands.captures
     try:
-        form, groups = checked_call(a, b, offs, _text_of(site), captures)
-        return site_of(form, groups, a, b, _text_of(site), captures) == (site, rows)
+        form, groups = checked_call(a, b, offs, text, captures)
+        return site_of(form, groups, a, b, text, captures) == (site, rows)
     except GemmtuneError:
         return False
 
 
-def _through_op(site: Site, backend: str) -> Launch:
-    """A launch that compiles a graph around the op that a job's graph has at this site."""
-    text = _text_of(site)
+def _through_op(text: str, backend: str) -> Launch:
+    """A launch that compiles a graph around the op that a job's graph has for this epilogue."""
 
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
         scalars = list(operands.scalars)
