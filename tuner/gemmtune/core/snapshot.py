@@ -37,7 +37,7 @@ MAX_BYTES = 256 << 20
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
 
 _PIECE = 64  # rows: no other thread runs during one call of `json`
-_COMPACT = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
+_compact = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 T = TypeVar("T")
 
@@ -118,14 +118,12 @@ class Snapshot:
                     reason = mismatch
             entries = tuple(held[at] for at in sorted(held))
             reason = None if bucket in held else reason or untuned_reason(bucket, sorted(held))
-            blocked = tuple(
+            blocked = dict.fromkeys(
                 Blocked(block.problem.bucket, block.candidate)
                 for block in self._blocks_by_site.get(query.site.key, ())
                 if block.holds_on(request.target)
             )
-            answers.append(
-                Answer(bucket in held, entries, reason, blocked=(*dict.fromkeys(blocked),))
-            )
+            answers.append(Answer(bucket in held, entries, reason, blocked=tuple(blocked)))
         return LookupResponse(tuple(answers))
 
     def why_stale(self, request: LookupRequest) -> str | None:
@@ -365,10 +363,6 @@ def _winners(tables: _Tables) -> tuple[Winner, ...]:
         )
         for site, bucket, target, candidate, time_us, library_us, test in tables.winners
     )
-
-
-def _compact(value: object) -> str:
-    return _COMPACT.encode(value)
 
 
 def _pieces(table: list[Any]) -> Iterable[list[Any]]:

@@ -103,11 +103,10 @@ class CompilePool:
     """
 
     def __init__(self, kernels: dict[str, Kernel], device: Device, limits: Limits) -> None:
-        families = max(len({kernel.family for kernel in kernels.values()} - {LIBRARY}), 1)
+        self._families = max(len({kernel.family for kernel in kernels.values()} - {LIBRARY}), 1)
         # Nothing is really compiled for the CPU.
-        cpus = _spare_cpus(limits.tuners) if device.is_gpu else 1
-        self.size = limits.compile_workers or max(cpus, families)
-        self._families = families
+        cpus = min(usable_cpus() // limits.tuners - SPARE_CPUS, MAX_WORKERS) if device.is_gpu else 1
+        self.size = limits.compile_workers or max(cpus, self._families)
         self._kernels, self._device, self._limits = kernels, device, limits
         self._changed = threading.Condition()
         self._queue: dict[Hashable, _Job] = {}  # the oldest first
@@ -274,7 +273,3 @@ def share_of(workers: int, families: int, typical_s: float | None) -> int:
         return max(workers // families, 1)
     left = 0 if typical_s <= QUICK_S else (families - 1) * max(workers // 4, 1)
     return max(workers - left, 1)
-
-
-def _spare_cpus(tuners: int) -> int:
-    return min(usable_cpus() // tuners - SPARE_CPUS, MAX_WORKERS)

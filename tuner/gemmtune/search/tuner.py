@@ -62,18 +62,20 @@ class Tuner:
         require_device_name(device)
         if kernels is not None and not kernels:
             raise InputError("there are no kernels to tune: give at least one")
-        self._store, self._on_trial, self._limits = store, on_trial, limits or Limits()
+        self._on_trial, limits = on_trial, limits or Limits()
         self._built_in = kernels is None
         self._kernels = {kernel.name: kernel for kernel in kernels or all_kernels()}
-        self._measurer = Measurer(device, self._kernels, self._limits)
+        self._measurer = Measurer(device, self._kernels, limits)
         try:
             self._device = self._measurer.describe_device()
         except SetupError as error:
             raise InputError(str(error)) from None
         self.target = target_for(self._device, kernels)
-        self._compilers = CompilePool(self._kernels, self._device, self._limits)
+        self._compilers = CompilePool(self._kernels, self._device, limits)
         self._prefetcher = ThreadPoolExecutor(1, "prefetch")
         self._pretuned = pretuned_winners() if self._device.is_gpu else ()
+        context = SearchContext(self._compilers, self._measurer, limits)
+        self._run = TaskRun(store, self.target, context, self._built_in, self._pretuned)
         self._making_space = threading.Lock()
         gemms = tuple(self._kernels.values())  # a user's kernel joins them while it is tuned
         self._make_space = functools.lru_cache(REMEMBERED_SPACES)(
@@ -97,17 +99,8 @@ class Tuner:
         Its trials are kept, so tuning it again resumes. The same holds after `UnavailableError`.
         """
         require_seconds("the budget", budget_s)
-        context = SearchContext(self._compilers, self._measurer, self._limits)
-        run = TaskRun(
-            self._store,
-            self.target,
-            context,
-            self._built_in,
-            self._pretuned,
-            user_measurer=self._measurer,
-        )
         space = None if task.problem.site.call else self._space(task)
-        return run.run(task, space, budget_s, stop, self._on_trial)
+        return self._run.run(task, space, budget_s, stop, self._on_trial)
 
     def prefetch(self, tasks: Iterable[Task]) -> None:
         """Compile the first candidates of these tasks, in order, whenever a compiler is idle."""
@@ -160,7 +153,6 @@ class TaskRun:
     built_in: bool = False
     pretuned: Sequence[Pretuned] = ()
     seed: int = 0
-    user_measurer: Measurer | None = None  # for users' kernels, which a replay cannot simulate
 
     def run(
         self,
@@ -197,18 +189,17 @@ class TaskRun:
 
         Raises `SetupError` if there is no winner.
         """
-        task, device = log.task, self.target.device
+        task, device, measurer = log.task, self.target.device, self.context.measurer
         listed: list[Candidate] = []
 
         def holds(candidate: Candidate, edge: Load) -> bool:
-            if self.user_measurer and task.problem.site.call:
-                return holds_at(self.user_measurer, log, kernel, candidate, edge)
-            return passes(self.context.measurer, log, candidate, "final", [edge])
+            return passes(measurer, log, candidate, "final", [edge])
 
         if space is None:
-            assert self.user_measurer is not None
-            kernel, listed = survey(self.user_measurer, log, stop)
+            assert isinstance(measurer, Measurer), "a replay cannot simulate a user's kernel"
+            kernel, listed = survey(measurer, log, stop)
             space = Space(task, [kernel], device)
+            holds = functools.partial(holds_at, measurer, log, kernel)
         if not space.candidates:
             reasons = "; ".join(f"{name}: {why}" for name, why in space.declined.items())
             raise SetupError(f"no kernel takes this problem: {reasons or 'their spaces are empty'}")
@@ -231,9 +222,7 @@ class TaskRun:
         if stop.is_set():
             raise SetupError("stopped before the final test")
         estimates_us = {space.candidates[row]: us for row, us in study.estimates_us().items()}
-        winner = FinalTest(
-            log, self.context.measurer, estimates_us, baselines, current, holds
-        ).decide()
+        winner = FinalTest(log, measurer, estimates_us, baselines, current, holds).decide()
         if winner is None:
             raise SetupError(f"no candidate works: {log.explain_failures()}")
         if not carried_over:

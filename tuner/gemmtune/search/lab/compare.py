@@ -1,7 +1,7 @@
 """Comparing the search with random search and plain TPE, on problems held out of the fit."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -59,7 +59,7 @@ def compare(recorded: RecordedSpace, seeds: int, trials: int = TRIALS) -> Compar
     found.warm = [replay(recorded, seed, BUDGET_S, cold=False) for seed in range(seeds)]
     found.cold = [replay(recorded, seed, BUDGET_S, cold=True) for seed in range(seeds)]
     found.curves[OURS] = [_curve(run.gaps, trials) for run in found.warm]
-    for name, rival in _RIVALS.items():
+    for name, rival in (("TPE", _tpe), ("random", _random)):
         found.curves[name] = [
             _curve(rival(recorded, seed, trials), trials) for seed in range(seeds)
         ]
@@ -138,9 +138,3 @@ def _tpe(recorded: RecordedSpace, seed: int, trials: int) -> list[float]:
             tpe.tell(row, math.inf)
         gaps.append(recorded.gap(candidate))
     return gaps
-
-
-_RIVALS: dict[str, Callable[[RecordedSpace, int, int], list[float]]] = {
-    "TPE": _tpe,
-    "random": _random,
-}

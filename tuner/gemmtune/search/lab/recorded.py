@@ -1,7 +1,6 @@
 """Today's kernels, restricted to the configs that a recording holds."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from gemmtune.core.problem import Load, Site
 from gemmtune.core.results import Candidate, Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel, Launch, Resources
-from gemmtune.kernels.cost_model import RATES, Rates, Vector, predict_us, stacked
+from gemmtune.kernels.cost_model import Rates, Vector, predict_us, stacked
 from gemmtune.kernels.defaults import default_of
 from gemmtune.kernels.registry import all_kernels
 from gemmtune.kernels.tiled import TiledKernel
@@ -34,21 +33,12 @@ def carried_over(recording: Recording) -> Recording:
     return Recording(recording.task, device, recording.space, entries, recording.overheads)
 
 
-@dataclass(frozen=True, eq=False)
 class RecordedKernel(Kernel):
     """A kernel with only these configs, ranked with these rates. It cannot run."""
 
-    real: Kernel
-    configs: list[Config]
-    rates: Rates = RATES
-
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        return self.real.name
-
-    @property
-    def slow_to_start(self) -> bool:  # type: ignore[override]
-        return self.real.slow_to_start
+    def __init__(self, real: Kernel, configs: list[Config], rates: Rates) -> None:
+        self.name, self.slow_to_start = real.name, real.slow_to_start
+        self.real, self.configs, self.rates = real, configs, rates
 
     def versions(self) -> dict[str, str]:
         return {}
@@ -80,7 +70,7 @@ class RecordedKernel(Kernel):
         raise TypeError("a recorded kernel is never run")
 
 
-def recorded_kernels(recording: Recording, rates: Rates = RATES) -> list[RecordedKernel]:
+def recorded_kernels(recording: Recording, rates: Rates) -> list[RecordedKernel]:
     """Restrict each kernel to its configs in a recording that has been through `carried_over`."""
     spaces = {k: [c.config for c in recording.entries if c.kernel == k.name] for k in all_kernels()}
     return [RecordedKernel(kernel, configs, rates) for kernel, configs in spaces.items() if configs]

@@ -4,7 +4,7 @@ All are timed briefly, in random batches beside an anchor, as their binaries arr
 ones are then timed again in further batches, so that the best have the most samples.
 """
 
-import dataclasses
+import contextlib
 import random
 import statistics
 import time
@@ -20,11 +20,11 @@ from gemmtune.search.compile_pool import CompilePool, CompileResult
 from gemmtune.search.lab.recording import Entry, Overheads, Recording
 from gemmtune.search.limits import Limits
 from gemmtune.search.measure.measurer import Measurer
-from gemmtune.search.sampler.space import weighted_mean
+from gemmtune.search.trials import by_round
 from gemmtune.search.worker_process import CallError
 
 BATCH = 24
-SCREENING_ROUNDS = 2  # rounds
+SCREENING_ROUNDS = 2
 # How many of the fastest are timed again, and for how many rounds.
 RETIMINGS = ((288, 2), (96, 3), (48, 5), (24, 8), (24, 8))
 
@@ -41,22 +41,18 @@ def record_spaces(
     deadline = time.monotonic() + limit_s
     by_name, limits = {kernel.name: kernel for kernel in kernels}, Limits()
     measurer = Measurer(device_name, by_name, limits)
-    try:
+    with contextlib.ExitStack() as workers:
+        workers.callback(measurer.release)
         device = measurer.describe_device()
         if needs_gpu and not device.is_gpu:
             raise InputError("the reference problems need a GPU: on a CPU, name a small SOURCE")
-        compilers = CompilePool(by_name, device, limits)
-        try:
-            queued = [_submit(task, kernels, device, compilers) for task in tasks]
-            for task, futures in zip(tasks, queued, strict=True):
-                if time.monotonic() < deadline:
-                    recording = Recording(task, device, len(futures))
-                    _Recorder(recording, measurer, limits).run(futures, deadline)
-                    yield recording
-        finally:
-            compilers.close()
-    finally:
-        measurer.release()
+        compilers = workers.enter_context(contextlib.closing(CompilePool(by_name, device, limits)))
+        queued = [_submit(task, kernels, device, compilers) for task in tasks]
+        for task, futures in zip(tasks, queued, strict=True):
+            if time.monotonic() < deadline:
+                recording = Recording(task, device, len(futures))
+                _Recorder(recording, measurer, limits).run(futures, deadline)
+                yield recording
 
 
 def _submit(
@@ -101,7 +97,7 @@ class _Recorder:
             self._random.shuffle(best)
             for first in range(0, len(best), BATCH):
                 self._time(best[first : first + BATCH], rounds)
-        self._recording.overheads = dataclasses.replace(self._overheads(), setup_s=setup_s)
+        self._recording.overheads = self._overheads(setup_s)
 
     def _admit(self, candidate: Candidate, future: Future[CompileResult]) -> bool:
         """Add a candidate's entry, verify it, and return whether it may be timed."""
@@ -142,7 +138,7 @@ class _Recorder:
         kernels_us = 0.0
         for candidate, by_load in zip(batch, timings.samples_us, strict=True):
             entry = self._entries[candidate]
-            entry.samples_us += [weighted_mean(self._loads, r) for r in zip(*by_load, strict=True)]
+            entry.samples_us += by_round(self._loads, by_load)
             entry.batches += [len(self._spent)] * rounds
             kernels_us += sum(map(sum, by_load)) * (1 + 1 / rounds)  # with the untimed first call
         launches = len(batch) * len(self._loads) * rounds
@@ -159,18 +155,18 @@ class _Recorder:
         for candidate in batch:
             self._time([candidate], rounds)
 
-    def _overheads(self) -> Overheads:
+    def _overheads(self, setup_s: float) -> Overheads:
         """Estimate the fixed costs of measuring from the time that each step took."""
         if not self._spent:
-            return Overheads()
+            return Overheads(setup_s)
         first_s = statistics.median(self._verify_s[False])
         verify_s = statistics.median(self._verify_s[True] or [first_s])
-        sizes = sorted({launches for launches, _ in self._spent})
-        few, many = statistics.mode(launches for launches, _ in self._spent), sizes[-1]
+        sizes = [launches for launches, _ in self._spent]
+        few, many = statistics.mode(sizes), max(sizes)
         few_s, many_s = (
             statistics.median(s for launches, s in self._spent if launches == size)
             for size in (few, many)
         )
         launch_s = max(many_s - few_s, 0.0) / max(many - few, 1)
         batch_s = max(few_s - few * launch_s, 0.0)
-        return Overheads(0.0, max(first_s - verify_s, 0.0), verify_s, batch_s, launch_s)
+        return Overheads(setup_s, max(first_s - verify_s, 0.0), verify_s, batch_s, launch_s)

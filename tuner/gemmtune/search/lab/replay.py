@@ -121,7 +121,7 @@ def replay(
 
     context = SearchContext(host, host, Limits(), host)
     target = Target(recorded.recording.device, {})
-    run = TaskRun(MemoryStore() if store is None else store, target, context, seed=seed)
+    run = TaskRun(store or MemoryStore(), target, context, seed=seed)
     result = run.run(recorded.recording.task, recorded.space, budget_s, on_trial=note)
     winner_gap = recorded.gap(result.winner.candidate) if result.winner else np.inf
     return Replayed([recorded.gap(candidate) for candidate in tried], winner_gap, result.elapsed_s)

@@ -32,21 +32,16 @@ def _locked(path: Path, deadline: float) -> Iterator[None]:
     """Hold a file's lock. Raises `UnavailableError` if it is not free by the deadline."""
     descriptor = _open(path)
     try:
-        while not _try_lock(descriptor):
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
             if time.monotonic() > deadline:
                 raise UnavailableError(f"another gemmtune process is measuring, and holds {path}")
             time.sleep(POLL_S)
         yield
     finally:
         os.close(descriptor)
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _open(path: Path) -> int:

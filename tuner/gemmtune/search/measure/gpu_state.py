@@ -50,15 +50,9 @@ def uuid_of(device: torch.device) -> str | None:
     return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
 
 
-def read_conditions(device: torch.device) -> Conditions:
-    """The device's state now. Whatever NVML cannot tell is left out."""
-    uuid = uuid_of(device)
-    return conditions_of(uuid) if uuid else Conditions()
-
-
-def conditions_of(uuid: str) -> Conditions:
-    """The state of the GPU with this UUID or, for a MIG instance, of the GPU that holds it."""
-    if (handles := _handles(uuid)) is None:
+def conditions_of(uuid: str | None) -> Conditions:
+    """The state now of this GPU, or of the one that holds a MIG instance, as far as NVML tells."""
+    if uuid is None or (handles := _handles(uuid)) is None:
         return Conditions()
     gpu = handles.card
     milliwatts = _ask("GetPowerUsage", gpu)
@@ -132,11 +126,12 @@ def _ask(query: str, *args: Any) -> Any:
     return None
 
 
-def slowdown(conditions: Conditions, highest_clock_mhz: int | None) -> str | None:
-    """The kind of throttling that spoils samples taken in these conditions, if any."""
+def slowdown(uuid: str) -> str | None:
+    """The kind of throttling that spoils samples taken on this GPU now, if any."""
+    conditions = conditions_of(uuid)
     kind = next((kind for kind in SLOWDOWNS if kind in conditions.throttling), None)
-    if kind == "thermal" and conditions.sm_clock_mhz and highest_clock_mhz:
-        return kind if conditions.sm_clock_mhz < MILD_CLOCK * highest_clock_mhz else None
+    if kind == "thermal" and conditions.sm_clock_mhz and (highest := highest_clock_mhz(uuid)):
+        return kind if conditions.sm_clock_mhz < MILD_CLOCK * highest else None
     return kind
 
 

@@ -14,7 +14,6 @@ from gemmtune.search.limits import Effort, Limits
 from gemmtune.search.measure import gpu_state
 from gemmtune.search.measure.gpu_contention import SETTLE_S, ContentionMonitor
 from gemmtune.search.measure.gpu_lock import locked_gpu
-from gemmtune.search.measure.gpu_state import conditions_of, highest_clock_mhz
 from gemmtune.search.measure.worker import DeviceSession, Timings
 from gemmtune.search.protocols import UnavailableError
 from gemmtune.search.worker_process import CallError, SetupError, Worker, despite_a_kill
@@ -89,7 +88,7 @@ class Measurer:
         """Raise `UnavailableError` if the GPU is throttled, or in use when it may not be shared."""
         with self._releasing_if_unavailable():
             self._require_no_contention()
-            if kind := self._slowdown():
+            if kind := self._uuid and gpu_state.slowdown(self._uuid):
                 raise UnavailableError(f"the GPU is throttled ({kind})")
 
     def use(self, site: Site, loads: Sequence[Load]) -> None:
@@ -150,15 +149,11 @@ class Measurer:
             for wait_s in (0.0, *COOLING_S):
                 time.sleep(wait_s)
                 timings = despite_a_kill(attempt)
-                kind = self._slowdown()
+                kind = self._uuid and gpu_state.slowdown(self._uuid)
                 self._require_no_contention()
                 if kind is None:
                     return timings
             raise UnavailableError(f"the GPU is throttled ({kind})")
-
-    def _slowdown(self) -> str | None:
-        uuid = self._uuid
-        return uuid and gpu_state.slowdown(conditions_of(uuid), highest_clock_mhz(uuid))
 
     def _require_no_contention(self) -> None:
         """Raise `UnavailableError` if another process uses a GPU that may not be shared."""

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -23,7 +23,11 @@ def time_interleaved(
     On a GPU the calls run on the current stream, each with a cold L2 cache, and the time that the
     host takes to launch them does not count. Nor does `before`, which precedes each call.
     """
-    order = list(_shuffled_order(len(calls), rounds))
+    # Power capping, time slices and the queue's depth all come round regularly, and any fixed
+    # order can fall in step with them. A fair draw for each round cannot, whatever they do: so
+    # between equal calls, who wins a round is the toss of a coin. The paired test relies on it.
+    generator, count = random.Random(), len(calls)
+    order = [index for _ in range(rounds) for index in generator.sample(range(count), count)]
     if device.type == "cuda":
         with torch.cuda.device(device):
             for call in calls:
@@ -36,15 +40,6 @@ def time_interleaved(
     for index, time_us in zip(order, times_us, strict=True):
         samples_us[index].append(time_us)
     return samples_us
-
-
-def _shuffled_order(count: int, rounds: int) -> Iterator[int]:
-    # Power capping, time slices and the queue's depth all come round regularly, and any fixed
-    # order can fall in step with them. A fair draw for each round cannot, whatever they do: so
-    # between equal calls, who wins a round is the toss of a coin. The paired test relies on it.
-    generator = random.Random()
-    for _ in range(rounds):
-        yield from generator.sample(range(count), count)
 
 
 def _time_on_host(call: Call, before: Call) -> float:

@@ -14,7 +14,7 @@ from gemmtune.core.results import Candidate, Conditions
 from gemmtune.core.target import CPU, Device
 from gemmtune.kernels.contract import Kernel, Launch
 from gemmtune.kernels.registry import describe_device
-from gemmtune.search.measure.gpu_state import read_conditions, uuid_of
+from gemmtune.search.measure.gpu_state import conditions_of, uuid_of
 from gemmtune.search.measure.timing import time_interleaved
 from gemmtune.search.user.verify import UserExpected
 from gemmtune.search.verify.check import Expected
@@ -113,7 +113,7 @@ class DeviceSession:
         for expected in self._expected:
             expected.rehearse()
         time_interleaved([lambda: None], 1, self._device)
-        read_conditions(self._device)
+        conditions_of(uuid_of(self._device))
 
     def load(self, kernel: Kernel, candidate: Candidate) -> None:
         site = self._expected[0].site
@@ -138,7 +138,7 @@ class DeviceSession:
             for candidate in candidates
         ]
         samples_us = time_interleaved(calls, rounds, self._device, self._reset)
-        conditions = read_conditions(self._device)
+        conditions = conditions_of(uuid_of(self._device))
         # Otherwise the next candidate would be blamed.
         for expected in self._expected:
             if fault := expected.check_inputs():

@@ -163,10 +163,11 @@ class UserExpected:
         tolerance = self._tolerance(got)
         wide = torch.float64 if got.itemsize > 2 and got.dtype != torch.float32 else torch.float32
         pieces = [tensor.reshape(-1).split(CHUNK_ELEMENTS) for tensor in (got, wanted)]
-        finite = (piece.to(wide).nan_to_num(0.0, 0.0, 0.0) for piece in pieces[1])
-        squares = sum(float(torch.linalg.vector_norm(p, dtype=torch.float64)) ** 2 for p in finite)
-        # An output may be sparse, or only partly stored to.
-        count = sum(int(p.to(wide).nan_to_num(0.0, 0.0, 0.0).count_nonzero()) for p in pieces[1])
+        squares, count = 0.0, 0
+        for piece in pieces[1]:
+            finite = piece.to(wide).nan_to_num(0.0, 0.0, 0.0)
+            squares += float(torch.linalg.vector_norm(finite, dtype=torch.float64)) ** 2
+            count += int(finite.count_nonzero())  # an output may be sparse, or partly stored to
         floor = tolerance * (squares / max(count, 1)) ** 0.5
         for number, (ours, theirs) in enumerate(zip(*pieces, strict=True)):
             if tolerance or got.is_floating_point():
