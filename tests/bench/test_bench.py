@@ -52,10 +52,12 @@ def test_an_unknown_suite_or_case_is_named(suite, pattern):
 
 
 def test_a_case_is_timed_beside_its_peer():
-    measured = measure(small_case(), TORCH_DEVICE, ["aten"], measure_rates(TORCH_DEVICE))
+    rates = measure_rates(TORCH_DEVICE)
+    measured = measure(small_case(), TORCH_DEVICE, ["aten"], rates)
     assert measured.errors == {}
     assert list(measured.times_us) == ["gemmtune", "aten"]
-    assert 0 < measured.floor_us < min(measured.times_us.values())
+    assert measured.floor_us == rates.floor_us(*small_case().work()) > 0
+    assert min(measured.times_us.values()) > 0
     assert "untuned" in measured.kernel
     json.dumps(dataclasses.asdict(measured))
 

@@ -7,7 +7,11 @@ from typing import Any, Literal
 
 import torch
 
-from gemmtune.core.problem import Task
+from gemmtune.core.problem import Load, Problem, Site, Task, flops, least_bytes
+from gemmtune.kernels.contract import Operands
+from gemmtune.runtime.winners import choice_for
+from gemmtune.search.verify.check import Expected
+from gemmtune.workloads.inputs import make_operands
 
 Kind = Literal["decode", "forward", "backward"]
 
@@ -44,6 +48,40 @@ class Case(abc.ABC):
     @abc.abstractmethod
     def race(self, device: torch.device, peers: Collection[str]) -> Race:
         """Make the inputs, and the calls of gemmtune and of those `peers` that the suite has."""
+
+
+class GemmCase(Case):
+    """A case that is one site on one load."""
+
+    site: Site
+    load: Load
+
+    def tasks(self) -> list[Task]:
+        return [Task(Problem.at(self.site, self.load.rows), (self.load,), self.name)]
+
+    def work(self) -> tuple[int, int]:
+        return flops(self.site, self.load), least_bytes(self.site, self.load)
+
+    def operands(self, device: torch.device) -> Operands:
+        """Make inputs with another seed than the tuner's, so that no winner has seen them."""
+        return make_operands(self.site, self.load, device, seed=1)
+
+    def race_on(
+        self, operands: Operands, calls: dict[str, Callable[[], Any]], peers: Collection[str]
+    ) -> Race:
+        """The race of gemmtune's call and those of the `peers`, which each return one tensor."""
+        expected = Expected(self.site, operands, self.load)
+        return Race(
+            {name: call for name, call in calls.items() if name in ("gemmtune", *peers)},
+            lambda _, result: expected.check(lambda *_: [result]),
+            lambda: describe_choice(self.site, self.load.rows, operands.a.device),
+        )
+
+
+def describe_choice(site: Site, rows: int, device: torch.device) -> str:
+    """Name the candidate that a job runs for these rows, and say if it is untuned."""
+    candidate, tuned = choice_for(site, rows, device)
+    return candidate.describe() + ("" if tuned else " (untuned)")
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,12 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu
 
 import gemmtune
-from gemmtune.bench.case import Case, Kind, Race
-from gemmtune.bench.grouped import describe_choice
+from gemmtune.bench.case import Case, GemmCase, Kind, Race, describe_choice
 from gemmtune.bench.peers import max_autotuned, quack_interface
-from gemmtune.core.problem import Load, Problem, Site, Task, flops, least_bytes
+from gemmtune.core.problem import Load, Site
 from gemmtune.kernels.epilogue.trace import Trace, trace
 from gemmtune.runtime.sites import graph_of
 from gemmtune.search.verify.check import Expected
-from gemmtune.workloads.inputs import make_operands
 from gemmtune.workloads.sites import contiguous_site
 
 Function = Callable[[Tensor], tuple[Tensor, ...]]
@@ -72,7 +70,7 @@ CASES: tuple[tuple[str, Function, int, int, int], ...] = (
 
 
 @dataclass
-class DenseCase(Case):
+class DenseCase(GemmCase):
     """A dense GEMM of `sizes` (M, N, K), with `function` as its epilogue."""
 
     name: str
@@ -87,24 +85,16 @@ class DenseCase(Case):
             return trace(self.function, self.sizes[:2], torch.bfloat16, torch.device("cpu"))
 
     @functools.cached_property
-    def site(self) -> Site:
+    def site(self) -> Site:  # type: ignore[override]
         graph = graph_of(self._traced.text)
         return contiguous_site("dense", "bfloat16", *self.sizes, epilogue=graph)
 
-    @property
-    def load(self) -> Load:
+    @functools.cached_property
+    def load(self) -> Load:  # type: ignore[override]
         return Load(self.sizes[0])
 
-    def tasks(self) -> list[Task]:
-        return [Task(Problem.at(self.site, self.load.rows), (self.load,), self.name)]
-
-    def work(self) -> tuple[int, int]:
-        return flops(self.site, self.load), least_bytes(self.site, self.load)
-
     def race(self, device: torch.device, peers: Collection[str]) -> Race:
-        # Another seed than the tuner's, so that no winner has seen these values.
-        operands = make_operands(self.site, self.load, device, seed=1)
-        operands = operands._replace(scalars=self._traced.scalars)
+        operands = self.operands(device)._replace(scalars=self._traced.scalars)
         a, b = operands.a, operands.b
         compiled = mxfp8_in_integers if self.function is mxfp8 else self.function
         calls: dict[str, Callable[[], Any]] = {

@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 import gemmtune
-from gemmtune.bench.case import Case, Kind, Race
+from gemmtune.bench.case import Case, GemmCase, Kind, Race
 from gemmtune.bench.peers import max_autotuned, quack_interface
-from gemmtune.core.problem import Load, Problem, Site, Task, flops, least_bytes
+from gemmtune.core.problem import Load, Site
 from gemmtune.kernels.contract import Operands
-from gemmtune.search.verify.check import Expected
 from gemmtune.torch_compat import aten_grouped_mm
-from gemmtune.workloads.inputs import make_operands
 from gemmtune.workloads.loads import routed_load
 from gemmtune.workloads.models import BUILT_IN
 from gemmtune.workloads.sites import contiguous_site, gradient_sites
@@ -37,7 +35,7 @@ TRAINING = (
 
 
 @dataclass
-class GroupedCase(Case):
+class GroupedCase(GemmCase):
     """A grouped GEMM with no epilogue, on one load."""
 
     name: str
@@ -46,43 +44,23 @@ class GroupedCase(Case):
     load: Load
     suite: str = "grouped"
 
-    def tasks(self) -> list[Task]:
-        return [Task(Problem.at(self.site, self.load.rows), (self.load,), self.name)]
-
-    def work(self) -> tuple[int, int]:
-        return flops(self.site, self.load), least_bytes(self.site, self.load)
-
     def race(self, device: torch.device, peers: Collection[str]) -> Race:
-        # Another seed than the tuner's, so that no winner has seen these values.
-        operands = make_operands(self.site, self.load, device, seed=1)
+        operands = self.operands(device)
         a, b, offs = operands.a, operands.b, operands.offs
         assert offs is not None
         calls = {
+            "gemmtune": lambda: gemmtune.grouped_mm(a, b, offs),
             "aten": lambda: aten_grouped_mm(a, b, offs),
             "inductor": max_autotuned(lambda a, b, offs: aten_grouped_mm(a, b, offs), a, b, offs),
             "quack": self._quack(operands),
         }
-        expected = Expected(self.site, operands, self.load)
-        return Race(
-            {"gemmtune": lambda: gemmtune.grouped_mm(a, b, offs)}
-            | {name: call for name, call in calls.items() if name in peers},
-            lambda _, result: expected.check(lambda *_: [result]),
-            lambda: describe_choice(self.site, self.load.rows, device),
-        )
+        return self.race_on(operands, calls, peers)
 
     def _quack(self, operands: Operands) -> Callable[[], Tensor]:
         assert operands.offs is not None
         bounds = torch.nn.functional.pad(operands.offs, (1, 0))
         ragged = {f"cu_seqlens_{self.site.row_axis}": bounds}
         return lambda: quack_interface().gemm(operands.a, operands.b, tuned=True, **ragged)
-
-
-def describe_choice(site: Site, rows: int, device: torch.device) -> str:
-    """Name the candidate that a job runs for these rows, and say if it is untuned."""
-    from gemmtune.runtime.winners import choice_for
-
-    candidate, tuned = choice_for(site, rows, device)
-    return candidate.describe() + ("" if tuned else " (untuned)")
 
 
 def _forward(model_name: str, tokens: int) -> tuple[Site, Load]:

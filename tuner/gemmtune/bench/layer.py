@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 import gemmtune
-from gemmtune.bench.case import Case, Kind, Race
-from gemmtune.bench.grouped import describe_choice
+from gemmtune.bench.case import Case, Kind, Race, describe_choice
 from gemmtune.core.problem import Load, Problem, Site, Task
 from gemmtune.torch_compat import aten_grouped_mm
 from gemmtune.workloads.experts import layer_sites

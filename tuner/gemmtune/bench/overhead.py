@@ -3,19 +3,18 @@
 Each compile runs in a new process, with empty Inductor and Triton caches.
 """
 
-import contextlib
 import json
-import os
 import statistics
 import subprocess
-import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gemmtune.bench import processes
 from gemmtune.core.errors import DaemonError, GemmtuneError
+from gemmtune.core.process import describe_exit
 
 CHILD_S = 1800.0
 
@@ -47,6 +46,8 @@ def measure_overhead(
     budget_s: float, repeats: int, max_autotune: bool, note: Callable[[str], None]
 ) -> Overhead:
     """Tune an expert block for `budget_s`, then time its compiles and steps against Inductor's."""
+    from gemmtune.daemon.client import Client
+
     with tempfile.TemporaryDirectory(prefix="gemmtune-overhead-") as name:
         run = _Runner(Path(name), note)
         record, database = f"{name}/sites.json", f"sqlite:///{name}/winners.db"
@@ -55,7 +56,10 @@ def measure_overhead(
         run.module(
             "gemmtune", "tune", record, "--budget", str(budget_s), "--db", database, "--json"
         )
-        with run.daemon(database) as url:
+        flags = "--db", database, "--device", "cpu"  # so that it leaves the GPU idle
+        with processes.daemon(Path(name), run.environment, *flags) as url:
+            with Client(url) as client:
+                client.target()  # waits until it is ready
             stock, warm = [], []
             for _ in range(repeats):
                 stock.append(run.compile("by default", "inductor"))
@@ -98,16 +102,12 @@ class _Runner:
 
     def __init__(self, folder: Path, note: Callable[[str], None]) -> None:
         self._folder, self._note = folder, note
-        self._environment = {k: v for k, v in os.environ.items() if not k.startswith("GEMMTUNE_")}
-        self._environment |= {
-            "GEMMTUNE_DB": f"sqlite:///{folder / 'none.db'}",
-            "GEMMTUNE_CACHE": str(folder / "kernels"),
-        }
+        self.environment = processes.environment_in(folder, folder / "kernels")
 
     def compile(self, how: str, backend: str, mode: str = "default", **settings: str) -> float:
         """Time the first step in a new process, with empty Inductor and Triton caches."""
         cache = tempfile.mkdtemp(dir=self._folder)
-        self._environment |= {
+        self.environment |= {
             "TORCHINDUCTOR_CACHE_DIR": cache,
             "TRITON_CACHE_DIR": f"{cache}/triton",
         }
@@ -117,35 +117,14 @@ class _Runner:
 
     def module(self, *words: str, **settings: str) -> Any:
         """Run `python -m` on these words, and return the JSON that it prints."""
-        command, environment = [sys.executable, "-m", *words], self._environment | settings
-        try:
-            done = subprocess.run(command, env=environment, capture_output=True, timeout=CHILD_S)
-        except subprocess.TimeoutExpired:
-            raise GemmtuneError(f"{words[0]} did not end in {CHILD_S:.0f} s") from None
-        if done.returncode:
-            for line in done.stderr.decode(errors="replace").splitlines()[-30:]:
-                self._note(line)
-            raise GemmtuneError(f"{' '.join(words[:2])} failed, with exit status {done.returncode}")
-        return json.loads(done.stdout)
-
-    @contextlib.contextmanager
-    def daemon(self, database: str) -> Iterator[str]:
-        """Serve the database's winners, on the CPU so as to leave the GPU idle. Yields the URL."""
-        from gemmtune.daemon.client import Client
-
-        flags = ["--port", "0", "--db", database, "--device", "cpu", "--json"]
-        with subprocess.Popen(
-            [sys.executable, "-m", "gemmtune", "serve", *flags],
-            env=self._environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        ) as child:
+        environment = self.environment | settings
+        with processes.child(list(words), environment, stderr=subprocess.PIPE) as child:
             try:
-                assert child.stdout is not None
-                if not (line := child.stdout.readline()):
-                    raise DaemonError("the daemon did not start: try `gemmtune serve`")
-                with Client(url := json.loads(line)["url"]) as client:
-                    client.target()
-                yield url
-            finally:
-                child.terminate()
+                out, errors = child.communicate(timeout=CHILD_S)
+            except subprocess.TimeoutExpired:
+                raise GemmtuneError(f"{words[0]} did not end in {CHILD_S:.0f} s") from None
+        if child.returncode:
+            for line in errors.splitlines()[-30:]:
+                self._note(line)
+            raise GemmtuneError(f"{' '.join(words[:2])} failed: {describe_exit(child.returncode)}")
+        return json.loads(out)

@@ -1,6 +1,5 @@
 """The peers that gemmtune is timed against. Each is compiled or imported on its first call."""
 
-import functools
 import importlib
 from collections.abc import Callable
 from types import ModuleType
@@ -13,14 +12,9 @@ PEERS = ("aten", "inductor", "quack", "compiled", "bare")
 
 def max_autotuned(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
     """A call of the function under Inductor's max-autotune, with static sizes."""
-
-    @functools.cache
-    def compiled() -> Callable[..., Any]:
-        return torch.compile(
-            function, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True
-        )
-
-    return lambda: compiled()(*arguments)
+    mode = "max-autotune-no-cudagraphs"
+    compiled = torch.compile(function, mode=mode, dynamic=False, fullgraph=True)
+    return lambda: compiled(*arguments)
 
 
 def quack_interface() -> ModuleType:

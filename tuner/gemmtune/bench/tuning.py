@@ -6,7 +6,6 @@ has an empty database and no compiled kernel, and the others inherit its.
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from gemmtune.bench.processes import environment_in
 from gemmtune.core.results import Winner
 from gemmtune.core.wire import from_data
 from gemmtune.db.jobs import JobDetail
@@ -38,8 +38,8 @@ def default_slowdown(store: Store, winner: Winner) -> float:
 def tune_in(folder: Path, source: str, tokens: str, backward: bool) -> dict[str, Any]:
     """Run `gemmtune tune` with its database and caches in `folder`, and return its figures."""
     database = f"sqlite:///{folder / 'winners.db'}"
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("GEMMTUNE_")}
-    environment |= {"GEMMTUNE_CACHE": f"{folder}/kernels", "TRITON_CACHE_DIR": f"{folder}/triton"}
+    environment = environment_in(folder, folder / "kernels")
+    environment["TRITON_CACHE_DIR"] = f"{folder}/triton"
     flags = ["--tokens", tokens, "--db", database, "--json", *["--backward"] * backward]
     command = [sys.executable, "-m", "gemmtune", "tune", source, *flags]
     start_s = time.monotonic()

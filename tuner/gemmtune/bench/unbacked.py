@@ -12,13 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gemmtune.bench.case import Case, Kind, Race
-from gemmtune.bench.grouped import describe_choice
+from gemmtune.bench.case import Case, GemmCase, Kind, Race
 from gemmtune.bench.peers import max_autotuned
-from gemmtune.core.problem import Load, Problem, Site, Task, flops, least_bytes
-from gemmtune.search.verify.check import Expected
+from gemmtune.core.problem import Load, Site
 from gemmtune.torch_compat import aten_grouped_mm
-from gemmtune.workloads.inputs import make_operands
 from gemmtune.workloads.loads import routed_load
 from gemmtune.workloads.models import BUILT_IN
 
@@ -37,7 +34,7 @@ class _Activated(torch.nn.Module):
 
 
 @dataclass
-class UnbackedCase(Case):
+class UnbackedCase(GemmCase):
     """A GEMM and its activation, which are grouped if the load has groups."""
 
     name: str
@@ -48,7 +45,7 @@ class UnbackedCase(Case):
     suite: str = "unbacked"
 
     @functools.cached_property
-    def site(self) -> Site:
+    def site(self) -> Site:  # type: ignore[override]
         """The site that the backend makes of the function, with its epilogue."""
         from gemmtune.compile.exported import sites_of
 
@@ -59,30 +56,19 @@ class UnbackedCase(Case):
         (found,) = sites_of(torch.export.export(_Activated(), (a, b, offs)), backward=False)
         return found.site
 
-    def tasks(self) -> list[Task]:
-        return [Task(Problem.at(self.site, self.load.rows), (self.load,), self.name)]
-
-    def work(self) -> tuple[int, int]:
-        return flops(self.site, self.load), least_bytes(self.site, self.load)
-
     def race(self, device: torch.device, peers: Collection[str]) -> Race:
         from gemmtune.compile.backend import backend
 
-        operands = make_operands(self.site, self.load, device, seed=1)
+        operands = self.operands(device)
         function, arguments = _Activated().forward, (operands.a, operands.b, operands.offs)
         calls = {
+            "gemmtune": _rows_hidden(lambda *tensors: function(*tensors), backend, *arguments),
             "aten": lambda: function(*arguments),
             # Dynamo remembers sizes by code object, so each contender has its own.
             "inductor": max_autotuned(lambda *tensors: function(*tensors), *arguments),
             "compiled": _rows_hidden(lambda *tensors: function(*tensors), "inductor", *arguments),
         }
-        expected = Expected(self.site, operands, self.load)
-        return Race(
-            {"gemmtune": _rows_hidden(lambda *tensors: function(*tensors), backend, *arguments)}
-            | {name: call for name, call in calls.items() if name in peers},
-            lambda _, result: expected.check(lambda *_: [result]),
-            lambda: describe_choice(self.site, self.load.rows, device),
-        )
+        return self.race_on(operands, calls, peers)
 
 
 def _rows_hidden(

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
-import select
 import signal
 import subprocess
-import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gemmtune.bench import processes
 from gemmtune.cli import formatting
 from gemmtune.cli.output import JsonOption, print_json, print_line, print_note, print_table
-from gemmtune.core.process import die_with_parent, same_imports
+from gemmtune.cli.plan import problem_entry
+from gemmtune.core import settings
 from gemmtune.core.target import LIBRARY
 
 if TYPE_CHECKING:
@@ -27,9 +24,7 @@ if TYPE_CHECKING:
 
 MODEL = "qwen3-30b"
 CPU_BUDGET_S = 16.0
-START_S = 120.0
 SERVED_S = 600.0
-STOP_S = 45.0  # longer than the trial in hand may take
 KEY_METRICS = (
     "gemmtune_trials_total",
     "gemmtune_promotions_total",
@@ -55,12 +50,11 @@ def demo(
 
     budget_s = checked_budget(budget)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with (
-        tempfile.TemporaryDirectory(prefix="gemmtune-demo-") as folder,
-        _daemon(Path(folder)) as url,
-        Client(url) as client,
-    ):
-        report = _show(client, Path(folder), budget_s, as_json)
+    with tempfile.TemporaryDirectory(prefix="gemmtune-demo-") as name:
+        environment = processes.environment_in(folder := Path(name), settings.cache_directory())
+        flags = "--db", f"sqlite:///{folder / 'demo.db'}", "--share-gpu"
+        with processes.daemon(folder, environment, *flags) as url, Client(url) as client:
+            report = _show(client, environment | {"GEMMTUNE_URL": url}, budget_s, as_json)
     if as_json:
         print_json(report)
     elif report["ok"]:
@@ -70,11 +64,11 @@ def demo(
         raise typer.Exit(1)
 
 
-def _show(client: Client, folder: Path, budget_s: float | None, as_json: bool) -> dict[str, Any]:
+def _show(
+    client: Client, environment: dict[str, str], budget_s: float | None, as_json: bool
+) -> dict[str, Any]:
     """Run and print the demo's three steps, and return the report for `--json`."""
     from gemmtune.cli import progress
-    from gemmtune.cli.plan import problem_entry
-    from gemmtune.core.wire import to_data
     from gemmtune.daemon.job_request import request_body
     from gemmtune.workloads.sources import PlanOptions, plan
 
@@ -100,7 +94,7 @@ def _show(client: Client, folder: Path, budget_s: float | None, as_json: bool) -
     if ok:
         timing = ", and times them beside torch" if job.gpu else ""
         heading(f"2. Another process looks the winners up and checks their results{timing}.")
-        served, ok = _run_served(job, client.name, folder)
+        served, ok = _run_served(job, environment)
         if served and not as_json:
             _print_served(served, with_times=job.gpu)
 
@@ -111,7 +105,7 @@ def _show(client: Client, folder: Path, budget_s: float | None, as_json: bool) -
         heading(f"3. The daemon's /metrics, {len(metrics)} lines of {len(lines)}.")
         for line in metrics:
             print_line(line)
-    return {"ok": ok, "job": to_data(job), "served": served, "metrics": metrics}
+    return {"ok": ok, "job": job, "served": served, "metrics": metrics}
 
 
 def _is_unused(line: str) -> bool:
@@ -119,14 +113,12 @@ def _is_unused(line: str) -> bool:
     return line.startswith("gemmtune_trials_total") and line.endswith(" 0.0")
 
 
-def _run_served(job: JobDetail, url: str, folder: Path) -> tuple[list[dict[str, Any]], bool]:
+def _run_served(job: JobDetail, environment: dict[str, str]) -> tuple[list[dict[str, Any]], bool]:
     """Run the second process. Returns its measurements, and whether every winner ran right."""
     from gemmtune.core.wire import to_data
 
     tasks = json.dumps([to_data(result.task) for result in job.results])
-    environment = _environment(folder) | {"GEMMTUNE_URL": url}
-    command = ["-c", f"import {__name__} as demo; demo.second_process()"]
-    with _child(command, environment, stdin=subprocess.PIPE) as child:
+    with processes.child(["gemmtune.bench.served"], environment, stdin=subprocess.PIPE) as child:
         try:
             served = json.loads(child.communicate(tasks, SERVED_S)[0])
         except subprocess.TimeoutExpired:
@@ -143,18 +135,6 @@ def _run_served(job: JobDetail, url: str, folder: Path) -> tuple[list[dict[str, 
     return served, not untuned
 
 
-def second_process() -> None:
-    """The entry point of the second process.
-
-    It reports no traffic, since the daemon would then tune again on the GPU that is being timed.
-    """
-    from gemmtune.bench import served
-    from gemmtune.runtime import reporting
-
-    with reporting.muted():
-        served.main()
-
-
 def _print_served(served: list[dict[str, Any]], *, with_times: bool) -> None:
     """Print what the second process ran. A CPU's times would say nothing about a GPU."""
     columns = ["problem", "kernel", "config"]
@@ -167,67 +147,3 @@ def _print_served(served: list[dict[str, Any]], *, with_times: bool) -> None:
             row += map(formatting.microseconds, times_us)
             row.append(None if is_torch else formatting.speedup(*times_us))
     print_table(columns, rows, title=f"gemmtune.grouped_mm on {served[0]['device']}")
-
-
-@contextlib.contextmanager
-def _daemon(folder: Path) -> Iterator[str]:
-    """Run a daemon with a database of its own, and yield its URL."""
-    from gemmtune.core.errors import DaemonError
-
-    log = folder / "daemon.log"
-    database = f"sqlite:///{folder / 'demo.db'}"
-    command = ["-m", "gemmtune", "serve", "--port=0", "--db", database, "--share-gpu", "--json"]
-    with log.open("w") as errors, _child(command, _environment(folder), stderr=errors) as child:
-        assert child.stdout is not None
-        try:
-            answered = select.select([child.stdout], [], [], START_S)[0]
-            if not (line := child.stdout.readline() if answered else ""):
-                raise DaemonError("the demo's daemon did not start")
-            yield json.loads(line)["url"]
-        except DaemonError as error:
-            _end(child)
-            last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise DaemonError(f"{error}; the daemon's log ends: {last or 'nothing'}") from None
-
-
-def _environment(folder: Path) -> dict[str, str]:
-    """The children's environment, without the user's daemon, database, snapshot or tokens."""
-    kept = {
-        name: value
-        for name, value in os.environ.items()
-        if name == "GEMMTUNE_CACHE" or not name.startswith("GEMMTUNE_")
-    }
-    return kept | {
-        "GEMMTUNE_DB": f"sqlite:///{folder / 'unused.db'}",
-        **same_imports(),
-    }
-
-
-@contextlib.contextmanager
-def _child(
-    arguments: list[str], environment: dict[str, str], **streams: Any
-) -> Iterator[subprocess.Popen[str]]:
-    """Run a Python process that ends with this block, even if this process is killed."""
-    with subprocess.Popen(
-        [sys.executable, "-P", *arguments],  # -P: files in the user's folder shadow no module
-        env=environment,
-        stdout=subprocess.PIPE,
-        text=True,
-        start_new_session=True,  # Ctrl-C reaches only us, and we end the children in order
-        preexec_fn=die_with_parent,
-        **streams,
-    ) as child:
-        try:
-            yield child
-        finally:
-            _end(child)
-
-
-def _end(child: subprocess.Popen[str]) -> None:
-    """Ask a child to stop, and kill it if it has not after `STOP_S`."""
-    child.terminate()
-    try:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(STOP_S)
-    finally:
-        child.kill()
