@@ -235,7 +235,8 @@ def test_only_a_pt_file_needs_torch(tmp_path):
 
 def test_routing_is_seeded_and_leaves_experts_empty_in_a_small_batch():
     load = routed_load(16, 128, 8)
-    assert load == routed_load(16, 128, 8) != routed_load(16, 128, 8, seed=1)
+    assert load == routed_load(16, 128, 8)
+    assert (routed_ids(16, 128, 8) != routed_ids(16, 128, 8, seed=1)).any()
     assert sum(load.sizes) == 128
     assert max(load.sizes) <= 16
     assert load.sizes.count(0) > 32

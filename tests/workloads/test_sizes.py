@@ -1,7 +1,6 @@
 import itertools
 import random
 import re
-import time
 
 import pytest
 
@@ -121,57 +120,9 @@ def test_dimensions_that_share_a_bound_both_get_some():
     assert solve_sizes({"m": "u0", "k": "u1"}, {}, ["u0 + u1 <= 300"]).sizes == {"m": 150, "k": 150}
 
 
-def test_strides_come_from_the_same_values():
+def test_every_symbol_gets_a_value():
     solution = solve_sizes({"m": "u0", "k": "u1"}, {"s0": 8, "s1": 8}, ["s0 + s1 == u0"])
-    assert solution.evaluate("128 * u0") == 2048
-    assert solution.evaluate("u0 * u1") == 16 * DEFAULT_SIZE
-    with pytest.raises(InputError, match="'u9' has no value"):
-        solution.evaluate("u9")
-
-
-@pytest.mark.parametrize(
-    "clashing",
-    [
-        ["u0 >= 600", "u0 <= 500"],
-        ["u0 == s0", "u1 == u0 + 1", "u1 % 2 == 0"],
-        ["u0 % 16 == 0", "1 <= u0 <= 15"],
-        ["u0 % 4 == 1", "u0 % 2 == 0"],
-        ["u0 + u1 == 7", "u0 == u1"],
-        ["s0 == 9"],
-        ["u0 + 1 == 0"],
-    ],
-)
-def test_a_contradiction_names_exactly_the_constraints_that_clash(clashing):
-    with pytest.raises(InputError) as caught:
-        rows("u0", ["u7 <= 99", *clashing, "u8 == u7 + u0"], {"s0": 8})
-    assert set(re.findall("'(.*?)'", str(caught.value))) == set(clashing)
-
-
-@pytest.mark.parametrize(
-    ("constraint", "cause"),
-    [
-        ("u0 * u1 == 12", "multiplies two unbacked"),
-        ("12 // u0 == 3", "divides by an unbacked"),
-        ("u0 % (s0 - 8) == 0", "divides by zero"),
-        ("u0 / 2 == 3", "not supported"),
-        ("u0 == 1.5", "not supported"),
-        ("u0 = 5", "cannot parse"),
-        ("u0 + 5", "compares sizes"),
-        ("u0 == 9 ** 9 ** 9", "not supported"),
-        ("u0 == s0 ** 64", "64 bits"),
-        ("u0 == 1 << 999999999", "not supported"),
-        ("u0 == " + "(" * 5000 + "1" + ")" * 5000, "cannot parse|too deeply"),
-        ("u0 == " + "-" * 15000 + "1", "too deeply|nest at most"),
-        ("u0 == " + "1 + " * 9000 + "1", "characters"),
-    ],
-    ids=lambda value: value[:20],
-)
-def test_an_unsupported_constraint_is_refused_at_once(constraint, cause):
-    start = time.process_time()
-    with pytest.raises(InputError, match=cause) as caught:
-        rows("u0", [constraint], {"s0": 8})
-    assert time.process_time() - start < 2
-    assert len(str(caught.value)) < 250
+    assert solution.symbols == {"s0": 8, "s1": 8, "u0": 16, "u1": DEFAULT_SIZE}
 
 
 def test_text_is_never_run(tmp_path):

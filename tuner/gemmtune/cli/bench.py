@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import sys
 import tempfile
@@ -56,7 +55,7 @@ def bench(
         ),
     ] = None,
     db: DbOption = None,
-    json_output: JsonOption = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Time gemmtune beside its peers and the floor, on the first GPU."""
     import torch
@@ -89,8 +88,8 @@ def bench(
             measurements.append(measure(case, device, rivals, rates))
             for name, error in measurements[-1].errors.items():
                 print_note(f"{case.name}: {name} {error}")
-    if json_output:
-        print_json([dataclasses.asdict(measured) for measured in measurements])
+    if as_json:
+        print_json(measurements)
     else:
         print_measurements(measurements)
     if any("gemmtune" in measured.errors for measured in measurements):

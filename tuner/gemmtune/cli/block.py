@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gemmtune.cli import formatting
-from gemmtune.cli.connection import daemon_url, existing, local_target
+from gemmtune.cli.connection import MAX_ID, daemon_url, existing, local_target
+from gemmtune.cli.explain import question_of
 from gemmtune.cli.output import (
     DbOption,
     DeviceOption,
@@ -19,24 +19,24 @@ from gemmtune.cli.output import (
     print_line,
 )
 from gemmtune.core.errors import InputError
+from gemmtune.core.problem import Problem
+from gemmtune.core.results import Candidate, Config
+from gemmtune.core.target import Target
+from gemmtune.workloads.options import PlanOptions
 
 if TYPE_CHECKING:
-    from gemmtune.core.problem import Problem
-    from gemmtune.core.results import Candidate
     from gemmtune.core.snapshot import Block
-    from gemmtune.core.target import Target
     from gemmtune.core.wire import Answer
     from gemmtune.daemon.client import Client
     from gemmtune.db.store import Store
 
-_MAX_ID = (1 << 63) - 1
 _MAX_REASON = 1000
 
 
 def block(
     winner: Annotated[
         int | None,
-        typer.Argument(metavar="[ID]", min=1, max=_MAX_ID, help="A winner's id, from `explain`."),
+        typer.Argument(metavar="[ID]", min=1, max=MAX_ID, help="A winner's id, from `explain`."),
     ] = None,
     problem: Annotated[
         str | None,
@@ -59,7 +59,6 @@ def block(
     as_json: JsonOption = False,
 ) -> None:
     """Never let a config run on a problem again: a winner by its id, or whatever runs there."""
-    from gemmtune.core.wire import to_data
     from gemmtune.daemon import blocking
     from gemmtune.daemon.client import Client
 
@@ -81,7 +80,7 @@ def block(
         else:
             done = blocking.block_winner(backend, winner, reason)
     if as_json:
-        print_json(to_data(done))
+        print_json(done)
         return
     what = done.winner if isinstance(done, blocking.BlockedWinner) else done
     print_line(f"Blocked {what.candidate.describe()} on {formatting.shape(what.problem)}.")
@@ -107,11 +106,8 @@ def _chosen(
 
 def _problem(backend: Client | Store, target: Target, subject: str, rows: int | None) -> Problem:
     """The one problem that `--problem` and `--rows` name."""
-    from gemmtune.cli.explain import question_of
-    from gemmtune.core.problem import Problem
     from gemmtune.daemon import reports
     from gemmtune.db.store import Store
-    from gemmtune.workloads.options import PlanOptions
 
     question = question_of(subject, PlanOptions())
     found = {task.problem for task in question.tasks}
@@ -154,7 +150,6 @@ def _running(problem: Problem, target: Target, answer: Answer) -> Candidate:
 
 def _named(problem: Problem, target: Target, text: str) -> Candidate:
     """Parse a config as `Candidate.describe` writes it. A misspelt one is refused."""
-    from gemmtune.core.results import Candidate, Config
     from gemmtune.kernels import registry
 
     name, *settings = text.split() or [""]
@@ -162,9 +157,8 @@ def _named(problem: Problem, target: Target, text: str) -> Candidate:
     for setting in settings:
         key, _, word = setting.partition("=")
         config[key] = {"True": True, "False": False}.get(word, word)
-        if re.fullmatch(r"-?[0-9]+", word):
-            with contextlib.suppress(ValueError):  # too many digits
-                config[key] = int(word)
+        if re.fullmatch(r"-?[0-9]{1,19}", word):
+            config[key] = int(word)
     site, kernel = problem.site, registry.kernel_named(name)
     if kernel and site.call and not kernel.declines(site, target.device):
         return Candidate(name, config)  # its space is in a module that is not imported here

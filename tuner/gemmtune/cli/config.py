@@ -9,6 +9,7 @@ from typing import Any
 import typer
 
 from gemmtune.core.errors import InputError, first_line
+from gemmtune.workloads.fields import folded, shown, suggestion
 
 # Kubernetes sets GEMMTUNE_PORT to a URL in every pod beside a service called gemmtune.
 PREFIX = "GEMMTUNE_SERVE_"
@@ -25,8 +26,6 @@ _FLAGS_ONLY = ("config", "json", "help")
 
 def apply(context: typer.Context, path: Path | None) -> Path | None:
     """Make the file's settings, and over them the environment's, the defaults of the flags."""
-    from gemmtune.workloads.fields import folded, shown, suggestion
-
     options: dict[str, Any] = {
         o.opts[0].lstrip("-").replace("-", "_"): o for o in context.command.params
     }

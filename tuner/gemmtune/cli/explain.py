@@ -29,16 +29,14 @@ if TYPE_CHECKING:
 
 FAILURES_SHOWN = 5
 
-SubjectArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="SOURCE|KEY", help="A source, as for `tune`, or a key that `status` lists."
-    ),
-]
-
 
 def explain(
-    subject: SubjectArgument,
+    subject: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE|KEY", help="A source, as for `tune`, or a key that `status` lists."
+        ),
+    ],
     tokens: plan.TokensOption = None,
     tp: plan.TpOption = 1,
     ep: plan.EpOption = 1,
@@ -52,7 +50,6 @@ def explain(
     as_json: JsonOption = False,
 ) -> None:
     """Say why each problem has its winner, or why it has none."""
-    from gemmtune.core.wire import to_data
     from gemmtune.daemon import reports
     from gemmtune.daemon.client import Client
 
@@ -65,7 +62,7 @@ def explain(
         with stored(db) as (store, _):
             explanations = reports.explain(store, question, local_target(device))
     if as_json:
-        print_json([to_data(explanation) for explanation in explanations])
+        print_json(explanations)
         return
     for index, explanation in enumerate(explanations):
         if index:

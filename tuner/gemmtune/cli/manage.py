@@ -4,20 +4,17 @@ from typing import Annotated
 
 import typer
 
-from gemmtune.cli.connection import daemon_url, existing
+from gemmtune.cli.connection import MAX_ID, daemon_url, existing
 from gemmtune.cli.output import DbOption, JsonOption, UrlOption, print_json, print_line
-
-_MAX_ID = (1 << 63) - 1
 
 
 def cancel(
-    job: Annotated[int, typer.Argument(min=1, max=_MAX_ID, help="A job that `status` lists.")],
+    job: Annotated[int, typer.Argument(min=1, max=MAX_ID, help="A job that `status` lists.")],
     url: UrlOption = None,
     db: DbOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Cancel what is left of a job. Its trials and winners are kept."""
-    from gemmtune.core.wire import to_data
     from gemmtune.daemon.client import Client
     from gemmtune.daemon.service import cancel_job
 
@@ -28,7 +25,7 @@ def cancel(
         with existing(db) as store:
             detail = cancel_job(store, job)
     if as_json:
-        print_json(to_data(detail))
+        print_json(detail)
     else:
         dropped = sum(result.state == "cancelled" for result in detail.results)
         print_line(f"Job {job} has ended, with {dropped} of its {detail.total} problems cancelled.")

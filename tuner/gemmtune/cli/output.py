@@ -41,7 +41,10 @@ def printable(value: object) -> str:
 
 
 def print_json(data: Any) -> None:
-    print(json.dumps(data, indent=2))
+    """Print JSON data, in which dataclasses may stand."""
+    from gemmtune.core.wire import to_data
+
+    print(json.dumps(data, indent=2, default=to_data))
 
 
 def print_line(text: str = "") -> None:

@@ -12,10 +12,11 @@ from gemmtune.cli.output import JsonOption, print_json, print_line, print_table
 from gemmtune.cli.sources import KernelsOption, is_program, read_with_kernels
 from gemmtune.core.errors import InputError
 from gemmtune.core.keys import canonical_json
+from gemmtune.core.problem import Task
+from gemmtune.workloads.fields import listed
+from gemmtune.workloads.options import PlanOptions
 
 if TYPE_CHECKING:
-    from gemmtune.core.problem import Task
-    from gemmtune.workloads.options import PlanOptions
     from gemmtune.workloads.sizes import Solution
 
 SourceArgument = Annotated[
@@ -58,8 +59,7 @@ def plan_options(
     load: Path | None = None,
 ) -> PlanOptions:
     """Check the values of the planning options, and read the load file."""
-    from gemmtune.workloads.fields import listed
-    from gemmtune.workloads.sources import PlanOptions, read_load_file
+    from gemmtune.workloads.load_files import read_load_file
 
     fields: dict[str, Any] = {
         "tokens": () if tokens is None else listed(tokens, "--tokens") or [tokens],

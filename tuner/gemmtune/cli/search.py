@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -150,7 +149,7 @@ def fit(folder: FolderArgument, as_json: JsonOption = False) -> None:
     from gemmtune.search.lab.fit import Sample, fit_rates
 
     rates = fit_rates([Sample(recording) for recording in _read_all(folder).values()])
-    print(json.dumps(rates._asdict(), indent=2))
+    print_json(rates._asdict())
 
 
 @app.command()

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import os
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -68,7 +70,7 @@ def list_(url: UrlOption = None, db: DbOption = None, as_json: JsonOption = Fals
     with _open_snapshots(url, db, "read") as backend:
         listings = backend.snapshots()
     if as_json:
-        print_json([vars(listing) for listing in listings])
+        print_json(listings)
     elif listings:
         rows = [
             (
@@ -97,7 +99,6 @@ def diff(
 ) -> None:
     """Show the problems whose kernels or blocks differ."""
     from gemmtune.core import snapshot as files
-    from gemmtune.core.wire import to_data
     from gemmtune.daemon import snapshots
 
     def side(name: str | None) -> Snapshot:
@@ -109,7 +110,7 @@ def diff(
     sides = side(before), side(after)
     changes, blocks = snapshots.diff(*sides), snapshots.diff_blocks(*sides)
     if as_json:
-        print_json([to_data(change) for change in (*changes, *blocks)])
+        print_json([*changes, *blocks])
         return
     if changes:
         rows = [
@@ -191,7 +192,7 @@ def rollback(
     with _open_snapshots(url, db, "write") as backend:
         done = backend.roll_back(name)
     if as_json:
-        print_json(vars(done))
+        print_json(done)
     else:
         kinds = "kept", "restored", "blocked", "withdrawn"
         counts = ", ".join(f"{getattr(done, kind)} {kind}" for kind in kinds)
@@ -217,7 +218,6 @@ def validate(
     as_json: JsonOption = False,
 ) -> int:
     """Launch every winner in a workload. Mark the winners that pass, and block any at fault."""
-    from gemmtune.core.wire import to_data
 
     workloads = workloads_of(workload) if workload else None
     if address := daemon_url(url, db, device):
@@ -225,7 +225,7 @@ def validate(
     else:
         validation = _validate_here(db, device, name, workloads)
     if as_json:
-        print_json(to_data(validation))
+        print_json(validation)
     else:
         print_line(formatting.validation(validation))
         for winner in validation.verdict.blocked if validation.verdict else ():
@@ -237,8 +237,6 @@ def validate(
 
 def workloads_of(texts: list[str]) -> Workloads:
     """Parse the values of `--workload`, each a name or JSON."""
-    import json
-
     from gemmtune.daemon.validation.workloads import checked_workloads
 
     try:
@@ -265,8 +263,6 @@ def _validate_here(
     db: str | None, device: str, name: str | None, workloads: Workloads | None
 ) -> Validation:
     """Run a validation from this process, directly on the database."""
-    import threading
-
     from gemmtune.daemon.scheduler import worker_name
     from gemmtune.daemon.validation import runner
     from gemmtune.daemon.validation.launch import Launcher
@@ -326,11 +322,9 @@ def _keep_copy(snapshot: Snapshot, path: Path) -> None:
 
 def _side(winner: Winner | None) -> tuple[str | None, str | None]:
     """One side's cells in a diff: the winner's config and its time."""
-    return (
-        (winner.candidate.describe(), formatting.microseconds(winner.time_us))
-        if winner
-        else (None, None)
-    )
+    if winner is None:
+        return None, None
+    return winner.candidate.describe(), formatting.microseconds(winner.time_us)
 
 
 def _print_kept(listing: Listing, path: Path, as_json: bool) -> None:

@@ -3,18 +3,15 @@
 Programs and users' kernels are loaded in this process. Only their sites reach a daemon.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-if TYPE_CHECKING:
-    from gemmtune.workloads.options import PlanOptions
+from gemmtune.workloads.options import PlanOptions
 
 
 def _export_modules(modules: list[str] | None) -> list[str] | None:
@@ -57,7 +54,6 @@ def read_with_kernels(source: str, options: PlanOptions) -> tuple[Any, PlanOptio
     """Read a source as data that a daemon can plan, with the options that still apply."""
     from gemmtune.workloads import user_problems
     from gemmtune.workloads.files import naming
-    from gemmtune.workloads.sources import PlanOptions
 
     document = read_source(source, options.backward)
     if not user_problems.names_kernels(document):

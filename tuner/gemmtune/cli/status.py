@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 def status(url: UrlOption = None, db: DbOption = None, as_json: JsonOption = False) -> None:
     """Show the workers, the queue, the targets and the newest winners."""
-    from gemmtune.core.wire import to_data
     from gemmtune.daemon import reports
     from gemmtune.daemon.client import Client
 
@@ -28,7 +27,7 @@ def status(url: UrlOption = None, db: DbOption = None, as_json: JsonOption = Fal
         with stored(db) as (store, name):
             report, heading = reports.status(store), f"Database: {name}"
     if as_json:
-        print_json(to_data(report))
+        print_json(report)
         return
     print_line(heading)
     for worker in report.workers:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 import time
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -18,17 +18,15 @@ if TYPE_CHECKING:
     from gemmtune.daemon.job_request import JobRequest
     from gemmtune.db.jobs import JobDetail
 
-BudgetOption = Annotated[
-    float | None,
-    typer.Option(
-        "--budget", metavar="SECONDS", help="Search time for the whole job. Default: 10 a problem."
-    ),
-]
-
 
 def tune(
     source: plan.SourceArgument,
-    budget: BudgetOption = None,
+    budget: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS", help="Search time for the whole job. Default: 10 a problem."
+        ),
+    ] = None,
     priority: Annotated[
         int, typer.Option(metavar="N", help="From -100 to 100. A daemon takes higher ones first.")
     ] = 0,
@@ -46,30 +44,25 @@ def tune(
 ) -> None:
     """Tune a source's problems, here or on a daemon, and store the winners."""
     from gemmtune.cli import progress
-    from gemmtune.core.wire import to_data
+    from gemmtune.daemon.client import Client
     from gemmtune.daemon.job_request import read_request, request_body
 
     address = daemon_url(url, db, device)
     options = plan.plan_options(tokens, tp, ep, backward, dtype, load)
     body = request_body(source, *read_with_kernels(source, options), budget, priority)
     request = read_request(body)  # bad input is refused before anything is opened or sent
-    job = _tune_on(address, body) if address else _tune_here(request, db, device)
+    if address:
+        with Client(address) as client:
+            job = progress.follow(lambda: client.submit(body), client.job, outlives_us=True)
+    else:
+        job = _tune_here(request, db, device)
     if as_json:
-        print_json(to_data(job))
+        print_json(job)
     else:
         progress.print_results(job)
     progress.print_notes(job, as_json)
     if job.state != "done":
         raise typer.Exit(1)
-
-
-def _tune_on(address: str, body: Any) -> JobDetail:
-    """Submit the job to a daemon, and follow it to its end."""
-    from gemmtune.cli.progress import follow
-    from gemmtune.daemon.client import Client
-
-    with Client(address) as client:
-        return follow(lambda: client.submit(body), client.job, outlives_us=True)
 
 
 def _tune_here(request: JobRequest, db: str | None, device: str) -> JobDetail:
@@ -92,7 +85,7 @@ def _tune_here(request: JobRequest, db: str | None, device: str) -> JobDetail:
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with (
-            Store(db or settings.database_url(), check=True) as store,
+            Store(db or settings.database_url()) as store,
             Service(store, open_tuner, local=True) as service,
         ):
             return follow(submit, fetch)

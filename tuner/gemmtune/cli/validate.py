@@ -184,10 +184,9 @@ def _listed(values: Sequence[float]) -> str | None:
 
 def _finish(report: Report, as_json: bool) -> int:
     """Print the report's checks, and return the exit status."""
-    from gemmtune.core.wire import to_data
 
     if as_json:
-        print_json(to_data(report))
+        print_json(report)
     else:
         width = max(len(check.name) for check in report.checks)
         for check in report.checks:

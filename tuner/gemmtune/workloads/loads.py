@@ -14,9 +14,7 @@ _MAX_DRAWS = 1 << 22  # tokens x experts; larger batches are scaled up from a sa
 _SMOOTH_ROWS = 32  # above this many rows a group, sampling noise no longer empties any
 
 
-def routed_load(
-    tokens: int, experts: int, top_k: int, *, sigma: float = SIGMA, seed: int = 0
-) -> Load:
+def routed_load(tokens: int, experts: int, top_k: int) -> Load:
     """The rows of each expert when every token draws `top_k` of them from log-normal weights."""
     if not 1 <= top_k <= experts <= MAX_GROUPS:
         raise InputError(
@@ -26,12 +24,12 @@ def routed_load(
     rows = tokens * top_k
     if not 0 <= rows <= MAX_SIZE:
         raise InputError(f"{tokens} tokens make {rows} rows: use 0 to {MAX_SIZE // top_k} tokens")
-    return Load(rows, apportion(_route(tokens, experts, top_k, sigma, seed), rows))
+    return Load(rows, apportion(_route(tokens, experts, top_k), rows))
 
 
 def rank_load(tokens: int, experts: int, top_k: int, ranks: int) -> Load:
     """The load of a typical one of `ranks` expert-parallel ranks, each with `tokens` tokens."""
-    by_rank = _route(tokens * ranks, experts, top_k, SIGMA, seed=0).reshape(ranks, -1)
+    by_rank = _route(tokens * ranks, experts, top_k).reshape(ranks, -1)
     by_rank = by_rank[by_rank.any(axis=1)]
     totals = by_rank.sum(axis=1)
     typical = by_rank[np.abs(totals - totals.mean()).argmin()]
@@ -83,18 +81,16 @@ def apportion(shares: NDArray[np.number], total: int) -> tuple[int, ...]:
     return tuple(sizes.tolist())
 
 
-def _route(tokens: int, experts: int, top_k: int, sigma: float, seed: int) -> NDArray[np.int64]:
+def _route(tokens: int, experts: int, top_k: int) -> NDArray[np.int64]:
     """How often each expert is chosen, in a sample of at most `_MAX_DRAWS` draws."""
-    chosen = routed_ids(min(tokens, _MAX_DRAWS // experts), experts, top_k, sigma, seed)
+    chosen = routed_ids(min(tokens, _MAX_DRAWS // experts), experts, top_k)
     return np.bincount(chosen.ravel(), minlength=experts)
 
 
-def routed_ids(
-    tokens: int, experts: int, top_k: int, sigma: float = SIGMA, seed: int = 0
-) -> NDArray[np.int64]:
+def routed_ids(tokens: int, experts: int, top_k: int, seed: int = 0) -> NDArray[np.int64]:
     """The experts [tokens, top_k] that each token chooses, which `routed_load` counts."""
     generator = np.random.default_rng(seed)
-    weights = generator.lognormal(0.0, sigma, experts)
+    weights = generator.lognormal(0.0, SIGMA, experts)
     # The first k arrivals of a race at rates `weights` are k draws without replacement.
     arrivals = generator.standard_exponential((tokens, experts))
     arrivals /= weights

@@ -118,14 +118,12 @@ def read_statements(document: Any) -> list[Statement]:
     return statements
 
 
-def solve_statements(statements: list[Statement]) -> list[Solution]:
-    """The sizes of each problem, all within one time limit."""
+def solve_statements(statements: list[Statement]) -> Iterator[tuple[str, Solution]]:
+    """The name and the sizes of each problem, all within one time limit."""
     deadline = clock.now() + TOTAL_TIME_LIMIT_S
-    solutions = []
     for statement in statements:
         with naming(statement.place):
-            solutions.append(statement.solve(deadline))
-    return solutions
+            yield statement.name, statement.solve(deadline)
 
 
 def problem_tasks(statements: list[Statement], options: PlanOptions) -> list[Task]:

@@ -90,11 +90,8 @@ def _observed_tasks(seen: list[Observation]) -> Iterator[Task]:
     for problem, count in rows.items():
         label = problem.site.describe(count)
         if problem in loads:
-            yield Task(
-                problem,
-                load_clustering.mix(load_clustering.absorb((), loads[problem]), MAX_MIX),
-                label,
-            )
+            mix = load_clustering.mix(load_clustering.absorb((), loads[problem]), MAX_MIX)
+            yield Task(problem, mix, label)
         else:
             yield synthetic_task(problem.site, count, label)
 

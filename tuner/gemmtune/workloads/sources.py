@@ -10,14 +10,13 @@ from gemmtune.workloads.fields import folded, shown
 from gemmtune.workloads.files import DOCUMENT_SUFFIXES, naming, parse_document, read_text
 from gemmtune.workloads.hf_config import is_config, read_config
 from gemmtune.workloads.layers import model_tasks
-from gemmtune.workloads.load_files import read_load_file
 from gemmtune.workloads.models import BUILT_IN, Model
 from gemmtune.workloads.options import PlanOptions
 from gemmtune.workloads.problem_files import problem_tasks, read_statements, solve_statements
 from gemmtune.workloads.site_files import is_site_list, site_tasks
 from gemmtune.workloads.sizes import Solution
 
-__all__ = ["PlanOptions", "plan", "read_load_file", "read_source", "solve"]
+__all__ = ["PlanOptions", "plan", "read_source", "solve"]
 
 MAX_SOURCE_BYTES = 2 << 20
 
@@ -63,8 +62,7 @@ def solve(document: Any) -> list[tuple[str, Solution]]:
         raise InputError("a model has no sizes to solve: give a problem file, or use gemmtune plan")
     if is_site_list(document):
         raise InputError("a record's sizes are solved already: gemmtune plan lists them")
-    statements = read_statements(document)
-    return list(zip([s.name for s in statements], solve_statements(statements), strict=True))
+    return list(solve_statements(read_statements(document)))
 
 
 def _model(document: Any) -> Model | None:

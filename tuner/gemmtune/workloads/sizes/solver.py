@@ -39,13 +39,6 @@ class Solution:
     symbol_reasons: dict[str, str]
     size_reasons: dict[str, str]
 
-    def evaluate(self, expression: str) -> int:
-        """Any further size or stride of the same symbols."""
-        expr = parse_size(expression)
-        if missing := expr.symbols - self.symbols.keys():
-            raise InputError(f"{shown(min(missing))} has no value: use it in a dimension or hint")
-        return evaluate(expr, self.symbols)
-
 
 def solve_sizes(
     dimensions: Mapping[str, int | str],

@@ -34,9 +34,6 @@ class System:
         with _naming(text):
             return self.builder.size(expr)
 
-    def is_satisfiable(self, deadline: float) -> bool:
-        return minimise(self.builder.program, Linear(), deadline) is not None
-
     def _follow_equalities(self, constraints: Mapping[str, Expr]) -> None:
         """Solve each equality that has one unknown symbol, until none is left."""
         waiting = [(text, part) for text, expr in constraints.items() for part in _equalities(expr)]
@@ -73,7 +70,8 @@ def clash(constraints: Mapping[str, Expr], hints: Mapping[str, int], deadline: f
         if clock.now() > deadline:
             return False
         try:
-            return not System({t: constraints[t] for t in texts}, hints).is_satisfiable(deadline)
+            program = System({t: constraints[t] for t in texts}, hints).builder.program
+            return minimise(program, Linear(), deadline) is None
         except InputError:
             return False  # Undecided, which at worst names a constraint too many.
 
