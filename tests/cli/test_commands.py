@@ -123,6 +123,7 @@ def test_reading_creates_no_database(gemmtune, tmp_path):
         ("explain mixtral --device cuda:99", "CUDA GPUs"),
         ("serve --port 70000", "--port"),
         ("serve --port 0 --device gpu", "use auto, cpu, cuda:N"),
+        ("block c061a9d1", "--problem"),
         ("demo --budget -1", "budget is -1"),
         ("tunes", "tunes"),
     ],

@@ -77,6 +77,8 @@ def test_settings_may_be_pasted_with_their_fence_or_typed_in_full_width(serve, t
         ("prot = 1", "port"),
         ("port = 70000", "port in"),
         ("port = [1, 2]", "several values"),
+        ("[serve]\nport = 1", "no [header]"),
+        ("log_format=json", 'log_format = "json"'),
         ("port 1", "not TOML"),
         ('serve = "some"', "validated"),
         ("keep_days = nan", "keep_days in"),

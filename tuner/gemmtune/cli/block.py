@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gemmtune.cli import formatting
-from gemmtune.cli.connection import MAX_ID, daemon_url, existing, local_target
+from gemmtune.cli.connection import daemon_url, existing, local_target
 from gemmtune.cli.explain import question_of
 from gemmtune.cli.output import (
     DbOption,
@@ -22,6 +22,7 @@ from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Problem
 from gemmtune.core.results import Candidate, Config
 from gemmtune.core.target import Target
+from gemmtune.workloads.fields import shown
 from gemmtune.workloads.options import PlanOptions
 
 if TYPE_CHECKING:
@@ -35,8 +36,7 @@ _MAX_REASON = 1000
 
 def block(
     winner: Annotated[
-        int | None,
-        typer.Argument(metavar="[ID]", min=1, max=MAX_ID, help="A winner's id, from `explain`."),
+        str | None, typer.Argument(metavar="[ID]", help="A winner's id, from `explain`.")
     ] = None,
     problem: Annotated[
         str | None,
@@ -66,6 +66,8 @@ def block(
         raise InputError("give either a winner's id, or --problem with its --rows and --config")
     if not 1 <= len(reason) <= _MAX_REASON:
         raise InputError(f"the reason has {len(reason)} characters: give 1 to {_MAX_REASON}")
+    if winner is not None and not re.fullmatch("[1-9][0-9]{0,17}", winner):
+        raise InputError(f"{shown(winner)} is no winner's id: give a key with --problem")
     address = daemon_url(url, db, device)
     done: blocking.BlockedWinner | blocking.BlockedConfig
     with Client(address) if address else existing(db) as backend:
@@ -76,9 +78,9 @@ def block(
             else:
                 done = blocking.block_config(backend, chosen, reason)
         elif isinstance(backend, Client):
-            done = backend.block(winner, reason)
+            done = backend.block(int(winner), reason)
         else:
-            done = blocking.block_winner(backend, winner, reason)
+            done = blocking.block_winner(backend, int(winner), reason)
     if as_json:
         print_json(done)
         return

@@ -36,7 +36,8 @@ def apply(context: typer.Context, path: Path | None) -> Path | None:
             raise InputError(f"{path} has no setting {shown(key)}: {suggestion(key, [*options])}")
         if setting in given:
             raise InputError(f"{path} sets {setting} twice: keep one")
-        given[setting] = folded(value) if setting in _CHOICES else value, f"{key} in {path}"
+        is_choice = setting in _CHOICES and isinstance(value, str)
+        given[setting] = folded(value) if is_choice else value, f"{key} in {path}"
     for key in options:
         name = _OWN_VARIABLES.get(key, PREFIX + key.upper())
         if text := os.environ.get(name, "").strip():
@@ -64,7 +65,10 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"the settings {path} are not TOML: {first_line(error)}") from None
+        raise InputError(
+            f"the settings {path} are not TOML ({first_line(error)}): write lines like "
+            'log_format = "json" or share_gpu = true'
+        ) from None
 
 
 def _checked(context: typer.Context, option: Any, value: Any, source: str) -> Any:
@@ -75,7 +79,9 @@ def _checked(context: typer.Context, option: Any, value: Any, source: str) -> An
 
     many = option.multiple
     items = value if isinstance(value, list) else [value]
-    if not many and isinstance(value, list | dict):
+    if not many and isinstance(value, dict):
+        raise InputError(f"{source} is a table: put the settings under no [header]")
+    if not many and isinstance(value, list):
         raise InputError(f"{source} has several values: give one")
     texts = [text(item) for item in items] if many else text(value)
     try:

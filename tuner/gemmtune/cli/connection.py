@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from gemmtune.core.target import Target
     from gemmtune.db.store import Store
 
-MAX_ID = (1 << 63) - 1  # of a row in the database
-
 
 def daemon_url(url: str | None, db: str | None, device: str = "auto") -> str | None:
     """The URL of the daemon to use, or `None` for the database. Flags outrank the environment."""

@@ -4,12 +4,14 @@ from typing import Annotated
 
 import typer
 
-from gemmtune.cli.connection import MAX_ID, daemon_url, existing
+from gemmtune.cli.connection import daemon_url, existing
 from gemmtune.cli.output import DbOption, JsonOption, UrlOption, print_json, print_line
+
+_MAX_ID = (1 << 63) - 1
 
 
 def cancel(
-    job: Annotated[int, typer.Argument(min=1, max=MAX_ID, help="A job that `status` lists.")],
+    job: Annotated[int, typer.Argument(min=1, max=_MAX_ID, help="A job that `status` lists.")],
     url: UrlOption = None,
     db: DbOption = None,
     as_json: JsonOption = False,
