@@ -79,19 +79,22 @@ def _clamp(input: Value, min: Operand | None = None, max: Operand | None = None)
     return input
 
 
-def _clamp_to_tensors(input: Value, min: Value | None = None, max: Value | None = None) -> Value:
+def _clamp_to_tensors(
+    input: Value, min: Operand | None = None, max: Operand | None = None
+) -> Value:
     """`clamp` with bounds that have gradients of their own."""
     if clamp_passes_gradient_at_bound():
         clamped = _clamp(input, min, max)
         if min is None or max is None:
             return clamped
-        return min("eq", max)("and", input < min).where(clamped("detach"), clamped)
+        meet = input.builder.apply("eq", min, max)
+        return meet("and", input < min).where(clamped("detach"), clamped)
     clamped = input if min is None else input("maximum", min)
     clamped = clamped if max is None else clamped("minimum", max)
     if min is None or max is None:
         return clamped
     pinned = (input < min).where(min, (input > max).where(max, input))
-    return min("eq", max).where(pinned, clamped)
+    return input.builder.apply("eq", min, max).where(pinned, clamped)
 
 
 def _with_zero_gradient(value: Operand, input: Value) -> Value:

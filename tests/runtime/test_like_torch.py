@@ -60,6 +60,13 @@ def test_a_clamp_between_tensors_shares_its_gradient_as_torch_does():
         torch.testing.assert_close(got, with_gradients(function(a * b), *leaves))
 
 
+def test_a_clamp_between_a_limit_of_fp8_and_a_tensor():
+    a, b = (randn(8, 8, dtype=torch.float32) * 30 for _ in range(2))
+    bound = torch.tensor(3.0, device=DEVICE)
+    for function in (lambda x: x.clamp(-448, bound), lambda x: x.clamp(bound, 448)):
+        assert_near(gemmtune.mm(a, b, function, kernel="library"), function(a @ b), 1e-4)
+
+
 def test_the_layers_clamp_has_torchs_gradient_at_its_limit():
     def clamped_swiglu(h):
         gate, up = h[:, :8].clamp(max=7.0), h[:, 8:].clamp(-7.0, 7.0)
