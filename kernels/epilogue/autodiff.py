@@ -21,6 +21,8 @@ from gemmtune.kernels.epilogue.builder import Builder, Value
 
 _KINKED = {"lt", "le", "eq", "ne", "abs", "minimum", "maximum", "floor", "ceil", "max", "min"}
 _KINKED |= set(MX_SCALES)
+_NO_GRADIENT = {"detach", "float", *MX_SCALES}
+_NO_GRADIENT |= {op for op, signature in POINTWISE.items() if signature.endswith("b")}
 _LEAST_NORMAL = 2.0**-126
 
 
@@ -49,8 +51,6 @@ _RULES: dict[str, Callable[..., tuple[Value | None, ...]]] = {
     "sigmoid": lambda g, y, x: (g * (y * (1 - y)),),
     "floor": lambda g, y, x: (g.builder.value(0),),
     "ceil": lambda g, y, x: (g.builder.value(0),),
-    **dict.fromkeys(("detach", *MX_SCALES), lambda g, y, x: (None,)),
-    "float": lambda g, y, x: (None,),
     "add": lambda g, y, a, b: (g, g),
     "sub": lambda g, y, a, b: (g, -g),
     "mul": lambda g, y, a, b: (g * b, g * a),
@@ -115,10 +115,7 @@ def outputs_that_reach(graph: Epilogue, wanted: Sequence[bool]) -> tuple[bool, .
         if node.op in ("acc", "capture"):
             reaches.append(wanted[0 if node.index is None else 1 + node.index])
         else:
-            stops = (
-                node.op in ("detach", "float", *MX_SCALES) or POINTWISE.get(node.op, "")[-1:] == "b"
-            )
-            reaches.append(not stops and any(reaches[arg] for arg in node.args))
+            reaches.append(node.op not in _NO_GRADIENT and any(reaches[arg] for arg in node.args))
     return tuple(
         is_differentiable(output) and any(reaches[place] for place in output.nodes)
         for output in graph.outputs
@@ -157,11 +154,7 @@ def derive(
     dtypes.append("bool")
     inputs = [builder.add(Node("capture", index=number)) for number in range(len(dtypes))]
     seeds = inputs[1 + len(graph.captures) : -1]
-    gradients = backpropagate(
-        graph,
-        lambda number, half: inputs[number],
-        given,
-    )
+    gradients = backpropagate(graph, lambda number, half: inputs[number], given)
 
     stored: dict[tuple[int, Dtype], int] = {}
     results: list[int | None] = []
@@ -184,9 +177,7 @@ def derive(
         return Derivative(None, (), tuple(results))
 
     outputs = [(Value(builder, place), out_dtype) for place, out_dtype in stored]
-    read = {
-        place for place in builder.needed([value for value, _ in outputs]) if place < len(inputs)
-    }
+    read = {place for place in builder.needed(place for place, _ in stored) if place < len(inputs)}
     # The accumulator sets the outputs' shape, so it is the product or one of the gradients.
     source = 0 if 0 in read else seeds[list(given).index(True)].place
     reads = (source, *sorted(read - {source}))
@@ -223,7 +214,7 @@ def _derive_shaped(
     if not outputs:
         return Derivative(None, (), tuple(results))
 
-    places = builder.needed([Value(builder, place) for o in outputs for place in o.nodes])
+    places = builder.needed(place for output in outputs for place in output.nodes)
     leaves = {place: node for place in places if (node := builder.nodes[place]).op == "capture"}
     numbers = {node.index or 0 for node in leaves.values()}
     reads = sorted(numbers - {0})
@@ -246,9 +237,8 @@ def backpropagate(
     }
     values: list[Value] = []
     for place, node in enumerate(graph.nodes):
-        args = tuple(values[arg].place for arg in node.args)
-        copy = dataclasses.replace(node, args=args)
-        values.append(read(*leaves[place]) if place in leaves else builder.add(copy))
+        args = [values[arg].place for arg in node.args]
+        values.append(read(*leaves[place]) if place in leaves else builder.copy(node, args))
 
     terms: dict[int, dict[Grain, Value]] = {}
 
@@ -282,7 +272,7 @@ def backpropagate(
             accumulate(
                 base, own, gradient * ((values[logarithm] * (exponent - 1))("exp2") * exponent)
             )
-        elif node.args:
+        elif node.args and node.op not in _NO_GRADIENT:
             found = _RULES[node.op](gradient, values[place], *operands)
             for arg, each in zip(node.args, found, strict=True):
                 accumulate(arg, own, each)

@@ -218,11 +218,10 @@ def reading(axes: Axes, varies: Sequence[bool], dims: int) -> Reading:
     steps = {factor.axis: factor.step for factor in factors_of(own)}
     needed = [f for f in factors_of(axes) if f.axis in steps and f.step >= steps[f.axis]]
     matrix = tuple(size_of(factors_of([tuple(needed)], axis)) for axis in range(-dims, 0))
-    grain = steps.get(ROW, WHOLE), steps.get(COLUMN, WHOLE)
     split = tuple(f.size if f in factors_of(own) else 1 for f in needed)
     expanded = tuple(factor.size for factor in needed)
     given = shape_of(tuple(own))
     if split == expanded:
         split = expanded = ()
         matrix = () if (1,) * (dims - len(given)) + given == matrix else matrix
-    return Reading(grain, given, split, expanded, matrix)
+    return Reading(grain_of(own), given, split, expanded, matrix)

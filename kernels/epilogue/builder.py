@@ -2,13 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from gemmtune.core.dtypes import Dtype
 from gemmtune.core.epilogue import Capture, Epilogue, Grain, Halves, Node, Output
 
 COMMUTATIVE = ("add", "mul", "minimum", "maximum", "eq", "ne", "and", "or", "xor")
+
+
+def remapped(output: Output, move: Callable[[int], int]) -> Output:
+    """An output whose nodes are at the places that `move` gives for them."""
+    first, *second = map(move, output.nodes)
+    return dataclasses.replace(output, node=first, second=second[0] if second else None)
 
 
 class Builder:
@@ -23,6 +29,10 @@ class Builder:
         if place == len(self.nodes):
             self.nodes.append(node)
         return Value(self, place)
+
+    def copy(self, node: Node, args: Iterable[int]) -> "Value":
+        """Add a node like this one, on the operands at these places."""
+        return self.add(dataclasses.replace(node, args=tuple(args)))
 
     def value(self, operand: "Operand") -> "Value":
         if isinstance(operand, Value):
@@ -40,9 +50,9 @@ class Builder:
         # Dynamo turns `row * acc` into `acc * row`, and both must be one graph.
         return self.add(Node(op, tuple(sorted(args) if op in COMMUTATIVE else args)))
 
-    def needed(self, values: Sequence["Value"]) -> list[int]:
-        """The places of the nodes that these values depend on, in order."""
-        live = {value.place for value in values}
+    def needed(self, places: Iterable[int]) -> list[int]:
+        """These places, and those of the nodes that they depend on, in order."""
+        live = set(places)
         for place in reversed(range(len(self.nodes))):
             if place in live:
                 live.update(self.nodes[place].args)
@@ -62,16 +72,12 @@ class Builder:
         gate: Halves | None = None,
     ) -> Epilogue:
         """Build the graph of these outputs, with no node that they do not need."""
-        places = self.needed([Value(self, place) for output in outputs for place in output.nodes])
+        places = self.needed(place for output in outputs for place in output.nodes)
         moved = {old: new for new, old in enumerate(places)}
         nodes = [self.nodes[place] for place in places]
-        seconds = [None if output.second is None else moved[output.second] for output in outputs]
         return Epilogue(
             tuple(dataclasses.replace(n, args=tuple(moved[arg] for arg in n.args)) for n in nodes),
-            tuple(
-                dataclasses.replace(output, node=moved[output.node], second=second)
-                for output, second in zip(outputs, seconds, strict=True)
-            ),
+            tuple(remapped(output, moved.__getitem__) for output in outputs),
             tuple(captures),
             scalars,
             gate,

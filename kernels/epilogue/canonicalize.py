@@ -21,7 +21,7 @@ from gemmtune.core.epilogue import (
     Output,
 )
 from gemmtune.core.errors import InputError
-from gemmtune.kernels.epilogue.builder import COMMUTATIVE, Builder, Value
+from gemmtune.kernels.epilogue.builder import COMMUTATIVE, Builder, Value, remapped
 
 _LAYOUTS: dict[str, Halves] = {"concatenated": "concatenated", "interleaved": "interleaved"}
 _MIXED = "it halves the columns in more than one way"
@@ -51,7 +51,7 @@ def normal_form(
     Also return the old index of each captured tensor and scalar. Raises `InputError` if no graph
     can express them.
     """
-    places = builder.needed([Value(builder, output.node) for output, _ in outputs])
+    places = builder.needed(output.node for output, _ in outputs)
     if len(places) > MAX_NODES:
         raise InputError(f"an epilogue has 1 to {MAX_NODES} nodes, not {len(places)}")
     moving = _Moving(builder, places, captures, n)
@@ -97,7 +97,7 @@ class _Moving:
 
     def _halves_of(self, place: int, width: int) -> Halves:
         """How a value that is twice as wide as the domain is laid out."""
-        nodes = [self._source.nodes[p] for p in self._source.needed([Value(self._source, place)])]
+        nodes = [self._source.nodes[p] for p in self._source.needed([place])]
         joins = [_LAYOUTS[node.op] for node in nodes if node.op in _LAYOUTS and node.half is None]
         halves = joins[-1] if joins else self.gate
         if halves is None or width != 2 * self._width:
@@ -121,8 +121,7 @@ class _Moving:
             return self._capture(node.index or 0, part)
         if node.op in REDUCTIONS:
             return self._reduction(node, part)
-        args = map(self._value, node.args, [part] * len(node.args))
-        return self.builder.add(dataclasses.replace(node, args=tuple(a.place for a in args)))
+        return self.builder.copy(node, [self._value(arg, part).place for arg in node.args])
 
     def _capture(self, index: int, part: Part) -> Value:
         capture = self._given[index]
@@ -182,24 +181,17 @@ def _ordered(
     def copy(place: int) -> int:
         node = source.nodes[place]
         if node.op in used:
-            indices = used[node.op]
-            if node.index not in indices:
-                indices.append(node.index or 0)
-            return builder.add(
-                dataclasses.replace(node, index=indices.index(node.index or 0))
-            ).place
+            indices, index = used[node.op], node.index or 0
+            if index not in indices:
+                indices.append(index)
+            return builder.add(dataclasses.replace(node, index=indices.index(index))).place
         if node.op in COMMUTATIVE:
             args = sorted(map(copy, sorted(node.args, key=digests.__getitem__)))
         else:
             args = list(map(copy, node.args))
-        return builder.add(dataclasses.replace(node, args=tuple(args))).place
+        return builder.copy(node, args).place
 
-    outputs = [
-        dataclasses.replace(
-            o, node=copy(o.node), second=None if o.second is None else copy(o.second)
-        )
-        for o in outputs
-    ]
+    outputs = [remapped(output, copy) for output in outputs]
     read_captures = [captures[index] for index in used["capture"]]
     graph = builder.graph(outputs, [c for _, c in read_captures], len(used["scalar"]), gate)
     return graph, [index for index, _ in read_captures], used["scalar"]

@@ -25,7 +25,7 @@ from gemmtune.kernels.epilogue.views import (
     rounded,
 )
 from gemmtune.kernels.layout import DTYPE_NAMES
-from gemmtune.torch_compat import constant_under_dynamo
+from gemmtune.torch_compat import cached_constant
 
 # The kinds of operand, and what follows each in its tuple.
 TENSOR = "tensor"  # capture index
@@ -118,18 +118,11 @@ def lower(steps: Sequence[Step], outputs: Sequence[int], described: Description)
     return lowering.finish(outputs)
 
 
-@constant_under_dynamo
+@cached_constant
 def kind_of(
     steps: tuple[Step, ...], described: Description
 ) -> tuple[torch.dtype | None, Sizes | None]:
     """The last variable's dtype and shape, or `None` for what only an unfused run can tell."""
-    return _kind_of(steps, described)
-
-
-@functools.lru_cache(maxsize=1024)
-def _kind_of(
-    steps: tuple[Step, ...], described: Description
-) -> tuple[torch.dtype | None, Sizes | None]:
     lowering = _Lowering(described)
     try:
         for step in steps:
@@ -208,7 +201,7 @@ class _Lowering:
         if name == "where" and op is not torch.where and len(args) > 1:
             args[:2] = args[1], args[0]  # the method has its condition second
         kwargs = {key: self._operand(operand) for key, operand in keywords}
-        if name == "rdiv" and getattr(args[-1], "rank", NUMBER_RANK) != NUMBER_RANK:
+        if name == "rdiv" and _is_tensor(args[-1]):
             name = "div"  # only a number's division goes through `reciprocal`
         in_place = kwargs.pop("inplace", False) or in_place
         if kwargs.get("out") is None:
@@ -217,7 +210,8 @@ class _Lowering:
         if in_place:
             return self._assign(args[0], result)
         if self._autocast == "cuda":
-            widest = name == "addcmul" and any(map(_is_float32_tensor, [*args, *kwargs.values()]))
+            dtypes = [x.dtype for x in (*args, *kwargs.values()) if _is_tensor(x)]
+            widest = name == "addcmul" and torch.float32 in dtypes
             if widest or name in decompositions.AUTOCAST_TO_FLOAT32:
                 result = Traced(result.value, torch.float32)
         result.axes, result.rank = self._axes, TENSOR_RANK if self._axes else ZERO_DIM_RANK
@@ -399,7 +393,7 @@ class _Lowering:
             return lambda input: self._cast(input, _CASTS[name])
         special: dict[str, Callable[..., Traced]] = {
             "to": self._to,
-            "type": lambda input, dtype: self._cast(input, dtype),
+            "type": self._cast,
             "type_as": lambda input, other: self._to(input, other),
             "where": self._where,
             "masked_fill": self._masked_fill,
@@ -422,12 +416,8 @@ class _Lowering:
         operands = [*args, *kwargs.values()]
         if name == "pow" and any(isinstance(operand, Traced) for operand in operands[1:]):
             raise NoRuleError("an exponent that is not a Python number")
-        ranks = [operand.rank for operand in operands[1:] if isinstance(operand, Traced)]
-        if (
-            name in decompositions.CLAMPS_TO_TENSORS
-            and max(ranks, default=NUMBER_RANK) != NUMBER_RANK
-        ):
-            rule = decompositions.CLAMPS_TO_TENSORS[name]
+        if any(map(_is_tensor, operands[1:])):
+            rule = decompositions.CLAMPS_TO_TENSORS.get(name, rule)
         return Traced(_on_floats(rule, args, kwargs), _promoted(operands))
 
     def _comparison(
@@ -454,7 +444,7 @@ class _Lowering:
         return Traced(_boolean(mask).where(floats_of(value), floats_of(input)), _promoted([input]))
 
     def _extreme(self, op: str, input: Any, other: Any) -> Traced:
-        if not isinstance(other, Traced) or other.rank == NUMBER_RANK:
+        if not _is_tensor(other):
             raise NoRuleError
         return self._arithmetic(op, decompositions.ARITHMETIC[op], input, other)
 
@@ -469,10 +459,9 @@ class _Lowering:
         named = [target for target in (*targets, dtype) if target is not None]
         if len(named) > 1 or device is not None:
             raise NoRuleError
-        target = named[0] if named else input
-        if isinstance(target, Traced) and target.rank != NUMBER_RANK:
-            target = target.dtype
-        return self._cast(input, target) if named else input
+        if not named:
+            return input
+        return self._cast(input, named[0].dtype if _is_tensor(named[0]) else named[0])
 
     def _cast(self, input: Traced, dtype: Any) -> Traced:
         if input not in self.variables:
@@ -529,9 +518,8 @@ def _has_rank(operand: Any, rank: int) -> bool:
     return isinstance(operand, Traced) and operand.rank == rank
 
 
-def _is_float32_tensor(operand: Any) -> bool:
-    is_tensor = isinstance(operand, Traced) and operand.rank != NUMBER_RANK
-    return is_tensor and operand.dtype == torch.float32
+def _is_tensor(operand: Any) -> bool:
+    return isinstance(operand, Traced) and operand.rank != NUMBER_RANK
 
 
 def _detached(operand: Traced) -> Value:

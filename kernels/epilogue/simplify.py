@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gemmtune.core.dtypes import LARGEST
 from gemmtune.core.epilogue import Epilogue, Node, Output
-from gemmtune.kernels.epilogue.builder import Builder
+from gemmtune.kernels.epilogue.builder import Builder, remapped
 
 
 def _as_extreme(node: Node, nodes: Sequence[Node]) -> Node:
@@ -45,8 +45,7 @@ def shortened(graph: Epilogue) -> Epilogue:
         moved.append(builder.add(node).place)
 
     def stored(output: Output) -> Output:
-        first, *second = (_unclamped(moved[n], output.dtype, builder.nodes) for n in output.nodes)
-        return dataclasses.replace(output, node=first, second=second[0] if second else None)
+        return remapped(output, lambda n: _unclamped(moved[n], output.dtype, builder.nodes))
 
     outputs = [stored(output) for output in graph.outputs]
     return builder.graph(outputs, graph.captures, graph.scalars, graph.gate)

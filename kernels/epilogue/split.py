@@ -128,7 +128,7 @@ class _Splitting:
                 captures.append(Capture("float32", "full", graph.grains[place]))
                 reads.append(self._folded[place])
                 return builder.add(Node("capture", index=len(captures) - 1)).place
-            return builder.add(dataclasses.replace(node, args=tuple(map(copy, node.args)))).place
+            return builder.copy(node, map(copy, node.args)).place
 
         outputs: list[Output] = []
         for number, output in enumerate(graph.outputs):

@@ -10,12 +10,11 @@ The product is unspecified there, and the GEMM kernels never visit it. There are
 `axis` is the one that the offsets split: 0 for the rows, and 1 for the columns.
 """
 
-import dataclasses
 import functools
 
 from gemmtune.core.epilogue import FINE, REDUCTIONS, WHOLE, Capture, Epilogue, Node, Output
 from gemmtune.kernels.epilogue.autodiff import is_differentiable
-from gemmtune.kernels.epilogue.builder import Builder, Value
+from gemmtune.kernels.epilogue.builder import Builder, Value, remapped
 
 AXES = {"ragged_m": 0, "ragged_n": 1}
 
@@ -26,11 +25,7 @@ _NAN = "nan"
 
 def _crosses(node: Node, axis: int) -> bool:
     """Whether the node is a reduction that combines the tail with other rows."""
-    return (
-        node.grain is not None
-        and node.source is not None
-        and (node.grain[axis] > node.source[axis])
-    )
+    return bool(node.grain and node.source and node.grain[axis] > node.source[axis])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -115,7 +110,7 @@ def over_whole_axis(graph: Epilogue, axis: int) -> Epilogue:
         args = [values[arg] for arg in node.args]
         if _crosses(node, axis) and (rows := parts[node.args[0]]) is not None:
             args = [rows.where(args[0], builder.number(REDUCTIONS[node.op][1]))]
-        value = builder.add(dataclasses.replace(node, args=tuple(arg.place for arg in args)))
+        value = builder.copy(node, (arg.place for arg in args))
         if node.op == "acc":
             value = live.where(value, 0)
         elif node.op == "capture" and _has_tail(graph.captures[node.index or 0], axis):
@@ -124,16 +119,13 @@ def over_whole_axis(graph: Epilogue, axis: int) -> Epilogue:
             value = _or(_or(live, is_finite), anywhere("and", is_number)).where(value, 0)
         values.append(value)
 
-    def stored(place: int, output: Output) -> int:
+    def stored(output: Output, place: int) -> int:
         value, rows = values[place], parts[place]
         if rows is None or not is_differentiable(output):
             return value.place
         return rows.where(value, value("detach")).place
 
-    outputs = []
-    for output in graph.outputs:
-        first, *rest = (stored(place, output) for place in output.nodes)
-        outputs.append(dataclasses.replace(output, node=first, second=rest[0] if rest else None))
+    outputs = [remapped(output, functools.partial(stored, output)) for output in graph.outputs]
     mask = Capture("bool", "full", _ROW_GRAINS[axis])
     return builder.graph(outputs, [*graph.captures, mask], graph.scalars, graph.gate)
 
@@ -153,7 +145,7 @@ def _rows_that_take_part(graph: Epilogue, axis: int, live: Value) -> dict[int, V
 
     for node in graph.nodes:
         operands = [values[arg] for arg in node.args]
-        values.append(builder.add(dataclasses.replace(node, args=tuple(o.place for o in operands))))
+        values.append(builder.copy(node, (operand.place for operand in operands)))
         if node.op in REDUCTIONS:
             known.append(None if _crosses(node, axis) else whole_rows(node.args[0]))
         else:

@@ -119,9 +119,7 @@ class Tape:
             not torch.is_grad_enabled() or (self.compiling and dynamo_function_depth() > self.depth)
         ):
             self.stop("no_grad or an autograd.Function")  # the gradient is not that of its ops
-        if (self.context.autocast or any_autocast()) and self.context.autocast != autocast_on(
-            self.device
-        ):
+        if self.context.autocast != autocast_on(self.device):
             self.stop("a change of autocast")
 
     def record_shaped(self, op: str, args: Any, kwargs: dict[str, Any] | None = None) -> "Proxy":
@@ -272,7 +270,7 @@ class Fixed:
 
 def autocast_on(device: torch.device) -> str:
     """The device's type if autocast is on for it, and otherwise ""."""
-    kind = device.type
+    kind = device.type if any_autocast() else ""
     return kind if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind) else ""
 
 
@@ -388,6 +386,16 @@ def _record_extreme(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | Non
     return _Extremes(values) if others else values
 
 
+def _record_power(tape: Tape, op: str, args: Any, kwargs: dict[str, Any] | None) -> "Proxy":
+    """Record a power. An exponent that is a number is part of the graph."""
+    if len(args) == 2 and isinstance(args[1], _NUMBERS):
+        args = (args[0], Fixed(LITERAL, specialized(args[1])))
+    elif kwargs and isinstance(kwargs.get("exponent"), _NUMBERS):
+        kwargs = {**kwargs, "exponent": Fixed(LITERAL, specialized(kwargs["exponent"]))}
+    return tape.record(op, args, kwargs)
+
+
+# The ops that are not recorded by `Tape.record`.
 _RECORDERS: dict[str, Callable[..., Any]] = {
     name: recorder
     for recorder, names in (
@@ -399,6 +407,7 @@ _RECORDERS: dict[str, Callable[..., Any]] = {
         (_record_halves, "chunk split unbind"),
         (_record_extreme, "max min"),
         (_record_clamp, "clamp clip"),
+        (_record_power, "pow pow_ __pow__ __ipow__"),
     )
     for name in names.split()
 }
@@ -407,15 +416,6 @@ _FUNCTION_NAMES = {
     for name in _RECORDERS
     if not name.startswith("_") and hasattr(torch, name)
 } | {torch.nn.functional.glu: "glu"}
-
-
-def _record_power(tape: Tape, op: Any, args: Any, kwargs: dict[str, Any] | None) -> "Proxy":
-    """Record a power. An exponent that is a number is part of the graph."""
-    if len(args) == 2 and isinstance(args[1], _NUMBERS):
-        args = (args[0], Fixed(LITERAL, specialized(args[1])))
-    elif kwargs and isinstance(kwargs.get("exponent"), _NUMBERS):
-        kwargs = {**kwargs, "exponent": Fixed(LITERAL, specialized(kwargs["exponent"]))}
-    return tape.record(op, args, kwargs)
 
 
 def first_proxy(args: Any) -> "Proxy | None":
@@ -444,8 +444,6 @@ class Proxy:
         if type(proxy) is not Proxy:
             proxy = first_proxy([*args, *(kwargs or {}).values()])
             assert proxy is not None
-        if func is torch.pow:
-            return _record_power(proxy.tape, func, args, kwargs)
         if func in _FUNCTION_NAMES:
             name = _FUNCTION_NAMES[func]
             return _RECORDERS[name](proxy.tape, name, args, kwargs)
@@ -511,30 +509,11 @@ class Proxy:
         return id(self)
 
 
-def _operator(name: str) -> Callable[..., Proxy]:
-    def operator(self: Proxy, other: Any) -> Proxy:
-        return self.tape.record(name, (self, other))
+def _method(name: str) -> Callable[..., Any]:
+    record = _RECORDERS.get(name, Tape.record)
 
-    return operator
-
-
-def _method(name: str) -> Callable[..., Proxy]:
-    def method(*args: Any, **kwargs: Any) -> Proxy:
-        return args[0].tape.record(name, args, kwargs)
-
-    return method
-
-
-def _power(name: str) -> Callable[..., Proxy]:
-    def power(*args: Any, **kwargs: Any) -> Proxy:
-        return _record_power(args[0].tape, name, args, kwargs)
-
-    return power
-
-
-def _recording_method(name: str) -> Callable[..., Any]:
     def method(*args: Any, **kwargs: Any) -> Any:
-        return _RECORDERS[name](args[0].tape, name, args, kwargs)
+        return record(args[0].tape, name, args, kwargs)
 
     return method
 
@@ -572,13 +551,11 @@ def _define_methods() -> None:
             asks = name.startswith("is_") or name in _QUESTIONS.split()
             makers[name] = _stopper if asks else _method
     for op in _BINARY.split():
-        makers |= {f"__{side}{op}__": _operator for side in ("", "r", "i")}
+        makers |= {f"__{side}{op}__": _method for side in ("", "r", "i")}
     for maker, names in (
-        (_operator, "__lt__ __le__ __gt__ __ge__ __eq__ __ne__ __rpow__"),
-        (_method, "__neg__ __pos__ __abs__ __invert__ __setitem__"),
-        (_power, "pow pow_ __pow__ __ipow__"),
+        (_method, "__lt__ __le__ __gt__ __ge__ __eq__ __ne__ __pow__ __rpow__ __ipow__"),
+        (_method, "__neg__ __pos__ __abs__ __invert__ __getitem__ __setitem__"),
         (_stopper, "__iter__"),
-        (_recording_method, " ".join(name for name in _RECORDERS if hasattr(Tensor, name))),
         (_reader, "__bool__ __float__ __int__ item tolist numpy is_nonzero"),
     ):
         makers |= dict.fromkeys(names.split(), maker)

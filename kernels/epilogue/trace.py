@@ -32,10 +32,7 @@ from gemmtune.kernels.epilogue.split import check_passes
 from gemmtune.kernels.epilogue.tape import Proxy, StopRecordingError, Tape, autocast_on, sizes_at
 from gemmtune.kernels.layout import DTYPE_NAMES
 from gemmtune.torch_compat import (
-    any_autocast,
     constant_under_dynamo,
-    dynamo_mark,
-    dynamo_ops_since,
     is_library_op,
     pop_function_mode,
     push_function_mode,
@@ -43,7 +40,7 @@ from gemmtune.torch_compat import (
     surely,
     version_of,
 )
-from gemmtune.torch_compat.effects import INSTANCE, Change, dynamo_changes
+from gemmtune.torch_compat.effects import INSTANCE, effects_since, snapshot
 
 MAX_TAPES = 4096
 
@@ -148,8 +145,7 @@ def _record(
     watch: Watch | None,
 ) -> Trace:
     """Run the function once on a new tape, and lower that."""
-    autocast = autocast_on(device) if any_autocast() else ""
-    context = Context(dtype, len(shape), torch.get_default_dtype(), autocast)
+    context = Context(dtype, len(shape), torch.get_default_dtype(), autocast_on(device))
     tape = Tape(shape, device, context, compiling, offs)
     result, refusal = None, ""
     holders = 0 if compiling else sys.getrefcount(tape)
@@ -270,26 +266,20 @@ def _run(function: Callable[..., Any], tape: Tape, watch: Watch) -> Any:
 
 def _run_under_dynamo(function: Callable[..., Any], tape: Tape, draws: Draws) -> Any:
     """`_run` with no mode, which Dynamo refuses in a checkpoint. Its records show what was done."""
-    mark, before = dynamo_mark(), dynamo_changes(function, Proxy)
+    before = snapshot(function, Proxy)
     try:
         return function(Proxy(tape, 0))
     finally:
-        if change := _first_new(before, dynamo_changes(function, Proxy)):
-            if change == INSTANCE:
-                raise InputError(_KEEPS_A_VALUE)
+        changes, ops = effects_since(before, function, Proxy)
+        if INSTANCE in changes:
+            raise InputError(_KEEPS_A_VALUE)
+        if changes:
             draws.irreversible = "changes a Python object"
-        for name, writes in dynamo_ops_since(mark):
+        for name, writes in ops:
             if writes or writes_first_argument(name):
                 raise InputError(CHANGES_A_TENSOR.format(name))
             if is_random(name):
                 draws.irreversible = "draws random numbers"
-
-
-@constant_under_dynamo
-def _first_new(before: tuple[Change, ...], after: tuple[Change, ...]) -> str:
-    """The name of a change that only `after` has, or "". A kept proxy comes before any other."""
-    names = {name for _, name, _ in set(after) - set(before)}
-    return INSTANCE if INSTANCE in names else min(names, default="")
 
 
 def _code_of(function: Callable[..., Any]) -> Any:

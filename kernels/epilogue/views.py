@@ -212,7 +212,9 @@ def _cat(tensors: Sequence[Traced], dim: int = 0) -> Traced:
     return _flatten(_stack(tensors, dim), dim, dim + 1)
 
 
-def _reduce(op: str, input: Traced, dim: Any, keepdim: bool, dtype: torch.dtype | None) -> Traced:
+def _reduce(
+    op: str, input: Traced, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Traced:
     """Reduce along `dim`, with torch's rules for the dtype."""
     value = floats_of(input)
     if dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
@@ -256,7 +258,7 @@ def _variance(
     """The variance, with `rescale` applied to each deviation from the mean."""
     deviation = rescale(input.value - _mean(input, dim, True).value)
     squares = Traced(deviation * deviation, input.dtype, axes=input.axes)
-    total = _reduce("sum", squares, dim, keepdim, None)
+    total = _reduce("sum", squares, dim, keepdim)
     lost = int(unbiased) if correction is None else correction
     freedom = input.value.builder.value(_count(input, total) - lost)
     total.value = total.value / freedom("maximum", 0)
@@ -282,13 +284,6 @@ def _std(input: Traced, *args: Any, **kwargs: Any) -> Traced:
     root = is_zero.where(0, is_zero.where(1, variance)("sqrt"))
     result.value = root * overflows.where(_STD_RESCALE, underflows.where(1 / _STD_RESCALE, 1))
     return result
-
-
-def _reduction(op: str) -> Callable[..., Traced]:
-    def rule(input: Traced, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Traced:
-        return _reduce(op, input, dim, keepdim, dtype)
-
-    return rule
 
 
 def _mx_scale(amax: Traced, op: str, largest: float) -> Traced:
@@ -344,10 +339,10 @@ RULES: dict[str, Callable[..., Traced]] = {
     "cat": _cat,
     "concat": _cat,
     "concatenate": _cat,
-    "sum": _reduction("sum"),
-    "prod": _reduction("prod"),
-    "amax": _reduction("max"),
-    "amin": _reduction("min"),
+    "sum": functools.partial(_reduce, "sum"),
+    "prod": functools.partial(_reduce, "prod"),
+    "amax": functools.partial(_reduce, "max"),
+    "amin": functools.partial(_reduce, "min"),
     "mean": _mean,
     "var": _var,
     "std": _std,

@@ -1,7 +1,6 @@
 """Every private torch name that gemmtune uses. Those that load slowly are in the submodules."""
 
 import functools
-import threading
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -83,49 +82,6 @@ def cached_constant(function: F) -> F:
         return cached(*args)
 
     return constant_under_dynamo(call)  # type: ignore[return-value]
-
-
-_traced = threading.local()
-
-
-def _note_graph(context: Any) -> None:
-    _traced.graph = context.graph()
-
-
-@constant_under_dynamo
-def _last_noted_node() -> str:
-    return next((node.name for node in reversed(vars(_traced).pop("graph").nodes)), "")
-
-
-@constant_under_dynamo
-def _noted_ops_after(mark: str) -> tuple[tuple[str, bool], ...]:
-    ops = []
-    for node in reversed(vars(_traced).pop("graph").nodes):
-        if node.name == mark:
-            break
-        if node.op in ("call_function", "call_method"):
-            name = getattr(node.target, "__name__", str(node.target))
-            if getattr(node.target, "__module__", None) == "_operator":
-                name = f"__{name.strip('_')}__"
-            writes = node.kwargs.get("out") is not None or bool(node.kwargs.get("inplace"))
-            ops.append((name, writes))
-    return tuple(ops)
-
-
-def dynamo_mark() -> str:
-    """Under Dynamo, the present end of the graph that it is building."""
-    from torch._dynamo.comptime import comptime
-
-    comptime(_note_graph)
-    return _last_noted_node()
-
-
-def dynamo_ops_since(mark: str) -> tuple[tuple[str, bool], ...]:
-    """The name of each op traced since `dynamo_mark`, and whether it has `out` or `inplace`."""
-    from torch._dynamo.comptime import comptime
-
-    comptime(_note_graph)
-    return _noted_ops_after(mark)
 
 
 @constant_under_dynamo

@@ -1,5 +1,6 @@
-"""Seeing what a function does to Python objects while Dynamo traces it."""
+"""Seeing what a function does to Python objects, and its ops, while Dynamo traces it."""
 
+import itertools
 import threading
 from typing import Any
 
@@ -11,12 +12,16 @@ _last = threading.local()
 
 # An object's identity, what is changed in it, and the identity or length that it was changed to.
 Change = tuple[int, str, int]
+# The name of the graph's last node, and the changes so far.
+Snapshot = tuple[str, tuple[Change, ...]]
+# The names of what was changed, and each op's name with whether it has `out` or `inplace`.
+Effects = tuple[tuple[str, ...], tuple[tuple[str, bool], ...]]
 
 
-def dynamo_changes(function: Any, kind: type) -> tuple[Change, ...]:
-    """Under Dynamo, the changes seen so far to objects that `function` can reach.
+def snapshot(function: Any, kind: type) -> Snapshot:
+    """Under Dynamo, note the graph's end and the changes to objects that `function` can reach.
 
-    Each instance of `kind` among those objects is listed too, as a change named `INSTANCE`.
+    Each instance of `kind` among those objects counts as a change named `INSTANCE`.
     """
     from torch._dynamo.comptime import comptime
 
@@ -24,13 +29,36 @@ def dynamo_changes(function: Any, kind: type) -> tuple[Change, ...]:
     return _surveyed()
 
 
+def effects_since(before: Snapshot, function: Any, kind: type) -> Effects:
+    """Under Dynamo, what has been done since a `snapshot` of the same function and kind."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_survey)
+    return _surveyed_since(before)
+
+
 @constant_under_dynamo
-def _surveyed() -> tuple[Change, ...]:
-    return tuple(vars(_last).pop("changes"))
+def _surveyed() -> Snapshot:
+    graph, changes = vars(_last).pop("survey")
+    return next((node.name for node in reversed(graph.nodes)), ""), tuple(changes)
+
+
+@constant_under_dynamo
+def _surveyed_since(before: Snapshot) -> Effects:
+    (graph, changes), (mark, earlier) = vars(_last).pop("survey"), before
+    ops = []
+    for node in itertools.takewhile(lambda node: node.name != mark, reversed(graph.nodes)):
+        if node.op in ("call_function", "call_method"):
+            name = getattr(node.target, "__name__", str(node.target))
+            if getattr(node.target, "__module__", None) == "_operator":
+                name = f"__{name.strip('_')}__"
+            writes = node.kwargs.get("out") is not None or bool(node.kwargs.get("inplace"))
+            ops.append((name, writes))
+    return tuple(name for _, name, _ in set(changes) - set(earlier)), tuple(ops)
 
 
 def _survey(context: Any) -> None:
-    """Collect the changes for the `dynamo_changes` that Dynamo is tracing."""
+    """Collect the graph and the changes, for the `function` and `kind` of the traced frame."""
     from torch._dynamo.variables.base import AttributeMutationNew, VariableTracker
 
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
@@ -60,4 +88,4 @@ def _survey(context: Any) -> None:
         and effects.is_modified(variable)
     ]
     VariableTracker.visit(visit, [tracer.symbolic_locals["function"], outer], visited)
-    _last.changes = changes
+    _last.survey = context.graph(), changes
