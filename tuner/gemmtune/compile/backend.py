@@ -19,6 +19,7 @@ from gemmtune.core.wire import Solved
 from gemmtune.runtime import async_compile, inductor_entry, winners
 from gemmtune.runtime.devices import device_spec
 from gemmtune.torch_compat.compile import (
+    all_nodes,
     all_sizes_are_dynamic,
     calling_instead,
     compile_inner,
@@ -26,7 +27,6 @@ from gemmtune.torch_compat.compile import (
     inductor_patches,
     inductor_setting,
     op_name,
-    register_unless_installed,
     reset_cuda_graphs,
     run_inductor,
     value_of,
@@ -58,8 +58,7 @@ class Backend:
         name: str | None = None,
     ) -> Any:
         patches = inductor_patches(mode, options)
-        default = inductor_setting("triton").cudagraphs
-        self._used_cuda_graphs |= patches.get("triton.cudagraphs", default)
+        self._used_cuda_graphs |= inductor_setting("triton.cudagraphs", patches)
         if reason := _why_stock(patches):
             _log.info("gemmtune: the graph is left to Inductor: %s", reason)
             return run_inductor(module, inputs, patches, name=name)
@@ -79,7 +78,6 @@ class Backend:
 
 
 backend = Backend()
-register_unless_installed("gemmtune", backend)
 
 
 def _why_stock(patches: dict[str, Any]) -> str | None:
@@ -169,8 +167,7 @@ def _harmless() -> Iterator[None]:
 
 def _multiplies_on_gpu(module: GraphModule) -> bool:
     """Whether Dynamo's graph seems to hold a GEMM of CUDA tensors, by the names of its ops."""
-    graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
-    for node in (node for graph in graphs for node in graph.nodes):
+    for node in all_nodes(module):
         if node.op.startswith("call") and op_name(node).endswith(_PRODUCT_ENDINGS):
             operands = map(value_of, node.all_input_nodes)
             if any(getattr(operand, "is_cuda", False) for operand in operands):

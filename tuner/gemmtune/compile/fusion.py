@@ -106,7 +106,7 @@ class FusionPlanner:
         outputs = outputs or [product.node]
         if not all(isinstance(value_of(node), Tensor) for node in outputs):
             raise UnsupportedError("only a part of a split is fused")
-        check_extremes(product.node, region, outputs)
+        _check_extremes(product.node, region, outputs)
         replayed = replay(product, region, outputs, inlinable)
         anchor = max([product.node, *(capture.node for capture in replayed.captures)])
         self._check_order(product, region, replayed, anchor)
@@ -116,7 +116,9 @@ class FusionPlanner:
             replayed.text,
             [capture.value for capture in replayed.captures],
         )
-        results = _fake_results(*call, replayed.scalars)
+        op, arguments = op_call(*call, replayed.scalars)
+        with torch.no_grad():
+            results = op(*arguments)  # fake tensors
         shapes = {}
         for node, place in replayed.places.items():
             if not same_sizes(results[place].shape, value_of(node).shape):
@@ -167,15 +169,14 @@ class FusionPlanner:
         return math.prod(map(self._sizes.estimate, value.shape)) * value.itemsize
 
 
-def _fake_results(
-    a: Tensor, b: Tensor, offs: Tensor | None, text: str, captures: list[Tensor], scalars: Any
-) -> list[Tensor]:
-    """The fake tensors that the op would return."""
+def op_call(
+    a: Any, b: Any, offs: Any, text: str, captures: list[Any], scalars: Sequence[float]
+) -> tuple[Any, tuple[Any, ...]]:
+    """The op for a product and its arguments, from tensors or from their nodes."""
     ops, options = torch.ops.gemmtune, (text, captures, list(scalars), None)
-    with torch.no_grad():
-        return (
-            ops.mm(a, b, *options) if offs is None else ops.grouped_mm(a, b, offs, *options, False)
-        )
+    if offs is None:
+        return ops.mm.default, (a, b, *options)
+    return ops.grouped_mm.default, (a, b, offs, *options, False)
 
 
 def _check_kernels(site: Site, device: torch.device) -> None:
@@ -294,7 +295,7 @@ def _stream_of(node: Node) -> Any:
     return node.meta.get("custom", {}).get("stream")
 
 
-def check_extremes(product: Node, region: frozenset[Node], outputs: Iterable[Node]) -> None:
+def _check_extremes(product: Node, region: frozenset[Node], outputs: Iterable[Node]) -> None:
     """Refuse to return a maximum or minimum of values that took arithmetic to compute.
 
     The gradient of a maximum goes to the elements that equal it, and is NaN if none does.

@@ -76,13 +76,6 @@ def read_gemm(node: Node, all_dynamic: bool) -> GemmNode:
     return GemmNode(node, form, a, b, offs, operands, bias if beta != 0 else None, alpha, beta)
 
 
-def rows_axis(form: Form, a: Tensor, b: Tensor) -> int:
-    """The index in (M, N, K) of the size that counts rows, and so may change between calls."""
-    a_major = "k" if _last_is_major(a, tie=form != "ragged_k") else "m"
-    b_major = "n" if _last_is_major(b, tie=form == "ragged_k") else "k"
-    return "mnk".index(row_axis(form, a_major, b_major))
-
-
 def product_sizes(a: Tensor, b: Tensor) -> list[Any]:
     """M, N and K of `a @ b`."""
     return [a.shape[-2], b.shape[-1], a.shape[-1]]
@@ -157,7 +150,9 @@ def _check_device(operand: Tensor) -> None:
 def _check_sizes(form: Form, groups: Any, a: Tensor, b: Tensor, all_dynamic: bool) -> None:
     """Refuse a GEMM of which more than the rows may change: each new size would be a new site."""
     sizes = dict(zip(("M", "N", "K"), product_sizes(a, b), strict=True))
-    rows = sizes.pop("MNK"[rows_axis(form, a, b)])
+    a_major = "k" if _last_is_major(a, tie=form != "ragged_k") else "m"
+    b_major = "n" if _last_is_major(b, tie=form == "ragged_k") else "k"
+    rows = sizes.pop(row_axis(form, a_major, b_major).upper())
     # A weight's sizes do not change, even where they are symbols. Attention's do.
     is_weight = form.startswith("ragged") or (all_dynamic and form == "dense")
     for name, size in (sizes | {"group count": groups}).items():

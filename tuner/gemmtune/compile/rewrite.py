@@ -2,14 +2,14 @@
 
 import logging
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from gemmtune.compile.fusion import Fusion, FusionPlanner
+from gemmtune.compile.fusion import Fusion, FusionPlanner, op_call
 from gemmtune.compile.fx_to_epilogue import Capture
 from gemmtune.compile.gemm_nodes import GemmNode, is_gemm, read_gemm
 from gemmtune.compile.sizes import Sizes
@@ -76,19 +76,17 @@ class _Replacement:
                     result = self._add(aten.reshape.default, (result, shape), value_of(node))
             for user in users:
                 user.replace_input_with(node, result)
-        self._erase([product.node, *fusion.region])
+        for node in sorted({product.node, *fusion.region, *replayed.inlined}, reverse=True):
+            if not node.users:  # an inlined node may have others
+                self._graph.erase_node(node)
 
     def _op(self) -> Node:
         """Insert the call of `gemmtune::mm` or `gemmtune::grouped_mm`."""
         product, replayed = self._product, self._fusion.replayed
         a, b = map(self._operand, (product.a, product.b), product.operands)
         captures = [self._capture(capture) for capture in replayed.captures]
-        options = (replayed.text, captures, list(replayed.scalars), None)
-        ops, results = torch.ops.gemmtune, self._fusion.results
-        if product.offs is None:
-            op = self._add(ops.mm.default, (a, b, *options), results)
-        else:
-            op = self._add(ops.grouped_mm.default, (a, b, product.offs, *options, False), results)
+        target, arguments = op_call(a, b, product.offs, replayed.text, captures, replayed.scalars)
+        op = self._add(target, arguments, self._fusion.results)
         pin_strides(op)
         return op
 
@@ -113,9 +111,3 @@ class _Replacement:
         node, meta = self._graph.call_function(target, tuple(args), kwargs), self._product.node.meta
         node.meta |= {key: meta[key] for key in _INHERITED if key in meta} | {"val": value}
         return node
-
-    def _erase(self, replaced: Iterable[Node]) -> None:
-        """Erase the replaced nodes, and the inlined ones that nothing else reads."""
-        for node in sorted({*replaced, *self._fusion.replayed.inlined}, reverse=True):
-            if not node.users:
-                self._graph.erase_node(node)

@@ -10,7 +10,6 @@ import json
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import torch
 from torch.fx import GraphModule
@@ -31,30 +30,28 @@ class SiteCache:
 
     def __init__(self, module: GraphModule, settings: object) -> None:
         text = repr([settings, *_description(module)])
-        self._key = hashlib.sha256(text.encode()).hexdigest()[:32]
-        self._cache = inductor_cache_directory()
+        key, cache = hashlib.sha256(text.encode()).hexdigest()[:32], inductor_cache_directory()
+        names = f"{key}-forward.json", f"{key}-backward.json"
+        self._paths = [cache / "gemmtune" / name for name in names] if cache else []
 
     def read(self) -> list[SiteUse] | None:
         """The sites of the forward and backward graphs, or `None` if neither was compiled."""
         parts = []
-        for path in filter(None, map(self._path, (False, True))):
+        for path in self._paths:
             with contextlib.suppress(OSError, ValueError, RecursionError):
                 parts.append(from_data(list[SiteUse], json.loads(path.read_bytes())))
         return [use for part in parts for use in part] if parts else None
 
     def write(self, uses: Sequence[SiteUse], backward: bool) -> None:
         """Store the sites of the forward or the backward graph, whole or not at all."""
-        if (path := self._path(backward)) is None:
+        if not self._paths:
             return
+        path = self._paths[backward]
         draft = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_text(json.dumps([to_data(use) for use in uses]))
             draft.replace(path)
-
-    def _path(self, backward: bool) -> Path | None:
-        name = f"{self._key}-{'backward' if backward else 'forward'}.json"
-        return self._cache and self._cache / "gemmtune" / name
 
 
 def _description(module: GraphModule) -> Iterator[object]:

@@ -10,6 +10,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from sympy.utilities.iterables import connected_components
 from torch.fx import Graph, GraphModule
 
 from gemmtune.core.errors import InputError, UnsupportedError
@@ -45,8 +46,7 @@ class Sizes:
     def __init__(self, module: GraphModule) -> None:
         self.shape_env = shape_env_of(module)
         self.values: dict[str, int] = {}
-        graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
-        self._asserts = [str(condition) for graph in graphs for condition in asserted(graph)]
+        self._asserts = [str(condition) for condition in asserted(module)]
         self.hints = backed_values(self.shape_env) if self.shape_env else {}
         self._items = backed_items(module.graph)
         self._backed_twins: dict[Any, Any] = {}
@@ -100,19 +100,12 @@ class Sizes:
         self, rows: list[str], constraints: list[str]
     ) -> Iterable[tuple[list[str], list[str]]]:
         """Group the rows and constraints that share unbacked symbols, as one layer's do."""
-        free = {text: _symbols(text) - self.hints.keys() for text in rows + constraints}
-        texts_of: dict[str, list[str]] = {}
-        for text, names in free.items():
-            for name in names:
-                texts_of.setdefault(name, []).append(text)
-        while rows:
-            linked, waiting = set(), [rows[0]]
-            while waiting:
-                if (text := waiting.pop()) not in linked:
-                    linked.add(text)
-                    waiting += [other for name in free[text] for other in texts_of.pop(name, ())]
-            yield [t for t in rows if t in linked], [t for t in constraints if t in linked]
-            rows = [text for text in rows if text not in linked]
+        texts = rows + constraints
+        links = [(text, name) for text in texts for name in _symbols(text) - self.hints.keys()]
+        vertices = list(dict.fromkeys([*texts, *(name for _, name in links)]))
+        for linked in map(set, connected_components((vertices, links))):
+            if group := [text for text in rows if text in linked]:
+                yield group, [text for text in constraints if text in linked]
 
     def _solve(self, rows: list[str], constraints: list[str]) -> dict[str, Solved]:
         """Solve one system, keeping the values that its symbols already have."""

@@ -11,13 +11,12 @@ from gemmtune.compile.sites import SiteUse
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import InputError
 from gemmtune.kernels.user.sites import site_of
-from gemmtune.torch_compat.compile import expression_of, value_of, without_fake_tensors
+from gemmtune.torch_compat.compile import all_nodes, expression_of, value_of, without_fake_tensors
 
 
 def launches_in(module: GraphModule, sizes: Sizes) -> Iterator[SiteUse]:
     """The site of each launch of a user's kernel whose sizes can be solved."""
-    graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
-    for node in (node for graph in graphs for node in graph.nodes):
+    for node in all_nodes(module):
         if node.op == "call_function" and str(node.target) == "gemmtune.launch.default":
             try:
                 yield from _use(node, sizes)

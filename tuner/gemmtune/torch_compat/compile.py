@@ -93,12 +93,6 @@ def calling_instead(ops: Sequence[OpOverload], module: str) -> Iterator[None]:
             writers.pop(name, None)
 
 
-def register_unless_installed(name: str, backend: Any) -> None:
-    """Register the backend by name, for a source tree that has no entry point."""
-    if name not in torch.compiler.list_backends(exclude_tags=()):
-        torch._dynamo.register_backend(backend, name)
-
-
 def reset_cuda_graphs() -> None:
     from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 
@@ -199,14 +193,21 @@ def value_of(node: Any) -> Any:
     return node.meta.get("val", node.meta.get("example_value"))
 
 
+def all_nodes(module: GraphModule) -> Iterator[Node]:
+    """The nodes of a graph and of its subgraphs."""
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            yield from part.graph.nodes
+
+
 def expression_of(size: Any) -> Any:
     """A number or a symbolic one, in SymPy."""
     return sympy.Integer(size) if isinstance(size, int) else size.node.expr
 
 
-def asserted(graph: Graph) -> Iterator[Any]:
+def asserted(module: GraphModule) -> Iterator[Any]:
     """The conditions that the graph checks as it runs, in SymPy."""
-    for node in graph.nodes:
+    for node in all_nodes(module):
         if node.op == "call_function" and node.target in _ASSERTS and node.args:
             condition = value_of(node.args[0])
             if isinstance(condition, torch.SymBool):
