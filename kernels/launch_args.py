@@ -157,6 +157,8 @@ def _size_class(rows: int) -> int:
 class CachedLaunch(abc.ABC):
     """The `Launch` of one GEMM kernel at a site. It returns all that it allocates."""
 
+    run: Callable[[int, list[Any]], None]  # launches that many blocks, and may change the arguments
+
     def __init__(
         self, site: Site, outputs: Sequence[OutputByRows], grid: Grid, gathers: bool
     ) -> None:
@@ -170,10 +172,6 @@ class CachedLaunch(abc.ABC):
     @abc.abstractmethod
     def arguments(self, operands: Operands, rows: int, outputs: Sequence[OutputSpec]) -> list[Any]:
         """The kernel's arguments but the scalars: numbers, and the kinds of `Arg` above."""
-
-    @abc.abstractmethod
-    def run(self, blocks: int, arguments: list[Any], scalars: Sequence[float]) -> None:
-        """Launch the kernel. This may change `arguments`."""
 
     def __call__(self, operands: Operands, allocate: Allocate) -> list[Tensor]:
         # The site settles every size but the rows, and whether a capture is shared by the groups.
@@ -267,7 +265,9 @@ class CachedLaunch(abc.ABC):
                 arguments[place] = make(tensors[number])
             for place, number, describe in descriptor_args:
                 arguments[place] = describe(tensors[number], rows)
-            run(blocks, arguments, operands.scalars)
+            if operands.scalars:
+                arguments += map(float, operands.scalars)
+            run(blocks, arguments)
             return outs
 
         return launch

@@ -81,12 +81,10 @@ class Gemm(CachedLaunch):
             *tensors[3:],
         ]
 
-    def run(self, blocks: int, arguments: list[Any], scalars: Sequence[float]) -> None:
+    def run(self, blocks: int, arguments: list[Any]) -> None:
         arguments[_BLOCKS], stream = blocks, current_raw_stream(self._device_index)
         if self._dynamic:
             _held, arguments[_COUNTER], arguments[_RESETS] = counter_for(self._device_index, stream)
-        if scalars:
-            arguments += map(float, scalars)
         handle = c_void_p(stream) if stream else None
         try:
             self._function(arguments, handle)

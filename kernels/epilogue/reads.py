@@ -34,6 +34,7 @@ _PROXY_ATTRIBUTES = {*dir(Proxy), "values"}
 
 _FUNCTIONS = (FunctionType, MethodType)
 _TENSORS = (Tensor, torch.nn.Parameter)
+_NEW_TENSOR = "tensor"  # in a key; a string that is read comes with its type
 _CONSTANTS = {bool, int, str, type(None), torch.dtype, torch.device}
 PURE = {
     *(functions.mx_scale, functions.nvfp4_scale, functions.pack_fp4, functions.to_blocked),
@@ -103,7 +104,7 @@ def _describe(function: Any, key: list[Any], tensors: list[Tensor], depth: int) 
                     key.append((Tensor, place))
                     break
             else:
-                key.append((Tensor, len(tensors)))
+                key.append(_NEW_TENSOR)
                 tensors.append(value)
         elif kind is BuiltinFunctionType or kind is type or id(value) in _LEAVES:
             key.append(value)

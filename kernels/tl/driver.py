@@ -50,11 +50,11 @@ class _LaunchConfig(ctypes.Structure):
     )
 
 
-def _aligned_buffer(size: int) -> tuple[Any, int, int]:
-    """A zeroed buffer, and the offset and address of its first 128-byte boundary."""
+def _aligned_buffer(size: int) -> tuple[memoryview, int]:
+    """Zeroed memory that starts at a 128-byte boundary, and its address."""
     buffer = ctypes.create_string_buffer(size + 128)
     offset = -ctypes.addressof(buffer) % 128
-    return buffer, offset, ctypes.addressof(buffer) + offset
+    return memoryview(buffer).cast("B")[offset : offset + size], ctypes.addressof(buffer) + offset
 
 
 def parameter_formats(entry: Entry, binary: Binary) -> list[str | None]:
@@ -86,8 +86,7 @@ class _TensorMapEncoder:
         box = layout["block_size"]
         rank = self._rank = len(box)
         self._device_index, self._item_bytes = device_index, layout["elem_size"]
-        buffer, offset, _ = _aligned_buffer(_MAP_BYTES)
-        self._map = (c_char * _MAP_BYTES).from_buffer(buffer, offset)
+        self._map = (c_char * _MAP_BYTES).from_buffer(_aligned_buffer(_MAP_BYTES)[0])
         self._base = c_void_p()
         self._numbers = (c_uint64 * (2 * rank - 1))()  # the sizes, and then the strides in bytes
         self._number_bytes = memoryview(self._numbers).cast("B")
@@ -159,9 +158,10 @@ class CudaProgram:
         self._config = _LaunchConfig(1, 1, 1, binary.threads, 1, 1, binary.shared_bytes)
         self._encoders = [_TensorMapEncoder(it, self._device_index) for it in binary.tensor_maps]
         formats = parameter_formats(entry, binary)
-        self._format = struct.Struct("".join(filter(None, formats)))
-        self._buffer, self._offset, start = _aligned_buffer(self._format.size + 16)
-        zero, packed, addresses = start + self._format.size + 8, "", []
+        layout = struct.Struct("".join(filter(None, formats)))
+        buffer, start = _aligned_buffer(layout.size + 16)
+        self._pack = functools.partial(layout.pack_into, buffer, 0)
+        zero, packed, addresses = start + layout.size + 8, "", []
         for code in formats:
             packed += code or ""
             end = start + struct.calcsize(packed)
@@ -184,7 +184,7 @@ class CudaProgram:
         config = self._config
         with self._lock:
             config.blocks, config.stream = blocks, current_raw_stream(self._device_index)
-            self._format.pack_into(self._buffer, self._offset, *arguments)
+            self._pack(*arguments)
             status = self._launch()
             if status and bind_if_unbound(self._device_index):
                 status = self._launch()

@@ -121,6 +121,7 @@ class Gemm(CachedLaunch):
         entry = gemm_entry_for(site, config, device, tma)
         v = self._variant = entry.variant
         self._graph, self._program = entry.graph, load_program(entry, device)
+        self.run = self._program.launch
         self._band, self._splits = int(config["band"]), int(config["split_k"])
         resident = device.sms * self._program.blocks_per_sm
         most_blocks = resident if config["persistent"] else (1 << 31) - 1
@@ -147,10 +148,6 @@ class Gemm(CachedLaunch):
         for number, capture in enumerate(operands.captures, FIRST_CAPTURE):
             arguments += (TensorArg(number, pointer), *capture_strides(capture))
         return arguments
-
-    def run(self, blocks: int, arguments: list[Any], scalars: Sequence[float]) -> None:
-        arguments += scalars
-        self._program.launch(blocks, arguments)
 
     def _a_arguments(self, a: Tensor, rows: int) -> list[Any]:
         program, v, site = self._program, self._variant, self._site

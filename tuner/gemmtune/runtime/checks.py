@@ -161,18 +161,21 @@ def check_not_sharded(tensors: Sequence[Tensor | None]) -> None:
             )
 
 
-def check_arguments(a: object, b: object, offs: object, epilogue: object, kernel: object) -> None:
-    """Check each argument's type, and the name of a forced family."""
-    if not isinstance(a, Tensor) or not isinstance(b, Tensor):
+def check_arguments(a: object, b: object, offs: object, epilogue: object, kernel: object) -> bool:
+    """Check each argument's type, and a forced family's name. Say whether the tensors are plain."""
+    plain = type(a) in PLAIN_TYPES and type(b) in PLAIN_TYPES
+    if not plain and not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         for operand in (a, b):
             if isinstance(operand, Proxy):
                 operand.tape.stop("a second product")
         kinds = f"{type(a).__name__} and {type(b).__name__}"
         raise InputError(f"a and b are {kinds}: pass two tensors")
-    if offs is not None and not isinstance(offs, Tensor):
-        raise InputError(
-            f"offs is a {type(offs).__name__}: pass an int32 tensor, then the epilogue, if any"
-        )
+    if offs is not None and type(offs) is not Tensor:
+        if not isinstance(offs, Tensor):
+            raise InputError(
+                f"offs is a {type(offs).__name__}: pass an int32 tensor, then the epilogue, if any"
+            )
+        plain = False
     if epilogue is not None and not callable(epilogue):
         raise InputError(
             f"the epilogue is a {type(epilogue).__name__}: "
@@ -180,3 +183,4 @@ def check_arguments(a: object, b: object, offs: object, epilogue: object, kernel
         )
     if kernel is not None and kernel not in FAMILIES:
         raise InputError(f"kernel is {kernel!r}: use {', '.join(FAMILIES)}, or None")
+    return plain

@@ -6,15 +6,15 @@ of a 2-D `a`, the key holds only their bucket, and leaves out the captured tenso
 follow them, as `kernels/epilogue/rows.py` says. Nothing in such a plan may depend on the count.
 """
 
-import bisect
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from gemmtune.core.buckets import bucket_of
 from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import Form, Site
@@ -31,7 +31,6 @@ from gemmtune.runtime import winners
 from gemmtune.runtime.checks import check_graph_captures, check_offset_values, checked_form
 from gemmtune.runtime.devices import device_spec, loading_on, runs_triton
 from gemmtune.runtime.sampling import Meter
-from gemmtune.runtime.selection import BUCKETS
 from gemmtune.runtime.sites import graph_of, site_of, tidy_strides
 from gemmtune.torch_compat import any_is_lazy, current_device, in_memory
 
@@ -40,12 +39,11 @@ TAIL_UNREAD = None  # for `zero_tail`: nothing reads past the last offset
 
 # From a tuple of every field, at a third of the cost of a named tuple's own constructor.
 new_operands: Callable[[tuple[Any, ...]], Operands] = functools.partial(tuple.__new__, Operands)
-# Equal for the row counts of one bucket, and quicker than `bucket_of`. No rows at all stand apart.
-bucket_key: Callable[[int], int] = functools.partial(bisect.bisect_left, (0, *BUCKETS))
 _allocate = torch.empty_strided
 
 
-class LaunchPlan(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class LaunchPlan:
     """How to launch every call that has the same metadata."""
 
     launch: Launch
@@ -104,10 +102,10 @@ def plan_for(
             rows, axis, sizes = 0, "", (a_shape, b_shape)
         elif a_strides[1] == 1:
             rows, k = a_shape
-            axis, sizes = "m", (bucket_key(rows), k, b_shape)
+            axis, sizes = "m", (rows and bucket_of(rows), k, b_shape)
         else:
             rows, (m, k) = 0, a_shape  # no captured tensor has a size that follows K
-            axis, sizes = "k", (m, bucket_key(k), b_shape[:1] == (k,), b_shape[1:])
+            axis, sizes = "k", (m, k and bucket_of(k), b_shape[:1] == (k,), b_shape[1:])
         # fmt: off
         key: tuple[Any, ...] = (
             sizes, a_strides, a.dtype, a.device, a.data_ptr() & 15,
@@ -118,7 +116,7 @@ def plan_for(
         if offs is not None:
             key += (offs.shape, offs.stride(), offs.dtype, offs.device)
         if routing is not None:
-            key += (top_k := routing.places.shape[1], bucket_key(a_shape[0] * top_k))
+            key += (top_k := routing.places.shape[1], bucket_of(a_shape[0] * top_k))
         for c in operands.captures:
             key += (sizes_key(c.shape, rows), c.stride(), c.dtype, c.device, c.data_ptr() & 15)
     except RuntimeError:
@@ -131,7 +129,7 @@ def plan_for(
             known.clear()
         plan, row_axis = _plan(operands, epilogue, family, zero_tail)
         whole_bucket = row_axis == axis == "m" and fit_any_rows(operands.captures, rows)
-        plan = plan._replace(whole_bucket=whole_bucket)
+        plan = replace(plan, whole_bucket=whole_bucket)
         known[key if whole_bucket or row_axis == axis == "k" else (key, a_shape, b_shape)] = plan
     return plan
 

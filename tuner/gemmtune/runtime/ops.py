@@ -81,8 +81,8 @@ def mm(a: Tensor, b: Tensor, epilogue: Function | None = None, *, kernel: str | 
         tensor([[0., 4., 5.],
                 [0., 4., 5.]])
     """
-    check_arguments(a, b, None, epilogue, kernel)
-    if _torch_op_runs(a, b, None, kernel):
+    plain = check_arguments(a, b, None, epilogue, kernel)
+    if (DISABLED or not plain) and torch_op_runs((a, b), kernel):
         out = operator.matmul(*_widened(a, b))
         return out if epilogue is None else epilogue(out)
     if any_autocast():
@@ -128,10 +128,10 @@ def grouped_mm(
         >>> gemmtune.grouped_mm(a, b, torch.tensor([1, 3], dtype=torch.int32))[:, 0]
         tensor([ 4., -4., -4.])
     """
-    check_arguments(a, b, offs, epilogue, kernel)
+    plain = check_arguments(a, b, offs, epilogue, kernel)
     if any_autocast():
         a, b = autocast(a), autocast(b)
-    if _torch_op_runs(a, b, offs, kernel):
+    if (DISABLED or not plain) and torch_op_runs((a, b, offs), kernel):
         return _grouped_in_torch(*_widened(a, b), offs, epilogue)
     if offs is None:
         return _stacked(a, b, epilogue, kernel)
@@ -165,7 +165,7 @@ def explain(a: Tensor, b: Tensor, epilogue: Function, offs: Tensor | None = None
     check_arguments(a, b, offs, epilogue, None)
     if epilogue is None:
         raise InputError("there is no epilogue to explain: pass a function of the product")
-    if reason := why_torch_op_runs((a, b, offs)):
+    if reason := _why_torch_op_runs((a, b, offs)):
         return f"unfused, because {reason}"
     if left_to_torch(a.device):
         return "unfused, because this GPU runs stock torch"
@@ -186,7 +186,18 @@ def explain(a: Tensor, b: Tensor, epilogue: Function, offs: Tensor | None = None
     return f"unfused, because {traced.refusal}" if traced.refusal else "fused"
 
 
-def why_torch_op_runs(tensors: Sequence[Tensor | None]) -> str:
+def torch_op_runs(tensors: Sequence[Tensor | None], kernel: str | None) -> bool:
+    """Whether torch's own ops run a call. Only `GEMMTUNE_DISABLE` overrules a forced `kernel`."""
+    reason = _why_torch_op_runs(tensors)
+    if reason and kernel is not None and not DISABLED:
+        raise UnsupportedError(
+            f"kernel={kernel!r} cannot take this call, because {reason}: "
+            "leave kernel out to run torch's op"
+        )
+    return reason != ""
+
+
+def _why_torch_op_runs(tensors: Sequence[Tensor | None]) -> str:
     """Why a call on these tensors runs torch's own ops, or "" if it runs ours."""
     if DISABLED:
         return "GEMMTUNE_DISABLE is set"
@@ -194,25 +205,6 @@ def why_torch_op_runs(tensors: Sequence[Tensor | None]) -> str:
         if type(tensor) is not Tensor and overrides_ops(tensor):
             return f"{type(tensor).__name__} is a tensor subclass with ops of its own"
     return ""
-
-
-def check_kernel_may_be_dropped(reason: str, kernel: str | None) -> None:
-    """Refuse a forced `kernel` for a call that torch runs, unless `GEMMTUNE_DISABLE` is set."""
-    if kernel is not None and not DISABLED:
-        raise UnsupportedError(
-            f"kernel={kernel!r} cannot take this call, because {reason}: "
-            "leave kernel out to run torch's op"
-        )
-
-
-def _torch_op_runs(a: Tensor, b: Tensor, offs: Tensor | None, kernel: str | None) -> bool:
-    plain = type(a) in PLAIN_TYPES and type(b) in PLAIN_TYPES
-    if plain and (offs is None or type(offs) is Tensor) and not DISABLED:
-        return False
-    if reason := why_torch_op_runs((a, b) if offs is None else (a, b, offs)):
-        check_kernel_may_be_dropped(reason, kernel)
-        return True
-    return False
 
 
 def _grouped_in_torch(a: Tensor, b: Tensor, offs: Tensor | None, function: Function | None) -> Any:

@@ -6,11 +6,13 @@ count and the plan a whole bucket, then the repeat serves that bucket too.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from gemmtune.core.buckets import bucket_of
 from gemmtune.kernels.epilogue.reads import reads_of
 from gemmtune.kernels.epilogue.rows import sizes_key
 from gemmtune.kernels.epilogue.trace import Trace, packed
@@ -20,7 +22,7 @@ from gemmtune.runtime import winners
 from gemmtune.runtime.checks import PLAIN_TYPES, is_strided
 from gemmtune.runtime.custom_ops import runs_directly
 from gemmtune.runtime.folding import folded_epilogue, unfolded
-from gemmtune.runtime.launch import LaunchPlan, bucket_key, launched, new_operands, plan_for
+from gemmtune.runtime.launch import LaunchPlan, launched, new_operands, plan_for
 from gemmtune.torch_compat import (
     any_is_lazy,
     current_device,
@@ -34,7 +36,8 @@ MAX_REPEATS = 2048
 Function = Callable[..., Any]
 
 
-class _Repeat(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Repeat:
     """How to check and launch a call. It holds no tensor.
 
     A call's tensors are numbered: those that the function reads, `a`, `b`, and then the offsets
@@ -71,31 +74,30 @@ def replay(
     values, tensors = reads
     try:
         rows = (a_shape := a.shape)[0]
-        key = *values, kernel, len(a_shape), bucket_key(rows), b.shape, offs is None
+        key = *values, kernel, len(a_shape), rows and bucket_of(rows), b.shape, offs is None
     except (RuntimeError, IndexError):  # a nested tensor has no shape, and a scalar no rows
         return None
     if (repeat := repeats.get(key) or repeats.get((key, a_shape))) is None:
         return None
-    is_like, misaligned, by_row, offs_place, sources, scalars, packing, shape, folds, plan = repeat
-    tensors += (a, b) if offs is None or offs_place is not None else (a, b, offs)
-    if not is_like(*tensors) or misaligned != [tensor.data_ptr() & 15 for tensor in tensors]:
+    tensors += (a, b) if offs is None or repeat.offs_place is not None else (a, b, offs)
+    if not repeat.is_like(*tensors) or repeat.misaligned != [t.data_ptr() & 15 for t in tensors]:
         return None
-    for place, axis in by_row:
+    for place, axis in repeat.by_row:
         if tensors[place].shape[axis] != rows:
             return None
-    if offs_place is not None and tensors[offs_place] is not offs:
+    if repeat.offs_place is not None and tensors[repeat.offs_place] is not offs:
         return None
-    if plan.gpu is not None and plan.gpu != current_device():
+    if repeat.plan.gpu is not None and repeat.plan.gpu != current_device():
         return None
-    a = a.flatten(0, -2) if folds else a
-    outs = launched(
-        plan, new_operands((a, b, offs, captures_from(tensors, sources), scalars, None))
-    )
-    if folds:
-        outs = unfolded(outs, shape[:-1])
-    if packing is None:
+    matrix = a.flatten(0, -2) if repeat.folds else a
+    captures = captures_from(tensors, repeat.sources)
+    outs = launched(repeat.plan, new_operands((matrix, b, offs, captures, repeat.scalars, None)))
+    if repeat.folds:
+        outs = unfolded(outs, a_shape[:-1])
+    if repeat.packing is None:
         return outs[0]
-    return packed(outs, packing, shape if len(shape) > 1 else (rows, *shape))
+    shape = repeat.shape
+    return packed(outs, repeat.packing, shape if len(shape) > 1 else (rows, *shape))
 
 
 def note(
@@ -118,7 +120,7 @@ def note(
     if max(len(_seen_once), len(repeats)) >= MAX_REPEATS:
         _seen_once.clear()
         repeats.clear()
-    sizes = bucket_key(shape[0]) if traced.any_rows and len(shape) == 2 else a.shape
+    sizes = bucket_of(shape[0]) if traced.any_rows and len(shape) == 2 else a.shape
     sighting = text, sizes, b.shape, *[tensor.stride() for tensor in (a, *traced.captures)]
     if sighting not in _seen_once:
         _seen_once.add(sighting)
@@ -148,8 +150,9 @@ def note(
         matrix, captures = a.flatten(0, -2), flat
     plan = plan_for(new_operands((matrix, b, offs, captures, known.scalars, None)), text, kernel)
 
-    key: Hashable = (*values, kernel, a.dim(), bucket_key(len(a)), b.shape, offs is None)
-    rows, shapes = shape[0], list[Sequence[int | None]](tensor.shape for tensor in tensors)
+    rows = a.shape[0]
+    key: Hashable = (*values, kernel, a.dim(), rows and bucket_of(rows), b.shape, offs is None)
+    shapes: list[Sequence[int | None]] = [tensor.shape for tensor in tensors]
     # The function may read the offsets, whose size must stay even if it equals the rows.
     if known.any_rows and plan.whole_bucket and not folds and (offs is None or len(offs) != rows):
         shapes[: len(read) + 1] = *(sizes_key(t.shape, rows) for t in read), (None, a.shape[1])

@@ -1,4 +1,4 @@
-"""The layer in stock torch, for the calls that `ops.why_torch_op_runs` gives a reason for."""
+"""The layer in stock torch, for the calls of which `ops.torch_op_runs` is true."""
 
 from collections.abc import Callable
 

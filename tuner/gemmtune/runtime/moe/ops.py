@@ -123,8 +123,7 @@ def _run(t: Tensors, activation: Activation, interleaved: bool, kernel: str | No
         )
     if any_autocast():
         t = _autocast(t)
-    if reason := ops.why_torch_op_runs(t):
-        ops.check_kernel_may_be_dropped(reason, kernel)
+    if ops.torch_op_runs(t, kernel):
         _check(t, activation not in UNGATED if isinstance(activation, str) else None)
         return stock_layer(t, activation, interleaved)
     if isinstance(activation, str):
