@@ -6,9 +6,9 @@ import math
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gemmtune.core.problem import Load, Task
+from gemmtune.core.problem import Load, Problem, Site, Task
 from gemmtune.core.results import Conditions, Trial
-from gemmtune.core.target import CPU, Target
+from gemmtune.core.target import CPU, H100, Device, Target
 from gemmtune.core.wire import Sample
 from gemmtune.daemon.fleet.device_workers import WorkerState
 from gemmtune.daemon.metrics import Metrics
@@ -119,6 +119,31 @@ def test_a_winner_sits_under_the_roof_at_its_speed(store, tuned):
     assert (ridge, flat[1]) == ((plot.x.at(989 / 3.35), plot.y.at(989)), ridge[1])
     assert ridge[0] < mark.x < flat[0]
     assert mark.y > flat[1]
+
+
+@pytest.mark.parametrize(
+    ("device", "dtypes", "roofs_tflops"),
+    [
+        (H100, ["bfloat16", "float8_e4m3fn"], {"roof": 989, "roof fp8": 1978}),
+        (H100, ["float8_e4m3fn"], {"roof fp8": 1978}),
+        (
+            Device("new card", 100, 148),
+            ["bfloat16", "float8_e4m3fn"],
+            {"roof": 250, "roof fp8": 500},
+        ),
+        (Device("NVIDIA A100-SXM4-80GB", 80, 108), ["float8_e4m3fn"], {"roof": 312}),
+    ],
+)
+def test_each_winner_has_the_roof_of_its_dtype(store, tuned, device, dtypes, roofs_tflops):
+    target = Target(device, GPU.families)
+    for dtype in dtypes:
+        tflops = 250 if dtype == "bfloat16" else max(roofs_tflops.values())
+        task = Task(Problem(Site("dense", dtype, None, 4096, 4096), 4096), (Load(4096),))
+        tuned(task, time_us=2**37 / (tflops * 1e6), target=target)
+    plot = plots.roofline(stats.served_winners(store.database, target))
+    tops = {kind: corners[-1][1] for kind, corners in plot.lines.items()}
+    assert tops == {kind: plot.y.at(tflops) for kind, tflops in roofs_tflops.items()}
+    assert plot.marks[0].y == min(tops.values()) > plot.y.end
 
 
 @pytest.mark.parametrize(("low", "high"), [(0.9, 1.12), (8, 41), (3, 2000), (1e-5, 1e9)])

@@ -13,6 +13,7 @@ from PIL import Image
 from selenium import webdriver
 
 from gemmtune.cli import main
+from gemmtune.core.problem import Load, Problem, Site, Task
 from gemmtune.core.results import Candidate
 from gemmtune.core.target import Target
 from gemmtune.core.wire import Sample
@@ -93,6 +94,17 @@ def test_the_page_shows_what_was_tuned(store, tuned, daemon, report, visit, sour
     assert "triton.tma other=1: wrong" in texts("#searches circle")
     assert re.search(r"g4 kk 64 3.81. 1.4 1,200", texts("#loads tbody tr")[0])
     assert texts("#jobs tbody tr")[-1].startswith("1 first job NVIDIA H100 80GB HBM3 done 1 of 1")
+
+
+def test_an_fp8_winner_s_roof_is_dashed_and_named(tuned, report, visit, chromium):
+    tuned()
+    tuned(
+        Task(Problem(Site("dense", "float8_e4m3fn", None, 4096, 4096), 4096), (Load(4096),)), 90.0
+    )
+    assert visit(report())(".roofline p")[-1].startswith("The dashed roof is FP8's")
+    script = "return [...document.querySelectorAll('.roof')].map(getComputedStyle)"
+    dashes = chromium.execute_script(f"{script}.map(it => it.strokeDasharray)")
+    assert [it == "none" for it in dashes] == [True, False]
 
 
 def test_an_empty_database_says_what_to_do(report, visit):

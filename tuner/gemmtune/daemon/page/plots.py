@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gemmtune.core.hardware import relative_speed
 from gemmtune.core.problem import Load
 from gemmtune.core.target import FAMILIES, LIBRARY
 from gemmtune.db.stats import Attempt, Search, ServedWinners
@@ -82,7 +83,7 @@ def colour_of(family: str) -> str:
 
 
 def roofline(served: ServedWinners) -> Plot | None:
-    """Plot each winner's speed against its arithmetic intensity, under the device's roof."""
+    """Plot each winner's speed against its arithmetic intensity, under the roof of its dtype."""
     roof, width, height = served.roof, 440, 416
     points = [
         (it, it.work.flops / it.work.bytes, it.work.flops / it.work.time_us)
@@ -92,20 +93,26 @@ def roofline(served: ServedWinners) -> Plot | None:
     if not points or roof is None:
         return None
     unit, per_us = ("TFLOP/s", 1e6) if served.target.device.is_gpu else ("GFLOP/s", 1e3)
-    ridge = roof.flops_per_us / roof.bytes_per_us
+    factors = {relative_speed(roof.arch, it.work.dtype) for it in served.newest if it.work}
+    peaks = {"roof fp8" if it > 1 else "roof": it * roof.flops_per_us for it in sorted(factors)}
     _, intensities, speeds = zip(*points, strict=True)
-    xs, ys = [ridge, *intensities], [roof.flops_per_us, *speeds]
+    xs = [*intensities, *(peak / roof.bytes_per_us for peak in peaks.values())]
+    ys = [*speeds, *peaks.values()]
     x = Axis("operations per byte", min(xs) / 2, max(xs) * 2, LEFT, width - RIGHT)
     lowest = min(*ys, x.low * roof.bytes_per_us) / 1.5
     y = Axis(unit, lowest / per_us, max(ys) * 1.6 / per_us, height - BOTTOM, TOP)
-    corners = [(at, min(at, ridge) * roof.bytes_per_us) for at in (x.low, ridge, x.high)]
     marks = []
     for it, intensity, speed in points:
         problem = it.winner.problem
         title = f"{it.label} {problem.site.describe(problem.bucket)}: {speed / per_us:,.1f} {unit}"
         kind = colour_of(it.winner.candidate.family)
         marks.append(Mark(x.at(intensity), y.at(speed / per_us), kind, title.strip()))
-    lines = {"roof": [(x.at(at), y.at(speed / per_us)) for at, speed in corners]}
+    lines = {}
+    for kind, peak in peaks.items():
+        corners = x.low, peak / roof.bytes_per_us, x.high
+        lines[kind] = [
+            (x.at(at), y.at(min(at * roof.bytes_per_us, peak) / per_us)) for at in corners
+        ]
     return Plot(width, height, x, y, lines, marks)
 
 
