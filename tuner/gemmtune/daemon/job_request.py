@@ -8,7 +8,7 @@ from typing import Any
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Task
 from gemmtune.db.queue import MAX_PRIORITY
-from gemmtune.workloads.fields import shown, suggestion, with_folded_keys
+from gemmtune.workloads.fields import listed, shown, suggestion, whole, with_folded_keys
 from gemmtune.workloads.sources import PlanOptions, plan
 
 PROBLEM_BUDGET_S = 10.0
@@ -51,7 +51,8 @@ def read_request(body: Any) -> JobRequest:
     name = fields.get("name", source if isinstance(source, str) else "request")
     if not isinstance(name, str):
         raise InputError(f"name is {shown(name)}: give a string")
-    return JobRequest(name[:MAX_NAME], tasks, budget_s, _priority(fields.get("priority")))
+    priority = whole(fields.get("priority", 0), "priority", -MAX_PRIORITY, MAX_PRIORITY)
+    return JobRequest(name[:MAX_NAME], tasks, budget_s, priority)
 
 
 def _fields(body: Any) -> dict[str, Any]:
@@ -61,7 +62,8 @@ def _fields(body: Any) -> dict[str, Any]:
     if body.get("source") is None:
         # No document has these keys of its own, so they need no `source` around the rest.
         own = {key: body.get(key) for key in ("budget", "priority")}
-        return {"source": {key: value for key, value in body.items() if key not in own}, **own}
+        source = {key: value for key, value in body.items() if key not in own}
+        return {"source": source, **with_folded_keys(own)}
     fields = with_folded_keys(body)
     for key in fields:
         if key not in _KEYS:
@@ -87,19 +89,6 @@ def checked_budget(value: object) -> float | None:
     return float(value)
 
 
-def _priority(value: object) -> int:
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            value = int(value)
-    if value is None:
-        return 0
-    if isinstance(value, bool) or not isinstance(value, int) or abs(value) > MAX_PRIORITY:
-        raise InputError(
-            f"priority is {shown(value)}: give an integer from -{MAX_PRIORITY} to {MAX_PRIORITY}"
-        )
-    return value
-
-
 def _options(fields: dict[str, Any]) -> PlanOptions:
     """The planning options among a body's fields."""
     options = {
@@ -116,7 +105,7 @@ def _options(fields: dict[str, Any]) -> PlanOptions:
 
 def _tokens(value: object) -> tuple[object, ...]:
     if isinstance(value, str):
-        return tuple(value.split(","))
+        return tuple(listed(value, "tokens")) or (value,)
     return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
