@@ -80,27 +80,26 @@ def submit(
     snapshot: str | None = None,
     reserve_for: str | None = None,
 ) -> int:
-    """Queue a validation, unless an equal one is waiting to start."""
+    """Queue a validation, unless an equal one is waiting to start.
+
+    Their origins must be equal too, since one that new winners set off checks fewer winners.
+    """
     if snapshot is not None:
         with database.read() as connection:
             snapshots.stored(connection, snapshot)
-    place = {"device_key": content_key(device), "snapshot": snapshot}
+    asked = {"origin": origin, "device_key": content_key(device), "snapshot": snapshot}
+    values: dict[str, Any] = asked | {"workloads": [*workloads], "state": "queued"}
     with database.write() as connection:
         pending = connection.execute(select(validations).where(_unfinished)).all()
         for row in pending if reserve_for is None else ():
-            same = (row.device_key, row.snapshot, row.workloads) == (*place.values(), [*workloads])
-            if same and row.state == "queued":
+            if values.items() <= row._asdict().items():
                 return int(row.id)
         if len(pending) >= MAX_QUEUED:
             raise QueueFullError(f"{MAX_QUEUED} validations are queued already: wait for them")
-        values: dict[str, Any] = place | {"origin": origin, "workloads": workloads}
-        values |= {"state": "queued", "attempts": 0, "created_at": time.time()}
+        values |= {"attempts": 0, "created_at": time.time()}
         values |= queue.lease(reserve_for) if reserve_for else {}
-        return int(
-            connection.execute(
-                validations.insert().returning(validations.c.id), values
-            ).scalar_one()
-        )
+        added = connection.execute(validations.insert().returning(validations.c.id), values)
+        return int(added.scalar_one())
 
 
 def claim(

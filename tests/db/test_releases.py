@@ -166,6 +166,15 @@ def test_a_snapshot_is_validated_while_its_latest_validation_passed(store):
     assert marks == [False, True, True, False]
 
 
+def test_a_request_checks_marked_winners_whatever_else_is_queued(store):
+    store.promote(winner())
+    validate(store, "passed")
+    validations.submit(store.database, H100, "winners", MOE)
+    number = validations.submit(store.database, H100, "request", MOE)
+    held = validations.claim(store.database, "worker", H100, only=number)
+    assert validations.scope(store.database, held, GPU).due == [winner()]
+
+
 def test_a_validation_is_queued_once_and_outlives_its_worker(store, monkeypatch):
     database = store.database
     assert len({validations.submit(database, H100, "request", MOE) for _ in range(3)}) == 1
