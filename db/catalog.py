@@ -8,7 +8,7 @@ from gemmtune.core.errors import NotFoundError
 from gemmtune.core.problem import Problem
 from gemmtune.core.results import Winner
 from gemmtune.core.target import Target
-from gemmtune.db import clock, rows
+from gemmtune.db import clock, lookup, rows
 from gemmtune.db.database import Database
 from gemmtune.db.models import problems, sites, targets, tasks, winners
 
@@ -87,9 +87,7 @@ def promotion(database: Database, winner_id: int) -> Promotion:
 
 def tallies(database: Database, target: Target) -> list[Tally]:
     """Tally the winners that are served to the target, kernel by kernel."""
-    c = winners.c
-    held = c.family_key.in_(rows.family_keys(target)) & clock.served()
-    current = select(func.max(c.id)).where(held).group_by(c.site_key, c.bucket)
+    c, current = winners.c, lookup.current_ids(target)
     ratio = case(((c.library_us > 0) & (c.time_us > 0), c.library_us / c.time_us))
     sums = (
         func.count(),

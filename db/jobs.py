@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from sqlalchemy import ColumnElement, Connection, case, func, select
 
+from gemmtune.core.errors import NotFoundError
 from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Problem, Task
 from gemmtune.core.results import Winner
@@ -73,11 +74,12 @@ def recent_jobs(database: Database, limit: int, before: int | None = None) -> li
         return _read_jobs(connection, tasks.c.job_id.in_(ids))
 
 
-def job_detail(database: Database, job_id: int) -> JobDetail | None:
+def job_detail(database: Database, job_id: int) -> JobDetail:
     its = tasks.c.job_id == job_id
     with database.read() as connection:
-        found = _read_jobs(connection, its)
-        return JobDetail(**vars(found[0]), results=_results(connection, its)) if found else None
+        for job in _read_jobs(connection, its):
+            return JobDetail(**vars(job), results=_results(connection, its))
+    raise NotFoundError(f"there is no job {job_id}: `gemmtune status` lists the newest")
 
 
 def latest_result(database: Database, problem: Problem, device: Device) -> TaskResult | None:
@@ -111,15 +113,14 @@ def oldest_waiting(database: Database) -> float | None:
 
 def job_counts(database: Database) -> dict[State, int]:
     """How many jobs are in each state."""
-    state = _progress().subquery().c.state
     with database.read() as connection:
-        return _by_state(connection, state)
+        return rows.counts(connection, _progress().subquery().c.state, STATES)
 
 
 def task_counts(database: Database) -> dict[State, int]:
     """How many tasks are in each state."""
     with database.read() as connection:
-        return _by_state(connection, tasks.c.state)
+        return rows.counts(connection, tasks.c.state, STATES)
 
 
 def read_tasks(connection: Connection, which: ColumnElement[bool]) -> dict[int, Task]:
@@ -144,13 +145,6 @@ def read_tasks(connection: Connection, which: ColumnElement[bool]) -> dict[int, 
         .order_by(tasks.c.id)
     )
     return dict(rows.read_all(found, read))
-
-
-def _by_state(connection: Connection, state: ColumnElement[Any]) -> dict[State, int]:
-    counts = {
-        row[0]: row[1] for row in connection.execute(select(state, func.count()).group_by(state))
-    }
-    return {name: counts.get(name, 0) for name in STATES}
 
 
 def _progress() -> rows.AnySelect:

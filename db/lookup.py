@@ -4,13 +4,12 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import (
     BigInteger,
-    ColumnElement,
     Connection,
     Executable,
     Text,
@@ -36,6 +35,13 @@ _HIT = Answer(hit=True)
 _NOTHING = b'"winners":[],"blocked":[]'
 
 
+class Note(NamedTuple):
+    """What to add to a miss's reason, and the job that will tune it, if any."""
+
+    text: str
+    job: int | None = None
+
+
 @dataclass(frozen=True)
 class Reply:
     """A lookup's response, with its winners kept as the JSON that the cache holds.
@@ -51,11 +57,11 @@ class Reply:
         """Whether it has no winner and no block, so that a job loses nothing if it comes late."""
         return all(held == _NOTHING for held in self.winners)
 
-    def noting(self, missed: Iterable[int], note: str) -> "Reply":
-        """A copy with a note added to the reason of each miss at these indices."""
+    def noting(self, notes: Mapping[int, Note]) -> "Reply":
+        """A copy with each note added to the miss at its index."""
         answers = list(self.bare.answers)
-        for index in missed:
-            answers[index] = Answer(hit=False, reason=f"{answers[index].reason}; {note}")
+        for index, (text, job) in notes.items():
+            answers[index] = Answer(hit=False, reason=f"{answers[index].reason}; {text}", job=job)
         return Reply(dataclasses.replace(self.bare, answers=tuple(answers)), self.winners)
 
     def json(self) -> bytes:
@@ -77,21 +83,21 @@ class Reply:
         return from_data(LookupResponse, json.loads(self.json()))
 
 
-def current_ids(site_keys: Collection[str], target: Target) -> rows.AnySelect:
-    """A query for the id of the target's latest winner in each bucket of these sites."""
-    return _latest_ids(site_keys, rows.family_keys(target), clock.served())
+def current_ids(target: Target) -> rows.AnySelect:
+    """A query for the id of each problem's latest winner that holds on the target."""
+    return _latest_ids(rows.family_keys(target)).where(clock.served())
 
 
-def _latest_ids(site_keys: Any, family_keys: Any, served: ColumnElement[bool]) -> rows.AnySelect:
-    return (
-        select(func.max(winners.c.id))
-        .where(winners.c.site_key.in_(site_keys), winners.c.family_key.in_(family_keys), served)
-        .group_by(winners.c.site_key, winners.c.bucket)
-    )
+def _latest_ids(family_keys: Any) -> rows.AnySelect:
+    held = select(func.max(winners.c.id)).where(winners.c.family_key.in_(family_keys))
+    return held.group_by(winners.c.site_key, winners.c.bucket)
 
 
 def answer(
-    connection: Connection, request: LookupRequest, validated: bool | None, cache: WinnerCache
+    connection: Connection,
+    request: LookupRequest,
+    cache: WinnerCache,
+    validated: bool | None = None,
 ) -> Reply:
     """Answer with the winners as of the request's stamp, less those blocked since.
 
@@ -115,14 +121,11 @@ def answer(
     return Reply(bare, [held[key].json for key, _ in places])
 
 
-def from_memory(
-    database: Database, request: LookupRequest, validated: bool | None, cache: WinnerCache
-) -> Reply | None:
+def from_memory(database: Database, request: LookupRequest, cache: WinnerCache) -> Reply | None:
     """Answer as `answer` does but without blocking, or return `None` unless all are cached hits."""
     if (now := cache.catch_up_at_a_glance(database)) is None:
         return None
-    stamp = clock.chosen(now.stamp, request.stamp)
-    validated = now.validated_only if validated is None else validated
+    stamp, validated = clock.chosen(now.stamp, request.stamp), now.validated_only
     keys = [query.site.key for query in request.queries]
     held = cache.get(keys, (request.target.key, validated), stamp)
     for key, query in zip(keys, request.queries, strict=True):
@@ -176,7 +179,9 @@ def _select_entries(validated: bool) -> Executable:
     site_keys: Any = bindparam("site_keys")
     family_keys: Any = bindparam("family_keys")
     served = clock.served(bindparam("tick", type_=BigInteger), validated)
-    ids = _latest_ids(site_keys, family_keys, served & winners.c.blocked.is_(None))
+    ids = _latest_ids(family_keys).where(
+        winners.c.site_key.in_(site_keys), served, winners.c.blocked.is_(None)
+    )
     won, banned = (
         select(*table.c["site_key", "bucket", "kernel"], cast(table.c.config, Text))
         for table in (winners, blocks)

@@ -45,7 +45,7 @@ class NewJob:
     budget_s: float
     shrunk: bool = False
     priority: int = 0
-    weights: tuple[float, ...] = ()  # each task's time in the work that they are part of
+    worths: tuple[float, ...] = ()  # each task's `worth`, which `models.tasks` explains
 
 
 @dataclass(frozen=True)
@@ -257,13 +257,8 @@ def _miss_key(problem: Problem, target: Target) -> str:
     return content_key((problem.key, target.key))
 
 
-def insert(
-    connection: Connection,
-    job: NewJob,
-    reserve_for: str | None = None,
-    worths: Sequence[float] = (),
-) -> int:
-    """Insert a job and its tasks, and return its id. `worths` default to the job's weights."""
+def insert(connection: Connection, job: NewJob, reserve_for: str | None = None) -> int:
+    """Insert a job and its tasks, and return its id."""
     values = {
         "name": job.name,
         "origin": job.origin,
@@ -276,7 +271,7 @@ def insert(
     }
     job_id: int = connection.execute(jobs.insert().returning(jobs.c.id), values).scalar_one()
     held = lease(reserve_for) if reserve_for else _NOT_HELD
-    for task, worth in zip(job.tasks, worths or job.weights or [0.0] * len(job.tasks), strict=True):
+    for task, worth in zip(job.tasks, job.worths or [0.0] * len(job.tasks), strict=True):
         is_synthetic = job.origin == "traffic" and task.loads[0].origin != "observed"
         miss_key = (
             _miss_key(task.problem, job.target) if is_synthetic or job.origin == "lookup" else None
@@ -304,7 +299,7 @@ def covers(
     connection: Connection, problems: Collection[Problem], target: Target
 ) -> dict[str, Cover]:
     """Do `Queue.covers` inside a transaction."""
-    pending = _unfinished & (targets.c.device_key == content_key(target.device))
+    pending = _unfinished & (targets.c.device_key == rows.device_key(target))
     missed_before = tasks.c.miss_key.in_([_miss_key(problem, target) for problem in problems])
     found = connection.execute(
         select(*tasks.c["problem_key", "job_id", "state", "error"])
@@ -362,6 +357,7 @@ def _take(connection: Connection, row: rows.AnyRow, worker: str) -> Claim | None
 
 
 def _winner_id(connection: Connection, winner: Winner) -> int | None:
-    current = lookup.current_ids([winner.problem.site.key], winner.target)
-    found: int | None = connection.scalar(current.where(winners.c.bucket == winner.problem.bucket))
+    c, problem = winners.c, winner.problem
+    its = (c.site_key == problem.site.key) & (c.bucket == problem.bucket)
+    found: int | None = connection.scalar(lookup.current_ids(winner.target).where(its))
     return found

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, Table, Text, cast, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, Table, Text, cast, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from gemmtune.core.errors import InputError
@@ -83,13 +83,14 @@ def put_problem(connection: Connection, problem: Problem) -> str:
 
 def put_target(connection: Connection, target: Target) -> str:
     values = {"key": target.key, "device_key": device_key(target), "target": to_data(target)}
-    _put(connection, models.targets, **values)
+    put_all(connection, models.targets, [values])
     return target.key
 
 
 def put_load(connection: Connection, load: Load) -> dict[str, Any]:
     """Store a load, and return the columns that refer to it, with its origin and weight."""
-    _put(connection, models.loads, key=load.key, row_count=load.rows, sizes=load.sizes)
+    values = {"key": load.key, "row_count": load.rows, "sizes": load.sizes}
+    put_all(connection, models.loads, [values])
     return {"load_key": load.key, "load_origin": load.origin, "load_weight": load.weight}
 
 
@@ -171,10 +172,6 @@ def _result(result: Trial | Winner) -> dict[str, Any]:
     }
 
 
-def _put(connection: Connection, table: Table, **values: Any) -> None:
-    put_all(connection, table, [values])
-
-
 def put_all(connection: Connection, table: Table, values: Sequence[dict[str, Any]]) -> None:
     """Add the rows whose primary key is not taken."""
     connection.execute(_insert(connection, table).on_conflict_do_nothing(), values)
@@ -205,37 +202,35 @@ def select_winners() -> AnySelect:
     return columns.select_from(winners.join(sites).join(targets))
 
 
-def winners_by_id(
-    connection: Connection, ids: AnySelect, site_key: str | None = None
-) -> dict[int, Winner]:
+def read_winners(connection: Connection, ids: AnySelect, site: Site | None) -> list[Winner]:
     """Read many winners by rising id, parsing each site and target only once.
 
-    If they are all of one site, `site_key` spares reading the other sites.
+    If they are all of one site, `site` spares reading the other sites.
     """
     winners = models.winners
     stored = select(models.sites)
-    found = connection.execute(stored.where(models.sites.c.key == site_key) if site_key else stored)
+    found = connection.execute(stored.where(models.sites.c.key == site.key) if site else stored)
     sites = dict(read_all(found, lambda r: (r.key, from_data(Site, r.site))))
     targets = dict(
         read_all(connection.execute(select(models.targets)), lambda r: (r.key, target_of(r)))
     )
 
-    def read(row: AnyRow) -> tuple[int, Winner]:
+    def read(row: AnyRow) -> Winner:
         # A row's attributes take longer to read than all the rest.
-        number, site_key, bucket, target_key, kernel, time_us, library_us, test, config = row
+        site_key, bucket, target_key, kernel, time_us, library_us, test, config = row
         if site_key not in sites or target_key not in targets:
             raise InputError("its site or its target is damaged")
         if (candidate := shared_candidate(kernel, config)) is None:
             raise InputError("its config is damaged")
         head = Problem(sites[site_key], bucket), targets[target_key], candidate
-        return number, Winner(*head, time_us, library_us, _evidence(test))
+        return Winner(*head, time_us, library_us, _evidence(test))
 
     c = winners.c
     chosen = select(
-        *c["id", "site_key", "bucket", "target_key", "kernel", "time_us", "library_us", "evidence"],
+        *c["site_key", "bucket", "target_key", "kernel", "time_us", "library_us", "evidence"],
         cast(c.config, Text),
     )
-    return dict(read_all(in_pieces(connection, chosen.where(c.id.in_(ids)).order_by(c.id)), read))
+    return read_all(in_pieces(connection, chosen.where(c.id.in_(ids)).order_by(c.id)), read)
 
 
 def in_pieces(connection: Connection, statement: AnySelect) -> Iterator[AnyRow]:
@@ -252,6 +247,12 @@ def read_all(rows: Iterable[AnyRow], read: Callable[[AnyRow], T]) -> list[T]:
         except InputError:
             continue
     return values
+
+
+def counts(connection: Connection, column: ColumnElement[Any], values: Iterable[T]) -> dict[T, int]:
+    """How many rows have each of these values in the column."""
+    found = dict(connection.execute(select(column, func.count()).group_by(column)).all())
+    return {value: found.get(value, 0) for value in values}
 
 
 def problem_of(row: AnyRow) -> Problem:

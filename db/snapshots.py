@@ -69,10 +69,13 @@ _STORED = select(*snapshots.c[tuple(Stored.__annotations__)])
 
 
 def standing(
-    connection: Connection, tick: int | None = None, validated_only: bool = False
-) -> dict[int, Winner]:
-    """Read every winner that some target is served now, or was at `tick`, by rising id."""
-    return rows.winners_by_id(connection, _standing_ids(tick, validated_only))
+    connection: Connection, tick: int, validated_only: bool = False, site: Site | None = None
+) -> list[Winner]:
+    """Read the winners that some target was served at `tick`, oldest first: all, or one site's."""
+    ids = _standing_ids(tick, validated_only)
+    if site is not None:
+        ids = ids.where(winners.c.site_key == site.key)
+    return rows.read_winners(connection, ids, site)
 
 
 def capture(database: Database, name: str) -> Snapshot:
@@ -82,17 +85,29 @@ def capture(database: Database, name: str) -> Snapshot:
         return _as_of(connection, name, time.time(), now.tick, now.validated_only)
 
 
-def create(database: Database, name: str) -> None:
-    """Store a snapshot of what is served now."""
+@collector_paused()
+def create(database: Database, name: str) -> Listing:
+    """Store a snapshot of what is served now. Raises `ConflictError` if the name is taken."""
     with database.read() as connection:
+        if _find(connection, name):
+            raise _taken(name)
         now = clock.now(connection)
         snapshot = _as_of(connection, name, time.time(), now.tick, now.validated_only)
-    _add(database, snapshot, tick=now.tick, validated_only=now.validated_only)
+    return add(database, snapshot, tick=now.tick, validated_only=now.validated_only)
 
 
-def add(database: Database, snapshot: Snapshot) -> None:
-    """Store a snapshot. Adding the same winners and blocks under its name again does nothing."""
-    _add(database, snapshot)
+def add(database: Database, snapshot: Snapshot, **place: Any) -> Listing:
+    """Store a snapshot. Raises `ConflictError` if one with other winners or blocks has its name.
+
+    `place` has the `tick` and the policy of one that this database made.
+    """
+    values = {"name": snapshot.name, "created_at": snapshot.created_at, **_file_values(snapshot)}
+    with database.write() as connection:
+        if not (known := _find(connection, snapshot.name)):
+            connection.execute(snapshots.insert(), values | place)
+    if known and not load(database, snapshot.name).is_same_as(snapshot):
+        raise _taken(snapshot.name)
+    return listing(database, snapshot.name)
 
 
 def name_moment(connection: Connection, moment: clock.Moment) -> str:
@@ -114,11 +129,6 @@ def note_restored(connection: Connection, name: str) -> None:
     """Record that exactly this snapshot is served now, so that it can be the next undo."""
     this = snapshots.update().where(snapshots.c.name == name)
     connection.execute(this.values(restored=clock.now(connection).tick))
-
-
-def exists(database: Database, name: str) -> bool:
-    with database.read() as connection:
-        return _find(connection, name) is not None
 
 
 def stored(connection: Connection, name: str) -> Stored:
@@ -209,10 +219,7 @@ def _on_each_target(block: Block, part: Snapshot) -> list[Block]:
 def _site_part(connection: Connection, it: Stored, site: Site) -> Snapshot | None:
     """The snapshot cut down to one site, or `None` if it is damaged and so cannot be pinned."""
     if it.tick is not None:
-        ids = _standing_ids(it.tick, it.validated_only).where(winners.c.site_key == site.key)
-        held = rows.winners_by_id(connection, ids, site.key).values()
-        banned = blocklist.standing(connection, it.tick, site)
-        return Snapshot(it.name, it.created_at, tuple(held), tuple(banned))
+        return _as_of(connection, it.name, it.created_at, it.tick, it.validated_only, site)
     with contextlib.suppress(InputError, StoreError):
         return files.site_part(_content(connection, it.name), site)
     return None
@@ -243,11 +250,16 @@ def _standing_ids(tick: int | None, validated_only: bool) -> rows.AnySelect:
 
 
 def _as_of(
-    connection: Connection, name: str, created_at: float, tick: int, validated_only: bool
+    connection: Connection,
+    name: str,
+    created_at: float,
+    tick: int,
+    validated_only: bool,
+    site: Site | None = None,
 ) -> Snapshot:
-    """Build the snapshot of what was served at `tick`."""
-    held = standing(connection, tick, validated_only).values()
-    return Snapshot(name, created_at, tuple(held), tuple(blocklist.standing(connection, tick)))
+    """Build the snapshot of what was served at `tick`, whole or cut down to one site."""
+    held = standing(connection, tick, validated_only, site)
+    return Snapshot(name, created_at, (*held,), (*blocklist.standing(connection, tick, site),))
 
 
 def _find(connection: Connection, name: str) -> Stored | None:
@@ -258,19 +270,6 @@ def _find(connection: Connection, name: str) -> Stored | None:
 def _file_values(snapshot: Snapshot) -> dict[str, Any]:
     packed = zlib.compress(files.encode(snapshot))
     return {"digest": snapshot.digest, "winners": len(snapshot.winners), "content": packed}
-
-
-def _add(database: Database, snapshot: Snapshot, **place: Any) -> None:
-    """Store a snapshot. Raises `ConflictError` if a different one has its name."""
-    values = {"name": snapshot.name, "created_at": snapshot.created_at, **_file_values(snapshot)}
-    with database.write() as connection:
-        if _find(connection, snapshot.name) is None:
-            connection.execute(snapshots.insert(), values | place)
-            return
-    if not load(database, snapshot.name).is_same_as(snapshot):
-        raise ConflictError(
-            f"the snapshot {snapshot.name} exists, and never changes: choose another name"
-        )
 
 
 @collector_paused()
@@ -290,6 +289,10 @@ def _content(connection: Connection, name: str) -> bytes:
         raise StoreError(
             f"the snapshot {name} is damaged in the database: import its file under another name"
         ) from None
+
+
+def _taken(name: str) -> ConflictError:
+    return ConflictError(f"the snapshot {name} exists, and never changes: choose another name")
 
 
 def _unknown(name: str) -> NotFoundError:

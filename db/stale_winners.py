@@ -110,7 +110,7 @@ def regressions(database: Database) -> list[Regression]:
 
 def _outdated(target: Target) -> rows.AnySelect:
     """A query for the ids of the device's latest winners that do not hold on the target."""
-    alike = select(targets.c.key).where(targets.c.device_key == content_key(target.device))
+    alike = select(targets.c.key).where(targets.c.device_key == rows.device_key(target))
     later = winners.alias()
     settled = exists().where(
         later.c.problem_key == winners.c.problem_key,

@@ -1,23 +1,31 @@
 """The statistics behind the page and the metrics. Each has a bounded size, whatever is stored."""
 
 import itertools
-import math
 import statistics
 import time
 from collections import defaultdict
 from dataclasses import dataclass
 
-from sqlalchemy import BigInteger, ColumnElement, Connection, cast, exists, func, select, tuple_
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    and_,
+    cast,
+    exists,
+    func,
+    select,
+    tuple_,
+)
 
 from gemmtune.core.hardware import Roof, Work, roof_of
-from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Load, Problem
 from gemmtune.core.results import Candidate, Winner
-from gemmtune.core.target import Target
-from gemmtune.db import catalog, clock, rows
+from gemmtune.core.target import Device, Target
+from gemmtune.db import catalog, clock, lookup, rows
 from gemmtune.db.database import Database
 from gemmtune.db.models import loads, problems, sites, targets, traffic, trials, winners
-from gemmtune.db.traffic import HALF_LIFE_S, fading, loads_of
+from gemmtune.db.traffic import HALF_LIFE_S, calls_per_s, loads_of, select_traffic
 
 NEWEST_WINNERS = 256
 NEWEST_TRIALS = 4096  # of all problems when looking for searches, and then of each
@@ -102,14 +110,11 @@ class Observed:
 
 def served_winners(database: Database, target: Target) -> ServedWinners:
     """Read the newest winners that are served to the target, and the device's roof."""
-    held = winners.c.family_key.in_(rows.family_keys(target)) & clock.served()
-    latest = func.max(winners.c.id)
-    current = select(latest).where(held).group_by(winners.c.site_key, winners.c.bucket)
+    current = lookup.current_ids(target)
+    counted = select(func.count()).select_from(current.subquery())
+    latest = current.order_by(func.max(winners.c.id).desc()).limit(NEWEST_WINNERS)
     with database.read() as connection:
-        total = connection.execute(
-            select(func.count()).select_from(current.subquery())
-        ).scalar_one()
-        ids = connection.scalars(current.order_by(latest.desc()).limit(NEWEST_WINNERS)).all()
+        total, ids = connection.execute(counted).scalar_one(), connection.scalars(latest).all()
         chosen = rows.select_winners().where(winners.c.id.in_(ids)).order_by(winners.c.id.desc())
         found = rows.read_all(
             connection.execute(chosen.add_columns(catalog.label_column(winners.c.problem_key))),
@@ -129,9 +134,9 @@ def served_winners(database: Database, target: Target) -> ServedWinners:
 
 def newest_targets(database: Database, limit: int) -> list[Target]:
     """For each device model, the target that was tuned on last. GPUs come first."""
-    by_device: dict[str, Target] = {}
+    by_device: dict[Device, Target] = {}
     for known in catalog.known_targets(database):
-        by_device.setdefault(content_key(known.target.device), known.target)
+        by_device.setdefault(known.target.device, known.target)
     return sorted(by_device.values(), key=lambda target: not target.device.is_gpu)[:limit]
 
 
@@ -158,7 +163,7 @@ def coverage(database: Database) -> Coverage:
         each = seen.where(c.seen_at > now - RECENT_S).subquery().c
         sums = select(each.tuned, func.sum(each.recent_calls), func.max(each.seen_at))
         for tuned, calls, seen_at in connection.execute(sums.group_by(each.tuned, each.moment)):
-            per_s[bool(tuned)] += _per_s(calls, seen_at, now)
+            per_s[bool(tuned)] += calls_per_s(calls, seen_at, now)
         saved_us = connection.scalar(select(func.sum(c.saved_us))) or 0.0
     return Coverage(per_s[True], per_s[False], saved_us / 1e6)
 
@@ -166,8 +171,7 @@ def coverage(database: Database) -> Coverage:
 def busiest(database: Database, limit: int) -> list[Observed]:
     """The problems that jobs call most, with those that ran recently first."""
     now, c = time.time(), traffic.c
-    called = select(traffic, problems.c.bucket, sites.c.site).where(c.total_calls > 0)
-    called = called.select_from(traffic.join(problems).join(sites))
+    called = select_traffic().where(c.total_calls > 0)
     recent = c.seen_at > now - RECENT_S
     top = called.order_by(recent.desc(), c.recent_calls.desc(), c.problem_key).limit(limit)
 
@@ -177,7 +181,7 @@ def busiest(database: Database, limit: int) -> list[Observed]:
             catalog.label_of(connection, problem),
             problem,
             row.row_count,
-            _per_s(row.recent_calls, row.seen_at, now),
+            calls_per_s(row.recent_calls, row.seen_at, now),
             row.total_calls,
             max(loads_of(row), key=lambda load: load.weight, default=None),
             bool(row.tuned),
@@ -185,10 +189,6 @@ def busiest(database: Database, limit: int) -> list[Observed]:
 
     with database.read() as connection:
         return rows.read_all(connection.execute(top.add_columns(_tuned(connection))).all(), read)
-
-
-def _per_s(recent_calls: float, seen_at: float, now: float) -> float:
-    return recent_calls * fading(seen_at, now) * math.log(2) / HALF_LIFE_S
 
 
 def _tuned(connection: Connection) -> ColumnElement[bool]:
@@ -214,7 +214,7 @@ def _final_times_us(
     found = connection.execute(
         select(winners.c.id, *trials.c["config", "time_us", "load_origin", "load_weight"])
         .add_columns(loads.c.row_count, loads.c.sizes)
-        .select_from(winners.join(trials, same[0] & same[1] & same[2]).join(loads))
+        .select_from(winners.join(trials, and_(*same)).join(loads))
         .where(winners.c.id.in_(by_id), trials.c.phase == "final", trials.c.time_us > 0)
         .order_by(trials.c.id.desc())
     )

@@ -1,9 +1,9 @@
 """The store: the interface to trials, winners, blocks and traffic in SQL."""
 
+from contextlib import ExitStack
 from typing import Self
 
 from gemmtune.core.errors import InputError, StoreError
-from gemmtune.core.keys import content_key
 from gemmtune.core.problem import Problem, Site
 from gemmtune.core.results import Trial, Winner
 from gemmtune.core.snapshot import Block
@@ -48,25 +48,20 @@ class Store:
 
         Unless it is `writable`, it is not read whole, and never waits long for a lock.
         """
-        database = Database(url, read_only=not writable)
-        revision = None
-        try:
-            found = None if database.absent() else schema.revision_of(database)
-            if found and writable:
-                database.check()
-            revision = found
-        finally:
-            if revision != schema.REVISIONS[-1]:
-                database.close()
-        if revision is None:
-            return None
-        if revision != schema.REVISIONS[-1]:
-            raise StoreError(
-                f"the database {database.name} has an older schema: "
-                "`gemmtune serve` or `gemmtune tune` upgrades it"
-            )
         store = cls.__new__(cls)
-        store.database = database
+        store.database = database = Database(url, read_only=not writable)
+        with ExitStack() as unless_opened:
+            unless_opened.callback(database.close)
+            if database.absent() or (revision := schema.revision_of(database)) is None:
+                return None
+            if writable:
+                database.check()
+            if revision != schema.REVISIONS[-1]:
+                raise StoreError(
+                    f"the database {database.name} has an older schema: "
+                    "`gemmtune serve` or `gemmtune tune` upgrades it"
+                )
+            unless_opened.pop_all()
         return store
 
     def __enter__(self) -> Self:
@@ -126,7 +121,7 @@ class Store:
             winners.c.problem_key == problem.key,
             winners.c.target_key != target.key,
             clock.served(),
-            targets.c.device_key == content_key(target.device),
+            targets.c.device_key == rows.device_key(target),
         )
         with self.database.read() as connection:
             found = connection.execute(statement.order_by(winners.c.id.desc()).limit(1))
@@ -135,8 +130,8 @@ class Store:
     def site_winners(self, site: Site, target: Target) -> list[Winner]:
         """The `winner` of each of the site's buckets that has one, by rising bucket."""
         winners = models.winners
-        current = winners.c.id.in_(lookup.current_ids([site.key], target))
-        statement = rows.select_winners().where(current).order_by(winners.c.bucket)
+        ids = lookup.current_ids(target).where(winners.c.site_key == site.key)
+        statement = rows.select_winners().where(winners.c.id.in_(ids)).order_by(winners.c.bucket)
         with self.database.read() as connection:
             return rows.read_all(connection.execute(statement), rows.winner_of)
 
@@ -146,19 +141,10 @@ class Store:
         with self.database.read() as connection:
             return rows.read_all(connection.execute(latest.limit(RECENT_WINNERS)), rows.winner_of)
 
-    def lookup(
-        self,
-        request: LookupRequest,
-        *,
-        validated: bool | None = None,
-        cache: WinnerCache | None = None,
-    ) -> LookupResponse:
-        """Answer as of the request's stamp, or of now. Nothing is queued.
-
-        `validated` says whether only validated winners count. By default the stored policy does.
-        """
+    def lookup(self, request: LookupRequest) -> LookupResponse:
+        """Answer as of the request's stamp, or of now, under the stored policy. Queue nothing."""
         with self.database.read() as connection:
-            return lookup.answer(connection, request, validated, cache or WinnerCache()).response()
+            return lookup.answer(connection, request, WinnerCache()).response()
 
     def observe(self, request: ObservationRequest) -> ObservationResponse:
         """Record a job's traffic. Any daemon on this database then tunes for it."""

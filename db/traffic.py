@@ -3,6 +3,7 @@
 Counts fade by half every `HALF_LIFE_S`, so a row describes recent traffic and never grows.
 """
 
+import math
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Load, Problem
 from gemmtune.core.wire import ObservationRequest, Solved, from_data, to_data
 from gemmtune.db import load_clustering, rows
-from gemmtune.db.models import traffic
+from gemmtune.db.models import problems, sites, traffic
 
 HALF_LIFE_S = 600.0
 MAX_ROWS = 20_000
@@ -56,9 +57,20 @@ def observe(connection: Connection, request: ObservationRequest) -> int:
     return len(reported)
 
 
-def fading(seen_at: float, now: float) -> float:
+def _fading(seen_at: float, now: float) -> float:
     """The factor by which a count has decayed between `seen_at` and `now`."""
     return float(0.5 ** (max(now - seen_at, 0.0) / HALF_LIFE_S))
+
+
+def calls_per_s(recent_calls: float, seen_at: float, now: float) -> float:
+    """The steady rate of calls that would have built up a faded count."""
+    return recent_calls * _fading(seen_at, now) * math.log(2) / HALF_LIFE_S
+
+
+def select_traffic() -> rows.AnySelect:
+    """A query for the rows of traffic, with the columns that `rows.problem_of` needs."""
+    columns = select(traffic, problems.c.bucket, problems.c.site_key, sites.c.site)
+    return columns.select_from(traffic.join(problems).join(sites))
 
 
 def loads_of(row: rows.AnyRow, scale: float = 1.0) -> list[Load]:
@@ -93,7 +105,7 @@ def _by_problem(request: ObservationRequest) -> dict[Problem, _Reported]:
 
 def _updated(old: rows.AnyRow | None, new: _Reported, now: float) -> dict[str, Any]:
     """The column values of a problem's traffic after a report."""
-    scale = fading(old.seen_at, now) if old else 0.0
+    scale = _fading(old.seen_at, now) if old else 0.0
     loads = load_clustering.absorb(loads_of(old, scale) if old else (), new.loads)
     return {
         "row_count": old.row_count if old and not new.calls else new.rows,

@@ -15,8 +15,8 @@ from gemmtune.core.target import Target
 from gemmtune.core.wire import Solved, from_data
 from gemmtune.db import catalog, load_clustering, lookup, queue, rows
 from gemmtune.db.database import Database
-from gemmtune.db.models import problems, sites, targets, traffic, winners
-from gemmtune.db.traffic import HALF_LIFE_S, fading, loads_of
+from gemmtune.db.models import targets, traffic, winners
+from gemmtune.db.traffic import calls_per_s, loads_of, select_traffic
 
 MIX = 3  # every load in a mix multiplies the tuning time
 DRIFT = 0.3  # between profiles: a quarter more live rows, groups in use, or skew
@@ -56,9 +56,9 @@ class Planner:
     budget_s: float
 
 
-def observed(database: Database, problem: Problem | None = None) -> list[Demand]:
-    """The traffic of one problem or of all, the most called first."""
-    statement = _select().where(traffic.c.problem_key == problem.key) if problem else _select()
+def observed(database: Database, problem: Problem) -> list[Demand]:
+    """The problem's traffic on each target, the most called first."""
+    statement = select_traffic().where(traffic.c.problem_key == problem.key)
     with database.read() as connection:
         found = rows.read_all(connection.execute(statement), _demand_of)
     return sorted(found, key=lambda demand: -demand.calls_per_s)
@@ -75,7 +75,7 @@ def targets_to_review(database: Database) -> list[Target]:
 def review(database: Database, target: Target, planner: Planner) -> int:
     """Queue the tasks that a batch of new traffic calls for, and return the batch's size."""
     ours = traffic.c.target_key == target.key
-    unreviewed = _select().where(ours, traffic.c.reviewed_at != traffic.c.seen_at)
+    unreviewed = select_traffic().where(ours, traffic.c.reviewed_at != traffic.c.seen_at)
     with database.write() as connection:
         found = connection.execute(unreviewed.order_by(traffic.c.reviewed_at).limit(BATCH)).all()
         batch = _Batch(connection, target, planner, found)
@@ -96,7 +96,8 @@ class _Batch:
         self, connection: Connection, target: Target, planner: Planner, found: Sequence[rows.AnyRow]
     ) -> None:
         self._connection, self._target, self._planner = connection, target, planner
-        current = lookup.current_ids({row.site_key for row in found}, target)
+        site_keys = {row.site_key for row in found}
+        current = lookup.current_ids(target).where(winners.c.site_key.in_(site_keys))
         times = select(*winners.c["problem_key", "time_us", "library_us"])
         self._times = {
             r.problem_key: r for r in connection.execute(times.where(winners.c.id.in_(current)))
@@ -139,8 +140,9 @@ class _Batch:
                 tasks,
                 budget_s,
                 priority=queue.AUTOMATIC,
+                worths=tuple(self._new.values()),
             )
-            queue.insert(self._connection, job, worths=list(self._new.values()))
+            queue.insert(self._connection, job)
 
     def _queue_synthetic(self, demand: Demand) -> None:
         """Queue a problem of which only the row count is known, like a lookup's miss."""
@@ -188,14 +190,8 @@ class _Batch:
         return catalog.label_of(self._connection, demand.problem)
 
 
-def _select() -> rows.AnySelect:
-    columns = select(traffic, problems.c.bucket, problems.c.site_key, sites.c.site)
-    return columns.select_from(traffic.join(problems).join(sites))
-
-
 def _demand_of(row: rows.AnyRow) -> Demand:
     """Convert a row of traffic. Raises `InputError` if it is damaged."""
-    rate = fading(row.seen_at, time.time()) * math.log(2) / HALF_LIFE_S
     problem, loads = rows.problem_of(row), tuple(loads_of(row))
     for load in loads:
         Task(problem, (load,))  # raises if the row is damaged
@@ -203,7 +199,7 @@ def _demand_of(row: rows.AnyRow) -> Demand:
         problem,
         row.target_key,
         row.row_count,
-        row.recent_calls * rate,
+        calls_per_s(row.recent_calls, row.seen_at, time.time()),
         row.total_calls,
         row.saved_us,
         loads,

@@ -214,10 +214,8 @@ def latest(database: Database, device: Device) -> Validation | None:
 
 def counts(database: Database) -> dict[State, int]:
     """How many validations are in each state."""
-    statement = select(validations.c.state, func.count()).group_by(validations.c.state)
     with database.read() as connection:
-        found = {row[0]: row[1] for row in connection.execute(statement)}
-    return {state: found.get(state, 0) for state in get_args(State)}
+        return rows.counts(connection, validations.c.state, get_args(State))
 
 
 def last_finished(database: Database) -> Validation | None:
@@ -254,7 +252,7 @@ def _winners_of(connection: Connection, validation: int) -> Iterable[Winner]:
     name, tick = connection.execute(this).one()
     if name is not None:
         return snapshots.read(connection, name).winners
-    return snapshots.standing(connection, tick).values()
+    return snapshots.standing(connection, tick)
 
 
 def _unmarked(connection: Connection) -> set[rows.Choice | None]:

@@ -17,7 +17,7 @@ from service.daemons import descendants, parents, until
 
 def first_job():
     with Store(os.environ["GEMMTUNE_DB"]) as store:
-        return jobs.job_detail(store.database, 1)
+        return jobs.job_detail(store.database, 1) if jobs.recent_jobs(store.database, 1) else None
 
 
 def has_trials():

@@ -13,6 +13,7 @@ from gemmtune.core.target import H100, Target
 from gemmtune.core.wire import LookupRequest, Query, to_data
 from gemmtune.daemon import backlog
 from gemmtune.daemon.http import server
+from gemmtune.daemon.http.auth import Access
 from gemmtune.daemon.maintenance import Policy
 from gemmtune.daemon.service import Service
 from gemmtune.db.store import Store
@@ -20,6 +21,7 @@ from gemmtune.db.store import Store
 FAST = Candidate("triton.tma", {"block_m": 128})
 WRONG = Candidate("triton.tma", {"block_m": 256})
 LIBRARY = Candidate("library.aten", {})
+NO_TOKENS = Access()
 
 
 class ScriptedTuner:
@@ -119,9 +121,9 @@ def running(store, tuner):
     """Runs a daemon for the length of a `with` block. Each one opens the same database."""
 
     @contextlib.contextmanager
-    def run(names=frozenset(), access=None, **policy):
+    def run(names=frozenset(), access=NO_TOKENS, **policy):
         with (
-            server.listen("127.0.0.1", 0) as listener,
+            server.listen("127.0.0.1", 0, access) as listener,
             Service(store, tuner.open, Policy(**policy)) as service,
         ):
             url, http = server.url_of(listener), server.Server(service, names, access)

@@ -107,7 +107,7 @@ def served(request, certificate, monkeypatch):
     set_deadlines(monkeypatch, math.inf)
     monkeypatch.setattr(server, "reserve_descriptors", lambda: CAPACITY)
     access = Access(tls=(certificate, certificate) if request.param == "https" else None)
-    with server.listen("127.0.0.1", 0) as listener, contextlib.ExitStack() as clients:
+    with server.listen("127.0.0.1", 0, access) as listener, contextlib.ExitStack() as clients:
         served = Served(access.tls and certificate, clients)
         served.address = listener.getsockname()
         monkeypatch.setattr(

@@ -7,6 +7,7 @@ import pytest
 from gemmtune.core.errors import DaemonError, InputError
 from gemmtune.daemon.client import Client
 from gemmtune.daemon.http import server
+from gemmtune.daemon.http.auth import Access
 from gemmtune.daemon.http.middleware import MAX_BODY_BYTES
 
 JOB = {"source": "mixtral", "tokens": 1}
@@ -76,8 +77,11 @@ def test_a_broken_database_is_unhealthy_but_still_scraped(daemon, store):
 
 
 def test_a_port_in_use_is_one_line():
-    with server.listen("127.0.0.1", 0) as taken, pytest.raises(InputError, match="another --host"):
-        server.listen("127.0.0.1", taken.getsockname()[1])
+    with (
+        server.listen("127.0.0.1", 0, Access()) as taken,
+        pytest.raises(InputError, match="another --host"),
+    ):
+        server.listen("127.0.0.1", taken.getsockname()[1], Access())
 
 
 def test_the_client_passes_on_a_refusal(daemon):

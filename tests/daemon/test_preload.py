@@ -1,3 +1,6 @@
+import threading
+from types import SimpleNamespace
+
 import pytest
 
 from gemmtune.core.problem import Site
@@ -11,7 +14,7 @@ from support.stored import FAST, FASTER, GPU, served, site, winner
 
 def test_a_first_lookup_reads_no_winner_and_checks_no_site(store, monkeypatch):
     cache, sites = WinnerCache(), parse_cache.ParseCache(Site)
-    preloader = Preloader(store.database, cache, sites, lambda: [GPU])
+    preloader = Preloader(store.database, cache, sites, lambda: [GPU], threading.Event())
 
     def after_preloading():
         preloader.catch_up()
@@ -32,14 +35,12 @@ def test_a_first_lookup_reads_no_winner_and_checks_no_site(store, monkeypatch):
 
 @pytest.mark.parametrize("is_asked", [False, True])
 def test_it_reads_only_what_changed_and_rests_only_for_lookups(store, monkeypatch, is_asked):
-    preloader, rests_s = (
-        Preloader(store.database, WinnerCache(), parse_cache.ParseCache(Site), lambda: [GPU]),
-        [],
-    )
+    rests_s, sites = [], parse_cache.ParseCache(Site)
+    stop = SimpleNamespace(wait=rests_s.append)
+    preloader = Preloader(store.database, WinnerCache(), sites, lambda: [GPU], stop)
     preloader.catch_up()
     monkeypatch.delattr(lookup, "sites_won")
     monkeypatch.setattr(preload, "IDLE_S", 600)
-    monkeypatch.setattr(preloader._stop, "wait", rests_s.append)
     with store.database.write() as connection:
         rows.put_winners(connection, [winner(FAST, n + 1) for n in range(2 * preload.BATCH)])
     if is_asked:

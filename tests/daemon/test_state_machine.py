@@ -29,6 +29,7 @@ from gemmtune.runtime import client
 from gemmtune.validate.sites.findings import Finding
 from service.jobs import SimulatedJob
 from support.sampling import FULL
+from support.stored import looked_up
 
 TARGET = registry.target_for(CPU)
 SITES = [Site("dense", "bfloat16", None, 64, k) for k in (64, 128)]
@@ -131,7 +132,7 @@ class Machine:
                 assert pair not in winners_in(self.ask(stamp)).items()
 
     def validate(self):
-        latest = winners_in(self.store.lookup(request(), validated=False))
+        latest = winners_in(looked_up(self.store, request(), validated=False))
         odds = ["passed"] * 7 + ["skipped"] * 2 + ["failed"]
         fates = {problem: self.chance.choice(odds) for problem in PROBLEMS}
 
@@ -173,7 +174,7 @@ class Machine:
             self.snapshots[undo] = winners_in(self.exported(undo).lookup(request()))
         assert (self.snapshots[undo] if undo else after) == before
         assert after.keys() <= wanted.keys()
-        latest = winners_in(self.store.lookup(request(), validated=False))
+        latest = winners_in(looked_up(self.store, request(), validated=False))
         for problem, candidate in wanted.items():
             if not self.validated_only or (problem, candidate) in self.launched:
                 assert after[problem] == candidate

@@ -1,5 +1,6 @@
 """What is timed must survive a wall clock that steps either way."""
 
+import threading
 import time
 from types import SimpleNamespace
 
@@ -48,11 +49,14 @@ def test_a_lease_lasts_while_it_is_renewed_and_no_longer(store, url, clocks, ste
         assert [it.id for it in claims(other.database, "second")] == [claim.id, validation.id]
 
 
+def maintaining(store, policy):
+    daemon = (lambda: [GPU]), (lambda: None), (lambda site: None), threading.Event()
+    return Maintenance(store.database, policy, *daemon)
+
+
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 def test_rechecks_and_validations_go_on_after_the_clock_is_set_back(store, clocks):
-    maintenance = Maintenance(
-        store.database, Policy(validate_every_s=HOUR_S), lambda: [GPU], lambda: None
-    )
+    maintenance = maintaining(store, Policy(validate_every_s=HOUR_S))
     store.promote(winner())
     number = validations.submit(store.database, H100, "schedule", ({"workload": "cp"},))
     validations.claim(store.database, "worker", H100)
@@ -74,10 +78,7 @@ def test_a_step_forward_prunes_nothing_early(store, clocks):
         return len(store.trials(task().problem, GPU))
 
     store.add_trial(Trial(task().problem, Load(64), GPU, FAST, "ok", samples_us=(1.0,)))
-    running = Maintenance(store.database, Policy(), lambda: [GPU], lambda: None)
+    running = maintaining(store, Policy())
     clocks.step_s = YEAR_S
     assert trials_after_pruning(running) == 1
-    assert (
-        trials_after_pruning(Maintenance(store.database, Policy(), lambda: [GPU], lambda: None))
-        == 0
-    )
+    assert trials_after_pruning(maintaining(store, Policy())) == 0

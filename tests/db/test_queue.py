@@ -54,7 +54,7 @@ def test_time_that_one_task_leaves_goes_to_the_rest(tasks):
 
 
 def test_half_of_a_budget_goes_by_weight_and_the_order_stays(tasks):
-    tasks.submit(dataclasses.replace(job(8, 16, budget_s=40.0), weights=(1.0, 9.0)))
+    tasks.submit(dataclasses.replace(job(8, 16, budget_s=40.0), worths=(1.0, 9.0)))
     first = claim(tasks)
     assert (first.task, first.budget_s) == (task(8), pytest.approx(10 + 2))
     tasks.finish(dataclasses.replace(first, spent_s=1.0), None, None)

@@ -61,8 +61,8 @@ def validate(store, state, snapshot=None, meanwhile=lambda: None):
 def test_a_snapshot_never_changes(store, create):
     store.promote(winner(LIBRARY))
     store.promote(winner(FAST))
-    create(store, "v1")
-    create(store, "v1")
+    listing = create(store, "v1")
+    assert snapshots.add(store.database, snapshots.capture(store.database, "v1")) == listing
     store.promote(winner(FASTER))
     with pytest.raises(ConflictError):
         create(store, "v1")

@@ -87,7 +87,7 @@ def test_a_dense_winner_is_not_tuned_again_for_its_first_traffic(store, see):
 def test_time_saved_counts_only_calls_that_had_a_winner(store, see):
     see(report(Sample(64, EVEN, 100)))
     see(report(Sample(64, EVEN, 7)))
-    (seen,) = traffic_planner.observed(store.database)
+    (seen,) = traffic_planner.observed(store.database, winner().problem)
     assert (seen.total_calls, seen.saved_us) == (107, 70)
 
 

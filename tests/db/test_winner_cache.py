@@ -8,7 +8,7 @@ from gemmtune.core.wire import LookupRequest, Query
 from gemmtune.db import lookup, marks, rows
 from gemmtune.db import winner_cache as module
 from gemmtune.db.winner_cache import WinnerCache
-from support.stored import FAST, FASTER, GPU, UPGRADED, served, site, stamp_of, winner
+from support.stored import FAST, FASTER, GPU, UPGRADED, looked_up, served, site, stamp_of, winner
 
 QUERIES = tuple(Query(site(n), 64) for n in range(1, 6))
 
@@ -31,15 +31,30 @@ def test_any_history_reads_the_same_at_any_stamp(store, monkeypatch):
         for _ in range(chance.randrange(4)):
             stamp = chance.choice((None, None, chance.choice(stamps[-4:])))
             request = LookupRequest(chance.choice((GPU, UPGRADED)), QUERIES, stamp=stamp)
-            options = {"validated": chance.random() < 0.3}
-            expected = store.lookup(request, **options)
+            if chance.random() < 0.3:
+                store.set_policy(validated_only=chance.random() < 0.3)
+            validated = chance.choice((None, None, False))
+            expected = looked_up(store, request, validated=validated)
             for _ in range(2):
-                quick = lookup.from_memory(store.database, request, options["validated"], cache)
+                quick = lookup.from_memory(store.database, request, cache)
                 quick_ones += quick is not None
-                assert quick is None or quick.response() == expected
-                assert store.lookup(request, cache=cache, **options) == expected
-        assert cache._size <= 60
+                assert quick is None or quick.response() == store.lookup(request)
+                assert looked_up(store, request, cache, validated) == expected
     assert bool(quick_ones) == bool(store.database.path)
+
+
+def test_a_full_cache_forgets_the_sites_that_were_asked_for_longest_ago(store, sql, monkeypatch):
+    monkeypatch.setattr(module, "MAX_ENTRIES", 30)
+    cache, numbers = WinnerCache(), range(1, 41)
+    for n in numbers:
+        store.promote(winner(FAST, n))
+    for n in numbers:
+        assert served(store, n, cache=cache) == served(store, 1, cache=cache) == FAST
+    sql("UPDATE winners SET kernel = 'read.again'")
+    newest_first = [1, *numbers[:0:-1]]
+    kept = [n for n in newest_first if served(store, n, cache=cache) == FAST]
+    assert 2 <= len(kept) <= 30
+    assert kept == newest_first[: len(kept)]
 
 
 def test_a_promotion_drops_only_its_own_site(store, sql):
@@ -54,12 +69,12 @@ def test_a_promotion_drops_only_its_own_site(store, sql):
 def test_another_sites_promotion_leaves_a_hit_in_memory(store):
     cache, request = WinnerCache(), LookupRequest(GPU, QUERIES[:1])
     store.promote(winner(FAST, n=1))
-    store.lookup(request, cache=cache)
+    looked_up(store, request, cache)
     store.promote(winner(FAST, n=2))
-    quick = lookup.from_memory(store.database, request, False, cache)
+    quick = lookup.from_memory(store.database, request, cache)
     assert (quick and quick.response()) == (store.database.path and store.lookup(request))
     store.promote(winner(FASTER, n=1))
-    assert lookup.from_memory(store.database, request, False, cache) is None
+    assert lookup.from_memory(store.database, request, cache) is None
 
 
 def test_a_restored_database_is_read_again(store, sql):
@@ -78,7 +93,7 @@ def test_readers_that_race_a_writer_get_the_winner_of_their_stamp(store):
     def read():
         step = 0
         while step < last:
-            response = store.lookup(LookupRequest(GPU, QUERIES[:1]), cache=cache)
+            response = looked_up(store, LookupRequest(GPU, QUERIES[:1]), cache)
             step = response.stamp - first
             steps = [entry.candidate.config["step"] for entry in response.answers[0].winners]
             assert steps == ([step] if step else [])

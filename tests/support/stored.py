@@ -6,6 +6,8 @@ from gemmtune.core.problem import Load, Problem, Site, Task
 from gemmtune.core.results import Candidate, Winner
 from gemmtune.core.target import H100, Target
 from gemmtune.core.wire import LookupRequest, Observation, ObservationRequest, Query
+from gemmtune.db import lookup
+from gemmtune.db.winner_cache import WinnerCache
 
 SITE = Site("ragged_m", "bfloat16", None, 64, 32, groups=4)
 FAMILIES = {"triton": {"triton": "3.6.0"}, "library": {"torch": "2.11"}}
@@ -28,9 +30,15 @@ def winner(candidate=FAST, n=64, target=GPU, time_us=10.0):
     return Winner(Problem(site(n), 64), target, candidate, time_us, 20.0)
 
 
+def looked_up(store, request, cache=None, validated=None):
+    """Look up as a daemon does: through its cache, or under a policy that is not the stored one."""
+    with store.database.read() as connection:
+        return lookup.answer(connection, request, cache or WinnerCache(), validated).response()
+
+
 def answer(store, n=64, target=GPU, stamp=None, **options):
     request = LookupRequest(target, (Query(site(n), 64),), stamp=stamp)
-    return store.lookup(request, **options).answers[0]
+    return (looked_up(store, request, **options) if options else store.lookup(request)).answers[0]
 
 
 def served(store, *arguments, **options):

@@ -29,6 +29,12 @@ def fleet(store, script, until):
             service.submit_problems = lambda n: service.submit(
                 read_request(problems(n)), until(service.target)
             )
+
+            def lookup(request):
+                reply, queued, _ = service.hand_over_misses(request, service.read(request))
+                return (queued.result() if queued else reply).response()
+
+            service.lookup = lookup
             service.ended = lambda job: until(
                 lambda: (seen := service.job(job)).state in ("done", "failed") and seen
             )

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from gemmtune.db.database import Database
-from gemmtune.db.lookup import Reply
+from gemmtune.db.lookup import Note, Reply
 from gemmtune.db.queue import MAX_QUEUED
 
 FEW_MISSES = 64  # which are queued in a fraction of the 200 ms that a job waits
@@ -39,10 +39,14 @@ class Backlog:
 
         A reply with winners or blocks is worth holding back only while no other write is ahead.
         """
+
+        def noting(text: str) -> Reply:
+            return reply.noting(dict.fromkeys(missed, Note(text)))
+
         is_quick = len(missed) <= FEW_MISSES and not self._database.has_writer()
         with self._lock:
             if self._waiting >= MAX_QUEUED:
-                return Handover(reply.noting(missed, "not queued: too many misses are waiting"))
+                return Handover(noting("not queued: too many misses are waiting"))
             is_quick &= not self._waiting
             self._waiting += len(missed)
 
@@ -54,7 +58,7 @@ class Backlog:
                     self._waiting -= len(missed)
 
         quick_s, slow_s = (PATIENT_S, BRIEF_S) if reply.is_empty else (BRIEF_S, 0.0)
-        meanwhile = reply.noting(missed, "waiting to be queued")
+        meanwhile = noting("waiting to be queued")
         return Handover(meanwhile, self._thread.submit(work), quick_s if is_quick else slow_s)
 
     def close(self) -> None:

@@ -120,9 +120,8 @@ class Client:
         """POST `body` as JSON or, with no body, GET the path."""
         if body is None:
             return self._request("GET", path, timeout=_PROMPT)
-        return self._request(
-            "POST", path, json.dumps(body, default=str)
-        )  # YAML and TOML have dates
+        content = json.dumps(body, default=str)  # YAML and TOML have dates
+        return self._request("POST", path, content)
 
     def _request(
         self,

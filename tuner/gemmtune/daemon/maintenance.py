@@ -51,7 +51,7 @@ class Policy:
 
 
 class Maintenance:
-    """The thread that runs the periodic chores, each whenever it is due.
+    """Runs the periodic chores, each whenever it is due, until `stop` is set.
 
     `targets` gives the targets that the daemon tunes for, and `wake` tells it of new work.
     """
@@ -62,10 +62,11 @@ class Maintenance:
         policy: Policy,
         targets: Callable[[], Sequence[Target]],
         wake: Callable[[], None],
-        refusal: Refusal = lambda site: None,
+        refusal: Refusal,
+        stop: threading.Event,
     ) -> None:
         self._database, self._policy, self._targets, self._wake = database, policy, targets, wake
-        self._queue = queue.Queue(database)
+        self._queue, self._stop = queue.Queue(database), stop
         self._planner = traffic_planner.Planner(
             lambda problem, target: not why_untunable(problem, target, refusal),
             synthetic_task,
@@ -73,17 +74,8 @@ class Maintenance:
         )
         self._logged: set[float] = set()  # the times of the checks that found a regression
         self._clock_offset_s = time.time() - time.monotonic()
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="maintenance", daemon=True)
 
-    def start(self) -> None:
-        self._thread.start()
-
-    def stop(self) -> None:
-        self._stop.set()
-        self._thread.join()
-
-    def _run(self) -> None:
+    def run(self) -> None:
         """Run the chores that are due. A change of targets makes all of them due at once."""
         chores = (
             self._plan_traffic,
@@ -91,12 +83,13 @@ class Maintenance:
             self._queue_rechecks,
             self._log_regressions,
             self._queue_validations,
+            self._prune,
         )
         due: dict[Chore, float] = {}
         known: Sequence[Target] = ()
         while not self._stop.wait(POLL_S):
             if (targets := self._targets()) != known:
-                known, due = targets, dict.fromkeys((*chores, self._prune), 0.0)
+                known, due = targets, dict.fromkeys(chores, 0.0)
             for chore in due:
                 if time.monotonic() >= due[chore] and targets and not self._stop.is_set():
                     gap_s = self._attempt(chore, targets)

@@ -1,30 +1,22 @@
 """Queueing a lookup's misses: each is queued once, if this daemon can tune it."""
 
-import dataclasses
 import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from gemmtune.core.errors import StoreError
 from gemmtune.core.problem import Problem, Site, Task
 from gemmtune.core.target import Target
 from gemmtune.core.user_call import CPU_ELEMENTS
-from gemmtune.core.wire import LookupRequest, LookupResponse
+from gemmtune.core.wire import LookupRequest
 from gemmtune.daemon import cpu_problems
 from gemmtune.daemon.job_request import PROBLEM_BUDGET_S
 from gemmtune.db.jobs import UNFINISHED
+from gemmtune.db.lookup import Note, Reply
 from gemmtune.db.queue import MAX_QUEUED, Cover, Queue
 from gemmtune.workloads.loads import synthetic_task
 
 # Why the daemon cannot tune a site on any target, if it cannot.
 Refusal = Callable[[Site], str | None]
-
-
-class _Outcome(NamedTuple):
-    """What to add to a miss's reason, and the job that will tune it, if any."""
-
-    note: str
-    job: int | None = None
 
 
 def why_untunable(problem: Problem, target: Target, refusal: Refusal) -> str | None:
@@ -78,25 +70,16 @@ class Misses:
                     self._queue.cancel(job, reason)
             self._on_trust.clear()
 
-    def queue(
-        self, request: LookupRequest, response: LookupResponse, missed: Sequence[int]
-    ) -> LookupResponse:
+    def queue(self, request: LookupRequest, reply: Reply, missed: Sequence[int]) -> Reply:
         """Queue the queries at the indices `missed`, and add each one's outcome to its answer."""
-        queries = [request.queries[index] for index in missed]
-        problems = [Problem.at(query.site, query.rows) for query in queries]
-        rows = {problem: query.rows for problem, query in zip(problems, queries, strict=True)}
+        queries = {index: request.queries[index] for index in missed}
+        problems = {index: Problem.at(query.site, query.rows) for index, query in queries.items()}
+        rows = {problems[index]: query.rows for index, query in queries.items()}
         try:
-            outcomes = self._queue_problems(rows, request.target)
+            notes = self._queue_problems(rows, request.target)
         except StoreError as error:
-            outcomes = dict.fromkeys(problems, _Outcome(f"not queued: {error}"))
-        answers = list(response.answers)
-        for index, problem in zip(missed, problems, strict=True):
-            reason, job = (
-                f"{answers[index].reason}; {outcomes[problem].note}",
-                outcomes[problem].job,
-            )
-            answers[index] = dataclasses.replace(answers[index], reason=reason, job=job)
-        return dataclasses.replace(response, answers=tuple(answers))
+            notes = dict.fromkeys(rows, Note(f"not queued: {error}"))
+        return reply.noting({index: notes[problem] for index, problem in problems.items()})
 
     def _why_not(self, theirs: Target) -> str | None:
         """Why none of the daemon's targets can tune for a client, going by the nearest one."""
@@ -106,11 +89,11 @@ class Misses:
         reasons = [cannot_tune(ours, theirs) for ours in nearest_first]
         return reasons[0] if all(reasons) else None
 
-    def _queue_problems(self, rows: dict[Problem, int], target: Target) -> dict[Problem, _Outcome]:
+    def _queue_problems(self, rows: dict[Problem, int], target: Target) -> dict[Problem, Note]:
         """Queue, at its row count, each problem that can be tuned and has no task yet."""
         wrong_target = self._why_not(target)
         refused = {
-            problem: _Outcome(f"not queued: {reason}")
+            problem: Note(f"not queued: {reason}")
             for problem in rows
             if (reason := wrong_target or why_untunable(problem, target, self._refusal))
         }
@@ -120,7 +103,7 @@ class Misses:
         if new := [synthetic_task(p.site, rows[p]) for p in tunable if p.key not in covers]:
             self._submit(new, target)
             covers = self._queue.covers(tunable, target)
-        return refused | {problem: _outcome_of(covers.get(problem.key)) for problem in tunable}
+        return refused | {problem: _note_of(covers.get(problem.key)) for problem in tunable}
 
     def _submit(self, tasks: Sequence[Task], target: Target) -> None:
         with self._lock:
@@ -133,10 +116,10 @@ class Misses:
                 self._queue.cancel(job, reason)
 
 
-def _outcome_of(cover: Cover | None) -> _Outcome:
+def _note_of(cover: Cover | None) -> Note:
     if cover is None:
-        return _Outcome(f"not queued: the queue is full, at {MAX_QUEUED} problems")
+        return Note(f"not queued: the queue is full, at {MAX_QUEUED} problems")
     if cover.state in UNFINISHED:
-        return _Outcome(f"queued in job {cover.job}", cover.job)
+        return Note(f"queued in job {cover.job}", cover.job)
     ending = f"failed on it: {cover.error}" if cover.error else "has tuned it"
-    return _Outcome(f"not queued again: job {cover.job} {ending}")
+    return Note(f"not queued again: job {cover.job} {ending}")

@@ -20,9 +20,9 @@ BATCH = 32  # sites
 
 
 class Preloader:
-    """Fills the winner cache and the cache of parsed sites in the background.
+    """Fills the winner cache and the cache of parsed sites until `stop` is set.
 
-    It stops when the winner cache is half full, so it never evicts what lookups have read.
+    It reads no more once the winner cache is half full, so it never evicts what lookups have read.
     """
 
     def __init__(
@@ -31,21 +31,19 @@ class Preloader:
         cache: WinnerCache,
         sites: ParseCache[Site],
         targets: Callable[[], Sequence[Target]],
+        stop: threading.Event,
     ) -> None:
         self._database, self._cache, self._sites = database, cache, sites
-        self._targets = targets
+        self._targets, self._stop = targets, stop
         self._basis: object = None
         self._asked_at_s = -math.inf
         self._parsed: set[str] = set()  # the keys of the sites read so far, which never change
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="preload", daemon=True)
 
-    def start(self) -> None:
-        self._thread.start()
-
-    def stop(self) -> None:
-        self._stop.set()
-        self._thread.join()
+    def run(self) -> None:
+        while not self._stop.wait(POLL_S):
+            with contextlib.suppress(StoreError):  # the scheduler reports it
+                while self.catch_up():  # a burst of changes may have gone on meanwhile
+                    pass
 
     def give_way(self) -> None:
         """Note a lookup. While they keep coming, preloading takes only half of the time."""
@@ -86,9 +84,3 @@ class Preloader:
         for data in stored:
             with contextlib.suppress(InputError):
                 _ = self._sites.read(data).key
-
-    def _run(self) -> None:
-        while not self._stop.wait(POLL_S):
-            with contextlib.suppress(StoreError):  # the scheduler reports it
-                while self.catch_up():  # a burst of changes may have gone on meanwhile
-                    pass

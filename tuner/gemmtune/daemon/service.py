@@ -2,9 +2,10 @@
 
 import contextlib
 import logging
+import threading
 from typing import Self
 
-from gemmtune.core.errors import InputError, NotFoundError, QueueFullError
+from gemmtune.core.errors import InputError, QueueFullError
 from gemmtune.core.hardware import rough_us
 from gemmtune.core.problem import Site
 from gemmtune.core.target import Target
@@ -34,17 +35,10 @@ from gemmtune.db.winner_cache import WinnerCache
 log = logging.getLogger(__name__)
 
 
-def find_job(store: Store, job_id: int) -> JobDetail:
-    detail = job_detail(store.database, job_id)
-    if detail is None:
-        raise NotFoundError(f"there is no job {job_id}: `gemmtune status` lists the newest")
-    return detail
-
-
 def cancel_job(store: Store, job_id: int) -> JobDetail:
     """Drop a job's unfinished tasks. One that is running stops when its lease is next renewed."""
     Queue(store.database).cancel(job_id, "on request")
-    return find_job(store, job_id)
+    return job_detail(store.database, job_id)
 
 
 class Service:
@@ -80,11 +74,22 @@ class Service:
                 find_launcher=lambda target: None if local else Launcher.on("auto", target),
             )
         self._misses = Misses(self._queue, self._scheduler.targets, self._refusal)
-        self._maintenance = Maintenance(
-            store.database, self.policy, self.targets, self._scheduler.wake, self._refusal
+        self.sites, self._stop = ParseCache(Site), threading.Event()
+        self._preloader = Preloader(
+            store.database, self._cache, self.sites, self.targets, self._stop
         )
-        self.sites = ParseCache(Site)
-        self._preloader = Preloader(store.database, self._cache, self.sites, self.targets)
+        maintenance = Maintenance(
+            store.database,
+            self.policy,
+            self.targets,
+            self._scheduler.wake,
+            self._refusal,
+            self._stop,
+        )
+        loops = {} if local else {"maintenance": maintenance.run, "preload": self._preloader.run}
+        self._threads = [
+            threading.Thread(target=run, name=name, daemon=True) for name, run in loops.items()
+        ]
         self._local = local
         self._environments = len(where.pythons) if isinstance(where, FleetSpec) else 1
         self._local_jobs: list[int] = []
@@ -95,17 +100,16 @@ class Service:
         elif not self._local and self.store.serves_only_validated():
             self._note_stored_policy()
         self._scheduler.start(self._misses.check_trusted)
-        if not self._local:
-            self._maintenance.start()
-            self._preloader.start()
+        for thread in self._threads:
+            thread.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._scheduler.stop()
         self._backlog.close()
-        if not self._local:
-            self._maintenance.stop()
-            self._preloader.stop()
+        self._stop.set()
+        for thread in self._threads:
+            thread.join()
         for job in self._local_jobs:
             self._queue.cancel(job, "interrupted")
 
@@ -161,7 +165,7 @@ class Service:
             request.budget_s or PROBLEM_BUDGET_S * len(tasks),
             shrunk=not {task.problem for task in request.tasks} <= {task.problem for task in tasks},
             priority=request.priority,
-            weights=tuple(map(rough_us, tasks)),
+            worths=tuple(map(rough_us, tasks)),
         )
         job_id = self._queue.submit(job, self._scheduler.worker if self._local else None)
         if self._local:
@@ -170,7 +174,7 @@ class Service:
         return self.job(job_id)
 
     def job(self, job_id: int) -> JobDetail:
-        return find_job(self.store, job_id)
+        return job_detail(self.store.database, job_id)
 
     def validate(
         self, snapshot: str | None, workloads: object, target: Target
@@ -186,24 +190,19 @@ class Service:
         self._scheduler.wake()
         return validations.show(self.store.database, number)
 
-    def lookup(self, request: LookupRequest) -> LookupResponse:
-        """Answer a lookup once its misses are queued, however long that takes."""
-        reply, queued, _ = self.hand_over_misses(request, self.read(request))
-        return (queued.result() if queued else reply).response()
-
     def roll_back(self, name: str) -> Rollback:
         return rollback_process.roll_back(self.store.database, name, self._cache, self.targets())
 
     def from_memory(self, request: LookupRequest) -> Reply | None:
         """Answer a lookup without blocking, if all its queries are cached hits."""
         self._preloader.give_way()
-        return lookup.from_memory(self.store.database, request, None, self._cache)
+        return lookup.from_memory(self.store.database, request, self._cache)
 
     def read(self, request: LookupRequest) -> Reply:
         """Answer a lookup without queueing its misses. This never waits for a writer."""
         self._preloader.give_way()
         with self.store.database.read() as connection:
-            return lookup.answer(connection, request, None, self._cache)
+            return lookup.answer(connection, request, self._cache)
 
     def hand_over_misses(self, request: LookupRequest, reply: Reply) -> Handover:
         """Start to queue the reply's misses in the background."""
@@ -211,10 +210,10 @@ class Service:
             return Handover(reply)
 
         def queue() -> Reply:
-            response = self._misses.queue(request, reply.bare, missed)
-            if any(answer.job for answer in response.answers):
+            noted = self._misses.queue(request, reply, missed)
+            if any(answer.job for answer in noted.bare.answers):
                 self._scheduler.wake()
-            return Reply(response, reply.winners)
+            return noted
 
         return self._backlog.add(reply, missed, queue)
 
@@ -225,5 +224,5 @@ class Service:
             return missed
         again = LookupRequest(request.target, tuple(request.queries[index] for index in missed))
         with self.store.database.read() as connection:
-            answers = lookup.answer(connection, again, False, self._cache).bare.answers
+            answers = lookup.answer(connection, again, self._cache, validated=False).bare.answers
         return [index for index, answer in zip(missed, answers, strict=True) if not answer.hit]

@@ -1,24 +1,13 @@
 """Working with snapshots directly on a database, and comparing two snapshots."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field
-
-from gemmtune.core.collector import collector_paused
-from gemmtune.core.errors import ConflictError
 from gemmtune.core.results import Winner
-from gemmtune.core.snapshot import NAME_PATTERN, Block, Snapshot
+from gemmtune.core.snapshot import Block, Snapshot
 from gemmtune.db import rollback, snapshots
 from gemmtune.db.database import Database
 from gemmtune.db.snapshots import Listing, Rollback
-
-
-@dataclass(frozen=True)
-class NewSnapshot:
-    """The name of a snapshot to create."""
-
-    name: Annotated[str, Field(pattern=NAME_PATTERN)]
 
 
 @dataclass(frozen=True)
@@ -46,18 +35,11 @@ class LocalSnapshots:
     def snapshots(self) -> list[Listing]:
         return snapshots.listed(self._database)
 
-    @collector_paused()
     def create_snapshot(self, name: str) -> Listing:
-        if snapshots.exists(self._database, name):
-            raise ConflictError(
-                f"the snapshot {name} exists, and never changes: choose another name"
-            )
-        snapshots.create(self._database, name)
-        return snapshots.listing(self._database, name)
+        return snapshots.create(self._database, name)
 
     def add_snapshot(self, snapshot: Snapshot) -> Listing:
-        snapshots.add(self._database, snapshot)
-        return snapshots.listing(self._database, snapshot.name)
+        return snapshots.add(self._database, snapshot)
 
     def snapshot(self, name: str | None) -> Snapshot:
         """Load the named snapshot or, with no name, capture what is served now."""

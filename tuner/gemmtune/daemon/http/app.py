@@ -11,11 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from gemmtune.core.errors import GemmtuneError
-from gemmtune.core.wire import (
-    ObservationRequest,
-    ObservationResponse,
-    describe_invalid,
-)
+from gemmtune.core.wire import ObservationRequest, ObservationResponse, describe_invalid
 from gemmtune.daemon import reports
 from gemmtune.daemon.http import lookup, releases
 from gemmtune.daemon.http.auth import Access
@@ -66,9 +62,7 @@ class WinnerPage:
 router = new_router()
 
 
-def create_app(
-    service: Service, names: frozenset[str] | None = frozenset(), access: Access | None = None
-) -> FastAPI:
+def create_app(service: Service, names: frozenset[str] | None, access: Access) -> FastAPI:
     """Build the application.
 
     `names` are the Host names that are allowed beside loopback's. `None` allows all.
@@ -83,7 +77,7 @@ def create_app(
     app.include_router(router)
     app.include_router(releases.router)
     app.add_middleware(lookup.SharedLookups, service=service)
-    app.add_middleware(Guard, names=names, access=access or Access())
+    app.add_middleware(Guard, names=names, access=access)
     app.add_exception_handler(GemmtuneError, _refuse_error)
     app.add_exception_handler(RequestValidationError, _refuse_invalid)
     app.add_exception_handler(400, _refuse_unreadable)

@@ -13,7 +13,6 @@ from gemmtune.core import snapshot as files
 from gemmtune.core.collector import collector_paused
 from gemmtune.daemon import blocking
 from gemmtune.daemon.http.dependencies import Before, Daemon, Id, Limit, new_router, started
-from gemmtune.daemon.snapshots import LocalSnapshots, NewSnapshot
 from gemmtune.db import snapshots, validations
 
 Name = Annotated[str, Path(pattern=files.NAME_PATTERN)]
@@ -22,6 +21,13 @@ _FILE = {"requestBody": {"required": True, "content": {"application/json": {"sch
 
 router = new_router()
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class NewSnapshot:
+    """The name of a snapshot to create."""
+
+    name: Annotated[str, Field(pattern=files.NAME_PATTERN)]
 
 
 @dataclass(frozen=True)
@@ -57,14 +63,14 @@ def list_snapshots(service: Daemon) -> list[snapshots.Listing]:
 @router.post("/v1/snapshots", status_code=201)
 def create_snapshot(service: Daemon, body: NewSnapshot) -> snapshots.Listing:
     """Save the winners that are served now as a named snapshot."""
-    return LocalSnapshots(service.store.database).create_snapshot(body.name)
+    return snapshots.create(service.store.database, body.name)
 
 
 @router.get("/v1/snapshot", response_class=Response)
 def export_winners(service: Daemon) -> Response:
     """Download what is served now as a snapshot file, without storing it."""
     with collector_paused():
-        content = files.encode(LocalSnapshots(service.store.database).snapshot(None))
+        content = files.encode(snapshots.capture(service.store.database, "now"))
     return Response(content, media_type="application/json")
 
 
@@ -79,7 +85,7 @@ async def import_snapshot(service: Daemon, name: Name, request: Request) -> snap
     """Store a snapshot's file under this name. What is served does not change."""
     snapshot = await run_in_threadpool(files.decode, await request.body(), "the body")
     named = dataclasses.replace(snapshot, name=name)
-    return await run_in_threadpool(LocalSnapshots(service.store.database).add_snapshot, named)
+    return await run_in_threadpool(snapshots.add, service.store.database, named)
 
 
 @router.post("/v1/snapshots/{name}/rollback")

@@ -25,11 +25,11 @@ YOUNG_OBJECTS = 10_000  # more than a lookup makes, so that it starts no garbage
 log = logging.getLogger(__name__)
 
 
-def listen(host: str, port: int, access: Access | None = None) -> socket.socket:
+def listen(host: str, port: int, access: Access) -> socket.socket:
     """Open a listening socket, if `access` allows the address. Port 0 takes a free one."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        (access or Access()).check_address(host, str(address[0]))
+        access.check_address(host, str(address[0]))
         # asyncio turns Nagle's algorithm off only on sockets that name their protocol. Left on, it
         # holds each answer's body back for 40 ms.
         listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -53,18 +53,11 @@ def url_of(listener: socket.socket, scheme: str = "http") -> str:
     return f"{scheme}://[{address}]:{port}" if ":" in address else f"{scheme}://{address}:{port}"
 
 
-def allowed_names(host: str, access: Access) -> frozenset[str] | None:
-    """The Host names that `Guard` allows. With a token that is all, since no web page has it."""
-    return None if access.has_token else frozenset({host.lower()})
-
-
 class Server(uvicorn.Server):
     """uvicorn's server with our own `Acceptor`. It ends with the tuner's error if that fails."""
 
-    def __init__(
-        self, service: Service, names: frozenset[str] | None, access: Access | None = None
-    ) -> None:
-        certificate, key = access.tls if access and access.tls else (None, None)
+    def __init__(self, service: Service, names: frozenset[str] | None, access: Access) -> None:
+        certificate, key = access.tls or (None, None)
         config = uvicorn.Config(
             Progress(create_app(service, names, access)),
             loop="asyncio",  # uvloop would take over the sockets that `Acceptor` shuts down
@@ -109,7 +102,8 @@ def serve(
     announce: Callable[[str], None],
 ) -> None:
     """Serve until SIGTERM or SIGINT. The running task then goes back to the queue."""
-    server = Server(service, allowed_names(host, access), access)
+    # With a token any Host name will do, since no web page has the token.
+    server = Server(service, None if access.has_token else frozenset({host.lower()}), access)
     url = url_of(listener, "https" if access.tls else "http")
     # uvicorn raises the signal again as it ends, which must not cut the scheduler's stop short.
     for number in (signal.SIGTERM, signal.SIGINT):

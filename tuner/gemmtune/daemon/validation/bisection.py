@@ -49,9 +49,10 @@ class Bisection:
         latest = {w.problem.key: w for w in self.winners}
         served = [w for w in self.winners if latest[w.problem.key] is w]
         reports = [self.launcher.run(workload, served, True, self.stop) for workload in workloads]
-        launched = {(problem, it) for report in reports for problem, it, _ in _uses(report)}
+        launched = {(use.problem, use.candidate) for report in reports for use in _uses(report)}
         ran = [w for w in served if (w.problem, w.candidate) in launched]
-        rest = [w for w in due if latest[w.problem.key] is not w or _key(w) not in launched]
+        reached = set(ran)
+        rest = [w for w in due if w not in reached]
         counts = len(ran) + len(rest), len(ran)
         for workload, report in zip(workloads, reports, strict=True):
             if not report["ok"]:
@@ -115,10 +116,6 @@ class Bisection:
         if passes(bad):
             return [], "it did not fail again"
         return [served[bad - 1]], f"it passes without {_describe(served[bad - 1])}"
-
-
-def _key(winner: Winner) -> tuple[Problem, Candidate]:
-    return winner.problem, winner.candidate
 
 
 def _describe(winner: Winner) -> str:
