@@ -256,6 +256,22 @@ def test_compiled_stores_reach_the_callers_tensors():
 
 
 @interpreted
+def test_so_do_stores_through_a_table_of_addresses():
+    @gemmtune.autotune(kernels.blocks(16), [])
+    @triton.jit
+    def fill(table, BLOCK: tl.constexpr):
+        tl.store(tl.load(table).to(tl.pointer_type(tl.float32)) + tl.arange(0, BLOCK), 1.0)
+
+    def function(table, out):
+        fill[(1,)](table)
+        return out + 1
+
+    out = torch.zeros(16)
+    result = compiled(function, "cpu", fullgraph=False)(torch.tensor([out.data_ptr()]), out)
+    assert (out.tolist(), result.tolist()) == ([1] * 16, [2] * 16)
+
+
+@interpreted
 def test_compiled_inside_an_autograd_function():
     class Triple(torch.autograd.Function):
         @staticmethod

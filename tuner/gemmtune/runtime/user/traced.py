@@ -84,16 +84,23 @@ def launch(kernel: Autotuned, grid: Any, args: Sequence[Any], kwargs: Arguments)
     """Under Dynamo, turn a launch into a call of the op, or else into a graph break."""
     written, names = _written(specialized(kernel.number)), kernel.arg_names
     taken: dict[str, list[Any]] = {"read": [], "written": [], "size": [], "other": []}
+    tensors: list[str] = []
 
     def take(name: str, value: Any) -> Slot:
-        return _take(value, "written" if name in written else "read", taken)
+        role = "written" if name in written else "read"
+        before = len(taken[role])
+        slot = _take(value, role, taken)
+        if value is None or len(taken[role]) > before:
+            tensors.append(name)
+        return slot
 
     positional = ("tuple", *[take(names[place], value) for place, value in enumerate(args)])
     named = tuple([(name, take(name, value)) for name, value in kwargs.items()])
     is_function = not isinstance(grid, (tuple, list))
     parts = _take(open_function(grid) if is_function else grid, "shape", taken)
-    if taken["other"] or parts == ("constant", None):
-        # What the op cannot carry runs between two graphs.
+    undeclared = _stores_elsewhere(specialized(kernel.number), tuple(tensors))
+    if undeclared or taken["other"] or parts == ("constant", None):
+        # What the op cannot carry or declare runs between two graphs.
         return _launch_outside(kernel, grid, args, kwargs)
     recipe = _write_recipe(specialized(kernel.number), positional, named, parts, is_function)
     return LAUNCH(recipe, taken["read"], taken["written"], taken["size"])
@@ -135,6 +142,11 @@ def _fill(slot: Slot, supply: dict[str, Iterator[Any]]) -> Any:
 @constant_under_dynamo
 def _written(number: int) -> tuple[str, ...]:
     return tuple(sorted(_kernels[number].definition.access.written))
+
+
+@constant_under_dynamo
+def _stores_elsewhere(number: int, tensors: tuple[str, ...]) -> bool:
+    return _kernels[number].definition.stores_elsewhere(tensors)
 
 
 @constant_under_dynamo
