@@ -109,7 +109,7 @@ def test_a_blocked_config_is_no_stand_in(monkeypatch):
     site, blocked = Site("ragged_m", "bfloat16", None, 64, 64, 4), {Blocked(4096, LIBRARY)}
     loaded = selection.load_kernels(site, torch.device("cpu"), None, {}, print, None, blocked)
     assert loaded.choices[3072][0] == LIBRARY
-    with pytest.raises(CompileError, match="too large"):
+    with pytest.raises(UnsupportedError, match=r"library is blocked .*too large"):
         loaded.launch(4096)
 
 

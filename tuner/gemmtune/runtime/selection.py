@@ -136,7 +136,7 @@ class LoadedKernels:
 
     choices: dict[int, tuple[Candidate, bool]]
     launches: dict[Candidate, Launch | Exception]
-    refusals: dict[int, Exception]  # for the buckets at which every candidate is blocked
+    refusals: dict[int, Exception]  # for the buckets at which blocks leave nothing that runs
     avoided: frozenset[str] = frozenset()  # the keys of what it was told that some rank cannot load
 
     def launch(self, bucket: int) -> Launch:
@@ -219,6 +219,13 @@ def _with_stand_ins(
             choices = {bucket: (candidate, False) for bucket, candidate in others.items()}
             kernels = replace(
                 kernels, choices=kernels.choices | choices, launches=kernels.launches | launches
+            )
+    for bucket, (candidate, _) in kernels.choices.items():
+        error, excluded = kernels.launches[candidate], blocked_at(bucket, blocked)
+        if isinstance(error, Exception) and any(c.family == LIBRARY for c in excluded):
+            kernels.refusals[bucket] = UnsupportedError(
+                f"the library is blocked at {site.describe(bucket)}, and {candidate.kernel} does "
+                f"not load in its place ({first_line(error)})"
             )
     return kernels
 
