@@ -86,13 +86,6 @@ def note_compiled(site: Site, candidate: Candidate, spec: Device) -> None:
         cache.mark(key)
 
 
-def child_environment() -> dict[str, str]:
-    """The environment of a subprocess that imports what this one does, and sees no GPU."""
-    environment = os.environ | same_imports() | {"CUDA_VISIBLE_DEVICES": ""}
-    environment.pop("TRITON_INTERPRET", None)
-    return environment | {"OMP_NUM_THREADS": "1"}
-
-
 @functools.lru_cache(maxsize=4096)
 def _key(site: Site, candidate: Candidate, spec: Device) -> str | None:
     """The key of the candidate's binary, or `None` if it has none."""
@@ -133,20 +126,22 @@ def _drive() -> None:
 
 
 class _Worker:
-    """A process that runs `compile_worker.py`. It ends by itself when this one does."""
+    """A process that runs `compile_worker.py` with no GPU. It ends when this one does."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> subprocess.Popen[bytes]:
         if self._process is None:
+            environment = os.environ | same_imports()
+            environment.pop("TRITON_INTERPRET", None)
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "gemmtune.runtime.compile_worker"],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                env=child_environment(),
+                env=environment | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
                 process_group=0,  # Ctrl-C is for the job
             )
         return self._process

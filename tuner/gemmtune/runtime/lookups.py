@@ -248,10 +248,7 @@ class Lookups:
                     f"only some ranks know of a block at {held.site.describe()}, from before the "
                     "process group was made, so ranks may run different kernels until a refresh()",
                 )
-            elif name in self._carried and (mine.winners, mine.blocked) != (
-                held.winners,
-                held.blocked,
-            ):
+            elif name in self._carried and not mine.runs_like(held):
                 self._client.warn_once(
                     "restart",
                     f"this rank looked up {held.site.describe()} before it could tell that the job "

@@ -3,7 +3,6 @@
 Dynamo traces this file, so it keeps to plain Python and adds no guard on a size.
 """
 
-import functools
 import logging
 import operator
 from collections.abc import Callable, Sequence
@@ -46,7 +45,7 @@ from gemmtune.runtime.tail import (
 )
 from gemmtune.torch_compat import (
     any_autocast,
-    constant_under_dynamo,
+    cached_constant,
     runs_on_fake_tensor,
     surely,
     traced_whole_or_not_at_all,
@@ -219,13 +218,8 @@ def _grouped_in_torch(a: Tensor, b: Tensor, offs: Tensor | None, function: Funct
     return _with_tail(function, out.where(live, 0), live, axis)
 
 
-@constant_under_dynamo
+@cached_constant  # so that each reason is logged once
 def _note_unfused(reason: str) -> None:
-    _log_once(reason)
-
-
-@functools.lru_cache(maxsize=256)
-def _log_once(reason: str) -> None:
     logging.getLogger("gemmtune").info("an epilogue runs unfused, because %s", reason)
 
 

@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field, NonNegativeInt
 
@@ -46,6 +46,10 @@ class Served:
     @property
     def name(self) -> str:
         return name_of(self.site, self.target)
+
+    def runs_like(self, other: "Served") -> bool:
+        """Whether the two have the same winners and blocks."""
+        return self is other or (self.winners, self.blocked) == (other.winners, other.blocked)
 
     def blocking(self, blocks: Iterable[Blocked]) -> "Served":
         """Add blocks, and drop the winners that they name. A block is never lifted."""
@@ -159,7 +163,7 @@ def encode(sites: Sites) -> str:
         )
         for _, it in sorted(sites.items())
     )
-    packed: Any = to_data(_Packed(tuple(targets), tuple(candidates), rows))
+    packed = to_data(_Packed(tuple(targets), tuple(candidates), rows))
     return json.dumps(packed, sort_keys=True, separators=(",", ":"))
 
 

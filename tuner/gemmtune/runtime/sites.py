@@ -18,7 +18,7 @@ from gemmtune.core.keys import canonical_json
 from gemmtune.core.problem import Form, Site, row_axis
 from gemmtune.core.wire import from_data
 from gemmtune.kernels.layout import DTYPE_NAMES
-from gemmtune.torch_compat import constant_under_dynamo
+from gemmtune.torch_compat import cached_constant, constant_under_dynamo
 
 _EXTENTS: dict[tuple[bool, bool], Extent] = {
     (False, False): "scalar",
@@ -55,17 +55,14 @@ def keeps_rows_apart(text: str) -> bool:
     return not text or graph_of(text).keeps_rows_apart
 
 
-@constant_under_dynamo
+@cached_constant
 def with_rows(text: str, varying: tuple[bool, ...]) -> str:
     """Mark the `varying` captured tensors of an epilogue as having a value for each row.
 
     One that only varied from matrix to matrix does, once matrices of one row are stacked as one.
     """
-    return _with_rows(text, varying) if any(varying) else text
-
-
-@functools.lru_cache(maxsize=1024)
-def _with_rows(text: str, varying: tuple[bool, ...]) -> str:
+    if not any(varying):
+        return text
     graph = graph_of(text)
     captures = tuple(
         dataclasses.replace(capture, grain=(1, capture.grain[1])) if varies else capture

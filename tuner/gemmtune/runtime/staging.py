@@ -145,11 +145,8 @@ class Stage:
         """Switch to the prepared kernels. The last `prepare` must have voted ready."""
         for state, change in self._changes.items():
             assert change.loaded is not None
-            state.served, state.winners, state.loaded = (
-                change.served,
-                change.winners,
-                change.loaded,
-            )
+            state.served, state.winners = change.served, change.winners
+            state.loaded = change.loaded
         self._changes = {}
 
     def discard(self) -> None:
@@ -172,11 +169,11 @@ class Stage:
         """Work out each site's change, and start its compiles. False if the time ran out."""
         for name, state in self._states.items():
             served, change = sites.get(name, state.served), self._changes.get(state)
-            if _is_same(served, state.served) and not self._runs_broken(state, state.loaded):
+            if served.runs_like(state.served) and not self._runs_broken(state, state.loaded):
                 self._changes.pop(state, None)
             elif (
                 change is None
-                or not _is_same(served, change.served)
+                or not served.runs_like(change.served)
                 or _is_behind(change, state)
                 or self._runs_broken(state, change.loaded or {})
             ):
@@ -220,10 +217,6 @@ class Stage:
 
 def _passed_over(state: SiteState, loaded: LoadedByDevice) -> set[Choice]:
     return {(state.name, key) for kernels in loaded.values() for key in kernels.passed_over}
-
-
-def _is_same(one: Served, other: Served) -> bool:
-    return one is other or (one.winners, one.blocked) == (other.winners, other.blocked)
 
 
 def _is_behind(change: _Change, state: SiteState) -> bool:

@@ -21,9 +21,8 @@ from gemmtune.kernels.moe.sort import Router, route_entries, route_in_torch
 from gemmtune.kernels.tl.binary import binary_for
 from gemmtune.kernels.tl.signature import Entry
 from gemmtune.runtime.devices import device_spec, loading_on, runs_triton
-from gemmtune.runtime.launch import run
+from gemmtune.runtime.launch import graph_for, run
 from gemmtune.runtime.moe.checks import Tensors, check_types, checked_rows
-from gemmtune.runtime.sites import graph_of
 
 MAX_PLANS = 1024
 
@@ -68,7 +67,7 @@ def _activation(
     """The graph of a named or traced activation. It must be pointwise."""
     if text in NAMES:
         return named_activation(text, interleaved, DTYPE_NAMES[dtype], to_differentiate)
-    graph = graph_of(text) if text else Epilogue.identity(DTYPE_NAMES[dtype])
+    graph = graph_for(text, dtype)
     output, *others = graph.outputs
     shaped = graph.reach != FINE or output.grain != FINE or output.halves or output.blocked
     uses_rows = any(node.op == "rows" for node in graph.nodes)

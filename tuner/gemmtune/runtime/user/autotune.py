@@ -112,11 +112,8 @@ class Autotuned:
     """A decorated kernel, launched as `kernel[grid](...)`. `best_config` is what last ran."""
 
     def __init__(self, definition: Definition) -> None:
-        self.fn, self.arg_names, self.configs = (
-            definition.fn,
-            definition.arg_names,
-            definition.configs,
-        )
+        self.fn, self.arg_names = definition.fn, definition.arg_names
+        self.configs = definition.configs
         self.base_fn, self.definition = definition.function, definition
         self.best_config: TritonConfig | None = None
         self.number = traced.enrol(self)
@@ -165,9 +162,8 @@ class Autotuned:
             except _UNFIT:
                 if len(choice.configs) == 1:
                     raise
-                choice.configs = [other for other in choice.configs if other is not config] or [
-                    config
-                ]
+                others = [other for other in choice.configs if other is not config]
+                choice.configs = others or [config]
         if (meter := choice.meter) is not None:
             meter.calls += 1
             if meter.calls >= meter.due:
