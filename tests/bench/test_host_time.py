@@ -16,10 +16,14 @@ def test_every_case_runs_and_new_rows_never_repeat(monkeypatch):
     monkeypatch.setattr(gemmtune, "grouped_mm", counted)
     figures = list(host_time.measure(torch.device("cpu"), rounds=2, calls=2))
 
-    assert len({figure.name for figure in figures}) == 16
+    assert len({figure.name for figure in figures}) == 20
     assert all(figure.value > 0 for figure in figures)
     looser = [figure.name for figure in figures if figure.limit > 25]
-    assert looser == ["default: epilogue, new rows", "default: epilogue, new rows, inference mode"]
+    assert looser == [
+        f"default: {form}epilogue, new rows{mode}"
+        for form in ("", "dense ")
+        for mode in ("", ", inference mode")
+    ]
     new = [count for count in rows if count > 256]
     assert len(set(new)) == len(new) == 16
 

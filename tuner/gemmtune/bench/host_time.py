@@ -26,7 +26,7 @@ from gemmtune.kernels import registry
 from gemmtune.workloads.sites import contiguous_site
 
 BOUND_US = 25.0
-BOUNDS_US = {"epilogue, new rows": 35.0}  # where a case's bound differs
+NEW_ROWS_EPILOGUE_BOUND_US = 35.0
 LOAD_BOUND_MS = 50.0
 ROUNDS, CALLS = 20, 100
 ROWS, ENDS = 256, (100, 100, 256)
@@ -59,7 +59,7 @@ def report(figures: Iterable[Figure]) -> int:
     for figure in figures:
         past = figure.limit is not None and figure.value > figure.limit
         status |= past
-        line = f"{figure.name:<48}{figure.value:8.1f} {figure.unit}  (at most {figure.limit:g})"
+        line = f"{figure.name:<56}{figure.value:8.1f} {figure.unit}  (at most {figure.limit:g})"
         print(line + ("  TOO SLOW" if past else ""), flush=True)
     return status
 
@@ -93,11 +93,14 @@ def _time_cases(
         "epilogue": lambda x: gemmtune.grouped_mm(
             x, b, offs, lambda y: silu(y + bias), kernel=kernel
         ),
+        "dense epilogue": lambda x: gemmtune.mm(x, w, lambda y: silu(y + bias), kernel=kernel),
         "per_group": lambda x: gemmtune.grouped_mm(
             x, b, offs, lambda y: silu(y + gemmtune.per_group(biases, offs, y)), kernel=kernel
         ),
     }
-    cases |= {f"{name}, new rows": cases[name] for name in ("grouped", "epilogue")}
+    cases |= {
+        f"{name}, new rows": cases[name] for name in ("grouped", "epilogue", "dense epilogue")
+    }
     for (name, call), inference in itertools.product(cases.items(), (False, True)):
         inputs = new_rows() if name.endswith("new rows") else [a] * (rounds * calls)
         with torch.inference_mode(inference):
@@ -105,7 +108,8 @@ def _time_cases(
                 _mean_us(call, inputs[i * calls : (i + 1) * calls]) for i in range(rounds)
             )
         mode = ", inference mode" if inference else ""
-        yield Figure(f"{label}: {name}{mode}", time_us, "us", BOUNDS_US.get(name, BOUND_US))
+        bound_us = NEW_ROWS_EPILOGUE_BOUND_US if name.endswith("epilogue, new rows") else BOUND_US
+        yield Figure(f"{label}: {name}{mode}", time_us, "us", bound_us)
 
 
 def _mean_us(call: Callable[[Tensor], object], inputs: list[Tensor]) -> float:
