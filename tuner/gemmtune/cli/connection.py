@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from gemmtune.core import settings
 from gemmtune.core.errors import InputError
+from gemmtune.search.limits import require_device_name
 
 if TYPE_CHECKING:
     from gemmtune.core.target import Target
@@ -25,9 +26,7 @@ def daemon_url(url: str | None, db: str | None, device: str = "auto") -> str | N
 
 def local_target(device: str) -> Target:
     """The target of a device of this machine."""
-    from gemmtune.daemon.scheduler import check_device
-
-    check_device(device)
+    require_device_name(device)
     import torch
 
     from gemmtune.kernels.registry import describe_device, target_for

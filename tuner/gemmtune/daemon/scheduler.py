@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import os
-import re
 import secrets
 import socket
 import threading
@@ -11,7 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from gemmtune.core.errors import GemmtuneError, InputError, StoreError, first_line
+from gemmtune.core.errors import GemmtuneError, StoreError, first_line
 from gemmtune.core.results import Trial, Winner
 from gemmtune.core.target import Target
 from gemmtune.daemon.metrics import Metrics
@@ -20,6 +19,7 @@ from gemmtune.daemon.validation.launch import Launcher
 from gemmtune.db import validations
 from gemmtune.db.queue import LEASE_S, Claim, Queue
 from gemmtune.db.store import Store
+from gemmtune.search.limits import require_device_name
 from gemmtune.search.protocols import TunerLike, UnavailableError
 
 IDLE_RELEASE_S = 60.0
@@ -40,14 +40,9 @@ def worker_name() -> str:
     return f"{socket.gethostname()[:40]}:{os.getpid()}:{secrets.token_hex(4)}"
 
 
-def check_device(device: str) -> None:
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", device):
-        raise InputError(f"the device is {device!r}: use auto, cpu or cuda:N")
-
-
 def tuner_on(device: str) -> OpenTuner:
     """A function that opens a tuner on the device. A misspelt device is refused at once."""
-    check_device(device)
+    require_device_name(device)
 
     def open_tuner(
         store: Store, on_trial: Callable[[Trial], None]
