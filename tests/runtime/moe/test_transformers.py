@@ -91,6 +91,14 @@ def test_a_gate_of_the_models_own():
     assert_same_as_its_own_experts(model)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gate_that_is_set_on_one_module(compiled):
+    torch.compiler.reset()
+    model = build("gpt_oss")
+    model.model.layers[0].mlp.experts._apply_gate = lambda h: h[..., ::2].tanh() * h[..., 1::2]
+    assert_same_as_its_own_experts(model, compiled)
+
+
 def test_a_norm_between_the_experts_and_their_sum():
     def norm(rows, ids):
         return torch.nn.functional.rms_norm(rows, (48,), eps=1e-5) * gains[ids]
@@ -131,6 +139,23 @@ def test_plan_lists_the_sites_that_the_model_runs(name):
     tasks = sources.plan(model.config.to_dict(), PlanOptions(tokens=(24,), backward=True))
     assert {task.problem for task in tasks if " moe " in task.label} <= ran
     assert ran <= {task.problem for task in tasks}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_compiled_experts_run_the_sites_that_eager_ones_do(name):
+    model = build(name, torch.bfloat16)
+    (experts,) = [module for module in model.modules() if hasattr(module, "has_gate")]
+    x = torch.randn(24, 32, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
+    ids = torch.arange(48, device=DEVICE).view(24, 2) % 4
+
+    def sites(function):
+        winners.clear()
+        function(experts, x, ids, x[:, :2]).sum().backward()
+        return {record.site for record in winners.site_states()}
+
+    torch.compiler.reset()
+    compiled = torch.compile(experts_forward, fullgraph=True, backend="aot_eager")
+    assert sites(compiled) == sites(experts_forward) != set()
 
 
 def test_importing_gemmtune_first_registers_it_and_loads_nothing(tmp_path):

@@ -78,21 +78,20 @@ def _layer(experts: Any, x: Any, ids: Any, weights: Any) -> Any:
 
 def _activation(experts: Any) -> Any:
     """The module's activation: by name if it has one, as in the sites that `tune` plans."""
+    from gemmtune.torch_compat import origin_of
+
     if not experts.has_gate:
-        return _UNGATED.get(_origin(type(experts.act_fn)), experts.act_fn)
+        return _UNGATED.get(origin_of(type(experts.act_fn)), experts.act_fn)
     gate = experts._apply_gate
-    function = _origin(getattr(gate, "__func__", gate))
+    if "_apply_gate" in experts.__dict__:
+        return gate
+    function = origin_of(type(experts)._apply_gate)  # Dynamo finds no `__func__` on a method
     if function == _DEFAULT_GATE and experts.is_concatenated:
-        return _GATED.get(_origin(type(experts.act_fn)), gate)
+        return _GATED.get(origin_of(type(experts.act_fn)), gate)
     is_gpt_oss = function == _GPT_OSS_GATE and not experts.is_concatenated
     if is_gpt_oss and (experts.alpha, experts.limit) == _GPT_OSS:
         return "clamped_swiglu"
     return gate
-
-
-def _origin(definition: Any) -> tuple[str, str]:
-    """Where a class or function is defined, which tells it from another of the same name."""
-    return getattr(definition, "__module__", ""), getattr(definition, "__qualname__", "")
 
 
 def _add_to(registry: ModuleType) -> None:

@@ -85,6 +85,12 @@ def cached_constant(function: F) -> F:
 
 
 @constant_under_dynamo
+def origin_of(definition: Any) -> tuple[str, str]:
+    """A class's or function's module and name. Traced by torch 2.11, they match no constant."""
+    return getattr(definition, "__module__", ""), getattr(definition, "__qualname__", "")
+
+
+@constant_under_dynamo
 def dynamo_function_depth() -> int:
     """How many `autograd.Function`s Dynamo is inside. It may inline one with grad mode still on."""
     codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
