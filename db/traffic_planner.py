@@ -15,7 +15,8 @@ from gemmtune.core.target import Target
 from gemmtune.core.wire import Solved, from_data
 from gemmtune.db import catalog, load_clustering, lookup, queue, rows
 from gemmtune.db.database import Database
-from gemmtune.db.models import targets, traffic, winners
+from gemmtune.db.jobs import read_tasks
+from gemmtune.db.models import targets, tasks, traffic, winners
 from gemmtune.db.traffic import calls_per_s, loads_of, select_traffic
 
 MIX = 3  # every load in a mix multiplies the tuning time
@@ -98,7 +99,7 @@ class _Batch:
         self._connection, self._target, self._planner = connection, target, planner
         site_keys = {row.site_key for row in found}
         current = lookup.current_ids(target).where(winners.c.site_key.in_(site_keys))
-        times = select(*winners.c["problem_key", "time_us", "library_us"])
+        times = select(*winners.c["id", "problem_key", "time_us", "library_us"])
         self._times = {
             r.problem_key: r for r in connection.execute(times.where(winners.c.id.in_(current)))
         }
@@ -122,6 +123,8 @@ class _Batch:
         planned = _planned_profile(row)
         if planned is None and won and not demand.problem.site.ragged:
             return changes | {"planned": profile}  # it has no groups, so it was tuned on its like
+        if planned is None and won:
+            changes["planned"] = planned = self._recorded_profile(demand.problem, won.id)
         drifted = planned and math.dist(planned, profile) > DRIFT
         is_calm = abs(time.time() - row.planned_at) > CALM_S  # the clock may have been set back
         wanted = planned is None or bool(drifted and is_calm)
@@ -131,18 +134,26 @@ class _Batch:
 
     def submit(self) -> None:
         """Queue the collected tasks, if any, as one job."""
-        if tasks := tuple(self._new):
-            budget_s = self._planner.budget_s * len(tasks)
+        if new := tuple(self._new):
+            budget_s = self._planner.budget_s * len(new)
             job = queue.NewJob(
                 "observed traffic",
                 "traffic",
                 self._target,
-                tasks,
+                new,
                 budget_s,
                 priority=queue.AUTOMATIC,
                 worths=tuple(self._new.values()),
             )
             queue.insert(self._connection, job)
+
+    def _recorded_profile(self, problem: Problem, winner_id: int) -> load_clustering.Profile | None:
+        """The profile of the recorded loads that a winner was last tuned on, if there are any."""
+        its = (tasks.c.problem_key == problem.key) & (tasks.c.winner_id == winner_id)
+        for task in reversed(read_tasks(self._connection, its).values()):
+            if all(load.origin == "observed" and load.live_rows for load in task.loads):
+                return load_clustering.mean_profile(task.loads)
+        return None
 
     def _queue_synthetic(self, demand: Demand) -> None:
         """Queue a problem of which only the row count is known, like a lookup's miss."""
