@@ -24,6 +24,7 @@ from sqlalchemy import (
 from gemmtune.core.collector import collector_paused
 from gemmtune.core.results import Winner
 from gemmtune.core.snapshot import Block
+from gemmtune.core.target import Target
 from gemmtune.db import blocklist, clock, marks, rows, snapshots
 from gemmtune.db.database import Database
 from gemmtune.db.models import targets, tasks, traffic, winners
@@ -137,7 +138,10 @@ class _Plan:
         tick = clock.note_rollback(connection)
         blocklist.retract(connection, withdraw, tick, f"rolled back to the snapshot {self._name}")
         marks.put_on_rows(connection, [*self._mark, *self._add_rows(connection)], tick)
-        _reopen(connection, tick)
+        losers = targets.c.key.in_(select(winners.c.target_key).where(winners.c.retracted == tick))
+        found = connection.execute(select(targets).where(losers))
+        for target in rows.read_all(found, rows.target_of):
+            _reopen(connection, target, tick)
         if not (self._blocked or self._held_back):
             snapshots.note_restored(connection, self._name)
         kept = self._total - self._restored - self._blocked
@@ -292,15 +296,18 @@ def _copy(connection: Connection, ids: Sequence[int]) -> range:
     return range(before + 1, before + 1 + len(ids))
 
 
-def _reopen(connection: Connection, tick: int) -> None:
-    """Let a problem that lost its last winner at `tick` be queued again."""
+def _reopen(connection: Connection, target: Target, tick: int) -> None:
+    """Let a problem that lost its last winner on the target at `tick` be queued again."""
+    holds = winners.c.family_key.in_(rows.family_keys(target))
 
     def is_bare(problem_key: ColumnElement[str]) -> ColumnElement[bool]:
-        won = exists().where(winners.c.problem_key == problem_key)
-        # `+ 0` keeps SQLite off that column's index, where each problem would read every row.
-        return won.where(winners.c.retracted + 0 == tick) & ~won.where(clock.served())
+        # A value for each row: PostgreSQL may plan `EXISTS` as a join that takes quadratic time.
+        ends = select(func.max(func.coalesce(winners.c.retracted, tick + 1)))
+        return ends.where(winners.c.problem_key == problem_key, holds).scalar_subquery() == tick
 
     tuned = (tasks.c.state == "done") & tasks.c.miss_key.is_not(None)
     reopened = tasks.update().where(tuned, is_bare(tasks.c.problem_key))
     connection.execute(reopened.values(miss_key=None))
-    connection.execute(traffic.update().where(is_bare(traffic.c.problem_key)).values(planned=None))
+    alike = select(targets.c.key).where(targets.c.device_key == rows.device_key(target))
+    seen = traffic.update().where(traffic.c.target_key.in_(alike), is_bare(traffic.c.problem_key))
+    connection.execute(seen.values(planned=None))

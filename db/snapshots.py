@@ -42,7 +42,8 @@ class Rollback:
     """A rollback's result: the snapshot's winners that were `kept`, `restored` or `blocked`.
 
     `undo` names a snapshot of what was served before, unless nothing changed. Where only validated
-    winners are served, `held_back` of those kept or restored wait for a validation.
+    winners are served, `held_back` of those kept or restored wait for a validation. `stale`
+    counts the problems that are left with a winner which an upgrade has voided.
     """
 
     kept: int
@@ -51,6 +52,7 @@ class Rollback:
     withdrawn: int
     undo: str | None
     held_back: int = 0
+    stale: int = 0
 
 
 @dataclass(frozen=True)

@@ -29,11 +29,16 @@ class Regression:
 
 
 def stale(database: Database, target: Target, limit: int) -> list[Problem]:
-    """The problems whose latest winner an upgrade has voided, and that have no task on `target`."""
+    """The problems whose latest winner an upgrade has voided, and that have no task on `target`.
+
+    A task whose winner has been withdrawn does not count.
+    """
+    found = winners.alias().c
     tried = exists().where(
         tasks.c.problem_key == winners.c.problem_key,
         jobs.c.id == tasks.c.job_id,
         jobs.c.target_key == target.key,
+        ~exists().where(found.id == tasks.c.winner_id, found.retracted.is_not(None)),
     )
     with database.read() as connection:
         return _problems(connection, _outdated(target).where(~tried), limit)
@@ -41,7 +46,10 @@ def stale(database: Database, target: Target, limit: int) -> list[Problem]:
 
 def count_stale(database: Database, target: Target) -> int:
     """How many problems' latest winner on the target's device does not hold on the target."""
+    others = (targets.c.device_key == rows.device_key(target)) & (targets.c.key != target.key)
     with database.read() as connection:
+        if not connection.scalar(select(exists().where(others))):
+            return 0  # without reading the winners
         counted = select(func.count()).select_from(_outdated(target).subquery())
         return connection.execute(counted).scalar_one()
 

@@ -16,7 +16,7 @@ from gemmtune.core.wire import Blocked, LookupRequest, Query, to_data
 from gemmtune.daemon import blocking, defaults
 from gemmtune.db import snapshots
 from gemmtune.kernels import registry
-from support.stored import FAST, FASTER, GPU, LIBRARY, served, site, winner
+from support.stored import FAST, FASTER, GPU, LIBRARY, UPGRADED, served, site, winner
 
 
 @pytest.fixture(params=["--url", "--db"])
@@ -30,6 +30,15 @@ def run(request, daemon, store, capsys):
         return err if ended.value.code else json.loads(out)
 
     return command
+
+
+def test_a_rollback_counts_the_winners_that_an_upgrade_has_voided(run, store):
+    store.promote(winner(FAST, target=UPGRADED))
+    store.promote(winner(LIBRARY, n=8, target=UPGRADED))
+    run("snapshot", "create", "other-triton")
+    store.promote(winner(FASTER))
+    done = run("snapshot", "rollback", "other-triton")
+    assert (done["kept"], done["stale"]) == (2, 1)
 
 
 def test_create_diff_export_import_and_roll_back(run, daemon, store, tmp_path):

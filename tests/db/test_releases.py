@@ -13,7 +13,16 @@ from gemmtune.core.snapshot import Block, Snapshot
 from gemmtune.core.target import CPU, H100
 from gemmtune.core.wire import Blocked, LookupRequest
 from gemmtune.daemon import rollback_process
-from gemmtune.db import catalog, lookup, queue, rollback, rows, snapshots, validations
+from gemmtune.db import (
+    catalog,
+    lookup,
+    queue,
+    rollback,
+    rows,
+    snapshots,
+    stale_winners,
+    validations,
+)
 from gemmtune.db.rollback import roll_back
 from gemmtune.db.snapshots import Rollback
 from gemmtune.db.store import Store
@@ -435,6 +444,20 @@ def test_a_problem_that_a_rollback_leaves_bare_can_be_queued_again(store, is_rep
     tasks.finish(tasks.claim("worker", H100, reserved=False), winner(), None)
     roll_back(store.database, "before")
     assert bool(tasks.submit_misses([task()], GPU, 1.0)) != is_replaced
+
+
+def test_a_rollback_to_before_an_upgrade_has_its_problems_queued_again(store):
+    store.promote(winner())
+    snapshots.create(store.database, "before")
+    tasks, upgraded = queue.Queue(store.database), winner(target=UPGRADED)
+    tasks.submit_misses([task()], UPGRADED, 1.0)
+    store.promote(upgraded)
+    tasks.finish(tasks.claim("worker", H100, reserved=False), upgraded, None)
+    roll_back(store.database, "before")
+    assert stale_winners.stale(store.database, UPGRADED, 8) == [task().problem]
+    assert tasks.submit_misses([task()], UPGRADED, 1.0)
+    tasks.finish(tasks.claim("worker", H100, reserved=False), None, "it failed")
+    assert stale_winners.stale(store.database, UPGRADED, 8) == []
 
 
 @pytest.mark.parametrize("is_served", [False, True])

@@ -2,12 +2,12 @@ import dataclasses
 
 import pytest
 
-from gemmtune.core.problem import Site
-from gemmtune.core.target import H100
+from gemmtune.core.problem import Load, Site, Task
+from gemmtune.core.target import CPU, H100, Target
 from gemmtune.core.wire import Sample, Solved
-from gemmtune.db import queue, traffic, traffic_planner
+from gemmtune.db import queue, rollback, snapshots, traffic, traffic_planner
 from gemmtune.workloads.loads import synthetic_task
-from support.stored import EVEN, GPU, SITE, SKEWED, report, site, task, winner
+from support.stored import EVEN, GPU, SITE, SKEWED, UPGRADED, report, site, task, winner
 
 PLANNER = traffic_planner.Planner(lambda problem, target: True, synthetic_task, 10.0)
 
@@ -48,6 +48,14 @@ def test_a_requests_own_loads_are_left_alone(store, see):
     )
     asked, observed = see(report(Sample(64, SKEWED)))
     assert (asked, observed.loads[0].sizes, observed.label) == (task(), SKEWED, "up")
+
+
+@pytest.mark.parametrize(("sizes", "tunings"), [(SKEWED, 0), (EVEN, 1)])
+def test_a_winner_of_recorded_loads_is_tuned_again_only_on_others(store, see, sizes, tunings):
+    recorded = Task(task().problem, (Load(64, SKEWED, "observed"),))
+    queue.Queue(store.database).submit(queue.NewJob("sites.json", "local", GPU, (recorded,), 1.0))
+    assert see() == [recorded]
+    assert len(see(report(Sample(64, sizes, 100)))) == tunings
 
 
 def test_what_should_save_the_most_gpu_time_goes_first(see):
@@ -96,6 +104,20 @@ def test_traffic_is_tuned_again_when_its_winner_is_blocked(store, see):
     store.block(winner(), "wrong")
     traffic_planner.review(store.database, GPU, PLANNER)
     assert queue.Queue(store.database).depth() == 1
+
+
+@pytest.mark.parametrize(("lost_on", "tunings"), [(GPU, 1), (Target(CPU, GPU.families), 0)])
+def test_a_rollback_has_traffic_tuned_again_only_where_no_winner_is_left(
+    store, see, lost_on, tunings
+):
+    store.promote(winner(target=UPGRADED))
+    snapshots.create(store.database, "bare")
+    see(report(Sample(64, EVEN)))
+    store.promote(winner(time_us=9.0))  # no task is known to have found it
+    snapshots.create(store.database, "tuned")
+    store.promote(winner(target=lost_on))
+    rollback.roll_back(store.database, "bare" if lost_on == GPU else "tuned")
+    assert len(see(report(Sample(64, EVEN)))) == tunings
 
 
 def test_half_the_queue_is_left_for_requests(see, monkeypatch):

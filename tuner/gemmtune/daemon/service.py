@@ -22,6 +22,7 @@ from gemmtune.daemon.misses import Misses
 from gemmtune.daemon.parse_cache import ParseCache
 from gemmtune.daemon.preload import Preloader
 from gemmtune.daemon.scheduler import OpenTuner, Scheduler
+from gemmtune.daemon.snapshots import with_stale
 from gemmtune.daemon.validation.launch import Launcher
 from gemmtune.daemon.validation.workloads import checked_workloads
 from gemmtune.db import lookup, validations
@@ -191,7 +192,9 @@ class Service:
         return validations.show(self.store.database, number)
 
     def roll_back(self, name: str) -> Rollback:
-        return rollback_process.roll_back(self.store.database, name, self._cache, self.targets())
+        database, targets = self.store.database, self.targets()
+        done = rollback_process.roll_back(database, name, self._cache, targets)
+        return with_stale(done, database, targets)
 
     def from_memory(self, request: LookupRequest) -> Reply | None:
         """Answer a lookup without blocking, if all its queries are cached hits."""

@@ -1,11 +1,13 @@
 """Working with snapshots directly on a database, and comparing two snapshots."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from gemmtune.core.results import Winner
 from gemmtune.core.snapshot import Block, Snapshot
-from gemmtune.db import rollback, snapshots
+from gemmtune.core.target import Target
+from gemmtune.db import catalog, rollback, snapshots, stale_winners
 from gemmtune.db.database import Database
 from gemmtune.db.snapshots import Listing, Rollback
 
@@ -48,7 +50,14 @@ class LocalSnapshots:
         return snapshots.load(self._database, name)
 
     def roll_back(self, name: str) -> Rollback:
-        return rollback.roll_back(self._database, name)
+        """Roll back. With no daemon to ask, jobs are taken to run the newest winner's target."""
+        targets = [it.winner.target for it in catalog.current_winners(self._database, 1)]
+        return with_stale(rollback.roll_back(self._database, name), self._database, targets)
+
+
+def with_stale(done: Rollback, database: Database, targets: Iterable[Target]) -> Rollback:
+    """Add to a rollback's result how many of the winners now served are void on these targets."""
+    return replace(done, stale=sum(stale_winners.count_stale(database, it) for it in targets))
 
 
 def diff(before: Snapshot, after: Snapshot) -> list[Change]:
