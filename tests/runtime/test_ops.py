@@ -1,4 +1,5 @@
 import itertools
+import logging
 import os
 import subprocess
 import sys
@@ -220,6 +221,16 @@ def test_bad_input_gets_one_line(call, message):
     with pytest.raises(InputError, match=message) as caught:
         call()
     assert "\n" not in str(caught.value)
+
+
+def test_torch_logs_nothing_beside_the_error_for_a_misfit(monkeypatch, caplog):
+    monkeypatch.setattr(
+        logging.getLogger("torch._subclasses.fake_tensor"), "handlers", [caplog.handler]
+    )
+    limit = randn(X[0], 7)
+    with pytest.raises(InputError, match="does not broadcast"):
+        gemmtune.mm(randn(*X), randn(16, 8), lambda y: y.chunk(2, -1)[0].maximum(limit))
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("ends", [[6, 4], [4, 9], [-1, 8]])

@@ -128,13 +128,19 @@ def runs_on_fake_tensor(
     function: Callable[..., Any], shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> bool:
     """Whether torch takes the function's ops on a tensor like this. Nothing is computed."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch._subclasses.fake_tensor import FakeTensorMode, log
 
+    def quiet(record: object) -> bool:  # torch logs a traceback for the error that is caught here
+        return False
+
+    log.addFilter(quiet)
     try:
         with FakeTensorMode(allow_non_fake_inputs=True):
             function(torch.empty(shape, dtype=dtype, device=device))
     except (RuntimeError, ValueError, IndexError):
         return False
+    finally:
+        log.removeFilter(quiet)
     return True
 
 
