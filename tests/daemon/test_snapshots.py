@@ -41,6 +41,15 @@ def test_a_rollback_counts_the_winners_that_an_upgrade_has_voided(run, store):
     assert (done["kept"], done["stale"]) == (2, 1)
 
 
+def test_the_command_says_so_in_words(store, capsys):
+    store.promote(winner(FAST, target=UPGRADED))
+    snapshots.create(store.database, "other-triton")
+    store.promote(winner(FASTER))
+    with pytest.raises(SystemExit):
+        main(["snapshot", "rollback", "other-triton", "--db", f"sqlite:///{store.database.path}"])
+    assert "1 are from before an upgrade" in capsys.readouterr().out
+
+
 def test_create_diff_export_import_and_roll_back(run, daemon, store, tmp_path):
     store.promote(winner(FAST))
     digest = run("snapshot", "create", "v1")["digest"]

@@ -202,6 +202,11 @@ def rollback(
                 f"{done.held_back} are held back until they are validated. Meanwhile their "
                 "problems keep a validated winner, if they have one."
             )
+        if done.stale:
+            print_line(
+                f"{done.stale} are from before an upgrade. Jobs on the new versions do not get "
+                "them until a daemon has checked them again."
+            )
         if done.undo:
             print_line(f"To undo it: gemmtune snapshot rollback {done.undo}")
 
