@@ -119,5 +119,5 @@ def test_a_job_that_is_pinned_to_its_snapshot_is_told_what_to_do(monkeypatch, ca
     finally:
         winners.clear()
     (warning,) = caplog.messages
-    assert "the library family changed" in warning
+    assert "the library family changed with the version of gemmtune" in warning
     assert "gemmtune snapshot create" in warning

@@ -73,6 +73,8 @@ class Target(Stored):
             return f"the {family} family is not available here"
         ours, theirs = self.families[family], tuned_on.families.get(family, {})
         changed = [name for name in sorted(ours) if ours[name] != theirs.get(name)]
+        if "revision" in changed:
+            return f"the {family} family changed with the version of gemmtune"
         changes = [
             f"{name} was {theirs.get(name, 'unset')} and is {ours.get(name, 'unset')}"
             for name in changed or sorted(theirs.keys() - ours.keys())
