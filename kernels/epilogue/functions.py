@@ -182,7 +182,7 @@ def per_group(tensor: Tensor, offs: Tensor, like: Tensor) -> Tensor:
             f"per_group has a tensor of shape {list(tensor.shape)} for {groups} groups: "
             f"make it [{groups}] or [{groups}, N]"
         )
-    stacked = tensor[:, None, None] if tensor.dim() == 1 else tensor[:, None]
+    stacked = tensor[:, None, None] if tensor.dim() == 1 else tensor.unsqueeze(1)
     if type(rows) is Proxy and rows.tape.offs is offs:
         return _traced(rows.tape.record_shaped("per_group", (rows, stacked)))
     if surely(tensor.shape[0] == 0):
