@@ -62,8 +62,6 @@ def make_inputs() -> tuple[list[Tensor], Tensor]:
 
 def make_step(inputs: tuple[list[Tensor], Tensor], backend: str, mode: str = "default") -> Step:
     """Return a function that runs the block's forward and backward passes under this backend."""
-    if backend == "gemmtune":
-        import gemmtune.compile.backend  # noqa: F401  # a source tree has no entry point
     arguments, gradient = inputs
     block = torch.compile(expert_block, backend=backend, mode=mode, fullgraph=True)
     leaves = [argument for argument in arguments if argument.requires_grad]
