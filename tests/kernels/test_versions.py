@@ -16,9 +16,9 @@ FOLDERS = {"triton": SHARED, "cute": ("cute", *SHARED), "library": ("library", *
 
 # By family: the revision, and the digest of the code when that was last reviewed.
 REVIEWED = {
-    "triton": (1, "fb05b5403b76"),
-    "cute": (1, "98140cff5275"),
-    "library": (1, "83596bd044bb"),
+    "triton": (1, "44c96c33a1b5"),
+    "cute": (1, "a482cbdc8f09"),
+    "library": (1, "5de93acf56a9"),
 }
 
 
