@@ -308,6 +308,6 @@ def _reopen(connection: Connection, target: Target, tick: int) -> None:
     tuned = (tasks.c.state == "done") & tasks.c.miss_key.is_not(None)
     reopened = tasks.update().where(tuned, is_bare(tasks.c.problem_key))
     connection.execute(reopened.values(miss_key=None))
-    alike = select(targets.c.key).where(targets.c.device_key == rows.device_key(target))
+    alike = rows.targets_on_device(target)
     seen = traffic.update().where(traffic.c.target_key.in_(alike), is_bare(traffic.c.problem_key))
     connection.execute(seen.values(planned=None))

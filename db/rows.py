@@ -75,6 +75,11 @@ def device_key(target: Target) -> str:
     return content_key(target.device)
 
 
+def targets_on_device(target: Target) -> AnySelect:
+    """A query for the keys of every stored target that has this one's device model."""
+    return select(models.targets.c.key).where(models.targets.c.device_key == device_key(target))
+
+
 def put_problem(connection: Connection, problem: Problem) -> str:
     for table, values in _problem_values([problem]).items():
         put_all(connection, table, values)

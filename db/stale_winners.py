@@ -46,9 +46,9 @@ def stale(database: Database, target: Target, limit: int) -> list[Problem]:
 
 def count_stale(database: Database, target: Target) -> int:
     """How many problems' latest winner on the target's device does not hold on the target."""
-    others = (targets.c.device_key == rows.device_key(target)) & (targets.c.key != target.key)
+    others = rows.targets_on_device(target).where(targets.c.key != target.key)
     with database.read() as connection:
-        if not connection.scalar(select(exists().where(others))):
+        if not connection.scalar(select(others.exists())):
             return 0  # without reading the winners
         counted = select(func.count()).select_from(_outdated(target).subquery())
         return connection.execute(counted).scalar_one()
@@ -118,7 +118,7 @@ def regressions(database: Database) -> list[Regression]:
 
 def _outdated(target: Target) -> rows.AnySelect:
     """A query for the ids of the device's latest winners that do not hold on the target."""
-    alike = select(targets.c.key).where(targets.c.device_key == rows.device_key(target))
+    alike = rows.targets_on_device(target)
     later = winners.alias()
     settled = exists().where(
         later.c.problem_key == winners.c.problem_key,
