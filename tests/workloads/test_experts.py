@@ -4,8 +4,8 @@ import torch
 from gemmtune import Scaled
 from gemmtune.core.epilogue import WHOLE, blocks_in
 from gemmtune.core.scaling import Scaling
-from gemmtune.runtime.moe.layer import sites_of
 from gemmtune.runtime.moe.plan import Options
+from gemmtune.runtime.moe.sites import sites_of
 from gemmtune.runtime.moe.tensors import Tensors, taken_apart
 from gemmtune.workloads.experts import layer_sites
 from gemmtune.workloads.models import GPT_OSS, ExpertStyle, Model

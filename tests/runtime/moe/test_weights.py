@@ -12,8 +12,8 @@ from gemmtune import InputError, Scaled, quantise
 from gemmtune.core.target import H100
 from gemmtune.kernels.moe.activations import NAMES
 from gemmtune.runtime import launch, ops
-from gemmtune.runtime.moe.layer import sites_of
 from gemmtune.runtime.moe.plan import Options
+from gemmtune.runtime.moe.sites import sites_of
 from gemmtune.runtime.moe.tensors import USUAL, Tensors, taken_apart
 from support.calls import sites_run
 from support.experts import (

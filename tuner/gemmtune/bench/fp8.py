@@ -17,8 +17,8 @@ from gemmtune.bench.peers import variants_of
 from gemmtune.bench.rows import relative_error, row_fault
 from gemmtune.core.problem import Load, Site, Task
 from gemmtune.core.scaling import Scaling
-from gemmtune.runtime.moe.layer import sites_of
 from gemmtune.runtime.moe.plan import Options
+from gemmtune.runtime.moe.sites import sites_of
 from gemmtune.runtime.moe.tensors import taken_apart
 from gemmtune.runtime.scaled import Scaled
 from gemmtune.workloads.inputs import make_operands

@@ -15,7 +15,7 @@ from gemmtune.core.problem import Site
 from gemmtune.runtime.checks import checked_form
 from gemmtune.runtime.factors import Single
 from gemmtune.runtime.moe.custom_ops import read_arguments  # which also defines all the ops
-from gemmtune.runtime.moe.layer import sites_of
+from gemmtune.runtime.moe.sites import sites_of
 from gemmtune.runtime.moe.tensors import Tensors
 from gemmtune.runtime.scaled import joined, parts
 from gemmtune.runtime.sites import site_of

@@ -1,6 +1,6 @@
 """The sites that `moe` and `grouped_moe` run for a model's routed experts.
 
-`runtime/moe/layer.py` finds a call's sites by running it on meta tensors. Planning must not import
+`runtime/moe/sites.py` finds a call's sites by running it on meta tensors. Planning must not import
 torch, so they are listed here too, and a test holds the two together.
 """
 

@@ -8,8 +8,8 @@ from gemmtune.runtime import async_compile, winners
 from gemmtune.runtime.ahead import compile_clear_tail, on_meta, once
 from gemmtune.runtime.async_compile import Need
 from gemmtune.runtime.devices import runs_triton
-from gemmtune.runtime.moe.layer import sites_of
 from gemmtune.runtime.moe.plan import Options, checked_call, permute_entries
+from gemmtune.runtime.moe.sites import sites_of
 from gemmtune.runtime.moe.tensors import Tensors, can_be_trained
 from gemmtune.torch_compat import import_gradient_checks
 

@@ -1,6 +1,6 @@
 """The layer as torch sees it, `gemmtune::moe` and `gemmtune::moe_backward`, and its autograd.
 
-Both ops are opaque, so no compiler saves more, or less, than `layer.py` does.
+Both ops are opaque, so no compiler saves more, or less, than the forward pass does.
 """
 
 import math
@@ -14,6 +14,7 @@ from gemmtune.runtime.checks import PLAIN_TYPES, check_frozen, check_not_sharded
 from gemmtune.runtime.custom_ops import count_flops
 from gemmtune.runtime.moe import ahead
 from gemmtune.runtime.moe import layer as passes
+from gemmtune.runtime.moe.backward import backward, empty_gradients
 from gemmtune.runtime.moe.fallback import differentiable_gradients
 from gemmtune.runtime.moe.plan import Options, checked_call
 from gemmtune.runtime.moe.tensors import USUAL, Tensors, needed, weights_by_name
@@ -137,7 +138,7 @@ class _Layer(torch.autograd.Function):
             with below_autograd():
                 found = _dispatch(_moe_backward, t, ctx.options, grad, saved, needs)
         else:
-            found = passes.backward(t, ctx.options, grad, saved, needs)
+            found = backward(t, ctx.options, grad, saved, needs)
         gradients = iter(found)
         return None, *[next(gradients) if need else None for need in needs]
 
@@ -155,7 +156,7 @@ def _fake_forward(t: Tensors, options: Options, saving: bool) -> list[Tensor]:
 def _fake_backward(
     t: Tensors, options: Options, grad: Tensor, saved: Sequence[Tensor], needs: Sequence[bool]
 ) -> list[Tensor]:
-    return passes.empty_gradients(t, needs)
+    return empty_gradients(t, needs)
 
 
 def _flops(*arguments: Any, **_by_name: Any) -> int:
@@ -185,7 +186,7 @@ def _grouped(kernel: Any) -> Any:
 def _register() -> None:
     for name, kernel, fake in (
         ("moe", _forward, _fake_forward),
-        ("moe_backward", passes.backward, _fake_backward),
+        ("moe_backward", backward, _fake_backward),
     ):
         _library.impl(name, hidden_from_dynamo(_grouped(kernel)), "CompositeExplicitAutograd")
         torch.library.register_fake(f"gemmtune::{name}", _grouped(fake), lib=_library)
