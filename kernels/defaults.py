@@ -5,6 +5,7 @@ site and the device, so all ranks make the same one.
 """
 
 import bisect
+import dataclasses
 import functools
 import itertools
 import math
@@ -61,6 +62,8 @@ def default_of(
 
     Excluding other candidates than the default does not move it.
     """
+    if site.ep_size > 1:
+        site, rows = dataclasses.replace(site, ep_size=1), site.live_rows(rows)
     bounds, choices = _ladder(kernels, site, device, pretuned, frozenset())
     if choices[bisect.bisect_left(bounds, rows)] in excluded:
         bounds, choices = _ladder(kernels, site, device, pretuned, excluded)

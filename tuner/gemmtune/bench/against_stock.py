@@ -156,7 +156,9 @@ def _time_layer(
     layer = case.layer
     if layer.argument("gate_up_scale") or layer.argument("down_scale"):
         raise UnsupportedError("stock torch has no expert layer for quantised weights")
-    options = Options(layer.activation, list(layer.scalars), layer.interleaved, layer.family)
+    options = Options(
+        layer.activation, list(layer.scalars), layer.interleaved, layer.family, layer.ep_size
+    )
     calls = _layer_calls(case, loads, device)
     has_padding = any(load.live_rows < load.rows for load in loads)
     forwards: list[Forward] = [

@@ -133,7 +133,9 @@ def _print_verdict(it: Explanation) -> None:
 def _layout(site: Site) -> str:
     """What tells apart the sites that have the same shape and work."""
     strides = f"stride 1 along {site.a_major.upper()} in a, and along {site.b_major.upper()} in b"
-    return f"{site.form}, {strides}" + (f", top-{site.top_k} gather" if site.top_k else "")
+    gather = f", top-{site.top_k} gather" if site.top_k else ""
+    ranks = f", one of {site.ep_size} expert-parallel ranks" if site.ep_size > 1 else ""
+    return f"{site.form}, {strides}{gather}{ranks}"
 
 
 def _time(winner: Winner) -> str:

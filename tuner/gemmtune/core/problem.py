@@ -54,6 +54,9 @@ class Site(Stored):
     with none or, if both have one, of their values. With `b_pair`, `b` comes as two tensors, which
     are its halves along that axis: the weights of the gate and of the up projection.
 
+    Under expert parallelism, about one in `ep_size` of a ragged site's rows belongs to a group, and
+    the rest are padding. That decides which kernel is fastest, and never what it computes.
+
     A user's kernel is a site with a `call`. Its other fields stand for one column of rows.
     """
 
@@ -72,6 +75,7 @@ class Site(Stored):
     a_scaling: Scaling | None = None
     b_scaling: Scaling | None = None
     b_pair: Literal["n", "k"] | None = None
+    ep_size: int = 1
 
     FORMAT_1_FIELDS = "groups a_major b_major aligned epilogue top_k call"
 
@@ -103,6 +107,9 @@ class Site(Stored):
         most = MAX_GROUPS if self.form == "ragged_m" and self.a_major == "k" else 0
         if not 0 <= self.top_k <= most:
             raise InputError(f"top_k is {self.top_k}: this site gathers 0 to {most} rows a token")
+        most = MAX_GROUPS if self.ragged else 1
+        if not 1 <= self.ep_size <= most:
+            raise InputError(f"ep_size is {self.ep_size}: a {self.form} site has 1 to {most}")
         if self.a_scaling and self.b_scaling and self.dtype != self.a_scaling.values:
             raise InputError(f"dtype is {self.dtype}, but both operands are scaled: use {E4M3}")
         if self.top_k and self.a_scaling and self.a_scaling.outer not in (1, WHOLE):
@@ -170,6 +177,10 @@ class Site(Stored):
         """M, N and K at this row count."""
         return self.m or rows, self.n or rows, self.k or rows
 
+    def live_rows(self, rows: int) -> int:
+        """How many of these rows are expected to belong to a group."""
+        return -(-rows // self.ep_size)
+
     def describe(self, rows: int | str = "*") -> str:
         """The site in one line for people, such as `ragged_m bfloat16 96x2816x2048 g64 kk`."""
         if self.call:
@@ -187,6 +198,8 @@ class Site(Stored):
             words.append(f"pair:{self.b_pair}")
         if self.top_k:
             words.append(f"gather:{self.top_k}")
+        if self.ep_size > 1:
+            words.append(f"ep:{self.ep_size}")
         if self.epilogue:
             words.append(f"epilogue:{content_key(self.epilogue)[:6]}")
         return " ".join(words)

@@ -32,6 +32,7 @@ class Layer:
     interleaved: bool = False
     family: str | None = None
     in_transformers: bool = False
+    ep_size: int = 1
 
     def argument(self, name: str) -> Argument | None:
         return next((it for it in self.arguments if it.name == name), None)

@@ -68,6 +68,7 @@ def run(
     zero_tail: bool | None = False,
     routing: Routing | None = None,
     settled: bool = False,
+    ep_size: int = 1,
 ) -> list[Tensor]:
     """Run a product and return its epilogue's outputs, unseen by autograd.
 
@@ -75,7 +76,7 @@ def run(
     `zero_tail` is true, unwritten with `TAIL_UNREAD`, and otherwise what the epilogue defines.
 
     With `routing`, `a` holds tokens, no size is 0, and no captured tensor has a value for each row.
-    `settled` is as in `Operands`.
+    `settled` is as in `Operands`, and `ep_size` as in `Site`.
     """
     if type(a) is Scaled or type(b) in COMPOUND or any_is_lazy((a, b, offs, *captures)):  # type: ignore[arg-type]
         tensors = [*parts(a), *tensors_of(b), offs, *captures]
@@ -87,7 +88,7 @@ def run(
     else:
         fields = (a, b, offs, captures, scalars, routing, None, None, None, None, settled)
     operands = new_operands(fields)
-    plan = plan_for(operands, epilogue, family, zero_tail)
+    plan = plan_for(operands, epilogue, family, zero_tail, ep_size)
     if plan.gpu is not None and plan.gpu != current_device():
         with on_gpu(plan.gpu):
             return launched(plan, operands)
@@ -111,7 +112,11 @@ def launched(plan: LaunchPlan, operands: Operands) -> list[Tensor]:
 
 
 def plan_for(
-    operands: Operands, epilogue: str, family: str | None, zero_tail: bool | None = False
+    operands: Operands,
+    epilogue: str,
+    family: str | None,
+    zero_tail: bool | None = False,
+    ep_size: int = 1,
 ) -> LaunchPlan:
     """The plan for a call, which is made and checked the first time that its metadata is seen."""
     a, b, offs, captures, _, routing, a_scale, b_scale, second, _, settled = operands
@@ -130,7 +135,7 @@ def plan_for(
         key: tuple[Any, ...] = (
             sizes, a_strides, a.dtype, a.device, a.data_ptr() & 15,
             b.stride(), b.dtype, b.device, b.data_ptr() & 15,
-            epilogue, family, zero_tail, settled,
+            epilogue, family, zero_tail, settled, ep_size,
         )
         # fmt: on
         if offs is not None:
@@ -154,7 +159,7 @@ def plan_for(
     if plan is None:
         if len(known) >= MAX_PLANS:
             known.clear()
-        plan, row_axis = _plan(operands, epilogue, family, zero_tail)
+        plan, row_axis = _plan(operands, epilogue, family, zero_tail, ep_size)
         by_row = captures if a_scale is None else [*captures, a_scale]
         whole_bucket = row_axis == axis == "m" and fit_any_rows(by_row, rows)
         any_depth = row_axis == axis == "k" and a_scale is None and b_scale is None
@@ -190,7 +195,7 @@ def empty_outputs(form: Form, groups: int, a: Single, b: Factor, graph: Epilogue
 
 
 def _plan(
-    operands: Operands, epilogue: str, family: str | None, zero_tail: bool | None
+    operands: Operands, epilogue: str, family: str | None, zero_tail: bool | None, ep_size: int
 ) -> tuple[LaunchPlan, str | None]:
     """Check a call and plan it. Also return the site's row axis, if there is a product."""
     a, b, offs, routing = operands.a, operands.b, operands.offs, operands.routing
@@ -205,6 +210,8 @@ def _plan(
     site, rows = site_of(form, groups, *factors, epilogue, operands.captures)
     if routing is not None:
         site, rows = replace(site, top_k=routing.places.shape[1]), routing.sources.shape[0]
+    if ep_size > 1:
+        site = replace(site, ep_size=ep_size)
     launch = winners.launch_for(site, rows, device, family)
     if _with_a_scale_for_each_row(operands, site) is operands:
         launch = _bound(launch, site, operands)

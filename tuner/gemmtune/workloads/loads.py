@@ -1,6 +1,7 @@
 """Makes loads by simulating routing, or by scaling recorded counts. Every draw is seeded."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,8 +45,14 @@ def synthetic_task(site: Site, rows: int, label: str = "") -> Task:
         return Task(problem, (Load(rows),), label)
     generator = np.random.default_rng(0)
     weights = generator.lognormal(0.0, SIGMA, site.groups)
-    sizes = generator.multinomial(rows, weights / weights.sum())
+    sizes = generator.multinomial(site.live_rows(rows), weights / weights.sum())
     return Task(problem, (Load(rows, tuple(sizes.tolist())),), label)
+
+
+def recorded_loads(site: Site, rows: int, records: Sequence[Sequence[float]]) -> tuple[Load, ...]:
+    """The `recorded_mix` of a site's live rows, padded to `rows`."""
+    loads = recorded_mix(records, site.groups, site.live_rows(rows))
+    return tuple(replace(load, rows=rows) for load in loads)
 
 
 def recorded_mix(

@@ -15,7 +15,7 @@ from gemmtune.workloads import fields
 from gemmtune.workloads.fields import choice, shown, suggestion, whole, with_folded_keys
 from gemmtune.workloads.files import naming
 from gemmtune.workloads.load_files import records_in
-from gemmtune.workloads.loads import recorded_mix, routed_load, synthetic_task
+from gemmtune.workloads.loads import recorded_loads, routed_load, synthetic_task
 from gemmtune.workloads.options import PlanOptions, Records, checked_records
 from gemmtune.workloads.quantisation import read_scaling
 from gemmtune.workloads.sites import contiguous_site, gradient_sites
@@ -31,7 +31,7 @@ TOTAL_TIME_LIMIT_S = 30.0
 KEYS = (
     *("op", "m", "n", "k", "groups", "dtype", "name", "form", "a_major", "b_major"),
     *("hints", "constraints", "observed", "workload", "top_k", "load", "epilogue", "gather"),
-    *("a_scaling", "b_scaling", "b_pair", "aligned"),
+    *("a_scaling", "b_scaling", "b_pair", "aligned", "ep_size"),
 )
 # Notes for people and editors, and what `plan --json` adds, so that its output is a problem file.
 _UNREAD = ("$schema", "comment", "description", "bucket", "key")
@@ -67,6 +67,7 @@ class Statement:
     b_scaling: Scaling | None
     b_pair: Literal["n", "k"] | None
     aligned: bool | None
+    ep_size: int
 
     @property
     def row_axis(self) -> str:
@@ -177,19 +178,22 @@ def _tasks(statement: Statement, sizes: dict[str, int], options: PlanOptions) ->
     dtype, rows = options.dtype or s.dtype, sizes[s.row_axis]
     layout = s.groups, s.a_major, s.b_major, s.epilogue, s.a_scaling, s.b_scaling, s.b_pair
     site = contiguous_site(s.form, dtype, m, n, k, *layout)
-    site = replace(site, top_k=s.gather, aligned=site.aligned if s.aligned is None else s.aligned)
+    aligned = site.aligned if s.aligned is None else s.aligned
+    site = replace(site, top_k=s.gather, aligned=aligned, ep_size=s.ep_size)
     loads = _loads(site, rows, s.top_k or s.gather, options.loads or s.records)
     yield Task(Problem.at(site, rows), loads, s.name)
     if options.backward:
         for step, gradient in gradient_sites(site, rows).items():
-            yield Task(Problem.at(gradient, rows), loads, f"{s.name} {step}")
+            yield Task(
+                Problem.at(replace(gradient, ep_size=s.ep_size), rows), loads, f"{s.name} {step}"
+            )
 
 
 def _loads(site: Site, rows: int, top_k: int | None, records: Records) -> tuple[Load, ...]:
     """The recorded loads, or else a load simulated with `top_k`, or else one without."""
     if site.ragged and records:
-        return recorded_mix(records, site.groups, rows)
-    if site.ragged and top_k and top_k <= site.groups and rows % top_k == 0:
+        return recorded_loads(site, rows, records)
+    if site.ragged and site.ep_size == 1 and top_k and top_k <= site.groups and rows % top_k == 0:
         return (routed_load(rows // top_k, site.groups, top_k),)
     return synthetic_task(site, rows).loads
 
@@ -227,15 +231,17 @@ def _statement(entry: dict[str, Any], place: str) -> Statement:
         read_scaling(entry["b_scaling"], "b_scaling") if "b_scaling" in entry else None,
         choice(entry["b_pair"], "b_pair", _B_MAJORS) if "b_pair" in entry else None,
         choice(entry["aligned"], "aligned", _FLAGS) if "aligned" in entry else None,
+        whole(entry.get("ep_size", 1), "ep_size", most=MAX_GROUPS),
     )
 
 
 def operand_keys(site: Site, rows: int) -> dict[str, Any]:
-    """The keys with which a problem states a site's scalings, pair and alignment, if it must."""
+    """The keys with which a problem states what is unusual about a site's operands and rows."""
     keys: dict[str, Any] = {
         "a_scaling": site.a_scaling and site.a_scaling.describe(),
         "b_scaling": site.b_scaling and site.b_scaling.describe(),
         "b_pair": site.b_pair,
+        "ep_size": site.ep_size if site.ep_size > 1 else None,
     }
     layout = site.groups, site.a_major, site.b_major, site.epilogue, site.a_scaling, site.b_scaling
     m, n, k = site.sizes(rows)

@@ -18,7 +18,7 @@ from gemmtune.core.wire import (
 )
 from gemmtune.db import load_clustering
 from gemmtune.workloads.fields import shown
-from gemmtune.workloads.loads import MAX_MIX, recorded_mix, synthetic_task
+from gemmtune.workloads.loads import MAX_MIX, recorded_loads, synthetic_task
 from gemmtune.workloads.options import PlanOptions
 from gemmtune.workloads.problem_files import MAX_TOTAL_GROUPS, TOTAL_TIME_LIMIT_S
 from gemmtune.workloads.sizes import clock, solve_sizes
@@ -125,6 +125,6 @@ def _allowed_rows(solved: Solved, tokens: tuple[int, ...], deadline: float) -> d
 def _unseen_task(site: Site, rows: int, options: PlanOptions) -> Task:
     """The task of a site that never ran, with the recorded loads or else a simulated one."""
     if site.ragged and options.loads:
-        loads = recorded_mix(options.loads, site.groups, rows)
+        loads = recorded_loads(site, rows, options.loads)
         return Task(Problem.at(site, rows), loads, site.describe(rows))
     return synthetic_task(site, rows, site.describe(rows))

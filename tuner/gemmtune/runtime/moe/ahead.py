@@ -17,7 +17,7 @@ from gemmtune.torch_compat import import_gradient_checks
 def meet(t: Tensors, options: Options, saving: bool) -> None:
     """Start to compile a layer on a GPU, unless one like it has been met. Tensors may be fake."""
     form = t.x.dtype, t.w_gate_up.dtype, t.offs is None, t.w_up is None
-    kind = form, options.activation, options.kernel, saving
+    kind = form, options.activation, options.kernel, options.ep_size, saving
     once(kind, t.x, t.w_down, compile_layer, t, options, saving)
 
 

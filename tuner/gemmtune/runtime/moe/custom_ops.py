@@ -32,7 +32,7 @@ _COMMON = (
     "Tensor? down_bias, Tensor? expert_ids, Tensor? offs, "
     "str activation, float[] scalars, bool interleaved, str? kernel"
 )
-_LAST = ", ".join(f"Tensor? {name}=None" for name in Tensors._fields[USUAL:])
+_LAST = ", ".join(f"Tensor? {name}=None" for name in Tensors._fields[USUAL:]) + ", int ep_size=1"
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 _library.define(f"moe({_COMMON}, bool saving, {_LAST}) -> Tensor[]", tags=_TAGS)
 _library.define(
@@ -65,15 +65,16 @@ def layer_into(t: Tensors, options: Options, out: Tensor) -> Tensor:
 
 def _dispatch(op: Any, t: Tensors, options: Options, *own: Any) -> list[Tensor]:
     """Call either op through torch's dispatcher, with its `own` arguments."""
-    return op(*t[:USUAL], *options, *own, *t[USUAL:])
+    return op(*t[:USUAL], *options[:-1], *own, *t[USUAL:], options.ep_size)
 
 
 def read_arguments(arguments: Sequence[Any]) -> tuple[Tensors, Options, Sequence[Any]]:
     """The inverse of `_dispatch`. The defaults at the end may be left out."""
-    start = USUAL + len(Options._fields)
+    start = USUAL + len(Options._fields) - 1
     end = start + (1 if isinstance(arguments[start], bool) else 3)
-    t = Tensors(*arguments[:USUAL], *arguments[end:])
-    return t, Options(*arguments[USUAL:start]), arguments[start:end]
+    last = end + len(Tensors._fields) - USUAL
+    t = Tensors(*arguments[:USUAL], *arguments[end:last])
+    return t, Options(*arguments[USUAL:start], *arguments[last:]), arguments[start:end]
 
 
 def _needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from gemmtune.core.errors import InputError
+from gemmtune.core.problem import MAX_GROUPS
 from gemmtune.kernels.moe.activations import NAMES, UNGATED
 from gemmtune.runtime import ops
 from gemmtune.runtime.moe.activation import traced_activation
@@ -48,6 +49,7 @@ def moe(
     down_bias: Tensor | None = None,
     kernel: str | None = None,
     out: Tensor | None = None,
+    ep_size: int = 1,
 ) -> Tensor:
     """Compute a mixture-of-experts layer: for each token, the weighted sum of its experts' MLPs.
 
@@ -66,6 +68,8 @@ def moe(
         down_bias: [E, H].
         kernel: Forces a family of kernels: "triton", "cute" or "library".
         out: Where to write the result, in a call that needs no gradient. It may be `x`.
+        ep_size: Says that about one id in this many names one of these experts, as under expert
+            parallelism. It only guides the choice of kernels, so any ids give the right result.
 
     Returns:
         [T, H], in the dtype of `x`. It is differentiable, except by `Scaled` weights.
@@ -85,7 +89,9 @@ def moe(
         x, w_gate_up, w_down, expert_weights, gate_up_bias, down_bias, expert_ids, None
     )
     check_kinds(tensors, _ROUTED, kernel)
-    return _run(tensors, activation, interleaved, kernel, out)
+    if type(ep_size) is not int or not 1 <= ep_size <= MAX_GROUPS:
+        raise InputError(f"ep_size is {ep_size!r}: give the number of expert-parallel ranks")
+    return _run(tensors, activation, interleaved, kernel, out, ep_size)
 
 
 def grouped_moe(
@@ -139,6 +145,7 @@ def _run(
     interleaved: bool,
     kernel: str | None,
     out: Tensor | None = None,
+    ep_size: int = 1,
 ) -> Tensor:
     if not callable(activation) and not (isinstance(activation, str) and activation in NAMES):
         raise InputError(f"activation is {activation!r}: use {', '.join(NAMES)}, or a function")
@@ -158,12 +165,12 @@ def _run(
         result = stock_layer(t, activation, interleaved)
         return result if out is None else out.copy_(result)
     if isinstance(activation, str):
-        options = Options(activation, [], bool(interleaved), kernel)
+        options = Options(activation, [], bool(interleaved), kernel, ep_size)
     else:
         if t.x.dtype not in FLOATS or t.x.dim() != 2 or t.w_gate_up.dim() != 3:
             _check(t, None)  # raises
         text, scalars = traced_activation(activation, t)
-        options = Options(text, scalars, False, kernel)
+        options = Options(text, scalars, False, kernel, ep_size)
     return layer(t, options) if out is None else layer_into(t, options, out)
 
 

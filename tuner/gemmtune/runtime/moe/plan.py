@@ -35,12 +35,13 @@ MAX_PLANS = 1024
 
 
 class Options(NamedTuple):
-    """The op's arguments that are not tensors, in its order."""
+    """The op's arguments that are not tensors, in its order. `ep_size` is its last argument."""
 
     activation: str  # a name, or a graph's JSON
     scalars: Sequence[float]  # the graph's
     interleaved: bool
     kernel: str | None  # the forced family
+    ep_size: int = 1  # about one id in this many names an expert here
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ def plan_for(t: Tensors, options: Options) -> LayerPlan:
     fixed: tuple[Any, ...] = w_first, w_down, up_bias, down_bias, offs
     if t.w_up is not None or t.gate_up_scale is not None or t.down_scale is not None:
         fixed += t[USUAL:]
-    key: Any = (options.activation, options.interleaved, options.kernel)
+    key: Any = (options.activation, options.interleaved, options.kernel, options.ep_size)
     try:
         tokens = t.x.shape[:1]
         for tensor in (x, weights, ids):
@@ -163,6 +164,7 @@ def new_plan(t: Tensors, options: Options) -> LayerPlan:
         moves,
         quantise,
         x.get_device() if x.is_cuda else None,
+        functools.partial(run, ep_size=options.ep_size) if options.ep_size > 1 else run,
     )
 
 

@@ -46,7 +46,7 @@ def sites_of(t: Tensors, options: Options, saving: bool, needs: Sequence[bool] =
             a = joined(empty_rows(values, rows), None if scale is None else empty_rows(scale, rows))
         form, groups = launch.checked_call(a, b, offs, text, captures)
         site, _ = site_of(form, groups, a, b, text, captures)
-        sites.append(dataclasses.replace(site, top_k=top_k))
+        sites.append(dataclasses.replace(site, top_k=top_k, ep_size=options.ep_size))
         return launch.empty_outputs(form, groups, a, b, launch.graph_for(text, result_dtype(a, b)))
 
     def quantise(x: Tensor) -> tuple[Tensor, Tensor]:

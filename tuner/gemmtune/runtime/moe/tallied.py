@@ -54,7 +54,13 @@ def _layer_of(t: Tensors, options: Options, in_transformers: bool) -> Layer:
     arguments = tuple(_argument(*named) for named in t._asdict().items() if named[1] is not None)
     activation, scalars = options.activation, tuple(options.scalars)
     return Layer(
-        arguments, activation, scalars, options.interleaved, options.kernel, in_transformers
+        arguments,
+        activation,
+        scalars,
+        options.interleaved,
+        options.kernel,
+        in_transformers,
+        options.ep_size,
     )
 
 

@@ -118,7 +118,7 @@ def _sizes(problem: Problem) -> Iterator[float]:
     """The sizes by whose ratios two problems are compared."""
     site = problem.site
     yield from site.sizes(1)
-    yield problem.bucket / site.groups if site.ragged else problem.bucket
+    yield site.live_rows(problem.bucket) / site.groups if site.ragged else problem.bucket
     yield math.sqrt(site.groups)
 
 
