@@ -20,7 +20,7 @@ from gemmtune.kernels.contract import Allocate, Launch, Operands
 from gemmtune.kernels.epilogue.formats import as_bytes
 from gemmtune.kernels.epilogue.split import EpiloguePass
 from gemmtune.kernels.layout import DTYPES, layout_of
-from gemmtune.torch_compat import empty_on_current_gpu
+from gemmtune.torch_compat import empty_on_current_gpu, sm_carveout
 
 MAX_BINDINGS = 2048  # of one launch
 MAX_ROW_COUNTS = 128  # of one binding; with many more, each new one is written to cold memory
@@ -66,12 +66,24 @@ class RowArg(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """A kernel's tile of the product, the blocks that it takes, and the most blocks to launch."""
+    """A kernel's tile of the product, the blocks that it takes, and the most blocks to launch.
+
+    A persistent kernel also gives the device's multiprocessors, and the blocks that each holds.
+    """
 
     tile_m: int
     tile_n: int
     blocks_per_tile: int
     most_blocks: int
+    sms: int = 0
+    blocks_per_sm: int = 0
+
+    def carved(self, blocks: int, carveout: int) -> int:
+        """`blocks`, or fewer if a persistent kernel must leave `carveout` multiprocessors free."""
+        if not self.sms:
+            return blocks
+        tiles = max((self.sms - carveout) * self.blocks_per_sm // self.blocks_per_tile, 1)
+        return min(blocks, tiles * self.blocks_per_tile)
 
 
 OutputByRows = Callable[[int], OutputSpec]
@@ -199,7 +211,7 @@ class CachedLaunch(abc.ABC):
 
     def _blocks(self, rows: int) -> int:
         """Blocks for every tile that any load could have. Any grid gives the right result."""
-        site, (tile_m, tile_n, blocks_per_tile, most_blocks) = self._site, self._grid
+        site, (tile_m, tile_n, blocks_per_tile, most_blocks, *_) = self._site, self._grid
         tiles_m, tiles_n = -(-(site.m or rows) // tile_m), -(-(site.n or rows) // tile_n)
         if site.form == "ragged_m":
             tiles = min(rows, tiles_m + site.groups - 1) * tiles_n
@@ -272,6 +284,8 @@ class CachedLaunch(abc.ABC):
                 arguments[place] = describe(tensors[number], rows)
             if operands.scalars:
                 arguments += map(float, operands.scalars)
+            if carveout := sm_carveout():
+                blocks = self._grid.carved(blocks, carveout)
             run(blocks, arguments)
             return outs
 

@@ -62,7 +62,8 @@ class Gemm(CachedLaunch):
         outputs = gemm_outputs(site, passes_for(site, config).steps[0])
         # A cluster takes one tile, and no more are launched than the device holds at once.
         most_blocks = device.sms // v.cluster * v.cluster
-        grid = Grid(v.block_m * v.cluster_m, v.block_n * v.cluster_n, v.cluster, most_blocks)
+        tile = v.block_m * v.cluster_m, v.block_n * v.cluster_n
+        grid = Grid(*tile, v.cluster, most_blocks, device.sms, blocks_per_sm=1)
         super().__init__(site, outputs, grid, v.gather)
         self._function = host_function(v)
         self._dynamic = bool(config["dynamic"])

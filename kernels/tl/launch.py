@@ -136,9 +136,11 @@ class Gemm(CachedLaunch):
         self._graph, self._program = entry.graph, load_program(entry, device)
         self.run = self._program.launch
         self._band, self._splits = int(config["band"]), int(config["split_k"])
-        resident = self._resident = device.sms * self._program.blocks_per_sm
-        most_blocks = resident if config["persistent"] else (1 << 31) - 1
-        grid = Grid(v.block_m, v.block_n, self._splits, most_blocks)
+        per_sm = self._program.blocks_per_sm
+        self._resident = device.sms * per_sm
+        grid = Grid(v.block_m, v.block_n, self._splits, (1 << 31) - 1)
+        if config["persistent"]:
+            grid = grid._replace(most_blocks=self._resident, sms=device.sms, blocks_per_sm=per_sm)
         self._out_groups = site.groups if v.out_grouped else 1
         outputs: list[OutputByRows]
         if v.partials:

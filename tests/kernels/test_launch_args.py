@@ -211,3 +211,27 @@ def test_a_new_field_reaches_the_cute_gemm(recorder, monkeypatch):
     kernel = CuteKernel()
     kernel.load(site, kernel.space(site, H100)[0], H100)(widened(site), torch.empty_strided)
     assert seen == ["kept"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "settings", "blocks"),
+    [
+        (KERNELS[0], {"persistent": True}, [132, 117, 1, 132]),
+        (KERNELS[0], {"persistent": False, "block_m": 128, "block_n": 256}, [512] * 4),
+        (KERNELS[2], {"cluster_n": 1}, [132, 117, 1, 132]),
+        (KERNELS[2], {"cluster_n": 2}, [132, 116, 2, 132]),
+    ],
+)
+def test_a_persistent_launch_follows_torch_s_carve_out(recorder, kernel, settings, blocks):
+    site = site_of("dense", n=256)
+    config = next(c for c in kernel.space(site, H100) if settings.items() <= c.items())
+    launch, found = kernel.load(site, config, H100), []
+    try:
+        for carveout in (None, 15, 1000, -4):
+            torch._C._set_sm_carveout_experimental(carveout)
+            launch(operands_at(site, site.graph, 65536), torch.empty_strided)
+            call = recorder.calls.pop()
+            found.append(call[cute_launch._BLOCKS if kernel.family == "cute" else 0])
+    finally:
+        torch._C._set_sm_carveout_experimental(None)
+    assert found == blocks
