@@ -73,6 +73,11 @@ def job_folder() -> Path | None:
     return Path(folder) if folder else None
 
 
+def serving() -> bool | None:
+    """Whether `GEMMTUNE_SERVING` has the serving engines' plugins on, or `None` if it is not set."""
+    return _is_on("GEMMTUNE_SERVING") if os.environ.get("GEMMTUNE_SERVING", "").strip() else None
+
+
 def disabled() -> bool:
     """Whether `GEMMTUNE_DISABLE` asks for stock torch."""
     return _is_on("GEMMTUNE_DISABLE")

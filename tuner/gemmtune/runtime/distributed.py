@@ -33,11 +33,26 @@ class Member:
 
 # By process group. `None` marks one that a fork inherited: its connections are the parent's.
 _members: weakref.WeakKeyDictionary[Any, Member | None] = weakref.WeakKeyDictionary()
+_serves = False
+
+
+def serve_apart() -> None:
+    """Have this process look its winners up by itself, and keep them, as a server's worker does.
+
+    Its ranks' results are shares of a sum, so their kernels may differ. It never calls `refresh`,
+    and most of its calls are replays of graphs, which no switch would reach.
+    """
+    global _serves
+    _serves = True
+
+
+def serves() -> bool:
+    return _serves
 
 
 def member() -> Member | None:
     """This process as a rank, or `None` if it has no process group of its own to share."""
-    if (world := _world()) is None or world.size() == 1:
+    if _serves or (world := _world()) is None or world.size() == 1:
         return None
     if world in _members:
         return _members[world]

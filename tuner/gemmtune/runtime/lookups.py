@@ -124,7 +124,7 @@ class Lookups:
         """Put these in `sites`. A request queues its misses if all its row counts are known."""
         if not (names := {name_of(site, target) for site, _ in wanted} - self._met):
             return
-        wait_s = 0.0 if distributed.is_alone() else UNSHARED_WAIT_S
+        wait_s = 0.0 if distributed.is_alone() and not distributed.serves() else UNSHARED_WAIT_S
         try:
             if (store := self.join()) is not None:
                 while not self.failed and (missing := self._missing(wanted, target)):

@@ -160,7 +160,7 @@ class Table:
 
     def refreshes_by_itself(self) -> bool:
         has_no_peers = self.by_itself and (distributed.is_alone() or distributed.is_worker())
-        return has_no_peers and not self.client.is_pinned
+        return has_no_peers and not (self.client.is_pinned or distributed.serves())
 
     def look_for_news(self, patient: bool) -> None:
         """Ask for the latest winners and blocks, for a later call to switch to."""

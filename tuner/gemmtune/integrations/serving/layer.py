@@ -10,7 +10,7 @@ from torch import Tensor
 from gemmtune.core.epilogue import blocks_in
 from gemmtune.core.errors import UnsupportedError
 from gemmtune.integrations.serving.activation import Activation, for_moe
-from gemmtune.runtime.moe.ops import moe
+from gemmtune.runtime.moe.ops import Weights, moe
 from gemmtune.runtime.scaled import Scaled, unchecked
 
 LEAST_DEPTH = 32  # of a block along K, for the kernels to multiply in FP8
@@ -35,6 +35,7 @@ class Experts(NamedTuple):
     routed_scale: float = 1.0  # multiplies the result
     # What the routing weights multiply. With "nothing", the engine has applied them already.
     weights_on: Literal["output", "input", "nothing"] = "output"
+    up_first: bool = False  # the halves of `w_gate_up`, and of its scale, are swapped
 
 
 def run_experts(
@@ -66,14 +67,14 @@ def run_experts(
         weights = weights.float() * experts.routed_scale
     return moe(
         x,
-        _weights(experts.w_gate_up, experts.gate_up_scale, experts.block),
+        _gate_up(experts),
         _weights(experts.w_down, experts.down_scale, experts.block),
         ids if experts.expert_map is None else _local(ids, experts.expert_map),
         weights,
         activation=activation,
         interleaved=interleaved,
-        gate_up_bias=experts.gate_up_bias,
-        down_bias=experts.down_bias,
+        gate_up_bias=_bias(experts.gate_up_bias, x),
+        down_bias=_bias(experts.down_bias, x),
         out=out,
     )
 
@@ -81,6 +82,21 @@ def run_experts(
 def _local(ids: Tensor, expert_map: Tensor) -> Tensor:
     known = ids.clamp(0, len(expert_map) - 1)
     return expert_map[known].where(known == ids, -1)
+
+
+def _bias(bias: Tensor | None, x: Tensor) -> Tensor | None:
+    """SGLang widens a checkpoint's 16-bit biases to float32."""
+    return None if bias is None else bias.to(x.dtype)
+
+
+def _gate_up(experts: Experts) -> Weights | tuple[Weights, Weights]:
+    values, scale, block = experts.w_gate_up, experts.gate_up_scale, experts.block
+    if not experts.up_first:
+        return _weights(values, scale, block)
+    if experts.gate_up_bias is not None or (scale is not None and not block):
+        raise UnsupportedError("gate and up are swapped, and have a bias or a scale for each row")
+    (up, gate), scales = values.chunk(2, 1), (None, None) if scale is None else scale.chunk(2, 1)
+    return _weights(gate, scales[-1], block), _weights(up, scales[0], block)
 
 
 def _weights(values: Tensor, scale: Tensor | None, block: Sequence[int] | None) -> Tensor | Scaled:

@@ -1,0 +1,76 @@
+"""Hooks vLLM, whose processes then load the adapter only if they run an expert layer.
+
+vLLM still chooses each layer's backend and lays its weights out, and our layer stands in for that
+backend call by call. So whatever falls back runs just what a stock server would. Every class of
+expert layer calls its backend through `FusedMoEKernel`, inside an op that no compiler traces.
+"""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from gemmtune.core.errors import escaped
+from gemmtune.integrations.faults import given_up, or_stock
+from gemmtune.integrations.import_hook import when_imported
+from gemmtune.integrations.serving.switch import take_over_process
+
+ENGINE = "vLLM"
+KNOWN_VERSION = "0.33"
+KERNELS = "vllm.model_executor.layers.fused_moe.modular_kernel"
+WORKER = "vllm.v1.worker.gpu_worker"
+
+
+def install() -> None:
+    """Hook each of vLLM's modules once it is imported, which leaves their order to vLLM."""
+    import vllm
+
+    when_imported(WORKER, lambda _: take_over_process(), ENGINE)
+    if vllm.__version__.startswith(f"{KNOWN_VERSION}."):
+        when_imported(KERNELS, _wrap_kernels, ENGINE)
+    else:
+        reason = f"gemmtune knows its version {KNOWN_VERSION}, and not {escaped(vllm.__version__)}"
+        when_imported(WORKER, lambda _: _decline(reason), ENGINE)
+
+
+def _wrap_kernels(module: ModuleType) -> None:
+    kernel = module.FusedMoEKernel
+    modular, monolithic = kernel.apply, kernel.apply_monolithic
+
+    @functools.wraps(modular)
+    def apply(self: Any, hidden_states: Any, w1: Any, w2: Any, *args: Any, **kwargs: Any) -> Any:
+        runs = self if torch.compiler.is_compiling() else _kernel_for(self, hidden_states, w1, w2)
+        return modular(runs, hidden_states, w1, w2, *args, **kwargs)
+
+    @functools.wraps(monolithic)
+    def apply_monolithic(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            _decline(f"it routes inside {type(self.fused_experts).__name__}", *args[:3])
+        return monolithic(self, *args, **kwargs)
+
+    kernel.apply, kernel.apply_monolithic = apply, apply_monolithic
+
+
+def _kernel_for(stock: Any, *tensors: torch.Tensor) -> Any:
+    """The `FusedMoEKernel` that runs a call: one with our experts, or else vLLM's own."""
+    if ENGINE not in given_up:
+        with or_stock(ENGINE):
+            return _adapter()(stock, *tensors)
+    _decline(given_up[ENGINE], *tensors)
+    return stock
+
+
+@functools.cache
+def _adapter() -> Callable[..., Any]:
+    from gemmtune.integrations.serving.vllm_adapter import kernel_for
+
+    return kernel_for
+
+
+def _decline(reason: str, *tensors: torch.Tensor) -> None:
+    with or_stock("the report"):
+        from gemmtune.integrations.serving.guard import decline
+
+        decline(ENGINE, reason, *tensors)
