@@ -74,7 +74,7 @@ def job_folder() -> Path | None:
 
 
 def serving() -> bool | None:
-    """Whether `GEMMTUNE_SERVING` has the serving engines' plugins on, or `None` if it is not set."""
+    """Whether `GEMMTUNE_SERVING` has the engines' plugins on, or `None` if it is not set."""
     return _is_on("GEMMTUNE_SERVING") if os.environ.get("GEMMTUNE_SERVING", "").strip() else None
 
 
