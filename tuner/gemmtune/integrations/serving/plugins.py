@@ -1,0 +1,13 @@
+"""The engines' entry points. Each of their processes calls one, whether gemmtune is on or not."""
+
+from gemmtune.integrations.faults import or_stock
+from gemmtune.integrations.serving.switch import is_on
+
+
+def vllm() -> None:
+    """The entry point in `vllm.general_plugins`."""
+    if is_on():
+        with or_stock("vLLM"):
+            from gemmtune.integrations.serving.vllm_hook import install
+
+            install()
