@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -20,11 +20,16 @@ class Routing(NamedTuple):
     """The map between an expert layer's rows and its tokens, both ways, in int32.
 
     `sources` [M] holds each row's token, up to the last offset. `places` [T, k] holds the rows of
-    each token, or -1.
+    each token, or -1. `operand` is the one that holds the tokens.
+
+    GEMMs that read the same tokens may be given one `shared` list, at first empty. The first of
+    them that needs a pass leaves the rows there, for the others.
     """
 
     sources: Tensor
     places: Tensor
+    operand: Literal["a", "b"] = "a"
+    shared: list[Tensor] | None = None
 
 
 class Operands(NamedTuple):
@@ -33,7 +38,8 @@ class Operands(NamedTuple):
     Pass it whole, read it by name and change it with `_replace`, so that no field is dropped.
 
     Captured tensors are shaped as `core.epilogue.Capture` says. None of M, N and K is 0. A site
-    with a `top_k` has `routing`, and its `a` holds the tokens.
+    with a `top_k` has `routing`, and its routed operand has the tokens in place of the rows: `a`
+    is [T, K] or, in a weight gradient, `a` is [M, T] or `b` is [T, N]. Captured tensors cover rows.
 
     A scale has its operand's axes, with an element for each block and any strides. Its leading axis
     may have size 1. With `routing`, `a_scale` covers the tokens.

@@ -18,6 +18,7 @@ from gemmtune.core.dtypes import E4M3, ITEM_BYTES
 from gemmtune.core.epilogue import WHOLE, Epilogue
 from gemmtune.core.hardware import LEAST_LAUNCH_US, reached_peak, relative_speed
 from gemmtune.core.problem import Load, Site, flops, least_bytes
+from gemmtune.core.results import Config
 from gemmtune.core.target import H100, Device
 
 Vector = NDArray[np.float64]
@@ -179,7 +180,7 @@ def predict_us(site: Site, load: Load, t: Tiling, device: Device, r: Rates = RAT
 
     uneven = (t.row_step > 0) * site.ragged + (site.form == "ragged_k") > 0
     moved_bytes = _moved_bytes(site, load, t, c, l2_bytes, uneven, device, r)
-    bandwidth = r.bytes_per_us * (_H200_BANDWIDTH if "H200" in device.name else 1)
+    bandwidth = _bandwidth(device, r)
     if site.dtype == E4M3:
         bandwidth /= 1 + r.promotion_stalls * (1 - t.specialised)
     power_us = work * (1 + r.powered_columns / width) / r.powered_flops
@@ -197,9 +198,25 @@ def predict_us(site: Site, load: Load, t: Tiling, device: Device, r: Rates = RAT
     solo_us = r.solo_tail * (feed_us + waiting_us) / c.tiles
     launches_us = r.launch_us + r.reset_us * t.counter + r.finish_us * (t.split_k > 1)
     if site.top_k:
-        rows_bytes = load.live_rows * (site.k or 0) * ITEM_BYTES[site.a_dtype]
-        launches_us += (1 - t.gathers) * (r.finish_us + rows_bytes / bandwidth)
+        pass_us = _pass_us(site, load, bandwidth, r) * (0.5 if site.shares_pass else 1)
+        launches_us += (1 - t.gathers) * pass_us
     return launches_us + busy_us + solo_us
+
+
+def _pass_us(site: Site, load: Load, bandwidth: Any, r: Rates) -> Any:
+    """The time of the pass that copies a site's tokens to their rows."""
+    return r.finish_us + load.live_rows * site.token_width * ITEM_BYTES[site.a_dtype] / bandwidth
+
+
+def _bandwidth(device: Device, r: Rates) -> float:
+    return r.bytes_per_us * (_H200_BANDWIDTH if "H200" in device.name else 1)
+
+
+def shared_us(site: Site, load: Load, config: Config, device: Device) -> float:
+    """The part of a candidate's measured time that another GEMM pays: half of a shared pass."""
+    if not site.shares_pass or config.get("gather") or not device.is_hopper:
+        return 0.0
+    return _pass_us(site, load, _bandwidth(device, RATES), RATES) / 2
 
 
 def _batch(site: Site) -> int:

@@ -177,6 +177,8 @@ class CachedLaunch(abc.ABC):
         self._site, self._outputs, self._grid, self._gathers = site, outputs, grid, gathers
         name, self._row_dim = ("routing.sources", 0) if gathers else _ROWS_FROM[site.row_axis]
         self._has_rows: Callable[[Operands], Tensor] = attrgetter(name)
+        self._has_tokens: Callable[[Operands], Tensor] = attrgetter(site.routed)
+        self._token_dim = int(site.form == "ragged_k" and site.routed == "a")
         # Equal for the row counts that share a binding.
         self._class_of: Callable[[int], int] = int if _strides_follow_rows(site) else _size_class
         self._bound: dict[tuple[Any, ...], Launch] = {}
@@ -190,7 +192,7 @@ class CachedLaunch(abc.ABC):
         rows, a = self._has_rows(operands).shape[self._row_dim], operands.a
         key: tuple[Any, ...] = (self._class_of(rows), a.stride(), operands.b.stride())
         if self._gathers:
-            key += (a.shape[0] == 1,)
+            key += (self._has_one_token(operands),)
         if operands.settled:
             key += ("settled",)
         for tensor in (*operands.captures, operands.a_scale, operands.b_scale):
@@ -207,7 +209,10 @@ class CachedLaunch(abc.ABC):
     def bound_to(self, operands: Operands) -> Launch:
         """A quicker launch for operands that differ from these only in their data and row count."""
         # A single token's stride is ignored, and the row count does not tell when there are more.
-        return self if self._gathers and operands.a.shape[0] == 1 else self._bind(operands)
+        return self if self._gathers and self._has_one_token(operands) else self._bind(operands)
+
+    def _has_one_token(self, operands: Operands) -> bool:
+        return self._has_tokens(operands).shape[self._token_dim] == 1
 
     def _blocks(self, rows: int) -> int:
         """Blocks for every tile that any load could have. Any grid gives the right result."""

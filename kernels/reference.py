@@ -45,10 +45,15 @@ def call_product(
         return operand.float().square() if squared else operand
 
     a = plain_a(site, operands)
-    a = a if operands.routing is None else a[operands.routing.sources]
     if site.form != "ragged_m":
-        return product(site, each(a), each(plain_b(site, operands)), offsets)
+        b = plain_b(site, operands)
+        if site.top_k and site.routed == "a":
+            a = _rows(a.mT, operands, offsets).mT
+        elif site.top_k:
+            b = _rows(b, operands, offsets)
+        return product(site, each(a), each(b), offsets)
     assert offsets is not None
+    a = _rows(a, operands, offsets) if site.top_k else a
     out = a.new_zeros(len(a), site.sizes(len(a))[1], dtype=torch.float32)
     # In fp32, all the experts' weights at once may not fit the device.
     for group, (start, end) in enumerate(itertools.pairwise([0, *offsets])):
@@ -56,6 +61,15 @@ def call_product(
             b = plain_b(site, _of_group(operands, group))
             out[start:end] = each(a[start:end]).float() @ each(b).float()
     return out
+
+
+def _rows(tokens: Tensor, operands: Operands, offsets: Sequence[int] | None) -> Tensor:
+    """Each row's token. Past the last offset, where rows have no source, it is the first token."""
+    assert operands.routing is not None
+    assert offsets is not None
+    sources = operands.routing.sources.clone()
+    sources[offsets[-1] :] = 0
+    return tokens[sources]
 
 
 def _of_group(operands: Operands, group: int) -> Operands:

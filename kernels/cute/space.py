@@ -141,7 +141,12 @@ def _fits(site: Site, config: Config) -> bool:
 def _can_gather(site: Site, config: Config) -> bool:
     """Whether warps can gather the rows. They copy 16 bytes at a time, only to their own block."""
     whole = (site.k or 0) * ITEM_BYTES[site.dtype] % 16 == 0
-    return whole and config["cluster_n"] == 1 and passes_for(site, config).single
+    return (
+        site.form == "ragged_m"
+        and whole
+        and config["cluster_n"] == 1
+        and passes_for(site, config).single
+    )
 
 
 def _shapes(site: Site) -> Iterator[Config]:

@@ -84,7 +84,7 @@ class LibraryKernel(Kernel):
 
     def load(self, site: Site, config: Config, device: Device) -> Launch:
         if site.top_k:
-            launch = self.load(dataclasses.replace(site, top_k=0), config, device)
+            launch = self.load(site.on_rows, config, device)
             return after_gather(launch, site, device, in_torch=not device.is_hopper)
         if not device.is_gpu:
             return lambda operands, allocate: _on_cpu(site, operands, allocate)
@@ -139,7 +139,7 @@ def _has_scaled_kernel(site: Site, device: Device) -> bool:
     if site.a_major + site.b_major != "kk":
         return False
     if site.ragged:
-        as_dense = dataclasses.replace(site, form="dense", groups=1, epilogue=None, top_k=0)
+        as_dense = dataclasses.replace(site.on_rows, form="dense", groups=1, epilogue=None)
         fits = site.groups <= MAX_GROUPS and _why_no_fp8_kernel(as_dense, device) is None
         return fits and device.is_hopper
     by_tensor = a.outer == b.outer == WHOLE

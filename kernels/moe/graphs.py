@@ -20,6 +20,7 @@ from gemmtune.kernels.epilogue.autodiff import backpropagate
 from gemmtune.kernels.epilogue.builder import Builder, Value
 
 SUM_ROWS = 8  # the biases' sums are products, with the least size that keeps them aligned
+SUM_COLUMNS = 16  # in a part of a row's sum; every tile holds so many, whichever way it lies
 
 _ROW_WEIGHTS = Capture("float32", "column")
 
@@ -71,8 +72,13 @@ def down_graph(
     return builder.finish([(value, dtype)], captures, 0) if needed else None
 
 
-def gradient_graph(activation: Epilogue, dtype: InputDtype, weighted: bool) -> Epilogue:
-    """The epilogue that takes the gradient back through the activation, from its saved input."""
+def gradient_graph(
+    activation: Epilogue, dtype: InputDtype, weighted: bool, in_parts: bool = False
+) -> Epilogue:
+    """The epilogue that takes the gradient back through the activation, from its saved input.
+
+    With `in_parts`, it stores each row's sum in parts, which the combine that follows adds up.
+    """
     builder, gate = Builder(), activation.gate
     acc = builder.add(Node("acc"))
 
@@ -89,7 +95,7 @@ def gradient_graph(activation: Epilogue, dtype: InputDtype, weighted: bool) -> E
         Output(scaled(activated).place, dtype),
     ]
     if weighted:
-        row = (1, WHOLE)
+        row = (1, SUM_COLUMNS if in_parts else WHOLE)
         outputs.append(Output((acc * activated).reduce("sum", FINE, row).place, "float32", row))
     captures = [Capture(dtype, "full", halves=_as_saved(gate))] + [_ROW_WEIGHTS] * weighted
     return builder.graph(outputs, captures, activation.scalars)

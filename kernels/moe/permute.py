@@ -14,7 +14,7 @@ from gemmtune.core.dtypes import ITEM_BYTES, InputDtype
 from gemmtune.core.problem import Site
 from gemmtune.core.scaling import Scaling
 from gemmtune.core.target import Device
-from gemmtune.kernels.contract import Allocate, Launch, Operands
+from gemmtune.kernels.contract import Allocate, Launch, Operands, Routing
 from gemmtune.kernels.epilogue.formats import as_bytes
 from gemmtune.kernels.layout import output_layout
 from gemmtune.kernels.tl.program import load_program
@@ -24,6 +24,7 @@ from gemmtune.kernels.tl.variant import Variant
 WARPS = 4
 COMBINE_REGISTERS = 80  # room for the loads of eight choices at once
 BLOCK_BYTES = 2048  # 16 for each thread
+CHOICES_A_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class Tokens:
     aligned: bool = True
 
 
-def _entry(name: str, tokens: Tokens, device: Device, *optional: tuple[str, ...]) -> Entry:
-    """The kernel of a gather or combine. `optional` has the dtypes of each optional argument."""
+def _entry(name: str, tokens: Tokens, device: Device, *optional: tuple[Any, ...]) -> Entry:
+    """The kernel of a gather or combine, with these optional arguments."""
     step = 16 // ITEM_BYTES[tokens.dtype]
     step = step if tokens.aligned and tokens.width % step == 0 else 1
     block = BLOCK_BYTES // ITEM_BYTES[tokens.dtype]
@@ -56,39 +57,46 @@ def _entry(name: str, tokens: Tokens, device: Device, *optional: tuple[str, ...]
         registers=COMBINE_REGISTERS if name == "combine" else None,
     )
     matrix = strided(tokens.dtype, aligned=step > 1)[:2]
-    others = (tuple(strided(dtype, aligned=False)[0] for dtype in dtypes) for dtypes in optional)
-    arguments = (matrix, matrix, Argument("*i32"), *others, (INT, Argument("i32", step)))
+    arguments = (matrix, matrix, Argument("*i32"), *optional, (INT, Argument("i32", step)))
     return Entry(f"moe_permute.{name}", arguments, variant)
 
 
-def gather_entry(
-    tokens: Tokens,
-    device: Device,
-    weights: InputDtype | None = None,
-    scaling: Scaling | None = None,
-) -> Entry:
-    """The kernel that copies tokens to their rows, with their weights or their scales if any."""
-    entry = _entry("gather", tokens, device, (weights, "float32") if weights else (), ())
+def _pointer(dtype: str) -> Argument:
+    return strided(dtype, aligned=False)[0]
+
+
+def gather_entry(tokens: Tokens, device: Device, scaling: Scaling | None = None) -> Entry:
+    """The kernel that copies tokens to their rows, with their scales if any."""
     if scaling is None:
-        return entry
-    *others, _, sizes = entry.arguments
+        return _entry("gather", tokens, device, ())
     scale = strided(scaling.dtype, aligned=False)
+    entry = _entry("gather", tokens, device, (scale, scale[:2]))
     variant = dataclasses.replace(entry.variant, a_depth=scaling.depth)
-    return Entry(entry.function, (*others, (scale, scale[:2]), sizes), variant)
+    return dataclasses.replace(entry, variant=variant)
+
+
+def invert_entry(tokens: Tokens, device: Device, weights: InputDtype) -> Entry:
+    """The kernel that finds each row's token and weight, from the places."""
+    switches: Any = {"block_m": CHOICES_A_BLOCK, "block_n": 0, "top_k": tokens.top_k}
+    variant = Variant("dense", "float32", True, not device.is_gpu, (1, 1, 1), **switches)
+    table = Argument("*i32")
+    arguments = (table, _pointer(weights), (table, _pointer("float32")), INT)
+    return Entry("moe_permute.invert", arguments, variant)
 
 
 def combine_entry(
     tokens: Tokens, device: Device, weights: InputDtype | None, sums: InputDtype | None
 ) -> Entry:
     """The kernel that adds up each token's rows. See `tl/device/moe_permute.py` for the options."""
-    optional = (weights,) if weights else (), ("float32", sums) if sums else ()
-    return _entry("combine", tokens, device, *optional)
+    summing = (strided("float32", aligned=False)[:2], INT, _pointer(sums)) if sums else ()
+    return _entry("combine", tokens, device, (_pointer(weights),) if weights else (), summing)
 
 
 class Move:
     """The launcher of a gather or a combine.
 
-    `others` are its optional tensors, in order. `scales` are the tokens' and the rows'.
+    A gather's `scales` are the tokens' and the rows'. A combine may take `weights`, and `sums`,
+    which are the parts of each row's sum and the [T, k] tensor for the choices' sums.
     """
 
     def __init__(self, entry: Entry, device: Device) -> None:
@@ -100,12 +108,16 @@ class Move:
         source: Tensor,
         out: Tensor,
         places: Tensor,
-        *others: Tensor,
+        weights: Tensor | None = None,
+        sums: tuple[Tensor, Tensor] | None = None,
         scales: tuple[Tensor, Tensor] | None = None,
     ) -> None:
         pointer, count, width = self._program.pointer, places.shape[0], source.shape[1]
         arguments: list[Any] = [pointer(source), source.stride(0), pointer(out), out.stride(0)]
-        arguments += (pointer(places), *map(pointer, others))
+        arguments += (pointer(places),) if weights is None else (pointer(places), pointer(weights))
+        if sums is not None:
+            parts, by_choice = sums
+            arguments += (pointer(parts), parts.stride(0), parts.shape[1], pointer(by_choice))
         if scales is not None:
             given, copies = scales
             arguments += (pointer(given), *given.stride(), pointer(copies), copies.stride(0))
@@ -113,42 +125,62 @@ class Move:
         self._program.launch(-(-count // self._height) * -(-width // self._width), arguments)
 
 
+class Invert:
+    """The launcher that writes each row's token to `sources`, and its weight to `by_row`."""
+
+    def __init__(self, entry: Entry, device: Device) -> None:
+        self._program = load_program(entry, device)
+
+    def __call__(self, places: Tensor, weights: Tensor, sources: Tensor, by_row: Tensor) -> None:
+        tables, count = map(self._program.pointer, (places, weights, sources, by_row)), len(sources)
+        self._program.launch(-(-count // CHOICES_A_BLOCK), [*tables, count])
+
+
+def _choices_by_row(places: Tensor, rows: int) -> Tensor:
+    """Each row's index among the choices, with no host sync. A row that none names gets 0."""
+    flat = places.flatten().long()
+    numbers = torch.arange(flat.shape[0], device=flat.device)
+    return flat.new_zeros(rows + 1).scatter_(0, flat.where(flat >= 0, rows), numbers)[:rows]
+
+
+def invert_in_torch(places: Tensor, weights: Tensor, sources: Tensor, by_row: Tensor) -> None:
+    """`Invert` in torch's ops."""
+    choices = _choices_by_row(places, sources.shape[0])
+    sources.copy_(choices // places.shape[1])
+    by_row[:, 0] = weights.flatten()[choices]
+
+
 def gather_in_torch(
+    source: Tensor, out: Tensor, places: Tensor, scales: tuple[Tensor, Tensor] | None = None
+) -> None:
+    """The gather in torch's ops."""
+    tokens = _choices_by_row(places, out.shape[0]) // places.shape[1]
+    for given, copies in [(source, out), scales] if scales else [(source, out)]:
+        as_bytes(copies).copy_(as_bytes(given)[tokens])
+
+
+def combine_in_torch(
     source: Tensor,
     out: Tensor,
     places: Tensor,
-    *weights: Tensor,
-    scales: tuple[Tensor, Tensor] | None = None,
+    weights: Tensor | None = None,
+    sums: tuple[Tensor, Tensor] | None = None,
 ) -> None:
-    """The gather in torch's ops, with no host sync. A row that no choice names gets token 0."""
-    rows, flat = out.shape[0], places.flatten().long()
-    numbers = torch.arange(flat.shape[0], device=flat.device)
-    choices = flat.new_zeros(rows + 1).scatter_(0, flat.where(flat >= 0, rows), numbers)[:rows]
-    for given, copies in [(source, out), scales] if scales else [(source, out)]:
-        as_bytes(copies).copy_(as_bytes(given)[choices // places.shape[1]])
-    if weights:
-        weights[1][:, 0] = weights[0].flatten()[choices]
-
-
-def combine_in_torch(source: Tensor, out: Tensor, places: Tensor, *others: Tensor) -> None:
-    """The combine in torch's ops.
-
-    `others` are the weights, the two tensors of sums, or all three.
-    """
+    """The combine in torch's ops."""
     total = torch.zeros_like(out, dtype=torch.float32)
     for choice, rows in enumerate(places.unbind(1)):
         term = source[rows].float()
-        if len(others) % 2:
-            term *= others[0][:, choice, None]
+        if weights is not None:
+            term *= weights[:, choice, None]
         total += term.where(rows[:, None] >= 0, 0)
     out.copy_(total)
-    if len(others) > 1:
-        others[-1].copy_(of_choices(others[-2], places))
+    if sums is not None:
+        sums[1].copy_(sums_of_choices(sums[0], places))
 
 
-def of_choices(by_row: Tensor, places: Tensor) -> Tensor:
-    """Move a value for each row, [rows, 1], to its choice, [T, k]. A choice with no row gets 0."""
-    return by_row[:, 0][places].where(places >= 0, 0)
+def sums_of_choices(parts: Tensor, places: Tensor) -> Tensor:
+    """The sum of each choice's row of `parts`, as [T, k]. A choice with no row gets 0."""
+    return parts.sum(1)[places].where(places >= 0, 0)
 
 
 def empty_rows(tokens: Tensor, rows: int, allocate: Allocate = torch.empty_strided) -> Tensor:
@@ -161,8 +193,7 @@ def entries_before_gemm(site: Site, device: Device) -> list[Entry]:
     """The kernel that `after_gather` runs, at a site with a `top_k`."""
     if not site.top_k:
         return []
-    assert site.k is not None
-    tokens = Tokens(site.a_dtype, site.k, site.top_k, site.aligned)
+    tokens = Tokens(site.a_dtype, site.token_width, site.top_k, site.aligned)
     return [gather_entry(tokens, device, scaling=_scaling_by_token(site))]
 
 
@@ -178,15 +209,34 @@ def after_gather(inner: Launch, site: Site, device: Device, in_torch: bool = Fal
     scaling, (entry,) = _scaling_by_token(site), entries_before_gemm(site, device)
     gather = gather_in_torch if in_torch else Move(entry, device)
 
-    def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
-        routing = operands.routing
+    def copies(
+        tokens: Tensor, scale: Tensor | None, routing: Routing | None, allocate: Allocate
+    ) -> list[Tensor]:
+        """The tokens' rows and then, if each token has scales, the rows' scales."""
         assert routing is not None
-        rows = empty_rows(operands.a, routing.sources.shape[0], allocate)
-        scale, scales = operands.a_scale, None
-        if scaling and scale is not None:
-            scales = scale, empty_rows(scale, rows.shape[0], allocate)
-            scale = scales[1]
-        gather(operands.a, rows, routing.places, scales=scales)
+        found = [] if routing.shared is None else routing.shared
+        if not found:
+            count = routing.sources.shape[0]
+            rows, scales = empty_rows(tokens, count, allocate), None
+            if scaling and scale is not None:
+                scales = scale, empty_rows(scale, count, allocate)
+            gather(tokens, rows, routing.places, scales=scales)
+            found += [rows, scales[1]] if scales else [rows]
+        return found
+
+    def along_m(operands: Operands, allocate: Allocate) -> list[Tensor]:
+        rows, *scales = copies(operands.a, operands.a_scale, operands.routing, allocate)
+        scale = scales[0] if scales else operands.a_scale
         return inner(operands._replace(a=rows, a_scale=scale, routing=None), allocate)
 
-    return launch
+    def along_k_of_a(operands: Operands, allocate: Allocate) -> list[Tensor]:
+        (rows,) = copies(operands.a.mT, None, operands.routing, allocate)
+        return inner(operands._replace(a=rows.mT, routing=None), allocate)
+
+    def along_k_of_b(operands: Operands, allocate: Allocate) -> list[Tensor]:
+        (rows,) = copies(operands.b, None, operands.routing, allocate)
+        return inner(operands._replace(b=rows, routing=None), allocate)
+
+    if site.form == "ragged_m":
+        return along_m
+    return along_k_of_a if site.routed == "a" else along_k_of_b

@@ -65,7 +65,8 @@ class TritonKernel(TiledKernel):
         if not site.top_k or self.tma:
             return configs
         passes = gemm_passes(site)
-        choices = (True, False) if passes and passes.single else (False,)
+        can_gather = site.form == "ragged_m" and passes and passes.single
+        choices = (True, False) if can_gather else (False,)
         return [config | {"gather": gather} for gather in choices for config in configs]
 
     def tiling(self, site: Site, config: Config, device: Device) -> Tiling:

@@ -113,9 +113,10 @@ def test_under_capture_nothing_is_read_on_the_host(monkeypatch, caplog, site):
 def test_routing_and_moving_rows_read_nothing_on_the_host():
     ids, x = torch.empty(9, 2, dtype=torch.int64, device="meta"), torch.empty(9, 8, device="meta")
     weights, by_row, copies = x[:, :2], x.new_empty(18, 1), x.new_empty(18, 8)
-    offs, (_, places) = sort.route_in_torch(ids, 4)
-    permute.gather_in_torch(x, copies, places, weights, by_row)
-    permute.combine_in_torch(copies, x, places, weights, by_row, weights)
+    offs, (sources, places, *_) = sort.route_in_torch(ids, 4)
+    permute.invert_in_torch(places, weights, sources, by_row)
+    permute.gather_in_torch(x, copies, places)
+    permute.combine_in_torch(copies, x, places, weights, (by_row, weights))
     assert (offs.shape, places.shape) == ((4,), (9, 2))
 
 

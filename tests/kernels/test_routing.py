@@ -52,7 +52,7 @@ def test_routing_is_a_stable_sort(tokens, experts, top_k, routing, dtype):
     sizes = ids.flatten()[order].bincount(minlength=experts)
 
     ids = ids.to(TORCH_DEVICE)
-    for offs, (sources, places) in (
+    for offs, (sources, places, *_) in (
         sort.Router(dtype, experts, device())(ids),
         sort.route_in_torch(ids, experts),
     ):
@@ -65,24 +65,28 @@ def test_routing_is_a_stable_sort(tokens, experts, top_k, routing, dtype):
 def test_rows_go_out_and_come_back(width, top_k):
     count, tokens = 21, permute.Tokens("bfloat16", width, top_k)
     ids = routed("padded", count, 20, top_k).to(TORCH_DEVICE)
-    offs, (sources, places) = sort.route_in_torch(ids, 20)
+    offs, (sources, places, *_) = sort.route_in_torch(ids, 20)
     live, used = int(offs[-1]), places >= 0
     x = permute.empty_rows(torch.empty(1, width, device=TORCH_DEVICE).bfloat16(), count).normal_()
     weights = torch.randn(count, top_k, device=TORCH_DEVICE)
     copies = permute.empty_rows(x, count * top_k).fill_(torch.nan)
     by_row = torch.full((count * top_k, 1), torch.nan, device=TORCH_DEVICE)
 
-    entry = permute.gather_entry(tokens, device(), "float32")
-    permute.Move(entry, device())(x, copies, places, weights, by_row)
+    permute.Move(permute.gather_entry(tokens, device()), device())(x, copies, places)
     assert torch.equal(copies[:live], x[sources[:live]])
     assert copies[live:].isnan().all()
+
+    found, entry = torch.full_like(sources, -1), permute.invert_entry(tokens, device(), "float32")
+    permute.Invert(entry, device())(places, weights, found, by_row)
+    assert found.tolist() == sources[:live].tolist() + [-1] * (len(found) - live)
     assert torch.equal(by_row[places[used], 0], weights[used])
 
     out, back = x.new_full(x.shape, torch.nan), torch.full_like(weights, torch.nan)
+    parts = torch.randint(9, (len(copies), 99), device=TORCH_DEVICE).float()[:, : 1 + width % 77]
     entry = permute.combine_entry(tokens, device(), "float32", "float32")
-    permute.Move(entry, device())(copies, out, places, weights, by_row, back)
-    assert torch.equal(back, weights * used)
-    torch.testing.assert_close(out, (x * back.sum(1, keepdim=True)).bfloat16())
+    permute.Move(entry, device())(copies, out, places, weights, (parts, back))
+    assert torch.equal(back, parts.sum(1)[places].where(used, 0))
+    torch.testing.assert_close(out, (x * (weights * used).sum(1, keepdim=True)).bfloat16())
 
 
 @pytest.mark.sampled(0.5)
@@ -104,6 +108,29 @@ def test_a_kernel_gathers_in_its_loads_or_after_a_pass(name):
     configs = covering(gathering, most=None if ON_GPU else 3)
     for config in (*configs, configs[0] | {"gather": False}):
         assert fault_of(kernel, site, config, load) is None, config
+
+
+@pytest.mark.parametrize(("routed", "top_k"), [("a", 3), ("b", 3), ("a", 80), ("b", 80)])
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_weight_gradient_reads_either_operand_through_the_routing(name, routed, top_k):
+    kernel, site = KERNELS[name], site_of("ragged_k", "mn", top_k=top_k, routed=routed)
+    if name == "cute.hopper" and not ON_GPU and top_k > 3:
+        pytest.skip("the model of Hopper is slow")
+    load = load_of(site, (9, 0, 65, 1), tail=5)
+    assert fault_of(kernel, site, kernel.default(site, load.rows, device()), load) is None
+
+
+def test_gemms_that_share_a_pass_read_the_same_copies():
+    sites = site_of("ragged_m", k=72, top_k=3), site_of("ragged_k", "mn", top_k=3)
+    first = make_operands(sites[0], load_of(sites[0], (9, 0, 20, 1)), TORCH_DEVICE)
+    for shared in ([], None):
+        routed = first._replace(routing=first.routing._replace(shared=shared))
+        dgrad, wgrad = (
+            permute.after_gather(lambda rows, _: rows.a, site, device())(call, torch.empty_strided)
+            for site, call in zip(sites, (routed, routed._replace(a=first.a.mT)), strict=True)
+        )
+        assert torch.equal(dgrad, wgrad.mT)
+        assert (dgrad.data_ptr() == wgrad.data_ptr()) == (shared is not None)
 
 
 @pytest.mark.parametrize("dtype", get_args(InputDtype))
@@ -163,7 +190,7 @@ def test_tokens_are_quantised_alone_or_as_they_are_routed(count, width, block, d
     expected = quantise.quantise_in_torch(x.cpu(), block)
     tokens = permute.Tokens(dtype, width, 2)
     router = quantise.QuantisingRouter(ids.dtype, 3, tokens, block, device())
-    offs, (_, places), *together = router(ids, x)
+    offs, (_, places, *_), *together = router(ids, x)
     for found in (together, quantise.Quantiser(tokens, block, device())(x)):
         for ours, theirs in zip(found, expected, strict=True):
             assert ours.stride(0) == theirs.stride(0)

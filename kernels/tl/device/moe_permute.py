@@ -11,6 +11,8 @@ import triton.language as tl
 from gemmtune.kernels.tl.device.chain import await_previous, await_turn, first_turn, prefetch_lines
 from gemmtune.kernels.tl.device.elementwise import narrow
 
+_PARTS_AT_ONCE = tl.constexpr(32)
+
 
 @triton.jit
 def _block(sizes: tl.tuple, V: tl.constexpr) -> tl.tuple:
@@ -33,7 +35,6 @@ def gather(
     source: tl.tuple,
     out: tl.tuple,
     places: tl.tensor,
-    weights: tl.tuple,
     scales: tl.tuple,
     sizes: tl.tuple,
     V: tl.constexpr,
@@ -41,10 +42,10 @@ def gather(
 ) -> None:
     """Read each token once, and write its copies.
 
-    `weights` is ([T, k], fp32 [rows]): each choice's weight goes to its row too. So do each token's
-    `scales`, which are the tokens' (pointer and two strides) and the rows' (a matrix).
+    Its `scales` are copied too. They are the tokens' (pointer and two strides) and the rows' (a
+    matrix).
     """
-    tokens, columns, live, inside, first = _block(sizes, V)
+    tokens, columns, live, inside, _ = _block(sizes, V)
     await_previous(V)
     values = tl.load(_at(source, tokens, columns), live & inside)
     if len(scales) > 0:
@@ -57,10 +58,23 @@ def gather(
         tl.store(_at(out, row, columns), values, (row >= 0) & inside)
         if len(scales) > 0:
             tl.store(_at(scales[1], row, blocks), factors, (row >= 0) & exists)
-    if len(weights) > 0:  # noqa: SIM102
-        if first:
-            rows, slots = _choices(places, tokens, live, V)
-            tl.store(weights[1] + rows, tl.load(weights[0] + slots, rows >= 0), rows >= 0)
+
+
+@triton.jit
+def invert(
+    places: tl.tensor,
+    weights: tl.tensor,
+    by_row: tl.tuple,
+    count: tl.tensor,
+    V: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+) -> None:
+    """Write each row's token and its weight in fp32. A block takes `V.block_m` of the choices."""
+    slots = tl.program_id(0) * V.block_m + tl.arange(0, V.block_m)
+    await_previous(V)
+    rows = tl.load(places + slots, slots < count, other=-1)
+    tl.store(by_row[0] + rows, slots // V.top_k, rows >= 0)
+    tl.store(by_row[1] + rows, tl.load(weights + slots, slots < count).to(tl.float32), rows >= 0)
 
 
 @triton.jit
@@ -69,6 +83,17 @@ def _choices(places: tl.tensor, tokens: tl.tensor, live: tl.tensor, V: tl.conste
     choices = tl.arange(0, V.block_k)[None, :]
     slots = tokens * V.top_k + choices
     return tl.load(places + slots, live & (choices < V.top_k), other=-2), slots
+
+
+@triton.jit
+def _summed(parts: tl.tuple, count: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The sum of the `count` parts of each of these rows, or 0 where there is no row."""
+    rows = rows[:, :, None]
+    total = tl.zeros((rows.shape[0], rows.shape[1], _PARTS_AT_ONCE), tl.float32)
+    for start in tl.range(0, count, _PARTS_AT_ONCE):
+        some = start + tl.arange(0, _PARTS_AT_ONCE)[None, None, :]
+        total += tl.load(_at(parts, rows, some), (rows >= 0) & (some < count), other=0.0)
+    return tl.sum(total, 2)
 
 
 @triton.jit
@@ -94,8 +119,8 @@ def _combine(
     if len(sums) > 0:  # noqa: SIM102
         if first:
             rows, slots = _choices(places, tokens, live, V)
-            found = tl.load(sums[0] + rows, rows >= 0, other=0.0)
-            tl.store(sums[1] + slots, narrow(found, sums[1].dtype.element_ty, V), rows >= -1)
+            found = _summed(sums[0], sums[1], rows)
+            tl.store(sums[2] + slots, narrow(found, sums[2].dtype.element_ty, V), rows >= -1)
 
 
 @triton.jit
@@ -111,7 +136,7 @@ def combine(
 ) -> None:
     """Add each token's rows in fp32, in the order of its choices, times `weights` ([T, k],).
 
-    `sums` is (fp32 [rows], [T, k]): each row's number goes back to its choice too, or 0 does.
+    `sums` is (an fp32 matrix, its width, [T, k]): each choice gets the sum of its row there, or 0.
     """
     count, width = sizes
     if len(weights) > 0:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, get_args
 
@@ -48,7 +48,12 @@ class Site(Stored):
 
     An operand's major axis is the one with stride 1: weights stored [N, K] have `b_major="k"`.
     `aligned` says that all pointers and outer strides, of captured tensors too, are multiples of
-    16 bytes. With a `top_k`, `a` holds tokens, and the product has that many rows for each.
+    16 bytes.
+
+    With a `top_k`, the `routed` operand holds tokens, each of which stands for that many rows. They
+    lie along M of `a` or, in a weight gradient, along K of either operand. A kernel reads them
+    through the routing, or after a pass that copies them to their rows. With `shares_pass`, another
+    GEMM reads the same copies, so the pass counts half when candidates are compared.
 
     An operand with a scaling is quantised, and comes with scales. `dtype` is that of an operand
     with none or, if both have one, of their values. With `b_pair`, `b` comes as two tensors, which
@@ -76,6 +81,8 @@ class Site(Stored):
     b_scaling: Scaling | None = None
     b_pair: Literal["n", "k"] | None = None
     ep_size: int = 1
+    routed: Literal["a", "b"] = "a"
+    shares_pass: bool = False
 
     FORMAT_1_FIELDS = "groups a_major b_major aligned epilogue top_k call"
 
@@ -89,6 +96,7 @@ class Site(Stored):
             ("dtype", get_args(InputDtype)),
             ("a_major", ("k", "m")),
             ("b_major", ("k", "n")),
+            ("routed", ("a", "b")),
         ):
             if getattr(self, name) not in choices:
                 raise InputError(f"{name} is {getattr(self, name)!r}: use {', '.join(choices)}")
@@ -104,20 +112,29 @@ class Site(Stored):
             raise InputError(f"groups is {self.groups}: a {self.form} site has 1 to {most}")
         if self.call and (self.form, self.n, self.k, self.epilogue) != ("dense", 1, 1, None):
             raise InputError("a site with a call is dense, with n and k of 1 and no epilogue")
-        most = MAX_GROUPS if self.form == "ragged_m" and self.a_major == "k" else 0
-        if not 0 <= self.top_k <= most:
-            raise InputError(f"top_k is {self.top_k}: this site gathers 0 to {most} rows a token")
         most = MAX_GROUPS if self.ragged else 1
         if not 1 <= self.ep_size <= most:
             raise InputError(f"ep_size is {self.ep_size}: a {self.form} site has 1 to {most}")
+        self._check_routing()
         if self.a_scaling and self.b_scaling and self.dtype != self.a_scaling.values:
             raise InputError(f"dtype is {self.dtype}, but both operands are scaled: use {E4M3}")
-        if self.top_k and self.a_scaling and self.a_scaling.outer not in (1, WHOLE):
-            raise InputError("tokens are gathered one by one, so give each its own scales")
         if self.b_pair is not None:
             self._check_pair(self.b_pair)
         if self.epilogue:
             self._check_epilogue(self.epilogue)
+
+    def _check_routing(self) -> None:
+        along_m = (self.form, self.a_major) == ("ragged_m", "k")
+        along_k = (self.form, self.a_major, self.b_major) == ("ragged_k", "m", "n")
+        most = MAX_GROUPS if along_m or (along_k and not self.scaled) else 0
+        if not 0 <= self.top_k <= most:
+            raise InputError(f"top_k is {self.top_k}: this site gathers 0 to {most} rows a token")
+        if self.routed == "b" and not (self.top_k and along_k):
+            raise InputError("b is routed only in a weight gradient that gathers its tokens")
+        if self.shares_pass and not self.top_k:
+            raise InputError("this site gathers no tokens, so it has no pass to share")
+        if self.top_k and self.a_scaling and self.a_scaling.outer not in (1, WHOLE):
+            raise InputError("tokens are gathered one by one, so give each its own scales")
 
     def _check_pair(self, axis: str) -> None:
         if axis not in ("n", "k") or self.form != "ragged_m" or getattr(self, axis) % 2:
@@ -173,6 +190,18 @@ class Site(Stored):
         """The site's epilogue, or the identity if it has none."""
         return self.epilogue or Epilogue.identity(self.product_dtype)
 
+    @property
+    def token_width(self) -> int:
+        """The length of a token in the routed operand."""
+        width = self.k if self.form == "ragged_m" else self.m if self.routed == "a" else self.n
+        assert width is not None
+        return width
+
+    @property
+    def on_rows(self) -> "Site":
+        """The site of the same product, once a pass has copied its tokens to their rows."""
+        return replace(self, top_k=0, routed="a", shares_pass=False)
+
     def sizes(self, rows: int) -> tuple[int, int, int]:
         """M, N and K at this row count."""
         return self.m or rows, self.n or rows, self.k or rows
@@ -197,7 +226,9 @@ class Site(Stored):
         if self.b_pair:
             words.append(f"pair:{self.b_pair}")
         if self.top_k:
-            words.append(f"gather:{self.top_k}")
+            words.append(f"gather{'_b' * (self.routed == 'b')}:{self.top_k}")
+        if self.shares_pass:
+            words.append("shared")
         if self.ep_size > 1:
             words.append(f"ep:{self.ep_size}")
         if self.epilogue:

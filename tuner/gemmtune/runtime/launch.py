@@ -75,8 +75,8 @@ def run(
     `epilogue` is a graph's JSON, or "" for none. Past the last offset, the outputs are zero if
     `zero_tail` is true, unwritten with `TAIL_UNREAD`, and otherwise what the epilogue defines.
 
-    With `routing`, `a` holds tokens, no size is 0, and no captured tensor has a value for each row.
-    `settled` is as in `Operands`, and `ep_size` as in `Site`.
+    With `routing`, the operand that it names holds tokens, and no size is 0. `settled` is as in
+    `Operands`, and `ep_size` as in `Site`.
     """
     if type(a) is Scaled or type(b) in COMPOUND or any_is_lazy((a, b, offs, *captures)):  # type: ignore[arg-type]
         tensors = [*parts(a), *tensors_of(b), offs, *captures]
@@ -140,10 +140,13 @@ def plan_for(
         # fmt: on
         if offs is not None:
             key += (offs.shape, offs.stride(), offs.dtype, offs.device)
+        height = rows  # of the product
         if routing is not None:
-            key += (top_k := routing.places.shape[1], bucket_of(a_shape[0] * top_k))
+            tokens, top_k = routing.places.shape
+            key += (top_k, bucket_of(tokens * top_k), routing.operand, routing.shared is None)
+            height *= top_k
         for c in captures:
-            key += (sizes_key(c.shape, rows), c.stride(), c.dtype, c.device, c.data_ptr() & 15)
+            key += (sizes_key(c.shape, height), c.stride(), c.dtype, c.device, c.data_ptr() & 15)
         if a_scale is not None:
             shape = sizes_key(a_scale.shape, rows)
             key += ("a_scale", shape, a_scale.stride(), a_scale.dtype, a_scale.device)
@@ -160,8 +163,8 @@ def plan_for(
         if len(known) >= MAX_PLANS:
             known.clear()
         plan, row_axis = _plan(operands, epilogue, family, zero_tail, ep_size)
-        by_row = captures if a_scale is None else [*captures, a_scale]
-        whole_bucket = row_axis == axis == "m" and fit_any_rows(by_row, rows)
+        whole_bucket = row_axis == axis == "m" and fit_any_rows(captures, height)
+        whole_bucket &= a_scale is None or fit_any_rows([a_scale], rows)
         any_depth = row_axis == axis == "k" and a_scale is None and b_scale is None
         plan = replace(plan, whole_bucket=whole_bucket)
         known[key if whole_bucket or any_depth else (key, a_shape, b_shape)] = plan
@@ -169,15 +172,25 @@ def plan_for(
 
 
 def checked_call(
-    a: Single, b: Factor, offs: Tensor | None, epilogue: str, captures: Sequence[Tensor]
+    a: Single,
+    b: Factor,
+    offs: Tensor | None,
+    epilogue: str,
+    captures: Sequence[Tensor],
+    routing: Routing | None = None,
 ) -> tuple[Form, int]:
     """Check the operands and the captured tensors. Return the form and the number of groups."""
+    height = a.shape[-2]
+    if routing is not None and len(b.shape) == 2:
+        a, b = parts(a)[0][:, :1], tensors_of(b)[0][:1]  # only one has a K of tokens
+    elif routing is not None:
+        height = routing.sources.shape[0]
     form, groups = checked_form(a, b, offs)
     if epilogue or captures:
         wanted = [DTYPES[c.dtype] for c in graph_of(epilogue).captures]
         if wanted != [capture.dtype for capture in captures]:
             raise InputError(f"the epilogue reads tensors of {wanted}: pass exactly those")
-        shape, _ = output_layout(form, groups, a.shape[-2], b.shape[-1], 1)
+        shape, _ = output_layout(form, groups, height, b.shape[-1], 1)
         check_graph_captures(graph_of(epilogue), captures, shape, groups, a.device)
     return form, groups
 
@@ -200,16 +213,14 @@ def _plan(
     """Check a call and plan it. Also return the site's row axis, if there is a product."""
     a, b, offs, routing = operands.a, operands.b, operands.offs, operands.routing
     factors = factors_of(operands)
-    form, groups = checked_call(*factors, offs, epilogue, operands.captures)
+    form, groups = checked_call(*factors, offs, epilogue, operands.captures, routing)
     device = a.device
     if not (a.is_cuda or a.is_cpu or a.is_meta):
         raise UnsupportedError(f"a and b are on {device}: move them to a CUDA device or the CPU")
     if a.is_meta or groups == 0 or a.numel() == 0 or b.numel() == 0:
         graph = graph_for(epilogue, result_dtype(*factors))
         return LaunchPlan(_without_product(form, groups, graph)), None
-    site, rows = site_of(form, groups, *factors, epilogue, operands.captures)
-    if routing is not None:
-        site, rows = replace(site, top_k=routing.places.shape[1]), routing.sources.shape[0]
+    site, rows = site_of(form, groups, *factors, epilogue, operands.captures, routing)
     if ep_size > 1:
         site = replace(site, ep_size=ep_size)
     launch = winners.launch_for(site, rows, device, family)

@@ -18,6 +18,7 @@ from gemmtune.core.keys import canonical_json
 from gemmtune.core.problem import Form, Site, row_axis
 from gemmtune.core.scaling import Scaling, block_along
 from gemmtune.core.wire import from_data
+from gemmtune.kernels.contract import Routing
 from gemmtune.kernels.layout import DTYPE_NAMES
 from gemmtune.runtime.factors import Factor, Pair, Single, tensors_of
 from gemmtune.runtime.scaled import parts
@@ -75,7 +76,13 @@ def with_rows(text: str, varying: tuple[bool, ...]) -> str:
 
 
 def site_of(
-    form: Form, groups: int, a: Single, b: Factor, epilogue: str, captures: Sequence[Tensor]
+    form: Form,
+    groups: int,
+    a: Single,
+    b: Factor,
+    epilogue: str,
+    captures: Sequence[Tensor],
+    routing: Routing | None = None,
 ) -> tuple[Site, int]:
     """The site and the row count of a valid call with no size of 0.
 
@@ -86,8 +93,11 @@ def site_of(
     b_last, b_aligned = _layout("b", b_values, tie=form == "ragged_k")
     a_major, b_major = "k" if a_last else "m", "n" if b_last else "k"
     sizes: list[Any] = [a.shape[-2], b.shape[-1], a.shape[-1]]
+    axis, routed = "mnk".index(row_axis(form, a_major, b_major)), dict[str, Any]()
+    if routing is not None:
+        sizes[axis], routed["top_k"] = routing.sources.shape[0], routing.places.shape[1]
+        routed |= {"routed": routing.operand, "shares_pass": routing.shared is not None}
     extents, aligned = captured_layout(epilogue, captures, sizes[0], sizes[1])
-    axis = "mnk".index(row_axis(form, a_major, b_major))
     rows, sizes[axis] = sizes[axis], None
     aligned = (
         aligned and a_aligned and b_aligned and (second is None or second.data_ptr() % 16 == 0)
@@ -101,6 +111,7 @@ def site_of(
         a_scaling=_scaling(a_values, a_scale, -2, (axis == 0, axis == 2 and not a_last)),
         b_scaling=_scaling(b_values, b_scale, -1, (axis == 1, axis == 2 and b_last)),
         b_pair="kn"[b.axis] if isinstance(b, Pair) else None,
+        **routed,
     )
     return site, rows
 

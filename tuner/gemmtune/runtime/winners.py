@@ -311,7 +311,9 @@ def _warn_of_sampling(error: Exception) -> None:
 
 def rows_of(site: Site, a: Tensor, b: Tensor) -> int:
     axis = site.row_axis
-    return b.shape[-1] if axis == "n" else a.shape[-2 if axis == "m" else -1] * (site.top_k or 1)
+    if axis == "k":
+        return a.shape[-1] if site.routed == "b" else b.shape[-2]
+    return b.shape[-1] if axis == "n" else a.shape[-2] * (site.top_k or 1)
 
 
 def announce(sites: Sequence[tuple[Site, int | None, str | None]], spec: Device) -> None:

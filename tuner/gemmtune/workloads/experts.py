@@ -72,9 +72,9 @@ def layer_sites(
     def by_group(m: int, n: int) -> Site:
         return Site("ragged_k", dtype, m, n, None, model.experts, "m", "n", aligned=True)
 
-    def of_weight(label: str, n: int, k: int) -> dict[str, Site]:
+    def of_weight(label: str, n: int, k: int, **routing: Any) -> dict[str, Site]:
         site = by_group(k, n) if style.transposed else by_group(n, k)
-        return {} if scaling else {f"{label} wgrad": site}
+        return {} if scaling else {f"{label} wgrad": replace(site, **routing)}
 
     def first(saving: bool) -> Site:
         block = activation_block(down_scaling.depth) if down_scaling else 0
@@ -88,14 +88,23 @@ def layer_sites(
         "down forward": forward(hidden, inner, down, down_scaling),
     }
     if backward:
-        gradient = gradient_graph(_activation(style, dtype, True), dtype, weighted=not grouped)
+        gradient = gradient_graph(_activation(style, dtype, True), dtype, not grouped, not grouped)
+        to_inner = by_rows(inner, hidden, other, gradient, flipped(down_scaling))
+        # How the result's gradient and `x` are read. With biases, the first is always copied.
+        of_grad: dict[str, Any] = {}
+        of_grad_k, of_x_k = of_grad, of_grad
+        if not grouped:
+            of_x_k = {"top_k": model.top_k, "routed": "a" if style.transposed else "b"}
+        if not grouped and not style.biased:
+            of_grad = {"top_k": model.top_k, "shares_pass": scaling is None}
+            of_grad_k = of_grad | {"routed": "b" if style.transposed else "a"}
         to_tokens = by_rows(hidden, width, other, None, flipped(up_scaling))
         sites |= {
             f"{name} training": first(saving=True),
-            "down dgrad": by_rows(inner, hidden, other, gradient, flipped(down_scaling)),
-            **of_weight("down", hidden, inner),
+            "down dgrad": replace(to_inner, **of_grad),
+            **of_weight("down", hidden, inner, **of_grad_k),
             f"{name} dgrad": replace(to_tokens, b_pair="k" if paired else None),
-            **of_weight(name, width, hidden),
+            **of_weight(name, width, hidden, **of_x_k),
         }
     if backward and style.biased:
         sites["down bias gradient"] = by_group(SUM_ROWS, hidden)

@@ -32,15 +32,18 @@ def make_operands(
     small = 1 / math.sqrt(_depth(site, load))
     a_std, b_std = (small, 1.0) if site.row_axis == "n" else (1.0, small)
 
+    tokens = -(-load.rows // (site.top_k or 1))
+    a_m, _, a_k = site.sizes(tokens if site.routed == "a" else load.rows)
+    b_k = tokens if site.routed == "b" else k
+
     if share is not None and site.row_axis == "n":
         a = share.a, share.a_scale
     else:
-        height = -(-m // (site.top_k or 1))
-        a = _operand(site, "a", (*a_groups, height, k), a_std, generator)
+        a = _operand(site, "a", (*a_groups, a_m, a_k), a_std, generator)
     if share is not None and site.row_axis == "m":
         b, second = (share.b, share.b_scale), (share.b_second, share.b_second_scale)
     else:
-        shape = *b_groups, k >> (site.b_pair == "k"), n >> (site.b_pair == "n")
+        shape = *b_groups, b_k >> (site.b_pair == "k"), n >> (site.b_pair == "n")
         b = _operand(site, "b", shape, b_std, generator)
         second = _operand(site, "b", shape, b_std, generator) if site.b_pair else (None, None)
 
@@ -92,7 +95,7 @@ def _routing(site: Site, load: Load, generator: torch.Generator) -> Routing:
     places[chosen] = torch.arange(live, dtype=torch.int32, device=device)
     sources = torch.zeros(load.rows, dtype=torch.int32, device=device)
     sources[:live] = chosen // site.top_k
-    return Routing(sources, places.view(-1, site.top_k))
+    return Routing(sources, places.view(-1, site.top_k), site.routed)
 
 
 def _scalars(graph: Epilogue) -> tuple[float, ...]:
@@ -184,7 +187,8 @@ def _poison_tail(site: Site, operands: Operands, live: int) -> None:
         tails = [operands.b[:, live:]]
         tails += [t[:, blocks_in(live, kind.grain[1]) :] for t, kind in floats if kind.by_column]
     elif site.form == "ragged_k":
-        tails = [operands.b[live:], operands.a[:, live:]]
+        by_name = {"a": operands.a[:, live:], "b": operands.b[live:]}
+        tails = [tail for name, tail in by_name.items() if not (site.top_k and name == site.routed)]
     for tail in (*tails, *_scale_tails(site, operands, live)):
         tail.fill_(math.nan)
 

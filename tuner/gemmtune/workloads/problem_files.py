@@ -31,7 +31,7 @@ TOTAL_TIME_LIMIT_S = 30.0
 KEYS = (
     *("op", "m", "n", "k", "groups", "dtype", "name", "form", "a_major", "b_major"),
     *("hints", "constraints", "observed", "workload", "top_k", "load", "epilogue", "gather"),
-    *("a_scaling", "b_scaling", "b_pair", "aligned", "ep_size"),
+    *("a_scaling", "b_scaling", "b_pair", "aligned", "ep_size", "routed", "shares_pass"),
 )
 # Notes for people and editors, and what `plan --json` adds, so that its output is a problem file.
 _UNREAD = ("$schema", "comment", "description", "bucket", "key")
@@ -40,6 +40,7 @@ _OPS = {"grouped_mm": "grouped_mm", "mm": "mm", "bmm": "bmm", "matmul": "mm"}
 _FORMS: dict[str, Form] = {form: form for form in get_args(Form)}
 _A_MAJORS: dict[str, Literal["k", "m"]] = {"k": "k", "m": "m"}
 _B_MAJORS: dict[str, Literal["k", "n"]] = {"k": "k", "n": "n"}
+_OPERANDS: dict[str, Literal["a", "b"]] = {"a": "a", "b": "b"}
 _FLAGS = {"true": True, "false": False}
 
 
@@ -68,6 +69,8 @@ class Statement:
     b_pair: Literal["n", "k"] | None
     aligned: bool | None
     ep_size: int
+    routed: Literal["a", "b"]
+    shares_pass: bool
 
     @property
     def row_axis(self) -> str:
@@ -179,7 +182,8 @@ def _tasks(statement: Statement, sizes: dict[str, int], options: PlanOptions) ->
     layout = s.groups, s.a_major, s.b_major, s.epilogue, s.a_scaling, s.b_scaling, s.b_pair
     site = contiguous_site(s.form, dtype, m, n, k, *layout)
     aligned = site.aligned if s.aligned is None else s.aligned
-    site = replace(site, top_k=s.gather, aligned=aligned, ep_size=s.ep_size)
+    site = replace(site, aligned=aligned, ep_size=s.ep_size)
+    site = replace(site, top_k=s.gather, routed=s.routed, shares_pass=s.shares_pass)
     loads = _loads(site, rows, s.top_k or s.gather, options.loads or s.records)
     yield Task(Problem.at(site, rows), loads, s.name)
     if options.backward:
@@ -232,6 +236,8 @@ def _statement(entry: dict[str, Any], place: str) -> Statement:
         choice(entry["b_pair"], "b_pair", _B_MAJORS) if "b_pair" in entry else None,
         choice(entry["aligned"], "aligned", _FLAGS) if "aligned" in entry else None,
         whole(entry.get("ep_size", 1), "ep_size", most=MAX_GROUPS),
+        choice(entry.get("routed", "a"), "routed", _OPERANDS),
+        choice(entry.get("shares_pass", False), "shares_pass", _FLAGS),
     )
 
 
@@ -242,6 +248,8 @@ def operand_keys(site: Site, rows: int) -> dict[str, Any]:
         "b_scaling": site.b_scaling and site.b_scaling.describe(),
         "b_pair": site.b_pair,
         "ep_size": site.ep_size if site.ep_size > 1 else None,
+        "routed": "b" if site.routed == "b" else None,
+        "shares_pass": site.shares_pass or None,
     }
     layout = site.groups, site.a_major, site.b_major, site.epilogue, site.a_scaling, site.b_scaling
     m, n, k = site.sizes(rows)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmtune.kernels.contract import Routing
 from gemmtune.kernels.layout import output_layout
 from gemmtune.kernels.moe.graphs import SUM_ROWS
-from gemmtune.kernels.moe.permute import empty_rows, of_choices
+from gemmtune.kernels.moe.permute import empty_rows, sums_of_choices
 from gemmtune.runtime import tally
 from gemmtune.runtime.backward import is_transposed, live_mask
 from gemmtune.runtime.factors import Factor
@@ -68,61 +69,72 @@ def run_backward(
     rows, offs, places = len(product), saved[1] if t.offs is None else t.offs, saved[-1]
     found = {}
 
-    def plain(a: Tensor, b: Factor, kernel: str | None, zero_tail: bool = False) -> Tensor:
-        (out,) = multiply(a, b, offs, family=kernel, zero_tail=zero_tail)
+    def plain(a: Tensor, b: Factor, kernel: str | None, **keywords: Any) -> Tensor:
+        (out,) = multiply(a, b, offs, family=kernel, **keywords)
         return out
 
-    def of_weight(weight: Tensor, grad_out: Tensor, rows_in: Tensor) -> Tensor:
-        if is_transposed(weight):
-            return plain(rows_in.mT, grad_out, family).mT
-        return plain(grad_out.mT, rows_in, family)
+    def of_weight(
+        weight: Tensor, grad_out: Tensor, rows_in: Tensor, routing: Routing | None, routed: Tensor
+    ) -> Tensor:
+        """A weight's gradient. With a `routing`, the `routed` one of its factors holds tokens."""
+        flipped = is_transposed(weight)
+        a, b = (rows_in, grad_out) if flipped else (grad_out, rows_in)
+        routing = routing and routing._replace(operand="a" if routed is a else "b")
+        gradient = plain(a.mT, b, family, routing=routing)
+        return gradient.mT if flipped else gradient
 
     def of_bias(grad_out: Tensor, scale: Tensor | None) -> Tensor:
         factors = x.new_empty(rows, SUM_ROWS)
         factors = factors.fill_(1) if scale is None else factors.copy_(scale)
         return plain(factors.mT, grad_out, None)[:, 0].contiguous()
 
-    grad_y, scale = as_rows(grad), None
+    def routing_for(readers: int) -> Routing | None:
+        """The routing through which this many GEMMs read the same tokens."""
+        shared: list[Tensor] | None = [] if readers > 1 else None
+        return None if sources is None else Routing(sources, places, shared=shared)
+
+    grad_y, scale, sources = as_rows(grad), None, None
     if moves is not None and weights is not None:
-        by_token, grad_y = grad_y, empty_rows(x, rows)
-        scale = x.new_empty(rows, 1, dtype=torch.float32)
-        moves.gather_with_weights(by_token, grad_y, places, weights.contiguous(), scale)
+        sources, scale = places.new_empty(rows), x.new_empty(rows, 1, dtype=torch.float32)
+        moves.invert(places, weights.contiguous(), sources, scale)
     elif weights is not None:
         scale = weights.float().contiguous()[:, None]
+    routing = routing_for(1 + ("w_down" in needs))
+    if moves is not None and t.down_bias is not None:  # up to four GEMMs read these rows
+        by_token, grad_y, routing = grad_y, empty_rows(x, rows), None
+        moves.gather(by_token, grad_y, places)
     captures = [product] if scale is None else [product, scale]
+    epilogue = plan.gradient, captures, scalars
     grad_h, scaled, *sums = multiply(
-        grad_y, down_of(t), offs, plan.gradient, captures, scalars, family, TAIL_UNREAD
+        grad_y, down_of(t), offs, *epilogue, family, TAIL_UNREAD, routing=routing
     )
     if "w_down" in needs:
-        found["w_down"] = of_weight(t.w_down, grad_y, scaled)
+        found["w_down"] = of_weight(t.w_down, grad_y, scaled, routing, grad_y)
     if "down_bias" in needs:
         found["down_bias"] = of_bias(grad_y, scale)
     if needs_weights and t.down_bias is not None:
         columns = t.down_bias[:, None].expand(-1, SUM_ROWS, -1).contiguous().mT
-        sums[0] += plain(grad_y, columns, None)[:, :1]
-    del grad_y, scaled
+        sums[0][:, :1] += plain(grad_y, columns, None)[:, :1]
+    del grad_y, scaled, routing
 
     if needs_x:
         found["x"] = plain(grad_h, gate_up_of(t), family, zero_tail=moves is None)
     if needs_x and moves is not None and weights is not None:
         grad_x, grad_weights = x.new_empty(x.shape), weights.new_empty(weights.shape)
-        moves.combine_with_sums(found["x"], grad_x, places, sums[0], grad_weights)
+        moves.combine_with_sums(found["x"], grad_x, places, sums=(sums[0], grad_weights))
         found |= {"x": grad_x, "expert_weights": grad_weights}
     elif needs_weights and moves is not None and weights is not None:
-        found["expert_weights"] = of_choices(sums[0], places).to(weights.dtype)
+        found["expert_weights"] = sums_of_choices(sums[0], places).to(weights.dtype)
     elif needs_weights and weights is not None:
         live = live_mask((rows,), offs, "ragged_m")
         found["expert_weights"] = sums[0].where(live, 0)[:, 0].to(weights.dtype)
+    del sums
 
-    if "w_gate_up" in needs or "w_up" in needs:
-        rows_in = as_rows(x)
-        if moves is not None:
-            by_token, rows_in = rows_in, empty_rows(x, rows)
-            moves.gather(by_token, rows_in, places)
-        halves = [grad_h] if t.w_up is None else grad_h.chunk(2, 1)
-        for name, half in zip(("w_gate_up", "w_up"), halves, strict=False):
-            if name in needs:
-                found[name] = of_weight(getattr(t, name), half, rows_in)
+    if names := [name for name in ("w_gate_up", "w_up") if name in needs]:
+        rows_in, routing = as_rows(x), routing_for(len(names))
+        for name in names:
+            half = grad_h if t.w_up is None else grad_h.chunk(2, 1)[name == "w_up"]
+            found[name] = of_weight(getattr(t, name), half, rows_in, routing, rows_in)
     if "gate_up_bias" in needs:
         found["gate_up_bias"] = of_bias(grad_h, None)
     return found

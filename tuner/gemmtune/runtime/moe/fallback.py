@@ -44,7 +44,7 @@ def stock_layer(
     """Compute the layer in differentiable torch ops, around the grouped GEMM `multiply`."""
     rows, offs, places = t.x, t.offs, None
     if t.expert_ids is not None:
-        offs, (sources, places) = route_in_torch(t.expert_ids, t.w_down.shape[0])
+        offs, (sources, places, *_) = route_in_torch(t.expert_ids, t.w_down.shape[0])
         rows = t.x[sources]
     assert offs is not None
     live = torch.arange(rows.shape[0], device=rows.device)[:, None] < offs[-1]

@@ -54,7 +54,7 @@ class PermuteKernels:
 
     route: Callable[..., tuple[Any, ...]]
     gather: Callable[..., None]
-    gather_with_weights: Callable[..., None]
+    invert: Callable[..., None]
     combine: Callable[..., None]
     combine_with_sums: Callable[..., None]
 
@@ -159,7 +159,9 @@ def new_plan(t: Tensors, options: Options) -> LayerPlan:
         canonical_json(graphs.up_graph(activation, dtype, biased, True, inner_block)),
         canonical_json(down) if down else "",
         canonical_json(
-            graphs.gradient_graph(_activation(text, interleaved, x.dtype, True), dtype, weighted)
+            graphs.gradient_graph(
+                _activation(text, interleaved, x.dtype, True), dtype, weighted, ids is not None
+            )
         ),
         moves,
         quantise,
@@ -193,7 +195,7 @@ def _move_entries(tokens: permute.Tokens, weight_dtype: torch.dtype, spec: Devic
     weights = DTYPE_NAMES[weight_dtype]
     return [
         permute.gather_entry(tokens, spec),
-        permute.gather_entry(tokens, spec, weights),
+        permute.invert_entry(tokens, spec, weights),
         permute.combine_entry(tokens, spec, weights=weights, sums=None),
         permute.combine_entry(tokens, spec, weights=None, sums=weights),
     ]
@@ -219,17 +221,22 @@ def _permute_kernels(
             return *route_in_torch(ids, experts), *(quantise_in_torch(x[0], block) if x else ())
 
         return PermuteKernels(
-            route, *[permute.gather_in_torch] * 2, *[permute.combine_in_torch] * 2
+            route, permute.gather_in_torch, permute.invert_in_torch, *[permute.combine_in_torch] * 2
         )
     spec = device_spec(device)
-    entries = _move_entries(tokens, weight_dtype, spec)
+    gather, invert, *combines = _move_entries(tokens, weight_dtype, spec)
     with loading_on(device):
         router = (
             QuantisingRouter(id_dtype, experts, tokens, block, spec)
             if block
             else Router(id_dtype, experts, spec)
         )
-        return PermuteKernels(router, *(permute.Move(e, spec) for e in entries))
+        return PermuteKernels(
+            router,
+            permute.Move(gather, spec),
+            permute.Invert(invert, spec),
+            *(permute.Move(entry, spec) for entry in combines),
+        )
 
 
 @functools.lru_cache(maxsize=MAX_PLANS)

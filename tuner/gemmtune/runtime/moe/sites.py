@@ -22,7 +22,7 @@ from gemmtune.runtime.moe.plan import (
     new_plan,
 )
 from gemmtune.runtime.moe.tensors import Tensors, gate_up_of, input_block, needed
-from gemmtune.runtime.scaled import joined, parts
+from gemmtune.runtime.scaled import parts
 from gemmtune.runtime.sites import site_of
 
 
@@ -40,14 +40,13 @@ def sites_of(t: Tensors, options: Options, saving: bool, needs: Sequence[bool] =
         routing: Routing | None = None,
         **_unused_by_name: Any,
     ) -> list[Tensor]:
-        top_k = routing.places.shape[1] if routing else 0
-        if top_k:
-            values, scale = parts(a)
-            a = joined(empty_rows(values, rows), None if scale is None else empty_rows(scale, rows))
-        form, groups = launch.checked_call(a, b, offs, text, captures)
-        site, _ = site_of(form, groups, a, b, text, captures)
-        sites.append(dataclasses.replace(site, top_k=top_k, ep_size=options.ep_size))
-        return launch.empty_outputs(form, groups, a, b, launch.graph_for(text, result_dtype(a, b)))
+        form, groups = launch.checked_call(a, b, offs, text, captures, routing)
+        site, _ = site_of(form, groups, a, b, text, captures, routing)
+        sites.append(dataclasses.replace(site, ep_size=options.ep_size))
+        graph = launch.graph_for(text, result_dtype(a, b))
+        if routing is not None and form == "ragged_m":
+            a = empty_rows(parts(a)[0], rows)
+        return launch.empty_outputs(form, groups, a, b, graph)
 
     def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
         scale = x.new_empty(len(x), blocks_in(x.shape[1], block), dtype=torch.float32)
@@ -58,7 +57,9 @@ def sites_of(t: Tensors, options: Options, saving: bool, needs: Sequence[bool] =
         return offs, Routing(ids.flatten(), ids), *(quantise(*x) if x else ())
 
     if rows:
-        moves = None if t.expert_ids is None else PermuteKernels(route, *[lambda *_: None] * 4)
+        moves = (
+            None if t.expert_ids is None else PermuteKernels(route, *[lambda *_, **__: None] * 4)
+        )
         plan = dataclasses.replace(
             new_plan(t, options),
             moves=moves,

@@ -13,6 +13,7 @@ from gemmtune.core.problem import Load, Site
 from gemmtune.core.results import Candidate, Conditions
 from gemmtune.core.target import CPU, Device
 from gemmtune.kernels.contract import Kernel, Launch
+from gemmtune.kernels.cost_model import shared_us
 from gemmtune.kernels.registry import describe_device
 from gemmtune.search.measure.gpu_state import conditions_of, uuid_of
 from gemmtune.search.measure.timing import time_interleaved
@@ -58,6 +59,7 @@ class DeviceSession:
         self._expected: list[Checker] = []  # one for each load
         self.user_expected: list[UserExpected] = []  # the same, for a user's kernel
         self._launches: dict[Candidate, Launch] = {}
+        self._loads: Sequence[Load] = ()
 
     def open(self, name: str) -> tuple[Device, str | None]:
         """Select `auto`, `cpu` or `cuda:N`, and return its spec and UUID. Takes no GPU memory."""
@@ -87,6 +89,7 @@ class DeviceSession:
         same_site = bool(self._expected) and self._expected[0].site == site and not site.call
         operands = self._expected[0].operands if same_site else None
         self._expected, self.user_expected, self._launches = [], [], {}
+        self._loads = loads
         if not same_site:
             torch.cuda.empty_cache()  # does nothing where CUDA has not started
         for load in loads:
@@ -144,4 +147,11 @@ class DeviceSession:
             if fault := expected.check_inputs():
                 raise CallError("wrong", f"{fault} while it was timed")
         count = len(candidates)
-        return Timings([samples_us[i::count] for i in range(count)], conditions)
+        by_candidate = [self._own_us(c, samples_us[i::count]) for i, c in enumerate(candidates)]
+        return Timings(by_candidate, conditions)
+
+    def _own_us(self, candidate: Candidate, by_load: list[list[float]]) -> list[list[float]]:
+        """A candidate's samples, less the part of a shared pass that another GEMM pays."""
+        site = self._expected[0].site
+        others_us = (shared_us(site, load, candidate.config, self._spec) for load in self._loads)
+        return [[us - paid for us in each] for each, paid in zip(by_load, others_us, strict=True)]
