@@ -119,7 +119,7 @@ def test_the_default_is_timed_beside_a_winner_and_is_no_peer(monkeypatch):
     assert [row[1] for row in summarise([measured])] == ["default", "floor"]
 
 
-def test_only_the_named_functions_and_hoppers_fp8_configs_are_extracted(tmp_path):
+def test_only_the_named_functions_and_hoppers_configs_are_extracted(tmp_path):
     tail = ",dtype=fp8_w8a8,block_shape=[128,128].json"
     with zipfile.ZipFile(tmp_path / "vllm.whl", "w") as wheel:
         for file, names in extraction._FUNCTIONS.items():
@@ -127,12 +127,15 @@ def test_only_the_named_functions_and_hoppers_fp8_configs_are_extracted(tmp_path
             wheel.writestr(f"{extraction._MOE}/{file}", "import vllm\n" + "".join(functions))
         for card in ("H100_80GB_HBM3", "A100"):
             wheel.writestr(f"{extraction._MOE}/configs/E=8,N=2,device_name=NVIDIA_{card}{tail}", "")
+        for kind in (".json", ",dtype=int8_w8a16.json"):
+            wheel.writestr(f"{extraction._MOE}/configs/E=8,N=2,device_name=NVIDIA_H200{kind}", "")
         extraction.extract_vllm(wheel, tmp_path)
     found = {}
     exec((tmp_path / f"{external.VLLM_MODULE}.py").read_text(), found)
     assert found["fused_moe_kernel"].cache_info().hits == 0
-    assert [path.name for path in (tmp_path / external.VLLM_CONFIGS).iterdir()] == [
-        "E8_N2_device_nameNVIDIA_H100_80GB_HBM3_dtypefp8_w8a8_block_shape128_128.json"
+    assert sorted(path.name for path in (tmp_path / external.VLLM_CONFIGS).iterdir()) == [
+        "E8_N2_device_nameNVIDIA_H100_80GB_HBM3_dtypefp8_w8a8_block_shape128_128.json",
+        "E8_N2_device_nameNVIDIA_H200.json",
     ]
 
 

@@ -17,6 +17,7 @@ from gemmtune.kernels.cute.variant import variant_for
 from gemmtune.kernels.moe import permute
 from gemmtune.kernels.moe.activations import named_activation
 from gemmtune.kernels.moe.graphs import up_graph
+from gemmtune.kernels.moe.local_ids import local_ids_entry
 from gemmtune.kernels.moe.quantise import quantising_route_entries
 from gemmtune.kernels.moe.sort import route_entries
 from gemmtune.kernels.registry import default_candidate
@@ -112,6 +113,7 @@ def layer_reports():
         quantising,
         permute.gather_entry(tokens, H100),
         permute.invert_entry(tokens, H100, "bfloat16"),
+        local_ids_entry(torch.int64, torch.int32, H100),
         permute.combine_entry(tokens, H100, "bfloat16", "float32"),
         gemm_entry_for(site, config, H100, tma=False),
     ]

@@ -26,7 +26,7 @@ _FUNCTIONS = {
     ),
 }
 _CONFIG = re.compile(
-    rf"{_MOE}/configs/(.*NVIDIA_H[12]00\w*,dtype=fp8_w8a8,block_shape=\[128,128\]\.json)"
+    rf"{_MOE}/configs/(.*NVIDIA_H[12]00\w*(,dtype=fp8_w8a8,block_shape=\[128,128\])?\.json)"
 )
 # What those functions use of the rest of vLLM, as it is on Hopper with no setting changed.
 _HEADER = """\

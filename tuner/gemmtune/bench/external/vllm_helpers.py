@@ -1,7 +1,8 @@
 """Triton kernels that stand in for the compiled helpers of vLLM's layer, one launch for each.
 
 They sort the choices by expert, quantise, apply SwiGLU and sum a token's results. Only sorting over
-1,024 choices takes two launches, as vLLM's does.
+1,024 choices takes two launches, as vLLM's does. Under expert parallelism, the sort and the sum
+read the map of experts themselves, and skip the other ranks' choices.
 """
 
 import torch
@@ -14,8 +15,18 @@ CHUNK = 1024  # choices that one program sorts
 
 
 @triton.jit
+def _chosen(ids: tl.tensor, expert_map: tl.tensor, index: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """This rank's expert for each choice, or -1."""
+    chosen = tl.load(ids + index, mask=index < count, other=-1)
+    if expert_map is not None:
+        chosen = tl.load(expert_map + chosen, mask=chosen >= 0, other=-1)
+    return chosen
+
+
+@triton.jit
 def _align_few(
     ids: tl.tensor,
+    expert_map: tl.tensor,
     sorted_ids: tl.tensor,
     tile_experts: tl.tensor,
     total: tl.tensor,
@@ -26,11 +37,11 @@ def _align_few(
 ) -> None:
     """One program for each expert places that expert's choices, and pads them to whole tiles."""
     expert, index = tl.program_id(0), tl.arange(0, CHOICES)
-    chosen = tl.load(ids + index, mask=index < choices, other=-1)
+    chosen = _chosen(ids, expert_map, index, choices)
     mine = chosen == expert
     count = tl.sum(mine.to(tl.int32))
     if (count > 0) | (expert == 0):
-        counts = tl.histogram(tl.maximum(chosen, 0), EXPERTS, mask=index < choices)
+        counts = tl.histogram(tl.maximum(chosen, 0), EXPERTS, mask=chosen >= 0)
         padded = (counts + TILE - 1) // TILE * TILE
         start = tl.sum(tl.where(tl.arange(0, EXPERTS) < expert, padded, 0))
         if expert == 0:
@@ -44,6 +55,7 @@ def _align_few(
 @triton.jit
 def _count(
     ids: tl.tensor,
+    expert_map: tl.tensor,
     counts: tl.tensor,
     sorted_ids: tl.tensor,
     choices: tl.tensor,
@@ -55,8 +67,8 @@ def _count(
     """Count each chunk's choices by expert, and mark the chunk's share of the places as padding."""
     chunk = tl.program_id(0)
     index = chunk * CHUNK + tl.arange(0, CHUNK)
-    chosen = tl.load(ids + index, mask=index < choices, other=0)
-    found = tl.histogram(chosen, EXPERTS, mask=index < choices)
+    chosen = _chosen(ids, expert_map, index, choices)
+    found = tl.histogram(tl.maximum(chosen, 0), EXPERTS, mask=chosen >= 0)
     tl.store(counts + chunk * EXPERTS + tl.arange(0, EXPERTS), found)
     for first in range(0, share, CHUNK):
         place = chunk * share + first + tl.arange(0, CHUNK)
@@ -66,6 +78,7 @@ def _count(
 @triton.jit
 def _place(
     ids: tl.tensor,
+    expert_map: tl.tensor,
     counts: tl.tensor,
     cursors: tl.tensor,
     sorted_ids: tl.tensor,
@@ -97,19 +110,24 @@ def _place(
         tl.store(tile_experts + tile, owner, mask=tile < tiles)
     tl.debug_barrier()
     index = chunk * CHUNK + tl.arange(0, CHUNK)
-    chosen = tl.load(ids + index, mask=index < choices, other=0)
+    chosen = _chosen(ids, expert_map, index, choices)
     cursor = cursors + chunk * EXPERTS + chosen
-    place = tl.atomic_add(cursor, 1, mask=index < choices, sem="relaxed")
-    tl.store(sorted_ids + place, index, mask=index < choices)
+    place = tl.atomic_add(cursor, 1, mask=chosen >= 0, sem="relaxed")
+    tl.store(sorted_ids + place, index, mask=chosen >= 0)
 
 
 def moe_align_block_size(
-    ids: Tensor, tile: int, experts: int, expert_map: None, ignore_invalid_experts: bool = False
+    ids: Tensor,
+    tile: int,
+    experts: int,
+    expert_map: Tensor | None,
+    ignore_invalid_experts: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the choices sorted into padded tiles, each tile's expert, and the places in use.
 
-    The buffers have vLLM's sizes, which decide its GEMMs' grids. Every id must name an expert.
+    The buffers have vLLM's sizes, which decide its GEMMs' grids. `experts` counts all ranks'.
     """
+    assert expert_map is None or ignore_invalid_experts
     choices = ids.numel()
     places = choices + experts * (tile - 1)
     if choices < experts:
@@ -119,14 +137,14 @@ def moe_align_block_size(
     results = sorted_ids, tile_experts, total
     if choices <= CHUNK:
         width = max(128, triton.next_power_of_2(choices))
-        _align_few[(experts,)](ids, *results, choices, tile, bins, width)
+        _align_few[(experts,)](ids, expert_map, *results, choices, tile, bins, width)
         return results
     chunks = triton.cdiv(choices, CHUNK)
     counts, cursors = ids.new_empty(chunks, bins), ids.new_empty(chunks, bins)
-    share = triton.cdiv(places, chunks)
-    _count[(chunks,)](ids, counts, sorted_ids, choices, places, share, bins, CHUNK, num_warps=8)
+    chosen, share = (ids, expert_map), triton.cdiv(places, chunks)
+    _count[(chunks,)](*chosen, counts, sorted_ids, choices, places, share, bins, CHUNK, num_warps=8)
     sizes = choices, tiles, triton.cdiv(tiles, chunks)
-    _place[(chunks,)](ids, counts, cursors, *results, *sizes, tile, bins, CHUNK, num_warps=8)
+    _place[(chunks,)](*chosen, counts, cursors, *results, *sizes, tile, bins, CHUNK, num_warps=8)
     return results
 
 
@@ -169,9 +187,30 @@ def quantise(source: Tensor, *, gated: bool) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit
+def _swiglu(source: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    at, inside = source + row * (2 * WIDTH) + column, column < WIDTH
+    gate = tl.load(at, mask=inside, other=0.0).to(tl.float32)
+    x = gate * tl.sigmoid(gate) * tl.load(at + WIDTH, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, x.to(out.dtype.element_ty), mask=inside)
+
+
+def swiglu(source: Tensor) -> Tensor:
+    """Return the SwiGLU of contiguous rows."""
+    rows, width = len(source), source.shape[1] // 2
+    out, columns = source.new_empty(rows, width), min(1024, triton.next_power_of_2(width))
+    grid = rows, triton.cdiv(width, columns)
+    _swiglu[grid](source, out, width, columns, num_warps=max(columns // 256, 1))
+    return out
+
+
+@triton.jit
 def _sum(
     source: tl.tensor,
     out: tl.tensor,
+    ids: tl.tensor,
+    expert_map: tl.tensor,
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -181,14 +220,17 @@ def _sum(
     total = tl.zeros([COLUMNS], tl.float32)
     for choice in tl.static_range(TOP_K):
         at = source + (token * TOP_K + choice) * HIDDEN + column
-        total += tl.load(at, mask=column < HIDDEN, other=0.0).to(tl.float32)
+        inside = column < HIDDEN
+        if expert_map is not None:
+            inside &= _chosen(ids, expert_map, token * TOP_K + choice, (token + 1) * TOP_K) >= 0
+        total += tl.load(at, mask=inside, other=0.0).to(tl.float32)
     tl.store(out + token * HIDDEN + column, total.to(out.dtype.element_ty), mask=column < HIDDEN)
 
 
-def sum_choices(results: Tensor) -> Tensor:
-    """Sum [T, k, H] over k."""
+def sum_choices(results: Tensor, ids: Tensor, expert_map: Tensor | None) -> Tensor:
+    """Sum [T, k, H] over this rank's choices."""
     tokens, top_k, hidden = results.shape
     out, columns = results.new_empty(tokens, hidden), 1024 if tokens >= 64 else 256
     grid = tokens, triton.cdiv(hidden, columns)
-    _sum[grid](results, out, hidden, top_k, columns, num_warps=columns // 256)
+    _sum[grid](results, out, ids, expert_map, hidden, top_k, columns, num_warps=columns // 256)
     return out

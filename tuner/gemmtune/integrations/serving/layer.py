@@ -10,6 +10,7 @@ from torch import Tensor
 from gemmtune.core.epilogue import blocks_in
 from gemmtune.core.errors import UnsupportedError
 from gemmtune.integrations.serving.activation import Activation, for_moe
+from gemmtune.runtime.moe.local_ids import local_ids
 from gemmtune.runtime.moe.ops import Weights, moe
 from gemmtune.runtime.scaled import Scaled, unchecked
 
@@ -36,6 +37,7 @@ class Experts(NamedTuple):
     # What the routing weights multiply. With "nothing", the engine has applied them already.
     weights_on: Literal["output", "input", "nothing"] = "output"
     up_first: bool = False  # the halves of `w_gate_up`, and of its scale, are swapped
+    ep_size: int = 1  # the ranks that the experts are spread over
 
 
 def run_experts(
@@ -69,19 +71,15 @@ def run_experts(
         x,
         _gate_up(experts),
         _weights(experts.w_down, experts.down_scale, experts.block),
-        ids if experts.expert_map is None else _local(ids, experts.expert_map),
+        ids if experts.expert_map is None else local_ids(ids, experts.expert_map),
         weights,
         activation=activation,
         interleaved=interleaved,
         gate_up_bias=_bias(experts.gate_up_bias, x),
         down_bias=_bias(experts.down_bias, x),
         out=out,
+        ep_size=experts.ep_size,
     )
-
-
-def _local(ids: Tensor, expert_map: Tensor) -> Tensor:
-    known = ids.clamp(0, len(expert_map) - 1)
-    return expert_map[known].where(known == ids, -1)
 
 
 def _bias(bias: Tensor | None, x: Tensor) -> Tensor | None:

@@ -146,6 +146,7 @@ class GemmtuneExperts(TritonExperts):
             expert_map=expert_map,
             weights_on="nothing" if apply_router_weight_on_input else "output",
             up_first=_UP_FIRST[type(stock).__name__] and activation.is_gated,
+            ep_size=stock.moe_config.ep_size,
         )
         call = hidden_states, topk_ids, topk_weights
         if try_experts(ENGINE, experts, *call, compared, output) is None:
