@@ -1,12 +1,16 @@
+import sys
+
 import pytest
 import torch
 
 import gemmtune
-from gemmtune.bench import layer
+from gemmtune.bench import external, layer
+from gemmtune.bench.case import Measurement
 from gemmtune.bench.floor import MeasuredRates
 from gemmtune.bench.huggingface import QWEN3_30B, time_steps
 from gemmtune.bench.measure import measure
 from gemmtune.bench.suites import select_cases
+from gemmtune.bench.summary import summarise
 from gemmtune.cli.bench import print_measurements
 from gemmtune.runtime import winners
 from gemmtune.workloads.models import Model
@@ -18,11 +22,44 @@ SMALL = Model("small", hidden=64, intermediate=32, experts=16, top_k=2)
 
 def test_the_suite_and_its_floors():
     cases = {case.name: case for case in select_cases("layer", None)}
-    assert len(cases) == 11
+    assert len(cases) == 21
     floors = {name: RATES.floor_us(*case.work()) for name, case in cases.items()}
-    assert floors["qwen3-30b/8192/backward"] == pytest.approx(18 * 65536 * 2048 * 768 / 790e6)
-    used = sum(size > 0 for size in cases["dsv2-lite/16"].load.sizes)
-    assert floors["dsv2-lite/16"] == pytest.approx(used * 6 * 2048 * 1408 / 4.3e6, rel=0.01)
+    assert floors["gemma-4/8192/backward"] == pytest.approx(18 * 65536 * 2816 * 704 / 790e6)
+    used = sum(size > 0 for size in cases["olmoe/8"].load.sizes)
+    assert floors["olmoe/8"] == pytest.approx(used * 6 * 2048 * 1024 / 4.3e6, rel=0.01)
+
+
+def test_each_regime_has_its_own_mean():
+    times_us = {"gemmtune": 1.0}
+    measured = [
+        Measurement(c.suite, c.name, c.kind, "gpu", 1, times_us, "", {}, regime=c.regime())
+        for c in select_cases("layer", None)
+    ]
+    assert {name: count for name, _, count, *_ in summarise(measured)} == {
+        "layer 1 token": 3,
+        "layer 8 to 64 tokens": 6,
+        "layer prefill": 5,
+        "layer gpt-oss-20b": 3,
+        "layer forward and backward": 4,
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "skipped"),
+    [
+        ("decode", {"vllm", "triton_kernels"}),
+        ("prefill", {"vllm", "triton_kernels", "sonic"}),
+        ("backward", {"sonic"}),
+    ],
+)
+def test_a_peer_that_is_not_extracted_is_skipped(monkeypatch, kind, skipped):
+    monkeypatch.setitem(sys.modules, external.PACKAGE, None)
+    case, peers = layer.LayerCase("small", kind, SMALL, 12), ["vllm", "triton_kernels", "sonic"]
+    measured = measure(case, TORCH_DEVICE, peers, RATES)
+    assert (list(measured.times_us), measured.regime) == (["gemmtune"], case.regime())
+    assert {name: why[:8] for name, why in measured.errors.items()} == dict.fromkeys(
+        skipped, "skipped:"
+    )
 
 
 @pytest.mark.parametrize("kind", ["decode", "backward"])
@@ -50,7 +87,7 @@ def test_the_check_passes_the_peer_and_fails_a_lost_choice():
 
 def test_saved_bytes():
     arguments = layer.LayerCase("small", "backward", SMALL, 40).arguments(TORCH_DEVICE)
-    x, product, routing = 40 * 64 * 2, 80 * 64 * 2, 80 * (8 + 2 + 4) + 16 * 4
+    x, product, routing = 40 * 64 * 2, 80 * 64 * 2, 80 * (4 + 4 + 4) + 16 * 4
     assert layer.saved_bytes(gemmtune.moe, arguments) == x + product + routing
 
 

@@ -40,6 +40,10 @@ class Case(abc.ABC):
     kind: Kind
     is_fp8 = False  # whether its floor has FP8's rate
 
+    def regime(self) -> str:
+        """The cases of its suite that it has a mean with, unless its kind says that."""
+        return ""
+
     @abc.abstractmethod
     def tasks(self) -> list[Task]:
         """List the tasks to tune before the case is timed."""
@@ -98,6 +102,7 @@ class Measurement:
     suite: str
     case: str
     kind: Kind
+    regime: str = field(default="", kw_only=True)
     device: str
     floor_us: float
     times_us: dict[str, float]

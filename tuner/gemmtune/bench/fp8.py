@@ -11,7 +11,7 @@ from torch import Tensor
 import gemmtune
 from gemmtune.bench.case import Case, Race, describe_choice
 from gemmtune.bench.external.vllm import vllm_layers
-from gemmtune.bench.fp8_models import Batch, batches
+from gemmtune.bench.fp8_models import SERVED_TOKENS, Batch, batches
 from gemmtune.bench.layer import exact_layer
 from gemmtune.bench.peers import variants_of
 from gemmtune.bench.rows import relative_error, row_fault
@@ -24,13 +24,6 @@ from gemmtune.runtime.scaled import Scaled
 from gemmtune.workloads.inputs import make_operands
 from gemmtune.workloads.models import Model
 
-TOKENS = {
-    "olmoe": (1, 8, 64, 4096),
-    "deepseek-v3-tp8": (1, 8, 64, 2048),
-    "qwen3-235b-tp4": (1, 8, 64, 2048),
-    "granite-3b": (8192,),
-    "glm-4.5-air": (4096,),
-}
 BLOCK = 128
 # Of a row's norm. Rounding to e4m3 loses 2.6%: of the gate, of the up projection and of their
 # product, which comes to under 5%.
@@ -132,4 +125,4 @@ def _dequantised(values: Tensor, scale: Tensor) -> Tensor:
 
 
 def cases() -> list[Case]:
-    return [Fp8LayerCase(batch) for batch in batches(TOKENS)]
+    return [Fp8LayerCase(batch) for batch in batches(SERVED_TOKENS)]

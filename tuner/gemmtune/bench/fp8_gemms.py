@@ -16,7 +16,7 @@ import gemmtune
 from gemmtune.bench import fp8
 from gemmtune.bench.case import Case, Race, describe_choice
 from gemmtune.bench.external.deepgemm import PaddedGemm
-from gemmtune.bench.fp8_models import Batch, batches
+from gemmtune.bench.fp8_models import SERVED_TOKENS, Batch, batches
 from gemmtune.bench.peers import variants_of
 from gemmtune.bench.rows import relative_error
 from gemmtune.core.problem import Site, Task, flops, least_bytes
@@ -133,5 +133,5 @@ def _fault(expected: Expected, outputs: list[Tensor]) -> str | None:
 
 
 def cases() -> list[Case]:
-    found = map(Fp8GemmsCase, batches(fp8.TOKENS))
+    found = map(Fp8GemmsCase, batches(SERVED_TOKENS))
     return [case for case in found if case.kind == "prefill"]

@@ -1,4 +1,4 @@
-"""The models, token counts and routing that the FP8 suites share."""
+"""The models, token counts and routing that the layer's and the FP8 suites share."""
 
 import functools
 from collections.abc import Mapping
@@ -23,7 +23,16 @@ MODELS = {
         Model("qwen3-235b-tp4", hidden=4096, intermediate=384, experts=128, top_k=8),
         Model("granite-3b", hidden=1536, intermediate=512, experts=40, top_k=8),
         Model("glm-4.5-air", hidden=4096, intermediate=1408, experts=128, top_k=8),
+        Model("gemma-4", hidden=2816, intermediate=704, experts=128, top_k=8),
+        Model("gpt-oss-20b", hidden=2880, intermediate=2880, experts=32, top_k=4),
     )
+}
+SERVED_TOKENS = {
+    "olmoe": (1, 8, 64, 4096),
+    "deepseek-v3-tp8": (1, 8, 64, 2048),
+    "qwen3-235b-tp4": (1, 8, 64, 2048),
+    "granite-3b": (8192,),
+    "glm-4.5-air": (4096,),
 }
 
 

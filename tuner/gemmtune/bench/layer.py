@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,21 +11,23 @@ from torch.nn.functional import silu
 
 import gemmtune
 from gemmtune.bench.case import Case, Kind, Race, describe_choice
+from gemmtune.bench.external.sonic import sonic_layer
+from gemmtune.bench.external.vllm import vllm_layers
+from gemmtune.bench.fp8_models import SERVED_TOKENS, Batch, batches
+from gemmtune.bench.peers import variants_of
 from gemmtune.bench.rows import row_fault
-from gemmtune.core.problem import Load, Problem, Site, Task
+from gemmtune.core.problem import Load, Site, Task
 from gemmtune.torch_compat import aten_grouped_mm
 from gemmtune.workloads.experts import layer_sites
-from gemmtune.workloads.loads import routed_ids, routed_load
-from gemmtune.workloads.models import BUILT_IN, Model
+from gemmtune.workloads.models import Model
 
-DECODE = (
-    ("dsv2-lite", 16),
-    ("dsv2-lite", 256),
-    ("qwen3-30b", 16),
-    ("qwen3-30b", 256),
-    ("qwen3-next", 64),
-)
-TRAINING = (("dsv2-lite", 4096), ("qwen3-30b", 8192), ("qwen3-next", 8192))
+APART = {"gpt-oss-20b": (1, 64, 2048)}  # with few, wide experts, it has a mean of its own
+TRAINED_TOKENS = {
+    "olmoe": (4096,),
+    "granite-3b": (8192,),
+    "glm-4.5-air": (4096,),
+    "gemma-4": (8192,),
+}
 
 # Of a row's norm. Rounding to bf16 leaves under 0.01.
 TOLERANCE = 0.03
@@ -33,10 +36,23 @@ RESULTS = ("the output", "x", "w_gate_up", "w_down", "expert_weights")
 Layer = Callable[..., Tensor]
 
 
+def _triton_kernels_layers(*arguments: Tensor) -> dict[str, Callable[[], Tensor]]:
+    from gemmtune.bench.external.triton_kernels import triton_kernels_layers  # imports Triton
+
+    return triton_kernels_layers(*arguments)
+
+
+# The peers with no backward pass. Each gives its calls by variant.
+SERVING_PEERS: dict[str, Callable[..., dict[str, Callable[[], Tensor]]]] = {
+    "vllm": vllm_layers,
+    "triton_kernels": _triton_kernels_layers,
+}
+
+
 def plain_layer(x: Tensor, w_up: Tensor, w_down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """The expert layer in plain torch, which the `compiled` peer compiles."""
     by_expert, order = ids.flatten().sort()
-    experts = torch.arange(w_up.shape[0], device=x.device)
+    experts = torch.arange(w_up.shape[0], dtype=ids.dtype, device=x.device)
     offs = torch.searchsorted(by_expert, experts, right=True, out_int32=True)
     gate, up = aten_grouped_mm(x[order // ids.shape[1]], w_up.mT, offs).chunk(2, 1)
     rows = aten_grouped_mm(silu(gate) * up, w_down.mT, offs)
@@ -69,9 +85,19 @@ class LayerCase(Case):
     tokens: int
     suite: str = "layer"
 
-    @functools.cached_property
+    def __post_init__(self) -> None:
+        self._batch = Batch(self.model, self.tokens)
+
+    @property
     def load(self) -> Load:
-        return routed_load(self.tokens, self.model.experts, self.model.top_k)
+        return self._batch.load
+
+    def regime(self) -> str:
+        if self.kind == "backward":
+            return "forward and backward"
+        if self.model.name in APART:
+            return self.model.name
+        return "1 token" if self.tokens == 1 else self.kind.replace("decode", "8 to 64 tokens")
 
     def sites(self) -> dict[str, Site]:
         training = self.kind == "backward"
@@ -80,10 +106,7 @@ class LayerCase(Case):
         return {name: site for name, site in sites.items() if name != unused}
 
     def tasks(self) -> list[Task]:
-        return [
-            Task(Problem.at(site, self.load.rows), (self.load,), f"{self.name} {name}")
-            for name, site in self.sites().items()
-        ]
+        return self._batch.tasks(self.sites())
 
     def work(self) -> tuple[int, int]:
         """Count the work, where only the layer's arguments, results and gradients must move."""
@@ -110,8 +133,8 @@ class LayerCase(Case):
             normal(self.tokens, hidden),
             normal(experts, 2 * inner, hidden, std=hidden**-0.5),
             normal(experts, hidden, inner, std=inner**-0.5),
-            torch.tensor(routed_ids(self.tokens, experts, model.top_k), device=device),
-            normal(self.tokens, model.top_k).softmax(1),
+            torch.tensor(self._batch.ids, dtype=torch.int32, device=device),
+            normal(self.tokens, model.top_k).float().softmax(1),
         ]
 
     def race(self, device: torch.device, peers: Collection[str]) -> Race:
@@ -120,11 +143,19 @@ class LayerCase(Case):
         layers: dict[str, Layer] = {"gemmtune": gemmtune.moe}
         if "compiled" in peers:
             layers["compiled"] = torch.compile(plain_layer, dynamic=False, fullgraph=True)
-        expected = step(exact_layer, arguments, seed)
+        if "sonic" in peers and self.kind != "decode":
+            layers["sonic"] = sonic_layer
+        calls: dict[str, Callable[[], Any]] = {
+            name: functools.partial(step, layer, arguments, seed) for name, layer in layers.items()
+        }
+        for peer, build in SERVING_PEERS.items():
+            if peer in peers and seed is None:
+                calls |= variants_of(peer, functools.partial(build, *arguments))
+        expected = functools.cache(lambda: step(exact_layer, arguments, seed))
 
         return Race(
-            {name: functools.partial(step, f, arguments, seed) for name, f in layers.items()},
-            lambda _, results: fault_in(results, expected),
+            calls,
+            lambda _, found: fault_in([found] if isinstance(found, Tensor) else found, expected()),
             lambda: describe_choice(self.tasks(), device),
             None if seed is None else lambda name: saved_bytes(layers[name], arguments),
         )
@@ -168,11 +199,11 @@ def fault_in(results: Sequence[Tensor], expected: Sequence[Tensor]) -> str | Non
 
 
 def cases() -> list[Case]:
-    found: list[Case] = [
-        LayerCase(f"{model}/{tokens}", "decode", BUILT_IN[model], tokens)
-        for model, tokens in DECODE
+    served = [*batches(SERVED_TOKENS), *batches(APART)]
+    return [
+        *(LayerCase(b.name, b.kind("prefill"), b.model, b.tokens) for b in served),
+        *(
+            LayerCase(f"{b.name}/backward", "backward", b.model, b.tokens)
+            for b in batches(TRAINED_TOKENS)
+        ),
     ]
-    kinds: tuple[Kind, ...] = ("forward", "backward")
-    for model, tokens in TRAINING:
-        found += [LayerCase(f"{model}/{tokens}/{k}", k, BUILT_IN[model], tokens) for k in kinds]
-    return found

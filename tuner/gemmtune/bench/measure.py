@@ -62,6 +62,7 @@ def measure(
         {n: race.saved_bytes(n) for n in kept if n != "default"} if race.saved_bytes else {},
         {peer: e for peer, name in kept.items() if (e := relative_errors[name]) is not None},
         {peer: name.partition(":")[2] for peer, name in kept.items() if name != peer},
+        regime=case.regime(),
     )
 
 

@@ -10,7 +10,8 @@ import torch
 
 # These are timed like peers, but do other work than gemmtune's call, or are gemmtune's own.
 BOUNDS = ("bare", "fused", "default")
-PEERS = ("aten", "inductor", "quack", "compiled", "vllm", "deepgemm", *BOUNDS)
+_EXTERNAL = ("vllm", "triton_kernels", "sonic", "deepgemm")
+PEERS = ("aten", "inductor", "quack", "compiled", *_EXTERNAL, *BOUNDS)
 
 
 def max_autotuned(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:

@@ -13,10 +13,10 @@ def summarise(measurements: Sequence[Measurement]) -> Iterator[tuple[str, str, i
     for measured in measurements:
         if "gemmtune" in measured.times_us:
             size = "decode" if measured.kind == "decode" else "training"
-            # The layer's backward cases hold the forward ones, and rowwise ones run another kernel.
-            if measured.suite in ("layer", "rowwise") or measured.kind == "prefill":
+            # Rowwise backward cases run another kernel.
+            if measured.suite == "rowwise" or measured.kind == "prefill":
                 size = measured.kind
-            classes.setdefault(f"{measured.suite} {size}", []).append(measured)
+            classes.setdefault(f"{measured.suite} {measured.regime or size}", []).append(measured)
     for name, members in classes.items():
         for rival, speedups in _speedups(members).items():
             yield name, rival, len(speedups), statistics.geometric_mean(speedups), min(speedups)

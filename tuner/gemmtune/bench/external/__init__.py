@@ -1,4 +1,4 @@
-"""The peers that come from other projects' wheels: vLLM's FP8 layer and DeepGEMM's GEMMs.
+"""The peers that come from other projects' wheels: three expert layers, and DeepGEMM's GEMMs.
 
 vLLM pins its own torch, so it does not install beside gemmtune. `python -m gemmtune.bench.external
 FOLDER` takes the peers from their published wheels, and the benchmarks find them with FOLDER on
@@ -11,6 +11,7 @@ from types import ModuleType
 
 PACKAGE = "peer_vendor"
 VLLM_MODULE = "peer_vllm_fused_moe"
+ROUTING_MODULE = "peer_vllm_oai"  # how vLLM makes the routing of triton_kernels
 VLLM_CONFIGS = "vllm_configs"
 
 
@@ -23,6 +24,6 @@ def import_peer(name: str) -> ModuleType:
             "it is not here: run `python -m gemmtune.bench.external FOLDER`, "
             "and put FOLDER on PYTHONPATH"
         ) from None
-    if folder not in sys.path:  # DeepGEMM imports itself by its own name
+    if folder not in sys.path:  # the packages import themselves by their own names
         sys.path.append(folder)
     return importlib.import_module(name)

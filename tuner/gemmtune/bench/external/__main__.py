@@ -1,18 +1,21 @@
-"""Download the peers' wheels with pip, and extract what the FP8 benchmarks run into FOLDER."""
+"""Download the peers' wheels with pip, and extract what the benchmarks run into FOLDER."""
 
 import argparse
 import ast
+import copy
+import functools
 import re
 import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 
-from gemmtune.bench.external import PACKAGE, VLLM_CONFIGS, VLLM_MODULE
+from gemmtune.bench.external import PACKAGE, ROUTING_MODULE, VLLM_CONFIGS, VLLM_MODULE
 
 # Later releases of DeepGEMM's wheel do not load against torch 2.11.
-WHEELS = ("vllm==0.33.0", "sgl-deep-gemm==0.1.4.post1")
+WHEELS = ("vllm==0.33.0", "sgl-deep-gemm==0.1.4.post1", "sonic-moe==0.1.2.post1")
 
 _MOE = "vllm/model_executor/layers/fused_moe"
 _FUNCTIONS = {
@@ -43,6 +46,20 @@ current_platform = SimpleNamespace(is_rocm=lambda: False, is_device_capability=l
 resolve_moe_use_td = lambda: False
 warn_if_moe_use_td_ineffective = lambda *arguments, **options: None
 """
+_ROUTING_FILE = "experts/gpt_oss_triton_kernels_moe.py"
+_ROUTING_FUNCTIONS = (
+    "_patch_legacy_routing_for_nonpow2_topk",
+    "pack_bitmatrix",
+    "make_routing_data",
+)
+_ROUTING_HEADER = """\
+import torch
+import triton
+import triton.language as tl
+from triton_kernels.tensor import Bitmatrix
+
+triton_kernels_version = "3.5.1"
+"""
 
 
 def function_source(module: str, name: str) -> str:
@@ -67,8 +84,23 @@ def extract_vllm(wheel: zipfile.ZipFile, into: Path) -> None:
         (into / VLLM_CONFIGS / name).write_bytes(wheel.read(config[0]))
 
 
-def extract_deepgemm(wheel: zipfile.ZipFile, into: Path) -> None:
-    wheel.extractall(into, [name for name in wheel.namelist() if name.startswith("deep_gemm/")])
+def extract_triton_kernels(wheel: zipfile.ZipFile, into: Path) -> None:
+    """Write the `triton_kernels` that vLLM ships, and vLLM's functions that route for it."""
+    extract_package(wheel, into, "vllm/third_party/triton_kernels")
+    module = wheel.read(f"{_MOE}/{_ROUTING_FILE}").decode()
+    parts = [function_source(module, name) for name in _ROUTING_FUNCTIONS]
+    patch = f"{_ROUTING_FUNCTIONS[0]}()\n"
+    (into / f"{ROUTING_MODULE}.py").write_text("\n\n".join([_ROUTING_HEADER, *parts, patch]))
+
+
+def extract_package(wheel: zipfile.ZipFile, into: Path, folder: str) -> None:
+    """Extract one of a wheel's folders as a top-level package."""
+    parents = folder[: folder.rfind("/") + 1]
+    for member in wheel.infolist():
+        if member.filename.startswith(f"{folder}/"):
+            renamed = copy.copy(member)
+            renamed.filename = member.filename.removeprefix(parents)
+            wheel.extract(renamed, into)
 
 
 def main() -> None:
@@ -76,13 +108,19 @@ def main() -> None:
     parser.add_argument("folder", metavar="FOLDER", type=Path, help="then put it on PYTHONPATH")
     into = parser.parse_args().folder / PACKAGE
     flags = "--quiet", "--no-deps", "--only-binary=:all:", "--ignore-requires-python"
-    for requirement, extract in zip(WHEELS, (extract_vllm, extract_deepgemm), strict=True):
+    steps: tuple[list[Callable[[zipfile.ZipFile, Path], None]], ...] = (
+        [extract_vllm, extract_triton_kernels],
+        [functools.partial(extract_package, folder="deep_gemm")],
+        [functools.partial(extract_package, folder="sonicmoe")],
+    )
+    for requirement, extractions in zip(WHEELS, steps, strict=True):
         with tempfile.TemporaryDirectory(prefix="gemmtune-peers-") as scratch:
             command = [sys.executable, "-m", "pip", "download", *flags, "-d", scratch, requirement]
             if subprocess.run(command).returncode:
                 sys.exit(f"pip could not download {requirement}")
             with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-                extract(wheel, into)
+                for extract in extractions:
+                    extract(wheel, into)
 
 
 if __name__ == "__main__":
