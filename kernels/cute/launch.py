@@ -31,6 +31,7 @@ from gemmtune.kernels.launch_args import (
     TensorArg,
     gemm_outputs,
 )
+from gemmtune.kernels.launch_list import listing
 from gemmtune.kernels.layout import capture_strides
 from gemmtune.torch_compat import current_raw_stream
 
@@ -102,6 +103,9 @@ class Gemm(CachedLaunch):
         ]
 
     def run(self, blocks: int, arguments: list[Any]) -> None:
+        if (dry_run := listing.get()) is not None:
+            dry_run.launches.append((self.run, blocks, arguments))
+            return
         arguments[_BLOCKS], stream = blocks, current_raw_stream(self._device_index)
         if self._dynamic:
             _held, arguments[_COUNTER], arguments[_RESETS] = counter_for(self._device_index, stream)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from gemmtune.core.errors import CompileError
 from gemmtune.kernels.cuda import bind_if_unbound, check, device_handle, driver
+from gemmtune.kernels.launch_list import listing
 from gemmtune.kernels.tl.binary import Binary
 from gemmtune.kernels.tl.signature import Entry, leaves
 from gemmtune.torch_compat import current_raw_stream
@@ -126,12 +127,18 @@ class _TensorMapEncoder:
         byte_strides = [stride * self._item_bytes for stride in strides[-2::-1]]
         numbers = struct.pack(f"{len(self._numbers)}Q", *sizes, *byte_strides)
         encode = self._encode
-        if None not in shape:
-            return lambda tensor, _: encode(tensor.data_ptr(), numbers)
-        axis = shape[::-1].index(None)
-        return lambda tensor, rows: encode(tensor.data_ptr(), numbers, axis, rows)
+        axis = shape[::-1].index(None) if None in shape else -1
 
-    def _encode_anew(self, base: int, numbers: bytes, axis: int = 0, rows: int = 0) -> bytes:
+        def describe(tensor: Tensor, rows: int) -> Any:
+            base: Any = tensor.data_ptr()
+            rows = 0 if axis < 0 else rows
+            if type(base) is int:
+                return encode(numbers, axis, rows, base)
+            return base.described(functools.partial(encode, numbers, axis, rows))  # in a dry run
+
+        return describe
+
+    def _encode_anew(self, numbers: bytes, axis: int, rows: int, base: int) -> bytes:
         with self._lock:
             self._base.value, self._number_bytes[:] = base, numbers
             if rows:
@@ -194,6 +201,9 @@ class CudaProgram:
         return describe
 
     def launch(self, blocks: int, arguments: Sequence[Any]) -> None:
+        if (dry_run := listing.get()) is not None:
+            dry_run.launches.append((self.launch, blocks, [*arguments]))
+            return
         config = self._config
         with self._lock:
             config.blocks, config.stream = blocks, current_raw_stream(self._device_index)

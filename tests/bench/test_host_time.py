@@ -28,6 +28,14 @@ def test_every_case_runs_and_new_rows_never_repeat(monkeypatch):
     assert len(set(new)) == len(new) == 16
 
 
+def test_the_layer_is_held_to_its_bound_unless_it_trains(capsys):
+    figures = list(host_time.measure_layer(torch.device("cpu"), 1, 1, sizes=(2, 1, 16, 16)))
+    assert [figure.limit for figure in figures] == [60, 60, 60, 60, None] * 3
+    assert figures[-2].name == "moe, 2048 tokens, FP8, out="
+    assert host_time.report(figures[-1:]) == 0
+    assert capsys.readouterr().out.endswith(" us\n")
+
+
 @pytest.mark.parametrize(("time_us", "status"), [(25.0, 0), (25.1, 1)])
 def test_a_figure_past_its_bound_fails_the_run(time_us, status, capsys):
     figures = [Figure("first", time_us, "us", 25.0), Figure("second", 30.0, "us", 35.0)]

@@ -16,6 +16,7 @@ from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import LaunchError
 from gemmtune.kernels import cuda
 from gemmtune.kernels.cute import counters
+from gemmtune.kernels.dry_run import listed
 from gemmtune.kernels.tl import driver as launcher
 from gemmtune.kernels.tl.binary import Binary
 from gemmtune.kernels.tl.signature import Argument, Entry
@@ -76,6 +77,18 @@ def test_only_a_kernel_that_waits_for_the_previous_one_may_start_early(driver):
     launch(launcher.CudaProgram(ENTRY, dataclasses.replace(BINARY, chained=True), 90))
     assert driver.config.attribute_count == 1
     assert (ctypes.c_int * 3).from_address(driver.config.attributes)[::2] == [6, 1]
+
+
+def test_a_listed_launch_describes_the_tensors_of_each_run(driver):
+    program, bases = load(), []
+    describe, encode = program.describer(0, (None, 64), (64, 1)), program._encoders[0]._call
+    program._encoders[0]._call = lambda: bases.append(encode.args[3].value) or encode()
+    first, second = torch.empty(2, 8, 64, dtype=torch.bfloat16)
+    launches, _ = listed(lambda it: program.launch(3, [describe(it[0][1:], 7)]) or it, [first])
+    assert bases == driver.launches == []
+    launches.run([second], [second.data_ptr()])
+    assert (bases, driver.config.blocks) == ([second[1:].data_ptr()], 3)
+    assert program._encoders[0]._numbers[:2] == [64, 7]
 
 
 def test_a_driver_error_is_an_exception_and_leaves_the_context(driver):

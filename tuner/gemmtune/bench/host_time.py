@@ -28,10 +28,17 @@ from gemmtune.workloads.sites import contiguous_site
 
 BOUND_US = 25.0
 NEW_ROWS_EPILOGUE_BOUND_US = 35.0
+LAYER_BOUND_US = 60.0
 LOAD_BOUND_MS = 50.0
 ROUNDS, CALLS = 20, 100
 ROWS, ENDS = 256, (100, 100, 256)
 CUTE = "cute.hopper"
+LAYER_CALLS = 50  # few enough that the driver's queue of launches never fills
+LAYER_TOKENS = (1, 64, 2048)
+TRAINING = "forward of training"
+QWEN3_30B = 128, 8, 2048, 768  # the experts, top k, and the hidden and inner widths
+
+Call = Callable[[Tensor], object]
 
 _new_row_counts = itertools.count(4097)  # shared, so that no case sees a count that another has
 
@@ -54,13 +61,52 @@ def measure(device: torch.device, rounds: int = ROUNDS, calls: int = CALLS) -> I
     yield Figure("cute: loading a cached kernel", _load_ms(device), "ms", LOAD_BOUND_MS)
 
 
+def measure_layer(
+    device: torch.device,
+    rounds: int = ROUNDS,
+    calls: int = LAYER_CALLS,
+    sizes: tuple[int, int, int, int] = QWEN3_30B,
+) -> Iterator[Figure]:
+    """Time `moe` on its default kernels: with bf16 and FP8 weights, with `out=`, and to train."""
+    experts, top_k, hidden, inner = sizes
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, dtype=torch.bfloat16, device=device)
+
+    plain = normal(experts, 2 * inner, hidden), normal(experts, hidden, inner)
+    formats: dict[str, tuple[Any, Any]] = {
+        "bf16": plain,
+        "FP8": (gemmtune.quantise(plain[0], (128, 128)), gemmtune.quantise(plain[1], (128, 128))),
+    }
+    trained = plain[0].detach().requires_grad_(), plain[1].detach().requires_grad_()
+
+    def layer(weights: tuple[Any, Any], routing: Any, out: Tensor | None = None) -> Call:
+        ids, chances = routing.indices, routing.values
+        return lambda x: gemmtune.moe(x, *weights, ids, chances, out=out)
+
+    cases: dict[str, tuple[Call, Tensor]] = {}
+    for tokens in LAYER_TOKENS:
+        x, routing = normal(tokens, hidden), normal(tokens, experts).softmax(-1).topk(top_k)
+        name = f"moe, {tokens} token{'s' * (tokens > 1)}"
+        for label, weights in formats.items():
+            cases[f"{name}, {label}"] = layer(weights, routing), x
+            cases[f"{name}, {label}, out="] = layer(weights, routing, torch.empty_like(x)), x
+        cases[f"{name}, {TRAINING}"] = layer(trained, routing), x
+    best_us = dict.fromkeys(cases, math.inf)
+    for _, (name, (call, x)) in itertools.product(range(rounds), cases.items()):
+        best_us[name] = min(best_us[name], _mean_us(call, [x] * calls))
+    for name, time_us in best_us.items():
+        yield Figure(name, time_us, "us", None if name.endswith(TRAINING) else LAYER_BOUND_US)
+
+
 def report(figures: Iterable[Figure]) -> int:
     """Print each figure beside its bound, and return the exit status."""
     status = 0
     for figure in figures:
         past = figure.limit is not None and figure.value > figure.limit
         status |= past
-        line = f"{figure.name:<56}{figure.value:8.1f} {figure.unit}  (at most {figure.limit:g})"
+        line = f"{figure.name:<56}{figure.value:8.1f} {figure.unit}"
+        line += "" if figure.limit is None else f"  (at most {figure.limit:g})"
         print(line + ("  TOO SLOW" if past else ""), flush=True)
     return status
 
@@ -86,7 +132,7 @@ def _time_cases(
     offs = torch.tensor(ENDS, dtype=torch.int32, device=device)
     bias, biases = ones(width), ones(len(ENDS), width)
     w, turned, stack = b[0], a.T, a.view(2, -1, width)
-    cases: dict[str, Callable[[Tensor], object]] = {
+    cases: dict[str, Call] = {
         "grouped": lambda x: gemmtune.grouped_mm(x, b, offs, kernel=kernel),
         "wgrad": lambda x: gemmtune.grouped_mm(turned, x, offs, kernel=kernel),
         "dense": lambda x: gemmtune.mm(x, w, kernel=kernel),
@@ -118,7 +164,7 @@ def _time_cases(
         yield Figure(f"{label}: {name}{mode}", time_us, "us", bound_us)
 
 
-def _mean_us(call: Callable[[Tensor], object], inputs: list[Tensor]) -> float:
+def _mean_us(call: Call, inputs: list[Tensor]) -> float:
     """The host's mean time for a call on each input, starting from an idle GPU."""
     if inputs[0].is_cuda:
         torch.cuda.synchronize()
@@ -148,14 +194,16 @@ def _load_ms(device: torch.device) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.parse_args()
+    parser.add_argument("--only", choices=("gemms", "layer"), help="time only these calls")
+    only = parser.parse_args().only
     if not torch.cuda.is_available():
         parser.error("this needs a CUDA GPU, and torch sees none")
     device = torch.device("cuda", torch.cuda.current_device())
     print(f"Host time on {torch.cuda.get_device_name(device)}")
     if not _has_cute(device):
         print("CuTe's cases are skipped: they need a Hopper GPU and the cute extra")
-    sys.exit(report(measure(device)))
+    parts = {"gemms": measure(device), "layer": measure_layer(device)}
+    sys.exit(report(parts[only] if only else itertools.chain(*parts.values())))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from gemmtune.kernels.cuda import on_gpu
 from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
 from gemmtune.kernels.epilogue.rows import fit_any_rows, sizes_key
 from gemmtune.kernels.launch_args import CachedLaunch
+from gemmtune.kernels.launch_list import NotListableError, listing
 from gemmtune.kernels.layout import DTYPE_NAMES, DTYPES, layout_of, output_layout, product_dtype
 from gemmtune.kernels.tl.finish import TailFill, fills_tail
 from gemmtune.kernels.tl.launch import clear_tail
@@ -43,6 +44,7 @@ TAIL_UNREAD = None  # for `zero_tail`: nothing reads past the last offset
 # From a tuple of every field, at a third of the cost of a named tuple's own constructor.
 new_operands: Callable[[tuple[Any, ...]], Operands] = functools.partial(tuple.__new__, Operands)
 _allocate = torch.empty_strided
+_allocate_through_torch = functools.partial(torch.empty_strided)  # a launch takes no short cut
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +99,9 @@ def run(
 
 def launched(plan: LaunchPlan, operands: Operands) -> list[Tensor]:
     """Launch on the current device, count the call, and return the outputs."""
+    if (dry_run := listing.get()) is not None:
+        dry_run.plans.append(plan)
+        return plan.launch(operands, _allocate_through_torch)
     outs = plan.launch(operands, _allocate)
     if plan.counted is not None:
         tally.count(plan.counted)
@@ -160,6 +165,8 @@ def plan_for(
     known = winners.plans.launches
     plan: LaunchPlan | None = known.get(key) or known.get((key, a_shape, b_shape))
     if plan is None:
+        if listing.get() is not None:
+            raise NotListableError("the plans have been dropped")
         if len(known) >= MAX_PLANS:
             known.clear()
         plan, row_axis = _plan(operands, epilogue, family, zero_tail, ep_size)

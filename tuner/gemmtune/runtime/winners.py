@@ -57,10 +57,11 @@ LaunchHook = Callable[[LaunchFor, Site, int, torch.device, str | None], Launch]
 
 @dataclass(frozen=True, eq=False)
 class Plans:
-    """What `launch.py` and `repeats.py` have worked out from the winners, each by its own key."""
+    """What `launch.py`, `repeats.py` and `moe/repeats.py` have worked out from the winners."""
 
     launches: dict[Hashable, Any] = field(default_factory=dict)
     repeats: dict[Hashable, Any] = field(default_factory=dict)
+    layers: dict[Hashable, Any] = field(default_factory=dict)
 
 
 # Replaced, never cleared, when the winners change: a plan made meanwhile goes with the old ones.
@@ -204,6 +205,11 @@ def launch_hook(hook: LaunchHook) -> Iterator[None]:
     finally:
         _hook = outer
         drop_plans()
+
+
+def is_hooked() -> bool:
+    """Whether launchers may be wrapped, so that each call must go through them."""
+    return _hook is not None
 
 
 def drop_plans() -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gemmtune.runtime.checks import PLAIN_TYPES, check_frozen, check_not_sharded
 from gemmtune.runtime.custom_ops import count_flops
-from gemmtune.runtime.moe import ahead
+from gemmtune.runtime.moe import ahead, repeats
 from gemmtune.runtime.moe import layer as passes
 from gemmtune.runtime.moe.backward import backward, empty_gradients
 from gemmtune.runtime.moe.fallback import differentiable_gradients
@@ -49,14 +49,26 @@ def layer(t: Tensors, options: Options) -> Tensor:
         return _dispatch(_moe, t, options, False)[0]
     if _needs_autograd(t):
         return _with_autograd(t, options)[0]
-    return _forward(t, options, False)[0]
+    return repeats.forward(t, options, False)[0]
 
 
 def layer_into(t: Tensors, options: Options, out: Tensor) -> Tensor:
     """`layer`, for a call that needs no gradient. Its last kernel writes to `out` if it can."""
     if _needs_dispatcher((*t, out)) or forward_ad_is_on():
         return out.copy_(layer(t, options))
-    (result,) = _forward(t, options, False, out)
+    return _written(repeats.forward(t, options, False, out)[0], out)
+
+
+def repeated_layer(t: Tensors, options: Options, out: Tensor | None) -> Tensor | None:
+    """The result of a call that repeats one which passed every check, or else `None`."""
+    if ops_are_watched() or (out is not None and type(out) is not Tensor):
+        return None
+    if _needs_autograd((*t, out)) or (results := repeats.replay(t, options, False, out)) is None:
+        return None
+    return results[0] if out is None else _written(results[0], out)
+
+
+def _written(result: Tensor, out: Tensor) -> Tensor:
     if result is not out:
         return out.copy_(result)
     torch.autograd.graph.increment_version(out)
@@ -86,7 +98,7 @@ def _needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
     return False
 
 
-def _needs_autograd(t: Tensors) -> bool:
+def _needs_autograd(t: Sequence[Tensor | None]) -> bool:
     if torch.is_grad_enabled():
         for tensor in t:
             if tensor is not None and tensor.requires_grad:
@@ -110,7 +122,7 @@ def _with_autograd(t: Tensors, options: Options) -> tuple[Tensor, ...]:
 
 def _without_autograd(t: Tensors, options: Options, saving: bool) -> list[Tensor]:
     if not _needs_dispatcher(t):
-        return _forward(t, options, saving)
+        return repeats.forward(t, options, saving)
     with below_autograd():
         return _dispatch(_moe, t, options, saving)
 
@@ -142,11 +154,6 @@ class _Layer(torch.autograd.Function):
             found = backward(t, ctx.options, grad, saved, needs)
         gradients = iter(found)
         return None, *[next(gradients) if need else None for need in needs]
-
-
-def _forward(t: Tensors, options: Options, saving: bool, out: Tensor | None = None) -> list[Tensor]:
-    ahead.meet(t, options, saving)
-    return passes.forward(t, options, saving, out)
 
 
 def _fake_forward(t: Tensors, options: Options, saving: bool) -> list[Tensor]:
@@ -186,7 +193,7 @@ def _grouped(kernel: Any) -> Any:
 
 def _register() -> None:
     for name, kernel, fake in (
-        ("moe", _forward, _fake_forward),
+        ("moe", repeats.forward, _fake_forward),
         ("moe_backward", backward, _fake_backward),
     ):
         _library.impl(name, hidden_from_dynamo(_grouped(kernel)), "CompositeExplicitAutograd")

@@ -20,7 +20,7 @@ from gemmtune.runtime.moe.checks import (
     check_types,
     checked_rows,
 )
-from gemmtune.runtime.moe.custom_ops import layer, layer_into
+from gemmtune.runtime.moe.custom_ops import layer, layer_into, repeated_layer
 from gemmtune.runtime.moe.fallback import stock_layer
 from gemmtune.runtime.moe.plan import Options
 from gemmtune.runtime.moe.tensors import Tensors, taken_apart
@@ -156,17 +156,19 @@ def _run(
         )
     if any_autocast():
         t = _autocast(t)
-    if t.w_up is not None and isinstance(activation, str):
-        check_pair_is_gated(not interleaved and activation not in UNGATED)
+    if isinstance(activation, str):
+        options = Options(activation, [], bool(interleaved), kernel, ep_size)
+        if not ops.DISABLED and (repeated := repeated_layer(t, options, out)) is not None:
+            return repeated
+        if t.w_up is not None:
+            check_pair_is_gated(not interleaved and activation not in UNGATED)
     if out is not None:
         check_out(out, t)
     if ops.torch_op_runs("moe", t, kernel):
         _check(t, activation not in UNGATED if isinstance(activation, str) else None)
         result = stock_layer(t, activation, interleaved)
         return result if out is None else out.copy_(result)
-    if isinstance(activation, str):
-        options = Options(activation, [], bool(interleaved), kernel, ep_size)
-    else:
+    if not isinstance(activation, str):
         if t.x.dtype not in FLOATS or t.x.dim() != 2 or t.w_gate_up.dim() != 3:
             _check(t, None)  # raises
         text, scalars = traced_activation(activation, t)
