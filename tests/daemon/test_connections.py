@@ -1,7 +1,7 @@
 """Clients that do not send or read, against a real server on loopback.
 
-A test of a deadline shortens it. Every other test makes the deadlines endless, so that it passes
-only by what it is about, however slow the machine.
+A test of a deadline shortens it. Every other test makes the deadlines endless, and gives no grace
+unless it is about that, so that it passes only by what it is about, however slow the machine.
 """
 
 import asyncio
@@ -105,6 +105,7 @@ def set_deadlines(monkeypatch, limit_s):
 @pytest.fixture(params=["http", "https"])
 def served(request, certificate, monkeypatch):
     set_deadlines(monkeypatch, math.inf)
+    monkeypatch.setattr(connections, "GRACE_S", 0)
     monkeypatch.setattr(server, "reserve_descriptors", lambda: CAPACITY)
     access = Access(tls=(certificate, certificate) if request.param == "https" else None)
     with server.listen("127.0.0.1", 0, access) as listener, contextlib.ExitStack() as clients:
@@ -172,15 +173,54 @@ def test_a_request_in_hand_outlasts_deadlines_and_newcomers(served, monkeypatch,
     assert answer_on(waiting).status == 200
 
 
-def test_a_crowd_beyond_the_capacity_queues_and_is_all_answered(served, until):
+def test_a_crowd_beyond_the_capacity_queues_and_is_all_answered(served, monkeypatch, until):
+    def ask_and_leave():
+        with served.connect(GET.replace(b"/ ", b"/held ")) as client, answer_on(client) as answer:
+            return answer.status
+
+    monkeypatch.setattr(connections, "GRACE_S", math.inf)
     with ThreadPoolExecutor(3 * CAPACITY) as pool:
         answers = []
         for count in range(1, 3 * CAPACITY + 1):
-            answers.append(pool.submit(served.ask, "/held"))
+            answers.append(pool.submit(ask_and_leave))
             until(lambda count=count: served.held >= min(count, CAPACITY))
         assert served.descriptors() == served.held == CAPACITY
         served.may_answer.set()
         assert [answer.result() for answer in answers] == [200] * len(answers)
+
+
+def test_a_client_that_is_slow_to_start_outlasts_newcomers_for_its_grace(
+    served, monkeypatch, until
+):
+    monkeypatch.setattr(connections, "GRACE_S", math.inf)
+    slow = served.connect(handshake=False)
+    if served.tls:
+        slow = served.tls.wrap_socket(
+            slow, server_hostname="127.0.0.1", do_handshake_on_connect=False
+        )
+        slow.setblocking(False)
+        with contextlib.suppress(ssl.SSLWantReadError):
+            slow.do_handshake()  # as far as its hello
+        slow.settimeout(60)
+    with slow:
+        for _ in range(3 * CAPACITY):
+            served.connect(handshake=False)
+        until(lambda: served.server._acceptor._paused)
+        slow.sendall(GET)
+        assert answer_on(slow).status == 200
+
+
+@pytest.mark.parametrize("ended_by", ["silence", "waiting"])
+def test_stalled_connections_lock_nobody_out_after_their_grace(served, monkeypatch, ended_by):
+    """Silence in the kernel's queue counts, and a client that trickles gains no time."""
+    monkeypatch.setattr(connections, "GRACE_S", 0.1)
+    if ended_by == "silence":
+        monkeypatch.setattr(connections, "time", SimpleNamespace(monotonic=lambda: 0.0))
+    else:
+        monkeypatch.setattr(connections.Connection, "_silent_s", lambda _: 0.0)
+    stalled = [served.connect(handshake=False) for _ in range(2 * CAPACITY)]
+    assert served.ask() == 200
+    assert stalled[0].recv(1) == b""
 
 
 def test_an_upload_that_moves_outlasts_newcomers(served):

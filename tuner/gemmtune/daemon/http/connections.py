@@ -28,6 +28,7 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 HEAD_WAIT_S = 10.0  # for TLS and the first request's headers
 ANSWER_WAIT_S = 30.0  # to read each piece of an answer, and to send the next request's headers
+GRACE_S = 1.0  # for a client's turn, before a newcomer may displace it
 PIECE_BYTES = 1 << 16  # a body that moves this far, either way, has made progress
 MAX_HEAD_BYTES = 1 << 16
 MAX_PIPELINED = 1024  # requests that are sent ahead of their answers
@@ -36,6 +37,7 @@ SPARE_DESCRIPTORS = 256  # for the database, the workers and validations
 LOG_EVERY_S = 60.0
 
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_IDLE_MS = struct.Struct("44xI4xI")  # of Linux's tcp_info: since data was sent, and received
 
 log = logging.getLogger(__name__)
 
@@ -54,16 +56,33 @@ class Connection:
     def __init__(self, accepted: socket.socket, acceptor: "Acceptor") -> None:
         self.socket = accepted
         self._acceptor = acceptor
+        self._waiting_since = time.monotonic()
 
     def wait_for_client(self, limit_s: float) -> None:
         """Give the client `limit_s` from now, after which the connection is closed."""
         if self in self._acceptor.open:
-            self._acceptor.deadlines[self] = time.monotonic() + limit_s
+            self._waiting_since = time.monotonic()
+            self._acceptor.deadlines[self] = self._waiting_since + limit_s
             self._acceptor.deadlines.move_to_end(self)
 
     def wait_for_daemon(self) -> None:
         """Keep the connection open, for however long the daemon takes."""
         self._acceptor.deadlines.pop(self, None)
+
+    def has_had_grace(self) -> bool:
+        """Whether the client has had `GRACE_S` for its turn, or has been silent for that long.
+
+        Silence in the kernel's queue counts, so idle sockets there do not each hold up the rest.
+        """
+        return max(time.monotonic() - self._waiting_since, self._silent_s()) >= GRACE_S
+
+    def _silent_s(self) -> float:
+        """How long ago data last moved, either way."""
+        try:
+            info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _IDLE_MS.size)
+        except OSError:  # asyncio has closed it
+            return math.inf
+        return min(_IDLE_MS.unpack(info)) / 1000
 
     def close(self, *, reset: bool = False) -> None:
         """Close the connection at any stage. With `reset`, unsent data is dropped too."""
@@ -84,8 +103,9 @@ class Acceptor:
     """Accepts up to `capacity` connections from `listener`, on the running event loop.
 
     When it is full, a newcomer displaces the connection that has waited longest for its client, but
-    only while over half of them wait so. That one has then been passed by many others, and was not
-    merely part of a crowd. Otherwise the daemon is busy, and newcomers queue in the kernel.
+    only while over half of them wait so, and once that one has had its grace. It has then been
+    passed by many others, and was not merely part of a crowd. Otherwise newcomers queue in the
+    kernel.
     """
 
     def __init__(
@@ -151,13 +171,14 @@ class Acceptor:
         """Accept a few queued connections, making room or pausing when full."""
         for _ in range(self._per_turn):
             full = len(self.open) >= self._capacity
-            if full and 2 * len(self.deadlines) <= self._capacity:
+            if full and not (2 * len(self.deadlines) > self._capacity and self._may_displace()):
                 return self._pause()
             try:
                 accepted, _ = self._listener.accept()
             except OSError as error:  # mostly, that nobody else is queued
                 if error.errno in _EXHAUSTED:
-                    self._displace()
+                    if self._may_displace():
+                        self._displace()
                     self._pause()
                 return None
             if full:
@@ -170,11 +191,13 @@ class Acceptor:
             task.add_done_callback(self._starting.discard)
         return None
 
+    def _may_displace(self) -> bool:
+        return bool(self.deadlines) and next(iter(self.deadlines)).has_had_grace()
+
     def _displace(self) -> None:
         """Close the connection that has waited longest for its client."""
-        if self.deadlines:
-            next(iter(self.deadlines)).close()
-            self._closed["displaced"] += 1
+        next(iter(self.deadlines)).close()
+        self._closed["displaced"] += 1
 
     async def _start(self, connection: Connection) -> None:
         """Do the TLS handshake, if any, and hand the connection to its HTTP protocol."""
