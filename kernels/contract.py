@@ -84,6 +84,13 @@ class Allocate(Protocol):
 Launch = Callable[[Operands, Allocate], list[Tensor]]
 
 
+class Forecast(NamedTuple):
+    """Predicted times on an idle card, and `crowding.surcharge` on each, by load and config."""
+
+    costs_us: NDArray[np.float64]
+    surcharges: NDArray[np.float64]
+
+
 class Kernel(abc.ABC):
     """A kernel and its space of configs. Only `load` may touch a GPU.
 
@@ -118,6 +125,13 @@ class Kernel(abc.ABC):
         self, site: Site, loads: Sequence[Load], configs: Sequence[Config], device: Device
     ) -> NDArray[np.float64]:
         """Predicted times, good enough to rank: a row for each load, a column for each config."""
+
+    def forecast(
+        self, site: Site, loads: Sequence[Load], configs: Sequence[Config], device: Device
+    ) -> Forecast:
+        """`costs_us`, with surcharges where the kernel can tell what collapses when crowded."""
+        costs_us = self.costs_us(site, loads, configs, device)
+        return Forecast(costs_us, np.ones_like(costs_us))
 
     @abc.abstractmethod
     def default(self, site: Site, rows: int, device: Device) -> Config:

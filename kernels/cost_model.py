@@ -4,6 +4,7 @@ The tensor cores, L2, device memory and the card's power each set a least time. 
 not perfectly, so they combine as a norm that lies a little above their maximum.
 """
 
+import dataclasses
 import functools
 import json
 import math
@@ -20,6 +21,7 @@ from gemmtune.core.hardware import LEAST_LAUNCH_US, reached_peak, relative_speed
 from gemmtune.core.problem import Load, Site, flops, least_bytes
 from gemmtune.core.results import Config
 from gemmtune.core.target import H100, Device
+from gemmtune.kernels.crowding import COLLAPSE, HELD_SMS
 
 Vector = NDArray[np.float64]
 
@@ -217,6 +219,14 @@ def shared_us(site: Site, load: Load, config: Config, device: Device) -> float:
     if not site.shares_pass or config.get("gather") or not device.is_hopper:
         return 0.0
     return _pass_us(site, load, _bandwidth(device, RATES), RATES) / 2
+
+
+def crowded_us(site: Site, load: Load, t: Tiling, device: Device, alone_us: Vector) -> Vector:
+    """The predicted times beside a collective, of tilings that take `alone_us` on an idle card."""
+    rest = dataclasses.replace(device, sms=max(device.sms - HELD_SMS, 1))
+    # A block that finds no room starts only when another has ended, and still has all its tiles.
+    waits = (t.balanced == 0) & (_cover(site, load, t).tiles > rest.sms * t.resident)
+    return np.where(waits, COLLAPSE * alone_us, predict_us(site, load, t, rest))
 
 
 def _batch(site: Site) -> int:

@@ -12,6 +12,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,23 +21,36 @@ from gemmtune.core.problem import MAX_SIZE, Load, Site
 from gemmtune.core.results import Candidate, Config
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Kernel
+from gemmtune.kernels.crowding import SLIGHT_SURCHARGE
 from gemmtune.kernels.pretuned import Pretuned, current_places, pretuned_winners
 
 MOST_CONFIGS = 4
 LEAST_GAIN = 0.004  # in the mean log time over the row counts, for one more config
-LEAST_SLOW_GAIN = 0.01  # likewise, for the one binary that a slow-starting kernel may have
-LEAST_SLOW_GAIN_US = 10.0  # and what it must save in a call, at some row count
-SLOW_ROWS_A_GROUP = 32  # that binary has a large tile, which the model flatters at fewer rows
-# FP8 is mostly served, where a start is rare and every call is short. So it has a second slow
-# binary for few rows, whose tile is the shortest.
-FP8_SLOW_BINARIES, FP8_LEAST_SLOW_GAIN_US = 2, 2.0
+LEAST_SLOW_GAIN = 0.01  # likewise, for a binary of a slow-starting kernel
+LARGE_TILE_ROWS_A_GROUP = 32  # at fewer, the model flatters a slow-starting kernel's large tiles
 ROWS_A_GROUP = (1 / 8, 1, 4, 16, 32, 64, 128, 256, 512, 2048)
-ONE_TOKEN_ROWS_A_GROUP = 1 / 32  # of a very sparse layer, which scaled weights are served at
 ROWS = (1, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384)  # at a site that is not ragged
 SIGMA = 0.7  # of the log of the groups' sizes
 # What a pretuned winner is taken to gain: on the model's choice at its own site, and on its own
 # predicted time at another.
 PRETUNED_GAIN = 0.04
+
+
+class _Policy(NamedTuple):
+    """What a site's defaults may cost a job to compile, and the row counts that they are for."""
+
+    rows_a_group: tuple[float, ...]
+    slow_binaries: int
+    least_slow_gain_us: float  # that each must save in a call, at some row count
+    slow_at_few_rows: bool  # whether the shortest tiles of a slow-starting kernel may run there
+    # Up to this many, K may be split. That takes a second binary, and a workspace for each row.
+    split_rows_a_group: float
+
+
+_PLAIN = _Policy(ROWS_A_GROUP, 1, 10.0, False, 0)
+# Quantised weights are mostly served, where a start is rare and every call is short. An epilogue
+# that quantises makes the tiles wide, and so too few unless K is split.
+_QUANTISED = _Policy((1 / 32, *ROWS_A_GROUP), 2, 2.0, True, 16)
 
 
 def rivals(kernels: Sequence[Kernel], site: Site) -> tuple[Kernel, ...]:
@@ -87,39 +101,35 @@ def _ladder(
     excluded: frozenset[Candidate],
 ) -> tuple[list[float], list[Candidate]]:
     """The row counts at which the default may change, and the default of each range."""
+    policy = _QUANTISED if site.scaled or site.dtype == E4M3 else _PLAIN
     pretuned = [
         each for each in pretuned_winners() if use_pretuned and _is_like(each, site, device)
     ]
     own = [each.problem.bucket for each in pretuned if each.problem.site == site]
-    grid = [math.ceil(share * site.groups) for share in ROWS_A_GROUP] if site.ragged else ROWS
-    if site.scaled and site.ragged:
-        grid = [math.ceil(ONE_TOKEN_ROWS_A_GROUP * site.groups), *grid]
+    grid = [math.ceil(rows * site.groups) for rows in policy.rows_a_group] if site.ragged else ROWS
     counts = sorted({min(rows, MAX_SIZE) for rows in (*grid, *own)})
     loads = [_skewed_load(site, rows) for rows in counts]
 
-    # A split K needs a workspace that grows with the rows, and a second binary. Only a scaled site
-    # gains enough, at few rows: an epilogue that quantises makes its tiles wide, and so too few.
     whole = [(k, configs_outside(excluded, k, site, device)) for k in kernels]
-    unsplit = [(k, [c for c in space if site.scaled or not _splits(c)]) for k, space in whole]
+    may_split = policy.split_rows_a_group > 0
+    unsplit = [(k, [c for c in space if may_split or not _splits(c)]) for k, space in whole]
     pairs = [(k, space) for k, space in unsplit if space] or whole
     owners = [(kernel, config) for kernel, space in pairs for config in space]
-    costs = np.log(np.hstack([k.costs_us(site, loads, space, device) for k, space in pairs]))
+    forecasts = [kernel.forecast(site, loads, space, device) for kernel, space in pairs]
+    surcharges = np.hstack([forecast.surcharges for forecast in forecasts])
+    costs = np.log(np.hstack([forecast.costs_us for forecast in forecasts]) * surcharges)
     least = costs.min(axis=1)
     costs -= least[:, None]
-    slow = np.concatenate([np.full(len(space), k.slow_to_start) for k, space in pairs])
+    slow = np.array([kernel.slow_to_start for kernel, _ in owners])
     slow &= not slow.all()  # there is no choice
-    is_fp8 = site.dtype == E4M3
-    heights = np.array([config.get("block_m", 0) for _, config in owners])
-    large = slow & (heights > heights[slow].min()) if is_fp8 and slow.any() else slow
-    costs[np.ix_(np.less(counts, SLOW_ROWS_A_GROUP * site.groups), large)] = np.inf
-    split = np.array([_splits(config) for _, config in owners])
-    costs[np.ix_(np.greater(counts, max(site.groups, 16)), split & ~split.all())] = np.inf
+    configs = [config for _, config in owners]
+    costs[_barred(policy, np.divide(counts, site.groups), configs, slow)] = np.inf
     predicted = costs.copy()
     for each, columns in zip(pretuned, _columns_of(pretuned, pairs), strict=True):
         rows = each.problem.bucket * site.groups / each.problem.site.groups
         at = np.abs(np.log(np.divide(counts, rows))).argmin()
         column = next((column for column in columns if predicted[at, column] < np.inf), None)
-        if column is not None:
+        if column is not None and surcharges[at, column] <= SLIGHT_SURCHARGE:
             expected = -PRETUNED_GAIN if each.problem.site == site else predicted[at, column]
             costs[at, column] = min(costs[at, column], expected - PRETUNED_GAIN)
 
@@ -128,17 +138,29 @@ def _ladder(
     for column in np.flatnonzero(slow).tolist():
         kernel, config = owners[column]
         binaries[kernel.name, kernel.binary_key(site, config, device)].append(column)
-    most, least_us = (
-        (FP8_SLOW_BINARIES, FP8_LEAST_SLOW_GAIN_US) if is_fp8 else (1, LEAST_SLOW_GAIN_US)
-    )
     taken: list[int] = []
-    for count in range(1, most + 1):
-        if best := _worth_a_slow_start(list(binaries.values()), chosen, costs, least, least_us):
+    slow_columns, least_us = list(binaries.values()), policy.least_slow_gain_us
+    for count in range(1, policy.slow_binaries + 1):
+        if best := _worth_a_slow_start(slow_columns, chosen, costs, least, least_us):
             taken += best
             chosen = _cover(costs, ~slow, taken, MOST_CONFIGS - count)
     picks = (owners[chosen[i]] for i in costs[:, chosen].round(9).argmin(axis=1))
     choices = [Candidate(kernel.name, config) for kernel, config in picks]
     return [math.sqrt(a * b) for a, b in itertools.pairwise(counts)], choices
+
+
+def _barred(
+    policy: _Policy, rows_a_group: np.ndarray, configs: Sequence[Config], slow: np.ndarray
+) -> np.ndarray:
+    """Whether each config, by column, may not be the default at each row count."""
+    heights = np.array([config.get("block_m", 0) for config in configs])
+    large = (
+        slow & (heights > heights[slow].min()) if policy.slow_at_few_rows and slow.any() else slow
+    )
+    split = np.array([_splits(config) for config in configs])
+    split &= not split.all()  # there is no choice
+    barred = np.outer(rows_a_group < LARGE_TILE_ROWS_A_GROUP, large)
+    return barred | np.outer(rows_a_group > policy.split_rows_a_group, split)
 
 
 def _splits(config: Config) -> bool:

@@ -8,8 +8,9 @@ import numpy as np
 from gemmtune.core.problem import Load, Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
-from gemmtune.kernels.contract import Kernel
-from gemmtune.kernels.cost_model import Tiling, Vector, predict_us, stacked
+from gemmtune.kernels.contract import Forecast, Kernel
+from gemmtune.kernels.cost_model import Tiling, Vector, crowded_us, predict_us, stacked
+from gemmtune.kernels.crowding import surcharge
 from gemmtune.kernels.defaults import default_of
 
 
@@ -25,6 +26,19 @@ class TiledKernel(Kernel):
     ) -> Vector:
         tilings = stacked([self.tiling(site, config, device) for config in configs])
         return np.array([predict_us(site, load, tilings, device) for load in loads])
+
+    def forecast(
+        self, site: Site, loads: Sequence[Load], configs: Sequence[Config], device: Device
+    ) -> Forecast:
+        if not device.is_hopper:
+            return super().forecast(site, loads, configs, device)
+        tilings = stacked([self.tiling(site, config, device) for config in configs])
+        costs_us = [predict_us(site, load, tilings, device) for load in loads]
+        surcharges = [
+            surcharge(site, load, crowded_us(site, load, tilings, device, alone_us) / alone_us)
+            for load, alone_us in zip(loads, costs_us, strict=True)
+        ]
+        return Forecast(np.array(costs_us), np.array(surcharges))
 
     def default(self, site: Site, rows: int, device: Device) -> Config:
         return default_of((self,), site, rows, device).config

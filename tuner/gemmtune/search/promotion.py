@@ -1,20 +1,24 @@
 """The final test, in which the best few candidates are timed in pairs against the incumbent.
 
 A challenger wins only if a sign test shows it to be faster, and it is right at the edges of its
-bucket.
+bucket. On Hopper all are also timed beside a collective, and their times bear the surcharge of
+`kernels/crowding.py`.
 """
 
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from gemmtune.core.problem import Load
 from gemmtune.core.results import Candidate, Evidence, Winner
 from gemmtune.core.target import LIBRARY
+from gemmtune.kernels.crowding import surcharge
 from gemmtune.search.limits import Effort
 from gemmtune.search.measure.measurer import MeasurerLike
+from gemmtune.search.measure.neighbours import runs_chained
 from gemmtune.search.measure.worker import Timings
 from gemmtune.search.trials import TrialLog, by_round, passes
 from gemmtune.search.verify.edge_cases import edge_loads
@@ -25,8 +29,17 @@ ALPHA = 0.02  # two-sided, and shared among the challengers
 LEAST_SPEEDUP = 1.005
 IN_CONTENTION = 1.08  # times the search's best: what is slower is no finalist
 HOPELESS = 10.0  # times the search's best: a slower default, such as an interpreted one, sits out
+# What a layer's real neighbours may give or take, beyond the kernel that stands in for them.
+CHAINED_DOUBT_US = 1.0
 
 Samples = dict[Candidate, list[list[float]]]  # by load, then round
+
+
+class _Race(NamedTuple):
+    """The contenders' samples on an idle card, and each round's objective with its surcharge."""
+
+    samples: Samples
+    rounds_us: dict[Candidate, list[float]]
 
 
 def challenge(
@@ -74,6 +87,7 @@ class FinalTest:
     measurer: MeasurerLike
     estimates_us: Mapping[Candidate, float]
     baselines: Sequence[Candidate]
+    default: Candidate | None
     current: Winner | None
     holds_at: Callable[[Candidate, Load], bool]  # verifies at an edge load, and logs a failure
 
@@ -81,8 +95,8 @@ class FinalTest:
         """Return the current winner if it stands, a new one, or `None` if nothing works."""
         # A pass that decides nothing has recorded a failure, so this ends.
         while contenders := self._contenders():
-            samples = self._race(contenders)
-            if samples and (winner := self._judge(contenders[0], samples)):
+            race = self._race(contenders)
+            if race and (winner := self._judge(contenders[0], race)):
                 return winner
         return None
 
@@ -97,27 +111,36 @@ class FinalTest:
         others = [c for c in baselines[1:] if c.family == LIBRARY or working[c] <= most_us]
         return list(dict.fromkeys([*baselines[:1], *others, *finalists]))
 
-    def _race(self, contenders: list[Candidate]) -> Samples | None:
+    def _race(self, contenders: list[Candidate]) -> _Race | None:
         """Verify the contenders and time them together. Returns `None` if one of them fails."""
         log = self.log
         for contender in contenders:
             if not passes(self.measurer, log, contender, "final", log.task.loads):
                 return None
         try:
-            timings = self._time(contenders)
+            timings, slowdowns = self._time(contenders)
         except CallError as error:
             self._find_culprit(contenders, error)
             return None
         samples = dict(zip(contenders, timings.samples_us, strict=True))
         for contender, samples_us in samples.items():
             log.add_timings(contender, "final", samples_us, timings.conditions)
-        return samples
+        site, loads, rounds_us = log.task.problem.site, log.task.loads, {}
+        for contender, by_load in zip(contenders, slowdowns, strict=True):
+            each = zip(loads, by_load, samples[contender], strict=True)
+            charged = [(surcharge(site, load, by) * np.array(us)).tolist() for load, by, us in each]
+            rounds_us[contender] = by_round(loads, charged)
+        return _Race(samples, rounds_us)
 
-    def _time(self, contenders: list[Candidate]) -> Timings:
+    def _time(self, contenders: list[Candidate]) -> tuple[Timings, list[list[float]]]:
+        """The contenders' timings, and their slowdowns on each load beside a collective."""
         log, effort = self.log, Effort.on(self.log.target.device)
         round_s = len(log.task.loads) * sum(log.times_us[c] for c in contenders) / 1e6
         rounds = min(max(int(effort.final_s / round_s), effort.least_rounds), effort.most_rounds)
-        return self.measurer.time(contenders, rounds, round_s)
+        slowdowns = [[1.0] * len(log.task.loads) for _ in contenders]
+        if log.target.device.is_hopper and not log.task.problem.site.call:
+            slowdowns = self.measurer.slowdowns(contenders, round_s)
+        return self.measurer.time(contenders, rounds, round_s), slowdowns
 
     def _find_culprit(self, contenders: list[Candidate], failure: CallError) -> None:
         """Time each contender alone to find which one failed, since a GPU reports faults late."""
@@ -129,18 +152,26 @@ class FinalTest:
                 return
         raise SetupError(f"the final test failed, though no candidate does alone: {failure}")
 
-    def _judge(self, incumbent: Candidate, samples: Samples) -> Winner | None:
+    def _judge(self, incumbent: Candidate, race: _Race) -> Winner | None:
         """Pick a race's winner, or return `None` if a failure means that it must be run again."""
-        loads = self.log.task.loads
-        rounds_us = {c: by_round(loads, by_load) for c, by_load in samples.items()}
+        samples, rounds_us = race
         for challenger, evidence in challenge(incumbent, rounds_us).items():
-            if self._holds_at_edges(challenger):
+            if not self._is_in_doubt(challenger, rounds_us) and self._holds_at_edges(challenger):
                 return self._winner(challenger, samples, evidence)
         if any(contender in self.log.failures for contender in samples):
             return None  # the next best deserve a race
         if self.current and self.current.candidate == incumbent:
             return self.current
         return self._winner(incumbent, samples, None) if self._holds_at_edges(incumbent) else None
+
+    def _is_in_doubt(self, challenger: Candidate, rounds_us: dict[Candidate, list[float]]) -> bool:
+        """Whether it gains so little on the default that it may slow an expert layer down."""
+        task, default = self.log.task, self.default
+        chained = runs_chained(task.problem.site, task.loads[0], self.log.target.device)
+        if not chained or default is None or default == challenger or default not in rounds_us:
+            return False
+        gains_us = np.subtract(rounds_us[default], rounds_us[challenger])
+        return bool(np.median(gains_us) < CHAINED_DOUBT_US)
 
     def _holds_at_edges(self, candidate: Candidate) -> bool:
         # One at a time, so that this needs little more memory than the search did.

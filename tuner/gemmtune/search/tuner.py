@@ -205,6 +205,7 @@ class TaskRun:
             reasons = "; ".join(f"{name}: {why}" for name, why in space.declined.items())
             raise SetupError(f"no kernel takes this problem: {reasons or 'their spaces are empty'}")
         baselines = default_baselines(task, space, device, self.built_in)
+        default = baselines[-1] if baselines else None
         if current and current.candidate in space.row:
             baselines = list(dict.fromkeys([current.candidate, *baselines]))
         warm = warm_start_for(self.store, task, self.target, space)
@@ -223,7 +224,7 @@ class TaskRun:
         if stop.is_set():
             raise SetupError("stopped before the final test")
         estimates_us = {space.candidates[row]: us for row, us in study.estimates_us().items()}
-        winner = FinalTest(log, measurer, estimates_us, baselines, current, holds).decide()
+        winner = FinalTest(log, measurer, estimates_us, baselines, default, current, holds).decide()
         if winner is None:
             raise SetupError(f"no candidate works: {log.explain_failures()}")
         if not carried_over:

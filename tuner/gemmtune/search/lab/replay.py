@@ -193,6 +193,10 @@ class SimulatedHost(Clock):
             entry = self._entries[candidate]
             raise CallError(entry.outcome if entry.error else "crash", entry.error or "not timed")
 
+    def slowdowns(self, candidates: Sequence[Candidate], round_s: float) -> list[list[float]]:
+        """No slowdown, since a recording is of an idle card."""
+        return [[1.0] * len(self._loads) for _ in candidates]
+
     def time(self, candidates: Sequence[Candidate], rounds: int, round_s: float) -> Timings:
         recorded, shape = self._recorded, (len(candidates), len(self._loads), rounds)
         times_us = np.array([recorded.times_us[candidate] for candidate in candidates])

@@ -14,6 +14,7 @@ from gemmtune.search.limits import Effort, Limits
 from gemmtune.search.measure import gpu_state
 from gemmtune.search.measure.gpu_contention import SETTLE_S, ContentionMonitor
 from gemmtune.search.measure.gpu_lock import locked_gpu
+from gemmtune.search.measure.neighbours import HOLD_LIMIT_NS
 from gemmtune.search.measure.worker import DeviceSession, Timings
 from gemmtune.search.protocols import UnavailableError
 from gemmtune.search.worker_process import CallError, SetupError, Worker, despite_a_kill
@@ -22,6 +23,7 @@ PATIENCE = 5  # how many times longer than expected a timing may take
 LEAST_FLOPS_PER_S = 1e12  # gives a huge problem more time
 COOLING_S = (0.25, 0.5, 1.0, 2.0, 4.0)  # the waits after which a throttled timing is taken again
 RETAKES = 2  # of disturbed rounds
+CROWDED_ROUNDS = 7
 
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
@@ -35,6 +37,8 @@ class MeasurerLike(Protocol):
     def verify(self, candidate: Candidate, load_index: int) -> None: ...
 
     def time(self, candidates: Sequence[Candidate], rounds: int, round_s: float) -> Timings: ...
+
+    def slowdowns(self, candidates: Sequence[Candidate], round_s: float) -> list[list[float]]: ...
 
 
 class Measurer:
@@ -134,6 +138,20 @@ class Measurer:
             timings = self._time_unthrottled(candidates, missing, round_s)
             samples_us = gpu_state.joined(samples_us, timings.samples_us)
         return Timings(gpu_state.least_disturbed(samples_us, rounds), timings.conditions)
+
+    def slowdowns(self, candidates: Sequence[Candidate], round_s: float) -> list[list[float]]:
+        """How many times as long verified candidates take beside a collective, on each load."""
+        assert self._wanted is not None, "`use` comes first"
+        # Each launch runs alone, and then takes up to twice as long. Its crowd may wait in vain.
+        round_s = 3 * round_s + len(candidates) * len(self._wanted[1]) * HOLD_LIMIT_NS / 1e9
+        deadline_s = self._run_s() + PATIENCE * CROWDED_ROUNDS * round_s
+
+        def attempt() -> list[list[float]]:
+            self._ready(*candidates)
+            method = DeviceSession.slowdowns
+            return self._run(method, candidates, CROWDED_ROUNDS, deadline_s=deadline_s)
+
+        return despite_a_kill(attempt)
 
     def _time_unthrottled(
         self, candidates: Sequence[Candidate], rounds: int, round_s: float

@@ -1,5 +1,6 @@
 """Timing several calls in interleaved rounds, so that drift affects them all alike."""
 
+import contextlib
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -13,15 +14,21 @@ BACKLOG_FLUSHES = 10  # about a millisecond of work
 LEAD_SPANS = 3  # how far the host must stay ahead of the GPU
 
 Call = Callable[[], object]
+Setting = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 def time_interleaved(
-    calls: Sequence[Call], rounds: int, device: torch.device, before: Call = lambda: None
+    calls: Sequence[Call],
+    rounds: int,
+    device: torch.device,
+    before: Call = lambda: None,
+    settings: Sequence[Setting] = (),
 ) -> list[list[float]]:
     """Return microseconds by call, then by round. A round runs each call once, in random order.
 
     On a GPU the calls run on the current stream, each with a cold L2 cache, and the time that the
-    host takes to launch them does not count. Nor does `before`, which precedes each call.
+    host takes to launch them does not count. Nor does `before`, which precedes each call. Nor
+    do `settings`, if each call has one: the context in which a GPU times it, after the flush.
     """
     # Power capping, time slices and the queue's depth all come round regularly, and any fixed
     # order can fall in step with them. A fair draw for each round cannot, whatever they do: so
@@ -33,7 +40,8 @@ def time_interleaved(
             for call in calls:
                 before()
                 call()  # the first call may allocate, or load a module
-            times_us = _time_on_gpu([calls[index] for index in order], device, before)
+            spans = list(zip(calls, settings or [contextlib.nullcontext] * count, strict=True))
+            times_us = _time_on_gpu([spans[index] for index in order], device, before)
     else:
         times_us = [_time_on_host(calls[index], before) for index in order]
     samples_us: list[list[float]] = [[] for _ in calls]
@@ -51,19 +59,22 @@ def _time_on_host(call: Call, before: Call) -> float:
         return (time.perf_counter() - start) * 1e6
 
 
-def _time_on_gpu(calls: Sequence[Call], device: torch.device, before: Call) -> list[float]:
+def _time_on_gpu(
+    calls: Sequence[tuple[Call, Setting]], device: torch.device, before: Call
+) -> list[float]:
     """Time each call between two CUDA events, after flushing the L2 cache."""
     flush = torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device=device)
     starts = [torch.cuda.Event(enable_timing=True) for _ in calls]
     ends = [torch.cuda.Event(enable_timing=True) for _ in calls]
-    for index, call in enumerate(calls):
+    for index, (call, setting) in enumerate(calls):
         before()
         # If the GPU ran dry between two events, they would time the host. `query` does not block.
         catching_up = index == 0 or ends[max(index - LEAD_SPANS, 0)].query()
         for _ in range(BACKLOG_FLUSHES if catching_up else 1):
             flush.zero_()
-        starts[index].record()
-        call()
-        ends[index].record()
+        with setting():
+            starts[index].record()
+            call()
+            ends[index].record()
     torch.cuda.synchronize(device)
     return [start.elapsed_time(end) * 1e3 for start, end in zip(starts, ends, strict=True)]

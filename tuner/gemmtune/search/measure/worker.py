@@ -1,10 +1,12 @@
 """What runs inside the measuring worker: the only code of the search that touches a GPU."""
 
+import contextlib
 import functools
 import os
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -16,7 +18,14 @@ from gemmtune.kernels.contract import Kernel, Launch
 from gemmtune.kernels.cost_model import shared_us
 from gemmtune.kernels.registry import describe_device
 from gemmtune.search.measure.gpu_state import conditions_of, uuid_of
-from gemmtune.search.measure.timing import time_interleaved
+from gemmtune.search.measure.neighbours import (
+    LEAD_IN_US,
+    Crowd,
+    LeadIn,
+    runs_chained,
+    with_fresh_inputs,
+)
+from gemmtune.search.measure.timing import Call, Setting, time_interleaved
 from gemmtune.search.user.verify import UserExpected
 from gemmtune.search.verify.check import Expected
 from gemmtune.search.worker_process import CallError
@@ -29,6 +38,17 @@ class Timings:
 
     samples_us: list[list[list[float]]]
     conditions: Conditions
+
+
+class _Span(NamedTuple):
+    """A call to time, its setting, and the part of its time that is not the candidate's.
+
+    That is the lead-in, and the share of a pass that another GEMM pays.
+    """
+
+    call: Call
+    setting: Setting = contextlib.nullcontext
+    others_us: float = 0.0
 
 
 class Checker(Protocol):
@@ -116,6 +136,8 @@ class DeviceSession:
         for expected in self._expected:
             expected.rehearse()
         time_interleaved([lambda: None], 1, self._device)
+        if self._spec.is_hopper and not self._expected[0].site.call:
+            time_interleaved([self._lead_in], 1, self._device, settings=[self._crowd.present])
         conditions_of(uuid_of(self._device))
 
     def load(self, kernel: Kernel, candidate: Candidate) -> None:
@@ -129,29 +151,56 @@ class DeviceSession:
         if fault := expected.check(self._launches[candidate]):
             raise CallError("wrong", fault, fatal=expected.damaged)
 
+    @functools.cached_property
+    def _crowd(self) -> Crowd:
+        return Crowd(self._spec)
+
+    @functools.cached_property
+    def _lead_in(self) -> LeadIn:
+        return LeadIn(self._spec)
+
     def _reset(self) -> None:
         for expected in self._expected:
             expected.reset()
 
     def time(self, candidates: Sequence[Candidate], rounds: int) -> Timings:
         """Time the candidates on every load, then check that they left the inputs unchanged."""
-        calls = [
-            functools.partial(self._launches[candidate], expected.operands, torch.empty_strided)
-            for expected in self._expected
-            for candidate in candidates
-        ]
-        samples_us = time_interleaved(calls, rounds, self._device, self._reset)
+        spans = self._spans(candidates)
+        samples_us = self._time_spans(spans, rounds)
         conditions = conditions_of(uuid_of(self._device))
         # Otherwise the next candidate would be blamed.
         for expected in self._expected:
             if fault := expected.check_inputs():
                 raise CallError("wrong", f"{fault} while it was timed")
         count = len(candidates)
-        by_candidate = [self._own_us(c, samples_us[i::count]) for i, c in enumerate(candidates)]
-        return Timings(by_candidate, conditions)
+        return Timings([samples_us[i::count] for i in range(count)], conditions)
 
-    def _own_us(self, candidate: Candidate, by_load: list[list[float]]) -> list[list[float]]:
-        """A candidate's samples, less the part of a shared pass that another GEMM pays."""
-        site = self._expected[0].site
-        others_us = (shared_us(site, load, candidate.config, self._spec) for load in self._loads)
-        return [[us - paid for us in each] for each, paid in zip(by_load, others_us, strict=True)]
+    def slowdowns(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
+        """How many times as long each candidate takes beside a collective, on each load."""
+        alone = self._spans(candidates)
+        crowded = [span._replace(setting=self._crowd.present) for span in alone]
+        times_us = [*map(statistics.median, self._time_spans(alone + crowded, rounds))]
+        ratios = [times_us[len(alone) + i] / times_us[i] for i in range(len(alone))]
+        return [ratios[i :: len(candidates)] for i in range(len(candidates))]
+
+    def _spans(self, candidates: Sequence[Candidate]) -> list[_Span]:
+        """What to time for each load, and within that for each candidate."""
+        spans = []
+        for expected, load in zip(self._expected, self._loads, strict=True):
+            site, operands = expected.site, expected.operands
+            for candidate in candidates:
+                launch = self._launches[candidate]
+                others_us = shared_us(site, load, candidate.config, self._spec)
+                if runs_chained(site, load, self._spec):
+                    call = self._lead_in.before(launch, site, operands)
+                    fresh = functools.partial(with_fresh_inputs, operands)
+                    spans.append(_Span(call, fresh, others_us + LEAD_IN_US))
+                else:
+                    call = functools.partial(launch, operands, torch.empty_strided)
+                    spans.append(_Span(call, others_us=others_us))
+        return spans
+
+    def _time_spans(self, spans: Sequence[_Span], rounds: int) -> list[list[float]]:
+        calls, settings, others_us = zip(*spans, strict=True)
+        samples_us = time_interleaved(calls, rounds, self._device, self._reset, settings)
+        return [[us - less for us in own] for own, less in zip(samples_us, others_us, strict=True)]

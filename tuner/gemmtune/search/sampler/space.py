@@ -36,17 +36,20 @@ class Space:
     `points` has a row for each candidate and a column for each of `settings`, holding the rank of
     the candidate's value among that setting's `values`, or -1 if its kernel has no such setting.
     Column 0 is the kernel. `binaries` lists the rows that each binary serves, and `run_time` marks
-    the columns that differ among such rows.
+    the columns that differ among such rows. `log_costs` include `log_surcharges`, which are
+    predicted for collapsing beside a collective.
     """
 
     def __init__(self, task: Task, kernels: Iterable[Kernel], device: Device) -> None:
         site, loads = task.problem.site, task.loads
+        weights = [load.weight for load in loads]
         self.kernels: dict[str, Kernel] = {}
         self.candidates: list[Candidate] = []
         self.declined: dict[str, str] = {}
         self.binaries: dict[Hashable, list[int]] = {}
         self.siblings: list[list[int]] = []  # the rows that share each row's binary
         costs_us: list[float] = []
+        surcharges: list[float] = []
         for kernel in kernels:
             if reason := kernel.declines(site, device):
                 self.declined[kernel.name] = reason
@@ -57,14 +60,16 @@ class Space:
                 rows.append(len(self.candidates))
                 self.siblings.append(rows)
                 self.candidates.append(Candidate(kernel.name, config))
-            by_load = kernel.costs_us(site, loads, configs, device)
-            costs_us += np.average(by_load, 0, [load.weight for load in loads]).tolist()
+            forecast = kernel.forecast(site, loads, configs, device)
+            costs_us += np.average(forecast.costs_us, 0, weights).tolist()
+            surcharges += np.average(forecast.surcharges, 0, weights).tolist()
         self.row = {candidate: row for row, candidate in enumerate(self.candidates)}
         families = np.array([candidate.family for candidate in self.candidates])
         self.families: dict[str, Mask] = {
             family: families == family for family in dict.fromkeys(families.tolist())
         }
-        self.log_costs = logarithms(costs_us)
+        self.log_surcharges: Vector = np.log(surcharges)
+        self.log_costs = logarithms(costs_us) + self.log_surcharges
 
         names = sorted({name for candidate in self.candidates for name in candidate.config})
         columns = [[c.kernel for c in self.candidates]]

@@ -30,7 +30,10 @@ class Reading:
 
 
 class Study:
-    """An ask-and-tell sampler over a space's rows. `free` marks those that it may propose."""
+    """An ask-and-tell sampler over a space's rows. `free` marks those that it may propose.
+
+    It seeks the least time with the space's predicted surcharge, which it adds to each reading.
+    """
 
     def __init__(self, space: Space, hints: Vector | None = None, seed: int = 0) -> None:
         self.free = space.everything()
@@ -48,7 +51,7 @@ class Study:
         return min(self._timed, key=self._gp.mean.__getitem__, default=None)
 
     def estimates_us(self) -> dict[int, float]:
-        """The timed rows' times, as if all had been taken at the same clocks."""
+        """The timed rows' surcharged times, as if all had been taken at the same clocks."""
         return {row: math.exp(self._gp.mean[row]) for row in self._timed}
 
     def gains(self) -> Vector:
@@ -61,16 +64,19 @@ class Study:
         if reading is None:
             self._unreported.append((row, math.inf))
             return
-        if (leader := self.leader) is not None:
-            gain = -math.log(reading.to_leader or 1.0) - reading.noise
+        surcharges, leader, to_leader = self._space.log_surcharges, self.leader, 0.0
+        log_time = math.log(reading.time_us) + surcharges[row]
+        if leader is not None and reading.to_leader is not None:
+            to_leader = math.log(reading.to_leader) + surcharges[row] - surcharges[leader]
+        if leader is not None:
             self._promised = MEMORY * self._promised + self._gp.gains(leader)[row]
-            self._gained = MEMORY * self._gained + max(gain, 0.0)
+            self._gained = MEMORY * self._gained + max(-to_leader - reading.noise, 0.0)
         if reading.to_leader is not None:
             noise = math.hypot(reading.noise, LEAST_NOISE)
-            self._gp.observe(row, math.log(reading.to_leader), noise, self.leader)
-        self._gp.observe(row, math.log(reading.time_us), DRIFT)
+            self._gp.observe(row, to_leader, noise, leader)
+        self._gp.observe(row, log_time, DRIFT)
         self._timed.append(row)
-        self._unreported.append((row, math.log(reading.time_us)))
+        self._unreported.append((row, log_time))
 
     def ask(self, allowed: Mask) -> int | None:
         """Propose the allowed row of the largest expected gain or, now and then, TPE's choice."""

@@ -12,6 +12,7 @@ from gemmtune.core.dtypes import ITEM_BYTES
 from gemmtune.core.problem import Load, Problem, Site, Task
 from gemmtune.core.results import Candidate, Trial, Winner
 from gemmtune.core.target import LIBRARY, Device, Target
+from gemmtune.kernels.crowding import SLIGHT_SURCHARGE
 from gemmtune.kernels.pretuned import Pretuned, current_places
 from gemmtune.search.protocols import TrialStore
 from gemmtune.search.sampler.gp import GaussianProcess
@@ -167,6 +168,8 @@ def still_stands(earlier: Winner, log: TrialLog, space: Space) -> bool:
     times_us = log.times_us
     if earlier.candidate not in times_us or space.families.keys() - earlier.target.families.keys():
         return False
+    if space.log_surcharges[space.row[earlier.candidate]] > math.log(SLIGHT_SURCHARGE):
+        return False  # it collapses beside a collective, and the other finalists may all do so too
     best_us = min(times_us.values())
     library_us = min((us for c, us in times_us.items() if c.family == LIBRARY), default=None)
     if library_us and earlier.library_us:
