@@ -39,6 +39,7 @@ class Case(abc.ABC):
     name: str
     kind: Kind
     is_fp8 = False  # whether its floor has FP8's rate
+    is_crowded = False  # whether it is also timed beside a collective
 
     def regime(self) -> str:
         """The cases of its suite that it has a mean with, unless its kind says that."""
@@ -96,7 +97,8 @@ class Measurement:
     """The median times of one case.
 
     A contender that was skipped, failed or was wrong is only in `errors`. `variants` names the
-    fastest config or mode of each peer that has several.
+    fastest config or mode of each peer that has several. `crowded_us` are the times beside a
+    collective, in the suite that takes them.
     """
 
     suite: str
@@ -111,3 +113,4 @@ class Measurement:
     saved_bytes: dict[str, int] = field(default_factory=dict)
     relative_errors: dict[str, float] = field(default_factory=dict)
     variants: dict[str, str] = field(default_factory=dict)
+    crowded_us: dict[str, float] = field(default_factory=dict)

@@ -1,8 +1,9 @@
 """Checks a case's contenders, then times them together."""
 
+import contextlib
 import functools
 import statistics
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,9 +16,12 @@ from gemmtune.core.problem import Site
 from gemmtune.kernels.contract import Launch
 from gemmtune.kernels.registry import default_candidate, describe_device, kernel_named
 from gemmtune.runtime import winners
-from gemmtune.search.measure.timing import time_interleaved
+from gemmtune.search.measure.neighbours import Crowd
+from gemmtune.search.measure.timing import Call, Setting, time_interleaved
 
 ROUNDS = 25
+MOST_MISSES = 3  # of a crowd: so few cannot move a median
+CROWD_MISSED = "failed: the kernel that crowds it did not run beside it"
 
 
 def measure(
@@ -47,8 +51,12 @@ def measure(
             errors[name] = f"wrong result: {fault}"
         else:
             replays[name], relative_errors[name] = replay, race.error(contender, result)
-    samples_us = time_interleaved(list(replays.values()), ROUNDS, device) if replays else []
-    times_us = dict(zip(replays, map(statistics.median, samples_us), strict=True))
+    if case.is_crowded and device.type == "cuda":
+        times_us, crowded_us = _alone_and_crowded(replays, device)
+        errors |= {name: CROWD_MISSED for name in replays if name not in times_us}
+    else:
+        samples_us = time_interleaved(list(replays.values()), ROUNDS, device)
+        times_us, crowded_us = _medians(replays, samples_us), {}
     kept = _fastest_variants(times_us)
     return Measurement(
         case.suite,
@@ -63,7 +71,25 @@ def measure(
         {peer: e for peer, name in kept.items() if (e := relative_errors[name]) is not None},
         {peer: name.partition(":")[2] for peer, name in kept.items() if name != peer},
         regime=case.regime(),
+        crowded_us={peer: crowded_us[name] for peer, name in kept.items() if name in crowded_us},
     )
+
+
+def _medians(names: Iterable[str], samples_us: Iterable[list[float]]) -> dict[str, float]:
+    return dict(zip(names, map(statistics.median, samples_us), strict=True))
+
+
+def _alone_and_crowded(
+    calls: Mapping[str, Call], device: torch.device
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Each call's two times, from the same rounds. There are none if the crowd was often absent."""
+    with torch.cuda.device(device):
+        crowd, count = Crowd(describe_device(device)), len(calls)
+    settings: list[Setting] = [*[contextlib.nullcontext] * count, *[crowd.present] * count]
+    samples_us = time_interleaved([*calls.values()] * 2, ROUNDS, device, settings=settings)
+    if crowd.misses() > MOST_MISSES:
+        return {}, {}
+    return _medians(calls, samples_us[:count]), _medians(calls, samples_us[count:])
 
 
 def _fastest_variants(times_us: dict[str, float]) -> dict[str, str]:

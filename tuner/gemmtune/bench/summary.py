@@ -23,10 +23,13 @@ def summarise(measurements: Sequence[Measurement]) -> Iterator[tuple[str, str, i
 
 
 def _speedups(measurements: Iterable[Measurement]) -> dict[str, list[float]]:
-    """List gemmtune's speed-ups over each rival, the best peer and the floor."""
+    """List gemmtune's speed-ups over each rival, the best peer and the floor.
+
+    Where a case was timed beside a collective, those are the times that count.
+    """
     speedups: dict[str, list[float]] = {}
     for measured in measurements:
-        rivals = dict(measured.times_us)
+        rivals = dict(measured.crowded_us or measured.times_us)
         ours = rivals.pop("gemmtune")
         peers = [time_us for name, time_us in rivals.items() if name not in BOUNDS]
         if len(peers) > 1:

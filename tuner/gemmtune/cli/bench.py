@@ -104,7 +104,13 @@ def _in_one_line(measured: Measurement) -> str:
     words = []
     for name, time_us in (measured.times_us | {"floor": measured.floor_us}).items():
         variant, error = measured.variants.get(name), measured.relative_errors.get(name)
-        notes = ", ".join(filter(None, [variant, f"error {error:.4f}" if error else None]))
+        crowded_us = measured.crowded_us.get(name)
+        found = [
+            variant,
+            error and f"error {error:.4f}",
+            crowded_us and f"crowded {crowded_us:.1f}",
+        ]
+        notes = ", ".join(note for note in found if note)
         words.append(f"{name} {time_us:.1f}" + (f" ({notes})" if notes else ""))
     return f"{measured.suite} {measured.case}: {', '.join(words)}"
 
@@ -173,6 +179,11 @@ def print_measurements(measurements: Sequence[Measurement]) -> None:
         ],
         "Speed of gemmtune",
     )
+    crowded = [
+        (m, {n: f"{_rounded(us)} ({us / m.times_us[n]:.2f}x)" for n, us in m.crowded_us.items()})
+        for m in measurements
+    ]
+    _print_by_contender(crowded, "Microseconds beside a collective, and the slowdown")
     errors = [
         (m, {name: f"{e:.4f}" for name, e in m.relative_errors.items()}) for m in measurements
     ]
