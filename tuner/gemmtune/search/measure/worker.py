@@ -177,7 +177,7 @@ class DeviceSession:
 
     def slowdowns(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
         """How many times as long each candidate takes beside a collective, on each load."""
-        alone = self._spans(candidates)
+        alone = [span._replace(setting=contextlib.nullcontext) for span in self._spans(candidates)]
         crowded = [span._replace(setting=self._crowd.present) for span in alone]
         times_us = [*map(statistics.median, self._time_spans(alone + crowded, rounds))]
         ratios = [times_us[len(alone) + i] / times_us[i] for i in range(len(alone))]
