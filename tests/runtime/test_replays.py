@@ -195,6 +195,23 @@ def test_replays_are_sampled_rarely(capture, record, monkeypatch):
     assert times_run(sampling.Sampler._copy, replay, graph, 200) == 1
 
 
+def test_a_graph_for_each_layer_is_sampled_no_more_than_one_for_all(capture, record, monkeypatch):
+    graphs = [capture(Layer()) for _ in range(20)]
+    monkeypatch.setattr(sampling, "LEAST_GAP_S", 60)
+    copies = times_run(sampling.Sampler._copy, lambda: [replay(graph, 1) for graph in graphs * 9])
+    assert copies == sampling.KEPT_LOADS
+
+
+def test_the_loads_of_a_warm_up_are_not_kept(capture, record):
+    layer = Layer(EVEN)
+    with sampling.warming_up():
+        layer()
+        replay(graph := capture(layer), 20)
+    layer.sizes.copy_(offsets(SKEWED))
+    graph.replay()
+    assert recorded(record) == [(22, {SKEWED})]
+
+
 def test_with_nobody_to_tell_replays_are_not_sampled(capture):
     assert not times_run(sampling.Sampler.sample_replay, replay, capture(Layer()), 3)
 

@@ -6,6 +6,7 @@ reads its settings as JSON, and prints its figures so. gemmtune's layer is impor
 plugin would import it, so that the time counts.
 """
 
+import contextlib
 import json
 import sys
 import time
@@ -121,10 +122,13 @@ def start(it: Settings) -> Figures:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), outside_torch_bytes()
 
+    warm_up = contextlib.ExitStack()
     if it.has_plugin:
         from gemmtune.integrations.serving.switch import take_over_process
+        from gemmtune.runtime.sampling import warming_up
 
         take_over_process()
+        warm_up.enter_context(warming_up())
     layers = [make_layer(it, *both, expert_map) for both in zip(*stacks, strict=True)]
     end_stage("imports")
     for layer in layers:
@@ -141,6 +145,7 @@ def start(it: Settings) -> Figures:
                     layer(*batch)
                 graphs[len(pieces), tokens] = [capture(piece, batch, pool) for piece in pieces]
     end_stage("graphs")
+    warm_up.close()
 
     step_us = median_step_us(graphs[len(layers), min(it.sizes)])
     torch.cuda.empty_cache()

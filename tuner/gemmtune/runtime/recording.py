@@ -27,6 +27,7 @@ from gemmtune.runtime.sampling import KEPT_LOADS, Meter
 GAP_S = 1.0
 LONGEST_GAP_S = 5.0
 REST = 20  # times what a write took, before the next, so that a long record does not slow the job
+SERVER_PATIENCE = 8  # a server rests this much longer, since its requests wait for the interpreter
 LOCK_WAIT_S = 10.0
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # Lustre, unless mounted with flock
@@ -136,7 +137,8 @@ class Recorder:
                 return
             start_s = time.thread_time()
             self.write()
-            self._closed.wait(min(REST * (time.thread_time() - start_s), LONGEST_GAP_S - GAP_S))
+            rest_s = min(REST * (time.thread_time() - start_s), LONGEST_GAP_S - GAP_S)
+            self._closed.wait(rest_s * (SERVER_PATIENCE if distributed.serves() else 1))
 
 
 def _refuse_special(path: Path) -> None:

@@ -5,10 +5,12 @@ copy has landed, so reading a slot takes no event and no CUDA call, and any thre
 """
 
 import collections
+import contextlib
 import itertools
 import random
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -31,6 +33,18 @@ LEAST_GAP_S = 0.01  # between any two later samples
 LANDING_S = 60.0
 
 _MARK = -(1 << 31)
+_warm_ups = 0  # under way
+
+
+@contextlib.contextmanager
+def warming_up() -> Iterator[None]:
+    """A context in which the job runs made-up tokens, so its calls count but their loads do not."""
+    global _warm_ups
+    _warm_ups += 1
+    try:
+        yield
+    finally:
+        _warm_ups -= 1
 
 
 @dataclass(eq=False, slots=True)
@@ -44,6 +58,7 @@ class Meter:
     due: int = 1
     reported: int = 0
     in_flight: int = 0
+    sampled_replays: int = 0
     names: tuple[str, ...] = ()  # under `gemmtune run`, the modules that call it
     # The row count, the offsets, and the number of the call.
     loads: collections.deque[tuple[int, list[int], int]] = field(
@@ -99,27 +114,32 @@ class Sampler:
         self._next_s, meter.rows = now + LEAST_GAP_S, rows
         if offs is None:
             meter.loads.append((rows, [], call))
-        else:
+        elif not _warm_ups:
             self._copy(offs, {meter: rows}, now)
 
     def sample_replay(self, capture: "Capture") -> None:
         """Note a load for each problem of a graph that has just been launched, if it is time to.
 
-        The first replays fill the meters, so that the made-up loads of a warm-up are not kept.
+        A problem's first replays fill its meter, so that the loads of a warm-up are not kept. They
+        may be those of many graphs, as when an engine has one for each layer.
         """
-        replay, now = capture.replays, time.monotonic()
+        if _warm_ups:
+            return
+        now, sampled = time.monotonic(), min(meter.sampled_replays for meter in capture.rows)
         gap = 1 + int(self._random.random() * 2 * MEAN_GAP / max(capture.calls.values()))
-        capture.due = replay + (1 if replay < KEPT_LOADS else gap)
-        if replay > KEPT_LOADS and now < self._next_s:
+        capture.due = capture.replays + (1 if sampled + 1 < KEPT_LOADS else gap)
+        if sampled >= KEPT_LOADS and now < self._next_s:
             return
         self._next_s, unsampled = now + LEAST_GAP_S, dict(capture.rows)
         for meter, rows in unsampled.items():
-            meter.rows = rows
+            meter.rows, meter.sampled_replays = rows, meter.sampled_replays + 1
         layers = list(capture.offsets.values())
         for offsets in self._random.sample(layers, len(layers)):
             if readers := {m: rows for m, rows in offsets.readers.items() if unsampled.pop(m, 0)}:
                 self._copy(offsets.tensor(), readers, now)
                 self._next_s += LEAST_GAP_S  # the next graph waits for the copy
+            if not unsampled:
+                break
 
     def collect(self) -> None:
         """Give the copies that have landed to their meters."""

@@ -30,3 +30,10 @@ def take_over_process() -> None:
         distributed.serve_apart()
         for part in (EAGER, COMPILER, EXPERTS):
             given_up.setdefault(part, "a serving engine runs only its expert layers on gemmtune")
+
+
+def mark_as_warm_up(owner: type, method: str) -> None:
+    """Keep the loads of an engine's method from being tuned on, since it makes its tokens up."""
+    from gemmtune.runtime.sampling import warming_up
+
+    setattr(owner, method, warming_up()(getattr(owner, method)))

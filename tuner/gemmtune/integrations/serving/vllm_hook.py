@@ -15,7 +15,7 @@ import torch
 from gemmtune.core.errors import escaped
 from gemmtune.integrations.faults import given_up, or_stock
 from gemmtune.integrations.import_hook import when_imported
-from gemmtune.integrations.serving.switch import take_over_process
+from gemmtune.integrations.serving.switch import mark_as_warm_up, take_over_process
 
 ENGINE = "vLLM"
 KNOWN_VERSION = "0.33"
@@ -30,9 +30,15 @@ def install() -> None:
     when_imported(WORKER, lambda _: take_over_process(), ENGINE)
     if vllm.__version__.startswith(f"{KNOWN_VERSION}."):
         when_imported(KERNELS, _wrap_kernels, ENGINE)
+        when_imported(WORKER, _mark_warm_ups, ENGINE)
     else:
         reason = f"gemmtune knows its version {KNOWN_VERSION}, and not {escaped(vllm.__version__)}"
         when_imported(WORKER, lambda _: _decline(reason), ENGINE)
+
+
+def _mark_warm_ups(module: ModuleType) -> None:
+    for method in ("determine_available_memory", "compile_or_warm_up_model", "execute_dummy_batch"):
+        mark_as_warm_up(module.Worker, method)
 
 
 def _wrap_kernels(module: ModuleType) -> None:
