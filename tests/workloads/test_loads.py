@@ -1,7 +1,9 @@
+import io
 import json
 import os
 import subprocess
 import sys
+from base64 import b64encode
 
 import numpy as np
 import pytest
@@ -164,6 +166,41 @@ def test_an_sglang_dump_gives_the_steps_and_layers_that_had_tokens(tmp_path):
     ]
     torch.save({"records": passes, "last_physical_to_logical_map": torch.arange(4)[None]}, path)
     assert read_load_file(path) == [A, B]
+
+
+def test_sglangs_dump_of_each_token_gives_its_counts(tmp_path):
+    one_pass = {
+        "forward_pass_id": 1,
+        "rank": 0,
+        "gatherer_key": "primary",
+        "forward_mode": 1,
+        "input_ids": [5, 6],
+        "positions": [0, 1],
+        "extend_seq_lens": [2],
+        "misc_objects": [],
+        "topk_ids_of_layer": torch.full((2, 2, 8), -1, dtype=torch.int32),
+        "global_physical_count": torch.tensor([A, B]),
+    }
+    dump = {"records": [one_pass], "last_physical_to_logical_map": torch.arange(4)[None]}
+    torch.save(dump, path := tmp_path / "expert_distribution_recorder_17.5_0.pt")
+    assert read_load_file(path) == [A, B]
+
+
+def test_vllms_completions_give_the_counts_of_each_layer(tmp_path):
+    def choice(*tokens):
+        np.save(file := io.BytesIO(), np.array(tokens, np.uint8).reshape(-1, 2, 2))
+        return {"index": 0, "text": "a", "routed_experts": b64encode(file.getvalue()).decode()}
+
+    first = choice([[0, 0], [1, 2]], [[0, 0], [2, 0]])  # its first layer is dense
+    aborted = {"index": 1, "text": "", "routed_experts": None}
+    reply = {"id": "cmpl-1", "choices": [first, aborted, choice()], "usage": {"prompt_tokens": 2}}
+    (path := tmp_path / "replies.json").write_text(json.dumps(reply))
+    assert read_load_file(path) == [[1, 1, 2]]
+    path.write_text(json.dumps([reply, {"choices": [choice([[0, 0], [3, 1]])]}]))
+    assert read_load_file(path) == [[1, 1, 2, 0], [0, 1, 0, 1]]
+    path.write_text(json.dumps({"meta_info": {"routed_experts": b64encode(bytes(64)).decode()}}))
+    with pytest.raises(InputError, match=r"replies\.json: routed_experts is not a \.npy"):
+        read_load_file(path)
 
 
 def test_a_long_dump_is_sampled_from_all_its_layers(tmp_path):

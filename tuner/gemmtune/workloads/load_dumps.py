@@ -1,8 +1,10 @@
 """Reads the arrays that serving engines dump, and counts the expert ids in them."""
 
+import base64
 import io
 import math
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,6 +59,22 @@ def read_dump(path: Path) -> Any:
         raise InputError(
             f"cannot read it ({cause}): save arrays of numbers with torch.save or numpy.save"
         ) from None
+
+
+def completion_blocks(data: Any) -> Iterator[Block]:
+    """The counts of each of vLLM's completions in JSON data, from its `routed_experts`."""
+    if isinstance(data, dict) and isinstance(text := data.get("routed_experts"), str):
+        try:
+            ids = np.lib.format.read_array(io.BytesIO(base64.b64decode(text)), allow_pickle=False)
+        except Exception:  # NumPy raises several kinds for a damaged array
+            raise InputError(
+                "routed_experts is not a .npy array in base64, as vLLM sends it: for SGLang, give "
+                "the .pt of its expert distribution recorder"
+            ) from None
+        yield from [array_block(ids, "expert")] if ids.size else ()
+    elif isinstance(data, dict | list):
+        for item in data.values() if isinstance(data, dict) else data:
+            yield from completion_blocks(item)
 
 
 def array_block(data: Any, role: str) -> Block:

@@ -75,7 +75,11 @@ def read_load_file(path: str | os.PathLike[str]) -> list[list[float]]:
             # A count may have labels beside it, so this refuses only what is far too large.
             _check_counts(max(map(text.count, ",;\t|")) // 4)
             if suffix in files.DOCUMENT_SUFFIXES or _STARTS_JSON.match(text):
-                records = records_in(files.parse_document(text, suffix), role)
+                document = files.parse_document(text, suffix)
+                if blocks := list(load_dumps.completion_blocks(document)):
+                    records = load_dumps.sampled_records(blocks, MAX_COUNTS)
+                else:
+                    records = records_in(document, role)
             else:
                 records = _csv(text, role)
         checked_records(records)
