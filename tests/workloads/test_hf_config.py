@@ -146,7 +146,7 @@ def test_the_fused_layer_adds_its_own_sites_and_gathers_unless_ranks_have(ep, to
     assert {label: (s.groups, s.n, s.k, s.top_k) for label, s in fused.items()} == {
         "model moe gate_up forward, 64 tokens": (8 // ep, 96, 256, top_k),
         "model moe gate_up training, 64 tokens": (8 // ep, 96, 256, top_k),
-        "model moe down dgrad, 64 tokens": (8 // ep, 48, 256, 0),
+        "model moe down dgrad, 64 tokens": (8 // ep, 48, 256, top_k),
     }
     assert len(tasks) == 9
 

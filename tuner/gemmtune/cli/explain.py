@@ -19,7 +19,7 @@ from gemmtune.cli.output import (
     print_line,
     print_table,
 )
-from gemmtune.cli.sources import KernelsOption, read_with_kernels
+from gemmtune.cli.sources import KernelsOption
 from gemmtune.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,6 +45,8 @@ def explain(
     dtype: plan.DtypeOption = None,
     load: plan.LoadOption = None,
     projections: plan.ProjectionsOption = None,
+    engine: plan.EngineOption = None,
+    shared_experts: plan.SharedExpertsOption = None,
     kernels: KernelsOption = None,
     url: UrlOption = None,
     db: DbOption = None,
@@ -56,9 +58,8 @@ def explain(
     from gemmtune.daemon.client import Client
 
     address = daemon_url(url, db, device)
-    question = question_of(
-        subject, plan.plan_options(tokens, tp, ep, backward, dtype, load, projections)
-    )
+    options = plan.plan_options(tokens, tp, ep, backward, dtype, load, projections)
+    question = question_of(subject, options, engine, shared_experts)
     if address:
         with Client(address) as client:
             explanations = client.explain(question)
@@ -75,7 +76,9 @@ def explain(
         _print_tables(explanation)
 
 
-def question_of(subject: str, options: PlanOptions) -> Question:
+def question_of(
+    subject: str, options: PlanOptions, engine: str | None = None, shared_experts: str | None = None
+) -> Question:
     """Turn a key, or a source with these options, into a question."""
     from gemmtune.daemon.reports import KEY_PATTERN, MAX_EXPLAINED, Question
     from gemmtune.workloads import sources
@@ -83,7 +86,7 @@ def question_of(subject: str, options: PlanOptions) -> Question:
     key = subject.strip().lower()
     if re.fullmatch(KEY_PATTERN, key) and not os.path.exists(subject):
         return Question(key=key)
-    tasks = sources.plan(*read_with_kernels(subject, options))
+    tasks = sources.plan(*plan.read_for_engine(subject, options, engine, shared_experts))
     if len(tasks) > MAX_EXPLAINED:
         raise InputError(f"that is {len(tasks)} problems: explain at most {MAX_EXPLAINED} at once")
     return Question(tuple(tasks))

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gemmtune.cli.output import JsonOption, print_json, print_line, print_table
-from gemmtune.cli.sources import KernelsOption, is_program, read_with_kernels
+from gemmtune.cli.sources import KernelsOption, is_program, read_source, read_with_kernels
 from gemmtune.core.errors import InputError
 from gemmtune.core.keys import canonical_json
 from gemmtune.core.problem import Task
-from gemmtune.workloads.fields import listed
+from gemmtune.workloads.fields import choice, listed
 from gemmtune.workloads.options import PlanOptions
 
 if TYPE_CHECKING:
@@ -56,6 +56,22 @@ ProjectionsOption = Annotated[
         help="Q, K and V, and a dense gate and up: fused, separate or both. Default: the model's.",
     ),
 ]
+EngineOption = Annotated[
+    str | None,
+    typer.Option(
+        "--engine",
+        metavar="NAME",
+        help="vllm or sglang: only what its plugin runs, by default at its own batch sizes.",
+    ),
+]
+SharedExpertsOption = Annotated[
+    str | None,
+    typer.Option(
+        "--shared-experts",
+        metavar="HOW",
+        help="With --engine: fused among the routed ones, or separate. Default: the engine's.",
+    ),
+]
 
 
 def plan_options(
@@ -79,6 +95,24 @@ def plan_options(
     return PlanOptions(tp=tp, ep=ep, backward=backward, **fields)
 
 
+def read_for_engine(
+    source: str, options: PlanOptions, engine: str | None, shared_experts: str | None
+) -> tuple[Any, PlanOptions]:
+    """`read_with_kernels`. With an engine, a model becomes the problems that its plugin runs."""
+    if engine is None:
+        if shared_experts is not None:
+            raise InputError("--shared-experts is about a server: give --engine too")
+        return read_with_kernels(source, options)
+    from gemmtune.integrations.serving.planning import served_tasks
+    from gemmtune.workloads.engines import CAPTURE_SIZES
+
+    name, is_fused = choice(engine, "--engine", {it: it for it in CAPTURE_SIZES}), None
+    if shared_experts is not None:
+        is_fused = choice(shared_experts, "--shared-experts", {"fused": True, "separate": False})
+    tasks = served_tasks(read_source(source), options, name, is_fused)
+    return [problem_entry(task) for task in tasks], PlanOptions()
+
+
 def plan(
     source: SourceArgument,
     tokens: TokensOption = None,
@@ -88,6 +122,8 @@ def plan(
     dtype: DtypeOption = None,
     load: LoadOption = None,
     projections: ProjectionsOption = None,
+    engine: EngineOption = None,
+    shared_experts: SharedExpertsOption = None,
     kernels: KernelsOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -95,7 +131,7 @@ def plan(
     from gemmtune.workloads import sources
 
     options = plan_options(tokens, tp, ep, backward, dtype, load, projections)
-    tasks = sources.plan(*read_with_kernels(source, options))
+    tasks = sources.plan(*read_for_engine(source, options, engine, shared_experts))
     if as_json:
         print_json([problem_entry(task) for task in tasks])
         return
@@ -168,7 +204,7 @@ def problem_entry(task: Task) -> dict[str, Any]:
         "b_major": site.b_major,
         "bucket": task.problem.bucket,
         "key": task.problem.key,
-        "load": [load.sizes for load in task.loads] if site.ragged else None,
+        "load": [list(load.sizes) for load in task.loads] if site.ragged else None,
         "epilogue": json.loads(canonical_json(site.epilogue)),
         "gather": site.top_k or None,
     }

@@ -11,7 +11,7 @@ import typer
 from gemmtune.cli import plan
 from gemmtune.cli.connection import daemon_url
 from gemmtune.cli.output import DbOption, DeviceOption, JsonOption, UrlOption, print_json
-from gemmtune.cli.sources import KernelsOption, read_with_kernels
+from gemmtune.cli.sources import KernelsOption
 from gemmtune.core import settings
 
 if TYPE_CHECKING:
@@ -37,6 +37,8 @@ def tune(
     dtype: plan.DtypeOption = None,
     load: plan.LoadOption = None,
     projections: plan.ProjectionsOption = None,
+    engine: plan.EngineOption = None,
+    shared_experts: plan.SharedExpertsOption = None,
     kernels: KernelsOption = None,
     url: UrlOption = None,
     db: DbOption = None,
@@ -49,7 +51,8 @@ def tune(
 
     address = daemon_url(url, db, device)
     options = plan.plan_options(tokens, tp, ep, backward, dtype, load, projections)
-    body = request_body(source, *read_with_kernels(source, options), budget, priority)
+    document, options = plan.read_for_engine(source, options, engine, shared_experts)
+    body = request_body(source, document, options, budget, priority)
     job = tuned(body, address, db, device)
     if as_json:
         print_json(job)

@@ -117,7 +117,7 @@ def _routed_loads(experts: Experts, tokens: int, options: PlanOptions) -> tuple[
         raise InputError(f"{tokens} tokens make {rows} rows: use at most {MAX_SIZE // top_k}")
     if options.loads:
         return recorded_mix(options.loads, experts.count, rows, options.ep)
-    return (rank_load(tokens, experts.count, top_k, options.ep),)
+    return (rank_load(tokens * options.ep, experts.count, top_k, options.ep, rows),)
 
 
 def _linears(model: str, group: Projections, options: PlanOptions) -> list[Linear]:

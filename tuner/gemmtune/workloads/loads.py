@@ -28,13 +28,13 @@ def routed_load(tokens: int, experts: int, top_k: int) -> Load:
     return Load(rows, apportion(_route(tokens, experts, top_k), rows))
 
 
-def rank_load(tokens: int, experts: int, top_k: int, ranks: int) -> Load:
-    """The load of a typical one of `ranks` expert-parallel ranks, each with `tokens` tokens."""
-    by_rank = _route(tokens * ranks, experts, top_k).reshape(ranks, -1)
+def rank_load(tokens: int, experts: int, top_k: int, ranks: int, rows: int) -> Load:
+    """The load of a typical one of `ranks` that share the experts and these tokens, at `rows`."""
+    by_rank = _route(tokens, experts, min(top_k, experts)).reshape(ranks, -1)
     by_rank = by_rank[by_rank.any(axis=1)]
     totals = by_rank.sum(axis=1)
     typical = by_rank[np.abs(totals - totals.mean()).argmin()]
-    return Load(tokens * top_k, apportion(typical, tokens * top_k))
+    return Load(rows, apportion(typical, rows))
 
 
 def synthetic_task(site: Site, rows: int, label: str = "") -> Task:
@@ -50,8 +50,13 @@ def synthetic_task(site: Site, rows: int, label: str = "") -> Task:
 
 
 def recorded_loads(site: Site, rows: int, records: Sequence[Sequence[float]]) -> tuple[Load, ...]:
-    """The `recorded_mix` of a site's live rows, padded to `rows`."""
-    loads = recorded_mix(records, site.groups, site.live_rows(rows))
+    """The `recorded_mix` of a site's live rows, padded to `rows`.
+
+    Under expert parallelism, records that all have one sum of at most `rows` give their own count.
+    """
+    total, *others = {sum(record) for record in records}
+    is_exact = site.ep_size > 1 and not others and total == int(total) <= rows
+    loads = recorded_mix(records, site.groups, int(total) if is_exact else site.live_rows(rows))
     return tuple(replace(load, rows=rows) for load in loads)
 
 

@@ -28,7 +28,8 @@ def step_times(report: MoeReport, device: str) -> dict[str, Any]:
 def _measure(report: MoeReport, device: torch.device) -> dict[str, float]:
     """The median microseconds of a compiled step, under the keys `gemmtune` and `stock`."""
     model, experts = report.model, report.model.experts // report.world
-    load = rank_load(report.tokens, model.experts, model.top_k, report.world)
+    tokens, ranks = report.tokens, report.world
+    load = rank_load(tokens * ranks, model.experts, model.top_k, ranks, tokens * model.top_k)
     offs = torch.tensor(load.offsets, dtype=torch.int32, device=device)
 
     def normal(*shape: int) -> Tensor:

@@ -30,7 +30,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda h: gelu(h, approximate="tanh"),
     "relu2": lambda h: relu(h).square(),
 }
-_NAMED = {
+NAMED = {
     Activation("silu"): "swiglu",
     Activation("gelu"): "geglu",
     Activation("gelu_tanh"): "geglu_tanh",
@@ -42,7 +42,7 @@ _NAMED = {
 @functools.cache
 def for_moe(activation: Activation) -> tuple[str | Callable[[Tensor], Tensor], bool]:
     """The `activation` and `interleaved` of `moe`. A name is used where there is one."""
-    if name := _NAMED.get(activation._replace(interleaved=False)):
+    if name := NAMED.get(activation._replace(interleaved=False)):
         return name, activation.interleaved and activation.gated
     name, gated, interleaved, alpha, beta, limit, limits_result = activation
     if name not in _FUNCTIONS:
