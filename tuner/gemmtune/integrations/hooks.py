@@ -73,7 +73,7 @@ def _hook_transformers(modeling_utils: ModuleType) -> None:
     if not is_known(EXPERTS, version, OLDEST_TRANSFORMERS, NEWEST_TRANSFORMERS):
         return
     if not given_up.keys() & {"torch", EXPERTS}:
-        from gemmtune.integrations.default_experts import switch_default
+        from gemmtune.integrations.transformers.default_experts import switch_default
 
         switch_default(modeling_utils.PreTrainedModel)
 
