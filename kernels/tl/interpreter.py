@@ -1,9 +1,11 @@
 """Runs an entry on CPU tensors in Triton's interpreter."""
 
+import contextlib
+import dataclasses
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,6 +50,36 @@ def _mend_masks() -> None:
     InterpreterBuilder.create_splat = splat_booleans
 
 
+@functools.cache
+def _skip_unread_checks() -> None:
+    """Look for overflow after each integer op only if Triton's assertions would report it."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+@contextlib.contextmanager
+def _patching_once() -> Iterator[None]:
+    """Have one launch patch Triton's language once for each module of device functions.
+
+    The interpreter does so at every call of one, which takes most of its time.
+    """
+    from triton.runtime import interpreter
+
+    patch, scopes = interpreter._patch_lang, {}
+
+    def patch_once(function: Any) -> Any:
+        if (module := id(function.__globals__)) not in scopes:
+            scopes[module] = patch(function)
+        return scopes[module]
+
+    interpreter._patch_lang = patch_once
+    try:
+        yield
+    finally:
+        interpreter._patch_lang = patch
+
+
 def _as_float32(number: float) -> Any:
     """A number as an fp32 tensor.
 
@@ -74,6 +106,7 @@ class InterpretedProgram:
             )
         mend_loop_bounds()
         _mend_masks()
+        _skip_unread_checks()
         self._entry = entry
         self._blocks = [argument.block for _, argument in leaves(entry.arguments) if argument.block]
 
@@ -97,7 +130,7 @@ class InterpretedProgram:
             entry.arguments, lambda a: _as_float32(next(flat)) if a.type == "fp32" else next(flat)
         )
         # Lanes outside the tensor may overflow or divide by zero; they are never stored.
-        with _ONE_AT_A_TIME, np.errstate(all="ignore"):
+        with _ONE_AT_A_TIME, _patching_once(), np.errstate(all="ignore"):
             device_function(entry)[(blocks,)](
                 *nested, V=entry.variant, EPILOGUE=epilogue_function(entry.graph, entry.variant)
             )
