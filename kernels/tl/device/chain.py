@@ -84,7 +84,8 @@ def prefetch_weights(
     if tile < count:
         columns = n0 + tl.arange(0, V.block_n)
         elements = group.to(tl.int64) * group_stride + columns.to(tl.int64) * column_stride
-        size = tl.minimum(_EARLY_BYTES // (count * V.block_n) & -128, sizes[3] * V.b_bytes & -16)
+        share = _EARLY_BYTES.value // (count * V.block_n)  # as a constexpr, it would wrap a tensor
+        size = tl.minimum(share & -128, sizes[3] * V.b_bytes & -16)
         _prefetch(weights + elements * V.b_bytes, tl.where(columns < sizes[2], size, 0), V)
         if len(scale) > 0:
             first = group.to(tl.int64) * scale[1] + (n0 // V.b_outer).to(tl.int64) * scale[2]
