@@ -2,7 +2,8 @@ PYTHON ?= python3
 # With no bytecode cache, each of the many processes would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-triton test-newest test-lowest test-torchtitan test-example lint
+.PHONY: demo test test-triton test-newest test-lowest test-torchtitan test-vllm test-sglang \
+	test-example lint
 
 # The main job: a daemon tunes a model, and a second process runs the winners.
 demo: .venv/.ready
@@ -28,6 +29,10 @@ test-lowest: .venv-lowest/.ready
 test-torchtitan: .venv-titan/.ready
 	.venv-titan/bin/pytest tests/titan $(ARGS)
 
+# Each engine's real expert layer on a CPU, with our plugin in it.
+test-vllm test-sglang: test-%: .venv-%/.ready
+	.venv-$*/bin/pytest tests/serving/$* $(ARGS)
+
 # The closed-loop example, which takes minutes with no GPU.
 test-example: .venv-test/.ready
 	GEMMTUNE_TEST_FULL=1 .venv-test/bin/pytest tests/compile/test_example.py $(ARGS)
@@ -41,6 +46,7 @@ lint: .venv-test/.ready
 TESTING = -e '.[cute,dev,ray]'
 LOWEST = --resolution lowest-direct -e '.[cute,postgres,ray]' \
 	'pytest>=8.4' 'pytest-timeout>=2.4' 'pytest-xdist>=3.8'
+ENGINE = --excludes .ci/engine-excludes.txt -e . pytest pytest-timeout
 TRITON_TESTS = tests/compile/test_rewrite.py tests/compile/test_backend.py tests/compile/test_inductor_entry.py \
 	tests/compile/test_sizes.py tests/compile/test_distributed.py tests/runtime/moe/test_transformers.py
 NEWEST_TESTS = tests/runtime/test_like_torch.py tests/runtime/test_subclasses.py \
@@ -77,3 +83,11 @@ endef
 # Its torch is .venv-test's, which uv links from its cache.
 .venv-lowest/.ready: pyproject.toml
 	$(call environment,.venv-lowest,$(LOWEST))
+
+# The engines pin different versions of torch.
+.venv-vllm/.ready: pyproject.toml .ci/engine-excludes.txt
+	$(call environment,.venv-vllm,$(ENGINE) vllm==0.33.0)
+
+# SGLang imports dill, which it gets only through datasets.
+.venv-sglang/.ready: pyproject.toml .ci/engine-excludes.txt
+	$(call environment,.venv-sglang,$(ENGINE) sglang==0.5.23 dill)
