@@ -11,3 +11,12 @@ def vllm() -> None:
             from gemmtune.integrations.serving.vllm_hook import install
 
             install()
+
+
+def sglang() -> None:
+    """The entry point in `sglang.srt.plugins`."""
+    if is_on():
+        with or_stock("SGLang"):
+            from gemmtune.integrations.serving.sglang_hook import install
+
+            install()

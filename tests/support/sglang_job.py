@@ -1,0 +1,48 @@
+"""Two gloo ranks of SGLang's layer, with tensor parallelism and then with expert parallelism.
+
+It takes a folder. Each rank writes its errors there, by case.
+"""
+
+import json
+import multiprocessing
+import sys
+from pathlib import Path
+
+from gemmtune.runtime import distributed
+from support.sglang_layers import Model, join, load_engine
+
+FORMS = ("bfloat16", "block FP8", "per-channel FP8")
+EP_SIZES = {"tp": 1, "ep": 2}
+OPTIONS = {"plain": {}, "shared": {"shared": 1, "routed_scale": 2.5}}
+
+
+def run_rank(folder, split, rank):
+    join(folder / split, rank, 2, ep_size=EP_SIZES[split])
+    assert distributed.member() is None  # so no rank waits for another's kernels
+    seen = {}
+    for form in FORMS:
+        for name, options in OPTIONS.items():
+            model = Model(form, **options)
+
+            def run(x, ids, weights, model=model):
+                if model.shared:  # every rank holds it, so SGLang's router divides its weight
+                    weights[:, -1] /= EP_SIZES[split]
+                return model.run(x, ids, weights)
+
+            seen[f"{form}, {name}"] = model.error(run=run), model.layer.w2_weight.shape
+    (folder / f"{split}-{rank}.json").write_text(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    load_engine()  # once, since the imports take far longer than the layers
+    start = multiprocessing.get_context("fork").Process
+    for split in EP_SIZES:
+        ranks = [
+            start(target=run_rank, args=(Path(sys.argv[1]), split, rank), daemon=True)
+            for rank in range(2)
+        ]
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join()
+            assert rank.exitcode == 0

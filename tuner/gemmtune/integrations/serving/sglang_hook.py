@@ -1,0 +1,126 @@
+"""Hooks SGLang, whose processes then load the adapter only if they run an expert layer.
+
+SGLang still chooses each layer's runner and lays its weights out. Our layer stands in for its
+Triton kernels call by call, inside SGLang's own custom ops, which no compiler traces.
+"""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from gemmtune.core.errors import escaped
+from gemmtune.integrations.faults import given_up, or_stock
+from gemmtune.integrations.import_hook import when_imported
+from gemmtune.integrations.serving.switch import take_over_process
+
+ENGINE = "SGLang"
+KNOWN_VERSION = "0.5.23"
+KERNELS = "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe"
+SCHEDULER_START = "sglang.srt.distributed.bootstrap"
+
+Reason = Callable[..., str]  # of a method's arguments
+
+_calls = 0  # that have run our layer, or been given a reason
+
+
+def install() -> None:
+    """Hook each of SGLang's modules once it is imported, which leaves their order to SGLang."""
+    from sglang import __version__ as version
+
+    when_imported(SCHEDULER_START, _wrap_start, ENGINE)
+    if version == KNOWN_VERSION:
+        when_imported(KERNELS, _wrap_kernels, ENGINE)
+    unknown = _always(f"gemmtune knows its version {KNOWN_VERSION}, and not {escaped(version)}")
+    for (module, kind, method), reason in ROUTES.items():
+        watch = functools.partial(
+            _watch, kind=kind, method=method, reason=reason if version == KNOWN_VERSION else unknown
+        )
+        when_imported(module, watch, "the report")
+
+
+def _wrap_start(module: Any) -> None:
+    """Take over only a process that will run the model. The one that starts it may be a user's."""
+    stock = module.init_distributed_environment
+
+    @functools.wraps(stock)
+    def init_distributed_environment(*args: Any, **kwargs: Any) -> Any:
+        with or_stock(ENGINE):
+            take_over_process()
+        return stock(*args, **kwargs)
+
+    module.init_distributed_environment = init_distributed_environment
+
+
+def _wrap_kernels(module: Any) -> None:
+    stock = module.fused_experts_impl
+
+    @functools.wraps(stock)
+    def fused_experts_impl(*args: Any, **kwargs: Any) -> Any:
+        global _calls
+        if not torch.compiler.is_compiling():  # as when a compiled model calls it outside the op
+            _calls += 1
+            if ENGINE not in given_up:
+                with or_stock(ENGINE):
+                    if (result := _adapter()(module, stock, args, kwargs)) is not None:
+                        return result
+            if ENGINE in given_up:
+                _decline(_always(given_up[ENGINE]))
+        return stock(*args, **kwargs)
+
+    module.fused_experts_impl = fused_experts_impl
+
+
+@functools.cache
+def _adapter() -> Callable[..., Any]:
+    from gemmtune.integrations.serving.sglang_adapter import try_call
+
+    return try_call
+
+
+def _watch(module: ModuleType, kind: str, method: str, reason: Reason) -> None:
+    """Give the reason whenever a layer's method has run a kernel that ours does not replace."""
+    owner = getattr(module, kind)
+    stock = getattr(owner, method)
+
+    @functools.wraps(stock)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        global _calls
+        if torch.compiler.is_compiling():
+            return stock(*args, **kwargs)
+        before = _calls
+        result = stock(*args, **kwargs)
+        if _calls == before:
+            _calls += 1
+            _decline(functools.partial(reason, *args, **kwargs))
+        return result
+
+    setattr(owner, method, watched)
+
+
+def _decline(reason: Reason) -> None:
+    with or_stock("the report"):
+        from gemmtune.integrations.serving.guard import decline
+
+        decline(ENGINE, reason())
+
+
+def _always(reason: str) -> Reason:
+    return lambda *_, **__: reason
+
+
+def _other_runner(layer: Any, dispatch_output: Any) -> str:
+    if not dispatch_output.format.is_standard():
+        return f"its all-to-all delivers the tokens as {dispatch_output.format.value}"
+    backend = layer.runner_backend.value if layer.runner_backend else "own"
+    return f"{type(layer.quant_method).__name__} has the layer on its {backend} runner"
+
+
+# The methods through which SGLang's layers reach their kernels, and why one may not reach ours.
+ROUTES: dict[tuple[str, str, str], Reason] = {
+    ("sglang.srt.layers.moe.fused_moe_triton.layer", "FusedMoE", "run_moe_core"): _other_runner,
+    ("sglang.srt.layers.moe.ep_moe.layer", "DeepEPMoE", "run_moe_core"): _other_runner,
+    ("sglang.srt.lora.layers", "FusedMoEWithLoRA", "forward"): _always("LoRA is on"),
+}
