@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gemmtune.core.epilogue import WHOLE, blocks_in
@@ -140,7 +139,8 @@ def _on_meta(
     count, scaling = shard.routed + shard.shared, experts.scaling
     is_biased = experts.style is not None and experts.style.biased
 
-    def stack(n: int, k: int) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def stack(n: int, k: int) -> tuple[Any, Any, Any]:
+        """The values, and the scales and biases if there are any."""
         bias = _empty(count, n, dtype=dtype) if is_biased else None
         if scaling is None:
             return _empty(count, n, k, dtype=dtype), None, bias
