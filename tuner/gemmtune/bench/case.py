@@ -22,7 +22,8 @@ class Race:
 
     `fault` says what is wrong with a contender's result, if anything is. `kernel` describes what
     gemmtune runs, and `saved_bytes` what a contender keeps for its backward pass. `error` measures
-    a result's relative error, in the suites where contenders differ in it.
+    a result's relative error, in the suites where contenders differ in it. `peak_bytes` is the
+    most memory that a call holds at once.
     """
 
     contenders: dict[str, Callable[[], Any]]
@@ -30,6 +31,7 @@ class Race:
     kernel: Callable[[], str]
     saved_bytes: Callable[[str], int] | None = None
     error: Callable[[str, Any], float | None] = lambda name, result: None
+    peak_bytes: Callable[[str], int] | None = None
 
 
 class Case(abc.ABC):
@@ -114,3 +116,4 @@ class Measurement:
     relative_errors: dict[str, float] = field(default_factory=dict)
     variants: dict[str, str] = field(default_factory=dict)
     crowded_us: dict[str, float] = field(default_factory=dict)
+    peak_bytes: dict[str, int] = field(default_factory=dict)

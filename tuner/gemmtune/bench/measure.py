@@ -72,6 +72,9 @@ def measure(
         {peer: name.partition(":")[2] for peer, name in kept.items() if name != peer},
         regime=case.regime(),
         crowded_us={peer: crowded_us[name] for peer, name in kept.items() if name in crowded_us},
+        peak_bytes={n: race.peak_bytes(n) for n in kept if n != "default"}
+        if race.peak_bytes
+        else {},
     )
 
 

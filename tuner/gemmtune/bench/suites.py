@@ -3,7 +3,7 @@
 import fnmatch
 from collections.abc import Callable
 
-from gemmtune.bench import crowded, dense, fp8, fp8_gemms, grouped, layer, rowwise, unbacked
+from gemmtune.bench import crowded, dense, fp8, fp8_gemms, grouped, layer, llama, rowwise, unbacked
 from gemmtune.bench.case import Case
 from gemmtune.core.errors import InputError
 
@@ -16,6 +16,7 @@ SUITES: dict[str, Callable[[], list[Case]]] = {
     "fp8-gemms": fp8_gemms.cases,
     "rowwise": rowwise.cases,
     "crowded": crowded.cases,
+    "llama": llama.cases,
 }
 
 

@@ -190,6 +190,8 @@ def print_measurements(measurements: Sequence[Measurement]) -> None:
     _print_by_contender(errors, "Relative error against fp32")
     kept = [(m, {name: size >> 20 for name, size in m.saved_bytes.items()}) for m in measurements]
     _print_by_contender(kept, "MiB kept for the backward pass")
+    peaks = [(m, {name: size >> 20 for name, size in m.peak_bytes.items()}) for m in measurements]
+    _print_by_contender(peaks, "MiB at the peak, above the weights")
     skipped = (n for m in measurements for n, why in m.errors.items() if why.startswith("skipped"))
     if absent := ", ".join(dict.fromkeys(skipped)):
         print_line()
