@@ -91,6 +91,8 @@ def default_candidate(
     if not device.is_hopper or (not site.ragged and site.epilogue is None):
         # Our kernels are tested only on Hopper, and there cuBLAS is hard to beat on a plain GEMM.
         kernels.sort(key=lambda kernel: kernel.family != "library")
+    elif site.padded and site.form == "ragged_k":
+        kernels.sort(key=lambda kernel: kernel.family == "triton")  # it has no TMA there
     reasons = []
     for kernel in kernels:
         reason = why_not(kernel)

@@ -15,6 +15,7 @@ from torch import Tensor
 from gemmtune.core.problem import Form
 from gemmtune.kernels.library.widened import WideB
 
+MAX_GROUPS = 1023  # of ATen's grouped kernels
 BATCH_BYTES = 256 << 20  # of the copied weights, or the partial sums, in one batch of tiles
 
 

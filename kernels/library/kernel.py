@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from gemmtune.core.dtypes import E4M3
-from gemmtune.core.epilogue import WHOLE
 from gemmtune.core.hardware import LAUNCH_US, TYPICAL_PER_SM, Peak
 from gemmtune.core.problem import Load, Site
 from gemmtune.core.results import Config
@@ -24,16 +23,22 @@ from gemmtune.kernels.build import Build
 from gemmtune.kernels.contract import Allocate, Kernel, Launch, Operands, Resources
 from gemmtune.kernels.epilogue.evaluate import Offsets, copied, evaluate
 from gemmtune.kernels.layout import DTYPES, layout_of, output_layout
-from gemmtune.kernels.library.grouped import multiply_in_loop, multiply_in_tiles, multiply_into
+from gemmtune.kernels.library import fp8
+from gemmtune.kernels.library.grouped import (
+    MAX_GROUPS,
+    multiply_in_loop,
+    multiply_in_tiles,
+    multiply_into,
+)
+from gemmtune.kernels.library.remainder import remainder_of
 from gemmtune.kernels.library.widened import WideB, plain_site, wide_a
 from gemmtune.kernels.moe.permute import after_gather, entries_before_gemm
 from gemmtune.kernels.scaling import plain_b
 from gemmtune.kernels.tl.binary import builds_for
 from gemmtune.kernels.tl.finish import Finish, entries_after_gemm, finish_entries_for
 from gemmtune.kernels.versions import family_versions
-from gemmtune.torch_compat import any_autocast, aten_fp8_mm, aten_grouped_mm, aten_scaled_mm
+from gemmtune.torch_compat import any_autocast, aten_fp8_mm, aten_grouped_mm
 
-MAX_GROUPS = 1023
 _BYTES_PER_US = 2.5e6  # the bandwidth that the ranking credits the library with
 _DEQUANTISING_SLOWDOWN = 10  # it writes and rereads fp32 copies of one-byte weights
 
@@ -49,7 +54,7 @@ class LibraryKernel(Kernel):
         return family_versions(self.family, {"torch": str(torch.__version__)})
 
     def declines(self, site: Site, device: Device) -> str | None:
-        if site.scaled or site.b_pair:
+        if site.scaled or site.b_pair or fp8.has_kernel(site, device):
             return None
         return _why_no_kernel(site, device) if device.is_hopper else None
 
@@ -61,7 +66,7 @@ class LibraryKernel(Kernel):
     ) -> np.ndarray:
         peak = Peak(device.sms * TYPICAL_PER_SM.flops_per_us, _BYTES_PER_US)
         times_us = [LAUNCH_US + peak.time_us(site, load, device.arch) for load in loads]
-        if site.scaled and not _has_scaled_kernel(site, device):
+        if site.scaled and not fp8.has_kernel(site, device):
             times_us = [time_us * _DEQUANTISING_SLOWDOWN for time_us in times_us]
         return np.outer(times_us, np.ones(len(configs)))
 
@@ -72,8 +77,8 @@ class LibraryKernel(Kernel):
         if not device.is_hopper:
             return []
         entries = entries_before_gemm(site, device)
-        if site.epilogue:
-            passes = finish_entries_for(site, device, site.product_dtype)
+        if rest := remainder_of(site, device).site:
+            passes = finish_entries_for(rest, device, site.product_dtype)
             entries += entries_after_gemm(site, passes, device)
         return builds_for(entries, device)
 
@@ -88,23 +93,39 @@ class LibraryKernel(Kernel):
             return after_gather(launch, site, device, in_torch=not device.is_hopper)
         if not device.is_gpu:
             return lambda operands, allocate: _on_cpu(site, operands, allocate)
+        if site.epilogue and device.is_hopper:
+            return _with_finish(site, device)
         multiply = _gpu_product(site, device)
         if site.epilogue is None:
             return lambda operands, allocate: [multiply(operands, allocate)]
-        if not device.is_hopper:
-            return lambda operands, allocate: _finished_in_torch(
-                site, multiply(operands, allocate).float(), operands, allocate
-            )
-        finish = Finish(site, device, site.product_dtype)
-        return lambda operands, allocate: finish(
-            multiply(operands, allocate), 1, operands, allocate
+        return lambda operands, allocate: _finished_in_torch(
+            site, multiply(operands, allocate).float(), operands, allocate
         )
+
+
+def _with_finish(site: Site, device: Device) -> Launch:
+    """The launch of the site's products, and of a Triton kernel for what they leave undone."""
+    rest = remainder_of(site, device)
+    multiply = _gpu_product(rest.product, device)
+    finish = Finish(rest.site, device, site.product_dtype) if rest.site else None
+
+    def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
+        tensors = [multiply(operands, allocate)]
+        if rest.in_halves:
+            assert operands.b_second is not None
+            tensors.append(multiply(operands._replace(b=operands.b_second), allocate))
+            operands = operands._replace(captures=[*operands.captures, tensors[0]])
+        if finish:
+            tensors += finish(tensors[-1], 1, operands, allocate)
+        return [tensors[place] for place in rest.places]
+
+    return launch
 
 
 def _why_no_kernel(site: Site, device: Device) -> str | None:
     """Why neither cuBLAS nor ATen has one kernel for the site's product on this GPU, if so."""
     if site.dtype == E4M3:
-        return _why_no_fp8_kernel(site, device)
+        return fp8.why_not_cublas(site, device)
     if not site.ragged:
         return None
     if site.dtype != "bfloat16" or device.arch // 10 not in (9, 10):
@@ -116,52 +137,6 @@ def _why_no_kernel(site: Site, device: Device) -> str | None:
     if site.form == "ragged_n" or site.row_axis in (site.a_major, site.b_major):
         return "ATen asserts on the device if a group along the stride-1 axis is unaligned"
     return None
-
-
-def _why_no_fp8_kernel(site: Site, device: Device) -> str | None:
-    """Why cuBLAS cannot take an fp8 site, or `None` if it can."""
-    if device.arch < 89:
-        return f"{device.name} cannot multiply fp8"
-    if site.form != "dense" or site.a_major + site.b_major != "kk":
-        return "cuBLAS takes fp8 only as two matrices with stride 1 along K"
-    if not site.aligned or (site.n or 1) % 16 or (site.k or 1) % 16:
-        return "cuBLAS takes fp8 only if N, K, pointers and strides are multiples of 16"
-    return None
-
-
-def _has_scaled_kernel(site: Site, device: Device) -> bool:
-    """Whether torch has one kernel for a scaled site: one with fp32 scales that cover all of K."""
-    a, b = site.a_scaling, site.b_scaling
-    if a is None or b is None or site.b_pair or site.form not in ("dense", "ragged_m"):
-        return False
-    if any(s.depth < WHOLE or s.outer not in (1, WHOLE) or s.dtype != "float32" for s in (a, b)):
-        return False
-    if site.a_major + site.b_major != "kk":
-        return False
-    if site.ragged:
-        as_dense = dataclasses.replace(site.on_rows, form="dense", groups=1, epilogue=None)
-        fits = site.groups <= MAX_GROUPS and _why_no_fp8_kernel(as_dense, device) is None
-        return fits and device.is_hopper
-    by_tensor = a.outer == b.outer == WHOLE
-    return _why_no_fp8_kernel(site, device) is None and (by_tensor or device.arch // 10 in (9, 10))
-
-
-def _scaled_product(operands: Operands, _: Allocate) -> Tensor:
-    """The product of a site that `_has_scaled_kernel`. Torch wants dense and aligned scales."""
-    a, b, a_scale, b_scale = operands.a, operands.b, operands.a_scale, operands.b_scale
-    assert a_scale is not None
-    assert b_scale is not None
-    if operands.offs is not None:
-        a_scale, b_scale = a_scale[:, 0].expand(len(a)), b_scale[:, 0].expand(len(b), b.shape[2])
-    elif a_scale.numel() > 1 or b_scale.numel() > 1:
-        a_scale, b_scale = a_scale.expand(len(a), 1), b_scale.expand(1, b.shape[1])
-    return aten_scaled_mm(a, b, _dense(a_scale), _dense(b_scale), operands.offs)
-
-
-def _dense(scale: Tensor) -> Tensor:
-    """An aligned and contiguous tensor, whose axes of size 1 have the usual strides too."""
-    dense = scale.contiguous().view(-1).view(scale.shape)
-    return dense.clone() if dense.data_ptr() % 16 else dense
 
 
 def _widened_product(site: Site, device: Device) -> Product:
@@ -194,8 +169,8 @@ def _stored_dtype(site: Site, device: Device) -> torch.dtype:
 
 def _gpu_product(site: Site, device: Device) -> Product:
     """The function that gives the site's product, before any epilogue, on this GPU."""
-    if _has_scaled_kernel(site, device):
-        return _scaled_product
+    if fp8.has_kernel(site, device):
+        return lambda operands, _: fp8.product(site, operands)
     if site.scaled or site.b_pair:
         return _widened_product(site, device)
     has_kernel = _why_no_kernel(site, device) is None
@@ -203,7 +178,9 @@ def _gpu_product(site: Site, device: Device) -> Product:
         if has_kernel:
             return lambda operands, _: aten_fp8_mm(operands.a, operands.b)
         # Widening is exact. It may leave the operands with any strides.
-        wide = _gpu_product(dataclasses.replace(site, dtype="bfloat16", aligned=False), device)
+        wide = _gpu_product(
+            dataclasses.replace(site, dtype="bfloat16", aligned=False, padded=False), device
+        )
         return lambda operands, allocate: wide(
             operands._replace(a=operands.a.bfloat16(), b=operands.b.bfloat16()), allocate
         )

@@ -24,7 +24,9 @@ def plain_site(site: Site) -> Site:
     """The site whose operands are this one's, dequantised and joined."""
     # A scale can take a value far outside float16's range.
     dtype = "float32" if site.scaled and site.dtype == "float16" else site.product_dtype
-    return dataclasses.replace(site, dtype=dtype, a_scaling=None, b_scaling=None, b_pair=None)
+    return dataclasses.replace(
+        site, dtype=dtype, a_scaling=None, b_scaling=None, b_pair=None, padded=False
+    )
 
 
 def wide_a(site: Site, operands: Operands, dtype: torch.dtype) -> Tensor:

@@ -139,7 +139,7 @@ def test_gates_and_reductions_are_fused_where_a_kernel_takes_them(
         patch.setattr(fusion.TritonKernel, "declines", lambda *_: "not today")
         check(function, x, w, down)
     assert graphs.fused() == []
-    monkeypatch.setattr(fusion, "_check_kernels", lambda site, on_gpu: None)
+    monkeypatch.setattr(fusion, "check_kernels", lambda site, on_gpu: None)
     with torch._inductor.config.patch(fx_graph_cache=False):
         torch.compiler.reset()
         graphs.clear()

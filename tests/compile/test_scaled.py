@@ -11,7 +11,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from gemmtune.compile.gemm_nodes import is_gemm
 from gemmtune.compile.rewrite import rewrite
+from gemmtune.compile.sites import uses_in
 from gemmtune.compile.sizes import Sizes
+from gemmtune.core.target import H100
+from gemmtune.kernels.library import fp8
+from gemmtune.kernels.registry import default_candidate
 from gemmtune.runtime import winners
 from gemmtune.validate.compare import row_errors
 from support.graphs import compiled, logged, offsets, results, tensor
@@ -61,20 +65,14 @@ def grouped(*arguments):
     return torch._scaled_grouped_mm(*arguments, out_dtype=BF16, use_fast_accum=True)
 
 
-@pytest.fixture
-def taken(form, monkeypatch):
-    if form in ("ragged_k", "ragged_n"):
-        monkeypatch.setenv("GEMMTUNE_KERNEL", "triton")
+def test_untuned_the_weight_gradient_is_atens_one_kernel():
+    module = make_fx(lambda *t: grouped(*t), tracing_mode="fake")(*grouped_arguments("ragged_k"))
+    rewrite(module.graph, sizes := Sizes(module), all_dynamic=False)
+    (site,) = [use.site for use in uses_in(module.graph, sizes)]
+    assert fp8.applies_epilogue(site, H100)
+    assert default_candidate(site, 32768, H100).family != "triton"
 
 
-@pytest.mark.parametrize("form", ["ragged_k", "ragged_n"])
-def test_forms_where_aten_is_faster_are_left_to_it(form):
-    module = make_fx(lambda *t: grouped(*t), tracing_mode="fake")(*grouped_arguments(form))
-    rewrite(module.graph, Sizes(module), all_dynamic=False)
-    assert any(map(is_gemm, module.graph.nodes))
-
-
-@pytest.mark.usefixtures("taken")
 @pytest.mark.sampled(0.5)
 @pytest.mark.parametrize("activation", [lambda y: y, F.silu], ids=["bare", "silu"])
 @pytest.mark.parametrize("form", FORMS)
@@ -85,9 +83,9 @@ def test_rowwise_grouped_products_are_replaced_in_every_form(graphs, form, activ
     assert (len(graphs.ops()), graphs.left(), graphs.pointwise()) == (1, [], [])
     (state,) = winners.site_states()  # the site that was announced is the one that ran
     assert (state.site.form, state.site.scaled) == (form, form != "ragged_k")
+    assert state.site.padded == (form in ("ragged_k", "ragged_n"))
 
 
-@pytest.mark.usefixtures("taken")
 @pytest.mark.parametrize("form", ["ragged_m", "ragged_k"])
 def test_the_rows_may_change_with_no_recompile(graphs, form):
     function = compiled(lambda *t: grouped(*t), dynamic=True)
@@ -203,7 +201,7 @@ def test_torchaos_fp8_experts_train_on_our_kernels(graphs):
     ours, theirs = results(compiled(function), *arguments), results(function, *arguments)
     for found, wanted in zip(ours, theirs, strict=True):
         assert_near(found, wanted)
-    assert (len(graphs.ops()), len(graphs.left())) == (2, 1)  # the weight gradient is ATen's
+    assert (len(graphs.ops()), len(graphs.left())) == (3, 0)
 
 
 @pytest.mark.skipif(not FULL and DEVICE == "cpu", reason="needs a GPU, or GEMMTUNE_TEST_FULL=1")

@@ -13,7 +13,14 @@ from gemmtune.kernels.registry import default_candidate
 from gemmtune.search.verify.guard_bands import GuardedAllocator
 from gemmtune.workloads.inputs import make_operands
 from support.contract import LOADS, MOST_CONFIGS, assert_right, configs_for
-from support.epilogues import EPILOGUES, expert_bias, groups, swiglu, with_epilogue
+from support.epilogues import (
+    EPILOGUES,
+    expert_bias,
+    groups,
+    swiglu,
+    swiglu_and_halves,
+    with_epilogue,
+)
 from support.kernels import BUSY_EPILOGUE, KERNELS, TORCH_DEVICE, device, fault_of, load_of, site_of
 from support.scaled import SCALINGS, scaled_site, spread
 
@@ -206,6 +213,13 @@ def _paired(axis, scalings, majors, half):
 @pytest.mark.parametrize(("axis", "majors"), [("n", "kk"), ("n", "kn"), ("k", "kn"), ("k", "kk")])
 def test_b_as_a_pair_of_tensors(kernel, axis, majors, scalings, half):
     check(kernel, _paired(axis, scalings, majors, half))
+
+
+@pytest.mark.sampled(0, least=2)
+@pytest.mark.parametrize("majors", ["kk", "kn"])
+def test_a_dense_pair_that_also_stores_its_halves(kernel, majors):
+    site = with_epilogue(site_of("dense", majors, n=352, k=144), swiglu_and_halves)
+    check(kernel, dataclasses.replace(site, b_pair="n"))
 
 
 @pytest.mark.parametrize(("axis", "majors"), [("n", "kk"), ("k", "kn")])

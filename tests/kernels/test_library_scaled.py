@@ -1,18 +1,24 @@
 """The library at scaled and paired sites: by torch's scaled kernels, or by dequantising."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from gemmtune.core.buckets import bucket_of
 from gemmtune.core.dtypes import E4M3, E8M0
 from gemmtune.core.epilogue import WHOLE
 from gemmtune.core.scaling import Scaling
 from gemmtune.core.target import H100, Device
+from gemmtune.kernels.library import fp8, widened
 from gemmtune.kernels.library import kernel as library
-from gemmtune.kernels.library import widened
 from gemmtune.search.verify.check import Expected
+from gemmtune.search.verify.edge_cases import edge_loads
 from gemmtune.workloads.inputs import make_operands
+from gemmtune.workloads.loads import synthetic_task
 from support.epilogues import EPILOGUES, with_epilogue
 from support.kernels import TORCH_DEVICE, device, load_of, site_of
+from support.products import reference
 
 A100, B200 = Device("NVIDIA A100", 80, 108, 166_912), Device("NVIDIA B200", 100, 148)
 TOKENS, BLOCKS, LINES, TENSOR = (Scaling(*s) for s in ((1, 32), (64, 32), (1, WHOLE), [WHOLE] * 2))
@@ -66,15 +72,55 @@ def test_on_hopper_nothing_is_read_on_the_host(site):
     assert library.LibraryKernel().load(site, {}, H100)(operands, torch.empty_strided)[0].is_meta
 
 
-@pytest.mark.parametrize("form", ["dense", "ragged_m"])
+def assert_one_call_of_torchs_kernel(monkeypatch, site):
+    """With no Hopper, torch's meta kernel checks the arguments, and a stand-in uses them."""
+    calls, aten = [], fp8.aten_scaled_mm
+
+    def stand_in(a, b, a_scale, b_scale, offs):
+        out = aten(*on_meta((a, b, a_scale, b_scale, offs)))
+        if site.form == "ragged_k":
+            scales = a_scale.view(site.groups, -1, 1) * b_scale.view(site.groups, 1, -1)
+            exact = reference(a, b, offs) * scales
+        else:
+            if site.form != "dense":
+                a_scale, b_scale = a_scale[..., None], b_scale[..., None, :]
+            exact = reference(a.float() * a_scale, b.float() * b_scale, offs)
+        out = torch.empty_like(out, device=a.device)
+        out[tuple(map(slice, exact.shape))] = exact
+        return out
+
+    kernel = aten if device().is_hopper else stand_in
+    monkeypatch.setattr(fp8, "aten_scaled_mm", lambda *call: calls.append(1) or kernel(*call))
+    load = load_of(site, [0, 67, 3, 20], 9)
+    load = load.padded() if site.padded else load
+    expected = Expected(site, make_operands(site, load, TORCH_DEVICE), load)
+    assert expected.check(library.LibraryKernel().load(site, {}, H100)) is None
+    assert calls == [1]
+
+
+@pytest.mark.parametrize("form", ["dense", "batched", "ragged_m", "ragged_n"])
 @pytest.mark.parametrize(("a", "b"), [(LINES, LINES), (TENSOR, LINES), (TENSOR, TENSOR)])
 def test_torchs_scaled_kernel_runs_where_it_has_one(monkeypatch, form, a, b):
-    site, calls, aten = scaled(form, a, b, n=144, k=208), [], library.aten_scaled_mm
-    monkeypatch.setattr(library, "aten_scaled_mm", lambda *call: calls.append(1) or aten(*call))
-    operands, load = call_at(site)
-    launch = library.LibraryKernel().load(site, {}, H100)
-    if device().is_hopper:
-        assert Expected(site, operands, load).check(launch) is None
-    else:  # the meta kernel checks the arguments
-        assert launch(on_meta(operands), torch.empty_strided)[0].shape == (load.rows, 144)
-    assert calls == [1]
+    site = replace(scaled(form, a, b, n=144, k=208), padded=form == "ragged_n")
+    assert_one_call_of_torchs_kernel(monkeypatch, site)
+
+
+WEIGHT_GRADIENT = site_of("ragged_k", "kk", dtype=E4M3, n=144, epilogue=fp8.GROUP_SCALES)
+
+
+def test_torchs_kernel_applies_the_scales_of_a_weight_gradient(monkeypatch):
+    assert_one_call_of_torchs_kernel(monkeypatch, replace(WEIGHT_GRADIENT, padded=True))
+
+
+def test_offsets_that_torch_may_assert_on_never_reach_it():
+    assert library.LibraryKernel().declines(WEIGHT_GRADIENT, H100)
+    assert not fp8.has_kernel(scaled("ragged_n", LINES, LINES, k=208), H100)
+
+
+@pytest.mark.parametrize("rows", [16, 48, 97, 1000, 32768])
+def test_a_padded_site_is_tuned_and_verified_on_padded_loads(rows):
+    task = synthetic_task(replace(WEIGHT_GRADIENT, padded=True), rows)
+    for load in (*task.loads, *edge_loads(task.problem)):
+        assert bucket_of(load.rows) == task.problem.bucket
+        assert [size % 16 for size in (load.rows, *load.sizes)] == [0] * 5
+        assert load.padded() == load

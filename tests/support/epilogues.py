@@ -47,6 +47,10 @@ def swiglu(x, t):
     return F.silu(gate) * up
 
 
+def swiglu_and_halves(x, t):
+    return swiglu(x, t), *x.chunk(2, dim=-1)
+
+
 def swiglu_with_input(x, t):
     h = x + t.bias
     half = h.shape[-1] // 2

@@ -2,23 +2,23 @@
 
 import functools
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import gemmtune
 from gemmtune.bench.case import Case, GemmCase, Kind, Race, describe_choice
 from gemmtune.bench.fp8_gemms import scaled_product
 from gemmtune.bench.fp8_models import Batch, batches
 from gemmtune.bench.rows import relative_error, row_fault
-from gemmtune.core.epilogue import WHOLE, Epilogue
+from gemmtune.core.epilogue import WHOLE
+from gemmtune.core.keys import canonical_json
 from gemmtune.core.problem import Load, Site
 from gemmtune.core.scaling import Scaling
-from gemmtune.kernels.epilogue.trace import trace
+from gemmtune.kernels.library.fp8 import GROUP_SCALES
 from gemmtune.kernels.reference import call_product, product
-from gemmtune.runtime.sites import captured_layout, graph_of
+from gemmtune.runtime.backend_ops import padded_grouped_mm
 from gemmtune.search.verify.check import Expected
 from gemmtune.torch_compat import aten_scaled_mm
 
@@ -67,7 +67,7 @@ class RowwiseCase(GemmCase):
 
 @dataclass
 class WeightGradientCase(GemmCase):
-    """That product's weight gradient. Each group has its own scales, which an epilogue applies."""
+    """That product's weight gradient, as the backend runs it in place of ATen's op."""
 
     batch: Batch
     suite: str = "rowwise"
@@ -80,7 +80,7 @@ class WeightGradientCase(GemmCase):
         sizes = tuple(max(-(-size // 16), 1) * 16 for size in self.batch.load.sizes)
         self.load = Load(sum(sizes), sizes)
         shape = 2 * model.intermediate, model.hidden, None, model.experts
-        self.site = Site("ragged_k", "float8_e4m3fn", *shape, epilogue=_both_scales())
+        self.site = Site("ragged_k", "float8_e4m3fn", *shape, epilogue=GROUP_SCALES, padded=True)
 
     def race(self, device: torch.device, peers: Collection[str]) -> Race:
         (a, b, offs, *_), groups = self.operands(device), self.site.groups
@@ -89,9 +89,10 @@ class WeightGradientCase(GemmCase):
         columns = torch.rand(groups, 1, b.shape[1], device=device) + 0.5
         aten = functools.partial(aten_scaled_mm, a, b, rows.flatten(), columns.flatten(), offs)
         exact = product(self.site, a, b, self.load.offsets).mul_(rows).mul_(columns)
+        text = canonical_json(GROUP_SCALES)
 
         def ours() -> Tensor:
-            return gemmtune.grouped_mm(a, b, offs, lambda acc: (acc * rows * columns).bfloat16())
+            return padded_grouped_mm(a, b, offs, text, [rows, columns], [])[0]
 
         return Race(
             {"gemmtune": ours} | _modes(aten, peers),
@@ -99,17 +100,6 @@ class WeightGradientCase(GemmCase):
             lambda: describe_choice(self.tasks(), device),
             error=lambda _, result: relative_error([result], [exact]),
         )
-
-
-def _both_scales() -> Epilogue:
-    """The graph of `acc * rows * columns`, as the op traces it."""
-    rows, columns = torch.ones(2, 2, 1), torch.ones(2, 1, 2)
-    found = trace(
-        lambda acc: (acc * rows * columns).bfloat16(), (2, 2, 2), torch.bfloat16, rows.device
-    )
-    graph = graph_of(found.text)
-    extents = zip(graph.captures, captured_layout(found.text, found.captures, 2, 2)[0], strict=True)
-    return replace(graph, captures=tuple(replace(it, extent=extent) for it, extent in extents))
 
 
 def _modes(aten: Callable[..., Tensor], peers: Collection[str]) -> dict[str, Callable[[], Any]]:

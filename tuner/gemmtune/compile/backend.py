@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from gemmtune.compile.post_grad import Guard, source_digest, visiting, with_pass
 from gemmtune.compile.site_cache import SiteCache
-from gemmtune.compile.sites import SiteUse
+from gemmtune.compile.sites import PRODUCT_OPS, SiteUse
 from gemmtune.compile.sizes import Sizes
 from gemmtune.compile.tallying import GraphTally
 from gemmtune.compile.user_kernels import launches_in
@@ -29,8 +29,6 @@ from gemmtune.torch_compat.compile import (
     reset_cuda_graphs,
     run_inductor,
 )
-
-_OPS = (torch.ops.gemmtune.mm.default, torch.ops.gemmtune.grouped_mm.default)
 
 _log = logging.getLogger("gemmtune")
 
@@ -153,7 +151,9 @@ class _Compilation:
         with (
             contextlib.ExitStack() as cleanup,
             visiting(graph, sizes, found, self._guard),
-            calling_instead(_OPS, inductor_entry.__name__, origins.numbered if origins else None),
+            calling_instead(
+                PRODUCT_OPS, inductor_entry.__name__, origins.numbered if origins else None
+            ),
         ):
             compiled = compile_inner(graph, inputs, **kwargs)
         if is_backward:

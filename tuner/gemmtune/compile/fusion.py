@@ -125,7 +125,7 @@ class FusionPlanner:
             [capture.value for capture in replayed.captures],
         )
         a, b = product.operands
-        op, arguments = op_call(a, b, *call, replayed.scalars, scales)
+        op, arguments = op_call(a, b, *call, replayed.scalars, scales, product.padded)
         with torch.no_grad():
             results = op(*arguments)  # fake tensors
         shapes = {}
@@ -136,7 +136,7 @@ class FusionPlanner:
                 raise UnsupportedError(f"{node} has another dtype or layout than the op's result")
         if replayed.text:
             left, right = map(joined, (a, b), scales or (None, None))
-            _check_kernels(site_at(left, right, *call, self._sizes)[0], product.value.device)
+            check_kernels(site_at(left, right, *call, self._sizes)[0], product.value.device)
         return Fusion(region, replayed, results, shapes, anchor)
 
     def _check_order(
@@ -146,11 +146,16 @@ class FusionPlanner:
         nodes = [product.node, *region, *replayed.inlined]
         if any(user <= anchor for node in replayed.places for user in _outside_users(node, region)):
             raise UnsupportedError("a result is needed before all that the epilogue reads is ready")
-        if _any_between(self._collectives, product.node, anchor):
+        self.check_move(product.node, anchor, nodes)
+
+    def check_move(self, gemm: Node, anchor: Node, fused: Sequence[Node] = ()) -> None:
+        """Refuse to run a GEMM, and any nodes that are `fused` into it, as late as `anchor`."""
+        nodes = fused or [gemm, anchor]
+        if _any_between(self._collectives, gemm, anchor):
             raise UnsupportedError("the GEMM would no longer overlap with a collective")
         if _any_between(self._effects, min(nodes), max(nodes)):
             raise UnsupportedError("a tensor is changed in place meanwhile")
-        if any(_stream_of(node) != _stream_of(product.node) for node in nodes):
+        if any(_stream_of(node) != _stream_of(gemm) for node in nodes):
             raise UnsupportedError("it runs on another stream")
 
     def _bytes_saved(self, product: GemmNode, fusion: Fusion) -> int:
@@ -187,15 +192,18 @@ def op_call(
     captures: list[Any],
     scalars: Sequence[float],
     scales: Sequence[Any],
+    padded: bool,
 ) -> tuple[Any, tuple[Any, ...]]:
     """The op for a product and its arguments, from tensors or from their nodes."""
     ops, options = torch.ops.gemmtune, (text, captures, list(scalars), None)
     if offs is None:
         return ops.mm.default, (a, b, *options, *scales)
+    if padded:
+        return ops.padded_grouped_mm.default, (a, b, offs, *options[:-1], *scales)
     return ops.grouped_mm.default, (a, b, offs, *options, False, *scales)
 
 
-def _check_kernels(site: Site, device: torch.device) -> None:
+def check_kernels(site: Site, device: torch.device) -> None:
     """Refuse an epilogue that the tracer takes, but that no fast kernel runs whole."""
     on_gpu = device.type == "cuda"
     if on_gpu and not runs_triton(device, None):

@@ -12,9 +12,9 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 from gemmtune.compile.scaled_nodes import SCALED_NAMES, read_scaled, viewed_scales
 from gemmtune.core.errors import UnsupportedError
 from gemmtune.core.problem import Form, row_axis
-from gemmtune.core.settings import preferred_family
 from gemmtune.runtime.checks import checked_form
 from gemmtune.runtime.devices import left_to_torch
+from gemmtune.runtime.factors import Factor
 from gemmtune.torch_compat import allows_tf32, is_static, surely
 from gemmtune.torch_compat.compile import GROUPED_MM, aten, is_aten, op_name, value_of
 
@@ -48,6 +48,11 @@ class GemmNode:
     @property
     def value(self) -> Tensor:
         return self.node.meta["val"]
+
+    @property
+    def padded(self) -> bool:
+        """Whether ATen's op demands groups that are padded, as `Site` says."""
+        return bool(self.scales or self.factors) and self.form in ("ragged_k", "ragged_n")
 
 
 def is_gemm(node: Node) -> bool:
@@ -85,15 +90,13 @@ def read_gemm(node: Node, all_dynamic: bool) -> GemmNode:
     _check_sizes(form, groups, *operands, all_dynamic)
     if form == "batched" and surely(operands[0].shape[2] == 1):
         raise UnsupportedError("it is a batch of outer products, with no sum to tune")
-    if scaled and form in ("ragged_k", "ragged_n") and preferred_family() != "triton":
-        raise UnsupportedError("only Triton takes FP8 groups along K or N, and ATen is faster")
     views = viewed_scales(node, scaled, form) if scaled else ()
     scaling = ((), views) if form == "ragged_k" else (views, ())
     bias = bias if beta != 0 else None
     return GemmNode(node, form, a, b, offs, operands, bias, alpha, beta, *scaling)
 
 
-def product_sizes(a: Tensor, b: Tensor) -> list[Any]:
+def product_sizes(a: Factor, b: Factor) -> list[Any]:
     """M, N and K of `a @ b`."""
     return [a.shape[-2], b.shape[-1], a.shape[-1]]
 

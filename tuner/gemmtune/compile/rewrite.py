@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 from gemmtune.compile.fusion import Fusion, FusionPlanner, op_call
 from gemmtune.compile.fx_to_epilogue import Capture
 from gemmtune.compile.gemm_nodes import REASON, GemmNode, is_gemm, read_gemm
+from gemmtune.compile.pairs import join_pairs
 from gemmtune.compile.scaled_nodes import erase_unused_views
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import UnsupportedError, first_line
@@ -37,6 +38,7 @@ def rewrite(graph: Graph, sizes: Sizes, all_dynamic: bool) -> None:
     sort_graph(graph)  # a user's pass need not leave it in order
     planner = FusionPlanner(graph, sizes)
     fuses = inductor_setting("epilogue_fusion") and not inductor_setting("emulate_precision_casts")
+    ops = []
     for node in [node for node in reversed(graph.nodes) if is_gemm(node)]:
         try:
             product = read_gemm(node, all_dynamic)
@@ -50,8 +52,9 @@ def rewrite(graph: Graph, sizes: Sizes, all_dynamic: bool) -> None:
         _log.info(
             "gemmtune: %s is replaced, with %d ops fused", _described(node), len(fusion.region)
         )
-        _Replacement(graph, product, fusion).make()
+        ops.append(_Replacement(graph, product, fusion).make())
     erase_unused_views(graph)
+    join_pairs(graph, ops, planner, sizes)
 
 
 def _described(node: Node) -> str:
@@ -66,8 +69,8 @@ class _Replacement:
     def __init__(self, graph: Graph, product: GemmNode, fusion: Fusion) -> None:
         self._graph, self._product, self._fusion = graph, product, fusion
 
-    def make(self) -> None:
-        """Insert the op, give its results to the replaced nodes' users, and erase those nodes."""
+    def make(self) -> Node:
+        """Insert and return the op, whose results take the place of the nodes that it replaces."""
         product, fusion, replayed = self._product, self._fusion, self._fusion.replayed
         with self._graph.inserting_before(fusion.anchor.next):
             op = self._op()
@@ -87,13 +90,14 @@ class _Replacement:
         for node in sorted({product.node, *fusion.region, *replayed.inlined}, reverse=True):
             if not node.users:  # an inlined node may have others
                 self._graph.erase_node(node)
+        return op
 
     def _op(self) -> Node:
-        """Insert the call of `gemmtune::mm` or `gemmtune::grouped_mm`."""
+        """Insert the call of the op."""
         product, replayed = self._product, self._fusion.replayed
         a, b = map(self._operand, (product.a, product.b), product.operands)
         captures = [self._capture(capture) for capture in replayed.captures]
-        call = replayed.text, captures, replayed.scalars, product.scales
+        call = replayed.text, captures, replayed.scalars, product.scales, product.padded
         target, arguments = op_call(a, b, product.offs, *call)
         op = self._add(target, arguments, self._fusion.results)
         pin_strides(op)

@@ -1,25 +1,33 @@
 """The sites of a graph's ops, read from fake tensors."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from gemmtune.compile.gemm_nodes import product_sizes
 from gemmtune.compile.sizes import Sizes
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Site
+from gemmtune.runtime import backend_ops  # noqa: F401  (it defines two of the ops)
 from gemmtune.runtime.checks import checked_form
-from gemmtune.runtime.factors import Single
+from gemmtune.runtime.factors import Factor, Pair, Single, factor_of
 from gemmtune.runtime.moe.custom_ops import read_arguments  # which also defines all the ops
 from gemmtune.runtime.moe.sites import sites_of
 from gemmtune.runtime.moe.tensors import Tensors
 from gemmtune.runtime.scaled import joined, parts
 from gemmtune.runtime.sites import site_of
-from gemmtune.torch_compat.compile import value_of, without_fake_tensors
+from gemmtune.torch_compat.compile import argument_names, value_of, without_fake_tensors
+
+PRODUCT_OPS = tuple(
+    getattr(torch.ops.gemmtune, name).default
+    for name in ("mm", "grouped_mm", "paired_mm", "padded_grouped_mm")
+)
 
 
 @dataclass(frozen=True)
@@ -41,20 +49,21 @@ def uses_in(graph: Graph, sizes: Sizes) -> Iterator[SiteUse]:
     for node in graph.nodes:
         if node.target is ops.moe.default or node.target is ops.moe_backward.default:
             yield from _layer_uses(node.args, sizes)
-        if node.target is not ops.mm.default and node.target is not ops.grouped_mm.default:
-            continue
-        arguments: list[Any] = list(node.args)
-        if node.target is ops.mm.default:
-            arguments = [*arguments[:2], None, *arguments[2:6], False, *arguments[6:]]
-        a, b, offs = map(value_of, arguments[:3])
-        a_scale, b_scale, *_ = *map(value_of, arguments[8:]), None, None
-        a, b = joined(a, a_scale), joined(b, b_scale)
-        epilogue, captures, _, family = arguments[3:7]
-        try:
-            site, rows = site_at(a, b, offs, epilogue, list(map(value_of, captures)), sizes)
-        except InputError:
-            continue  # it has no product, or its call will say what is wrong
-        yield SiteUse(site, rows, str(a.device), family)
+        elif node.target in PRODUCT_OPS:
+            with contextlib.suppress(InputError):  # it has no product, or its call will complain
+                yield _product_use(node, sizes)
+
+
+def _product_use(node: Node, sizes: Sizes) -> SiteUse:
+    op: Any = node.target
+    given: dict[str, Any] = dict(
+        zip(argument_names(op), map_arg(node.args, value_of), strict=False)
+    )
+    a = joined(given["a"], given.get("a_scale"))
+    b = factor_of(given["b"], given.get("b_scale"), given.get("b_second"), None, -1)
+    site, rows = site_at(a, b, given.get("offs"), given["epilogue"], given["captures"], sizes)
+    site = replace(site, padded=op is torch.ops.gemmtune.padded_grouped_mm.default)
+    return SiteUse(site, rows, str(a.device), given.get("kernel"))
 
 
 def _layer_uses(arguments: Sequence[Any], sizes: Sizes) -> list[SiteUse]:
@@ -74,7 +83,7 @@ def _layer_uses(arguments: Sequence[Any], sizes: Sizes) -> list[SiteUse]:
 
 def site_at(
     a: Single,
-    b: Single,
+    b: Factor,
     offs: Tensor | None,
     epilogue: str,
     captures: Sequence[Tensor],
@@ -83,12 +92,17 @@ def site_at(
     """The site that a call on tensors like these has, and the expression of its rows."""
     form, groups = checked_form(a, b, offs)
     with without_fake_tensors():
-        a_like, b_like = _operand_like(a, sizes), _operand_like(b, sizes)
+        a_like = _operand_like(a, sizes)
+        b_like: Factor
+        if isinstance(b, Pair):
+            b_like = Pair(_operand_like(b.first, sizes), _operand_like(b.second, sizes), b.axis)
+        else:
+            b_like = _operand_like(b, sizes)
         like = [_like(capture, sizes) for capture in captures]
         if 0 in (*a_like.shape, *b_like.shape):
             raise InputError("a size is 0")
         site, _ = site_of(form, sizes.estimate(groups), a_like, b_like, epilogue, like)
-    return site, sizes.text_of(product_sizes(parts(a)[0], parts(b)[0])["mnk".index(site.row_axis)])
+    return site, sizes.text_of(product_sizes(a, b)["mnk".index(site.row_axis)])
 
 
 def _operand_like(fake: Single, sizes: Sizes) -> Single:

@@ -19,6 +19,7 @@ from gemmtune.core.user_call import UserCall
 MAX_SIZE = 1 << 30  # of one dimension
 MAX_GROUPS = 1 << 16
 MAX_LOADS = 8
+PADDED_ROWS = 16
 
 # dense     [M, K] x [K, N]       -> [M, N]
 # batched   [G, M, K] x [G, K, N] -> [G, M, N]
@@ -62,6 +63,9 @@ class Site(Stored):
     Under expert parallelism, about one in `ep_size` of a ragged site's rows belongs to a group, and
     the rest are padding. That decides which kernel is fastest, and never what it computes.
 
+    A `padded` site stands for a call of ATen's FP8 op with offsets along K or N. That op asserts on
+    the device unless the groups are padded to `PADDED_ROWS`, so only there may the library call it.
+
     A user's kernel is a site with a `call`. Its other fields stand for one column of rows.
     """
 
@@ -83,6 +87,7 @@ class Site(Stored):
     ep_size: int = 1
     routed: Literal["a", "b"] = "a"
     shares_pass: bool = False
+    padded: bool = False
 
     FORMAT_1_FIELDS = "groups a_major b_major aligned epilogue top_k call"
 
@@ -118,6 +123,8 @@ class Site(Stored):
         self._check_routing()
         if self.a_scaling and self.b_scaling and self.dtype != self.a_scaling.values:
             raise InputError(f"dtype is {self.dtype}, but both operands are scaled: use {E4M3}")
+        if self.padded and (self.form not in ("ragged_k", "ragged_n") or self.dtype != E4M3):
+            raise InputError("only an FP8 site whose offsets split K or N can be padded")
         if self.b_pair is not None:
             self._check_pair(self.b_pair)
         if self.epilogue:
@@ -137,8 +144,11 @@ class Site(Stored):
             raise InputError("tokens are gathered one by one, so give each its own scales")
 
     def _check_pair(self, axis: str) -> None:
-        if axis not in ("n", "k") or self.form != "ragged_m" or getattr(self, axis) % 2:
-            raise InputError(f"b_pair is {axis!r}: a ragged_m site can halve an even n or k")
+        axes = {"ragged_m": ("n", "k"), "dense": ("n",)}.get(self.form, ())
+        if axis not in axes or self.row_axis != "m" or getattr(self, axis) % 2:
+            raise InputError(
+                f"b_pair is {axis!r}: a ragged_m site can halve an even n or k, and a dense one n"
+            )
         if axis == "n" and self.graph.gate != "concatenated":
             raise InputError("b is a pair along n, so the epilogue needs a concatenated gate")
 
@@ -231,6 +241,8 @@ class Site(Stored):
             words.append("shared")
         if self.ep_size > 1:
             words.append(f"ep:{self.ep_size}")
+        if self.padded:
+            words.append("padded")
         if self.epilogue:
             words.append(f"epilogue:{content_key(self.epilogue)[:6]}")
         return " ".join(words)
@@ -290,6 +302,21 @@ class Load:
         """Cumulative group ends, as `grouped_mm` takes them."""
         return list(itertools.accumulate(self.sizes))
 
+    def padded(self) -> "Load":
+        """The nearest load of this bucket whose groups are multiples of `PADDED_ROWS`.
+
+        None is empty, if there are enough rows. A bucket with no such row count keeps its load.
+        """
+        runs, groups = -(-self.rows // PADDED_ROWS), len(self.sizes)
+        if bucket_of(runs * PADDED_ROWS) != bucket_of(self.rows):
+            return self
+        ends, least = [0], int(runs >= groups)
+        for group, end in enumerate(self.offsets, 1):
+            last = runs - least * (groups - group)
+            ends.append(min(max(-(-end // PADDED_ROWS), ends[-1] + least), last))
+        sizes = tuple((end - start) * PADDED_ROWS for start, end in itertools.pairwise(ends))
+        return replace(self, rows=runs * PADDED_ROWS, sizes=sizes)
+
 
 @dataclass(frozen=True)
 class Task:
@@ -310,6 +337,8 @@ class Task:
                 raise InputError(f"{load.rows} rows are outside bucket {self.problem.bucket}")
             if len(load.sizes) != (site.groups if site.ragged else 0):
                 raise InputError(f"{len(load.sizes)} group sizes do not fit {site.describe()}")
+        if site.padded:
+            object.__setattr__(self, "loads", tuple(load.padded() for load in self.loads))
 
 
 def distinct_tasks(tasks: Iterable[Task]) -> list[Task]:

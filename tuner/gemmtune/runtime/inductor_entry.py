@@ -5,9 +5,12 @@ costs time: between a step's other work, nearly as much as all the rest of the c
 """
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from gemmtune.runtime import backend_ops
 from gemmtune.runtime.custom_ops import dispatch
 from gemmtune.runtime.launch import run
 from gemmtune.runtime.scaled import joined
@@ -48,6 +51,16 @@ def grouped_mm(
         return call(a, b, offs, epilogue, captures, scalars, kernel, zero_tail)
     factors = joined(a, a_scale), joined(b, b_scale)
     return call(*factors, offs, epilogue, captures, scalars, kernel, zero_tail)
+
+
+def paired_mm(*arguments: Any) -> list[Tensor]:
+    ops = torch.ops.gemmtune if _needs_dispatcher() else backend_ops
+    return ops.paired_mm(*arguments)
+
+
+def padded_grouped_mm(*arguments: Any) -> list[Tensor]:
+    ops = torch.ops.gemmtune if _needs_dispatcher() else backend_ops
+    return ops.padded_grouped_mm(*arguments)
 
 
 def _needs_dispatcher() -> bool:

@@ -71,6 +71,7 @@ def run(
     routing: Routing | None = None,
     settled: bool = False,
     ep_size: int = 1,
+    padded: bool = False,
 ) -> list[Tensor]:
     """Run a product and return its epilogue's outputs, unseen by autograd.
 
@@ -78,7 +79,7 @@ def run(
     `zero_tail` is true, unwritten with `TAIL_UNREAD`, and otherwise what the epilogue defines.
 
     With `routing`, the operand that it names holds tokens, and no size is 0. `settled` is as in
-    `Operands`, and `ep_size` as in `Site`.
+    `Operands`, and `ep_size` and `padded` as in `Site`.
     """
     if type(a) is Scaled or type(b) in COMPOUND or any_is_lazy((a, b, offs, *captures)):  # type: ignore[arg-type]
         tensors = [*parts(a), *tensors_of(b), offs, *captures]
@@ -90,7 +91,7 @@ def run(
     else:
         fields = (a, b, offs, captures, scalars, routing, None, None, None, None, settled)
     operands = new_operands(fields)
-    plan = plan_for(operands, epilogue, family, zero_tail, ep_size)
+    plan = plan_for(operands, epilogue, family, zero_tail, ep_size, padded)
     if plan.gpu is not None and plan.gpu != current_device():
         with on_gpu(plan.gpu):
             return launched(plan, operands)
@@ -122,6 +123,7 @@ def plan_for(
     family: str | None,
     zero_tail: bool | None = False,
     ep_size: int = 1,
+    padded: bool = False,
 ) -> LaunchPlan:
     """The plan for a call, which is made and checked the first time that its metadata is seen."""
     a, b, offs, captures, _, routing, a_scale, b_scale, second, _, settled = operands
@@ -140,7 +142,7 @@ def plan_for(
         key: tuple[Any, ...] = (
             sizes, a_strides, a.dtype, a.device, a.data_ptr() & 15,
             b.stride(), b.dtype, b.device, b.data_ptr() & 15,
-            epilogue, family, zero_tail, settled, ep_size,
+            epilogue, family, zero_tail, settled, ep_size, padded,
         )
         # fmt: on
         if offs is not None:
@@ -169,7 +171,7 @@ def plan_for(
             raise NotListableError("the plans have been dropped")
         if len(known) >= MAX_PLANS:
             known.clear()
-        plan, row_axis = _plan(operands, epilogue, family, zero_tail, ep_size)
+        plan, row_axis = _plan(operands, epilogue, family, zero_tail, ep_size, padded)
         whole_bucket = row_axis == axis == "m" and fit_any_rows(captures, height)
         whole_bucket &= a_scale is None or fit_any_rows([a_scale], rows)
         any_depth = row_axis == axis == "k" and a_scale is None and b_scale is None
@@ -215,7 +217,12 @@ def empty_outputs(form: Form, groups: int, a: Single, b: Factor, graph: Epilogue
 
 
 def _plan(
-    operands: Operands, epilogue: str, family: str | None, zero_tail: bool | None, ep_size: int
+    operands: Operands,
+    epilogue: str,
+    family: str | None,
+    zero_tail: bool | None,
+    ep_size: int,
+    padded: bool,
 ) -> tuple[LaunchPlan, str | None]:
     """Check a call and plan it. Also return the site's row axis, if there is a product."""
     a, b, offs, routing = operands.a, operands.b, operands.offs, operands.routing
@@ -228,8 +235,8 @@ def _plan(
         graph = graph_for(epilogue, result_dtype(*factors))
         return LaunchPlan(_without_product(form, groups, graph)), None
     site, rows = site_of(form, groups, *factors, epilogue, operands.captures, routing)
-    if ep_size > 1:
-        site = replace(site, ep_size=ep_size)
+    if ep_size > 1 or padded:
+        site = replace(site, ep_size=ep_size, padded=padded)
     launch = winners.launch_for(site, rows, device, family)
     if _with_a_scale_for_each_row(operands, site) is operands:
         launch = _bound(launch, site, operands)

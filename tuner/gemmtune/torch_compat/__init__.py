@@ -61,7 +61,7 @@ def aten_scaled_mm(
     With `fast`, the whole sum stays in the tensor cores, which keep about 14 bits.
     """
     options: dict[str, Any] = {"out_dtype": torch.bfloat16, "use_fast_accum": fast}
-    if offs is None:
+    if offs is None and a.dim() == 2:
         return torch._scaled_mm(a, b, a_scale, b_scale, **options)
     return torch._scaled_grouped_mm(a, b, a_scale, b_scale, offs, **options)
 

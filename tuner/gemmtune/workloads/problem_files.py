@@ -32,6 +32,7 @@ KEYS = (
     *("op", "m", "n", "k", "groups", "dtype", "name", "form", "a_major", "b_major"),
     *("hints", "constraints", "observed", "workload", "top_k", "load", "epilogue", "gather"),
     *("a_scaling", "b_scaling", "b_pair", "aligned", "ep_size", "routed", "shares_pass"),
+    "padded",
 )
 # Notes for people and editors, and what `plan --json` adds, so that its output is a problem file.
 _UNREAD = ("$schema", "comment", "description", "bucket", "key")
@@ -71,6 +72,7 @@ class Statement:
     ep_size: int
     routed: Literal["a", "b"]
     shares_pass: bool
+    padded: bool
 
     @property
     def row_axis(self) -> str:
@@ -182,7 +184,7 @@ def _tasks(statement: Statement, sizes: dict[str, int], options: PlanOptions) ->
     layout = s.groups, s.a_major, s.b_major, s.epilogue, s.a_scaling, s.b_scaling, s.b_pair
     site = contiguous_site(s.form, dtype, m, n, k, *layout)
     aligned = site.aligned if s.aligned is None else s.aligned
-    site = replace(site, aligned=aligned, ep_size=s.ep_size)
+    site = replace(site, aligned=aligned, ep_size=s.ep_size, padded=s.padded)
     site = replace(site, top_k=s.gather, routed=s.routed, shares_pass=s.shares_pass)
     loads = _loads(site, rows, s.top_k or s.gather, options.loads or s.records)
     yield Task(Problem.at(site, rows), loads, s.name)
@@ -238,6 +240,7 @@ def _statement(entry: dict[str, Any], place: str) -> Statement:
         whole(entry.get("ep_size", 1), "ep_size", most=MAX_GROUPS),
         choice(entry.get("routed", "a"), "routed", _OPERANDS),
         choice(entry.get("shares_pass", False), "shares_pass", _FLAGS),
+        choice(entry.get("padded", False), "padded", _FLAGS),
     )
 
 
@@ -250,6 +253,7 @@ def operand_keys(site: Site, rows: int) -> dict[str, Any]:
         "ep_size": site.ep_size if site.ep_size > 1 else None,
         "routed": "b" if site.routed == "b" else None,
         "shares_pass": site.shares_pass or None,
+        "padded": site.padded or None,
     }
     layout = site.groups, site.a_major, site.b_major, site.epilogue, site.a_scaling, site.b_scaling
     m, n, k = site.sizes(rows)

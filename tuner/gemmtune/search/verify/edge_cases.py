@@ -12,10 +12,11 @@ def edge_loads(problem: Problem) -> list[Load]:
     if not problem.site.ragged:
         return [Load(rows) for rows in sorted({fewest, most})]
     # The largest load reaches the last group and nearly the last row, where indices overflow.
-    return [
+    loads = [
         Load(fewest, _uneven(fewest - fewest // 3, groups)[::-1]),
         Load(most, _uneven(most - min(3, most // 2), groups)),
     ]
+    return [load.padded() for load in loads] if problem.site.padded else loads
 
 
 def _uneven(rows: int, groups: int) -> tuple[int, ...]:
