@@ -67,15 +67,17 @@ def measure(
         {peer: times_us[name] for peer, name in kept.items()},
         race.kernel(),
         errors,
-        {n: race.saved_bytes(n) for n in kept if n != "default"} if race.saved_bytes else {},
+        _bytes_of(kept, race.saved_bytes),
         {peer: e for peer, name in kept.items() if (e := relative_errors[name]) is not None},
         {peer: name.partition(":")[2] for peer, name in kept.items() if name != peer},
         regime=case.regime(),
         crowded_us={peer: crowded_us[name] for peer, name in kept.items() if name in crowded_us},
-        peak_bytes={n: race.peak_bytes(n) for n in kept if n != "default"}
-        if race.peak_bytes
-        else {},
+        peak_bytes=_bytes_of(kept, race.peak_bytes),
     )
+
+
+def _bytes_of(names: Iterable[str], count: Callable[[str], int] | None) -> dict[str, int]:
+    return {name: count(name) for name in names if name != "default"} if count else {}
 
 
 def _medians(names: Iterable[str], samples_us: Iterable[list[float]]) -> dict[str, float]:
