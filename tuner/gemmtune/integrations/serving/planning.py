@@ -59,9 +59,7 @@ def served_tasks(
                 yield Task(Problem.at(site, loads[0].rows), loads, label)
 
     shards = engines.shards_of(engine, experts, shared, options.tp, options.ep)
-    if not (every := distinct_tasks(task for shard in shards for task in tasks(shard))):
-        raise InputError("so few tokens run kernels that are not tuned: give more --tokens")
-    return every
+    return distinct_tasks(task for shard in shards for task in tasks(shard))
 
 
 def served_sites(experts: Experts, dtype: torch.dtype, tokens: int, choices: int) -> list[Site]:
