@@ -1,5 +1,6 @@
 """Compiles a variant with no GPU, and loads it as a TVM-FFI function."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -7,7 +8,7 @@ import re
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,18 +48,25 @@ def _keep_off_the_driver() -> None:
                 del sys.modules[name]
 
 
-def compile_to_files(v: Variant, folder: Path, symbol: str) -> tuple[bytes, bytes]:
-    """Compile a variant into `folder`, and return the host object and the cubin inside it."""
+@contextlib.contextmanager
+def using_the_dsl() -> Iterator[None]:
+    """Have the DSL to oneself, in order to compile. Any failure raises `CompileError`."""
     with _DSL_LOCK:
         try:
             if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
                 _keep_off_the_driver()
-            from gemmtune.kernels.cute.sm90.host import compile_variant
-
-            compiled = compile_variant(v, f"--keep-cubin --keep-ptx --dump-dir {folder}")
-            compiled.export_to_c(str(folder / "host.o"), function_name=symbol)
+            yield
         except Exception as error:
             raise CompileError(f"CuTe DSL failed: {first_line(error)}") from error
+
+
+def compile_to_files(v: Variant, folder: Path, symbol: str) -> tuple[bytes, bytes]:
+    """Compile a variant into `folder`, and return the host object and the cubin inside it."""
+    with using_the_dsl():
+        from gemmtune.kernels.cute.sm90.host import compile_variant
+
+        compiled = compile_variant(v, f"--keep-cubin --keep-ptx --dump-dir {folder}")
+        compiled.export_to_c(str(folder / "host.o"), function_name=symbol)
     host = (folder / "host.o").read_bytes()
     if _ABORTS in host:
         raise CompileError("this CuTe DSL release would abort the process on a driver error")

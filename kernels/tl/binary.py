@@ -129,14 +129,19 @@ def cause_of(error: BaseException) -> str:
     return lines[-1].strip()[:300] if lines else type(error).__name__
 
 
+def parameter_bytes(ptx: str) -> list[int]:
+    """The size of each of a kernel's parameters."""
+    header = re.search(r"\.entry\s+\w+\((.*?)\)", ptx, re.DOTALL)
+    assert header is not None
+    parameters = re.findall(r"\.[bfsu](\d+) [^,\[]*(?:\[(\d+)\])?", header.group(1))
+    return [int(bits) // 8 * int(count or 1) for bits, count in parameters]
+
+
 def _extract(compiled: Any) -> Compiled:
     """The fields of a `Binary`, from Triton's compiled kernel."""
     meta = compiled.metadata
     if meta.global_scratch_size or meta.profile_scratch_size or meta.num_ctas != 1:
         raise CompileError("the kernel wants scratch memory or a cluster, which is not provided")
-    header = re.search(r"\.entry\s+\w+\((.*?)\)", compiled.asm["ptx"], re.DOTALL)
-    assert header is not None
-    parameters = re.findall(r"\.[bfsu](\d+) [^,\[]*(?:\[(\d+)\])?", header.group(1))
     cubin = compiled.asm["cubin"]
     registers, spill_bytes = register_use(cubin)
     return {
@@ -145,7 +150,7 @@ def _extract(compiled: Any) -> Compiled:
         "shared_bytes": meta.shared,
         "registers": registers,
         "spill_bytes": spill_bytes,
-        "parameter_bytes": [int(bits) // 8 * int(count or 1) for bits, count in parameters],
+        "parameter_bytes": parameter_bytes(compiled.asm["ptx"]),
         "chained": "griddepcontrol.wait" in compiled.asm["ptx"],
         "tensor_maps": [
             {name: described[name] for name in ("swizzle", "elem_size", "block_size")}

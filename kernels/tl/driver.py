@@ -20,7 +20,7 @@ from gemmtune.core.errors import CompileError
 from gemmtune.kernels.cuda import bind_if_unbound, check, device_handle, driver
 from gemmtune.kernels.launch_list import listing
 from gemmtune.kernels.tl.binary import Binary
-from gemmtune.kernels.tl.signature import Entry, leaves
+from gemmtune.kernels.tl.signature import leaves
 from gemmtune.torch_compat import current_raw_stream
 
 _MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -68,7 +68,7 @@ def _aligned_buffer(size: int) -> tuple[memoryview, int]:
     return memoryview(buffer).cast("B")[offset : offset + size], ctypes.addressof(buffer) + offset
 
 
-def parameter_formats(entry: Entry, binary: Binary) -> list[str | None]:
+def parameter_formats(arguments: tuple[Any, ...], binary: Binary) -> list[str | None]:
     """The `struct` format of each kernel parameter; `None` for those that stay zero.
 
     Triton follows a descriptor with its shape and strides, and the last argument with pointers to
@@ -76,7 +76,7 @@ def parameter_formats(entry: Entry, binary: Binary) -> list[str | None]:
     """
     formats: list[str | None] = []
     sizes: list[int] = []
-    for _, argument in leaves(entry.arguments):
+    for _, argument in leaves(arguments):
         if rank := len(argument.block):
             formats += [f"{_MAP_BYTES}s", *[None] * 2 * rank]
             sizes += [_MAP_BYTES, *[4] * rank, *[8] * rank]
@@ -169,7 +169,7 @@ class CudaProgram:
 
     pointer = staticmethod(Tensor.data_ptr)
 
-    def __init__(self, entry: Entry, binary: Binary, arch: int) -> None:
+    def __init__(self, arguments: tuple[Any, ...], binary: Binary, arch: int) -> None:
         self._device_index, self._arch = torch.cuda.current_device(), arch
         function, self.blocks_per_sm = _load(binary, self._device_index)
         self._config = _LaunchConfig(1, 1, 1, binary.threads, 1, 1, binary.shared_bytes)
@@ -177,7 +177,7 @@ class CudaProgram:
             self._config.attributes = ctypes.addressof(_START_EARLY)
             self._config.attribute_count = 1
         self._encoders = [_TensorMapEncoder(it, self._device_index) for it in binary.tensor_maps]
-        formats = parameter_formats(entry, binary)
+        formats = parameter_formats(arguments, binary)
         layout = struct.Struct("".join(filter(None, formats)))
         buffer, start = _aligned_buffer(layout.size + 16)
         self._pack = functools.partial(layout.pack_into, buffer, 0)

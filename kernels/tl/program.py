@@ -35,5 +35,5 @@ class Program(Protocol):
 def load_program(entry: Entry, device: Device) -> Program:
     """Load an entry on the current GPU, or in the interpreter if the device is the CPU."""
     if device.is_gpu:
-        return CudaProgram(entry, binary_for(entry, device.arch), device.arch)
+        return CudaProgram(entry.arguments, binary_for(entry, device.arch), device.arch)
     return InterpretedProgram(entry)

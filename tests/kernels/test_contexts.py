@@ -12,20 +12,19 @@ from pathlib import Path
 import pytest
 import torch
 
-from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import LaunchError
 from gemmtune.kernels import cuda
 from gemmtune.kernels.cute import counters
 from gemmtune.kernels.dry_run import listed
 from gemmtune.kernels.tl import driver as launcher
 from gemmtune.kernels.tl.binary import Binary
-from gemmtune.kernels.tl.signature import Argument, Entry
+from gemmtune.kernels.tl.signature import Argument
 from gemmtune.kernels.versions import why_no_cute
 from support.driver import GREEN, INVALID_VALUE, PRIMARY, Driver
 
 LAYOUT = {"swizzle": 3, "elem_size": 2, "block_size": [8, 64]}
 BINARY = Binary("gemm", 128, 0, 32, 0, [128, 4, 4, 8, 8], [LAYOUT], b"cubin")
-ENTRY = Entry("gemm.gemm", (Argument("*bf16", block=(8, 64)),), None, Epilogue.identity("float32"))
+ARGUMENTS = (Argument("*bf16", block=(8, 64)),)
 
 
 @pytest.fixture
@@ -53,7 +52,7 @@ def in_thread(driver, context, function):
 
 
 def load(arch=90):
-    return launcher.CudaProgram(ENTRY, BINARY, arch)
+    return launcher.CudaProgram(ARGUMENTS, BINARY, arch)
 
 
 def launch(program, rows=8):
@@ -74,7 +73,7 @@ def test_a_kernel_runs_in_the_callers_context_wherever_it_was_loaded(driver, loa
 def test_only_a_kernel_that_waits_for_the_previous_one_may_start_early(driver):
     launch(load())
     assert driver.config.attribute_count == 0
-    launch(launcher.CudaProgram(ENTRY, dataclasses.replace(BINARY, chained=True), 90))
+    launch(launcher.CudaProgram(ARGUMENTS, dataclasses.replace(BINARY, chained=True), 90))
     assert driver.config.attribute_count == 1
     assert (ctypes.c_int * 3).from_address(driver.config.attributes)[::2] == [6, 1]
 

@@ -59,7 +59,7 @@ def build(kernel, site, config):
     kernel.compile(site, config, H100)
     entry = gemm_entry_for(site, config, H100, kernel.tma)
     binary = binary_for(entry, H100.arch)
-    parameter_formats(entry, binary)  # raises if the launcher would misplace an argument
+    parameter_formats(entry.arguments, binary)  # raises if the launcher would misplace an argument
     return binary.shared_bytes, binary.cubin
 
 
@@ -126,7 +126,7 @@ def layer_reports():
     few = default_candidate(scaled, 64, H100, "triton").config
     for entry in [gemm_entry_for(scaled, few, H100, tma=False), *others, *entries]:
         binary = binary_for(entry, H100.arch)
-        parameter_formats(entry, binary)
+        parameter_formats(entry.arguments, binary)
         sass = cubin.dump(binary.cubin, "-sass")
         accesses = Counter(re.findall(r"\b(?:LDG|STG|LDGSTS)\.[.\w]+", sass))
         yield {

@@ -30,6 +30,7 @@ _ELEMENTWISE = {
     "tanh": np.tanh,
     "copysign": lambda sign, size: np.copysign(size, sign),
     "popc": lambda x: np.array([int(lane).bit_count() for lane in x]),
+    "bfind": lambda x: np.array([int(lane).bit_length() - 1 for lane in x]),
     "rem": np.fmod,
     "mov": lambda x: x,
     "cvta": lambda x: x,

@@ -11,6 +11,7 @@ LANES = np.arange(32)
 JUNK = np.full(32, 0x7FC0_DEAD, np.uint64)  # NaN, as a float
 # These wait for all of the warp's lanes.
 _COLLECTIVE = {"shfl", "vote", "elect", "bar", "barrier", "wgmma", "stmatrix", "ldmatrix"}
+_COLLECTIVE |= {"redux", "mma"}
 _IGNORED = {"fence", "prefetch", "setmaxnreg", "griddepcontrol"}
 _BLOCKED = object()
 
@@ -113,6 +114,22 @@ class Warp:
     def _vote(self, parts, target, predicate, _):
         self.write(target, sum(1 << int(lane) for lane in LANES[self.read(predicate) != 0]))
 
+    def _redux(self, parts, target, value, _):
+        require(parts[2] == "or", "only a reduction by or is modelled")
+        self.write(target, np.bitwise_or.reduce(self.read(value)))
+
+    def _mma(self, parts, targets, tall, wide, sums):
+        def fragments(names):
+            """By register, row and K."""
+            words = np.stack([self.read(name) for name in names]).astype(np.uint32)
+            return decode(words.view(np.uint16), parts[-2]).reshape(len(names), 8, 8)
+
+        a, b = fragments(tall), fragments(wide)
+        product = np.stack([a[half] @ b[0].T + a[2 + half] @ b[1].T for half in (0, 1)])
+        terms = product.reshape(2, 32, 2).transpose(0, 2, 1).reshape(4, 32)
+        terms += decode(np.stack([self.read(name) for name in sums]), "f32")
+        self.registers.update(zip(targets, encode(terms, "f32"), strict=True))
+
     def _elect(self, parts, targets, _):
         self.write(targets.split("|")[1], LANES == 0)
 
@@ -152,7 +169,7 @@ class Warp:
 
     # Memory
 
-    def _ld(self, parts, targets, address):
+    def _ld(self, parts, targets, address, _policy=None):
         targets = targets if isinstance(targets, list) else [targets]
         if "param" in parts:
             return self.write(targets[0], self.grid.arguments[address[0]])

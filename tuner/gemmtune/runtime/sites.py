@@ -108,16 +108,16 @@ def site_of(
         fields,
         epilogue,
         extents,
-        a_scaling=_scaling(a_values, a_scale, -2, (axis == 0, axis == 2 and not a_last)),
-        b_scaling=_scaling(b_values, b_scale, -1, (axis == 1, axis == 2 and b_last)),
+        a_scaling=scaling_of(a_values, a_scale, -2, (axis == 0, axis == 2 and not a_last)),
+        b_scaling=scaling_of(b_values, b_scale, -1, (axis == 1, axis == 2 and b_last)),
         b_pair="kn"[b.axis] if isinstance(b, Pair) else None,
         **routed,
     )
     return site, rows
 
 
-def _scaling(
-    values: Tensor, scale: Tensor | None, axis: int, by_row: tuple[bool, bool]
+def scaling_of(
+    values: Tensor, scale: Tensor | None, axis: int, by_row: tuple[bool, bool] = (False, False)
 ) -> Scaling | None:
     """An operand's scaling. `axis` is its M or N.
 

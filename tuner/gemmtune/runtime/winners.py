@@ -62,6 +62,7 @@ class Plans:
     launches: dict[Hashable, Any] = field(default_factory=dict)
     repeats: dict[Hashable, Any] = field(default_factory=dict)
     layers: dict[Hashable, Any] = field(default_factory=dict)
+    gemvs: dict[Hashable, Any] = field(default_factory=dict)
 
 
 # Replaced, never cleared, when the winners change: a plan made meanwhile goes with the old ones.

@@ -8,6 +8,7 @@ from gemmtune.runtime import async_compile, winners
 from gemmtune.runtime.ahead import compile_clear_tail, on_meta, once
 from gemmtune.runtime.async_compile import Need
 from gemmtune.runtime.devices import runs_triton
+from gemmtune.runtime.moe import few_tokens
 from gemmtune.runtime.moe.plan import Options, checked_call, permute_entries
 from gemmtune.runtime.moe.sites import sites_of
 from gemmtune.runtime.moe.tensors import Tensors, can_be_trained
@@ -33,6 +34,8 @@ def compile_layer(t: Tensors, options: Options, saving: bool, spec: Device) -> N
     started = winners.compile_ahead(forward, rows, family, spec, Need.NOW)
     if runs_triton(t.x.device, family):
         started += async_compile.start(builds_for(permute_entries(like, spec), spec), Need.NOW)
+    if not saving:
+        async_compile.start(few_tokens.builds_for(like, options, spec), Need.NOW)
     if t.offs is not None:
         compile_clear_tail(t.x.dtype, spec)
     trainable = can_be_trained(t)

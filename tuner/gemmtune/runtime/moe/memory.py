@@ -28,3 +28,15 @@ def has_rows(matrix: Tensor) -> bool:
 def as_rows(matrix: Tensor) -> Tensor:
     """The matrix, or a copy of it with rows that a kernel can read."""
     return matrix if has_rows(matrix) else empty_rows(matrix, matrix.shape[0]).copy_(matrix)
+
+
+def result_in(out: Tensor | None, x: Tensor) -> Tensor:
+    """Where a kernel writes the layer's result: in `out` if it can."""
+    if out is None or not has_rows(out) or any_is_lazy((out,)):
+        return x.new_empty(x.shape)
+    return out
+
+
+def per_group(bias: Tensor | None) -> list[Tensor]:
+    """The tensors that an epilogue captures for an [E, N] bias."""
+    return [] if bias is None else [bias.contiguous()[:, None]]

@@ -74,7 +74,7 @@ class LayerPlan:
 
 
 @functools.lru_cache(maxsize=MAX_PLANS)
-def _activation(
+def activation_graph(
     text: str, interleaved: bool, dtype: torch.dtype, to_differentiate: bool = False
 ) -> Epilogue:
     """The graph of a named or traced activation. It must be pointwise."""
@@ -94,7 +94,7 @@ def _activation(
 def checked_call(t: Tensors, options: Options) -> int:
     """Check a call, and return its GEMMs' row count."""
     check_types(t)
-    activation = _activation(options.activation, options.interleaved, t.x.dtype)
+    activation = activation_graph(options.activation, options.interleaved, t.x.dtype)
     if t.w_up is not None:
         check_pair_is_gated(activation.gate == "concatenated")
     return checked_rows(t, activation.gate is not None)
@@ -134,7 +134,7 @@ def new_plan(t: Tensors, options: Options) -> LayerPlan:
     checked_call(t, options)
     text, interleaved = options.activation, options.interleaved
     x, ids, weights = t.x, t.expert_ids, t.expert_weights
-    activation, dtype = _activation(text, interleaved, x.dtype), DTYPE_NAMES[x.dtype]
+    activation, dtype = activation_graph(text, interleaved, x.dtype), DTYPE_NAMES[x.dtype]
     block, inner_block = input_block(gate_up_of(t)), input_block(down_of(t))
     tokens, moves, quantise = _tokens(t), None, None
     if tokens.top_k and (block or ids is not None) and not x.is_meta:
@@ -160,7 +160,7 @@ def new_plan(t: Tensors, options: Options) -> LayerPlan:
         canonical_json(down) if down else "",
         canonical_json(
             graphs.gradient_graph(
-                _activation(text, interleaved, x.dtype, True), dtype, weighted, ids is not None
+                activation_graph(text, interleaved, x.dtype, True), dtype, weighted, ids is not None
             )
         ),
         moves,

@@ -14,7 +14,7 @@ from gemmtune.kernels.moe.permute import empty_rows
 from gemmtune.runtime import launch
 from gemmtune.runtime.factors import Factor, Single, result_dtype
 from gemmtune.runtime.moe.backward import run_backward
-from gemmtune.runtime.moe.layer import run_forward
+from gemmtune.runtime.moe.gemms import run_gemms
 from gemmtune.runtime.moe.plan import (
     Options,
     PermuteKernels,
@@ -66,7 +66,7 @@ def sites_of(t: Tensors, options: Options, saving: bool, needs: Sequence[bool] =
             quantise=quantise if block else None,
             multiply=multiply,
         )
-        out, *saved = run_forward(plan, t, options, saving)
+        out, *saved = run_gemms(plan, t, options, saving)
         if needs:
             sites.clear()
             run_backward(plan, t, options, out, saved, needed(needs))

@@ -1,0 +1,147 @@
+"""The expert layer for a few tokens, in the two launches of `cute/gemv/`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from gemmtune.core.dtypes import InputDtype
+from gemmtune.core.epilogue import MX_SCALES, Epilogue, blocks_in
+from gemmtune.core.target import Device
+from gemmtune.kernels.cute.gemv.binary import GemvBuild
+from gemmtune.kernels.cute.gemv.variant import LATE, STREAMING, TILE, Matrices, Variant
+from gemmtune.kernels.layout import DTYPES
+from gemmtune.kernels.moe.graphs import activation_block
+from gemmtune.kernels.tl.binary import Binary
+from gemmtune.kernels.tl.driver import CudaProgram
+from gemmtune.kernels.tl.program import Program
+from gemmtune.kernels.tl.signature import INT, Argument
+
+NAME = "cute.gemv"  # in reports
+MOST_CHOICES, MOST_EXPERTS = 16, 1024
+LEAST_DEPTH = 64  # of a scale's block: one `mma.sync` mixes that much of K
+WARPS_A_SM = 16  # what the second kernel needs to keep the memory busy
+LATE_TOKENS = 2
+WAVES = 4  # of the first kernel's blocks, at most
+# Evicting weights first spares what else L2 holds, which pays only in a short call.
+MOST_STREAMED_BYTES = 200 << 20
+_NO_RULE = {"sin", "cos", *MX_SCALES}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """All that a layer's two kernels depend on. `graph` is the activation, with any bias."""
+
+    dtype: InputDtype
+    gate_up: Matrices
+    down: Matrices
+    experts: int
+    top_k: int
+    id_bytes: int
+    routing_dtype: InputDtype
+    graph: Epilogue
+    paired: bool = False
+    down_biased: bool = False
+    ep_size: int = 1
+
+    @property
+    def fits(self) -> bool:
+        """Whether the kernels take the layer."""
+        for w in (self.gate_up, self.down):
+            aligned = all(stride * w.item_bytes % 16 == 0 for stride in w.strides)
+            if w.k % TILE or not aligned or (w.scaling and w.scaling.depth < LEAST_DEPTH):
+                return False
+        has_rules = _NO_RULE.isdisjoint(node.op for node in self.graph.nodes)
+        is_small = 0 < self.top_k <= MOST_CHOICES and self.experts <= MOST_EXPERTS
+        return has_rules and is_small and self.dtype != "float32"
+
+
+class Weights(NamedTuple):
+    values: Tensor
+    scale: Tensor | None
+
+
+def _segments(w: Matrices) -> int:
+    """How many segments of a row make a step: 4, unless 6 leave less of the last one empty."""
+    return min((4, 6), key=lambda count: blocks_in(w.segments, count) * count)
+
+
+def variants(layer: Layer, device: Device) -> tuple[Variant, Variant]:
+    """The layer's two kernels."""
+
+    def variant(w: Matrices, dtypes: tuple[str, str], warps: int, **own: Any) -> Variant:
+        segments, period = _segments(w), activation_block(w.scaling.depth) if w.scaling else 0
+        resident = max((16 if segments > 4 else 20 if period else 24) // warps, 1)
+        routing = layer.experts, layer.top_k, layer.id_bytes
+        return Variant(w, *dtypes, *routing, warps, segments, resident, period, **own)
+
+    between = "bfloat16" if layer.down.scaling else layer.dtype
+    steps = blocks_in(layer.gate_up.segments, _segments(layer.gate_up))
+    wanted = WARPS_A_SM * device.sms / (layer.down.n // TILE)
+    up = variant(
+        layer.gate_up,
+        (layer.dtype, between),
+        min((8, 4), key=lambda warps: blocks_in(steps, warps) * warps),
+        graph=layer.graph,
+        paired=layer.paired,
+        biased=bool(layer.graph.captures),
+    )
+    down = variant(
+        layer.down,
+        (between, layer.dtype),
+        min((4, 8, 16), key=lambda warps: max(warps / wanted, wanted / warps)),
+        routing_dtype=layer.routing_dtype,
+        biased=layer.down_biased,
+    )
+    return up, down
+
+
+def load_variant(v: Variant, device: Device) -> Program:
+    """Load a kernel on the current GPU, compiling it if the cache lacks it."""
+    facts, cubin = GemvBuild(v).binary()
+    arguments = (Argument("*u8"),) * 8, Argument("i64"), INT, INT, (Argument("fp32"),) * v.scalars
+    return CudaProgram(arguments, Binary(**facts, cubin=cubin), device.arch)
+
+
+class Gemv:
+    """A layer's two loaded kernels, for up to `MOST_TOKENS`."""
+
+    def __init__(self, layer: Layer, device: Device) -> None:
+        self._layer, self._variants = layer, variants(layer, device)
+        self._up, self._down = (load_variant(v, device) for v in self._variants)
+        self._most_blocks = WAVES * device.sms * self._up.blocks_per_sm
+        first, second = (w.n * w.k * w.item_bytes for w in (layer.gate_up, layer.down))
+        self._expert_bytes = (first << layer.paired) + second
+
+    def __call__(
+        self,
+        x: Tensor,
+        weights: Sequence[Weights],
+        routing: tuple[Tensor, Tensor],
+        biases: Sequence[Tensor | None],
+        scalars: Sequence[float],
+        out: Tensor,
+    ) -> None:
+        """Write the result to `out`, which may be `x`. Both have aligned rows.
+
+        `weights` are the first product's, as one stack or a pair, and then the second's. `routing`
+        is the ids and their weights. They are contiguous, and so is each product's bias.
+        """
+        layer, (up, down), tokens = self._layer, self._variants, x.shape[0]
+        most = min(tokens * layer.top_k, layer.experts)
+        likely = min(blocks_in(tokens * layer.top_k, layer.ep_size), most)
+        between = x.new_empty(most * tokens, up.width, dtype=DTYPES[up.output_dtype])
+        flags = STREAMING * (likely * self._expert_bytes <= MOST_STREAMED_BYTES)
+        (ids, routing_weights), second = routing, weights[1] if layer.paired else (None, None)
+
+        addresses = _addresses(self._up, x, between, ids, biases[0], *weights[0], *second)
+        numbers = 2 * x.stride(0), tokens, flags | LATE * (tokens > LATE_TOKENS), *scalars
+        self._up.launch(min(likely * up.tiles, self._most_blocks), [*addresses, *numbers])
+        tensors = between, out, ids, biases[1], *weights[-1], routing_weights, None
+        numbers = 2 * out.stride(0), tokens, flags
+        self._down.launch(down.tiles, [*_addresses(self._down, *tensors), *numbers])
+
+
+def _addresses(program: Program, *tensors: Tensor | None) -> list[Any]:
+    return [0 if tensor is None else program.pointer(tensor) for tensor in tensors]
