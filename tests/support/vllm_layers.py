@@ -1,0 +1,183 @@
+"""vLLM's real expert layer on a CPU, filled by its own loader.
+
+Only what needs a GPU is stood in for: the choice of a backend, and vLLM's compiled ops. Its Triton
+kernels run in Triton's interpreter.
+"""
+
+import dataclasses
+import functools
+import importlib
+import itertools
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+import gemmtune
+from support import checkpoints
+from support.checkpoints import EXPERTS, HIDDEN
+
+# With no device visible, vLLM keeps Triton.
+ENVIRONMENT = checkpoints.OFFLINE | {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+MOE = "vllm.model_executor.layers.fused_moe"
+
+config = None
+backend = "TRITON"  # as on Hopper, for the layers that are made from now on
+stock_calls = []  # the token counts with which vLLM's Triton experts have run
+_numbers = itertools.count()
+
+
+def load_engine():
+    """Load the plugins and the worker as a server does, and open the CUDA path to CPU tensors."""
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    importlib.import_module("vllm.v1.worker.gpu_worker")
+    from vllm import _custom_ops
+
+    kernels, unquantized, fp8, triton_moe, fused_moe, utils = (
+        importlib.import_module(f"{MOE}.{name}")
+        for name in (
+            "modular_kernel",
+            "oracle.unquantized",
+            "oracle.fp8",
+            "experts.triton_moe",
+            "fused_moe",
+            "utils",
+        )
+    )
+    unquantized._get_priority_backends = lambda *_: [unquantized.UnquantizedMoeBackend[backend]]
+    fp8._get_priority_backends = lambda *_: [
+        fp8.Fp8MoeBackend[name] for name in (backend, "VLLM_CUTLASS", "BATCHED_VLLM_CUTLASS")
+    ]
+    triton = triton_moe.TritonExperts
+    kernels.FusedMoEExperts.is_supported_config = staticmethod(lambda *_: (True, None))
+    apply = triton.apply
+
+    def counted(self, output, *args, **kwargs):
+        stock_calls.append(len(output))
+        return apply(self, output, *args, **kwargs)
+
+    triton.apply = counted
+    triton.activation = lambda _, activation, out, h: out.copy_(checkpoints.swiglu(h.float()))
+    fused_moe.get_moe_configs = lambda *_: None  # whose files are named after the GPU
+    fused_moe.moe_align_block_size = _aligned
+    utils._fp8_quantize = _quantised
+    _custom_ops.moe_sum = _summed
+    _custom_ops.scaled_fp8_quant = lambda x, scale: ((x / scale).to(torch.float8_e4m3fn), scale)
+    _custom_ops.silu_and_mul_per_block_quant = lambda h, **_: _quantised(
+        checkpoints.swiglu(h.float()), None, False, (128, 128)
+    )
+
+
+def _aligned(ids, block, experts, expert_map, **_):
+    """What vLLM's CUDA kernel gives: each local expert's choices, in whole blocks."""
+    choices, owners = [], []
+    for expert, place in enumerate(range(experts) if expert_map is None else expert_map.tolist()):
+        own = (ids.flatten() == expert).nonzero()[: None if place >= 0 else 0, 0]
+        choices.append(F.pad(own, (0, -len(own) % block), value=ids.numel()))
+        owners += [place] * (len(choices[-1]) // block)
+    choices = torch.cat(choices).int()
+    return choices, torch.tensor(owners).int(), torch.tensor([len(choices)]).int()
+
+
+def _quantised(x, _scale, _per_token, block, *_):
+    scaled = gemmtune.quantise(x, (1, block[1] if block else None))
+    return scaled.values, scaled.scale
+
+
+def _summed(rows, out, ids=None, expert_map=None):
+    if expert_map is not None:
+        rows = rows.where(((ids >= 0) & (expert_map[ids] >= 0))[..., None], 0)
+    out.copy_(rows.float().sum(1))
+
+
+def join(store, rank=0, copies=1, **parallel):
+    """Make this process a rank of a server, of data-parallel `copies` with these settings."""
+    global config
+    from vllm import distributed
+    from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
+
+    config = VllmConfig(parallel_config=ParallelConfig(**parallel))
+    config.parallel_config.data_parallel_size = copies
+    config.parallel_config.data_parallel_rank = config.parallel_config.data_parallel_index = (
+        rank if copies > 1 else 0
+    )
+    ranks = config.parallel_config.world_size
+    torch.distributed.init_process_group("gloo", f"file://{store}", None, ranks * copies, rank)
+    with set_current_vllm_config(config):
+        distributed.init_distributed_environment(
+            ranks, rank % ranks, f"file://{store}", rank, "gloo"
+        )
+        distributed.initialize_model_parallel(ranks, backend="gloo")
+
+
+def _quant_config(form):
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    if form == "per-channel FP8":
+        settings = checkpoints.compressed_tensors_config(form)
+        return get_quantization_config("compressed-tensors").from_config(settings)
+    if form in checkpoints.BLOCKS:
+        block = [128, 128] if form == "block FP8" else None
+        return get_quantization_config("fp8")(True, weight_block_size=block)
+    return None
+
+
+@dataclasses.dataclass
+class Model(checkpoints.Checkpoint):
+    """`options` are more arguments of vLLM's `FusedMoEFactory`."""
+
+    options: dict = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def layer(self):
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+
+        settings = {
+            "params_dtype": self.dtype,
+            "quant_config": _quant_config(self.form),
+            "prefix": f"model.layers.{next(_numbers)}.experts",
+            "ckpt_names": ("gate_proj", "down_proj", "up_proj" if self.gated else None),
+            "has_bias": self.biased,
+            "n_shared_experts": self.shared,
+            "fuse_shared_experts": self.shared > 0,
+            "apply_router_weight_on_input": self.on_input,
+            "routed_scaling_factor": self.routed_scale,
+            "apply_routed_scale_to_output": True,
+        }
+        with set_current_vllm_config(config), torch.no_grad():
+            sizes = EXPERTS, self.top_k, HIDDEN, self.inner
+            layer = FusedMoEFactory(*sizes, **settings | self.options)
+            self.load_into(layer.routed_experts)
+        return layer
+
+    @property
+    def kernel(self):
+        return self.layer.routed_experts.quant_method.moe_kernel
+
+    def run(self, x, ids, weights):
+        from vllm.forward_context import set_forward_context
+
+        routed = mock.patch.object(self.layer.router, "select_experts", return_value=(weights, ids))
+        counts = torch.full((config.parallel_config.data_parallel_size,), len(x), dtype=torch.int32)
+        step = set_forward_context(None, config, num_tokens=len(x), num_tokens_across_dp=counts)
+        with routed, step, torch.inference_mode():
+            return self.layer(x, torch.zeros(len(x), EXPERTS))
+
+
+if __name__ == "__main__":  # a job for `gemmtune run`: one layer that we serve, and one with LoRA
+    import sys
+
+    from vllm.config import LoRAConfig
+
+    from gemmtune.integrations.serving import guard
+
+    guard.COMPARED_ON = ("cpu",)
+    load_engine()
+    join(sys.argv[1])
+    served, adapted = Model("float16"), Model("float16")
+    errors = [served.error() for _ in range(3)]
+    config.lora_config = LoRAConfig()
+    print("RESULT", max(*errors, adapted.error(2)) < 1, stock_calls)
