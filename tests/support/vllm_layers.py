@@ -20,6 +20,7 @@ from support.checkpoints import EXPERTS, HIDDEN
 # With no device visible, vLLM keeps Triton.
 ENVIRONMENT = checkpoints.OFFLINE | {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 MOE = "vllm.model_executor.layers.fused_moe"
+COMPARED = 24  # tokens at start-up, since the interpreter is slow
 
 config = None
 backend = "TRITON"  # as on Hopper, for the layers that are made from now on
@@ -34,24 +35,24 @@ def load_engine():
     load_general_plugins()
     importlib.import_module("vllm.v1.worker.gpu_worker")
     from vllm import _custom_ops
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+    from vllm.model_executor.layers.fused_moe import expert_map_manager, fused_moe, utils
+    from vllm.model_executor.layers.fused_moe.experts import fused_batched_moe, triton_moe
+    from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts
+    from vllm.model_executor.layers.fused_moe.oracle import fp8, unquantized
 
-    kernels, unquantized, fp8, triton_moe, fused_moe, utils = (
-        importlib.import_module(f"{MOE}.{name}")
-        for name in (
-            "modular_kernel",
-            "oracle.unquantized",
-            "oracle.fp8",
-            "experts.triton_moe",
-            "fused_moe",
-            "utils",
-        )
-    )
+    moe_config = importlib.import_module(f"{MOE}.config")
+    moe_config.current_platform = mock.Mock(wraps=moe_config.current_platform, is_cuda_alike=lambda: True)
+    expert_map_manager.init_aiter_topK_meta_data = lambda **_: None
+    fused_batched_moe._is_capturing_or_compiling = lambda: False
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _gathered, _scattered
+    unquantized._trtllm_bf16_lora_supported = lambda _: False
     unquantized._get_priority_backends = lambda *_: [unquantized.UnquantizedMoeBackend[backend]]
     fp8._get_priority_backends = lambda *_: [
         fp8.Fp8MoeBackend[name] for name in (backend, "VLLM_CUTLASS", "BATCHED_VLLM_CUTLASS")
     ]
     triton = triton_moe.TritonExperts
-    kernels.FusedMoEExperts.is_supported_config = staticmethod(lambda *_: (True, None))
+    FusedMoEExperts.is_supported_config = staticmethod(lambda *_: (True, None))
     apply = triton.apply
 
     def counted(self, output, *args, **kwargs):
@@ -90,6 +91,14 @@ def _summed(rows, out, ids=None, expert_map=None):
     if expert_map is not None:
         rows = rows.where(((ids >= 0) & (expert_map[ids] >= 0))[..., None], 0)
     out.copy_(rows.float().sum(1))
+
+
+def _gathered(group, tensors, *_, **__):
+    return [group.all_gather(it.view(torch.uint8), 0).view(it.dtype) for it in tensors]
+
+
+def _scattered(group, tensor, *_, **__):
+    return group.all_reduce(tensor).chunk(group.world_size)[group.rank_in_group]
 
 
 def join(store, rank=0, copies=1, **parallel):
@@ -172,9 +181,9 @@ if __name__ == "__main__":  # a job for `gemmtune run`: one layer that we serve,
 
     from vllm.config import LoRAConfig
 
-    from gemmtune.integrations.serving import guard
+    from gemmtune.integrations.serving import comparison, guard
 
-    guard.COMPARED_ON = ("cpu",)
+    guard.COMPARED_ON, comparison.TOKENS = ("cpu",), COMPARED
     load_engine()
     join(sys.argv[1])
     served, adapted = Model("float16"), Model("float16")

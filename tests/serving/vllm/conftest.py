@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from gemmtune.integrations.serving import guard
+from gemmtune.integrations.serving import comparison, guard
 from support import vllm_layers
 
 
@@ -32,4 +32,5 @@ def new_server(engine, monkeypatch):
     monkeypatch.setenv("GEMMTUNE_KERNEL", "library")  # a CPU is served only if a family is named
     monkeypatch.setattr(guard, "_verdicts", {})
     monkeypatch.setattr(guard, "_said", set())
+    monkeypatch.setattr(comparison, "TOKENS", vllm_layers.COMPARED)
     vllm_layers.stock_calls.clear()

@@ -147,7 +147,8 @@ def test_weights_are_read_where_they_lie_so_that_rebalancing_and_reloading_work(
 @pytest.mark.parametrize(
     "model",
     [
-        {"form": "float16", "on_input": True, "top_k": 1, "biased": True},
+        {"form": "float16", "on_input": True, "top_k": 1},
+        {"form": "float16", "biased": True},
         {"form": "block FP8", "shared": 1},
         {"form": "per-channel FP8"},
     ],

@@ -17,7 +17,6 @@ from gemmtune.integrations.serving.layer import Experts, run_experts
 Stock = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 TOKENS = 512  # the engines' largest usual capture size
-COUNTS = sorted({min(size << shift, TOKENS) for size in (1, 3) for shift in range(10)})
 
 # For the mean of the tokens' relative errors. Any one token may have `ONE_TOKEN` times as much.
 # The tokens are exact in FP8, so the two sides differ by one rounding each, of the activations.
@@ -39,13 +38,13 @@ def why_not_equal(experts: Experts, x: Tensor, ids: Tensor, weights: Tensor, sto
     # A token whose experts are dead, or whose result underflows, has only noise to compare.
     least = 1e-3 * sizes[is_finite].median() + torch.finfo(x.dtype).tiny * math.sqrt(x.shape[1])
     tolerance = TOLERANCE_16_BIT if experts.down_scale is None else TOLERANCE_FP8
-    # Half of the engine's first batch checks a prefill's kernels, within that batch's memory.
-    for count in sorted({*COUNTS, max(len(x) // (2 * TOKENS), 1) * TOKENS}, reverse=True):
+    for count in _counts(len(x)):
         kept = min(count, TOKENS)
         with torch.inference_mode():  # or a cold cache would compile the backward pass too
             ours = run_experts(experts, *(each[:kept].repeat(count // kept, 1) for each in inputs))
         errors = (ours[-kept:] - expected[:kept]).norm(dim=1) / sizes[:kept].clamp(min=least)
         errors = errors.where(is_finite[:kept], 0)
+        # A few tokens say little about the mean, so those that are left out count as right.
         worst, mean = errors.max().item(), errors.sum().item() / TOKENS
         if not (worst <= ONE_TOKEN * tolerance and mean <= tolerance):
             return (
@@ -53,6 +52,15 @@ def why_not_equal(experts: Experts, x: Tensor, ids: Tensor, weights: Tensor, sto
                 "tokens; please report that"
             )
     return ""
+
+
+def _counts(first_batch: int) -> list[int]:
+    """A token count in each bucket up to `TOKENS`, and one for a prefill's kernels.
+
+    That one is half of the engine's first batch, by which it measures the memory that it needs.
+    """
+    small = {min(size << shift, TOKENS) for size in (1, 3) for shift in range(TOKENS.bit_length())}
+    return sorted({*small, max(first_batch // (2 * TOKENS), 1) * TOKENS}, reverse=True)
 
 
 def made_up(
