@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 import gemmtune
-from support import checkpoints
+from support import checkpoints, served_plan
 from support.checkpoints import EXPERTS, HIDDEN
 
 # With no device visible, vLLM keeps Triton.
@@ -42,7 +42,9 @@ def load_engine():
     from vllm.model_executor.layers.fused_moe.oracle import fp8, unquantized
 
     moe_config = importlib.import_module(f"{MOE}.config")
-    moe_config.current_platform = mock.Mock(wraps=moe_config.current_platform, is_cuda_alike=lambda: True)
+    moe_config.current_platform = mock.Mock(
+        wraps=moe_config.current_platform, is_cuda_alike=lambda: True
+    )
     expert_map_manager.init_aiter_topK_meta_data = lambda **_: None
     fused_batched_moe._is_capturing_or_compiling = lambda: False
     CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _gathered, _scattered
@@ -165,6 +167,13 @@ class Model(checkpoints.Checkpoint):
     @property
     def kernel(self):
         return self.layer.routed_experts.quant_method.moe_kernel
+
+    def assert_planned(self, tp=1, ep=1):
+        """`gemmtune plan --engine vllm` lists exactly the sites that this process has run."""
+        fp8 = self.form.removeprefix("per-").removesuffix(" FP8") if "FP8" in self.form else None
+        sizes, dtype = (HIDDEN, self.inner, EXPERTS, self.top_k), str(self.dtype).partition(".")[2]
+        stated = served_plan.config_of(*sizes, fp8, self.shared, torch_dtype=dtype)
+        served_plan.assert_plan_is_what_ran("vllm", stated, tp, ep, self.shared > 0)
 
     def run(self, x, ids, weights):
         from vllm.forward_context import set_forward_context

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from gemmtune.integrations.serving import comparison, guard
+from gemmtune.runtime import winners
 from support import vllm_layers
 
 
@@ -33,4 +34,5 @@ def new_server(engine, monkeypatch):
     monkeypatch.setattr(guard, "_verdicts", {})
     monkeypatch.setattr(guard, "_said", set())
     monkeypatch.setattr(comparison, "TOKENS", vllm_layers.COMPARED)
+    winners.clear()
     vllm_layers.stock_calls.clear()

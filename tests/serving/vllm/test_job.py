@@ -29,12 +29,19 @@ def as_rank(work, store, rank, parallel):
 
 
 def each_format(_rank):
+    ep = 2 if vllm_layers.config.parallel_config.enable_expert_parallel else 1
     models = [Model(form) for form in ("bfloat16", "block FP8", "per-channel FP8")]
     models.append(Model("block FP8", inner=384))
-    errors = [model.error() for model in models]
-    shapes = [list(model.layer.routed_experts.w2_weight.shape) for model in models]
+    errors = []
+    for model in models:
+        is_swapped = ep > 1 and model.form == "block FP8"  # as on Hopper
+        vllm_layers.backend = "FLASHINFER_CUTLASS" if is_swapped else "TRITON"
+        winners.clear()
+        errors.append(model.error())
+        model.assert_planned(2, ep)
+    shape = list(models[0].layer.routed_experts.w2_weight.shape)
     block = models[-1].kernel.fused_experts.block_shape
-    return errors, shapes[0], block, stock_calls, winners._table.lookups.store is None
+    return errors, shape, block, guard._said, winners._table.lookups.store is None
 
 
 @pytest.mark.parametrize(
@@ -45,7 +52,7 @@ def test_tensor_and_expert_parallelism(by_expert, shape, block, tmp_path):
     settings = {"tensor_parallel_size": 2, "enable_expert_parallel": by_expert}
     for errors, *others in on_two_ranks(each_format, tmp_path, **settings):
         assert max(errors) < 1
-        assert others == [shape, [block, block], [], True]
+        assert others == [shape, [block, block], set(), True]
 
 
 def one_rank_fails(rank):

@@ -1,11 +1,14 @@
 """vLLM's layer, loaded through our entry point, against an fp32 loop over its experts."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from gemmtune.integrations import faults, hooks
 from gemmtune.integrations.serving import comparison, guard
-from gemmtune.runtime import winners
+from gemmtune.runtime import sampling, winners
 from support import vllm_layers
 from support.checkpoints import FORMS
 from support.vllm_layers import Model, stock_calls
@@ -24,20 +27,19 @@ def test_each_format(form):
     model = Model(form)
     for tokens in (1, 7, 40):
         assert_served(model, tokens)
+    model.assert_planned()
 
 
 @pytest.mark.parametrize("form", ["bfloat16", "block FP8", "per-channel FP8"])
 def test_each_format_on_our_triton_kernels(form, monkeypatch, on_our_kernels):
     monkeypatch.setenv("GEMMTUNE_KERNEL", "triton")
-    winners.clear()
-    assert_served(Model(form, inner=128), 3)
+    assert_served(Model(form, top_k=3, inner=128), 3)
     families = {
         choice.family
         for state in winners.site_states()
         for kernels in state.loaded.values()
         for choice, _ in kernels.choices.values()
     }
-    winners.clear()
     assert families == {"triton"}
 
 
@@ -46,7 +48,8 @@ def test_each_format_on_our_triton_kernels(form, monkeypatch, on_our_kernels):
     "feature", [{"shared": 1}, {"routed_scale": 2.5}, {"on_input": True, "top_k": 1}], ids=str
 )
 def test_each_kind_of_routing(form, feature):
-    assert_served(Model(form, **feature))
+    assert_served(model := Model(form, **feature))
+    model.assert_planned()
 
 
 def test_biases():
@@ -124,6 +127,16 @@ def test_a_models_own_class_of_layer():
     from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
     assert_served(Model(options={"routed_experts_cls": type("Own", (RoutedExperts,), {})}))
+
+
+def test_the_worker_is_hooked_and_all_but_its_experts_stay_stock():
+    from vllm.v1.worker.gpu_worker import Worker
+
+    worker, warm_ups = mock.Mock(), []
+    worker.model_runner._dummy_run = lambda *_, **__: warm_ups.append(sampling._warm_ups)
+    Worker.execute_dummy_batch(worker)
+    assert warm_ups == [1]
+    assert faults.given_up.keys() == {hooks.EAGER, hooks.COMPILER, hooks.EXPERTS}
 
 
 def test_a_step_with_no_tokens():

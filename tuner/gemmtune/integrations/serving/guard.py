@@ -94,7 +94,7 @@ def _judge(
 ) -> str:
     """Why this kind of layer is left to the engine, or "" once its kernels are loaded."""
     is_asked_for = settings.preferred_family() is not None
-    if not is_asked_for and not (x.is_cuda and device_spec(x.device).is_hopper):
+    if not (is_asked_for or device_spec(x.device).is_hopper):
         return "gemmtune's kernels run by default only on Hopper"
     if x.device.type not in COMPARED_ON:
         return ""
