@@ -1,6 +1,6 @@
 """Two gloo ranks of SGLang's layer, with tensor parallelism and then with expert parallelism.
 
-It takes a folder. Each rank writes its errors there, by case.
+It takes a folder. Each rank writes its errors there, by case, and holds `plan` to what it ran.
 """
 
 import json
@@ -8,10 +8,12 @@ import multiprocessing
 import sys
 from pathlib import Path
 
-from gemmtune.runtime import distributed
+from gemmtune.runtime import distributed, winners
+from support.checkpoints import EXPERTS, HIDDEN
+from support.served_plan import assert_plan_is_what_ran, config_of
 from support.sglang_layers import Model, join, load_engine
 
-FORMS = ("bfloat16", "block FP8", "per-channel FP8")
+FORMS = {"bfloat16": None, "block FP8": "block", "per-channel FP8": "channel"}
 EP_SIZES = {"tp": 1, "ep": 2}
 OPTIONS = {"plain": {}, "shared": {"shared": 1, "routed_scale": 2.5}}
 
@@ -23,6 +25,7 @@ def run_rank(folder, split, rank):
     for form in FORMS:
         for name, options in OPTIONS.items():
             model = Model(form, **options)
+            winners.clear()
 
             def run(x, ids, weights, model=model):
                 if model.shared:  # every rank holds it, so SGLang's router divides its weight
@@ -30,6 +33,8 @@ def run_rank(folder, split, rank):
                 return model.run(x, ids, weights)
 
             seen[f"{form}, {name}"] = model.error(run=run), model.layer.w2_weight.shape
+            config = config_of(HIDDEN, model.inner, EXPERTS, model.top_k, FORMS[form], model.shared)
+            assert_plan_is_what_ran("sglang", config, 2, EP_SIZES[split], bool(model.shared))
     (folder / f"{split}-{rank}.json").write_text(json.dumps(seen))
 
 

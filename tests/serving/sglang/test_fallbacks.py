@@ -189,6 +189,13 @@ def test_another_runner_keeps_its_layer(reasons, monkeypatch):
     assert reasons == ["UnquantizedFusedMoEMethod has the layer on its deep_gemm runner"]
 
 
+def test_the_triton_runners_unfused_path_stays_with_sglang(stock_calls, reasons, monkeypatch):
+    monkeypatch.setenv("SGLANG_CI_DISABLE_MOE_FUSED_FUNC", "1")
+    assert Model("float16").error() < 1
+    assert stock_calls
+    assert ["by another way" in it for it in reasons] == [True]
+
+
 def test_an_all_to_all_format_stays_with_sglang(reasons, monkeypatch):
     from sglang.srt.layers.moe.ep_moe.layer import DeepEPMoE
     from sglang.srt.layers.moe.token_dispatcher import DeepEPLLDispatchOutput

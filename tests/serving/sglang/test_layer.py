@@ -7,7 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support.checkpoints import swiglu
+from gemmtune.runtime import sampling, winners
+from support.checkpoints import EXPERTS, HIDDEN, swiglu
+from support.served_plan import assert_plan_is_what_ran, config_of
 from support.sglang_layers import Model
 
 FORMS = ["bfloat16", "block FP8", "per-channel FP8"]
@@ -106,6 +108,32 @@ def test_the_loop_means_by_each_option_what_sglangs_kernels_do(
     with torch.compiler.set_stance("force_eager"):
         assert model.error() < 1
     assert stock_calls
+
+
+@pytest.mark.parametrize(
+    ("form", "fp8", "name", "keys"),
+    [
+        ("block FP8", "block", "routed scaling", {}),
+        ("bfloat16", None, "gpt-oss", {"model_type": "gpt_oss", "swiglu_limit": 7.0}),
+    ],
+)
+def test_the_plan_lists_the_sites_that_run(engine, form, fp8, name, keys):
+    model = Model(form, **CASES[name])
+    winners.clear()
+    model.run(*model.inputs())
+    config = config_of(HIDDEN, model.inner, EXPERTS, model.top_k, fp8, **keys)
+    assert_plan_is_what_ran("sglang", config)
+
+
+def test_a_schedulers_start_is_a_warm_up(engine, monkeypatch):
+    from sglang.srt.managers.scheduler import Scheduler
+
+    def first_step(_):
+        raise InterruptedError(sampling._warm_ups)
+
+    monkeypatch.setattr(Scheduler, "init_startup_timing_begin", first_step)
+    with pytest.raises(InterruptedError, match="1"):
+        Scheduler(None, None)
 
 
 def test_weights_that_sglang_has_interleaved_match_the_loop(stock_calls, monkeypatch):

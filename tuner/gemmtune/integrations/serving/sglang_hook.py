@@ -14,11 +14,12 @@ import torch
 from gemmtune.core.errors import escaped
 from gemmtune.integrations.faults import given_up, or_stock
 from gemmtune.integrations.import_hook import when_imported
-from gemmtune.integrations.serving.switch import take_over_process
+from gemmtune.integrations.serving.switch import mark_as_warm_up, take_over_process
 
 ENGINE = "SGLang"
 KNOWN_VERSION = "0.5.23"
 KERNELS = "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe"
+SCHEDULER = "sglang.srt.managers.scheduler"
 SCHEDULER_START = "sglang.srt.distributed.bootstrap"
 
 Reason = Callable[..., str]  # of a method's arguments
@@ -33,6 +34,7 @@ def install() -> None:
     when_imported(SCHEDULER_START, _wrap_start, ENGINE)
     if version == KNOWN_VERSION:
         when_imported(KERNELS, _wrap_kernels, ENGINE)
+        when_imported(SCHEDULER, lambda it: mark_as_warm_up(it.Scheduler, "__init__"), ENGINE)
     unknown = _always(f"gemmtune knows its version {KNOWN_VERSION}, and not {escaped(version)}")
     for (module, kind, method), reason in ROUTES.items():
         watch = functools.partial(
@@ -115,6 +117,8 @@ def _other_runner(layer: Any, dispatch_output: Any) -> str:
     if not dispatch_output.format.is_standard():
         return f"its all-to-all delivers the tokens as {dispatch_output.format.value}"
     backend = layer.runner_backend.value if layer.runner_backend else "own"
+    if backend == "triton":
+        return "its triton runner launches this layer's kernels by another way"
     return f"{type(layer.quant_method).__name__} has the layer on its {backend} runner"
 
 
