@@ -1,15 +1,21 @@
 """The kernels between the layer's GEMMs, and the sites that gather."""
 
+import dataclasses
 from typing import get_args
+from unittest import mock
 
 import pytest
 import torch
 
 from gemmtune.core.dtypes import E8M0, InputDtype
 from gemmtune.core.epilogue import WHOLE
+from gemmtune.core.errors import InputError
+from gemmtune.core.results import Candidate
 from gemmtune.core.scaling import Scaling
+from gemmtune.core.target import H100
 from gemmtune.kernels.epilogue.formats import as_bytes
 from gemmtune.kernels.moe import permute, quantise, sort
+from gemmtune.search.measure import worker
 from gemmtune.workloads.experts import layer_sites
 from gemmtune.workloads.inputs import make_operands
 from gemmtune.workloads.models import Model
@@ -118,6 +124,39 @@ def test_a_weight_gradient_reads_either_operand_through_the_routing(name, routed
         pytest.skip("the model of Hopper is slow")
     load = load_of(site, (9, 0, 65, 1), tail=5)
     assert fault_of(kernel, site, kernel.default(site, load.rows, device()), load) is None
+
+
+@pytest.mark.parametrize(
+    ("form", "majors", "options", "cause"),
+    [
+        ("ragged_k", "kn", {"top_k": 2}, "gathers 0 to 0 rows"),
+        ("ragged_k", "mn", {"top_k": 2, "b_scaling": Scaling(1, WHOLE)}, "gathers 0 to 0 rows"),
+        ("ragged_m", "kk", {"top_k": 2, "routed": "b"}, "only in a weight gradient"),
+        ("ragged_k", "mn", {"routed": "b"}, "only in a weight gradient"),
+        ("ragged_m", "kk", {"shares_pass": True}, "no pass to share"),
+    ],
+)
+def test_a_site_that_no_routing_fits_is_refused(form, majors, options, cause):
+    with pytest.raises(InputError, match=cause):
+        site_of(form, majors, **options)
+
+
+def test_the_tuner_and_the_model_both_charge_half_of_a_shared_pass(monkeypatch):
+    kernel, alone = KERNELS["triton.pointer"], site_of("ragged_m", k=4096, top_k=8)
+    shared, load = dataclasses.replace(alone, shares_pass=True), load_of(alone, [8192] * 4)
+    configs = [kernel.space(alone, H100)[0] | {"gather": gather} for gather in (False, True)]
+    before, after = (kernel.costs_us(site, [load], configs, H100)[0] for site in (alone, shared))
+    saved_us = (before - after).tolist()
+    assert saved_us == [pytest.approx(32768 * 8192 / 3e6 / 2, rel=0.2), 0]
+
+    session, candidates = worker.DeviceSession(), [Candidate(kernel.name, c) for c in configs]
+    expected = mock.Mock(site=shared, check_inputs=lambda: None)
+    vars(session).update(_expected=[expected], _loads=[load], _spec=H100)
+    vars(session).update(_launches=dict.fromkeys(candidates, print))
+    monkeypatch.setattr(worker, "time_interleaved", lambda *_, **__: [[900.0]] * 2)
+    monkeypatch.setattr(worker, "conditions_of", lambda _: None)
+    timed_us = [by_load[0][0] for by_load in session.time(candidates, 1).samples_us]
+    assert timed_us == pytest.approx([900 - us for us in saved_us])
 
 
 def test_gemms_that_share_a_pass_read_the_same_copies():

@@ -148,7 +148,7 @@ def test_the_fused_layer_adds_its_own_sites_and_gathers_unless_ranks_have(ep, to
         "model moe gate_up training, 64 tokens": (8 // ep, 96, 256, top_k),
         "model moe down dgrad, 64 tokens": (8 // ep, 48, 256, top_k),
     }
-    assert len(tasks) == 9
+    assert len(tasks) == (11 if top_k else 9)  # with a gather, the weight gradients differ too
 
 
 def test_the_fused_layer_is_not_planned_with_another_activation_than_the_models():

@@ -88,7 +88,9 @@ def test_a_training_step_queues_both_passes_with_the_forward_one_first(queued, u
         "moe_sort",
         "moe_permute",
     }
-    assert with_need(queued, Need.SOON) == backward - forward
+    assert with_need(queued, Need.SOON) >= backward - forward - routing
+    (beside,) = with_need(queued, Need.SOON) - backward
+    assert beside.entry.function == "moe_permute.combine_on_few"
     assert winners.site_states() == []  # none has run
 
 
@@ -98,8 +100,8 @@ def test_training_is_guessed_at_only_outside_inference_and_is_not_looked_up(queu
     assert with_need(queued, Need.NOW) == set(queued) >= builds_at(FORWARD.values())
     ahead._met.clear()
     trace(saving=False)
-    guesses = builds_at(TRAINING.values()) - builds_at(FORWARD.values())
-    assert with_need(queued, Need.PERHAPS) == guesses
+    guesses = builds_at(TRAINING.values()) - with_need(queued, Need.NOW)
+    assert with_need(queued, Need.PERHAPS) == guesses != set()
     assert {held.site for held in winners._table.lookups.sites.values()} == {*FORWARD.values()}
 
 

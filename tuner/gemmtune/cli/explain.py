@@ -137,6 +137,7 @@ def _layout(site: Site) -> str:
     """What tells apart the sites that have the same shape and work."""
     strides = f"stride 1 along {site.a_major.upper()} in a, and along {site.b_major.upper()} in b"
     gather = f", top-{site.top_k} gather" if site.top_k else ""
+    gather += " of b" * (site.routed == "b") + ", with a shared pass" * site.shares_pass
     ranks = f", one of {site.ep_size} expert-parallel ranks" if site.ep_size > 1 else ""
     return f"{site.form}, {strides}{gather}{ranks}"
 

@@ -15,11 +15,8 @@ from gemmtune.runtime.backward import is_transposed, live_mask
 from gemmtune.runtime.factors import Factor
 from gemmtune.runtime.launch import TAIL_UNREAD
 from gemmtune.runtime.moe.memory import all_in_memory, as_rows, empty_matrix
-from gemmtune.runtime.moe.plan import (
-    LayerPlan,
-    Options,
-    plan_for,
-)
+from gemmtune.runtime.moe.overlap import PendingCombine
+from gemmtune.runtime.moe.plan import LayerPlan, Options, plan_for
 from gemmtune.runtime.moe.tallied import tallied
 from gemmtune.runtime.moe.tensors import Tensors, down_of, gate_up_of, needed
 from gemmtune.torch_compat import in_memory
@@ -63,78 +60,129 @@ def run_backward(
     needs: Sequence[str],
 ) -> dict[str, Tensor]:
     """Compute the gradients by name. Each temporary is freed once used, for the next to reuse."""
-    needs_x, needs_weights = "x" in needs, "expert_weights" in needs
-    scalars, family, moves, multiply = options.scalars, options.kernel, plan.moves, plan.multiply
-    x, weights, product = t.x, t.expert_weights, saved[0]
-    rows, offs, places = len(product), saved[1] if t.offs is None else t.offs, saved[-1]
-    found = {}
+    call = _Backward(plan, t, options, saved, needs)
+    grad_h = call.through_down(as_rows(grad), saved[0])
+    call.to_tokens(grad_h)
+    call.to_gate_up(grad_h)
+    return call.found
 
-    def plain(a: Tensor, b: Factor, kernel: str | None, **keywords: Any) -> Tensor:
-        (out,) = multiply(a, b, offs, family=kernel, **keywords)
+
+class _Backward:
+    """One backward pass, whose steps add to `found`."""
+
+    def __init__(
+        self,
+        plan: LayerPlan,
+        t: Tensors,
+        options: Options,
+        saved: Sequence[Tensor],
+        needs: Sequence[str],
+    ) -> None:
+        self.plan, self.t, self.options, self.needs = plan, t, options, needs
+        self.rows, self.offs = len(saved[0]), saved[1] if t.offs is None else t.offs
+        self.found: dict[str, Tensor] = {}
+        self.routing: Routing | None = None
+        self.scale: Tensor | None = None  # each row's routing weight
+        self.sums: Tensor | None = None  # the parts of its gradient
+        self.combine: PendingCombine | None = None
+        if plan.moves is not None and t.expert_weights is not None:
+            places = saved[-1]
+            self.routing = Routing(places.new_empty(self.rows), places)
+            self.scale = t.x.new_empty(self.rows, 1, dtype=torch.float32)
+            weights = t.expert_weights.contiguous()
+            plan.moves.invert(places, weights, self.routing.sources, self.scale)
+        elif t.expert_weights is not None:
+            self.scale = t.expert_weights.float().contiguous()[:, None]
+
+    def through_down(self, grad: Tensor, product: Tensor) -> Tensor:
+        """Find the second GEMM's gradients, and return that of the first GEMM's product."""
+        t, plan, options, needs = self.t, self.plan, self.options, self.needs
+        routing = self._routing_for(1 + ("w_down" in needs))
+        if plan.moves and routing and t.down_bias is not None:  # up to four GEMMs read these rows
+            by_token, grad = grad, empty_rows(t.x, self.rows)
+            plan.moves.gather(by_token, grad, routing.places)
+            routing = None
+        captures = [product] if self.scale is None else [product, self.scale]
+        epilogue = plan.gradient, captures, options.scalars
+        grad_h, scaled, *sums = plan.multiply(
+            grad, down_of(t), self.offs, *epilogue, options.kernel, TAIL_UNREAD, routing=routing
+        )
+        if "w_down" in needs:
+            self.found["w_down"] = self._of_weight(t.w_down, grad, scaled, routing, routed=grad)
+        if "down_bias" in needs:
+            self.found["down_bias"] = self._of_bias(grad, self.scale)
+        if "expert_weights" in needs and t.down_bias is not None:
+            columns = t.down_bias[:, None].expand(-1, SUM_ROWS, -1).contiguous().mT
+            sums[0][:, :1] += self._product(grad, columns)[:, :1]
+        self.sums = sums[0] if sums else None
+        return grad_h
+
+    def to_tokens(self, grad_h: Tensor) -> None:
+        """Find the gradients of `x` and of the routing weights, or leave a combine that will."""
+        t, routing, found, sums, self.sums = self.t, self.routing, self.found, self.sums, None
+        weights = t.expert_weights
+        if "x" in self.needs:
+            options = {"family": self.options.kernel, "zero_tail": routing is None}
+            found["x"] = self._product(grad_h, gate_up_of(t), **options)
+        if weights is None or sums is None:
+            return
+        if routing and "x" in self.needs:
+            rows, found["x"] = found["x"], t.x.new_empty(t.x.shape)
+            found["expert_weights"] = by_choice = weights.new_empty(weights.shape)
+            self.combine = PendingCombine(rows, found["x"], routing.places, (sums, by_choice))
+        elif routing and "expert_weights" in self.needs:
+            found["expert_weights"] = sums_of_choices(sums, routing.places).to(weights.dtype)
+        elif "expert_weights" in self.needs:
+            live = live_mask((self.rows,), self.offs, "ragged_m")
+            found["expert_weights"] = sums.where(live, 0)[:, 0].to(weights.dtype)
+
+    def to_gate_up(self, grad_h: Tensor) -> None:
+        """Find the gradients of the first GEMM's weights and bias, and run any combine."""
+        t = self.t
+        if names := [name for name in ("w_gate_up", "w_up") if name in self.needs]:
+            x, routing = as_rows(t.x), self._routing_for(len(names))
+            for name in names:
+                half = grad_h if t.w_up is None else grad_h.chunk(2, 1)[name == "w_up"]
+                self.found[name] = self._of_weight(getattr(t, name), half, x, routing, routed=x)
+        self._finish_combine()
+        if "gate_up_bias" in self.needs:
+            self.found["gate_up_bias"] = self._of_bias(grad_h, None)
+
+    def _finish_combine(self) -> None:
+        if self.combine and self.plan.moves:
+            self.combine.run(self.plan.moves.combine_with_sums)
+        self.combine = None
+
+    def _routing_for(self, readers: int) -> Routing | None:
+        """The routing through which this many GEMMs read the same tokens."""
+        return self.routing._replace(shared=[]) if self.routing and readers > 1 else self.routing
+
+    def _product(self, a: Tensor, b: Factor, **options: Any) -> Tensor:
+        (out,) = self.plan.multiply(a, b, self.offs, **options)
         return out
 
-    def of_weight(
-        weight: Tensor, grad_out: Tensor, rows_in: Tensor, routing: Routing | None, routed: Tensor
+    def _of_weight(
+        self,
+        weight: Tensor,
+        grad_out: Tensor,
+        rows_in: Tensor,
+        routing: Routing | None,
+        routed: Tensor,
     ) -> Tensor:
         """A weight's gradient. With a `routing`, the `routed` one of its factors holds tokens."""
         flipped = is_transposed(weight)
         a, b = (rows_in, grad_out) if flipped else (grad_out, rows_in)
-        routing = routing and routing._replace(operand="a" if routed is a else "b")
-        gradient = plain(a.mT, b, family, routing=routing)
+        if routing and routed is b:
+            routing = routing._replace(operand="b")
+        if routing and self.combine:
+            routing = self.combine.offered(a.mT, b, len(weight), routing, self.options)
+        if not (routing and routing.beside):
+            self._finish_combine()
+        gradient = self._product(a.mT, b, family=self.options.kernel, routing=routing)
+        self._finish_combine()  # its rows had to outlive that launch
         return gradient.mT if flipped else gradient
 
-    def of_bias(grad_out: Tensor, scale: Tensor | None) -> Tensor:
-        factors = x.new_empty(rows, SUM_ROWS)
+    def _of_bias(self, grad_out: Tensor, scale: Tensor | None) -> Tensor:
+        factors = self.t.x.new_empty(self.rows, SUM_ROWS)
         factors = factors.fill_(1) if scale is None else factors.copy_(scale)
-        return plain(factors.mT, grad_out, None)[:, 0].contiguous()
-
-    def routing_for(readers: int) -> Routing | None:
-        """The routing through which this many GEMMs read the same tokens."""
-        shared: list[Tensor] | None = [] if readers > 1 else None
-        return None if sources is None else Routing(sources, places, shared=shared)
-
-    grad_y, scale, sources = as_rows(grad), None, None
-    if moves is not None and weights is not None:
-        sources, scale = places.new_empty(rows), x.new_empty(rows, 1, dtype=torch.float32)
-        moves.invert(places, weights.contiguous(), sources, scale)
-    elif weights is not None:
-        scale = weights.float().contiguous()[:, None]
-    routing = routing_for(1 + ("w_down" in needs))
-    if moves is not None and t.down_bias is not None:  # up to four GEMMs read these rows
-        by_token, grad_y, routing = grad_y, empty_rows(x, rows), None
-        moves.gather(by_token, grad_y, places)
-    captures = [product] if scale is None else [product, scale]
-    epilogue = plan.gradient, captures, scalars
-    grad_h, scaled, *sums = multiply(
-        grad_y, down_of(t), offs, *epilogue, family, TAIL_UNREAD, routing=routing
-    )
-    if "w_down" in needs:
-        found["w_down"] = of_weight(t.w_down, grad_y, scaled, routing, grad_y)
-    if "down_bias" in needs:
-        found["down_bias"] = of_bias(grad_y, scale)
-    if needs_weights and t.down_bias is not None:
-        columns = t.down_bias[:, None].expand(-1, SUM_ROWS, -1).contiguous().mT
-        sums[0][:, :1] += plain(grad_y, columns, None)[:, :1]
-    del grad_y, scaled, routing
-
-    if needs_x:
-        found["x"] = plain(grad_h, gate_up_of(t), family, zero_tail=moves is None)
-    if needs_x and moves is not None and weights is not None:
-        grad_x, grad_weights = x.new_empty(x.shape), weights.new_empty(weights.shape)
-        moves.combine_with_sums(found["x"], grad_x, places, sums=(sums[0], grad_weights))
-        found |= {"x": grad_x, "expert_weights": grad_weights}
-    elif needs_weights and moves is not None and weights is not None:
-        found["expert_weights"] = sums_of_choices(sums[0], places).to(weights.dtype)
-    elif needs_weights and weights is not None:
-        live = live_mask((rows,), offs, "ragged_m")
-        found["expert_weights"] = sums[0].where(live, 0)[:, 0].to(weights.dtype)
-    del sums
-
-    if names := [name for name in ("w_gate_up", "w_up") if name in needs]:
-        rows_in, routing = as_rows(x), routing_for(len(names))
-        for name in names:
-            half = grad_h if t.w_up is None else grad_h.chunk(2, 1)[name == "w_up"]
-            found[name] = of_weight(getattr(t, name), half, rows_in, routing, rows_in)
-    if "gate_up_bias" in needs:
-        found["gate_up_bias"] = of_bias(grad_h, None)
-    return found
+        return self._product(factors.mT, grad_out)[:, 0].contiguous()
