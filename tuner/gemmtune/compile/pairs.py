@@ -87,7 +87,7 @@ def _join(
     text = canonical_json(_gated(graph_of(text), index, DTYPE_NAMES[product.dtype], bool(readers)))
     call = a, first.args[1], second_b, text, captures, scalars
     values: Any = torch.fx.node.map_arg(call, value_of)
-    site, _ = site_at(values[0], Pair(*values[1:3], -1), None, text, values[4], sizes)
+    site, _ = site_at(values[0], Pair(values[1], values[2], -1), None, text, values[4], sizes)
     check_kernels(site, product.device)
     with torch.no_grad():
         results = _PAIRED_MM(*values)  # fake tensors

@@ -99,7 +99,7 @@ def _gemm_fault(case: Case, load: Load, device: torch.device) -> str | None:
 
 def _op_reaches(site: Site, text: str, operands: Operands, rows: int) -> bool:
     """Whether `mm` or `grouped_mm` of these operands is this site. Neither gathers its rows."""
-    if site.b_pair:  # only the layer has them
+    if site.b_pair:  # the public ops take no pair
         return False
     (a, b), offs, captures = factors_of(operands), operands.offs, operands.captures
     try:
