@@ -12,6 +12,10 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_collection():
+    gc.disable()  # imports make many objects, and little garbage
+
+
 def pytest_collection_modifyitems(config, items):
     if not (HAS_GPU or sampling.FULL) and (left_out := set(sampling.left_out(items))):
         config.hook.pytest_deselected(items=list(left_out))
@@ -20,6 +24,8 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all that the tests have imported
+    gc.set_threshold(20_000)
+    gc.enable()
 
 
 def pytest_runtest_setup(item):

@@ -1,15 +1,20 @@
 """`serve`, `tune` and `demo` as processes, with the real tuner."""
 
+import contextlib
 import json
 import os
 import re
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import httpx
 import pytest
 
+from gemmtune.bench import processes
+from gemmtune.cli import demo, progress
+from gemmtune.core.wire import from_data
 from gemmtune.db import jobs
 from gemmtune.db.store import Store
 from service.daemons import descendants, parents, until
@@ -105,25 +110,33 @@ def check_demo(demo, tmp_path):
     assert float(metrics['gemmtune_lookups_total{result="hit"}']) > 0
     assert float(metrics["gemmtune_queue_depth"]) == 0
     assert not [*tmp_path.glob("gemmtune-demo-*"), *tmp_path.glob("*.db")]
-    return report["job"]
+    return report
 
 
-def test_the_demo_runs_the_whole_loop_with_no_gpu(start, tmp_path):
-    demo = start("demo", "--budget", "1", "--json", CUDA_VISIBLE_DEVICES="", GEMMTUNE_DISABLE="1")
-    job = check_demo(demo, tmp_path)
+def as_text(report, gemmtune, monkeypatch):
+    """What the demo prints without `--json`, if its other processes answer as they did."""
+    client = mock.MagicMock()
+    client.__enter__.return_value.metrics.return_value = "\n".join(report["metrics"])
+    monkeypatch.setattr("gemmtune.daemon.client.Client", lambda url: client)
+    monkeypatch.setattr(processes, "daemon", lambda *_: contextlib.nullcontext("url"))
+    monkeypatch.setattr(progress, "follow", lambda *_: from_data(jobs.JobDetail, report["job"]))
+    monkeypatch.setattr(demo, "_run_served", lambda *_: (report["served"], True))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    return gemmtune("demo")
+
+
+def test_the_demo_runs_the_whole_loop_with_no_gpu(start, tmp_path, gemmtune, monkeypatch):
+    ran = start("demo", "--budget", "1", "--json", CUDA_VISIBLE_DEVICES="", GEMMTUNE_DISABLE="1")
+    job = (report := check_demo(ran, tmp_path))["job"]
     assert (job["total"], job["gpu"], job["shrunk"]) == (4, False, True)
-
-
-def test_the_demo_prints_no_speed_up_with_no_gpu(start):
-    demo = start("demo", "--budget", "1", CUDA_VISIBLE_DEVICES="")
-    out = demo.communicate(timeout=500)[0]
-    assert (demo.returncode, out.count(" tuned")) == (0, 4), out
-    assert not re.search(r"speed-?up|\d\.\d+x", out)
+    text = as_text(report, gemmtune, monkeypatch)
+    assert (text.code, text.out.count(" tuned")) == (0, 4), text.out
+    assert not re.search(r"speed-?up|\d\.\d+x", text.out)
 
 
 @pytest.mark.gpu
 def test_the_demo_runs_the_whole_loop_on_a_gpu(start, tmp_path):
-    job = check_demo(start("demo", "--budget", "2", "--json"), tmp_path)
+    job = check_demo(start("demo", "--budget", "2", "--json"), tmp_path)["job"]
     assert (job["total"], job["gpu"], job["shrunk"]) == (4, True, False)
 
 

@@ -1,6 +1,8 @@
 """A real server and a real database around a tuner that tests can hold up and break."""
 
 import contextlib
+import shutil
+import ssl
 import threading
 import time
 from types import SimpleNamespace
@@ -22,6 +24,7 @@ FAST = Candidate("triton.tma", {"block_m": 128})
 WRONG = Candidate("triton.tma", {"block_m": 256})
 LIBRARY = Candidate("library.aten", {})
 NO_TOKENS = Access()
+NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading the usual ones takes 25 ms
 
 
 class ScriptedTuner:
@@ -112,8 +115,17 @@ def tuner():
     return ScriptedTuner()
 
 
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    """A file to copy, since the migrations take longer than most tests."""
+    path = tmp_path_factory.mktemp("empty") / "daemon.db"
+    Store(f"sqlite:///{path}").close()
+    return path
+
+
 @pytest.fixture
-def store(tmp_path):
+def store(tmp_path, empty_database):
+    shutil.copy(empty_database, tmp_path / "daemon.db")
     with Store(f"sqlite:///{tmp_path}/daemon.db") as opened:
         yield opened
 
@@ -132,7 +144,9 @@ def running(store, tuner):
             thread = threading.Thread(target=http.run, args=([listener],))
             thread.start()
             try:
-                with Caller(base_url=url, timeout=60, trust_env=False) as caller:
+                with Caller(
+                    base_url=url, timeout=60, trust_env=False, verify=NO_AUTHORITIES
+                ) as caller:
                     yield caller
             finally:
                 tuner.may_start.set()

@@ -14,6 +14,8 @@ from gemmtune.core.target import CPU
 from gemmtune.kernels.tl.kernel import TritonKernel
 from support import two_ranks
 
+pytestmark = pytest.mark.xdist_group("two ranks")
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):

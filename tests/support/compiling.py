@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from gemmtune.core.collector import collector_paused
 from gemmtune.core.target import H100, Device
 from gemmtune.kernels import cubin
 from gemmtune.kernels.cute.binary import compile_to_files
@@ -55,7 +56,9 @@ def build(kernel, site, config):
     if kernel.family == "cute":
         variant = variant_for(site, config)
         with tempfile.TemporaryDirectory() as folder:
-            return variant.shared_bytes, compile_to_files(variant, Path(folder), "gemm")[1]
+            return variant.shared_bytes, collector_paused()(compile_to_files)(
+                variant, Path(folder), "gemm"
+            )[1]
     kernel.compile(site, config, H100)
     entry = gemm_entry_for(site, config, H100, kernel.tma)
     binary = binary_for(entry, H100.arch)

@@ -17,6 +17,8 @@ from gemmtune.search.tuner import Tuner
 from gemmtune.workloads.loads import synthetic_task
 from support import user_kernels as kernels
 
+pytestmark = pytest.mark.xdist_group("user tuner")
+
 HAS_GPU = torch.cuda.is_available()
 on_cpu_only = pytest.mark.parametrize("device", ["cpu"], indirect=True, scope="module")
 

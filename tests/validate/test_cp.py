@@ -10,7 +10,7 @@ from gemmtune.validate.cp.layouts import Layout, recommend, torch_layout_warning
 from gemmtune.validate.cp.run import RankJob
 from gemmtune.validate.ranks.launch import run_ranks
 from gemmtune.validate.ranks.placement import place
-from validate import planted
+from validate import planted, rank_jobs
 
 CASES = {
     name: RankJob(docs, balancer, "aot_eager", attend)
@@ -93,7 +93,7 @@ def test_the_reference_does_not_depend_on_its_chunks(monkeypatch):
 
 
 def test_a_killed_rank_fails_and_nothing_passes(monkeypatch):
-    monkeypatch.setattr(checks, "run", planted.die)
+    monkeypatch.setattr(checks, "run", rank_jobs.die)
     spec = CpSpec(docs=(4, 12), device="cpu")
     report = validate_cp(from_data(CpSpec, json.loads(json.dumps(to_data(spec)))))
     assert not report.ok

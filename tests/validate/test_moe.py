@@ -24,7 +24,7 @@ from gemmtune.workloads.layers import model_tasks
 from gemmtune.workloads.models import BUILT_IN, Model
 from gemmtune.workloads.options import PlanOptions
 from gemmtune.workloads.sources import plan
-from validate import planted
+from validate import planted, rank_jobs
 from validate.winners import promote_winners
 
 MODEL = Model("planted", hidden=64, intermediate=48, experts=8, top_k=2)
@@ -155,7 +155,7 @@ def test_a_layer_that_cannot_fit_is_refused():
 
 
 def test_a_killed_rank_fails_and_nothing_passes(monkeypatch):
-    monkeypatch.setattr(checks, "run", planted.die)
+    monkeypatch.setattr(checks, "run", rank_jobs.die)
     spec = MoeSpec(model=MODEL, device="cpu")
     report = validate_moe(from_data(MoeSpec, json.loads(json.dumps(to_data(spec)))))
     assert not report.ok

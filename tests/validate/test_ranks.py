@@ -13,7 +13,7 @@ from gemmtune.core.errors import InputError
 from gemmtune.validate.ranks import activity, launch
 from gemmtune.validate.ranks.launch import RankError, run_ranks
 from gemmtune.validate.ranks.placement import Placement, place
-from validate import planted
+from validate import rank_jobs
 
 PATIENCE_S = 300
 LOOPBACK = {"0100007F", "00000000000000000000000001000000"}
@@ -44,7 +44,7 @@ def wait_until(condition):
 
 
 def test_ranks_talk_on_loopback_alone(tmp_path, capfd):
-    results = run_ranks(planted.add_up, tmp_path, place(3, "cpu"), PATIENCE_S)
+    results = run_ranks(rank_jobs.add_up, tmp_path, place(3, "cpu"), PATIENCE_S)
     assert [result[:2] for result in results] == [(0, 6.0), (1, 6.0), (2, 6.0)]
     addresses = {address for result in results for address in result[2]}
     assert addresses
@@ -58,12 +58,12 @@ def test_ranks_talk_on_loopback_alone(tmp_path, capfd):
     [
         ("die", r"^rank 1 died \(Killed\) while misbehaving"),
         ("exit", r"^rank 1 died \(exit status 0\) while misbehaving; its last output: goodbye$"),
-        ("raise", r"^rank 1 failed while misbehaving: ValueError: planted \(at planted.py"),
+        ("raise", r"^rank 1 failed while misbehaving: ValueError: planted \(at rank_jobs.py"),
     ],
 )
 def test_the_rank_at_fault_is_named(tmp_path, how, cause):
     with pytest.raises(RankError, match=cause):
-        run_ranks(planted.misbehave, (how, tmp_path), place(2, "cpu"), PATIENCE_S)
+        run_ranks(rank_jobs.misbehave, (how, tmp_path), place(2, "cpu"), PATIENCE_S)
     assert_nothing_is_left(tmp_path)
 
 
@@ -77,7 +77,7 @@ def test_the_rank_at_fault_is_named(tmp_path, how, cause):
 )
 def test_peers_that_end_before_the_rank_at_fault_are_not_blamed(how, cause):
     with pytest.raises(RankError, match=cause):
-        run_ranks(planted.end_slowly, how, place(4, "cpu"), PATIENCE_S)
+        run_ranks(rank_jobs.end_slowly, how, place(4, "cpu"), PATIENCE_S)
 
 
 def test_a_hung_rank_ends_at_the_deadline(tmp_path, monkeypatch, caplog):
@@ -90,10 +90,10 @@ def test_a_hung_rank_ends_at_the_deadline(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(launch, "_wait", once_it_hangs)
     monkeypatch.setattr(launch, "PROGRESS_S", 0.1)
     with caplog.at_level("INFO", "gemmtune.validate"), pytest.raises(RankError) as raised:
-        run_ranks(planted.misbehave, ("hang", tmp_path), place(3, "cpu"), PATIENCE_S)
+        run_ranks(rank_jobs.misbehave, ("hang", tmp_path), place(3, "cpu"), PATIENCE_S)
     assert re.match(
         r"a rank hung.* 0.5 s; ranks 0, 1: waiting, in barrier \(distributed/\S+\) < .*"
-        r"misbehave \(validate/planted.py:\d+\); rank 2: misbehaving, with no answer",
+        r"misbehave \(validate/rank_jobs.py:\d+\); rank 2: misbehaving, with no answer",
         str(raised.value),
     )
     assert caplog.messages[0].endswith("ranks 0, 1: waiting; rank 2: misbehaving")
@@ -128,9 +128,10 @@ def test_ranks_share_the_cpus(monkeypatch):
 
 def test_nothing_survives_a_killed_parent(tmp_path):
     code = (
-        "import sys; from validate import planted; "
+        "import sys; from validate import rank_jobs; "
         "from gemmtune.validate.ranks import launch, placement; "
-        "launch.run_ranks(planted.misbehave, ('hang', sys.argv[1]), placement.place(2, 'cpu'), 600)"
+        "ranks = placement.place(2, 'cpu'); "
+        "launch.run_ranks(rank_jobs.misbehave, ('hang', sys.argv[1]), ranks, 600)"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen([sys.executable, "-c", code, tmp_path], env=environment) as parent:
@@ -171,6 +172,6 @@ def test_a_missing_gpu_is_bad_input(monkeypatch, gpus, device):
 def test_ranks_on_one_gpu(tmp_path, world, transport):
     placement = place(world, "cuda:0")
     assert placement.transport == transport
-    results = run_ranks(planted.add_up, tmp_path, placement, PATIENCE_S)
+    results = run_ranks(rank_jobs.add_up, tmp_path, placement, PATIENCE_S)
     assert {result[1] for result in results} == {world * (world + 1) / 2}
     assert_nothing_is_left(tmp_path, world)

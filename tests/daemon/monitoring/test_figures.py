@@ -19,6 +19,8 @@ from support import stored
 from support.postgres import Postgres
 from support.stored import EVEN, FAST, FASTER, GPU, LIBRARY, SKEWED, UPGRADED
 
+pytestmark = pytest.mark.xdist_group("figures")
+
 MIX = Task(stored.task().problem, (Load(64, EVEN, weight=3), Load(64, SKEWED)))
 
 

@@ -27,6 +27,8 @@ from support import stored
 from support.programs import program
 from support.stored import GPU, SKEWED
 
+pytestmark = pytest.mark.xdist_group("chromium")
+
 MARKUP = """"'></title></svg><b id=x>{{ 7 * 7 }}</b><script>document.title = 1</script>&amp;"""
 PICTURE = Path(__file__).parents[3] / "docs" / "picture.py"
 

@@ -1,5 +1,7 @@
 """The `gemmtune` command. Each command imports what is heavy only when it runs."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -98,6 +100,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # closed, as by `>&-`
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+    atexit.register(gc.freeze)  # or the exit spends up to a second collecting torch's modules
     sys.exit(_run(list(sys.argv[1:] if arguments is None else arguments)))
 
 
