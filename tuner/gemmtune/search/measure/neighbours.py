@@ -39,7 +39,7 @@ LEAD_IN = _entry("lead_in", 32, INT)
 def _loaded(entry: Entry, device: Device, shared_bytes: int = 0) -> CudaProgram:
     binary = binary_for(entry, device.arch)
     binary = dataclasses.replace(binary, shared_bytes=max(binary.shared_bytes, shared_bytes))
-    return CudaProgram(entry, binary, device.arch)
+    return CudaProgram(entry.arguments, binary, device.arch)
 
 
 class Crowd:
