@@ -103,4 +103,4 @@ def test_gemmtune_run_turns_the_plugin_on_and_reports_only_real_calls(tmp_path):
     rows = [(row["calls"], row["reason"]) for row in json.loads(report.read_text())["sites"]]
     assert rows == [(3, None), (3, None), (1, "vLLM runs its own kernel, since LoRA is on")]
     record = json.loads((tmp_path / "cache" / "last-run.json").read_text())
-    assert [len(site["buckets"]) for site in record["sites"]] == [1, 1]
+    assert {it["rows"] for site in record["sites"] for it in site["samples"]} == {14}
