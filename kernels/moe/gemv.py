@@ -10,7 +10,7 @@ from gemmtune.core.dtypes import InputDtype
 from gemmtune.core.epilogue import MX_SCALES, Epilogue, blocks_in
 from gemmtune.core.target import Device
 from gemmtune.kernels.cute.gemv.binary import GemvBuild
-from gemmtune.kernels.cute.gemv.variant import LATE, STREAMING, TILE, Matrices, Variant
+from gemmtune.kernels.cute.gemv.variant import LATE, TILE, Matrices, Variant
 from gemmtune.kernels.layout import DTYPES
 from gemmtune.kernels.moe.graphs import activation_block
 from gemmtune.kernels.tl.binary import Binary
@@ -21,11 +21,8 @@ from gemmtune.kernels.tl.signature import INT, Argument
 NAME = "cute.gemv"  # in reports
 MOST_CHOICES, MOST_EXPERTS = 16, 1024
 LEAST_DEPTH = 64  # of a scale's block: one `mma.sync` mixes that much of K
-WARPS_A_SM = 16  # what the second kernel needs to keep the memory busy
-LATE_TOKENS = 2
-WAVES = 4  # of the first kernel's blocks, at most
-# Evicting weights first spares what else L2 holds, which pays only in a short call.
-MOST_STREAMED_BYTES = 200 << 20
+WAVES = 2  # of the first kernel's blocks, at most
+LATE_TOKENS = 4
 _NO_RULE = {"sin", "cos", *MX_SCALES}
 
 
@@ -62,35 +59,45 @@ class Weights(NamedTuple):
     scale: Tensor | None
 
 
-def _segments(w: Matrices) -> int:
-    """How many segments of a row make a step: 4, unless 6 leave less of the last one empty."""
-    return min((4, 6), key=lambda count: blocks_in(w.segments, count) * count)
+def _resident(w: Matrices, warps: int, segments: int) -> int:
+    """How many blocks share a multiprocessor. More would leave a step too few registers."""
+    return max({4: 20 if w.scaling else 24, 6: 16, 8: 12}[segments] // warps, 1)
+
+
+def _padding(w: Matrices, segments: int) -> int:
+    """A row's segments, with the empty ones that fill its last run of this many."""
+    return blocks_in(w.segments, segments) * segments
 
 
 def variants(layer: Layer, device: Device) -> tuple[Variant, Variant]:
     """The layer's two kernels."""
 
-    def variant(w: Matrices, dtypes: tuple[str, str], warps: int, **own: Any) -> Variant:
-        segments, period = _segments(w), activation_block(w.scaling.depth) if w.scaling else 0
-        resident = max((16 if segments > 4 else 20 if period else 24) // warps, 1)
+    def variant(
+        w: Matrices, dtypes: tuple[str, str], shape: tuple[int, int], **own: Any
+    ) -> Variant:
+        period = activation_block(w.scaling.depth) if w.scaling else 0
         routing = layer.experts, layer.top_k, layer.id_bytes
-        return Variant(w, *dtypes, *routing, warps, segments, resident, period, **own)
+        return Variant(w, *dtypes, *routing, *shape, _resident(w, *shape), period, **own)
 
-    between = "bfloat16" if layer.down.scaling else layer.dtype
-    steps = blocks_in(layer.gate_up.segments, _segments(layer.gate_up))
-    wanted = WARPS_A_SM * device.sms / (layer.down.n // TILE)
+    first, second = layer.gate_up, layer.down
+    between = "bfloat16" if second.scaling else layer.dtype
+    # As (warps, segments). Quantising makes a step slower, so FP8 gains by longer ones.
+    shapes = ((4, 8), (4, 4), (4, 6)) if first.scaling else ((8, 4), (8, 6), (4, 4))
     up = variant(
-        layer.gate_up,
+        first,
         (layer.dtype, between),
-        min((8, 4), key=lambda warps: blocks_in(steps, warps) * warps),
+        min(shapes, key=lambda shape: _padding(first, shape[0] * shape[1])),
         graph=layer.graph,
         paired=layer.paired,
         biased=bool(layer.graph.captures),
     )
+    # The second kernel has a block for each tile, and the most warps that let all run at once.
+    segments, blocks = min((4, 6), key=lambda count: _padding(second, count)), second.n // TILE
+    fitting = (w for w in (16, 8) if blocks <= device.sms * _resident(second, w, segments))
     down = variant(
-        layer.down,
+        second,
         (between, layer.dtype),
-        min((4, 8, 16), key=lambda warps: max(warps / wanted, wanted / warps)),
+        (next(fitting, 4), segments),
         routing_dtype=layer.routing_dtype,
         biased=layer.down_biased,
     )
@@ -111,8 +118,6 @@ class Gemv:
         self._layer, self._variants = layer, variants(layer, device)
         self._up, self._down = (load_variant(v, device) for v in self._variants)
         self._most_blocks = WAVES * device.sms * self._up.blocks_per_sm
-        first, second = (w.n * w.k * w.item_bytes for w in (layer.gate_up, layer.down))
-        self._expert_bytes = (first << layer.paired) + second
 
     def __call__(
         self,
@@ -132,14 +137,13 @@ class Gemv:
         most = min(tokens * layer.top_k, layer.experts)
         likely = min(blocks_in(tokens * layer.top_k, layer.ep_size), most)
         between = x.new_empty(most * tokens, up.width, dtype=DTYPES[up.output_dtype])
-        flags = STREAMING * (likely * self._expert_bytes <= MOST_STREAMED_BYTES)
         (ids, routing_weights), second = routing, weights[1] if layer.paired else (None, None)
 
         addresses = _addresses(self._up, x, between, ids, biases[0], *weights[0], *second)
-        numbers = 2 * x.stride(0), tokens, flags | LATE * (tokens > LATE_TOKENS), *scalars
+        numbers = 2 * x.stride(0), tokens, LATE * (tokens > LATE_TOKENS), *scalars
         self._up.launch(min(likely * up.tiles, self._most_blocks), [*addresses, *numbers])
         tensors = between, out, ids, biases[1], *weights[-1], routing_weights, None
-        numbers = 2 * out.stride(0), tokens, flags
+        numbers = 2 * out.stride(0), tokens, 0
         self._down.launch(down.tiles, [*_addresses(self._down, *tensors), *numbers])
 
 

@@ -14,7 +14,7 @@ from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Routing
 from gemmtune.kernels.layout import output_layout
 from gemmtune.kernels.moe.permute import Tokens
-from gemmtune.kernels.moe.sort import SINGLE, Router, route_entries
+from gemmtune.kernels.moe.sort import Router, route_entries
 from gemmtune.kernels.scaling import quantised
 from gemmtune.kernels.tl.program import Program, load_program
 from gemmtune.kernels.tl.signature import INT, Argument, Entry, strided
@@ -32,12 +32,14 @@ def quantise_entry(tokens: Tokens, block: int, device: Device) -> Entry:
 def quantising_route_entries(
     id_dtype: torch.dtype, experts: int, tokens: Tokens, block: int, device: Device
 ) -> list[Entry]:
-    """The sort's kernels, of which the single ones quantise too, and then `quantise_entry`."""
-    entries = route_entries(id_dtype, experts, device)
-    for index, entry in enumerate(entries[: len(SINGLE)]):
-        entry = dataclasses.replace(entry, function="moe_quantise.route_and_quantise")
-        entries[index] = _quantising(entry, tokens, block, device)
-    return [*entries, quantise_entry(tokens, block, device)]
+    """The sort's kernels, of which the single launch quantises too, and then `quantise_entry`."""
+    single, *others = route_entries(id_dtype, experts, device)
+    single = dataclasses.replace(single, function="moe_quantise.route_and_quantise")
+    return [
+        _quantising(single, tokens, block, device),
+        *others,
+        quantise_entry(tokens, block, device),
+    ]
 
 
 def _quantising(entry: Entry, tokens: Tokens, block: int, device: Device) -> Entry:
@@ -90,16 +92,15 @@ class QuantisingRouter:
     ) -> None:
         *entries, _ = quantising_route_entries(id_dtype, experts, tokens, block, device)
         self._router = Router(id_dtype, experts, device, entries)
-        self._quantise, self._experts = Quantiser(tokens, block, device), experts
+        self._quantise, self._variant = Quantiser(tokens, block, device), entries[0].variant
 
     def __call__(self, ids: Tensor, x: Tensor) -> tuple[Tensor, Routing, Tensor, Tensor]:
-        single = self._router.single_for(ids.numel())
-        if single is None:
+        program, sorting_blocks = self._router.single, self._router.single_blocks(ids.numel())
+        if not sorting_blocks:
             return *self._router(ids), *self._quantise(x)
-        program, variant = single
         offs, routing, sorting = self._router.prepared(ids)
-        values, scale, blocks, quantising = _prepared(program, variant, x)
-        program.launch(self._experts + blocks, (program.pointer(ids), *sorting, *quantising))
+        values, scale, blocks, quantising = _prepared(program, self._variant, x)
+        program.launch(sorting_blocks + blocks, (program.pointer(ids), *sorting, *quantising))
         return offs, routing, values, scale
 
 

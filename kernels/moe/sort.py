@@ -9,15 +9,14 @@ from torch import Tensor
 
 from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Routing
-from gemmtune.kernels.tl.program import Program, load_program
+from gemmtune.kernels.tl.program import load_program
 from gemmtune.kernels.tl.signature import INT, Argument, Entry
 from gemmtune.kernels.tl.variant import Variant
 
 MAX_EXPERTS = 4096
 
-# The assignments and warps of the kernels that need one launch. Their work grows with the experts.
-SINGLE = ((128, 4), (512, 4), (1024, 4), (4096, 8))
-MOST_COMPARISONS = 1 << 21
+SINGLE = 4096  # the most assignments for one launch, whose work grows with their square
+ENTRIES_A_BLOCK = 8  # of that launch
 CHUNK, CHUNK_WARPS = 1024, 8
 COUNTS_AT_ONCE = 1 << 14
 
@@ -31,16 +30,18 @@ def _bins(experts: int) -> int:
 
 
 def route_entries(id_dtype: torch.dtype, experts: int, device: Device) -> list[Entry]:
-    """The sort's kernels: one for each size in `SINGLE`, then the two that work by chunks."""
+    """The sort's kernels: the single launch, then the two that work by chunks."""
     ids, bins = Argument(f"*i{8 * id_dtype.itemsize}"), _bins(experts)
 
     def entry(name: str, first: object, last: object, **switches: Any) -> Entry:
+        switches["block_groups"] = bins
         variant = Variant("dense", "float32", True, not device.is_gpu, (1, 1, 1), **switches)
         return Entry(f"moe_sort.{name}", (first, _SIZES, last), variant)
 
-    by_chunks = functools.partial(entry, block_m=CHUNK, warps=CHUNK_WARPS, block_groups=bins)
+    by_chunks = functools.partial(entry, block_m=CHUNK, warps=CHUNK_WARPS)
+    entries = ENTRIES_A_BLOCK if device.is_gpu else 512  # the interpreter's time goes by blocks
     return [
-        *(entry("by_expert", ids, _TABLES, block_m=most, block_n=0, warps=w) for most, w in SINGLE),
+        entry("by_rank", ids, _TABLES, block_m=SINGLE, block_n=0, block_k=entries),
         by_chunks("sort_chunks", ids, _SCRATCH, block_n=0),
         by_chunks("place_chunks", _SCRATCH, _TABLES, block_n=COUNTS_AT_ONCE // bins),
     ]
@@ -49,28 +50,20 @@ def route_entries(id_dtype: torch.dtype, experts: int, device: Device) -> list[E
 class Router:
     """Sorts contiguous expert ids [T, k], at least one, into group offsets and a `Routing`.
 
-    `entries` replace `route_entries`, for a caller that launches the single kernels itself.
+    `entries` replace `route_entries`, for a caller that has more for the single launch to do.
     """
 
     def __init__(
         self, id_dtype: torch.dtype, experts: int, device: Device, entries: Sequence[Entry] = ()
     ) -> None:
-        *single, sort, place = entries or route_entries(id_dtype, experts, device)
-        self._sort, self._place = load_program(sort, device), load_program(place, device)
-        limit = MOST_COMPARISONS // experts
-        self._single = [
-            (load_program(entry, device), entry.variant)
-            for entry in single
-            if entry.variant.block_m <= limit
-        ]
+        entries = entries or route_entries(id_dtype, experts, device)
+        self.single, self._sort, self._place = (load_program(each, device) for each in entries)
         self._experts, self._bins, self._sms = experts, _bins(experts), device.sms
+        self._entries_a_block = entries[0].variant.block_k
 
-    def single_for(self, count: int) -> tuple[Program, Variant] | None:
-        """The kernel that sorts this many assignments in one launch, if there is one."""
-        for single in self._single:
-            if count <= single[1].block_m:
-                return single
-        return None
+    def single_blocks(self, count: int) -> int:
+        """The blocks that sort this many assignments in one launch, or 0 if they are too many."""
+        return -(-(count + self._experts) // self._entries_a_block) if count <= SINGLE else 0
 
     def prepared(self, ids: Tensor) -> tuple[Tensor, Routing, tuple[Any, ...]]:
         """Unfilled tables for these ids, and a kernel's arguments for the sizes and the tables."""
@@ -84,8 +77,8 @@ class Router:
     def __call__(self, ids: Tensor) -> tuple[Tensor, Routing]:
         count, device, pointer = ids.numel(), ids.device, self._sort.pointer
         offs, routing, arguments = self.prepared(ids)
-        if single := self.single_for(count):
-            single[0].launch(self._experts, (pointer(ids), *arguments))
+        if blocks := self.single_blocks(count):
+            self.single.launch(blocks, (pointer(ids), *arguments))
             return offs, routing
         chunks = -(-count // CHUNK)
         keys = torch.empty(chunks * CHUNK, dtype=torch.int32, device=device)

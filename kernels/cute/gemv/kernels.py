@@ -13,7 +13,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 from gemmtune.kernels.cute.gemv import choices as routing
 from gemmtune.kernels.cute.gemv.choices import is_member, live_expert, own_tokens
 from gemmtune.kernels.cute.gemv.product import Inputs, Row, add_step, load_step, row_at, rows_at
-from gemmtune.kernels.cute.gemv.variant import LATE, MOST_TOKENS, STREAMING, SUMS_BYTES, Variant
+from gemmtune.kernels.cute.gemv.variant import LATE, MOST_TOKENS, SUMS_BYTES, Variant
 from gemmtune.kernels.cute.sm90 import formats, ptx
 from gemmtune.kernels.cute.sm90.pointwise import OPS
 from gemmtune.kernels.cute.sm90.smem import floor_div
@@ -124,7 +124,7 @@ def _assign(sums: Any, values: list[Float32]) -> None:
 def up(call: Call, scalars: Any, v: Constexpr) -> None:
     warp, shared, own_shared = _begin(call, scalars, v)
     inputs = Inputs(call.inputs, call.stride, own_shared)
-    policy = ptx.cache_policy(call.flags & STREAMING != 0)
+    policy = ptx.cache_policy(Boolean(True))
     sums = cute.make_rmem_tensor(4, Float32)
     ptx.wait_for_last_kernel()
     if call.flags & LATE == 0:
@@ -166,7 +166,7 @@ def _store_result(call: Call, tile: Int32, totals: list[Float32], v: Variant) ->
 @cute.kernel
 def down(call: Call, scalars: Any, v: Constexpr) -> None:
     warp, shared, own_shared = _begin(call, scalars, v)
-    policy = ptx.cache_policy(call.flags & STREAMING != 0)
+    policy = ptx.cache_policy(Boolean(True))
     tile, row_bytes = Int32(cute.arch.block_idx()[0]), Int64(2 * v.weights.k)
     weights = routing.read_routing_weights(call.second, call.tokens, v)
     choices = routing.read_choices(call.ids, call.tokens, v)

@@ -9,7 +9,7 @@ MOST_TOKENS = 8  # the width of `mma.sync`
 TILE = 16  # and its height, in rows of the weights
 SEGMENT_BYTES = 64  # of a row, which four lanes load at once
 SUMS_BYTES = 512  # a warp's four sums in each lane
-STREAMING, LATE = 1, 2  # flags: L2 evicts the weights first; the next kernel starts at the end
+LATE = 1
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from gemmtune.core.scaling import LEAST_AMAX
 from gemmtune.kernels.tl.device.chain import await_previous
 from gemmtune.kernels.tl.device.elementwise import combine
 from gemmtune.kernels.tl.device.formats import encode
-from gemmtune.kernels.tl.device.moe_sort import place_expert
+from gemmtune.kernels.tl.device.moe_sort import place_by_rank
 
 _LEAST_AMAX = tl.constexpr(LEAST_AMAX)
 
@@ -60,10 +60,10 @@ def route_and_quantise(
     V: tl.constexpr,
     EPILOGUE: tl.constexpr,
 ) -> None:
-    """`moe_sort.by_expert` in a block for each expert, and `quantise` in the blocks after those."""
+    """`moe_sort.by_rank` in the first blocks, and `quantise` in those after them."""
     await_previous(V)
-    experts = sizes[2]
-    if tl.program_id(0) < experts:
-        place_expert(ids, sizes, tables, V)
+    sorting = tl.cdiv(sizes[0] + sizes[2], V.block_k)
+    if tl.program_id(0) < sorting:
+        place_by_rank(ids, sizes, tables, V)
     else:
-        _quantise_units(tl.program_id(0) - experts, tokens, V)
+        _quantise_units(tl.program_id(0) - sorting, tokens, V)

@@ -4,13 +4,15 @@ It writes `offs` [E], each expert's last row; `sources` [rows], each row's token
 [assignments], each assignment's row, or -1 if its id is no expert's. Rows past the last offset get
 no source. `V.block_m` is the ids in a chunk, and `V.block_groups` the bins of a histogram.
 
-Few assignments take `by_expert` alone. More take `sort_chunks`, then `place_chunks`.
+Assignments that fit one chunk take `by_rank` alone. More take `sort_chunks`, then `place_chunks`.
 """
 
 import triton
 import triton.language as tl
 
 from gemmtune.kernels.tl.device.chain import await_previous
+
+_DEEP, _WIDE = tl.constexpr(8), tl.constexpr(128)  # ids for each thread, and threads
 
 
 @triton.jit
@@ -23,31 +25,33 @@ def _expert_of(
 
 
 @triton.jit
-def by_expert(
+def by_rank(
     ids: tl.tensor, sizes: tl.tuple, tables: tl.tuple, V: tl.constexpr, EPILOGUE: tl.constexpr
 ) -> None:
-    """Sort ids that fit one chunk. Each block reads them all, and places one expert's."""
     await_previous(V)
-    place_expert(ids, sizes, tables, V)
+    place_by_rank(ids, sizes, tables, V)
 
 
 @triton.jit
-def place_expert(ids: tl.tensor, sizes: tl.tuple, tables: tl.tuple, V: tl.constexpr) -> None:
-    """Write the tables' entries for the expert that has this block's number."""
+def place_by_rank(ids: tl.tensor, sizes: tl.tuple, tables: tl.tuple, V: tl.constexpr) -> None:
+    """Write `V.block_k` of the tables' entries: first the assignments', then the experts'.
+
+    Each is a count of the smaller keys, where a key is expert x chunk length + position.
+    """
     count, top_k, experts = sizes
     offs, sources, places = tables
-    mine = tl.program_id(0)
-    index = tl.arange(0, V.block_m)
-    expert = _expert_of(ids, index, count, experts, 1 << 30)
-    chosen = expert == mine
-    # One sum gives both the rows before this expert's and its own.
-    packed = tl.sum(tl.where(expert < mine, 1 << 16, chosen.to(tl.int32)))
-    start = packed >> 16
-    row = start + tl.cumsum(chosen.to(tl.int32), 0) - 1
-    tl.store(offs + mine, start + (packed & 0xFFFF))
-    tl.store(sources + row, index // top_k, chosen)
-    unrouted = (expert >= experts) & (index < tl.where(mine == 0, count, 0))
-    tl.store(places + index, tl.where(chosen, row, -1), chosen | unrouted)
+    entry = tl.program_id(0) * V.block_k + tl.arange(0, V.block_k)
+    expert = _expert_of(ids, entry, count, experts, V.block_groups)
+    key = tl.where(entry < count, expert * V.block_m + entry, (entry - count + 1) * V.block_m)
+    piece = tl.arange(0, _DEEP)[:, None, None] * _WIDE + tl.arange(0, _WIDE)[None, None, :]
+    smaller = tl.zeros((V.block_k, _WIDE), tl.int32)
+    for start in tl.range(0, count, _DEEP * _WIDE):
+        others = _expert_of(ids, start + piece, count, experts, V.block_groups) * V.block_m
+        smaller -= tl.sum((others + start + piece - key[None, :, None]) >> 31, 0)
+    row = tl.sum(smaller, 1)
+    tl.store(places + entry, tl.where(expert < experts, row, -1), entry < count)
+    tl.store(sources + row, entry // top_k, expert < experts)
+    tl.store(offs + entry - count, row, (entry >= count) & (entry < count + experts))
 
 
 @triton.jit
