@@ -129,6 +129,35 @@ def test_another_device_than_hopper(reasons, form, monkeypatch):
     assert_left_to_vllm(small(form, on_input=True, top_k=1), reasons, "only on Hopper")
 
 
+def test_weights_in_the_hosts_memory(reasons):
+    model = small()
+    model.layer.routed_experts.w2_weight._vllm_is_uva_offloaded = True
+    assert_left_to_vllm(model, reasons, "offloaded")
+
+
+@pytest.mark.parametrize(
+    ("backend", "form"), [("FLASHINFER_CUTLASS", "block FP8"), ("VLLM_CUTLASS", "per-channel FP8")]
+)
+def test_a_backend_that_needs_a_gpu_is_called_as_vllm_would_call_it(backend, form, monkeypatch):
+    monkeypatch.setattr(vllm_layers, "backend", backend)
+    monkeypatch.delenv("GEMMTUNE_KERNEL")
+    model = small(form, on_input=True, top_k=1)
+    inputs = model.inputs()
+    with mock.patch.object(model.kernel.fused_experts, "apply", return_value=None) as apply:
+        model.run(*inputs)
+        model.kernel.impl.gemmtune_kernel = "this test says so"
+        model.run(*inputs)
+    through_ours, direct = (call.kwargs for call in apply.call_args_list)
+    assert through_ours.keys() == direct.keys()
+    for name, expected in direct.items():
+        found = through_ours[name]
+        if isinstance(expected, torch.Tensor):
+            assert (found.shape, found.dtype) == (expected.shape, expected.dtype), name
+            assert name.startswith(("workspace", "output")) or found.float().equal(expected.float())
+        else:
+            assert found == expected, name
+
+
 def test_a_mismatch_at_start_up(reasons, monkeypatch):
     """The stand-in for vLLM's activation is SiLU, whatever the layer names."""
     monkeypatch.setattr(guard, "COMPARED_ON", ("cpu",))

@@ -47,6 +47,8 @@ def kernel_for(stock: Any, *tensors: Tensor) -> Any:
         ours = impl.gemmtune_kernel = _why_stock(impl) or _with_our_experts(stock)
     if impl.fused_experts.post_gemm2_hook is not None:
         ours = "the model adds up the experts' results itself"
+    if any(getattr(each, "_vllm_is_uva_offloaded", False) for each in tensors):
+        ours = "the weights are offloaded to the host's memory"
     if isinstance(ours, str):
         decline(ENGINE, ours, *tensors)
         return stock
