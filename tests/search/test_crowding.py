@@ -1,7 +1,10 @@
 """Defaults and winners beside a collective, and behind a layer's previous kernel."""
 
+import contextlib
 import dataclasses
+import operator
 import statistics
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,9 +13,11 @@ import torch
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate, Conditions, Winner
 from gemmtune.core.target import H100, Target
+from gemmtune.kernels import cuda
 from gemmtune.kernels.crowding import HELD_BYTES, HELD_SMS, HELD_THREADS
 from gemmtune.kernels.registry import all_kernels, default_candidate, describe_device, kernel_named
-from gemmtune.kernels.tl.binary import compile_entry
+from gemmtune.kernels.tl import driver as launcher
+from gemmtune.kernels.tl.binary import Binary, compile_entry
 from gemmtune.search.lab.replay import MemoryStore
 from gemmtune.search.measure import neighbours
 from gemmtune.search.measure.timing import time_interleaved
@@ -25,6 +30,7 @@ from gemmtune.search.trials import TrialLog
 from gemmtune.workloads.experts import layer_sites
 from gemmtune.workloads.loads import synthetic_task
 from gemmtune.workloads.models import BUILT_IN
+from support.driver import PRIMARY, Driver
 from support.kernels import TORCH_DEVICE
 
 DEVICE = describe_device(TORCH_DEVICE)
@@ -165,3 +171,39 @@ def test_a_crowd_that_is_waited_for_leaves_by_itself():
     with crowd.present():
         torch.cuda.synchronize()
     assert crowd.misses() == 1
+
+
+def binary_for(entry, arch):
+    return Binary("", 32 * entry.variant.warps, 0, 0, 0, [8, 4, 4], [], entry.function.encode())
+
+
+def test_the_crowd_arrives_on_its_own_stream_and_is_told_to_leave(monkeypatch):
+    driver, seen = Driver(), []
+    for module in (cuda, launcher):
+        monkeypatch.setattr(module, "driver", lambda: driver)
+    driver.thread.context = PRIMARY
+    main, side, current = mock.Mock(cuda_stream=1), mock.Mock(cuda_stream=2), []
+    monkeypatch.setattr(launcher, "_LOADED", {})
+    monkeypatch.setattr(neighbours, "binary_for", binary_for)
+    monkeypatch.setattr(launcher, "current_raw_stream", lambda _: [main, *current][-1].cuda_stream)
+
+    @contextlib.contextmanager
+    def on(stream):
+        current.append(stream)
+        yield
+        current.pop()
+
+    def launch(config, *_):
+        seen.append(operator.attrgetter("stream", "blocks", "threads", "shared_bytes")(config._obj))
+
+    driver.cuLaunchKernelEx, state = launch, torch.zeros(3, dtype=torch.int32)
+    stand_ins = {"current_device": lambda: 0, "current_stream": lambda: main, "stream": on}
+    with mock.patch.multiple(torch.cuda, Stream=lambda: side, **stand_ins):
+        with mock.patch.object(torch, "zeros", return_value=state):
+            crowd = neighbours.Crowd(H100)
+        with pytest.raises(ZeroDivisionError), crowd.present():
+            _ = 1 / int(state[1])  # the turn has not ended, and the timed call fails
+    assert seen == [(2, HELD_SMS, HELD_THREADS, HELD_BYTES), (1, 1, 32, 0)]
+    assert state.tolist() == [0, 1, 0]
+    side.wait_stream.assert_called_once_with(main)
+    main.wait_stream.assert_called_once_with(side)
