@@ -8,6 +8,7 @@ from gemmtune.core.epilogue import WHOLE, blocks_in
 from gemmtune.core.problem import Site
 from gemmtune.core.scaling import LEAST_AMAX
 from gemmtune.kernels.contract import Operands
+from gemmtune.kernels.epilogue.formats import unpacked_fp4
 from gemmtune.torch_compat import surely
 
 
@@ -37,7 +38,12 @@ def spread(scale: Tensor, axis: int, size: int, block: int) -> Tensor:
 
 
 def dequantised(values: Tensor, scale: Tensor, block: tuple[int, int]) -> Tensor:
-    """The values times their scales, in fp32. `block` is along the last two axes."""
+    """The values times their scales, in fp32. `block` is along the last two axes.
+
+    FP4 values are packed along the axis whose block is longer.
+    """
+    if values.dtype == torch.float4_e2m1fn_x2:
+        values = unpacked_fp4(values) if block[0] == 1 else unpacked_fp4(values.mT).mT
     by_row = spread(scale, -2, values.shape[-2], block[0])
     return values.float() * spread(by_row, -1, values.shape[-1], block[1])
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gemmtune.core.dtypes import InputDtype
 from gemmtune.core.epilogue import MX_SCALES, Epilogue, blocks_in
+from gemmtune.core.scaling import MX_BLOCK
 from gemmtune.core.target import Device
 from gemmtune.kernels.cute.gemv.binary import GemvBuild
 from gemmtune.kernels.cute.gemv.variant import LATE, TILE, Matrices, Variant
@@ -20,7 +21,7 @@ from gemmtune.kernels.tl.signature import INT, Argument
 
 NAME = "cute.gemv"  # in reports
 MOST_CHOICES, MOST_EXPERTS = 16, 1024
-LEAST_DEPTH = 64  # of a scale's block: one `mma.sync` mixes that much of K
+LEAST_DEPTH = 64  # of an FP8 scale's block: one `mma.sync` mixes that much of K
 WAVES = 2  # of the first kernel's blocks, at most
 LATE_TOKENS = 4
 _NO_RULE = {"sin", "cos", *MX_SCALES}
@@ -47,11 +48,18 @@ class Layer:
         """Whether the kernels take the layer."""
         for w in (self.gate_up, self.down):
             aligned = all(stride * w.item_bytes % 16 == 0 for stride in w.strides)
-            if w.k % TILE or not aligned or (w.scaling and w.scaling.depth < LEAST_DEPTH):
+            if w.k % TILE or not aligned or not self._takes_scaling(w):
                 return False
         has_rules = _NO_RULE.isdisjoint(node.op for node in self.graph.nodes)
         is_small = 0 < self.top_k <= MOST_CHOICES and self.experts <= MOST_EXPERTS
         return has_rules and is_small and self.dtype != "float32"
+
+    def _takes_scaling(self, w: Matrices) -> bool:
+        if w.scaling is None:
+            return True
+        if w.packed:  # float16 cannot hold the scales
+            return w.scaling.depth == MX_BLOCK and self.dtype == "bfloat16"
+        return w.scaling.depth >= LEAST_DEPTH
 
 
 class Weights(NamedTuple):
@@ -61,7 +69,8 @@ class Weights(NamedTuple):
 
 def _resident(w: Matrices, warps: int, segments: int) -> int:
     """How many blocks share a multiprocessor. More would leave a step too few registers."""
-    return max({4: 20 if w.scaling else 24, 6: 16, 8: 12}[segments] // warps, 1)
+    by_segments = {2: 20, 3: 16} if w.packed else {4: 20 if w.scaling else 24, 6: 16, 8: 12}
+    return max(by_segments[segments] // warps, 1)
 
 
 def _padding(w: Matrices, segments: int) -> int:
@@ -75,14 +84,16 @@ def variants(layer: Layer, device: Device) -> tuple[Variant, Variant]:
     def variant(
         w: Matrices, dtypes: tuple[str, str], shape: tuple[int, int], **own: Any
     ) -> Variant:
-        period = activation_block(w.scaling.depth) if w.scaling else 0
+        period = activation_block(w.scaling.depth) if w.scaling and w.is_fp8 else 0
         routing = layer.experts, layer.top_k, layer.id_bytes
         return Variant(w, *dtypes, *routing, *shape, _resident(w, *shape), period, **own)
 
     first, second = layer.gate_up, layer.down
-    between = "bfloat16" if second.scaling else layer.dtype
+    between = "bfloat16" if second.is_fp8 else layer.dtype
     # As (warps, segments). Quantising makes a step slower, so FP8 gains by longer ones.
     shapes = ((4, 8), (4, 4), (4, 6)) if first.scaling else ((8, 4), (8, 6), (4, 4))
+    if first.packed:  # its inputs take most of the registers
+        shapes = (8, 3), (4, 3), (4, 2)
     up = variant(
         first,
         (layer.dtype, between),
@@ -92,7 +103,8 @@ def variants(layer: Layer, device: Device) -> tuple[Variant, Variant]:
         biased=bool(layer.graph.captures),
     )
     # The second kernel has a block for each tile, and the most warps that let all run at once.
-    segments, blocks = min((4, 6), key=lambda count: _padding(second, count)), second.n // TILE
+    lengths, blocks = (3, 2) if second.packed else (4, 6), second.n // TILE
+    segments = min(lengths, key=lambda count: _padding(second, count))
     fitting = (w for w in (16, 8) if blocks <= device.sms * _resident(second, w, segments))
     down = variant(
         second,

@@ -6,7 +6,7 @@ order, with token g's in those lanes. A lane's four sums are its two rows by its
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
@@ -14,7 +14,7 @@ from gemmtune.core.dtypes import E4M3, ITEM_BYTES, LARGEST
 from gemmtune.core.scaling import LEAST_AMAX
 from gemmtune.kernels.cute.gemv.choices import is_member, own_tokens
 from gemmtune.kernels.cute.gemv.variant import SEGMENT_BYTES, TILE, Variant
-from gemmtune.kernels.cute.sm90 import formats, ptx
+from gemmtune.kernels.cute.sm90 import decode, formats, ptx
 from gemmtune.kernels.cute.sm90.pointwise import OPS
 
 _WORDS = "{$0, $1, $2, $3}"
@@ -38,10 +38,13 @@ class Inputs(NamedTuple):
 
 
 class Step(NamedTuple):
-    """The loaded words of both rows for each segment, and their scales for each period."""
+    """The loaded words of both rows for each segment, and their scales.
+
+    In FP8 there is one for each period. Packed weights have one for a lane's part of each segment.
+    """
 
     words: list[list[list[Int32]]]
-    scales: list[list[Any]]
+    scales: list[list[Int32]]
 
 
 def row_at(values: Int64, scales: Int64, expert: Int32, row: Int32, v: Variant) -> Row:
@@ -86,29 +89,35 @@ def _stream(address: Int64, when: Boolean, policy: Int64, v: Variant) -> list[In
     return ptx.asm(text, address, policy, when, results=[Int32] * 4)
 
 
-def _scale(row: Row, k: Int32, v: Variant) -> Any:
+def _scale(row: Row, k: Int32, v: Variant) -> Int32:
+    """The bits of a row's scale at `k`."""
     scaling = v.weights.scaling
     assert scaling is not None
     size, block = ITEM_BYTES[scaling.dtype], k >> scaling.depth.bit_length() - 1
     step = v.weights.scale_strides[2] * size
-    bits = ptx.load_global(row.scales + Int64(block) * step, _inside(k, v), 8 * size)
-    return formats.widen(bits, scaling.dtype)
+    return ptx.load_global(row.scales + Int64(block) * step, _inside(k, v), 8 * size)
 
 
 def load_step(rows: list[Row], k: Int32, policy: Int64, v: Variant) -> Step:
     """Start to load the weights from `k` on. Those past the end are zeros."""
 
     def segment(row: Row, number: int) -> list[Int32]:
-        address = row.values + Int64(k * v.weights.item_bytes) + number * SEGMENT_BYTES
+        address = (
+            row.values
+            + Int64(k * v.weights.item_bytes >> v.weights.packed)
+            + number * SEGMENT_BYTES
+        )
         return _stream(address, _inside(_own_k(k, number, v), v), policy, v)
 
     words = [[segment(row, number) for number in range(v.segments)] for row in rows]
-    starts = range(0, v.step_k, v.period) if v.period else ()
-    return Step(words, [[_scale(row, k + start, v) for start in starts] for row in rows])
+    starts = [k + start for start in range(0, v.step_k, v.period)] if v.period else []
+    if v.weights.packed:
+        starts = [_own_k(k, number, v) for number in range(v.segments)]
+    return Step(words, [[_scale(row, start, v) for start in starts] for row in rows])
 
 
 def _in_halves(words: list[Int32]) -> list[Int32]:
-    """Words of four e4m3 values as words of two in float16. Hopper's `mma.sync` has no FP8."""
+    """Words of four e4m3 values as words of two in float16, since `mma.sync` has no FP8."""
     convert = "cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high;"
     text = f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $2; {convert} }}"
     return [half for word in words for half in ptx.asm(text, word, results=[Int32] * 2)]
@@ -118,6 +127,9 @@ def _add_segment(sums: list, step: Step, segment: int, inputs: list[Int32], v: V
     kind, (low, high) = ptx.PTX_TYPES[v.input_dtype], (row[segment] for row in step.words)
     if v.period:
         kind, (low, high, inputs) = "f16", map(_in_halves, (low, high, inputs))
+    elif v.weights.packed:
+        scales = [decode.scale_pair(row[segment]) for row in step.scales]
+        low, high = map(decode.all_pairs, (low, high), scales)
     text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
     text += f" {_WORDS}, {{$4, $5, $6, $7}}, {{$8, $9}}, {_WORDS};"
     for i in range(0, len(inputs), 2):
@@ -170,6 +182,7 @@ def _quantise_members(inputs: Inputs, members: Int32, k: Int32, v: Constexpr) ->
 
 def _add_quantised(sums: list, step: Step, inputs: Inputs, v: Variant) -> list:
     """Add a step of FP8 operands, a period at a time."""
+    assert v.weights.scaling is not None
     lane, segments = cute.arch.lane_idx(), v.period // v.segment_k
     own = inputs.shared + (lane >> 2) * v.token_bytes + 16 * (lane & 3)
     scales = [inputs.shared + token * v.token_bytes + v.step_k for token in own_tokens()]
@@ -179,7 +192,8 @@ def _add_quantised(sums: list, step: Step, inputs: Inputs, v: Variant) -> list:
             words = ptx.load_words(own + segment * SEGMENT_BYTES)
             terms = _add_segment(terms, step, segment, words, v)
         by_token = [ptx.load_floats(address + 4 * period, 1)[0] for address in scales]
-        factors = [row[period] * scale for row in step.scales for scale in by_token]
+        by_row = [formats.widen(row[period], v.weights.scaling.dtype) for row in step.scales]
+        factors = [first * second for first in by_row for second in by_token]
         sums = [*map(ptx.fma, terms, factors, sums)]
     return sums
 
@@ -192,7 +206,11 @@ def add_step(sums: list, step: Step, inputs: Inputs, members: Int32, k: Int32, v
     token = cute.arch.lane_idx() >> 2
     own = inputs.address + Int64(token) * inputs.stride + 2 * Int64(_own_k(k, 0, v))
     wanted = [is_member(members, token) & _inside(_own_k(k, i, v), v) for i in range(v.segments)]
-    loaded = [_load(own + i * SEGMENT_BYTES, when) for i, when in enumerate(wanted)]
+    parts = range(0, v.segment_k // 2, 16)  # the bytes of a lane's inputs to a segment
+    loaded = [
+        [word for part in parts for word in _load(own + (2 * i * v.segment_k + part), when)]
+        for i, when in enumerate(wanted)
+    ]
     for segment, words in enumerate(loaded):
         sums = _add_segment(sums, step, segment, words, v)
     return sums

@@ -14,7 +14,7 @@ LATE = 1
 
 @dataclass(frozen=True)
 class Matrices:
-    """An [E, N, K] stack of weights with stride 1 along K. Strides count elements."""
+    """An [E, N, K] stack of weights with stride 1 along K. Strides count items."""
 
     n: int
     k: int
@@ -27,8 +27,20 @@ class Matrices:
         return 1 if self.scaling else 2
 
     @property
+    def packed(self) -> bool:
+        return self.scaling is not None and self.scaling.packed
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.scaling is not None and not self.packed
+
+    @property
+    def segment_k(self) -> int:
+        return SEGMENT_BYTES // self.item_bytes << self.packed
+
+    @property
     def segments(self) -> int:
-        return blocks_in(self.k * self.item_bytes, SEGMENT_BYTES)
+        return blocks_in(self.k, self.segment_k)
 
 
 @dataclass(frozen=True)
@@ -75,7 +87,7 @@ class Variant:
 
     @property
     def segment_k(self) -> int:
-        return SEGMENT_BYTES // self.weights.item_bytes
+        return self.weights.segment_k
 
     @property
     def step_k(self) -> int:

@@ -88,9 +88,13 @@ def _compare(how, a, b):
 
 
 def _permute(a, b, selector):
-    both = a | b << np.uint64(32)
-    picks = (both >> np.uint64(8) * (selector >> np.uint64(4 * i) & np.uint64(7)) for i in range(4))
-    return sum((pick & np.uint64(255)) << np.uint64(8 * i) for i, pick in enumerate(picks))
+    both, result = a | b << np.uint64(32), np.uint64(0)
+    for i in range(4):
+        digit = selector >> np.uint64(4 * i)
+        byte = both >> np.uint64(8) * (digit & np.uint64(7)) & np.uint64(255)
+        byte = np.where(digit & np.uint64(8), (byte >> np.uint64(7)) * np.uint64(255), byte)
+        result = result | byte << np.uint64(8 * i)
+    return result
 
 
 def compute(parts, sources):
@@ -101,6 +105,10 @@ def compute(parts, sources):
         return np.where(sources[2] != 0, sources[0], sources[1])
     if op == "prmt":
         return _permute(*sources)
+    if kind == "bf16x2":
+        halves = [[bits >> np.uint64(shift) for bits in sources] for shift in (0, 16)]
+        low, high = (compute((*parts[:-1], "bf16"), half) for half in halves)
+        return high << np.uint64(16) | low
     values = [decode(bits, kind) for bits in sources]
     if op == "setp":
         return encode(_compare(parts[1], *values), "pred")

@@ -12,7 +12,7 @@ from gemmtune.core.dtypes import E4M3, FP4, ITEM_BYTES, InputDtype
 from gemmtune.core.epilogue import WHOLE, Capture, Epilogue, Output, blocks_in
 from gemmtune.core.errors import InputError
 from gemmtune.core.keys import content_key
-from gemmtune.core.scaling import Scaling
+from gemmtune.core.scaling import Scaling, ValueDtype
 from gemmtune.core.stored import Stored
 from gemmtune.core.user_call import UserCall
 
@@ -179,16 +179,21 @@ class Site(Stored):
         return row_axis(self.form, self.a_major, self.b_major)
 
     @property
-    def a_dtype(self) -> InputDtype:
+    def a_dtype(self) -> InputDtype | ValueDtype:
         return self.a_scaling.values if self.a_scaling else self.dtype
 
     @property
-    def b_dtype(self) -> InputDtype:
+    def b_dtype(self) -> InputDtype | ValueDtype:
         return self.b_scaling.values if self.b_scaling else self.dtype
 
     @property
     def scaled(self) -> bool:
         return self.a_scaling is not None or self.b_scaling is not None
+
+    @property
+    def packed(self) -> bool:
+        """Whether `b` is in MXFP4. The site's sizes count values, and its tensor's count items."""
+        return self.b_scaling is not None and self.b_scaling.packed
 
     @property
     def product_dtype(self) -> InputDtype:
