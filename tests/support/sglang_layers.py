@@ -19,10 +19,15 @@ TILES = {"BLOCK_SIZE_M": 64, "BLOCK_SIZE_N": 256, "BLOCK_SIZE_K": 256, "GROUP_SI
 
 
 def load_engine():
-    """Load the plugins as a server does, and open SGLang's CUDA path to CPU tensors."""
+    """Load the plugins as a server does, and return SGLang's kernel module."""
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
+    return open_to_cpu()
+
+
+def open_to_cpu():
+    """Let SGLang's path for a GPU take CPU tensors."""
     import_module(f"{MOE}.fused_moe_triton.layer")
     import_module("sglang.srt.distributed.bootstrap")
     kernels = import_module(f"{MOE}.moe_runner.triton_utils.fused_moe")

@@ -32,7 +32,7 @@ def case(activate=swiglu, **keywords):
 
 # A gain takes many values past the limit.
 CASES = {
-    "not in place": case(inplace=False),
+    "plain": case(),
     "routed scaling": case(routed_scale=2.5),
     "routed scaling of one choice": case(top_k=1, routed_scale=2.5),
     "a fused shared expert": case(shared=1, routed_scale=2.5),
@@ -182,14 +182,24 @@ def test_padding_that_holds_nan_reaches_no_result(stock_calls):
 
 
 @pytest.mark.parametrize("inplace", [True, False])
-def test_the_tokens_are_overwritten_only_if_sglang_asks(stock_calls, inplace):
+def test_a_layers_tokens_are_kept_for_shared_experts_on_another_stream(stock_calls, inplace):
     model = Model(options={"inplace": inplace})
-    x, ids, weights = model.inputs()
-    before = x.clone(), ids.clone(), weights.clone()
-    result = model.run(x, ids, weights)
-    assert torch.equal(x, result if inplace else before[0])
-    assert torch.equal(ids, before[1])
-    assert torch.equal(weights, before[2])
+    inputs = model.inputs()
+    before = [each.clone() for each in inputs]
+    model.run(*inputs)
+    assert all(map(torch.equal, inputs, before))
+    assert not stock_calls
+
+
+def test_sglangs_op_that_works_in_place_still_does(engine, stock_calls):
+    model = Model()
+
+    def run(x, ids, weights):
+        engine.inplace_fused_experts(x, model.layer.w13_weight, model.layer.w2_weight, weights, ids)
+        return x
+
+    assert model.error(run=run) < 1
+    assert not stock_calls
 
 
 def test_a_new_output_comes_from_sglangs_symmetric_memory(engine, monkeypatch):
@@ -202,7 +212,7 @@ def test_a_new_output_comes_from_sglangs_symmetric_memory(engine, monkeypatch):
             yield
 
     monkeypatch.setattr(engine, "use_symmetric_memory", pool)
-    model = Model(options={"inplace": False})
+    model = Model()
     result = model.run(*model.inputs())
     assert [it.data_ptr() for it in made] == [result.data_ptr()]
 
@@ -218,7 +228,7 @@ def test_torch_compile_sees_only_sglangs_op(stock_calls, inplace):
 
     torch.compiler.reset()
     assert model.error(run=torch.compile(model.run, backend=backend, fullgraph=True)) < 1
-    assert sum("place_fused_experts" in op for op in ops) == 1
+    assert sum("outplace_fused_experts" in op for op in ops) == 1
     assert not any("gemmtune" in op for op in ops)
     assert not stock_calls
 

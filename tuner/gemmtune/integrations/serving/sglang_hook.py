@@ -33,6 +33,7 @@ def install() -> None:
 
     when_imported(SCHEDULER_START, _wrap_start, ENGINE)
     if version == KNOWN_VERSION:
+        when_imported(KERNELS, _keep_tokens, ENGINE)
         when_imported(KERNELS, _wrap_kernels, ENGINE)
         when_imported(SCHEDULER, lambda it: mark_as_warm_up(it.Scheduler, "__init__"), ENGINE)
     unknown = _always(f"gemmtune knows its version {KNOWN_VERSION}, and not {escaped(version)}")
@@ -54,6 +55,35 @@ def _wrap_start(module: Any) -> None:
         return stock(*args, **kwargs)
 
     module.init_distributed_environment = init_distributed_environment
+
+
+class _OutOfPlace:
+    """A runner's config, but for `inplace`."""
+
+    inplace = False
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config, name)
+
+
+def _keep_tokens(module: Any) -> None:
+    """Decline a layer's offer to have its tokens overwritten, as SGLang's other runners do.
+
+    DeepSeek, GLM and others read them on a second stream, for their shared experts. Only the time
+    that SGLang's kernels take keeps the result from arriving first, and ours may take less.
+    """
+    stock = module.fused_experts
+
+    @functools.wraps(stock)
+    def fused_experts(*args: Any, **kwargs: Any) -> Any:
+        if "moe_runner_config" in kwargs:
+            kwargs["moe_runner_config"] = _OutOfPlace(kwargs["moe_runner_config"])
+        return stock(*args, **kwargs)
+
+    module.fused_experts = fused_experts
 
 
 def _wrap_kernels(module: Any) -> None:
