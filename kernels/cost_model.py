@@ -32,7 +32,6 @@ class Rates(NamedTuple):
     """The model's constants. The defaults are guesses, from which `gemmtune search fit` starts."""
 
     launch_us: float = 4.0
-    reset_us: float = 2.0  # of a counter of tiles
     finish_us: float = 4.0  # the second kernel of a split K
     norm: float = 4.0
     mixed_norm: float = 0.2  # how much better memory and arithmetic overlap among mixed groups
@@ -125,7 +124,6 @@ class Tiling(NamedTuple):
     mix: Any = 1  # groups whose tiles take turns
     stream_b: Any = False
     stream_out: Any = False
-    counter: Any = False
     sorts: Any = False
     swapped: Any = False  # the rows lie along WGMMA's N
     gathers: Any = False  # it reads a site's tokens itself, with no pass that copies them to rows
@@ -198,7 +196,7 @@ def predict_us(site: Site, load: Load, t: Tiling, device: Device, r: Rates = RAT
     most_us = functools.reduce(np.maximum, bounds)
     busy_us = most_us * sum((us / most_us) ** norm for us in bounds) ** (1 / norm)
     solo_us = r.solo_tail * (feed_us + waiting_us) / c.tiles
-    launches_us = r.launch_us + r.reset_us * t.counter + r.finish_us * (t.split_k > 1)
+    launches_us = r.launch_us + r.finish_us * (t.split_k > 1)
     if site.top_k:
         pass_us = _pass_us(site, load, bandwidth, r) * (0.5 if site.shares_pass else 1)
         launches_us += (1 - t.gathers) * pass_us

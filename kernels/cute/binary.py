@@ -23,7 +23,7 @@ from gemmtune.kernels.cute import linking
 from gemmtune.kernels.cute.variant import Variant
 from gemmtune.kernels.versions import cute_tool_versions, kernels_digest
 
-SIZE_ARGUMENTS = 21  # the integers that `sm90.host.Call` begins with
+SIZE_ARGUMENTS = 20  # the integers that `sm90.host.Call` begins with
 _ABORTS = b"cuda_dialect_assert_success\0"  # a function of the DSL's runtime
 
 _DSL_LOCK = threading.Lock()  # the DSL is not thread-safe

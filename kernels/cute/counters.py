@@ -1,46 +1,85 @@
-"""The counter from which a launch's blocks take their tiles. It must start at zero.
+"""The counters from which a launch's blocks take their tiles.
 
-Making one and zeroing it take a third of a call's host time. So on a GPU's default stream, which no
-graph can capture, a launch takes the next of a batch that was zeroed at once. None is used twice.
-Another context, such as a green one, has its own default stream, which would not wait for that.
+A counter is zero when a kernel starts, and the kernel leaves it so. A kernel overlaps only its
+neighbours in the stream, so each stream's launches go round a short ring of counters. A graph may
+be replayed on any stream, so each captured launch has one of its own.
+
+They are never freed. They come straight from the driver, since the owner of one of torch's memory
+pools may discard what it holds, and since a graph that is being captured must not record the
+zeroing.
 """
 
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import repeat
-from threading import Thread
+import contextlib
+import itertools
+import threading
+from collections.abc import Hashable, Iterator
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
-import torch
-from torch import Tensor
+from gemmtune.kernels.cuda import bind_if_unbound, check, current_context, driver, primary_context
 
-from gemmtune.kernels.cuda import current_context, primary_context
-from gemmtune.torch_compat import empty_on_current_gpu
-
-BATCH = 4096
+COUNTER_BYTES = 8  # the tiles that are taken, and the clusters that have found no more
+RING = 16
+BATCH = 1 << 16
 _DEFAULT_STREAM = 0
+_RELAXED_CAPTURE = 2
+_NON_BLOCKING = 1
 
-# The tensor that must be held until the launch, the counter's address, and whether to zero it.
-Counter = tuple[Tensor, int, bool]
+# What to hold from taking the next address until its kernel is launched, and the addresses.
+Counters = tuple[contextlib.AbstractContextManager, Iterator[int]]
 
-_zeroed: dict[int, Iterator[Counter]] = {}
-
-
-def counter_for(gpu: int, stream: int) -> Counter:
-    """A counter for one launch on the current GPU, which is `gpu`, and its current stream."""
-    if stream == _DEFAULT_STREAM and current_context() == primary_context(gpu):
-        if gpu in _zeroed and (counter := next(_zeroed[gpu], None)):
-            return counter
-        # A memory pool belongs to a thread, and its owner may discard what it holds.
-        with suppress(RuntimeError):  # no thread starts while the interpreter ends
-            (maker := Thread(target=_make_batch, args=(gpu,), name="gemmtune-counters")).start()
-            maker.join()
-    own = empty_on_current_gpu((1,), (1,), torch.int32)
-    return own, own.data_ptr(), True
+_lock = threading.RLock()
+_unused: dict[int, Iterator[int]] = {}
+_rings: dict[Hashable, Counters] = {}
 
 
-def _make_batch(gpu: int) -> None:
-    """Zero a batch of counters on the default stream. A lack of memory is left for the caller."""
-    with suppress(RuntimeError):
-        batch = torch.zeros(BATCH, dtype=torch.int32, device=torch.device("cuda", gpu))
-        first = batch.data_ptr()
-        _zeroed[gpu] = zip(repeat(batch), range(first, first + batch.nbytes, 4), repeat(False))
+def counters_for(gpu: int, stream: int) -> Counters:
+    """Where a launch on this stream of the current GPU, which is `gpu`, gets its counter."""
+    if stream == _DEFAULT_STREAM:  # each context has one, and none can be captured
+        key: Hashable = gpu, "context", current_context() or primary_context(gpu)
+    elif _is_capturing(gpu, stream):
+        return contextlib.nullcontext(), iter([_new_counter(gpu)])
+    else:
+        number = c_uint64()  # unlike the handle, it never names another stream
+        check(driver().cuStreamGetId(c_void_p(stream), byref(number)), "identifying the stream")
+        key = gpu, number.value
+    if key not in _rings:
+        ring = itertools.cycle([_new_counter(gpu) for _ in range(RING)])
+        _rings.setdefault(key, (threading.RLock(), ring))
+    return _rings[key]
+
+
+def _is_capturing(gpu: int, stream: int) -> bool:
+    state = c_int()
+    status = driver().cuStreamIsCapturing(c_void_p(stream), byref(state))
+    if status and bind_if_unbound(gpu):
+        return _is_capturing(gpu, stream)
+    check(status, "asking whether the stream is captured")
+    return state.value != 0
+
+
+def _new_counter(gpu: int) -> int:
+    with _lock:
+        if gpu not in _unused or (counter := next(_unused[gpu], None)) is None:
+            counter = _zeroed_memory(gpu, BATCH * COUNTER_BYTES)
+            end = counter + BATCH * COUNTER_BYTES
+            _unused[gpu] = iter(range(counter + COUNTER_BYTES, end, COUNTER_BYTES))
+        return counter
+
+
+def _zeroed_memory(gpu: int, size_bytes: int) -> int:
+    """The address of new memory in the GPU's primary context, which is zero on return."""
+    cuda, doing = driver(), "making counters of tiles"
+    address, stream, size = c_uint64(), c_void_p(), c_size_t(size_bytes)
+    with contextlib.ExitStack() as undo:
+        check(cuda.cuCtxPushCurrent_v2(c_void_p(primary_context(gpu))), doing)
+        undo.callback(cuda.cuCtxPopCurrent_v2, byref(c_void_p()))
+        # Otherwise, allocating and waiting would end any capture that is under way.
+        mode = c_int(_RELAXED_CAPTURE)
+        check(cuda.cuThreadExchangeStreamCaptureMode(byref(mode)), doing)
+        undo.callback(cuda.cuThreadExchangeStreamCaptureMode, byref(mode))
+        check(cuda.cuStreamCreate(byref(stream), _NON_BLOCKING), doing)
+        undo.callback(cuda.cuStreamDestroy_v2, stream)
+        check(cuda.cuMemAlloc_v2(byref(address), size), doing)
+        check(cuda.cuMemsetD8Async(address, 0, size, stream), doing)
+        check(cuda.cuStreamSynchronize(stream), doing)
+    return address.value

@@ -20,7 +20,7 @@ from gemmtune.kernels.cute.tma_tensors import MAX_MAPS, staged_planes, stored_pl
 from gemmtune.kernels.cute.variant import (
     LINE_BYTES,
     MAX_AHEAD,
-    MOST_PROMOTED,
+    MMA_K_BYTES,
     SLAB,
     STREAM_B,
     STREAM_OUT,
@@ -104,7 +104,6 @@ class CuteKernel(TiledKernel):
             mix=config["mix"],
             stream_b=bool(streaming & STREAM_B),
             stream_out=bool(streaming & STREAM_OUT),
-            counter=config["dynamic"],
         )
 
     def binary_key(self, site: Site, config: Config, device: Device) -> Hashable:
@@ -135,7 +134,7 @@ def _compiled_part(v: Variant) -> Tiling:
         v.block_n,
         v.block_k,
         v.stages,
-        mma_width=min(v.wide.size, MOST_PROMOTED) if v.scales else v.wide.size,
+        mma_width=v.mma_width,
         band=1,
         balanced=False,
         specialised=True,
@@ -144,7 +143,7 @@ def _compiled_part(v: Variant) -> Tiling:
         shallow=bool(v.staged) and v.ahead < MAX_AHEAD,
         shortness=math.log2(LINE_BYTES / row_bytes),
         row_step=v.slabs * SLAB if v.rests else v.trim,
-        k_step=16 if v.form == "ragged_k" else 0,
+        k_step=MMA_K_BYTES // v.a.item_bytes if v.form == "ragged_k" else 0,
         cluster_m=v.cluster_m,
         cluster_n=v.cluster_n,
         swapped=v.swap_ab,

@@ -13,7 +13,7 @@ from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Operands
 from gemmtune.kernels.cuda import bind_if_unbound, check
 from gemmtune.kernels.cute.binary import SIZE_ARGUMENTS, driver_status, host_function
-from gemmtune.kernels.cute.counters import counter_for
+from gemmtune.kernels.cute.counters import counters_for
 from gemmtune.kernels.cute.variant import SETTLED, Operand, passes_for, variant_for
 from gemmtune.kernels.launch_args import (
     A_SCALE,
@@ -36,7 +36,7 @@ from gemmtune.kernels.layout import capture_strides
 from gemmtune.torch_compat import current_raw_stream
 
 # Places in a `Call`.
-_BLOCKS, _COUNTER, _RESETS = SIZE_ARGUMENTS - 6, SIZE_ARGUMENTS - 2, SIZE_ARGUMENTS - 1
+_BLOCKS, _COUNTER = SIZE_ARGUMENTS - 5, SIZE_ARGUMENTS - 1
 
 
 def _address(tensor: int) -> TensorArg:
@@ -98,18 +98,24 @@ class Gemm(CachedLaunch):
             0,  # the blocks
             *self._order,
             self._streaming | SETTLED * operands.settled,
-            *(0, 0),  # the counter
+            0,  # the counter
             *tensors[3:],
         ]
 
     def run(self, blocks: int, arguments: list[Any]) -> None:
         if (dry_run := listing.get()) is not None:
             dry_run.launches.append((self.run, blocks, arguments))
-            return
+            return None
         arguments[_BLOCKS], stream = blocks, current_raw_stream(self._device_index)
-        if self._dynamic:
-            _held, arguments[_COUNTER], arguments[_RESETS] = counter_for(self._device_index, stream)
         handle = c_void_p(stream) if stream else None
+        if not self._dynamic:
+            return self._call(arguments, handle)
+        in_order, counters = counters_for(self._device_index, stream)
+        with in_order:
+            arguments[_COUNTER] = next(counters)
+            return self._call(arguments, handle)
+
+    def _call(self, arguments: list[Any], handle: c_void_p | None) -> None:
         try:
             self._function(arguments, handle)
         except Exception as error:

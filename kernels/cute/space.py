@@ -14,7 +14,6 @@ from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.kernels.cute.tma_tensors import MAX_MAPS, staged_planes, stored_planes
 from gemmtune.kernels.cute.variant import (
-    MOST_PROMOTED,
     SLAB,
     STREAM_B,
     STREAM_OUT,
@@ -99,9 +98,8 @@ def _promotion_fits(v: Variant) -> bool:
     """Whether the registers hold the totals, a period's sums and the scales of swapped rows."""
     if v.scales is None:
         return True
-    chunk = v.wide.size // math.ceil(v.wide.size / MOST_PROMOTED)
-    row_scales = chunk // 4 if v.swap_ab and v.scales.a else 0
-    return v.slabs * v.slab_registers + chunk // 2 + row_scales <= MOST_HELD
+    row_scales = v.mma_width // 4 if v.swap_ab and v.scales.a else 0
+    return v.slabs * v.slab_registers + v.mma_width // 2 + row_scales <= MOST_HELD
 
 
 def _stores_fit(v: Variant) -> bool:
@@ -140,10 +138,10 @@ def _fits(site: Site, config: Config) -> bool:
 
 def _can_gather(site: Site, config: Config) -> bool:
     """Whether warps can gather the rows. They copy 16 bytes at a time, only to their own block."""
-    whole = (site.k or 0) * ITEM_BYTES[site.dtype] % 16 == 0
+    whole = site.token_width * ITEM_BYTES[site.dtype] % 16 == 0
     return (
-        site.form == "ragged_m"
-        and whole
+        whole
+        and site.routed == "a"
         and config["cluster_n"] == 1
         and passes_for(site, config).single
     )
@@ -152,7 +150,7 @@ def _can_gather(site: Site, config: Config) -> bool:
 def _shapes(site: Site) -> Iterator[Config]:
     """A config for each tile, cluster and orientation that is worth trying at the site."""
     tiles = _LARGE_FP8 if site.dtype == E4M3 else _LARGE
-    if site.form == "ragged_k":  # a group's last step takes a whole stage, however few its rows
+    if site.form == "ragged_k" and site.dtype != E4M3:  # a group's last step takes a whole stage
         tiles = [(tall, wide, 32, pingpong) for tall, wide, _, pingpong in _LARGE]
     for tile, cluster in itertools.product(tiles, _CLUSTERS):
         # Only trimmed tiles give both blocks of a cluster a share of every group's rows.
@@ -172,6 +170,7 @@ def binaries(site: Site) -> list[Config]:
     if not site.top_k:
         return configs
     gathering = [config | {"gather": True} for config in configs if _can_gather(site, config)]
+    gathering = [config for config in gathering if _fits(site, config)]
     return [config | {"gather": False} for config in configs] + gathering
 
 

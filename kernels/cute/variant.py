@@ -12,7 +12,7 @@ from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 from gemmtune.core.dtypes import E4M3, ITEM_BYTES, QUANTISED
-from gemmtune.core.epilogue import Epilogue, Grain
+from gemmtune.core.epilogue import FINE, Epilogue, Grain, Output
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.kernels.cute.scales import Scales, scales_of
@@ -36,7 +36,10 @@ RECORD_BYTES = 32
 SCALE_ARGUMENTS = 5  # as `sm90.smem.ScaleTensor`
 STREAM_A, STREAM_B, STREAM_OUT = 1, 2, 4  # which tensors L2 should evict first
 SETTLED = 8  # beside them: `Operands.settled`
-_CONTROL_BYTES = 736  # the ring, and the barriers that belong to no stage
+INDEPENDENT = 16  # and `Operands.independent`
+MAX_LISTS = 4
+LIST_DEPTH = 128  # the rows in a list of tokens, under ragged K
+_CONTROL_BYTES = 800  # the ring, and the barriers that belong to no stage
 # The settings that decide a binary. The others are given at run time.
 _SIZES = "block_m", "block_n", "block_k", "cluster_m", "cluster_n", "trim", "strip"
 _SWITCHES = "swap_ab", "pingpong", "gather"
@@ -65,6 +68,7 @@ class Operand:
     piece: int = 0  # under a gate, the tile takes this much from each half in turn
     is_tail: bool = False  # it comes 16 lines at a time, with zeros past the group's end
     pair: str | None = None  # the axis along which its halves are two tensors
+    gathered: bool = False  # warps copy it, and TMA does not
 
     @property
     def line_items(self) -> int:
@@ -119,7 +123,8 @@ class Variant:
     trim: int  # a tile with few rows narrows its WGMMA, in steps of this many; 0 for never
     strip: int  # how much of the wide axis is stored at a time
     ragged_edge: bool = False  # whether a reduction can reach past the last column
-    gather: bool = False  # the rows of `a` are read through a table
+    gather: bool = False  # the tokens are read through a table
+    routed: str = "a"  # the operand that holds them
     pair: str | None = None  # the axis along which `b` is two tensors
     scales: Scales | None = None  # with FP8 operands
 
@@ -131,7 +136,8 @@ class Variant:
     def a(self) -> Operand:
         shape = self.block_m, self.block_k, self.a_k_major, ITEM_BYTES[self.dtype]
         trimmed = self.trim > 0 or self.rests
-        return Operand(*shape, self.cluster_n, self.form == "batched", trimmed, offset=0)
+        grouped, gathered = self.form == "batched", self.gather and self.routed == "a"
+        return Operand(*shape, self.cluster_n, grouped, trimmed, offset=0, gathered=gathered)
 
     @cached_property
     def b(self) -> Operand:
@@ -139,8 +145,12 @@ class Variant:
         shape = self.block_n, self.block_k, self.b_k_major, ITEM_BYTES[self.dtype]
         # Either way, a thread gets the same place of both halves.
         piece = (SLAB if self.swap_ab else self.columns) if self.graph.gate else 0
-        offset = self.a.stage_bytes
-        return Operand(*shape, self.cluster_m, grouped, False, offset, piece, pair=self.pair)
+        placed = self.cluster_m, grouped, False, self.a.stage_bytes, piece
+        return Operand(*shape, *placed, pair=self.pair, gathered=self.gather and self.routed == "b")
+
+    @property
+    def gathered(self) -> Operand:
+        return self.a if self.routed == "a" else self.b
 
     @property
     def tall(self) -> Operand:
@@ -174,6 +184,21 @@ class Variant:
         return (*range(step, self.wide.size, step), self.wide.size)
 
     @property
+    def mma_width(self) -> int:
+        """The most columns in one WGMMA. In FP8, equal parts of the wide axis take turns."""
+        return self.wide.size // (math.ceil(self.wide.size / MOST_PROMOTED) if self.scales else 1)
+
+    @property
+    def has_tails(self) -> bool:
+        """Whether a group's last step comes through ragged tensor maps, with zeros past its end."""
+        return self.form == "ragged_k" and not self.a_k_major
+
+    @property
+    def clears_edges(self) -> bool:
+        """Whether the consumers clear other groups' bytes from a group's first and last steps."""
+        return self.form == "ragged_k" and self.a_k_major
+
+    @property
     def out_grouped(self) -> bool:
         return self.form in ("batched", "ragged_k")
 
@@ -191,6 +216,20 @@ class Variant:
         """Whether the second warpgroup sits out a tile whose rows all belong to the first."""
         shares_rows = not self.swap_ab and not self.pingpong
         return self.scales is not None and self.form == "ragged_m" and shares_rows
+
+    # The lists of tokens
+
+    @property
+    def lists(self) -> int:
+        return (MAX_LISTS if self.form == "ragged_k" else 2) * self.gather
+
+    @property
+    def list_rows(self) -> int:
+        return LIST_DEPTH if self.form == "ragged_k" else 32 * math.ceil(self.block_m / 32)
+
+    @property
+    def list_bytes(self) -> int:
+        return 4 * self.list_rows
 
     # The scales that a stage carries, as fp32: for each period, its rows' and then its runs'
 
@@ -257,9 +296,42 @@ class Variant:
 
     @property
     def reach(self) -> Grain:
-        """The most rows and columns that a reduction can span: it stays inside a warp."""
+        """The most rows and columns that a reduction spans. Only `slab_sums` leave a warp."""
         tall, wide = self.alignment
-        return self.turned((min(tall, WARP_TALL), wide))
+        return self.turned((SLAB if self.slab_sums else min(tall, WARP_TALL), wide))
+
+    @cached_property
+    def slab_sums(self) -> tuple[int, ...]:
+        """The outputs that only store a reduction of each row over a slab of columns.
+
+        There are none unless the columns are tall, and nothing else spans more of them than a warp.
+        """
+        graph, grain = self.graph, (1, SLAB)
+        wide = {i: n for i, n in enumerate(graph.nodes) if n.grain and n.grain[1] > WARP_TALL}
+        outputs = {i: out for i, out in enumerate(graph.outputs) if wide.keys() & out.nodes}
+        possible = (
+            self.swap_ab
+            and all((node.source, node.grain) == (FINE, grain) for node in wide.values())
+            and not any(wide.keys() & node.args for node in graph.nodes)
+            and all(out == Output(out.node, out.dtype, grain) for out in outputs.values())
+            and all(o.grain[1] <= WARP_TALL or i in outputs for i, o in enumerate(graph.outputs))
+        )
+        return tuple(outputs) if possible else ()
+
+    @cached_property
+    def vectors(self) -> tuple[int, ...]:
+        """The captured fp32 vectors along the wide axis, if each strip ends with a barrier."""
+        return tuple(
+            number
+            for number, it in enumerate(self.graph.captures)
+            if self.turned((it.by_row, it.by_column)) == (False, True)
+            and (it.dtype, it.grain, it.halves) == ("float32", FINE, None)
+            and self.syncs_strips
+        )
+
+    @property
+    def syncs_strips(self) -> bool:
+        return bool(self.stored or self.staged or self.slab_sums)
 
     @cached_property
     def quantises(self) -> bool:
@@ -312,7 +384,14 @@ class Variant:
     def _room(self, stages: int, buffers: int, ahead: int) -> int:
         """The shared memory that is left with this many stages, store buffers and fetch buffers."""
         rings = buffers * self.buffer_bytes + ahead * self.strips_bytes(self.staged)
-        return SHARED_BYTES - self._control_bytes(stages) - stages * self.stage_bytes - 2 * rings
+        fixed = self._control_bytes(stages) + sum(self.table_bytes)
+        return SHARED_BYTES - fixed - stages * self.stage_bytes - 2 * rings
+
+    @property
+    def table_bytes(self) -> tuple[int, int, int]:
+        """The bytes of the lists of tokens, the captured vectors, and the parts of `slab_sums`."""
+        vectors, parts = len(self.vectors) * 4 * self.span, len(self.slab_sums) * 32 * self.strip
+        return self.lists * self.list_bytes, 2 * vectors, 2 * parts
 
     def _control_bytes(self, stages: int) -> int:
         return _CONTROL_BYTES + stages * (16 + self.scale_bytes)
@@ -331,10 +410,6 @@ class Variant:
     def buffers(self) -> int:
         """How many buffers each warpgroup has for its stores."""
         return min(self._room(self.stages, 0, self.ahead) // max(2 * self.buffer_bytes, 1), 8)
-
-    @property
-    def control_offset(self) -> int:
-        return self.shared_bytes - self._control_bytes(self.stages)
 
     @property
     def shared_bytes(self) -> int:
@@ -366,6 +441,7 @@ def outline_of(site: Site, config: Config) -> Variant:
     """A config's variant with the site's whole epilogue, which may be more than a tile can hold."""
     settings: dict[str, Any] = {name: int(config[name]) for name in _SIZES}
     settings |= {name: bool(config.get(name)) for name in _SWITCHES}
+    settings["routed"] = site.routed if settings["gather"] else "a"
     k_major = site.a_major == "k", site.b_major == "k"
     settings |= {"pair": site.b_pair, "scales": scales_of(site) if site.dtype == E4M3 else None}
     return Variant(site.form, site.dtype, *k_major, site.graph, **settings)

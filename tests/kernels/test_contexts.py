@@ -14,7 +14,6 @@ import torch
 
 from gemmtune.core.errors import LaunchError
 from gemmtune.kernels import cuda
-from gemmtune.kernels.cute import counters
 from gemmtune.kernels.dry_run import listed
 from gemmtune.kernels.tl import driver as launcher
 from gemmtune.kernels.tl.binary import Binary
@@ -112,13 +111,6 @@ def test_a_visit_to_another_gpu_gives_the_context_back(driver, monkeypatch):
     with cuda.on_gpu(1):
         assert driver.context == PRIMARY + 1
     assert driver.context == GREEN
-
-
-def test_only_the_primary_context_takes_counters_that_it_zeroed_earlier(driver, monkeypatch):
-    monkeypatch.setattr(counters, "_zeroed", {0: iter([(None, 64, False)])})
-    monkeypatch.setattr(counters, "empty_on_current_gpu", lambda *_: torch.empty(1))
-    for context, resets in ((GREEN, True), (None, True), (PRIMARY, False)):
-        assert in_thread(driver, context, lambda: counters.counter_for(0, 0))[0][2] == resets
 
 
 @pytest.mark.parametrize(

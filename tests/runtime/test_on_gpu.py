@@ -68,8 +68,8 @@ def test_a_graph_replays_with_new_offsets_and_captured_values(kernel):
 
 
 def test_many_tiles_a_block_on_two_streams_and_in_a_graph(kernel, monkeypatch):
-    monkeypatch.setattr(counters, "BATCH", 3)
-    monkeypatch.setattr(counters, "_zeroed", {})
+    monkeypatch.setattr(counters, "BATCH", 1)  # so that one is made during the capture
+    monkeypatch.setattr(counters, "_unused", {})
     a, b, offs = operands("ragged_m", m=9000, n=2048, k=128, ends=[100, 4000, 9000])
     expected, side, graph = reference(a, b, offs), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -89,12 +89,12 @@ def test_many_tiles_a_block_on_two_streams_and_in_a_graph(kernel, monkeypatch):
 
 @pytest.mark.hopper
 def test_no_counter_lies_in_a_pool_that_its_user_may_discard(monkeypatch):
-    monkeypatch.setattr(counters, "_zeroed", {})
+    monkeypatch.setattr(counters, "_unused", {})
+    monkeypatch.setattr(counters, "_rings", {})
     pool = torch.cuda.MemPool()
     with torch.cuda.use_mem_pool(pool):
         theirs = torch.empty(1, device="cuda").data_ptr()
-        _, ours, resets = [counters.counter_for(torch.cuda.current_device(), 0) for _ in "12"][1]
-    assert not resets
+        ours = next(counters.counters_for(torch.cuda.current_device(), 0)[1])
     spans = [range(s["address"], s["address"] + s["total_size"]) for s in pool.snapshot()]
     assert [any(address in span for span in spans) for address in (theirs, ours)] == [True, False]
 

@@ -8,7 +8,7 @@ PRIMARY, GREEN = 0x1000, 0x2000
 KERNEL = 0x3000  # a handle that belongs to no context
 
 
-def _give(reference, value):
+def give(reference, value):
     reference._obj.value = value
     return 0
 
@@ -27,35 +27,35 @@ class Driver:
         return INVALID_CONTEXT if self.context is None else self.refusal
 
     def cuGetErrorString(self, status, text):
-        return _give(text, b"invalid argument" if status == INVALID_VALUE else b"other")
+        return give(text, b"invalid argument" if status == INVALID_VALUE else b"other")
 
     def cuDeviceGet(self, device, index):
-        return _give(device, index)
+        return give(device, index)
 
     def cuDevicePrimaryCtxRetain(self, context, device):
-        return _give(context, PRIMARY + device.value)
+        return give(context, PRIMARY + device.value)
 
     def cuCtxGetCurrent(self, context):
-        return _give(context, self.context)
+        return give(context, self.context)
 
     def cuCtxSetCurrent(self, context):
         self.thread.context = context.value
         return 0
 
     def cuLibraryLoadData(self, library, *_):
-        return _give(library, 1)
+        return give(library, 1)
 
     def cuLibraryGetKernel(self, kernel, *_):
-        return _give(kernel, KERNEL)
+        return give(kernel, KERNEL)
 
     def cuKernelSetAttribute(self, *_):
         return 0
 
     def cuKernelGetFunction(self, function, kernel):
-        return self._status() or _give(function, KERNEL + self.context)
+        return self._status() or give(function, KERNEL + self.context)
 
     def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, blocks, *_):
-        return self._status() or _give(blocks, 1)
+        return self._status() or give(blocks, 1)
 
     def cuTensorMapEncodeTiled(self, tensor_map, *_):
         ctypes.memset(tensor_map, 0xFF, 128)

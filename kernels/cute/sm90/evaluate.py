@@ -175,6 +175,18 @@ class Evaluator:
         """A reduction over the block at `key`: in registers, then across lanes by shuffles."""
         assert node.source is not None
         assert node.grain is not None
+        source, grain = self._v.turned(node.source), self._v.turned(node.grain)
+        total, op = self.reduced_in_thread(node, key), REDUCTIONS[node.op][0]
+        for axis in (0, 1):
+            for bit, lane_bit in LANE_BITS[axis].items():
+                if source[axis] <= bit < grain[axis]:
+                    total = OPS[op](total, cute.arch.shuffle_sync_bfly(total, lane_bit))
+        return total
+
+    def reduced_in_thread(self, node: Node, key: Key) -> Float32:
+        """A reduction over this thread's elements of the block at `key`."""
+        assert node.source is not None
+        assert node.grain is not None
         v, (op, neutral) = self._v, REDUCTIONS[node.op]
         source, grain = v.turned(node.source), v.turned(node.grain)
         overhangs = v.turned((True, v.ragged_edge))
@@ -187,12 +199,7 @@ class Evaluator:
             terms.append(term)
         while len(terms) > 1:
             terms = [OPS[op](x, y) for x, y in zip(terms[::2], terms[1::2], strict=True)]
-        total = terms[0]
-        for axis in (0, 1):
-            for bit, lane_bit in LANE_BITS[axis].items():
-                if source[axis] <= bit < grain[axis]:
-                    total = OPS[op](total, cute.arch.shuffle_sync_bfly(total, lane_bit))
-        return total
+        return terms[0]
 
     def _load(self, index: int, half: int | None, key: Key) -> Float32 | Boolean:
         """Load one element of a captured tensor from global memory."""

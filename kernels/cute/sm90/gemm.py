@@ -1,27 +1,30 @@
 """One persistent, warp-specialised GEMM: dense, batched, ragged M and ragged K.
 
-| Warps | Role      | Does                                                               |
-|-------|-----------|--------------------------------------------------------------------|
-| 0     | loader    | TMA into a ring of stages, multicast within a cluster              |
-| 1     | scheduler | finds tiles and posts them; only in a cluster's first block        |
-| 2-3   | copiers   | may gather `a` in the loader's place; copy FP8 operands' scales    |
-| 4-11  | consumers | two warpgroups: WGMMA, the epilogue, TMA stores                    |
+| Warps | Role      | Does                                                                |
+|-------|-----------|---------------------------------------------------------------------|
+| 0     | loader    | TMA into a ring of stages, multicast within a cluster               |
+| 1     | scheduler | posts tiles, in a cluster's first block; lists the tokens to gather |
+| 2-3   | copiers   | may gather tokens in the loader's place; copy FP8 operands' scales  |
+| 4-11  | consumers | two warpgroups: WGMMA, the epilogue, TMA stores                     |
 
 The warpgroups share each tile or, under ping-pong, take alternate ones, so that one stores while
 the other multiplies.
 
 The kernel may start before the stream's previous one has ended, so each warp waits for that one
 before it touches global memory. With `Operands.settled`, the scheduler does not wait, and the
-loader first fills its stages with weights.
+loader first fills its stages with weights. With `Operands.independent`, only the loader waits, once
+it has no more to load.
 
-| Barrier      | Arrivals                                     | Releases  |
-|--------------|----------------------------------------------|-----------|
-| posted[slot] | the scheduler                                | all       |
-| wanted       | the loader, near the end of a tile           | scheduler |
-| full[stage]  | the loader, the bytes, and any copiers       | consumers |
-| empty[stage] | each warp in the cluster that read the stage | loader    |
-| turn[group]  | the other warpgroup's warps, under ping-pong | consumers |
-| fetched[..]  | a consumer, and a captured strip's bytes     | consumers |
+| Barrier          | Arrivals                                     | Releases  |
+|------------------|----------------------------------------------|-----------|
+| posted[slot]     | the scheduler                                | all       |
+| wanted           | the loader, near the end of a tile           | scheduler |
+| list_full[slot]  | warp 1's copies of a list of tokens          | copiers   |
+| list_empty[slot] | each copier                                  | warp 1    |
+| full[stage]      | the loader, the bytes, and any copiers       | consumers |
+| empty[stage]     | each warp in the cluster that read the stage | loader    |
+| turn[group]      | the other warpgroup's warps, under ping-pong | consumers |
+| fetched[slot]    | a consumer, and a captured strip's bytes     | consumers |
 """
 
 from typing import Any
@@ -30,10 +33,10 @@ import cutlass
 from cutlass import Constexpr, Float32, GridConstant, Int32, Int64, const_expr, cute
 from cutlass.experimental.cuda import TensorMap
 
-from gemmtune.kernels.cute.sm90 import gather, ptx
+from gemmtune.kernels.cute.sm90 import gather, lists, ptx
 from gemmtune.kernels.cute.sm90.load import Source, run_loader
 from gemmtune.kernels.cute.sm90.mainloop import make_consumer, multiply, sit_out
-from gemmtune.kernels.cute.sm90.schedule import Order, run_scheduler
+from gemmtune.kernels.cute.sm90.schedule import Order, first_index, run_scheduler
 from gemmtune.kernels.cute.sm90.smem import (
     Places,
     Problem,
@@ -45,6 +48,7 @@ from gemmtune.kernels.cute.sm90.smem import (
 )
 from gemmtune.kernels.cute.sm90.store import begin_tile, store_tile
 from gemmtune.kernels.cute.variant import (
+    INDEPENDENT,
     RING_SLOTS,
     SETTLED,
     SLAB,
@@ -69,6 +73,9 @@ def _init_barriers(places: Places, v: Variant) -> None:
     ptx.init_barrier(places.turn + 8, 4)
     for slot in range(2 * v.ahead if v.staged else 0):
         ptx.init_barrier(places.fetched + 8 * slot, 1)
+    for slot in range(v.lists):
+        ptx.init_barrier(places.list_full + 8 * slot, 32)
+        ptx.init_barrier(places.list_empty + 8 * slot, gather.THREADS // 32)
     cute.arch.mbarrier_init_fence()
 
 
@@ -140,7 +147,7 @@ def gemm(
     places = places_from(base, v)
     a = _source(a_map, a_tail, flags & STREAM_A != 0)
     b = _source(b_map, b_other, flags & STREAM_B != 0)
-    maps = tuple(map(ptx.address_of, (map_0, map_1, map_2, map_3)[: v.maps]))
+    maps = tuple(map(ptx.address_of, (map_0, map_1, map_2, map_3)))
     policy = ptx.cache_policy(flags & STREAM_OUT != 0)
     sink = Sink(maps, policy, outputs, captures, scalars, problem.n, scales[1])
 
@@ -158,8 +165,11 @@ def gemm(
         ptx.prefetch(problem.offs + 4 * Int64(group), group < problem.groups)
     _sync_all(v)
 
+    index = Int32(0)
+    if (warp == 1) & (rank == 0):
+        index = first_index(order, v)
     early = flags & SETTLED != 0 if const_expr(v.may_start_early) else cutlass.Boolean(False)
-    if (warp > 1) | (early ^ cutlass.Boolean(True)):
+    if (flags & INDEPENDENT == 0) & ((warp > 1) | (early ^ cutlass.Boolean(True))):
         ptx.wait_for_last_kernel()
         ptx.let_next_kernel_start()
 
@@ -167,8 +177,13 @@ def gemm(
         cute.arch.setmaxregister_decrease(v.registers[0])
         if warp == 0:
             run_loader(places, a, b, problem.n, rank, early, v)
+            ptx.wait_for_last_kernel()  # even an independent kernel must not end before it
+            ptx.let_next_kernel_start()
         elif (warp == 1) & (rank == 0):
-            run_scheduler(places, problem, tokens, order, v)
+            run_scheduler(places, problem, tokens.sources, order, index, v)
+        if const_expr(v.gather and v.cluster > 1):  # noqa: SIM102
+            if (warp == 1) & (rank > 0):
+                lists.run_lister(places, tokens.sources, v)
         if const_expr(v.copies):  # noqa: SIM102
             if warp >= gather.FIRST_WARP:
                 gather.run_copier(places, tokens, scales, problem.n, v)
@@ -177,10 +192,3 @@ def gemm(
         _run_consumer(places, sink, (warp >> 2) - 1, v)
     if const_expr(v.cluster > 1):
         ptx.sync_cluster()  # a block's shared memory must outlive its peer's last arrival
-
-
-@cute.kernel
-def reset_counter(counter: Int64) -> None:
-    ptx.wait_for_last_kernel()
-    ptx.let_next_kernel_start()
-    ptx.asm("st.global.u32 [$0], 0;", counter)

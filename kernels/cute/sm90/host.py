@@ -18,7 +18,7 @@ from cutlass.experimental.cuda import (
 from gemmtune.core.dtypes import ITEM_BYTES
 from gemmtune.core.epilogue import Halves
 from gemmtune.kernels.cute.sm90.gather import Tokens
-from gemmtune.kernels.cute.sm90.gemm import THREADS, gemm, reset_counter
+from gemmtune.kernels.cute.sm90.gemm import THREADS, gemm
 from gemmtune.kernels.cute.sm90.schedule import Order
 from gemmtune.kernels.cute.sm90.smem import RAGGED_LINES, Problem, ScaleTensor
 from gemmtune.kernels.cute.tma_tensors import MAX_MAPS, Plane
@@ -112,7 +112,6 @@ class Call(NamedTuple):
     mix: Int32
     flags: Int32
     counter: Int64  # 0 asks for the static schedule
-    resets: Int32  # whether the counter must be zeroed first
     # As `out`, the other outputs and the captured tensors. Then the address of a pair's second
     # half, and a `ScaleTensor` for each operand that has scales.
     others: Any
@@ -126,7 +125,7 @@ def call_of(flat: Sequence[Any], v: Variant) -> Call:
 
 
 def kernel_arguments(call: Call, v: Variant) -> tuple[Any, ...]:
-    """The arguments of `gemm` for a call. B's tensor map fills the places of unused ones."""
+    """The arguments of `gemm` for a call. Another tensor map fills the places of unused ones."""
     problem = Problem(call.groups, call.m, call.n, call.k, call.offs)
     numbers = iter((*call[6:9], *call.others))
 
@@ -135,14 +134,19 @@ def kernel_arguments(call: Call, v: Variant) -> tuple[Any, ...]:
 
     tensors = tuple(take(3) for _ in (*v.graph.outputs, *v.graph.captures))
     outputs, captures = tensors[: len(v.graph.outputs)], tensors[len(v.graph.outputs) :]
-    b_map = _operand_map(call[3:6], call.n, problem, v.b, v.graph.gate)
-    operand_maps = [b_map if v.gather else _operand_map(call[0:3], call.m, problem, v.a), b_map]
-    if v.form == "ragged_k":
-        operand_maps.append(_operand_map(call[0:3], call.m, problem, v.a.tail))
-        operand_maps.append(_operand_map(call[3:6], call.n, problem, v.b.tail))
+    a, b = call[0:3], call[3:6]
+    sides = [(a, call.m, v.a, None), (b, call.n, v.b, v.graph.gate)]
+    if v.has_tails:
+        sides += (a, call.m, v.a.tail, None), (b, call.n, v.b.tail, None)
+    made = [
+        None if operand.gathered else _operand_map(tensor, size, problem, operand, gate)
+        for tensor, size, operand, gate in sides
+    ]
+    routed, spare = (a, made[1]) if v.routed == "a" else (b, made[0])
+    operand_maps = [spare if each is None else each for each in made]
     if v.pair:
-        second = *take(1), *call[4:6]
-        operand_maps += b_map, _operand_map(second, call.n, problem, v.b, v.graph.gate)
+        second = *take(1), *b[1:]
+        operand_maps += spare, _operand_map(second, call.n, problem, v.b, v.graph.gate)
     maps = [
         _plane_map(among[plane.number], plane, problem, v)
         for among, planes in ((outputs, v.stored), (captures, v.staged))
@@ -151,11 +155,11 @@ def kernel_arguments(call: Call, v: Variant) -> tuple[Any, ...]:
     ]
     return (
         *operand_maps,
-        *[b_map] * (4 - len(operand_maps)),
+        *[spare] * (4 - len(operand_maps)),
         *maps,
-        *[b_map] * (MAX_MAPS - len(maps)),
+        *[spare] * (MAX_MAPS - len(maps)),
         problem,
-        Tokens(call.a, call.a_line_stride, call.sources),
+        Tokens(routed[0], routed[2] * v.gathered.item_bytes, call.sources),
         Order(call.band, call.mix, call.counter),
         call.flags,
         outputs,
@@ -179,13 +183,11 @@ def _return_errors() -> None:
 
 @cute.jit
 def launch(flat: Any, stream: Any, v: Constexpr) -> None:
-    """The host function: zero the counter if asked to, and launch the GEMM."""
+    """The host function: launch the GEMM."""
     call = call_of(flat, v)
     if call.blocks > 0:
         arguments = kernel_arguments(call, v)
         _return_errors()
-        if call.resets != 0:
-            reset_counter(call.counter).launch(grid=1, block=1, stream=stream, use_pdl=True)
         gemm(*arguments, v).launch(
             grid=call.blocks,
             block=THREADS,

@@ -15,6 +15,7 @@ from gemmtune.kernels.cute.sm90.smem import (
     Tile,
     box_at,
     ceil_div,
+    first_k,
     in_halves,
     last_parts,
     next_stage,
@@ -26,6 +27,7 @@ from gemmtune.kernels.cute.variant import LINE_BYTES, MMA_K, SLAB, Operand, Vari
 # The next tile is claimed this many steps before the loads of the present one end. That hides the
 # scheduler's latency, and claiming any sooner would balance the blocks less well.
 LEAD_STEPS = 4
+GATHER_LEAD = 512  # of K, since the tile's tokens must be listed too
 
 
 class Source(NamedTuple):
@@ -71,9 +73,9 @@ def _with_work(tile: Tile, n: Int32, v: Variant) -> Tile:
 
 def _boxes_of_a(tile: Tile, v: Variant) -> Int32:
     """How many boxes of each of A's blocks a stage receives."""
-    if v.a.trimmed and not v.gather:
+    if v.a.trimmed and not v.a.gathered:
         return ceil_div(cutlass.max(tile.m1 - tile.m0, 0), v.a.box_lines)
-    return Int32(0 if v.gather else v.a.sharers)
+    return Int32(0 if v.a.gathered else v.a.sharers)
 
 
 def _own_box(rank: Int32, operand: Operand) -> Int32:
@@ -83,17 +85,18 @@ def _own_box(rank: Int32, operand: Operand) -> Int32:
 def _fill_b(b: Source, tile: Tile, k: Int32, to: tuple, rank: Int32, v: Variant) -> None:
     """Announce a stage's bytes, and start to load B's. `to` is its address and its barrier."""
     a_bytes = _boxes_of_a(tile, v) * v.a.blocks * v.a.box_lines * LINE_BYTES
-    ptx.arrive_expecting(to[1], v.b.stage_bytes + a_bytes)
-    for box in range(0, v.b.lines // v.b.box_lines, v.b.sharers):
+    boxes = 0 if v.b.gathered else v.b.lines // v.b.box_lines
+    ptx.arrive_expecting(to[1], a_bytes + (0 if v.b.gathered else v.b.stage_bytes))
+    for box in range(0, boxes, v.b.sharers):
         _fetch(b, tile, tile.n0, k, _own_box(rank, v.b) + box, to, v.b)
 
 
 @cute.jit
 def _fill_a(a: Source, tile: Tile, k: Int32, to: tuple, rank: Int32, v: Constexpr) -> None:
-    if const_expr(v.a.trimmed and not v.gather):
+    if const_expr(v.a.trimmed and not v.a.gathered):
         for own in cutlass.range(_own_box(rank, v.a), _boxes_of_a(tile, v), v.a.sharers, unroll=1):
             _fetch(a, tile, tile.m0, k, own, to, v.a)
-    elif const_expr(not v.gather):
+    elif const_expr(not v.a.gathered):
         _fetch(a, tile, tile.m0, k, _own_box(rank, v.a), to, v.a)
 
 
@@ -115,10 +118,13 @@ def _fill_tail(
 ) -> None:
     """Load a group's last step under ragged K: only the runs of 16 rows that hold any."""
     parts = last_parts(tile, v)
-    ptx.arrive_expecting(to[1], parts * (v.stage_bytes * MMA_K // v.block_k))
+    loaded_bytes = v.stage_bytes - v.gather * v.gathered.stage_bytes
+    ptx.arrive_expecting(to[1], parts * (loaded_bytes * MMA_K // v.block_k))
     for part in cutlass.range(parts, unroll=1):
-        _fetch(b, tile, tile.n0, k, part * v.b.sharers + _own_box(rank, v.b), to, v.b.tail)
-        _fetch(a, tile, tile.m0, k, part * v.a.sharers + _own_box(rank, v.a), to, v.a.tail)
+        if const_expr(not v.b.gathered):
+            _fetch(b, tile, tile.n0, k, part * v.b.sharers + _own_box(rank, v.b), to, v.b.tail)
+        if const_expr(not v.a.gathered):
+            _fetch(a, tile, tile.m0, k, part * v.a.sharers + _own_box(rank, v.a), to, v.a.tail)
 
 
 @cute.jit
@@ -127,22 +133,23 @@ def run_loader(
 ) -> None:
     """The loader warp's loop: fill a stage for each K step of every tile that is posted."""
     number, stage, parity = Int32(0), Int32(0), Int32(1)
+    lead = max(LEAD_STEPS, v.gather * GATHER_LEAD // v.block_k)
     tile, started = receive(places, number), Int32(0)
     if const_expr(v.may_start_early):  # noqa: SIM102
         if early:
             started = _start_early(places, b, _with_work(tile, n, v), rank, v)
     while tile.group >= 0:
         steps, loaded = steps_of(tile, v), _with_work(tile, n, v)
-        for step in cutlass.range(steps - int(v.form == "ragged_k"), unroll=1):
+        for step in cutlass.range(steps - int(v.has_tails), unroll=1):
             ptx.wait(places.empty + 8 * stage, parity)
             with cute.arch.elect_one():
                 to = places.stages + stage * v.stage_bytes, places.full + 8 * stage
                 if step >= started:
-                    _fill_b(b, loaded, tile.k0 + step * v.block_k, to, rank, v)
-                _fill_a(a, loaded, tile.k0 + step * v.block_k, to, rank, v)
-                ptx.arrive(places.wanted, step == cutlass.max(steps - LEAD_STEPS, 0))
+                    _fill_b(b, loaded, first_k(tile, v) + step * v.block_k, to, rank, v)
+                _fill_a(a, loaded, first_k(tile, v) + step * v.block_k, to, rank, v)
+                ptx.arrive(places.wanted, step == cutlass.max(steps - lead, 0))
             stage, parity = next_stage(stage, parity, v)
-        if const_expr(v.form == "ragged_k"):
+        if const_expr(v.has_tails):
             ptx.wait(places.empty + 8 * stage, parity)
             with cute.arch.elect_one():
                 to = places.stages + stage * v.stage_bytes, places.full + 8 * stage

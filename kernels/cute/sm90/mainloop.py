@@ -1,15 +1,17 @@
 """The mainloop of one consumer warpgroup over one tile."""
 
-import math
+import itertools
 from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute
 
 from gemmtune.kernels.cute.sm90 import ptx, scales
+from gemmtune.kernels.cute.sm90.edges import clear_edges
 from gemmtune.kernels.cute.sm90.smem import (
     Places,
     Tile,
+    first_k,
     floor_div,
     last_parts,
     next_stage,
@@ -19,7 +21,6 @@ from gemmtune.kernels.cute.variant import (
     LINE_BYTES,
     MMA_K,
     MMA_K_BYTES,
-    MOST_PROMOTED,
     SLAB,
     Operand,
     Variant,
@@ -92,24 +93,28 @@ def _free(me: Consumer, stage: Int32, when: Boolean, v: Variant) -> None:
     arrive(me.empty + 8 * stage, when & (cute.arch.lane_idx() < v.cluster))
 
 
-def _chunks(width: int) -> list[range]:
+def _chunks(width: int, v: Variant) -> list[range]:
     """The equal parts of the wide axis that take turns in the registers for a period's sums."""
-    size = width // math.ceil(width / MOST_PROMOTED)
+    size = min(width, v.mma_width)
     return [range(start, start + size) for start in range(0, width, size)]
 
 
+def _parts_in_period(v: Variant) -> int:
+    return v.block_k // v.periods // MMA_K_BYTES
+
+
 def _start_period(
-    old: list | None, me: Consumer, stage: Int32, period: int, slab: int, chunk: range, v: Variant
+    old: list | None, me: Consumer, stage: Int32, parts: range, slab: int, chunk: range, v: Variant
 ) -> list[Float32]:
-    """Issue the WGMMAs of one period, slab and chunk, and return the registers of their sums.
+    """Issue the WGMMAs of a period's parts, slab and chunk, and return their sums' registers.
 
     Those must be the `old` sums' registers. If ptxas could see that the old sums are not added to,
     it would take other registers, in order to start sooner, and spill the totals.
     """
-    shift, parts = stage * (v.stage_bytes >> 4), v.block_k // v.periods // MMA_K_BYTES
+    shift = stage * (v.stage_bytes >> 4)
     sums, accumulate = (old, stage < 0) if old else (ptx.unset(len(chunk) // 2), Boolean(False))
     ptx.wgmma_fence()
-    for part in range(period * parts, (period + 1) * parts):
+    for part in parts:
         tall = me.tall + shift + (_k_offset(v.tall, part) + (slab * SLAB * LINE_BYTES >> 4))
         wide = me.wide + shift + (_k_offset(v.wide, part) + (chunk.start * LINE_BYTES >> 4))
         sums = ptx.wgmma(sums, (tall, wide), (True, True), accumulate, v.dtype)
@@ -130,15 +135,18 @@ def _factors(me: Consumer, stage: Int32, period: int, slab: int, chunk: range, v
     return [by_tall.get(tall, by_wide.get(wide, Float32(1))) for tall, wide in keys]
 
 
-def _promote_stage(acc: Any, me: Consumer, stage: Int32, width: int, v: Variant) -> None:
-    """Add a stage of FP8 operands to the totals, and free it.
+def _promote_stage(
+    acc: Any, me: Consumer, stage: Int32, parts: int, width: int, v: Variant
+) -> None:
+    """Add the first `parts` of each period in a stage of FP8 operands to the totals, and free it.
 
     The other warpgroup's WGMMAs run while this one promotes.
     """
-    turns = [(p, s, c) for p in range(v.periods) for s in range(v.slabs) for c in _chunks(width)]
+    turns = list(itertools.product(range(v.periods), range(v.slabs), _chunks(width, v)))
     sums = None
     for period, slab, chunk in turns:
-        sums = _start_period(sums, me, stage, period, slab, chunk, v)
+        start = period * _parts_in_period(v)
+        sums = _start_period(sums, me, stage, range(start, start + parts), slab, chunk, v)
         factors = _factors(me, stage, period, slab, chunk, v)
         ptx.wgmma_wait(0)
         if (period, slab, chunk) == turns[-1]:
@@ -168,15 +176,27 @@ def _run_fp8_steps(
     stage, parity = _stage_after(done, v)
     _clear(acc, width, v)
     steps = steps_of(tile, v)
-    for step in cutlass.range(steps, unroll=1):
+    if const_expr(v.clears_edges):  # noqa: SIM102
+        if first_k(tile, v) < tile.k0:
+            ptx.wait(places.full + 8 * stage, parity)
+            clear_edges(places, me.warpgroup, tile, Int32(0), stage, v)
+    for step in cutlass.range(steps - int(v.clears_edges), unroll=1):
         ptx.wait(places.full + 8 * stage, parity)
         if const_expr(v.gather):
             ptx.fence_thread_writes()
         if const_expr(v.pingpong):  # the last stage has come, so the next tile may begin
             is_last = (step == steps - 1) & (cute.arch.lane_idx() == 0)
             ptx.arrive(places.turn + 8 * (me.warpgroup ^ 1), is_last)
-        _promote_stage(acc, me, stage, width, v)
+        _promote_stage(acc, me, stage, _parts_in_period(v), width, v)
         stage, parity = next_stage(stage, parity, v)
+    if const_expr(v.clears_edges):
+        ptx.wait(places.full + 8 * stage, parity)
+        if const_expr(v.pingpong):
+            ptx.arrive(places.turn + 8 * (me.warpgroup ^ 1), cute.arch.lane_idx() == 0)
+        clear_edges(places, me.warpgroup, tile, steps - 1, stage, v)
+        for parts in cutlass.range_constexpr(1, _parts_in_period(v) + 1):
+            if last_parts(tile, v) == parts:
+                _promote_stage(acc, me, stage, parts, width, v)
 
 
 @cute.jit
@@ -208,6 +228,8 @@ def _run_steps(
         stage, parity = next_stage(stage, parity, v)
     if const_expr(v.form == "ragged_k"):
         ptx.wait(places.full + 8 * stage, parity)
+        if const_expr(v.gather):
+            ptx.fence_thread_writes()
         for part in cutlass.range(last_parts(tile, v), unroll=1):
             _issue(acc, me, stage, (part,), whole + part > 0, width, v)
             ptx.wgmma_wait(1)

@@ -82,11 +82,6 @@ def in_block(address: Int32, rank: Int32) -> Int32:
     return asm("mapa.shared::cluster.u32 $0, $1, $2;", address, rank, results=[Int32], pure=True)
 
 
-def shuffle_in_eights(value: Int32, lane: int) -> Int32:
-    """The value of the `lane`-th of the eight lanes that this one is among."""
-    return asm(f"shfl.sync.idx.b32 $0, $1, {lane}, 0x181F, -1;", value, results=[Int32])
-
-
 def sync_warpgroup(warpgroup: Int32) -> None:
     asm("bar.sync $0, 128;", warpgroup + 1)
 
@@ -112,6 +107,14 @@ def load_words(address: Int32) -> list[Int32]:
     return asm(f"ld.volatile.shared.v4.b32 {_operands(0, 4)}, [$4];", address, results=[Int32] * 4)
 
 
+def load_word(address: Int32) -> Int32:
+    return asm("ld.volatile.shared.b32 $0, [$1];", address, results=[Int32])
+
+
+def store_words(address: Int32, words: Sequence[Int32]) -> None:
+    asm(f"st.shared.v4.b32 [$0], {_operands(1, 4)};", address, *words)
+
+
 def load_floats(address: Int32, count: int) -> list[Float32]:
     """Load one fp32 value, or two neighbours, from shared memory."""
     if count == 1:
@@ -122,7 +125,7 @@ def load_floats(address: Int32, count: int) -> list[Float32]:
 def post_words(address: Int32, words: Sequence[Int32], barrier: Int32) -> None:
     """Store in this block's shared memory, then arrive."""
     for i in range(0, len(words), 4):
-        asm(f"st.shared.v4.b32 [$0], {_operands(1, 4)};", address + 4 * i, *words[i : i + 4])
+        store_words(address + 4 * i, words[i : i + 4])
     asm("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier)
 
 
@@ -158,9 +161,9 @@ def store_shared(address: Int32, words: Sequence[Int32], bits: int) -> None:
     asm(f"st.shared{shape}.u{bits} [$0], {sources};", address, *words)
 
 
-def copy_or_zero(address: Int32, source: Int64, zero: Boolean) -> None:
+def copy_or_zero(address: Int32, source: Int64, zero: Boolean, when: Boolean) -> None:
     """Start to copy 16 bytes into shared memory, or to write zeros there."""
-    asm("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", address, source, zero)
+    asm("@$3 cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", address, source, zero, when)
 
 
 def copy_word_or_zero(address: Int32, source: Int64, zero: Boolean, when: Boolean) -> None:

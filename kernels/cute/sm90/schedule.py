@@ -2,7 +2,8 @@
 
 Tiles are numbered group by group. Within a group they run down bands of `band` row tiles, so that
 the blocks in flight share operands in L2. A cluster takes every `clusters`-th tile or, given a
-counter, the next one that no other has taken. Either way a tile's result is the same.
+counter, the next one that no other has taken: its first too, since it may start late. Either way a
+tile's result is the same. The last cluster to run out of tiles sets the counter back to zero.
 
 Under ragged K a small group waits on memory and a large one on the tensor cores, so the tiles of
 `mix` groups take turns, which keeps both busy.
@@ -14,8 +15,8 @@ import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
 from gemmtune.kernels.cute.sm90 import ptx
-from gemmtune.kernels.cute.sm90.gather import Tokens, prefetch_sources
-from gemmtune.kernels.cute.sm90.smem import Places, Problem, Tile, ceil_div, floor_div
+from gemmtune.kernels.cute.sm90.lists import fetch_lists
+from gemmtune.kernels.cute.sm90.smem import Places, Problem, Tile, ceil_div, floor_div, receive
 from gemmtune.kernels.cute.variant import RECORD_BYTES, RING_SLOTS, Variant
 
 
@@ -91,7 +92,7 @@ def _group_or_end(group: Int32, exists: cutlass.Boolean) -> Int32:
 
 
 def _uniform_tile(problem: Problem, index: Int32, order: Order, v: Variant) -> Tile:
-    """The `index`-th tile, in a form whose groups all have the same number of tiles."""
+    """The `index`-th tile in a form whose groups all have the same number of tiles."""
     tiles_m, tiles_n = _tile_counts(problem.m, problem, v)
     first = floor_div(index, tiles_m * tiles_n * order.mix) * order.mix
     mixed = cutlass.max(cutlass.min(problem.groups - first, order.mix), 1)
@@ -131,19 +132,32 @@ def _post(places: Places, number: Int32, tile: Tile, v: Constexpr) -> None:
             )
 
 
+def _increment(address: Int64) -> Int32:
+    """Add one to a word for the whole warp, and return what it was."""
+    return cute.arch.shuffle_sync(ptx.fetch_and_increment(address, cute.arch.lane_idx() == 0), 0)
+
+
+@cute.jit
+def first_index(order: Order, v: Constexpr) -> Int32:
+    """The number of the cluster's first tile. This need not wait for the previous kernel."""
+    index = floor_div(cute.arch.block_idx()[0], v.cluster)
+    if order.counter != 0:
+        index = _increment(order.counter)
+    return index
+
+
 @cute.jit
 def run_scheduler(
-    places: Places, problem: Problem, tokens: Tokens, order: Order, v: Constexpr
+    places: Places, problem: Problem, sources: Int64, order: Order, index: Int32, v: Constexpr
 ) -> None:
-    """Post tiles to every block of the cluster, each when the loader asks for it."""
+    """Post tiles from the `index`-th to every block of the cluster, each when the loader asks."""
     lane = cute.arch.lane_idx()
     clusters = floor_div(cute.arch.grid_dim()[0], v.cluster)
-    index = floor_div(cute.arch.block_idx()[0], v.cluster)
     window = _Window(Int32(0), Int32(0), Int32(0), Int32(0), Int32(0))
     if const_expr(v.form == "ragged_m"):
         ptx.prefetch(problem.offs + 32 * Int64(lane), 8 * lane < problem.groups, "L1")
         window = _window(problem, Int32(0), Int32(0), v)
-    number, group = Int32(0), Int32(0)
+    number, group, listed = Int32(0), Int32(0), Int32(0)
     while group >= 0:
         if const_expr(v.form == "ragged_m"):
             total = cute.arch.shuffle_sync(window.through, 31)
@@ -154,13 +168,15 @@ def run_scheduler(
         else:
             tile = _uniform_tile(problem, index, order, v)
         _post(places, number, tile, v)
-        if const_expr(v.gather):
-            prefetch_sources(tokens, tile, v)
         group = tile.group
         if group >= 0:
+            if const_expr(v.gather):
+                listed = fetch_lists(places, sources, receive(places, number), listed, v)
             ptx.wait(places.wanted, number & 1)
             index += clusters
             if order.counter != 0:
-                taken = ptx.fetch_and_increment(order.counter, lane == 0)
-                index = clusters + cute.arch.shuffle_sync(taken, 0)
+                index = _increment(order.counter)
         number += 1
+    if order.counter != 0:
+        is_last = _increment(order.counter + 4) == clusters - 1
+        ptx.store_global(order.counter + 4 * Int64(lane), Int32(0), is_last & (lane < 2), 32)

@@ -1,5 +1,6 @@
 """What the warps of a block share: the places in shared memory, and the tiles posted there."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import cutlass
@@ -8,7 +9,8 @@ from cutlass import Float32, Int32, Int64, cute
 from gemmtune.kernels.cute.sm90 import ptx
 from gemmtune.kernels.cute.variant import (
     MAX_AHEAD,
-    MMA_K,
+    MAX_LISTS,
+    MMA_K_BYTES,
     RECORD_BYTES,
     RING_SLOTS,
     Operand,
@@ -67,6 +69,9 @@ class Places(NamedTuple):
     stages: Int32
     buffers: Int32
     staging: Int32
+    lists: Int32
+    vectors: Int32
+    parts: Int32
     ring: Int32
     posted: Int32
     full: Int32
@@ -74,21 +79,18 @@ class Places(NamedTuple):
     turn: Int32
     wanted: Int32
     fetched: Int32
+    list_full: Int32
+    list_empty: Int32
     scales: Int32
 
 
 def places_from(base: Int32, v: Variant) -> Places:
     """Lay out a variant's shared memory from `base`."""
-    ring = base + v.control_offset
-    posted = ring + RING_SLOTS * RECORD_BYTES
-    full = posted + 8 * RING_SLOTS
-    empty = full + 8 * v.stages
-    turn = empty + 8 * v.stages
-    wanted, fetched = turn + 16, turn + 24
-    scales = fetched + 16 * MAX_AHEAD
-    buffers = base + v.stages * v.stage_bytes
-    staging = buffers + 2 * v.buffers * v.buffer_bytes
-    return Places(base, buffers, staging, ring, posted, full, empty, turn, wanted, fetched, scales)
+    buffers = 2 * v.buffers * v.buffer_bytes, 2 * v.ahead * v.strips_bytes(v.staged)
+    barriers = RING_SLOTS, v.stages, v.stages, 2, 1, 2 * MAX_AHEAD, MAX_LISTS, MAX_LISTS
+    sizes = v.stages * v.stage_bytes, *buffers, *v.table_bytes, RING_SLOTS * RECORD_BYTES
+    starts = itertools.accumulate((*sizes, *(8 * count for count in barriers)), initial=0)
+    return Places(*(base + start for start in starts))
 
 
 def warp_in_group() -> Int32:
@@ -112,15 +114,20 @@ def floor_div(value: Int32, divisor: Int32 | int) -> Int32:
     return Int32(cutlass.Uint32(value) // cutlass.Uint32(divisor))
 
 
+def first_k(tile: Tile, v: Variant) -> Int32:
+    """Where a tile's first step begins. A box starts at a multiple of 16 bytes."""
+    return tile.k0 & -16 if v.clears_edges else tile.k0
+
+
 def steps_of(tile: Tile, v: Variant) -> Int32:
     """A tile's K steps. An empty group takes one, over zeros, so that its tile is still stored."""
-    return cutlass.max(ceil_div(tile.k1 - tile.k0, v.block_k), 1)
+    return cutlass.max(ceil_div(tile.k1 - first_k(tile, v), v.block_k), 1)
 
 
 def last_parts(tile: Tile, v: Variant) -> Int32:
-    """Under ragged K, how many 16s of the last step hold rows. It is half of them on average."""
-    rest = tile.k1 - tile.k0 - (steps_of(tile, v) - 1) * v.block_k
-    return cutlass.max(ceil_div(rest, MMA_K), 1)
+    """Under ragged K, how many WGMMAs' worth of the last step hold rows: half, on average."""
+    rest = tile.k1 - first_k(tile, v) - (steps_of(tile, v) - 1) * v.block_k
+    return cutlass.max(ceil_div(rest, MMA_K_BYTES // v.a.item_bytes), 1)
 
 
 def next_stage(stage: Int32, parity: Int32, v: Variant) -> tuple[Int32, Int32]:

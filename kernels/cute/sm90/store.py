@@ -13,7 +13,7 @@ from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
 from gemmtune.core.dtypes import ITEM_BYTES
 from gemmtune.core.epilogue import FINE, stores_by_tma
-from gemmtune.kernels.cute.sm90 import ptx, scales, strips
+from gemmtune.kernels.cute.sm90 import ptx, scales, slab_sums, strips, vectors
 from gemmtune.kernels.cute.sm90.evaluate import Evaluator, Key, keys_in, origin_of
 from gemmtune.kernels.cute.sm90.smem import (
     Places,
@@ -108,11 +108,10 @@ def _move(
 def _prefetch_vectors(sink: Sink, tile: Tile, v: Variant) -> None:
     """Prefetch a tile's part of each captured row or column, while the mainloop runs."""
     thread = cute.arch.thread_idx()[0] & 127
-    for capture, (address, group_stride, row_stride) in zip(
-        v.graph.captures, sink.captures, strict=True
-    ):
-        if capture.by_row == capture.by_column or capture.grain != FINE:
+    for number, capture in enumerate(v.graph.captures):
+        if capture.by_row == capture.by_column or capture.grain != FINE or number in v.vectors:
             continue
+        address, group_stride, row_stride = sink.captures[number]
         start = Int64(tile.group) * group_stride * int(v.out_grouped or capture.per_group)
         if capture.by_row:
             row = tile.m0 + 2 * thread
@@ -133,6 +132,7 @@ def begin_tile(
 ) -> None:
     """Start to fetch what the epilogue will read first."""
     _prefetch_vectors(sink, tile, v)
+    vectors.fetch(places, sink, tile, warpgroup, v)
     if v.scales and v.scales.deferred:
         scales.prefetch_deferred(sink, tile, v)
     for step in range(v.ahead if v.staged else 0):
@@ -151,6 +151,7 @@ def _blocks_ending_in(corner: Key, grain: Key, v: Variant) -> list[Key]:
 
 def _run_steps(
     acc: Any,
+    held: Any,
     places: Places,
     sink: Sink,
     tile: Tile,
@@ -161,7 +162,10 @@ def _run_steps(
 ) -> Int32:
     """Compute and store these steps' strips, then the small outputs. Returns the new `count`."""
     values, outputs = Evaluator(acc, sink, tile, warpgroup, v), v.graph.outputs
-    blocks: dict[int, list[Key]] = {i: [] for i, o in enumerate(outputs) if not stores_by_tma(o)}
+    small = [i for i, out in enumerate(outputs) if not stores_by_tma(out)]
+    blocks: dict[int, list[Key]] = {number: [] for number in small if number not in v.slab_sums}
+    for index, number in enumerate(v.vectors):
+        values.staged[number, None] = vectors.reader(places, warpgroup, index, v)
     for step in steps:
         corner = _corner(step, v)
         if v.staged:
@@ -180,12 +184,14 @@ def _run_steps(
                 keys.append(key)
                 for node in outputs[number].nodes:
                     values.value(node, key)  # while this step's captured strips are there
-        if v.stored or v.staged:
+        slab_sums.leave_parts(values, places, warpgroup, count, corner, v)
+        if v.syncs_strips:
             ptx.fence_thread_writes()
             # One barrier says both that this buffer is written and that the next is free.
             ptx.wait_for_store_reads(v.buffers - 2)
             ptx.sync_warpgroup(warpgroup)
             _move(places, sink, tile, warpgroup, count, step, v)
+        slab_sums.combine_parts(held, places, warpgroup, count, step, v)
         count = Int32(cutlass.select_(count == 2 * MAX_AHEAD * v.buffers - 1, Int32(0), count + 1))
     for number, keys in blocks.items():
         store_blocks(values, sink, tile, number, keys, v)
@@ -200,9 +206,15 @@ def store_tile(
 
     `count` is the steps that the warpgroup has taken, modulo a period of both its rings.
     """
+    held = slab_sums.make_held(v)
+    if const_expr(len(v.vectors) > 0):
+        vectors.await_fetch(warpgroup)
     for first in cutlass.range_constexpr(0, v.steps, v.units if v.trim else v.steps):
         if _is_taken(tile, first, v):
-            count = _run_steps(acc, places, sink, tile, warpgroup, count, _run_from(first, v), v)
+            count = _run_steps(
+                acc, held, places, sink, tile, warpgroup, count, _run_from(first, v), v
+            )
+    slab_sums.store_held(held, sink, tile, warpgroup, v)
     return count
 
 

@@ -20,14 +20,14 @@ from gemmtune.kernels.moe.permute import after_gather
 from gemmtune.kernels.tl.finish import with_later_passes
 from gemmtune.kernels.versions import cute_tool_versions, kernels_digest
 from support.hopper.grid import Grid
-from support.hopper.memory import GlobalMemory, TensorMap
+from support.hopper.memory import GlobalMemory, TensorMap, require
 from support.hopper.parse import parse
 
 SMALL_HOPPER = dataclasses.replace(H100, sms=2)
 
 
 @contextlib.contextmanager
-def _every_number_kept():
+def _every_parameter_kept():
     """Keep a kernel's unused parameters: DSL 4.9 drops them, and the model cannot tell which."""
     from cutlass._mlir import ir
     from cutlass._mlir.dialects import llvm
@@ -40,7 +40,9 @@ def _every_number_kept():
         for parameter in ir.InsertionPoint.current.block.arguments:
             if constraint := {"i32": "r", "i64": "l", "f32": "f"}.get(str(parameter.type)):
                 llvm.inline_asm(None, [parameter], "// $0", constraint, has_side_effects=True)
-        return address_of(tensor_map)
+        address = address_of(tensor_map)
+        ptx.asm("// $0", address)
+        return address
 
     with mock.patch.object(ptx, "address_of", after_a_use_of_each):
         yield
@@ -51,7 +53,7 @@ def program_of(variant):
     """A variant's parsed PTX, compiled once into the cache."""
 
     def compile_():
-        with tempfile.TemporaryDirectory() as folder, _every_number_kept():
+        with tempfile.TemporaryDirectory() as folder, _every_parameter_kept():
             binary.compile_to_files(variant, Path(folder), "gemm")
             return {}, next(Path(folder).glob("*.ptx")).read_bytes()
 
@@ -82,13 +84,7 @@ def _run(variant, tensors, arguments, stream):
     call = host.call_of(arguments, variant)
     with mock.patch.object(host, "create_tensor_map_tiled", _tensor_map):
         flat = _flat(host.kernel_arguments(call, variant))
-    program = program_of(variant)
-    if len(flat) > len(program.parameters):  # DSL 4.9 drops the tensor maps that only fill a place
-        maps = {id(value): value for value in flat if isinstance(value, TensorMap)}
-        flat = [*maps.values(), *(value for value in flat if id(value) not in maps)]
-    if variant.gather and len(flat) < len(program.parameters):  # 4.9.1 keeps the one in a's place
-        flat.insert(0, flat[0])
-    grid = Grid(program, flat, GlobalMemory(tensors), variant.cluster, seed=call.m)
+    grid = Grid(program_of(variant), flat, GlobalMemory(tensors), variant.cluster, seed=call.m)
     grid.run(call.blocks, host.THREADS, variant.shared_bytes)
 
 
@@ -105,23 +101,26 @@ class ModelledCuteKernel(CuteKernel):
         def run(operands, allocate):
             tensors = [leaf for leaf in _flat(operands) if isinstance(leaf, torch.Tensor)]
 
+            tensors.append(counter := torch.zeros(2, dtype=torch.int32))
+
             def recording(*arguments, **options):
                 tensors.append(allocate(*arguments, **options))
                 return tensors[-1]
 
-            def counter_for(gpu, stream):
-                counter = recording((1,), (1,), dtype=torch.int32, device=operands.a.device)
-                return counter.zero_(), counter.data_ptr(), False
+            def counters_for(gpu, stream):
+                return contextlib.nullcontext(), iter([counter.data_ptr()])
 
             with (
-                mock.patch.object(launch, "counter_for", counter_for),
+                mock.patch.object(launch, "counters_for", counters_for),
                 mock.patch.object(
                     launch, "host_function", lambda v: functools.partial(_run, v, tensors)
                 ),
                 mock.patch.object(launch, "current_raw_stream", return_value=0),
                 mock.patch("torch.cuda.current_device", return_value=0),
             ):
-                return launch.Gemm(site, config, SMALL_HOPPER)(operands, recording)
+                outputs = launch.Gemm(site, config, SMALL_HOPPER)(operands, recording)
+            require(not counter.any(), "the kernel left its counter set")
+            return outputs
 
         gemm = with_later_passes(run, site, passes_for(site, config), device)
         return gemm if config.get("gather") else after_gather(gemm, site, device, in_torch=True)

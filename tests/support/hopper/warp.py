@@ -235,12 +235,15 @@ class Warp:
             (self._tma_store if parts[5] == "global" else self._tma_load)(parts, *operands)
 
     def _thread_copy(self, parts, *operands):
-        """Model `cp.async`, whose copies land as late as they may: just before their arrival."""
+        """Model `cp.async`, whose copies land as late as they may: at their arrival or wait."""
         if "mbarrier" in parts:
             copies, self._copies = self._copies, []
             self.grid.later(self._land, copies, next(self._each(*operands))[0], self.active.sum())
-        elif "wait_all" not in parts:
-            (shared, source, _, zero), size = map(self.read, operands), int(operands[2])
+        elif "wait_all" in parts:
+            copies, self._copies = self._copies, []
+            self._land(copies)
+        else:
+            (shared, source, _, zero), size = map(self.read, operands[:4]), int(operands[2])
             places = self.block.places(shared[self.active], size)
             data = np.zeros((32, size), np.uint8)
             if (read := self.active & (zero == 0)).any():
@@ -248,10 +251,11 @@ class Warp:
             self.block.shared[places] = 0xFF
             self._copies.append((places, data[self.active]))
 
-    def _land(self, copies, barrier, arrivals):
+    def _land(self, copies, barrier=None, arrivals=0):
         for places, data in copies:
             self.block.shared[places] = data
-        self.block.barrier(barrier).update(arrivals)
+        if arrivals:
+            self.block.barrier(barrier).update(arrivals)
 
     def _box(self, tensor, shared):
         ((handle, *at),) = self._each(tensor[0], *tensor[1])
