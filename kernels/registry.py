@@ -6,15 +6,18 @@ from collections.abc import Sequence
 import torch
 
 from gemmtune.core import settings
+from gemmtune.core.dtypes import E4M3
 from gemmtune.core.errors import UnsupportedError
-from gemmtune.core.problem import Site
+from gemmtune.core.problem import Load, Site
 from gemmtune.core.results import Candidate
-from gemmtune.core.target import CPU, ROCM, Device, Target
+from gemmtune.core.target import CPU, LIBRARY, ROCM, Device, Target
 from gemmtune.kernels.contract import Kernel
 from gemmtune.kernels.defaults import configs_outside, default_of, rivals
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.kernels.user.kernel import UserKernel
 from gemmtune.kernels.versions import why_no_cute
+
+LEAST_CUBLAS_ROWS = 1024  # at fewer, the library's predicted time is too rough to choose by
 
 _USERS = UserKernel()  # stands for all of users' kernels, which take no GEMM
 
@@ -91,8 +94,8 @@ def default_candidate(
     if not device.is_hopper or (not site.ragged and site.epilogue is None):
         # Our kernels are tested only on Hopper, and there cuBLAS is hard to beat on a plain GEMM.
         kernels.sort(key=lambda kernel: kernel.family != "library")
-    elif site.padded and site.form == "ragged_k":
-        kernels.sort(key=lambda kernel: kernel.family == "triton")  # it has no TMA there
+    elif site.padded:
+        kernels.sort(key=lambda kernel: kernel.family == "triton")  # ATen is faster
     reasons = []
     for kernel in kernels:
         reason = why_not(kernel)
@@ -100,7 +103,23 @@ def default_candidate(
             if not isinstance(kernel, TiledKernel):
                 return Candidate(kernel.name, kernel.default(site, rows, device))
             takers = [k for k in kernels if isinstance(k, TiledKernel) and not why_not(k)]
-            return default_of(rivals(takers, site), site, rows, device, excluded=excluded)
+            chosen = default_of(rivals(takers, site), site, rows, device, excluded=excluded)
+            library = next((k for k in kernels if k.family == LIBRARY and not why_not(k)), None)
+            if library and _loses_to_cublas(site, rows, device, chosen, library):
+                return Candidate(library.name, {})
+            return chosen
         reasons.append(f"{kernel.name}: {reason}")
     why = "; ".join(reasons) or why_no_cute() or f"there is no {family} family"
     raise UnsupportedError(f"no kernel takes {site.describe()} ({why})")
+
+
+def _loses_to_cublas(
+    site: Site, rows: int, device: Device, chosen: Candidate, library: Kernel
+) -> bool:
+    """Whether a fused kernel is predicted to be slower than cuBLAS and a pass for the epilogue."""
+    if site.ragged or site.dtype == E4M3 or site.scaled or rows < LEAST_CUBLAS_ROWS:
+        return False
+    kernel, loads = kernel_named(chosen.kernel), [Load(rows)]
+    assert kernel is not None
+    ours_us = kernel.costs_us(site, loads, [chosen.config], device)
+    return bool(ours_us > library.costs_us(site, loads, [{}], device))

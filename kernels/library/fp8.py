@@ -78,7 +78,9 @@ def product(site: Site, operands: Operands) -> Tensor:
         b_scale = b_scale[..., 0, :].expand(*b.shape[:-2], b.shape[-1])
     elif a_scale.numel() > 1 or b_scale.numel() > 1:
         a_scale, b_scale = a_scale.expand(len(a), 1), b_scale.expand(1, b.shape[1])
-    return aten_scaled_mm(a, b, _dense(a_scale), _dense(b_scale), operands.offs)
+    return aten_scaled_mm(
+        a, b, _dense(a_scale), _dense(b_scale), operands.offs, fast=site.fast_accum
+    )
 
 
 def _dense(scale: Tensor) -> Tensor:

@@ -8,13 +8,14 @@ scaled and paired sites on any device, by dequantising where torch has no kernel
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gemmtune.core.dtypes import E4M3
+from gemmtune.core.dtypes import E4M3, ITEM_BYTES
 from gemmtune.core.hardware import LAUNCH_US, TYPICAL_PER_SM, Peak
 from gemmtune.core.problem import Load, Site
 from gemmtune.core.results import Config
@@ -68,6 +69,9 @@ class LibraryKernel(Kernel):
         times_us = [LAUNCH_US + peak.time_us(site, load, device.arch) for load in loads]
         if site.scaled and not fp8.has_kernel(site, device):
             times_us = [time_us * _DEQUANTISING_SLOWDOWN for time_us in times_us]
+        if rest := remainder_of(site, device).site:
+            passes_us = [LAUNCH_US + _pass_bytes(rest, load) / _BYTES_PER_US for load in loads]
+            times_us = [sum(both) for both in zip(times_us, passes_us, strict=True)]
         return np.outer(times_us, np.ones(len(configs)))
 
     def default(self, site: Site, rows: int, device: Device) -> Config:
@@ -101,6 +105,15 @@ class LibraryKernel(Kernel):
         return lambda operands, allocate: _finished_in_torch(
             site, multiply(operands, allocate).float(), operands, allocate
         )
+
+
+def _pass_bytes(site: Site, load: Load) -> int:
+    """The bytes that the epilogue's own kernel moves: the product, its captures and its outputs."""
+    m, n, _ = site.sizes(load.live_rows)
+    graph, stacked = site.graph, site.groups if site.form in ("batched", "ragged_k") else 1
+    tensors = [*graph.outputs, *(it for it in graph.captures if it.extent == "full")]
+    others = sum(math.prod(graph.shape_of(it, m, n)) * ITEM_BYTES[it.dtype] for it in tensors)
+    return stacked * (m * n * ITEM_BYTES[site.product_dtype] + others)
 
 
 def _with_finish(site: Site, device: Device) -> Launch:
@@ -178,9 +191,7 @@ def _gpu_product(site: Site, device: Device) -> Product:
         if has_kernel:
             return lambda operands, _: aten_fp8_mm(operands.a, operands.b)
         # Widening is exact. It may leave the operands with any strides.
-        wide = _gpu_product(
-            dataclasses.replace(site, dtype="bfloat16", aligned=False, padded=False), device
-        )
+        wide = _gpu_product(dataclasses.replace(plain_site(site), aligned=False), device)
         return lambda operands, allocate: wide(
             operands._replace(a=operands.a.bfloat16(), b=operands.b.bfloat16()), allocate
         )

@@ -25,7 +25,13 @@ def plain_site(site: Site) -> Site:
     # A scale can take a value far outside float16's range.
     dtype = "float32" if site.scaled and site.dtype == "float16" else site.product_dtype
     return dataclasses.replace(
-        site, dtype=dtype, a_scaling=None, b_scaling=None, b_pair=None, padded=False
+        site,
+        dtype=dtype,
+        a_scaling=None,
+        b_scaling=None,
+        b_pair=None,
+        padded=False,
+        fast_accum=False,
     )
 
 

@@ -83,7 +83,7 @@ def test_rowwise_grouped_products_are_replaced_in_every_form(graphs, form, activ
     assert (len(graphs.ops()), graphs.left(), graphs.pointwise()) == (1, [], [])
     (state,) = winners.site_states()  # the site that was announced is the one that ran
     assert (state.site.form, state.site.scaled) == (form, form != "ragged_k")
-    assert state.site.padded == (form in ("ragged_k", "ragged_n"))
+    assert state.site.padded == state.site.fast_accum == (form in ("ragged_k", "ragged_n"))
 
 
 @pytest.mark.parametrize("form", ["ragged_m", "ragged_k"])

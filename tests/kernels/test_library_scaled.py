@@ -76,7 +76,7 @@ def assert_one_call_of_torchs_kernel(monkeypatch, site):
     """With no Hopper, torch's meta kernel checks the arguments, and a stand-in uses them."""
     calls, aten = [], fp8.aten_scaled_mm
 
-    def stand_in(a, b, a_scale, b_scale, offs):
+    def stand_in(a, b, a_scale, b_scale, offs, fast):
         out = aten(*on_meta((a, b, a_scale, b_scale, offs)))
         if site.form == "ragged_k":
             scales = a_scale.view(site.groups, -1, 1) * b_scale.view(site.groups, 1, -1)
@@ -90,12 +90,14 @@ def assert_one_call_of_torchs_kernel(monkeypatch, site):
         return out
 
     kernel = aten if device().is_hopper else stand_in
-    monkeypatch.setattr(fp8, "aten_scaled_mm", lambda *call: calls.append(1) or kernel(*call))
+    monkeypatch.setattr(
+        fp8, "aten_scaled_mm", lambda *call, fast: calls.append(fast) or kernel(*call, fast=fast)
+    )
     load = load_of(site, [0, 67, 3, 20], 9)
     load = load.padded() if site.padded else load
     expected = Expected(site, make_operands(site, load, TORCH_DEVICE), load)
     assert expected.check(library.LibraryKernel().load(site, {}, H100)) is None
-    assert calls == [1]
+    assert calls == [site.fast_accum]
 
 
 @pytest.mark.parametrize("form", ["dense", "batched", "ragged_m", "ragged_n"])
@@ -108,8 +110,10 @@ def test_torchs_scaled_kernel_runs_where_it_has_one(monkeypatch, form, a, b):
 WEIGHT_GRADIENT = site_of("ragged_k", "kk", dtype=E4M3, n=144, epilogue=fp8.GROUP_SCALES)
 
 
-def test_torchs_kernel_applies_the_scales_of_a_weight_gradient(monkeypatch):
-    assert_one_call_of_torchs_kernel(monkeypatch, replace(WEIGHT_GRADIENT, padded=True))
+@pytest.mark.parametrize("fast", [False, True])
+def test_torchs_kernel_applies_the_scales_of_a_weight_gradient(monkeypatch, fast):
+    site = replace(WEIGHT_GRADIENT, padded=True, fast_accum=fast)
+    assert_one_call_of_torchs_kernel(monkeypatch, site)
 
 
 def test_offsets_that_torch_may_assert_on_never_reach_it():

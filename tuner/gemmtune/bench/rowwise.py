@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -80,7 +80,8 @@ class WeightGradientCase(GemmCase):
         sizes = tuple(max(-(-size // 16), 1) * 16 for size in self.batch.load.sizes)
         self.load = Load(sum(sizes), sizes)
         shape = 2 * model.intermediate, model.hidden, None, model.experts
-        self.site = Site("ragged_k", "float8_e4m3fn", *shape, epilogue=GROUP_SCALES, padded=True)
+        site = Site("ragged_k", "float8_e4m3fn", *shape, epilogue=GROUP_SCALES)
+        self.site = replace(site, padded=True, fast_accum=True)  # as torchao calls it
 
     def race(self, device: torch.device, peers: Collection[str]) -> Race:
         (a, b, offs, *_), groups = self.operands(device), self.site.groups
@@ -92,7 +93,7 @@ class WeightGradientCase(GemmCase):
         text = canonical_json(GROUP_SCALES)
 
         def ours() -> Tensor:
-            return padded_grouped_mm(a, b, offs, text, [rows, columns], [])[0]
+            return padded_grouped_mm(a, b, offs, text, [rows, columns], [], fast_accum=True)[0]
 
         return Race(
             {"gemmtune": ours} | _modes(aten, peers),

@@ -42,6 +42,9 @@ from gemmtune.torch_compat.compile import (
 )
 
 TILE = (64, 128)  # the least that a fast kernel holds
+# Fused, a plain product no longer runs in cuBLAS, and may take 2% longer. So it must save the
+# traffic of that time, which on Hopper is a byte for about so many FLOPs.
+FLOPS_A_SAVED_BYTE = 10_000
 MAX_NODES = 64  # that follow a GEMM, and again of those that feed them
 
 _EXTREMES = ("amax", "amin", "max", "min")
@@ -75,7 +78,7 @@ class FusionPlanner:
 
     def best(self, product: GemmNode) -> Fusion:
         """The fusion that saves the most bytes of memory traffic, which may be the bare GEMM."""
-        best, most = self.bare(product), 0
+        best, most = self.bare(product), self._least_saving(product)
         following, region = _following(product.node), frozenset[Node]()
         for end in sorted(following):
             if is_view(end) or not _is_stored(end):
@@ -90,6 +93,13 @@ class FusionPlanner:
             if (saved := self._bytes_saved(product, fusion)) > most:
                 best, most = fusion, saved
         return best
+
+    def _least_saving(self, product: GemmNode) -> int:
+        """The bytes that a fusion must save to be worth leaving cuBLAS."""
+        if product.offs is not None or product.bias is not None or product.scales:
+            return 0  # it runs our kernels in any case, or is left to Inductor whole
+        sizes = *product.value.shape, product.operands[0].shape[-1]
+        return 2 * math.prod(map(self._sizes.estimate, sizes)) // FLOPS_A_SAVED_BYTE
 
     def _with_or_without_inlining(self, product: GemmNode, region: frozenset[Node]) -> Fusion:
         """Fuse the region, with the pointwise nodes that feed it too if the tracer takes them.
@@ -125,7 +135,7 @@ class FusionPlanner:
             [capture.value for capture in replayed.captures],
         )
         a, b = product.operands
-        op, arguments = op_call(a, b, *call, replayed.scalars, scales, product.padded)
+        op, arguments = op_call(a, b, *call, replayed.scalars, scales, product)
         with torch.no_grad():
             results = op(*arguments)  # fake tensors
         shapes = {}
@@ -192,14 +202,21 @@ def op_call(
     captures: list[Any],
     scalars: Sequence[float],
     scales: Sequence[Any],
-    padded: bool,
+    product: GemmNode,
 ) -> tuple[Any, tuple[Any, ...]]:
     """The op for a product and its arguments, from tensors or from their nodes."""
     ops, options = torch.ops.gemmtune, (text, captures, list(scalars), None)
     if offs is None:
         return ops.mm.default, (a, b, *options, *scales)
-    if padded:
-        return ops.padded_grouped_mm.default, (a, b, offs, *options[:-1], *scales)
+    if product.padded:
+        return ops.padded_grouped_mm.default, (
+            a,
+            b,
+            offs,
+            *options[:-1],
+            product.fast_accum,
+            *scales,
+        )
     return ops.grouped_mm.default, (a, b, offs, *options, False, *scales)
 
 

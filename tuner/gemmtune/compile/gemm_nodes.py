@@ -44,6 +44,7 @@ class GemmNode:
     beta: float = 1
     scales: tuple[Node, ...] = ()
     factors: tuple[Node, ...] = ()
+    fast_accum: bool = False
 
     @property
     def value(self) -> Tensor:
@@ -93,7 +94,8 @@ def read_gemm(node: Node, all_dynamic: bool) -> GemmNode:
     views = viewed_scales(node, scaled, form) if scaled else ()
     scaling = ((), views) if form == "ragged_k" else (views, ())
     bias = bias if beta != 0 else None
-    return GemmNode(node, form, a, b, offs, operands, bias, alpha, beta, *scaling)
+    fast_accum = bool(scaled and scaled.fast_accum)
+    return GemmNode(node, form, a, b, offs, operands, bias, alpha, beta, *scaling, fast_accum)
 
 
 def product_sizes(a: Factor, b: Factor) -> list[Any]:

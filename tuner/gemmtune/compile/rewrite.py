@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 from gemmtune.compile.fusion import Fusion, FusionPlanner, op_call
 from gemmtune.compile.fx_to_epilogue import Capture
 from gemmtune.compile.gemm_nodes import REASON, GemmNode, is_gemm, read_gemm
+from gemmtune.compile.log_softmax import fuse_softmax_sums
 from gemmtune.compile.pairs import join_pairs
 from gemmtune.compile.scaled_nodes import erase_unused_views
 from gemmtune.compile.sizes import Sizes
@@ -54,7 +55,10 @@ def rewrite(graph: Graph, sizes: Sizes, all_dynamic: bool) -> None:
         )
         ops.append(_Replacement(graph, product, fusion).make())
     erase_unused_views(graph)
-    join_pairs(graph, ops, planner, sizes)
+    if fuses:
+        for op in ops:
+            fuse_softmax_sums(op, sizes)
+        join_pairs(graph, ops, planner, sizes)
 
 
 def _described(node: Node) -> str:
@@ -97,7 +101,7 @@ class _Replacement:
         product, replayed = self._product, self._fusion.replayed
         a, b = map(self._operand, (product.a, product.b), product.operands)
         captures = [self._capture(capture) for capture in replayed.captures]
-        call = replayed.text, captures, replayed.scalars, product.scales, product.padded
+        call = replayed.text, captures, replayed.scalars, product.scales, product
         target, arguments = op_call(a, b, product.offs, *call)
         op = self._add(target, arguments, self._fusion.results)
         pin_strides(op)

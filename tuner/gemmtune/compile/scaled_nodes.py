@@ -23,7 +23,7 @@ _VIEW = "gemmtune_view"  # in the meta of the nodes that are added here
 
 
 class ScaledCall(NamedTuple):
-    """The tensors of a scaled GEMM's node."""
+    """The arguments of a scaled GEMM's node."""
 
     a: Node
     b: Node
@@ -31,6 +31,7 @@ class ScaledCall(NamedTuple):
     b_scale: Node
     offs: Node | None
     bias: Node | None
+    fast_accum: bool | None
 
 
 def read_scaled(node: Node) -> ScaledCall:
@@ -39,7 +40,8 @@ def read_scaled(node: Node) -> ScaledCall:
     given: dict[str, Any] = dict(zip(argument_names(node.target), node.args, strict=False))
     given |= node.kwargs
     scales = _only_scale(given, "a"), _only_scale(given, "b")
-    call = ScaledCall(given["self"], given["mat2"], *scales, given.get("offs"), given.get("bias"))
+    options = given.get("offs"), given.get("bias"), given.get("use_fast_accum")
+    call = ScaledCall(given["self"], given["mat2"], *scales, *options)
     if not all(isinstance(value_of(each), Tensor) for each in (node, *call[:4])):
         raise UnsupportedError("an earlier pass left its shapes unknown")
     for what, nodes, wanted in (

@@ -62,7 +62,8 @@ def _product_use(node: Node, sizes: Sizes) -> SiteUse:
     a = joined(given["a"], given.get("a_scale"))
     b = factor_of(given["b"], given.get("b_scale"), given.get("b_second"), None, -1)
     site, rows = site_at(a, b, given.get("offs"), given["epilogue"], given["captures"], sizes)
-    site = replace(site, padded=op is torch.ops.gemmtune.padded_grouped_mm.default)
+    if op is torch.ops.gemmtune.padded_grouped_mm.default:
+        site = replace(site, padded=True, fast_accum=given["fast_accum"])
     return SiteUse(site, rows, str(a.device), given.get("kernel"))
 
 

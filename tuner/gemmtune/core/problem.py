@@ -65,6 +65,7 @@ class Site(Stored):
 
     A `padded` site stands for a call of ATen's FP8 op with offsets along K or N. That op asserts on
     the device unless the groups are padded to `PADDED_ROWS`, so only there may the library call it.
+    With `fast_accum`, that call let the whole sum stay in the tensor cores.
 
     A user's kernel is a site with a `call`. Its other fields stand for one column of rows.
     """
@@ -88,6 +89,7 @@ class Site(Stored):
     routed: Literal["a", "b"] = "a"
     shares_pass: bool = False
     padded: bool = False
+    fast_accum: bool = False
 
     FORMAT_1_FIELDS = "groups a_major b_major aligned epilogue top_k call"
 
@@ -125,6 +127,8 @@ class Site(Stored):
             raise InputError(f"dtype is {self.dtype}, but both operands are scaled: use {E4M3}")
         if self.padded and (self.form not in ("ragged_k", "ragged_n") or self.dtype != E4M3):
             raise InputError("only an FP8 site whose offsets split K or N can be padded")
+        if self.fast_accum and not self.padded:
+            raise InputError("only a padded site can have fast_accum")
         if self.b_pair is not None:
             self._check_pair(self.b_pair)
         if self.epilogue:
@@ -247,7 +251,7 @@ class Site(Stored):
         if self.ep_size > 1:
             words.append(f"ep:{self.ep_size}")
         if self.padded:
-            words.append("padded")
+            words.append("padded" + " fast" * self.fast_accum)
         if self.epilogue:
             words.append(f"epilogue:{content_key(self.epilogue)[:6]}")
         return " ".join(words)

@@ -42,12 +42,13 @@ def padded_grouped_mm(
     epilogue: str,
     captures: Sequence[Tensor],
     scalars: Sequence[float],
+    fast_accum: bool,
     a_scale: Tensor | None = None,
     b_scale: Tensor | None = None,
     call: Any = run,
 ) -> list[Tensor]:
     factors = joined(a, a_scale), joined(b, b_scale)
-    return call(*factors, offs, epilogue, captures, scalars, padded=True)
+    return call(*factors, offs, epilogue, captures, scalars, padded=True, fast_accum=fast_accum)
 
 
 def _fake_run(
@@ -77,4 +78,4 @@ def _register(function: Any, arguments: str, products: int) -> None:
 
 
 _register(paired_mm, f"Tensor b_second, {_COMMON}", products=2)
-_register(padded_grouped_mm, f"Tensor offs, {_COMMON}, {_SCALES}", products=1)
+_register(padded_grouped_mm, f"Tensor offs, {_COMMON}, bool fast_accum, {_SCALES}", products=1)

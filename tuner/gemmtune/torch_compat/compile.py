@@ -13,7 +13,7 @@ from torch._dynamo import config as dynamo_config
 from torch._dynamo import decorators
 from torch._functorch import config as functorch_config
 from torch._guards import TracingContext, detect_fake_mode, tracing
-from torch._inductor import compile_fx, config, custom_graph_pass, lowering
+from torch._inductor import compile_fx, config, custom_graph_pass, inductor_prims, lowering
 from torch._inductor.codegen import custom_extern_kernel_codegen as custom_codegen
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.runtime.cache_dir_utils import cache_dir
@@ -30,6 +30,7 @@ CustomGraphPass = custom_graph_pass.CustomGraphPass
 OpOverload = torch._ops.OpOverload
 GROUPED_MM = aten._grouped_mm.default
 CONVERT = torch.ops.prims.convert_element_type.default
+SOFTMAX_SUMS = inductor_prims.prepare_softmax_online  # each row's maximum, and its sum of exp
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 POST_PASS = "post_grad_custom_post_pass"
 TAKES_PASS_LISTS = hasattr(custom_graph_pass, "get_custom_graph_passes")

@@ -32,7 +32,7 @@ KEYS = (
     *("op", "m", "n", "k", "groups", "dtype", "name", "form", "a_major", "b_major"),
     *("hints", "constraints", "observed", "workload", "top_k", "load", "epilogue", "gather"),
     *("a_scaling", "b_scaling", "b_pair", "aligned", "ep_size", "routed", "shares_pass"),
-    "padded",
+    *("padded", "fast_accum"),
 )
 # Notes for people and editors, and what `plan --json` adds, so that its output is a problem file.
 _UNREAD = ("$schema", "comment", "description", "bucket", "key")
@@ -73,6 +73,7 @@ class Statement:
     routed: Literal["a", "b"]
     shares_pass: bool
     padded: bool
+    fast_accum: bool
 
     @property
     def row_axis(self) -> str:
@@ -184,7 +185,9 @@ def _tasks(statement: Statement, sizes: dict[str, int], options: PlanOptions) ->
     layout = s.groups, s.a_major, s.b_major, s.epilogue, s.a_scaling, s.b_scaling, s.b_pair
     site = contiguous_site(s.form, dtype, m, n, k, *layout)
     aligned = site.aligned if s.aligned is None else s.aligned
-    site = replace(site, aligned=aligned, ep_size=s.ep_size, padded=s.padded)
+    site = replace(
+        site, aligned=aligned, ep_size=s.ep_size, padded=s.padded, fast_accum=s.fast_accum
+    )
     site = replace(site, top_k=s.gather, routed=s.routed, shares_pass=s.shares_pass)
     loads = _loads(site, rows, s.top_k or s.gather, options.loads or s.records)
     yield Task(Problem.at(site, rows), loads, s.name)
@@ -241,6 +244,7 @@ def _statement(entry: dict[str, Any], place: str) -> Statement:
         choice(entry.get("routed", "a"), "routed", _OPERANDS),
         choice(entry.get("shares_pass", False), "shares_pass", _FLAGS),
         choice(entry.get("padded", False), "padded", _FLAGS),
+        choice(entry.get("fast_accum", False), "fast_accum", _FLAGS),
     )
 
 
@@ -254,6 +258,7 @@ def operand_keys(site: Site, rows: int) -> dict[str, Any]:
         "routed": "b" if site.routed == "b" else None,
         "shares_pass": site.shares_pass or None,
         "padded": site.padded or None,
+        "fast_accum": site.fast_accum or None,
     }
     layout = site.groups, site.a_major, site.b_major, site.epilogue, site.a_scaling, site.b_scaling
     m, n, k = site.sizes(rows)

@@ -22,6 +22,8 @@ ERROR_PER_TERM = 2.0**-27
 # FP8 WGMMA keeps 14 bits of its running sum, so a term may lose 2^-13 of it. The sum moves to fp32
 # after at most 128 terms, whose losses are independent.
 FP8_SUM_ERROR = 2.0**-13 * math.sqrt(128)
+# Where the caller lets it stay there, each WGMMA of 32 terms may lose that much.
+FAST_ERROR_PER_TERM = 2.0**-13 / 32
 # In units in the last place, the rms error of a term whose two factors were each rounded.
 TWO_ROUNDINGS = 0.3
 # A normal error is this many times its rms in under one element of 10^11.
@@ -68,7 +70,8 @@ def _mean_square(acc: Tensor, dims: tuple[int, ...]) -> Tensor:
 
 
 def _summation_error(site: Site, load: Load) -> float:
-    return ERROR_PER_TERM * (site.k or max(load.sizes, default=load.rows))
+    per_term = FAST_ERROR_PER_TERM if site.fast_accum else ERROR_PER_TERM
+    return per_term * (site.k or max(load.sizes, default=load.rows))
 
 
 def product_error(site: Site, load: Load, acc: Tensor, noise: Tensor) -> Tensor:
