@@ -9,7 +9,7 @@ from gemmtune.kernels.layout import DTYPES
 
 _INFINITY_BITS = 0x7F800000
 _MANTISSA = 0x7FFFFF
-_FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_SIGN_AND_CODE = 0x8E00 - (1 << 16)
 
 
 def mx_scale_of(amax: Tensor, largest: float, up: bool) -> Tensor:
@@ -37,8 +37,9 @@ def fp4_codes(x: Tensor) -> Tensor:
 
 
 def fp4_values(codes: Tensor) -> Tensor:
-    values = torch.tensor(_FP4_VALUES, device=codes.device)
-    return torch.cat([values, -values])[codes.long()]
+    """Decode e2m1 with no table, which a CUDA graph could not copy to its device."""
+    # As the last bits of a float16's exponent and the first of its mantissa, it is 2^14 too small.
+    return (codes.short() << 12 >> 3 & _SIGN_AND_CODE).view(torch.float16).float() * 2.0**14
 
 
 def packed_fp4(x: Tensor) -> Tensor:

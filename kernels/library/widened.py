@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gemmtune.core.epilogue import WHOLE
 from gemmtune.core.problem import Site
+from gemmtune.core.scaling import MX_BLOCK
 from gemmtune.kernels.contract import Operands
 from gemmtune.kernels.epilogue.formats import as_bytes
 from gemmtune.kernels.layout import DTYPES, output_layout
@@ -66,6 +67,9 @@ class WideB:
         if operands.b_second is not None:
             self._halves.append((operands.b_second, operands.b_second_scale))
         *stack, k, n = operands.b.shape
+        self._per_item = 2 if site.packed and site.b_major == "n" else 1  # of the columns
+        k, n = k << (site.packed and site.b_major == "k"), n * self._per_item
+        self._width = n  # of a half
         self.shape = torch.Size((*stack, k << (site.b_pair == "k"), n << (site.b_pair == "n")))
         self.nbytes = self.shape.numel() * _WORKING_BYTES
 
@@ -75,14 +79,15 @@ class WideB:
         for values, scale in self._halves:
             if scale is not None:
                 scale = _indexed(scale.expand(len(values), -1, -1), groups)
-            parts.append(self._plain(_indexed(values, groups), scale, 0, values.shape[-1]))
+            parts.append(self._plain(_indexed(values, groups), scale, 0, self._width))
         return self._joined(parts, -1 if self._site.b_pair == "n" else -2)
 
     def slices(self) -> Iterator[tuple[slice, Tensor]]:
         """Ranges of columns that cover N, each with its columns of every group."""
-        site, width = self._site, self._halves[0][0].shape[-1]
+        site, width = self._site, self._width
         as_it_is = site.b_pair != "k" and DTYPES[site.b_dtype] == self._dtype
-        step = max(SLICE_BYTES * self.shape[-1] // self.nbytes // 16, 1) * 16
+        unit = MX_BLOCK if site.packed else 16
+        step = max(SLICE_BYTES * self.shape[-1] // self.nbytes // unit, 1) * unit
         step = width if as_it_is or site.form == "ragged_n" else step
         sides = [[half] for half in self._halves] if site.b_pair == "n" else [self._halves]
         for side, halves in enumerate(sides):
@@ -93,9 +98,13 @@ class WideB:
 
     def _plain(self, values: Tensor, scale: Tensor | None, start: int, end: int) -> Tensor:
         """These columns of one half, dequantised if it has a scale."""
-        values, scaling = values[..., start:end], self._site.b_scaling
+        values = values[..., start // self._per_item : end // self._per_item]
+        scaling = self._site.b_scaling
         if scaling is None or scale is None:
             return values
+        if scaling.packed:
+            scale = scale[..., start // scaling.outer : end // scaling.outer]
+            return dequantised(values, scale, (scaling.depth, scaling.outer))
         if scaling.outer < WHOLE:
             blocks = torch.arange(start, end, device=scale.device) // scaling.outer
             scale = as_bytes(scale).index_select(-1, blocks).view(scale.dtype)

@@ -41,6 +41,8 @@ class TritonKernel(TiledKernel):
             return f"it needs an NVIDIA GPU, not {device.name}"
         if device.is_gpu and device.arch < (90 if self.tma else 80):
             return f"{device.name} is older than {'Hopper' if self.tma else 'Ampere'}"
+        if site.packed:
+            return "it does not decode MXFP4"
         if site.ragged and site.groups > MAX_GROUPS:
             return f"it takes at most {MAX_GROUPS} groups, not {site.groups}"
         if not site.graph.plain and all(c["split_k"] != 1 for c in self.space(site, device)):

@@ -107,7 +107,6 @@ def test_it_is_a_pytree_node_and_no_tuple():
         ("scale is torch.bfloat16", lambda v, s: (v, s.bfloat16())),
         ("scale is on meta", lambda v, s: (v, s.to("meta"))),
         ("values is torch.bfloat16", lambda v, s: (v.bfloat16(), s)),
-        ("values is FP4", lambda v, s: (v.view(torch.float4_e2m1fn_x2), s.to(E8M0))),
         ("values and scale are Tensor and float", lambda v, s: (v, 1.0)),
     ],
 )

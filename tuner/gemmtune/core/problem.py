@@ -12,7 +12,7 @@ from gemmtune.core.dtypes import E4M3, FP4, ITEM_BYTES, InputDtype
 from gemmtune.core.epilogue import WHOLE, Capture, Epilogue, Output, blocks_in
 from gemmtune.core.errors import InputError
 from gemmtune.core.keys import content_key
-from gemmtune.core.scaling import Scaling, ValueDtype
+from gemmtune.core.scaling import MX_BLOCK, Scaling, ValueDtype
 from gemmtune.core.stored import Stored
 from gemmtune.core.user_call import UserCall
 
@@ -125,6 +125,8 @@ class Site(Stored):
         self._check_routing()
         if self.a_scaling and self.b_scaling and self.dtype != self.a_scaling.values:
             raise InputError(f"dtype is {self.dtype}, but both operands are scaled: use {E4M3}")
+        if FP4 in (self.a_dtype, self.b_dtype):
+            self._check_packed()
         if self.padded and (self.form not in ("ragged_k", "ragged_n") or self.dtype != E4M3):
             raise InputError("only an FP8 site whose offsets split K or N can be padded")
         if self.fast_accum and not self.padded:
@@ -146,6 +148,17 @@ class Site(Stored):
             raise InputError("this site gathers no tokens, so it has no pass to share")
         if self.top_k and self.a_scaling and self.a_scaling.outer not in (1, WHOLE):
             raise InputError("tokens are gathered one by one, so give each its own scales")
+
+    def _check_packed(self) -> None:
+        if self.a_scaling or self.dtype == E4M3 or self.form in ("ragged_n", "ragged_k"):
+            raise InputError("only b can be MXFP4, where a is not quantised and offsets split M")
+        assert self.b_scaling is not None
+        axis = "k" if self.b_scaling.depth == MX_BLOCK else "n"
+        if axis != self.b_major:
+            raise InputError(f"b's MXFP4 blocks lie along {axis}, so b_major must be {axis!r}")
+        multiple = MX_BLOCK << (self.b_pair == axis)
+        if (size := getattr(self, axis)) % multiple:
+            raise InputError(f"{axis} is {size}, but MXFP4 needs a multiple of {multiple}")
 
     def _check_pair(self, axis: str) -> None:
         axes = {"ragged_m": ("n", "k"), "dense": ("n",)}.get(self.form, ())
@@ -198,6 +211,11 @@ class Site(Stored):
     def packed(self) -> bool:
         """Whether `b` is in MXFP4. The site's sizes count values, and its tensor's count items."""
         return self.b_scaling is not None and self.b_scaling.packed
+
+    @property
+    def b_value_bytes(self) -> float:
+        """The bytes of one of `b`'s values, without its scale."""
+        return 0.5 if self.packed else ITEM_BYTES[self.b_dtype]
 
     @property
     def product_dtype(self) -> InputDtype:
@@ -391,10 +409,10 @@ def least_bytes(site: Site, load: Load) -> int:
     return a_bytes + b_bytes + out_count * matrix_bytes
 
 
-def _operand_bytes(outer: int, depth: int, dtype: InputDtype, scaling: Scaling | None) -> int:
+def _operand_bytes(outer: int, depth: int, dtype: str, scaling: Scaling | None) -> int:
     """The bytes of one matrix of an operand, with its scales."""
     size = outer * depth * ITEM_BYTES[dtype]
     if scaling is None:
         return size
     blocks = blocks_in(outer, scaling.outer) * blocks_in(depth, scaling.depth)
-    return size + blocks * ITEM_BYTES[scaling.dtype]
+    return (size >> scaling.packed) + blocks * ITEM_BYTES[scaling.dtype]

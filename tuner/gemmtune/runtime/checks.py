@@ -11,7 +11,7 @@ from gemmtune.core.problem import Form
 from gemmtune.core.target import FAMILIES
 from gemmtune.kernels.epilogue.tape import Proxy
 from gemmtune.runtime.factors import Factor, Single, tensors_of
-from gemmtune.runtime.scaled import FLOATS, Scaled, check_scaled
+from gemmtune.runtime.scaled import FLOATS, PACKED, Scaled, check_scaled, packed_axis
 from gemmtune.torch_compat import surely
 
 INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn)
@@ -32,6 +32,13 @@ def is_strided(tensor: Tensor) -> bool:
 
 def checked_form(a: Single, b: Factor, offs: Tensor | None) -> tuple[Form, int]:
     """Check the operands, and return the call's form and its number of groups."""
+    if PACKED in (a.dtype, b.dtype):
+        check_dtypes(a, b)  # their shapes mean nothing until then
+        if offs is not None and len(b.shape) == 2:
+            raise UnsupportedError(
+                "b is MXFP4 and 2-D, so offs would split it: pass a matrix for each group, "
+                "[G, K, N], or b.dequantise()"
+            )
     a_shape, b_shape = a.shape, b.shape
     form = (_PLAIN_FORMS if offs is None else RAGGED_FORMS).get((len(a_shape), len(b_shape)))
     if form is None:
@@ -64,6 +71,10 @@ def checked_form(a: Single, b: Factor, offs: Tensor | None) -> tuple[Form, int]:
 
 def check_dtypes(a: Single, b: Factor) -> None:
     """Check the operands' dtypes, and that any scale fits its values."""
+    if a.dtype == PACKED:
+        raise UnsupportedError(
+            "a is FP4, which only weights may be: pass it as b, or dequantise it"
+        )
     both = {"a": tensors_of(a)[:2], "b": tensors_of(b)[:2]}
     if any(scale is not None for _, scale in both.values()):
         for name, (values, scale) in both.items():
@@ -72,12 +83,33 @@ def check_dtypes(a: Single, b: Factor) -> None:
             elif values.dtype not in FLOATS:
                 fix = fix_for_dtypes((values.dtype,), "cast it to bfloat16, float16 or float32")
                 raise UnsupportedError(f"{name} is {values.dtype}, with no scale: {fix}")
+        if b.dtype == PACKED:
+            _check_beside_mxfp4(a, *both["b"])
     elif a.dtype != b.dtype:
         fix = fix_for_dtypes((a.dtype, b.dtype), "cast one to the other's dtype")
         raise InputError(f"a is {a.dtype} and b is {b.dtype}: {fix}")
     elif a.dtype not in INPUT_DTYPES:
         fix = fix_for_dtypes((a.dtype,), "cast them to bfloat16, float16 or float32")
         raise UnsupportedError(f"a and b are {a.dtype}: {fix}")
+
+
+def _check_beside_mxfp4(a: Single, values: Tensor, scale: Tensor | None) -> None:
+    if isinstance(a, Scaled):
+        raise UnsupportedError(
+            "a is Scaled, but MXFP4 weights take rows that are not quantised: "
+            "pass a.dequantise().bfloat16()"
+        )
+    assert scale is not None
+    check_packed_strides("b", values, packed_axis(values, scale))
+
+
+def check_packed_strides(name: str, values: Tensor, axis: int) -> None:
+    """Check that FP4 values have stride 1 along the axis that is packed."""
+    if surely(values.stride(axis) != 1) and surely(values.numel() > 0):
+        raise UnsupportedError(
+            f"{name} has strides {list(values.stride())}, but MXFP4 needs stride 1 along the axis "
+            "that is packed: store it [..., N, K/2], and transpose only with .mT"
+        )
 
 
 def check_frozen(name: str, operand: object) -> None:
@@ -93,6 +125,8 @@ def fix_for_dtypes(dtypes: Sequence[torch.dtype], cast: str, may_be_scaled: bool
     """The advice for operands of a wrong dtype: `cast`, unless that would give a wrong result."""
     if any(dtype.is_complex or dtype == torch.bool for dtype in dtypes):
         return "only real floating-point operands are taken, so use torch's own op"
+    if may_be_scaled and PACKED in dtypes:
+        return "pass MXFP4 weights as gemmtune.Scaled(values, scale)"
     if may_be_scaled and torch.float8_e4m3fn in dtypes:
         return "pass gemmtune.Scaled(values, scale); a cast alone would drop the scales"
     if any(dtype.itemsize == 1 or not dtype.is_floating_point for dtype in dtypes):

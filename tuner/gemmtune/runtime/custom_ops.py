@@ -17,7 +17,7 @@ from gemmtune.runtime import ahead, backward
 from gemmtune.runtime.checks import PLAIN_TYPES, RAGGED_FORMS, check_frozen, check_not_sharded
 from gemmtune.runtime.factors import Single, result_dtype
 from gemmtune.runtime.launch import checked_call, empty_outputs, graph_for, run
-from gemmtune.runtime.scaled import Scaled, joined, parts
+from gemmtune.runtime.scaled import PACKED, Scaled, joined, parts
 from gemmtune.torch_compat import (
     below_autograd,
     dispatch_modes,
@@ -150,7 +150,7 @@ class _Product(torch.autograd.Function):
         if text:
             stacked = a.dim() == b.dim() and (a.dim() == 3 or offs is not None)
             groups = (outs[0].shape[0],) if stacked else ()
-            ctx.shapes = [(*groups, a.shape[-2], b.shape[-1]), *[c.shape for c in captures]]
+            ctx.shapes = [(*groups, a.shape[-2], right.shape[-1]), *[c.shape for c in captures]]
             ctx.mark_non_differentiable(*backward.constant_outputs(saving, outs))
         ctx.dtype = result_dtype(a, b)
         needs_a, needs_b = ctx.needs_input_grad[:2]
@@ -191,7 +191,7 @@ class _Product(torch.autograd.Function):
             """`x @ y`, laid out like its operand, so that `.grad` takes it with no copy."""
             if x.dtype != y.dtype and isinstance(x, Tensor) and isinstance(y, Tensor):  # plain fp8
                 x, y = x.to(ctx.dtype), y.to(ctx.dtype)
-            if transposed:
+            if transposed and y.dtype != PACKED:  # which can only be on the right
                 return product(y.mT, x.mT, offs, kernel, zero_tail=True)[0].mT
             return product(x, y, offs, kernel, zero_tail=True)[0]
 
@@ -217,10 +217,11 @@ def _fake_kernel(
     return empty_outputs(form, groups, a, b, graph_for(epilogue, result_dtype(a, b)))
 
 
-def _flops(a_shape: Sequence[int], b_shape: Sequence[int], *args: Any, **kwargs: Any) -> int:
+def _flops(a: Tensor, b: Tensor, *rest: Any, **_by_name: Any) -> int:
     """Count an op's FLOPs. The host cannot see the offsets, so the tail's rows count too."""
-    batch = a_shape[0] if len(a_shape) == len(b_shape) == 3 else 1
-    return 2 * batch * a_shape[-2] * a_shape[-1] * b_shape[-1]
+    batch = a.shape[0] if a.dim() == b.dim() == 3 else 1
+    packed_along_n = b.dtype == PACKED and b.shape[-2] == a.shape[-1]
+    return 2 * batch * a.shape[-2] * a.shape[-1] * b.shape[-1] * (2 if packed_along_n else 1)
 
 
 def _adapted(kernel: Any, has_offsets: bool) -> Any:
@@ -243,12 +244,12 @@ def _register() -> None:
         _library.impl(name, hidden_from_dynamo(adapt(run)), "CompositeExplicitAutograd")
         _library.impl(name, hidden_from_dynamo(adapt(_autograd_kernel)), "Autograd")
         torch.library.register_fake(f"gemmtune::{name}", adapt(_fake_kernel), lib=_library)
-    count_flops([torch.ops.gemmtune.mm, torch.ops.gemmtune.grouped_mm], _flops)
+    count_flops([torch.ops.gemmtune.mm, torch.ops.gemmtune.grouped_mm], _flops, raw=True)
 
 
-def count_flops(packets: list[Any], formula: Any) -> None:
-    """Register a FLOP formula for these ops, with any running counter too."""
-    flop_counter.register_flop_formula(packets)(formula)
+def count_flops(packets: list[Any], formula: Any, raw: bool = False) -> None:
+    """Register a FLOP formula, with any running counter too. It takes shapes, or `raw` tensors."""
+    flop_counter.register_flop_formula(packets, get_raw=raw)(formula)
     # The first call imports this module, and a counter that is running has copied the formulas.
     for mode in dispatch_modes():
         counter = getattr(mode, "counter", None)

@@ -60,7 +60,7 @@ def factor_of(
 def factors_of(operands: Operands) -> tuple[Single, Factor]:
     """A call's `a` and `b`. A pair is halved along N, unless only both halves match `a`'s K."""
     a, b, second = operands.a, operands.b, operands.b_second
-    axis = -1 if second is None or a.shape[-1] == b.shape[-2] else -2
+    axis = -1 if second is None or a.shape[-1] == joined(b, operands.b_scale).shape[-2] else -2
     tensors = b, operands.b_scale, second, operands.b_second_scale
     return joined(a, operands.a_scale), factor_of(*tensors, axis)
 

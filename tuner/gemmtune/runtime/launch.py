@@ -266,8 +266,9 @@ def _without_product(form: Form, groups: int, graph: Epilogue) -> Launch:
     """A launch for empty or meta operands, which applies the epilogue to a product of zeros."""
 
     def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
-        outs = empty_outputs(form, groups, operands.a, operands.b, graph)
-        shape, _ = output_layout(form, groups, operands.a.shape[-2], operands.b.shape[-1], 1)
+        a, b = factors_of(operands)
+        outs = empty_outputs(form, groups, a, b, graph)
+        shape, _ = output_layout(form, groups, a.shape[-2], b.shape[-1], 1)
         zero = operands.a.new_zeros((), dtype=torch.float32).expand(shape)
         offsets = Offsets.of(form, operands.offs)
         with torch.no_grad():

@@ -16,12 +16,12 @@ from gemmtune.core.epilogue import FINE, WHOLE, Epilogue, Extent
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.keys import canonical_json
 from gemmtune.core.problem import Form, Site, row_axis
-from gemmtune.core.scaling import Scaling, block_along
+from gemmtune.core.scaling import MX_BLOCK, Scaling, block_along
 from gemmtune.core.wire import from_data
 from gemmtune.kernels.contract import Routing
 from gemmtune.kernels.layout import DTYPE_NAMES
 from gemmtune.runtime.factors import Factor, Pair, Single, tensors_of
-from gemmtune.runtime.scaled import parts
+from gemmtune.runtime.scaled import PACKED, packed_axis, parts
 from gemmtune.torch_compat import cached_constant, constant_under_dynamo
 
 _EXTENTS: dict[tuple[bool, bool], Extent] = {
@@ -126,6 +126,9 @@ def scaling_of(
     """
     if scale is None:
         return None
+    if values.dtype == PACKED:
+        block = (MX_BLOCK, 1) if packed_axis(values, scale) == axis else (1, MX_BLOCK)
+        return Scaling(*block, DTYPE_NAMES[scale.dtype], DTYPE_NAMES[values.dtype])
     outer, depth = (
         1 if repeats and scale.shape[i] == 1 else block_along(values.shape[i], scale.shape[i])
         for i, repeats in zip((axis, -3 - axis), by_row, strict=True)

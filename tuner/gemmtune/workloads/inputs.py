@@ -6,15 +6,18 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gemmtune.core.dtypes import LARGEST
+from gemmtune.core.dtypes import FP4, LARGEST
 from gemmtune.core.epilogue import Capture, Epilogue, Node, blocks_in
 from gemmtune.core.problem import Load, Site
 from gemmtune.kernels.contract import Operands, Routing
+from gemmtune.kernels.epilogue.formats import packed_fp4
 from gemmtune.kernels.layout import DTYPES
 
 ALIGNMENT_BYTES = 16
 FILL_ELEMENTS = 1 << 28  # of FP8 values, which are drawn in a wider dtype
+FP4_DRAWS = 1 << 16
 QUANTISED_STD = 64.0  # scaled values fill their range, and stay clear of its end
+FP4_STD = 2.5  # a block's largest value is then 4 or 6, as MXFP4's scales make it
 
 
 def make_operands(
@@ -71,8 +74,12 @@ def _operand(
         "a": (site.a_scaling, site.a_dtype, site.a_major == "m"),
         "b": (site.b_scaling, site.b_dtype, site.b_major == "k"),
     }[name]
-    values = _empty(site, shape, dtype, generator.device, transposed=transposed)
-    _fill_normal(values, QUANTISED_STD if scaling else std, generator)
+    items, spread = list(shape), QUANTISED_STD if scaling else std
+    if dtype == FP4:
+        items[-2 if transposed else -1] //= 2
+        spread = FP4_STD
+    values = _empty(site, items, dtype, generator.device, transposed=transposed)
+    _fill_normal(values, spread, generator)
     if scaling is None:
         return values, None
     *groups, rows, columns = shape
@@ -80,7 +87,7 @@ def _operand(
     blocks = *groups, blocks_in(outer, scaling.outer), blocks_in(depth, scaling.depth)
     # Neighbours differ up to fourfold, so a kernel that takes another block's scale is wrong.
     powers = torch.empty(blocks, device=generator.device).uniform_(-1, 1, generator=generator)
-    scale = (powers.exp2() * (std / QUANTISED_STD)).to(DTYPES[scaling.dtype])
+    scale = (powers.exp2() * (std / spread)).to(DTYPES[scaling.dtype])
     return values, scale if name == "a" else scale.mT
 
 
@@ -146,6 +153,13 @@ def _fill_normal(tensor: Tensor, std: float, generator: torch.Generator) -> None
     storage = _storage_of(tensor)
     if storage.itemsize > 1:
         storage.normal_(0.0, std, generator=generator)
+    elif storage.dtype == DTYPES[FP4]:
+        # Rounding takes many passes, so the items are drawn from a sample.
+        sample = torch.empty(2 * FP4_DRAWS, device=storage.device)
+        items = packed_fp4(sample.normal_(0.0, std, generator=generator)).view(torch.uint8)
+        for part in storage.view(torch.uint8).split(FILL_ELEMENTS // 2):
+            drawn = torch.empty_like(part, dtype=torch.int32)
+            torch.index_select(items, 0, drawn.random_(FP4_DRAWS, generator=generator), out=part)
     else:
         largest = torch.finfo(storage.dtype).max  # beyond it, the conversion gives NaN
         for part in storage.split(FILL_ELEMENTS):

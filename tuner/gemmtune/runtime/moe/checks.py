@@ -10,9 +10,10 @@ from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import MAX_GROUPS, MAX_SIZE
 from gemmtune.core.target import FAMILIES
 from gemmtune.kernels.moe.sort import MAX_EXPERTS
-from gemmtune.runtime.checks import check_offsets, fix_for_dtypes, is_strided
-from gemmtune.runtime.moe.tensors import NAMES, USUAL, Tensors, gate_up_of, weights_by_name
-from gemmtune.runtime.scaled import FLOATS, check_scaled
+from gemmtune.runtime.checks import check_offsets, check_packed_strides, fix_for_dtypes, is_strided
+from gemmtune.runtime.factors import Single
+from gemmtune.runtime.moe.tensors import NAMES, USUAL, Tensors, down_of, gate_up_of, weights_by_name
+from gemmtune.runtime.scaled import FLOATS, PACKED, check_scaled, joined, packed_axis
 from gemmtune.torch_compat import surely
 
 
@@ -32,7 +33,9 @@ def checked_rows(t: Tensors, gated: bool | None) -> int:
     tokens, hidden = t.x.shape
     flip = ", with .mT for the other layout"
     legend = "[E, 2I, H]" if t.w_up is None else "[E, I, H]"
-    _check_shape("w_gate_up", t.w_gate_up, legend, (None, None, hidden), flip)
+    _check_shape(
+        "w_gate_up", joined(t.w_gate_up, t.gate_up_scale), legend, (None, None, hidden), flip
+    )
     if t.w_up is not None:
         _check_pair(t.w_gate_up, t.w_up, "w_gate_up[1]", "w_gate_up[0]")
     if t.gate_up_scale is not None and t.up_scale is not None:
@@ -43,7 +46,7 @@ def checked_rows(t: Tensors, gated: bool | None) -> int:
     inner = None if gated is None else width // 2 if gated else width
     if gated is not None and t.w_down.dim() == 3 and surely(t.w_down.shape[1] == hidden):
         flip += f", or an activation that {'does not halve' if gated else 'halves'} its columns"
-    _check_shape("w_down", t.w_down, "[E, H, I]", (experts, hidden, inner), flip)
+    _check_shape("w_down", down_of(t), "[E, H, I]", (experts, hidden, inner), flip)
     _check_shape("gate_up_bias", t.gate_up_bias, "[E, 2I]", (experts, width))
     _check_shape("down_bias", t.down_bias, "[E, H]", (experts, hidden))
     for name, weight, _ in weights_by_name(t):
@@ -94,6 +97,8 @@ def check_types(t: Tensors) -> None:
         if scale is not None:
             check_scaled(f"{name}.", values, scale)
             allowed[name], allowed[f"{name}.scale"] = (values.dtype,), (scale.dtype,)
+            if values.dtype == PACKED:
+                _check_packed(name, values, scale)
         elif values.itemsize == 1 or not values.is_floating_point():
             fix = fix_for_dtypes((values.dtype,), "cast it to bfloat16")
             raise UnsupportedError(
@@ -109,6 +114,15 @@ def check_types(t: Tensors) -> None:
         if tensor.dtype not in allowed.get(name, (dtype,)):
             wanted = " or ".join(map(str, allowed.get(name, (f"{dtype}, as x is",))))
             raise InputError(f"{name} is {tensor.dtype}: cast it to {wanted}")
+
+
+def _check_packed(name: str, values: Tensor, scale: Tensor) -> None:
+    if packed_axis(values, scale) != -1:
+        raise UnsupportedError(
+            f"{name} is packed along its rows, but the layer takes MXFP4 as checkpoints hold it: "
+            "pass values [E, N, K/2] and a scale [E, N, K/32], with no .mT"
+        )
+    check_packed_strides(name, values, -1)
 
 
 def check_pair_is_gated(by_halves: bool) -> None:
@@ -160,7 +174,7 @@ def _check_pair(first: Tensor, second: Tensor, name: str, other: str) -> None:
 
 
 def _check_shape(
-    name: str, tensor: Tensor | None, legend: str, sizes: Sequence[Any], hint: str = ""
+    name: str, tensor: Single | None, legend: str, sizes: Sequence[Any], hint: str = ""
 ) -> None:
     """Check a tensor against `sizes`, in which `None` is any. `legend` names them in the error."""
     if tensor is None:

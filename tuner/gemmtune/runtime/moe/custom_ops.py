@@ -168,12 +168,12 @@ def _fake_backward(
 
 
 def _flops(*arguments: Any, **_by_name: Any) -> int:
-    """Count either op's FLOPs from its tensors' shapes. Ids that name no expert count too."""
-    shapes: Any
-    shapes, _options, (*_, last) = read_arguments(arguments)
-    rows = shapes.x[0] if shapes.expert_ids is None else math.prod(shapes.expert_ids)
-    up, down = (2 * rows * math.prod(weight[1:]) for weight in (shapes.w_gate_up, shapes.w_down))
-    halves = 1 if shapes.w_up is None else 2
+    """Count either op's FLOPs. Ids that name no expert count too."""
+    t, _options, (*_, last) = read_arguments(arguments)
+    rows = t.x.shape[0] if t.expert_ids is None else t.expert_ids.numel()
+    weights = joined(t.w_gate_up, t.gate_up_scale), joined(t.w_down, t.down_scale)
+    up, down = (2 * rows * math.prod(weight.shape[1:]) for weight in weights)
+    halves = 1 if t.w_up is None else 2
     if isinstance(last, bool):  # `saving`, of the forward op
         return halves * up + down
     needs = needed(last)
@@ -199,7 +199,7 @@ def _register() -> None:
         _library.impl(name, hidden_from_dynamo(_grouped(kernel)), "CompositeExplicitAutograd")
         torch.library.register_fake(f"gemmtune::{name}", _grouped(fake), lib=_library)
     _library.impl("moe", hidden_from_dynamo(_grouped(_autograd_kernel)), "Autograd")
-    count_flops([torch.ops.gemmtune.moe, torch.ops.gemmtune.moe_backward], _flops)
+    count_flops([torch.ops.gemmtune.moe, torch.ops.gemmtune.moe_backward], _flops, raw=True)
 
 
 _register()

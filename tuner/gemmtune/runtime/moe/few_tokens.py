@@ -32,6 +32,7 @@ from gemmtune.runtime.moe.memory import as_rows, result_in
 from gemmtune.runtime.moe.plan import LayerPlan, Options, activation_graph
 from gemmtune.runtime.moe.sites import sites_of
 from gemmtune.runtime.moe.tensors import Tensors, weights_by_name
+from gemmtune.runtime.scaled import joined
 from gemmtune.runtime.sites import scaling_of
 
 
@@ -122,7 +123,7 @@ def _matrices(values: Tensor, scale: Tensor | None) -> Matrices:
         first, second, third = (x.stride(axis) * (x.shape[axis] > 1) for axis in range(3))
         return first, second, third
 
-    sizes = values.shape[1], values.shape[2], strides(values)[:2]
+    sizes = values.shape[1], joined(values, scale).shape[2], strides(values)[:2]
     if scale is None:
         return Matrices(*sizes)
     return Matrices(*sizes, scaling_of(values, scale, -2), strides(scale))

@@ -11,7 +11,7 @@ from gemmtune.runtime.launch import TAIL_UNREAD
 from gemmtune.runtime.moe.memory import as_rows, per_group, result_in
 from gemmtune.runtime.moe.plan import LayerPlan, Options
 from gemmtune.runtime.moe.tensors import Tensors, down_of, gate_up_of
-from gemmtune.runtime.scaled import unchecked
+from gemmtune.runtime.scaled import PACKED, unchecked
 
 
 def run_gemms(
@@ -26,7 +26,7 @@ def run_gemms(
             captures.append(weights.float().contiguous()[:, None])
         if plan.quantise is not None:
             tokens = unchecked(*plan.quantise(tokens))
-    elif t.gate_up_scale is None:
+    elif t.gate_up_scale is None or t.w_gate_up.dtype == PACKED:
         offs, routing = moves.route(ids.contiguous())
     else:
         offs, routing, *quantised = moves.route(ids.contiguous(), tokens)
@@ -36,7 +36,8 @@ def run_gemms(
         tokens, w_first, offs, up, bias, scalars, family, TAIL_UNREAD, routing=routing
     )
     del tokens
-    activated = values if t.down_scale is None else unchecked(values, saved.pop(0))
+    as_it_is = t.down_scale is None or t.w_down.dtype == PACKED
+    activated = values if as_it_is else unchecked(values, saved.pop(0))
     (y,) = multiply(
         activated, w_down, offs, plan.down, captures, (), family, routing is None, settled=True
     )

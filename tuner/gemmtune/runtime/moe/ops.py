@@ -57,8 +57,8 @@ def moe(
         x: The tokens, [T, H], in bfloat16, float16 or float32.
         w_gate_up: [E, 2I, H], or [E, I, H] for an activation with no gate, or the pair
             `(w_gate, w_up)` of [E, I, H] each.
-        w_down: [E, H, I]. Any of the weights may be `Scaled`, and that GEMM's input is then
-            quantised too.
+        w_down: [E, H, I]. Any of the weights may be `Scaled`. With FP8 weights, that GEMM's input
+            is quantised too, and with MXFP4 it is not.
         expert_ids: [T, k], int32 or int64. An id outside 0 to E - 1 contributes nothing.
         expert_weights: [T, k].
         activation: "swiglu", "geglu", "geglu_tanh", "clamped_swiglu" or "relu2"; or a function of

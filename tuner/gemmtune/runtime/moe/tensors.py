@@ -9,7 +9,7 @@ from gemmtune.core.errors import InputError
 from gemmtune.kernels.moe.graphs import activation_block
 from gemmtune.runtime.checks import check_frozen
 from gemmtune.runtime.factors import Factor, Pair, Single, factor_of
-from gemmtune.runtime.scaled import FLOATS, Scaled, block_of, joined, parts
+from gemmtune.runtime.scaled import FLOATS, PACKED, Scaled, block_of, joined, parts
 
 
 class Tensors(NamedTuple):
@@ -89,9 +89,11 @@ def down_of(t: Tensors) -> Single:
 
 
 def input_block(weights: Factor) -> int:
-    """How many columns of a GEMM's input share a scale, or 0 if its weights are not quantised."""
+    """How many columns of a GEMM's input share a scale, or 0 if its weights are not in FP8."""
     first = weights.first if isinstance(weights, Pair) else weights
-    return activation_block(block_of(first, -1)) if isinstance(first, Scaled) else 0
+    if not isinstance(first, Scaled) or first.dtype == PACKED:
+        return 0
+    return activation_block(block_of(first, -1))
 
 
 def weights_by_name(t: Tensors) -> list[tuple[str, Tensor, Tensor | None]]:
