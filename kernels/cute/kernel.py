@@ -40,6 +40,8 @@ _INEXACT = {"sin", "cos"}  # the hardware's are good only near zero
 
 def _operand_fault(site: Site) -> str | None:
     """Why the kernel cannot multiply the site's operands, or `None` if it can."""
+    if site.packed:
+        return _packed_fault(site)
     if site.a_dtype not in (*_SIXTEEN_BITS, E4M3) or site.b_dtype != site.a_dtype:
         return "it takes two operands of one dtype, with 16 bits or in e4m3"
     if site.b_pair == "k" and (site.dtype == E4M3 or (site.k or 0) % 128):
@@ -49,6 +51,16 @@ def _operand_fault(site: Site) -> str | None:
     if (site.a_major, site.b_major) != ("k", "k"):
         return "WGMMA takes FP8 operands only with stride 1 along K"
     return scales_of(site).fault
+
+
+def _packed_fault(site: Site) -> str | None:
+    assert site.b_scaling is not None
+    if site.a_dtype != "bfloat16" or site.a_scaling:
+        return "it decodes MXFP4 only to bfloat16, which holds every scale"
+    along_k = site.a_major == site.b_major == "k" and site.b_scaling.outer == 1
+    if not along_k or site.row_axis != "m" or site.b_pair == "k":
+        return "it takes MXFP4 weights in one piece along K, with their blocks along it"
+    return None
 
 
 def _epilogue_fault(site: Site) -> str | None:

@@ -51,6 +51,13 @@ _SMALL: list[_Tile] = [
     for tall, block_k in ((64, 128), (64, 256), (128, 64), (128, 128), (256, 64))
     for wide in (16, 32, 64)
 ]
+# Packed weights are tall, and decoding them is work for both warpgroups.
+_PACKED: list[_Tile] = [
+    *((256, wide, 64, False) for wide in (160, 128)),
+    *((128, wide, 64, False) for wide in (256, 192, 128)),
+    *((tall, wide, 128, False) for tall in (128, 256) for wide in (16, 32, 64, 96)),
+    *((tall, wide, 256, False) for tall in (128, 256) for wide in (16, 32)),
+]
 _CLUSTERS = (1, 1), (1, 2), (2, 1)
 
 
@@ -149,6 +156,11 @@ def _can_gather(site: Site, config: Config) -> bool:
 
 def _shapes(site: Site) -> Iterator[Config]:
     """A config for each tile, cluster and orientation that is worth trying at the site."""
+    if site.packed:
+        for tile in _PACKED:
+            clusters = _CLUSTERS if tile[1] >= 128 else _CLUSTERS[:1]
+            yield from (_config(site, tile, True, cluster) for cluster in clusters)
+        return
     tiles = _LARGE_FP8 if site.dtype == E4M3 else _LARGE
     if site.form == "ragged_k" and site.dtype != E4M3:  # a group's last step takes a whole stage
         tiles = [(tall, wide, 32, pingpong) for tall, wide, _, pingpong in _LARGE]

@@ -69,10 +69,15 @@ class Operand:
     is_tail: bool = False  # it comes 16 lines at a time, with zeros past the group's end
     pair: str | None = None  # the axis along which its halves are two tensors
     gathered: bool = False  # warps copy it, and TMA does not
+    packed: bool = False  # an item is two values, and one shorter line holds all of `block_k`
+
+    @property
+    def line_bytes(self) -> int:
+        return self.block_k // 2 if self.packed else LINE_BYTES
 
     @property
     def line_items(self) -> int:
-        return LINE_BYTES // self.item_bytes
+        return self.line_bytes // self.item_bytes
 
     @property
     def tail(self) -> "Operand":
@@ -84,11 +89,12 @@ class Operand:
 
     @property
     def blocks(self) -> int:
-        return math.ceil((self.block_k if self.k_major else self.size) / self.line_items)
+        length = self.block_k >> self.packed if self.k_major else self.size
+        return math.ceil(length / self.line_items)
 
     @property
     def block_bytes(self) -> int:
-        return self.lines * LINE_BYTES
+        return self.lines * self.line_bytes
 
     @property
     def stage_bytes(self) -> int:
@@ -127,6 +133,7 @@ class Variant:
     routed: str = "a"  # the operand that holds them
     pair: str | None = None  # the axis along which `b` is two tensors
     scales: Scales | None = None  # with FP8 operands
+    packed: bool = False  # `b` is in MXFP4
 
     @property
     def cluster(self) -> int:
@@ -142,11 +149,17 @@ class Variant:
     @cached_property
     def b(self) -> Operand:
         grouped = self.form in ("batched", "ragged_m")
-        shape = self.block_n, self.block_k, self.b_k_major, ITEM_BYTES[self.dtype]
+        shape = (
+            self.block_n,
+            self.block_k,
+            self.b_k_major,
+            1 if self.packed else ITEM_BYTES[self.dtype],
+        )
         # Either way, a thread gets the same place of both halves.
         piece = (SLAB if self.swap_ab else self.columns) if self.graph.gate else 0
         placed = self.cluster_m, grouped, False, self.a.stage_bytes, piece
-        return Operand(*shape, *placed, pair=self.pair, gathered=self.gather and self.routed == "b")
+        gathered = self.gather and self.routed == "b"
+        return Operand(*shape, *placed, pair=self.pair, gathered=gathered, packed=self.packed)
 
     @property
     def gathered(self) -> Operand:
@@ -172,7 +185,7 @@ class Variant:
     @property
     def registers(self) -> tuple[int, int]:
         """The registers for each thread of the first warpgroup, and for each of the consumers."""
-        if self.scales:  # the warps that copy scales need more than 24
+        if self.scales or self.packed:  # the warps that fetch scales need more than 24
             return 40, 232
         wanted = self.slabs * self.slab_registers + (len(self.graph.nodes) > 1)
         return (24, 240) if wanted > 192 else (40, 232)
@@ -365,7 +378,9 @@ class Variant:
     @property
     def scaled(self) -> tuple[bool, bool]:
         """Whether `a` has scales, and whether `b` has."""
-        return bool(self.scales and self.scales.a), bool(self.scales and self.scales.b)
+        return bool(self.scales and self.scales.a), self.packed or bool(
+            self.scales and self.scales.b
+        )
 
     # Shared memory
 
@@ -444,4 +459,4 @@ def outline_of(site: Site, config: Config) -> Variant:
     settings["routed"] = site.routed if settings["gather"] else "a"
     k_major = site.a_major == "k", site.b_major == "k"
     settings |= {"pair": site.b_pair, "scales": scales_of(site) if site.dtype == E4M3 else None}
-    return Variant(site.form, site.dtype, *k_major, site.graph, **settings)
+    return Variant(site.form, site.dtype, *k_major, site.graph, packed=site.packed, **settings)

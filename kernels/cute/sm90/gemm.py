@@ -34,8 +34,9 @@ from cutlass import Constexpr, Float32, GridConstant, Int32, Int64, const_expr, 
 from cutlass.experimental.cuda import TensorMap
 
 from gemmtune.kernels.cute.sm90 import gather, lists, ptx
+from gemmtune.kernels.cute.sm90.consumer import make_consumer
 from gemmtune.kernels.cute.sm90.load import Source, run_loader
-from gemmtune.kernels.cute.sm90.mainloop import make_consumer, multiply, sit_out
+from gemmtune.kernels.cute.sm90.mainloop import multiply, sit_out
 from gemmtune.kernels.cute.sm90.schedule import Order, first_index, run_scheduler
 from gemmtune.kernels.cute.sm90.smem import (
     Places,
@@ -109,7 +110,7 @@ def _run_consumer(places: Places, sink: Sink, warpgroup: Int32, v: Constexpr) ->
             begin_tile(places, sink, tile, warpgroup, count, v)
             if const_expr(v.pingpong):
                 ptx.wait(places.turn + 8 * warpgroup, (number - 1) >> 1 & 1)
-            multiply(acc, places, me, tile, done, v.widths, v)
+            multiply(acc, (places, sink), me, tile, done, v.widths, v)
             count = store_tile(acc, places, sink, tile, warpgroup, count, v)
         elif const_expr(v.rests):
             sit_out(places, me, tile, done, v)
@@ -176,7 +177,7 @@ def gemm(
     if warp < 4:
         cute.arch.setmaxregister_decrease(v.registers[0])
         if warp == 0:
-            run_loader(places, a, b, problem.n, rank, early, v)
+            run_loader(places, a, b, (problem.n, scales[1]), rank, early, v)
             ptx.wait_for_last_kernel()  # even an independent kernel must not end before it
             ptx.let_next_kernel_start()
         elif (warp == 1) & (rank == 0):

@@ -69,7 +69,7 @@ def _operand_map(
         tensor = address, group_stride, 2 * line_stride, line_stride
     elif gate and operand.pair != "n":
         tensor = *tensor, Int64(size) * (line_stride if operand.k_major else 1)
-    k = problem.k >> int(operand.pair == "k")
+    k = problem.k >> int(operand.pair == "k") + operand.packed
     matrix = (size, k) if operand.k_major else (k, size)
     shape = (problem.groups if operand.grouped else 1, *matrix)
     box = operand.box_lines, operand.line_items

@@ -10,6 +10,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, const_expr, cute
 
 from gemmtune.kernels.cute.sm90 import ptx
+from gemmtune.kernels.cute.sm90.packed import prefetch_scales
 from gemmtune.kernels.cute.sm90.smem import (
     Places,
     Tile,
@@ -58,10 +59,11 @@ def _fetch(
         if operand.pair == "n":
             tensor_map, half = _half_map(source, Int32(half) != 0), None
         if operand.k_major:
-            at = box_at(k + block * operand.line_items, place, tile.m1, group, False, half)
+            item = (k >> 1 if operand.packed else k) + block * operand.line_items
+            at = box_at(item, place, tile.m1, group, False, half)
         else:
             at = box_at(place, k + line, tile.k1, group, operand.is_tail, half)
-        address = stage + (operand.offset + block * operand.block_bytes) + line * LINE_BYTES
+        address = stage + (operand.offset + block * operand.block_bytes) + line * operand.line_bytes
         ptx.load_box(address, tensor_map, at, barrier, source.policy, operand.sharers)
 
 
@@ -129,9 +131,13 @@ def _fill_tail(
 
 @cute.jit
 def run_loader(
-    places: Places, a: Source, b: Source, n: Int32, rank: Int32, early: Boolean, v: Constexpr
+    places: Places, a: Source, b: Source, of_b: tuple, rank: Int32, early: Boolean, v: Constexpr
 ) -> None:
-    """The loader warp's loop: fill a stage for each K step of every tile that is posted."""
+    """The loader warp's loop: fill a stage for each K step of every tile that is posted.
+
+    `of_b` is the domain's width, and B's `ScaleTensor` if it has one.
+    """
+    n, b_scale = of_b
     number, stage, parity = Int32(0), Int32(0), Int32(1)
     lead = max(LEAD_STEPS, v.gather * GATHER_LEAD // v.block_k)
     tile, started = receive(places, number), Int32(0)
@@ -140,6 +146,8 @@ def run_loader(
             started = _start_early(places, b, _with_work(tile, n, v), rank, v)
     while tile.group >= 0:
         steps, loaded = steps_of(tile, v), _with_work(tile, n, v)
+        if const_expr(v.packed):
+            prefetch_scales(b_scale, tile, n, v)
         for step in cutlass.range(steps - int(v.has_tails), unroll=1):
             ptx.wait(places.empty + 8 * stage, parity)
             with cute.arch.elect_one():

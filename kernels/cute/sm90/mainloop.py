@@ -1,18 +1,26 @@
 """The mainloop of one consumer warpgroup over one tile."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute
 
 from gemmtune.kernels.cute.sm90 import ptx, scales
+from gemmtune.kernels.cute.sm90.consumer import (
+    Consumer,
+    free,
+    k_offset,
+    registers_of,
+    slab_bytes,
+    stage_after,
+)
 from gemmtune.kernels.cute.sm90.edges import clear_edges
+from gemmtune.kernels.cute.sm90.packed import run_packed_steps
 from gemmtune.kernels.cute.sm90.smem import (
     Places,
     Tile,
     first_k,
-    floor_div,
     last_parts,
     next_stage,
     steps_of,
@@ -22,75 +30,27 @@ from gemmtune.kernels.cute.variant import (
     MMA_K,
     MMA_K_BYTES,
     SLAB,
-    Operand,
     Variant,
 )
-
-
-class Consumer(NamedTuple):
-    """A warpgroup, its descriptors' low words for stage 0, and where this lane frees a stage."""
-
-    warpgroup: Int32
-    tall: Int32
-    wide: Int32
-    empty: Int32
-    scales: tuple[Int32, Int32]  # this thread's first, on the tall and the wide axis
-
-
-def _slab_bytes(operand: Operand) -> int:
-    return SLAB * LINE_BYTES if operand.k_major else operand.block_bytes
-
-
-def _descriptor(address: Int32, operand: Operand) -> Int32:
-    """The low word of WGMMA's descriptor of an operand in shared memory."""
-    between_blocks = 1 if operand.k_major else operand.block_bytes >> 4
-    # In a cluster, the high bits of a shared address name the block.
-    return ((address + operand.offset) >> 4 & 0x3FFF) + (between_blocks << 16)
-
-
-def make_consumer(places: Places, warpgroup: Int32, v: Variant) -> Consumer:
-    tall = places.stages + warpgroup * (0 if v.pingpong else v.slabs) * _slab_bytes(v.tall)
-    empty = places.empty
-    if v.cluster > 1:
-        empty = ptx.in_block(empty, cute.arch.lane_idx() & (v.cluster - 1))
-    descriptors = _descriptor(tall, v.tall), _descriptor(places.stages, v.wide)
-    return Consumer(warpgroup, *descriptors, empty, scales.own_scales(places, warpgroup, v))
-
-
-def _k_offset(operand: Operand, part: Any) -> Any:
-    """The offset of a stage's `part`-th 32 bytes of K, in the descriptor's units of 16 bytes."""
-    if operand.k_major:
-        return (part >> 2) * (operand.block_bytes >> 4) + (part & 3) * (MMA_K_BYTES >> 4)
-    return part * (MMA_K * LINE_BYTES >> 4)
-
-
-def _registers(slab: int, width: int, v: Variant) -> range:
-    return range(slab * v.slab_registers, slab * v.slab_registers + width // 2)
 
 
 def _issue(
     acc: Any, me: Consumer, stage: Int32, parts: Any, accumulate: Boolean, width: int, v: Variant
 ) -> None:
     """Issue one group of WGMMAs, over these of the stage's parts."""
-    sums = [[acc[i] for i in _registers(slab, width, v)] for slab in range(v.slabs)]
+    sums = [[acc[i] for i in registers_of(slab, width, v)] for slab in range(v.slabs)]
     shift, majors = stage * (v.stage_bytes >> 4), (v.tall.k_major, v.wide.k_major)
     ptx.wgmma_fence()
     for part in parts:
-        wide = me.wide + shift + _k_offset(v.wide, part)
+        wide = me.wide + shift + k_offset(v.wide, part)
         for slab in range(v.slabs):
-            tall = me.tall + shift + (_k_offset(v.tall, part) + (slab * _slab_bytes(v.tall) >> 4))
+            tall = me.tall + shift + (k_offset(v.tall, part) + (slab * slab_bytes(v.tall) >> 4))
             sums[slab] = ptx.wgmma(sums[slab], (tall, wide), majors, accumulate, v.dtype)
         accumulate = Boolean(True)
     ptx.wgmma_commit()
     for slab in range(v.slabs):
-        for i, value in zip(_registers(slab, width, v), sums[slab], strict=True):
+        for i, value in zip(registers_of(slab, width, v), sums[slab], strict=True):
             acc[i] = value
-
-
-def _free(me: Consumer, stage: Int32, when: Boolean, v: Variant) -> None:
-    """Tell every loader in the cluster that this warp has read the stage."""
-    arrive = ptx.arrive_in_cluster if v.cluster > 1 else ptx.arrive
-    arrive(me.empty + 8 * stage, when & (cute.arch.lane_idx() < v.cluster))
 
 
 def _chunks(width: int, v: Variant) -> list[range]:
@@ -115,8 +75,8 @@ def _start_period(
     sums, accumulate = (old, stage < 0) if old else (ptx.unset(len(chunk) // 2), Boolean(False))
     ptx.wgmma_fence()
     for part in parts:
-        tall = me.tall + shift + (_k_offset(v.tall, part) + (slab * SLAB * LINE_BYTES >> 4))
-        wide = me.wide + shift + (_k_offset(v.wide, part) + (chunk.start * LINE_BYTES >> 4))
+        tall = me.tall + shift + (k_offset(v.tall, part) + (slab * SLAB * LINE_BYTES >> 4))
+        wide = me.wide + shift + (k_offset(v.wide, part) + (chunk.start * LINE_BYTES >> 4))
         sums = ptx.wgmma(sums, (tall, wide), (True, True), accumulate, v.dtype)
         accumulate = Boolean(True)
     ptx.wgmma_commit()
@@ -150,7 +110,7 @@ def _promote_stage(
         factors = _factors(me, stage, period, slab, chunk, v)
         ptx.wgmma_wait(0)
         if (period, slab, chunk) == turns[-1]:
-            _free(me, stage, Boolean(True), v)
+            free(me, stage, Boolean(True), v)
         sums, first = ptx.pin(sums), slab * v.slab_registers + chunk.start // 2
         for i, (term, factor) in enumerate(zip(sums, factors, strict=True), first):
             acc[i] = ptx.fma(term, factor, acc[i])
@@ -158,14 +118,8 @@ def _promote_stage(
 
 def _clear(acc: Any, width: int, v: Variant) -> None:
     for slab in range(v.slabs):
-        for i in _registers(slab, width, v):
+        for i in registers_of(slab, width, v):
             acc[i] = Float32(0)
-
-
-def _stage_after(done: Int32, v: Variant) -> tuple[Int32, Int32]:
-    """The stage of the step that follows `done` others, and the parity to wait for there."""
-    laps = floor_div(done, v.stages)
-    return done - laps * v.stages, laps & 1
 
 
 @cute.jit
@@ -173,7 +127,7 @@ def _run_fp8_steps(
     acc: Any, places: Places, me: Consumer, tile: Tile, done: Int32, width: Constexpr, v: Constexpr
 ) -> None:
     """Run all of a tile's K steps at one WGMMA width, promoting each period."""
-    stage, parity = _stage_after(done, v)
+    stage, parity = stage_after(done, v)
     _clear(acc, width, v)
     steps = steps_of(tile, v)
     if const_expr(v.clears_edges):  # noqa: SIM102
@@ -202,10 +156,10 @@ def _run_fp8_steps(
 @cute.jit
 def sit_out(places: Places, me: Consumer, tile: Tile, done: Int32, v: Constexpr) -> None:
     """Free each stage of a tile in which this warpgroup has no rows."""
-    stage, parity = _stage_after(done, v)
+    stage, parity = stage_after(done, v)
     for _ in cutlass.range(steps_of(tile, v), unroll=1):
         ptx.wait(places.full + 8 * stage, parity)
-        _free(me, stage, Boolean(True), v)
+        free(me, stage, Boolean(True), v)
         stage, parity = next_stage(stage, parity, v)
 
 
@@ -214,7 +168,7 @@ def _run_steps(
     acc: Any, places: Places, me: Consumer, tile: Tile, done: Int32, width: Constexpr, v: Constexpr
 ) -> None:
     """Run all of a tile's K steps at one WGMMA width."""
-    stage, parity = _stage_after(done, v)
+    stage, parity = stage_after(done, v)
     previous = stage
     whole = steps_of(tile, v) - int(v.form == "ragged_k")
     for step in cutlass.range(whole, unroll=1):
@@ -223,7 +177,7 @@ def _run_steps(
             ptx.fence_thread_writes()
         _issue(acc, me, stage, tuple(range(v.block_k // MMA_K)), step > 0, width, v)
         ptx.wgmma_wait(1)
-        _free(me, previous, step > 0, v)
+        free(me, previous, step > 0, v)
         previous = stage
         stage, parity = next_stage(stage, parity, v)
     if const_expr(v.form == "ragged_k"):
@@ -233,26 +187,31 @@ def _run_steps(
         for part in cutlass.range(last_parts(tile, v), unroll=1):
             _issue(acc, me, stage, (part,), whole + part > 0, width, v)
             ptx.wgmma_wait(1)
-            _free(me, previous, (whole > 0) & (part == 0), v)
+            free(me, previous, (whole > 0) & (part == 0), v)
         previous = stage
     if const_expr(v.pingpong):
         ptx.arrive(places.turn + 8 * (me.warpgroup ^ 1), cute.arch.lane_idx() == 0)
     ptx.wgmma_wait(0)
-    _free(me, previous, Boolean(True), v)
+    free(me, previous, Boolean(True), v)
 
 
 @cute.jit
 def multiply(
-    acc: Any, places: Places, me: Consumer, tile: Tile, done: Int32, widths: Constexpr, v: Constexpr
+    acc: Any, at: tuple, me: Consumer, tile: Tile, done: Int32, widths: Constexpr, v: Constexpr
 ) -> None:
-    """Multiply a tile at the least of `widths` that holds it. `done` counts earlier steps."""
-    if const_expr(len(widths) == 1):
+    """Multiply a tile at the least of `widths` that holds it.
+
+    `at` is the `Places` and the `Sink`, and `done` counts earlier steps.
+    """
+    if const_expr(len(widths) == 1 and v.packed):
+        run_packed_steps(acc, at, me, tile, done, widths[0], v)
+    elif const_expr(len(widths) == 1):
         (_run_fp8_steps if const_expr(v.scales) else _run_steps)(
-            acc, places, me, tile, done, widths[0], v
+            acc, at[0], me, tile, done, widths[0], v
         )
     else:
         half = len(widths) // 2
         if tile.m1 - tile.m0 <= widths[half - 1]:
-            multiply(acc, places, me, tile, done, widths[:half], v)
+            multiply(acc, at, me, tile, done, widths[:half], v)
         else:
-            multiply(acc, places, me, tile, done, widths[half:], v)
+            multiply(acc, at, me, tile, done, widths[half:], v)

@@ -14,6 +14,7 @@ from cutlass._mlir.dialects import llvm
 from gemmtune.core.dtypes import E4M3
 
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f", Boolean: "b"}
+_DESCRIPTOR_HIGH = 1 << 30 | 1024 >> 4  # the 128-byte swizzle, and the bytes in 8 lines
 PTX_TYPES = {"bfloat16": "bf16", "float16": "f16"}
 
 
@@ -82,6 +83,11 @@ def in_block(address: Int32, rank: Int32) -> Int32:
     return asm("mapa.shared::cluster.u32 $0, $1, $2;", address, rank, results=[Int32], pure=True)
 
 
+def shuffle_in_fours(value: Int32, lane: int) -> Int32:
+    """The value of the `lane`-th of the four lanes that this one is among."""
+    return asm(f"shfl.sync.idx.b32 $0, $1, {lane}, 0x1C1F, -1;", value, results=[Int32])
+
+
 def sync_warpgroup(warpgroup: Int32) -> None:
     asm("bar.sync $0, 128;", warpgroup + 1)
 
@@ -143,12 +149,12 @@ def load_global(address: Int64, when: Boolean, bits: int = 32) -> Int32:
     return asm(text, address, when, results=[Int32], pure=True)
 
 
-def load_after_wait(address: Int64, when: Boolean) -> Int32:
+def load_after_wait(address: Int64, when: Boolean, bits: int = 32) -> Int32:
     """`load_global` for an address that is known at launch, and so could be read too soon.
 
     A compiler may move a read-only load above `wait_for_last_kernel`, but not this one.
     """
-    return asm("mov.b32 $0, 0; @$2 ld.global.u32 $0, [$1];", address, when, results=[Int32])
+    return asm(f"mov.b32 $0, 0; @$2 ld.global.u{bits} $0, [$1];", address, when, results=[Int32])
 
 
 def store_global(address: Int64, word: Int32, when: Boolean, bits: int) -> None:
@@ -262,7 +268,7 @@ def wgmma(
     dtype: str,
 ) -> list[Float32]:
     """One 64 x (2 * len(acc)) product over 32 bytes of K. `descriptors` are the low words."""
-    count, high = len(acc), 1 << 30 | 1024 >> 4  # the 128-byte swizzle, and the bytes in 8 lines
+    count, high = len(acc), _DESCRIPTOR_HIGH
     if dtype == E4M3:
         depth, kind, transposed = 32, "e4m3", ""
     else:
@@ -275,6 +281,19 @@ def wgmma(
         f" {_operands(0, count)}, tall, wide, ${count + 2}, 1, 1{transposed}; }}"
     )
     return asm(text, *descriptors, accumulate, *acc, results=[Float32] * count, tied=count)
+
+
+def wgmma_from_registers(
+    acc: Sequence[Float32], tall: Sequence[Int32], descriptor: Int32, accumulate: Boolean
+) -> list[Float32]:
+    """`wgmma` in bfloat16, with the tall operand in registers and a K-major wide one."""
+    count = len(acc)
+    text = (
+        f"{{ .reg .b64 wide; mov.b64 wide, {{${count + 4}, {_DESCRIPTOR_HIGH}}};"
+        f" wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.bf16.bf16"
+        f" {_operands(0, count)}, {_operands(count, 4)}, wide, ${count + 5}, 1, 1, 0; }}"
+    )
+    return asm(text, *tall, descriptor, accumulate, *acc, results=[Float32] * count, tied=count)
 
 
 def unset(count: int) -> list[Float32]:
@@ -298,6 +317,6 @@ def fma(x: Float32, y: Float32, z: Float32) -> Float32:
     return asm("fma.rn.f32 $0, $1, $2, $3;", x, y, z, results=[Float32], pure=True)
 
 
-def pin(values: Sequence[Float32]) -> list[Float32]:
+def pin(values: Sequence[Any]) -> list[Any]:
     """The same values, which the compiler may not use before this point."""
-    return asm("", *values, results=[Float32] * len(values), tied=len(values))
+    return asm("", *values, results=[type(value) for value in values], tied=len(values))

@@ -39,19 +39,17 @@ def _load(address: Int64, inside: Boolean, scaling: Scaling) -> Any:
     return formats.widen(bits, scaling.dtype)
 
 
-def _column_address(
+def column_address(
     tensor: ScaleTensor, tile: Tile, column: Int32, half: Any, n: Int32, v: Variant
 ) -> Int64:
     """The address of the first scale of a column of the domain, in this half of a gate."""
-    assert v.scales is not None
-    assert v.scales.b is not None
-    address = tensor.address
+    outer, address = v.scales.b.outer if v.scales and v.scales.b else 1, tensor.address
     if v.pair:
         address = Int64(cutlass.select_(Int32(half) != 0, tensor.second, address))
     elif v.graph.gate:
         column = 2 * column + half if v.graph.gate == "interleaved" else column + half * n
     address += Int64(tile.group) * tensor.group_stride
-    return address + _block(column, v.scales.b.outer) * tensor.outer_stride
+    return address + _block(column, outer) * tensor.outer_stride
 
 
 # The copying warps
@@ -72,7 +70,7 @@ def run_line(tensor: ScaleTensor, tile: Tile, number: Int32, n: Int32, v: Varian
     """The line of the tile's `number`-th run of columns."""
     rows, runs = v.scale_counts
     column, half = in_halves(tile.n0, number * v.run, v.b)
-    address = _column_address(tensor, tile, column, half, n, v)
+    address = column_address(tensor, tile, column, half, n, v)
     return Line(address, tensor.depth_stride, column < n, 4 * (rows + number), number < runs)
 
 
@@ -120,7 +118,7 @@ def deferred_scale(sink: Sink, tile: Tile, column: Int32, half: int, v: Variant)
     assert sink.b_scale is not None
     assert v.scales is not None
     assert v.scales.b is not None
-    address = _column_address(sink.b_scale, tile, column, half, sink.n, v)
+    address = column_address(sink.b_scale, tile, column, half, sink.n, v)
     return _load(address, column < sink.n, v.scales.b)
 
 
@@ -129,5 +127,5 @@ def prefetch_deferred(sink: Sink, tile: Tile, v: Variant) -> None:
     assert sink.b_scale is not None
     line = 2 * (cute.arch.thread_idx()[0] & 127)
     column, half = in_halves(tile.n0, line, v.b)
-    address = _column_address(sink.b_scale, tile, column, half, sink.n, v)
+    address = column_address(sink.b_scale, tile, column, half, sink.n, v)
     ptx.prefetch(address, (line < v.block_n) & (column < sink.n), "L1")

@@ -118,13 +118,13 @@ class Warp:
         require(parts[2] == "or", "only a reduction by or is modelled")
         self.write(target, np.bitwise_or.reduce(self.read(value)))
 
-    def _mma(self, parts, targets, tall, wide, sums):
-        def fragments(names):
-            """By register, row and K."""
-            words = np.stack([self.read(name) for name in names]).astype(np.uint32)
-            return decode(words.view(np.uint16), parts[-2]).reshape(len(names), 8, 8)
+    def _fragments(self, names, kind):
+        """The 16-bit values of a tensor core's operand, by register, row and K."""
+        words = np.stack([self.read(name) for name in names]).astype(np.uint32)
+        return decode(words.view(np.uint16), kind).reshape(len(names), 8, 8)
 
-        a, b = fragments(tall), fragments(wide)
+    def _mma(self, parts, targets, tall, wide, sums):
+        a, b = (self._fragments(names, parts[-2]) for names in (tall, wide))
         product = np.stack([a[half] @ b[0].T + a[2 + half] @ b[1].T for half in (0, 1)])
         terms = product.reshape(2, 32, 2).transpose(0, 2, 1).reshape(4, 32)
         terms += decode(np.stack([self.read(name) for name in sums]), "f32")
@@ -301,7 +301,11 @@ class Warp:
         elif parts[1] == "mma_async":
             sums, a, b, accumulate, _, _, a_transposed, b_transposed = (*operands, "0", "0")[:8]
             rows = 16 * (self.index % 4) + np.arange(16)
-            tall = self._matrix(a, rows, a_transposed == "1", parts[-1])
+            if isinstance(a, list):  # in registers, and so with no flag of its own
+                low, high, low_later, high_later = self._fragments(a, parts[-1])
+                tall, b_transposed = np.block([[low, low_later], [high, high_later]]), a_transposed
+            else:
+                tall = self._matrix(a, rows, a_transposed == "1", parts[-1])
             wide = self._matrix(b, np.arange(2 * len(sums)), b_transposed == "1", parts[-1])
             product = (tall @ wide.T).reshape(2, 8, -1, 4, 2).transpose(2, 0, 4, 1, 3)
             product = product.reshape(len(sums), 32)
