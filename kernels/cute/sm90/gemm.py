@@ -12,7 +12,7 @@ the other multiplies.
 
 The kernel may start before the stream's previous one has ended, so each warp waits for that one
 before it touches global memory. With `Operands.settled`, the scheduler does not wait, and the
-loader first fills its stages with weights. With `Operands.independent`, only the loader waits, once
+loader first fills its stages with weights. With `Routing.beside`, only the loader waits, once
 it has no more to load.
 
 | Barrier          | Arrivals                                     | Releases  |
