@@ -13,6 +13,7 @@ from gemmtune.core.results import Candidate
 from gemmtune.core.target import CPU, LIBRARY, ROCM, Device, Target
 from gemmtune.kernels.contract import Kernel
 from gemmtune.kernels.defaults import configs_outside, default_of, rivals
+from gemmtune.kernels.library.remainder import only_adds_bias
 from gemmtune.kernels.tiled import TiledKernel
 from gemmtune.kernels.user.kernel import UserKernel
 from gemmtune.kernels.versions import why_no_cute
@@ -91,8 +92,8 @@ def default_candidate(
         return reason
 
     kernels = [kernel for kernel in all_kernels() if family in (None, kernel.family)]
-    if not device.is_hopper or (not site.ragged and site.epilogue is None):
-        # Our kernels are tested only on Hopper, and there cuBLAS is hard to beat on a plain GEMM.
+    if not device.is_hopper or (not site.ragged and site.epilogue is None) or only_adds_bias(site):
+        # Our kernels are tested only on Hopper, and there cuBLAS is hard to beat on a linear layer.
         kernels.sort(key=lambda kernel: kernel.family != "library")
     elif site.padded:
         kernels.sort(key=lambda kernel: kernel.family == "triton")  # ATen is faster

@@ -31,7 +31,7 @@ from gemmtune.kernels.library.grouped import (
     multiply_in_tiles,
     multiply_into,
 )
-from gemmtune.kernels.library.remainder import remainder_of
+from gemmtune.kernels.library.remainder import only_adds_bias, remainder_of
 from gemmtune.kernels.library.widened import WideB, plain_site, wide_a
 from gemmtune.kernels.moe.permute import after_gather, entries_before_gemm
 from gemmtune.kernels.scaling import plain_b
@@ -97,6 +97,8 @@ class LibraryKernel(Kernel):
             return after_gather(launch, site, device, in_torch=not device.is_hopper)
         if not device.is_gpu:
             return lambda operands, allocate: _on_cpu(site, operands, allocate)
+        if only_adds_bias(site):
+            return functools.partial(_with_bias, site)
         if site.epilogue and device.is_hopper:
             return _with_finish(site, device)
         multiply = _gpu_product(site, device)
@@ -114,6 +116,12 @@ def _pass_bytes(site: Site, load: Load) -> int:
     tensors = [*graph.outputs, *(it for it in graph.captures if it.extent == "full")]
     others = sum(math.prod(graph.shape_of(it, m, n)) * ITEM_BYTES[it.dtype] for it in tensors)
     return stacked * (m * n * ITEM_BYTES[site.product_dtype] + others)
+
+
+def _with_bias(site: Site, operands: Operands, allocate: Allocate) -> list[Tensor]:
+    a, b, (bias,) = operands.a, operands.b, operands.captures
+    out = _empty_product(site, a.dtype, a, b, allocate)
+    return [torch.addmm(bias.reshape(-1), a, b, out=out)]
 
 
 def _with_finish(site: Site, device: Device) -> Launch:

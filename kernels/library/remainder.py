@@ -8,7 +8,7 @@ import functools
 from dataclasses import replace
 from typing import NamedTuple
 
-from gemmtune.core.dtypes import ITEM_BYTES
+from gemmtune.core.dtypes import E4M3, ITEM_BYTES
 from gemmtune.core.epilogue import MAX_CAPTURES, Capture, Epilogue, Node, Output
 from gemmtune.core.problem import Site
 from gemmtune.core.target import Device
@@ -29,10 +29,19 @@ class Remainder(NamedTuple):
     in_halves: bool = False
 
 
+def only_adds_bias(site: Site) -> bool:
+    """Whether the site is a linear layer with a bias, which cuBLAS adds in its own epilogue."""
+    nodes = Node("acc"), Node("capture", index=0), Node("add", (0, 1))
+    is_plain = site.form == "dense" and not site.scaled and site.dtype != E4M3
+    return is_plain and site.epilogue == Epilogue(
+        nodes, (Output(2, site.dtype),), (Capture(site.dtype, "row"),)
+    )
+
+
 @functools.lru_cache(maxsize=1024)
 def remainder_of(site: Site, device: Device) -> Remainder:
     graph = site.graph
-    if site.epilogue is None or fp8.applies_epilogue(site, device):
+    if site.epilogue is None or only_adds_bias(site) or fp8.applies_epilogue(site, device):
         return Remainder(site, None, (0,))
     in_halves = site.form == "dense" and site.b_pair == "n" and _can_part(site)
     if site.ragged or (graph.gate and not in_halves):

@@ -2,9 +2,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from gemmtune.compile import fusion
+from gemmtune.compile.rewrite import rewrite
+from gemmtune.compile.sizes import Sizes
 from support.graphs import (
     assert_like_eager,
     compiled,
@@ -282,3 +286,14 @@ def test_a_fault_in_planning_leaves_the_gemm_whole(graphs, monkeypatch, caplog):
     monkeypatch.setattr(fusion, "_following", lambda node: [][0])
     check(lambda a, b: (a @ b).relu(), tensor(24, 16), tensor(16, 32))
     assert len(graphs.left()) == len(logged(caplog, "left to Inductor")) == 1
+
+
+@pytest.mark.parametrize(("k", "is_fused"), [(4096, True), (28672, False)])
+def test_a_long_product_stays_in_cublas_if_its_epilogue_saves_little(k, is_fused):
+    shapes = (8192, k), (k, 4096), (8192, 4096)
+    with FakeTensorMode():
+        tensors = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
+        module = make_fx(lambda a, b, c: a @ b * c)(*tensors)
+        rewrite(module.graph, Sizes(module), all_dynamic=False)
+    (op,) = module.graph.find_nodes(op="call_function", target=torch.ops.gemmtune.mm.default)
+    assert bool(op.args[2]) == is_fused

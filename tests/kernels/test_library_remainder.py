@@ -6,8 +6,10 @@ import pytest
 
 from gemmtune.core.problem import Load
 from gemmtune.core.target import H100
+from gemmtune.kernels import registry
 from gemmtune.kernels.library import kernel as library
 from gemmtune.kernels.library.remainder import remainder_of
+from gemmtune.kernels.registry import default_candidate
 from gemmtune.kernels.tl.finish import Finish
 from gemmtune.search.verify.check import Expected
 from gemmtune.workloads.inputs import make_operands
@@ -33,3 +35,21 @@ def test_a_stored_product_is_not_copied(monkeypatch, name):
     monkeypatch.setattr(library, "Finish", lambda site, _, dtype: Finish(site, device(), dtype))
     expected = Expected(site, make_operands(site, Load(21), TORCH_DEVICE), Load(21))
     assert expected.check(library.LibraryKernel().load(site, {}, H100)) is None
+
+
+def test_untuned_a_bias_is_added_by_cublas_itself():
+    site = with_epilogue(site_of("dense", n=96, k=64), lambda x, t: x + t.bias)
+    assert {default_candidate(site, rows, H100).family for rows in (1, 8192)} == {"library"}
+    assert library.LibraryKernel().builds(site, {}, H100) == []
+    expected = Expected(site, make_operands(site, Load(21), TORCH_DEVICE), Load(21))
+    assert expected.check(library.LibraryKernel().load(site, {}, H100)) is None
+
+
+@pytest.mark.parametrize(("k", "family"), [(512, "triton"), (4096, "library")])
+def test_untuned_a_fused_kernel_runs_only_if_it_should_beat_cublas_and_a_pass(
+    monkeypatch, k, family
+):
+    without_cute = [kernel for kernel in registry.all_kernels() if kernel.family != "cute"]
+    monkeypatch.setattr(registry, "all_kernels", lambda: without_cute)
+    site = replace(with_epilogue(site_of("dense", n=28672, k=k), swiglu_and_halves), b_pair="n")
+    assert default_candidate(site, 8192, H100).family == family

@@ -96,7 +96,7 @@ class FusionPlanner:
 
     def _least_saving(self, product: GemmNode) -> int:
         """The bytes that a fusion must save to be worth leaving cuBLAS."""
-        if product.offs is not None or product.bias is not None or product.scales:
+        if product.offs is not None or product.scales:
             return 0  # it runs our kernels in any case, or is left to Inductor whole
         sizes = *product.value.shape, product.operands[0].shape[-1]
         return 2 * math.prod(map(self._sizes.estimate, sizes)) // FLOPS_A_SAVED_BYTE
