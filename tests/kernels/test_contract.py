@@ -67,6 +67,14 @@ def test_awkward_loads(kernel, layout, load):
     assert_right(kernel, site, load_of(site, *LOADS[load]))
 
 
+@pytest.mark.sampled(0.05)
+@pytest.mark.parametrize("routed", ["a", "b"])
+@pytest.mark.parametrize("load", LOADS)
+def test_a_weight_gradient_of_tokens_on_awkward_loads(kernel, routed, load):
+    site = site_of(*WGRAD, top_k=3, routed=routed)
+    assert_right(kernel, site, load_of(site, *LOADS[load]))
+
+
 @pytest.mark.parametrize("layout", TRAINING, ids=named)
 def test_the_default_at_any_row_count(kernel, layout):
     site = site_of(*layout, m=64, n=64, k=64, groups=2)

@@ -116,12 +116,11 @@ def test_a_kernel_gathers_in_its_loads_or_after_a_pass(name):
         assert fault_of(kernel, site, config, load) is None, config
 
 
+@pytest.mark.sampled(0.4)
 @pytest.mark.parametrize(("routed", "top_k"), [("a", 3), ("b", 3), ("a", 80), ("b", 80)])
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_weight_gradient_reads_either_operand_through_the_routing(name, routed, top_k):
     kernel, site = KERNELS[name], site_of("ragged_k", "mn", top_k=top_k, routed=routed)
-    if name == "cute.hopper" and not ON_GPU and top_k > 3:
-        pytest.skip("the model of Hopper is slow")
     load = load_of(site, (9, 0, 65, 1), tail=5)
     assert fault_of(kernel, site, kernel.default(site, load.rows, device()), load) is None
 

@@ -35,7 +35,7 @@ from gemmtune.validate.compiled import CompiledFunction
 from gemmtune.workloads.inputs import make_operands
 
 # The site and operands of the launch in progress, by the site's key: an op can take neither.
-_calls: dict[str, tuple[Site, Operands]] = {}
+_calls: dict[str, tuple[Site, Any]] = {}
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ def _through_winners(site: Site, rows: int, backend: str) -> Launch:
     def graph(tensors: list[Tensor]) -> list[Tensor]:
         return list(_launch(key, rows, tensors))
 
-    def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
+    def launch(operands: Any, allocate: Allocate) -> list[Tensor]:
         leaves: list[Any] = []
         map_aggregate(operands, leaves.append)
         _calls[key] = site, operands
