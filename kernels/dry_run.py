@@ -5,9 +5,11 @@ a number. So a dry run can touch no memory, and no address can reach a kernel un
 not known to be harmless ends it with `NotListableError`.
 """
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -148,7 +150,7 @@ def listed(
     places |= {buffer: (len(buffers), start) for buffer, start in starts.items()}
     layouts = [buffer.layout for buffer in buffers[len(inputs) :]]
     layouts += [((size,), (1,), torch.uint8)] if starts else []
-    return LaunchList(layouts, [_step(*it, places) for it in met.launches], numbers), met.plans
+    return _launch_list(met.launches, places, layouts, numbers), met.plans
 
 
 def _layout(tensor: Tensor) -> Layout:
@@ -172,17 +174,40 @@ def _packed(buffers: list[_Buffer]) -> tuple[dict[_Buffer, int], int]:
     return {buffer: start for buffer, (start, _) in spans.items()}, size
 
 
-def _step(
-    launch: Launcher, blocks: int, arguments: list[Any], places: dict[_Buffer, tuple[int, int]]
-) -> Step:
-    step = Step(launch, blocks, arguments, [], [])
-    for place, it in enumerate(arguments):
-        if type(it) is Address:
-            number, start = places[it.buffer]
-            if it.describe is None:
-                step.pointers.append((place, number, start + it.offset))
-            else:
-                step.descriptors.append((place, number, start + it.offset, it.describe))
-        elif not (isinstance(it, float) or (isinstance(it, int) and it < LEAST_ADDRESS)):
-            raise NotListableError("a kernel's argument may be an address from elsewhere")
-    return step
+def _is_plain_number(value: object) -> bool:
+    return isinstance(value, float) or (isinstance(value, int) and value < LEAST_ADDRESS)
+
+
+def _launch_list(
+    launches: list[tuple[Launcher, int, list[Any]]],
+    places: dict[_Buffer, tuple[int, int]],
+    layouts: list[Layout],
+    results: list[int],
+) -> LaunchList:
+    """`places` has each buffer's tensor, by its number, and its offset in that."""
+    given = [it for *_, arguments in launches for it in arguments]
+    constants = [it for it in given if type(it) is not Address]
+    if not all(map(_is_plain_number, constants)):
+        raise NotListableError("a kernel's argument may be an address from elsewhere")
+    made = LaunchList(layouts, constants, [], [], [], results)
+    first_offset = len(constants) + 1 + max(number for number, _ in places.values())
+
+    def place_of(address: Address) -> int:
+        number, start = places[address.buffer]
+        place, offset = len(constants) + number, start + address.offset
+        if offset and (place, offset) not in made.offsets:
+            made.offsets.append((place, offset))
+        return first_offset + made.offsets.index((place, offset)) if offset else place
+
+    numbers = itertools.count()
+    picks = [place_of(it) if type(it) is Address else next(numbers) for it in given]
+    for index, it in enumerate(given):
+        if type(it) is Address and it.describe is not None:
+            made.descriptors.append((picks[index], it.describe))
+            picks[index] = first_offset + len(made.offsets) + len(made.descriptors) - 1
+    for launch, blocks, arguments in launches:
+        own, picks = picks[: len(arguments)], picks[len(arguments) :]
+        # Given one place, `itemgetter` would return no sequence.
+        pick = itemgetter(*own) if len(own) > 1 else itemgetter(slice(own[0], own[0] + 1))
+        made.steps.append(Step(launch, blocks, pick))
+    return made

@@ -19,6 +19,8 @@ from gemmtune.torch_compat import empty_on_current_gpu
 Launcher = Callable[[int, list[Any]], None]  # takes the blocks and the arguments
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
+_address = Tensor.data_ptr
+
 
 class NotListableError(Exception):
     """The pass does more than allocate tensors, view them and launch our kernels on them."""
@@ -37,31 +39,36 @@ listing: ContextVar[Listing | None] = ContextVar("listing", default=None)
 
 
 class Step(NamedTuple):
-    """One launch. Each address is a place among the arguments, a tensor's number and an offset."""
+    """One launch, and a function that picks its arguments from all of a run's values."""
 
     launch: Launcher
     blocks: int
-    arguments: list[Any]
-    pointers: list[tuple[int, int, int]]
-    descriptors: list[tuple[int, int, int, Callable[[int], Any]]]
+    pick: Callable[[list[Any]], Sequence[Any]]
 
 
 class LaunchList(NamedTuple):
-    """A pass's launches. Tensors are numbered: the inputs, then those that each run allocates."""
+    """A pass's launches. Tensors are numbered: the inputs, then those that each run allocates.
+
+    A run's values are the `constants`, the tensors' addresses, the `offsets` from some of those,
+    and then the `descriptors` of some of all these.
+    """
 
     layouts: list[Layout]
+    constants: list[Any]
+    offsets: list[tuple[int, int]]  # a value's place, and the bytes to add
+    descriptors: list[tuple[int, Callable[[int], Any]]]
     steps: list[Step]
     results: list[int]
 
-    def run(self, inputs: Sequence[Tensor], addresses: Sequence[int]) -> list[Tensor]:
+    def run(self, inputs: list[Tensor], addresses: list[int]) -> list[Tensor]:
         """Launch on the current GPU and stream. The inputs are laid out as the listed were."""
-        made = [*starmap(empty_on_current_gpu, self.layouts)]
-        addresses = [*addresses, *map(Tensor.data_ptr, made)]
-        for launch, blocks, template, pointers, descriptors in self.steps:
-            arguments = template.copy()
-            for place, number, offset in pointers:
-                arguments[place] = addresses[number] + offset
-            for place, number, offset, describe in descriptors:
-                arguments[place] = describe(addresses[number] + offset)
-            launch(blocks, arguments)
-        return [*map([*inputs, *made].__getitem__, self.results)]
+        layouts, constants, offsets, descriptors, steps, results = self
+        made = [*starmap(empty_on_current_gpu, layouts)]
+        values = [*constants, *addresses, *map(_address, made)]
+        for place, offset in offsets:
+            values.append(values[place] + offset)
+        for place, describe in descriptors:
+            values.append(describe(values[place]))
+        for launch, blocks, pick in steps:
+            launch(blocks, [*pick(values)])
+        return [*map((inputs + made).__getitem__, results)]

@@ -134,6 +134,9 @@ def test_a_wrong_call_is_still_refused():
     call = frozen("empty")
     call["out"] = torch.empty_like(call["x"])
     ours(**call)
+    for wrong in (3, call["out"].clone().requires_grad_()):
+        with pytest.raises(InputError, match="out is"):
+            ours(**call | {"out": wrong})
     for name, wrong in {
         "expert_ids": call["expert_ids"][1:],
         "expert_weights": call["expert_weights"].double(),

@@ -61,9 +61,11 @@ def layer_into(t: Tensors, options: Options, out: Tensor) -> Tensor:
 
 def repeated_layer(t: Tensors, options: Options, out: Tensor | None) -> Tensor | None:
     """The result of a call that repeats one which passed every check, or else `None`."""
-    if ops_are_watched() or (out is not None and type(out) is not Tensor):
+    if ops_are_watched() or _needs_autograd(t):
         return None
-    if _needs_autograd((*t, out)) or (results := repeats.replay(t, options, False, out)) is None:
+    if out is not None and (type(out) is not Tensor or out.requires_grad):
+        return None
+    if (results := repeats.replay(t, options, False, out)) is None:
         return None
     return results[0] if out is None else _written(results[0], out)
 

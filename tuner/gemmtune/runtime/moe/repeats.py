@@ -110,10 +110,12 @@ def _counting(
 
 def _key(t: Tensors, options: Options, saving: bool, out: Tensor | None) -> Hashable:
     """All that the launches depend on, but for what `is_like` and `misaligned` check."""
-    activation, scalars, *others = options
+    x, scalars = t.x, options.scalars
     numbers = repr(scalars) if scalars else ""  # -0.0 must differ from 0.0, and NaN equal itself
-    sizes, outs = (t.x.shape, t.w_down.shape), (out is None, out is t.x)
-    return activation, numbers, *others, saving, *map(type, t), *sizes, *outs, sm_carveout()
+    return (
+        (options[0], numbers, options[2:], saving, sm_carveout()),
+        (x.shape, t.w_down.shape, type(out), out is x, *map(type, t)),
+    )
 
 
 def _inputs(t: Tensors, out: Tensor | None) -> list[Tensor]:
