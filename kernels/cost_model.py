@@ -60,6 +60,11 @@ class Rates(NamedTuple):
     swapped_promotion: float = 0.4  # where each register has a scale of its own
     unspecialised_promotion: float = 0.5  # where no other warpgroup multiplies meanwhile
     promotion_stalls: float = 0.08  # and the loss of bandwidth, where its loads wait meanwhile
+    # Decoding 4-bit weights, which takes the CUDA cores about 3 instructions for each.
+    decoded_per_us: float = 7e4
+    unspecialised_decoding: float = 1.5  # how much longer it takes where the same warps also load
+    staged_decoding: float = 0.5  # and where WGMMA reads the result from shared memory
+    decoding_exposed: float = 0.4  # the share of it during which the tensor cores idle
     # Balance, in tiles that the last multiprocessor runs on for.
     balanced_tail: float = 0.4
     dealt_tail: float = 0.3
@@ -248,7 +253,7 @@ def _cover(site: Site, load: Load, t: Tiling) -> _Cover:
     depth = covered("k", k, np.where(t.k_step > 0, t.k_step, t.block_k * t.split_k))
     depth *= 1 if site.ragged else _batch(site)
     columns = tiles_n * t.block_n
-    a_line, b_line = depth * ITEM_BYTES[site.a_dtype], depth * ITEM_BYTES[site.b_dtype]
+    a_line, b_line = depth * ITEM_BYTES[site.a_dtype], depth * site.b_value_bytes
     tiles = _batch(site) * tiles_m * tiles_n * t.split_k
     a_bytes = rows * tiles_n * a_line
     b_bytes = n * tiles_m * b_line
@@ -271,6 +276,9 @@ def _core_us(site: Site, t: Tiling, c: _Cover, work: Vector, width: Vector, r: R
         loss += r.swapped_promotion * t.swapped * by_row
         loss += r.unspecialised_promotion * (1 - t.specialised)
     mma_us = work * feeding * loss / r.flops_per_us + c.steps * r.step_us * (1 - t.specialised)
+    if site.packed:
+        decoding_us = _decoding_us(site, t, c, r)
+        mma_us = np.maximum(mma_us + r.decoding_exposed * decoding_us, decoding_us)
 
     graph = site.graph
     slowness = 1 + r.plain_stores * (1 - t.tma_store) + r.stalled_stores * (1 - t.specialised)
@@ -288,6 +296,14 @@ def _core_us(site: Site, t: Tiling, c: _Cover, work: Vector, width: Vector, r: R
     exposed += r.short_exposed * t.shortness
     busy_us = np.maximum(mma_us + exposed * epilogue_us, epilogue_us)
     return (busy_us + gaps_us) * (1 + r.spilling * t.spills)
+
+
+def _decoding_us(site: Site, t: Tiling, c: _Cover, r: Rates) -> Vector:
+    """The time spent on 4-bit weights, which each tile of rows decodes afresh."""
+    in_registers = t.swapped * (site.b_major == "k")
+    slowness = 1 + r.unspecialised_decoding * (1 - t.specialised)
+    slowness += r.staged_decoding * (1 - in_registers)
+    return c.tiles_m * c.columns * c.depth * slowness / r.decoded_per_us
 
 
 @functools.lru_cache(maxsize=256)
@@ -313,7 +329,7 @@ def _moved_bytes(
     r: Rates,
 ) -> Vector:
     """The traffic to device memory: each tensor once, and again wherever L2 has lost it."""
-    a_item, b_item = ITEM_BYTES[site.a_dtype], ITEM_BYTES[site.b_dtype]
+    a_item, b_item = ITEM_BYTES[site.a_dtype], site.b_value_bytes
     out_item, least = ITEM_BYTES[site.product_dtype], _least_bytes(site, load)
     m, n, k = site.sizes(load.live_rows)
     out_bytes = _batch(site) * m * n * out_item * _per_element(site.graph)[0]

@@ -220,6 +220,7 @@ def _is_like(pretuned: Pretuned, site: Site, device: Device) -> bool:
     theirs = pretuned.problem.site
     same_work = (theirs.form, theirs.row_axis) == (site.form, site.row_axis)
     same_work &= (theirs.b_dtype == E4M3) == (site.b_dtype == E4M3)
+    same_work &= theirs.packed == site.packed
     same_work &= theirs.epilogue in (None, site.epilogue)
     return same_work and pretuned.device.arch == device.arch
 

@@ -3,12 +3,11 @@
 import dataclasses
 import functools
 
-from gemmtune.core.dtypes import E4M3
 from gemmtune.core.epilogue import FINE, WHOLE, Epilogue, Grain, Node, Output
 from gemmtune.core.problem import Site
 from gemmtune.core.target import H100
 from gemmtune.kernels.epilogue.split import Passes, passes_of
-from gemmtune.kernels.tl.scales import applied, mma_dtype
+from gemmtune.kernels.tl.scales import applied, mma_dtype, sums_slices_apart
 
 # The epilogues of a GEMM that stores its product. A pair's tile holds a strip of each half.
 _SUMS = Epilogue.identity("float32")
@@ -24,7 +23,7 @@ def _largest_tile(site: Site) -> Grain:
         return 64, 64
     if "folded" in applied(site):
         return 64, 128
-    if site.scaled or site.dtype == E4M3:  # each slice of K is summed apart, which takes registers
+    if sums_slices_apart(site):
         wide = site.graph.reach[0] <= 64 and site.a_dtype == site.b_dtype
         return (64, 256) if wide else (128, 128)
     return 128, 256

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from gemmtune.core.dtypes import E4M3, ITEM_BYTES
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
+from gemmtune.core.scaling import MX_BLOCK
 from gemmtune.core.target import ROCM, Device
 from gemmtune.kernels.build import Build
 from gemmtune.kernels.contract import Launch, Resources
@@ -16,7 +17,7 @@ from gemmtune.kernels.tl.binary import binary_for, builds_for
 from gemmtune.kernels.tl.epilogue_split import fused_site, gemm_passes
 from gemmtune.kernels.tl.finish import entries_after_gemm
 from gemmtune.kernels.tl.launch import gemm_entry_for, later_entries_for, launch_for
-from gemmtune.kernels.tl.scales import LONGEST_SLICE, mma_dtype, shares_one_scale
+from gemmtune.kernels.tl.scales import LONGEST_SLICE, mma_dtype, shares_one_scale, sums_slices_apart
 from gemmtune.kernels.tl.space import can_store_by_tma, shared_bytes
 from gemmtune.kernels.versions import family_versions
 
@@ -41,8 +42,8 @@ class TritonKernel(TiledKernel):
             return f"it needs an NVIDIA GPU, not {device.name}"
         if device.is_gpu and device.arch < (90 if self.tma else 80):
             return f"{device.name} is older than {'Hopper' if self.tma else 'Ampere'}"
-        if site.packed:
-            return "it does not decode MXFP4"
+        if site.packed and (reason := _why_not_decoded(site)):
+            return reason
         if site.ragged and site.groups > MAX_GROUPS:
             return f"it takes at most {MAX_GROUPS} groups, not {site.groups}"
         if not site.graph.plain and all(c["split_k"] != 1 for c in self.space(site, device)):
@@ -75,7 +76,7 @@ class TritonKernel(TiledKernel):
         site, tma = fused_site(site), self.tma
         m, n, k = int(config["block_m"]), int(config["block_n"]), int(config["block_k"])
         threads = 32 * int(config["warps"])
-        sums = 2 if site.scaled or site.dtype == E4M3 else 1  # a slice's, beside the total
+        sums = 2 if sums_slices_apart(site) else 1
         registers = min(sums * m * n // threads + (50 if tma else 90), 255)
         by_memory = device.shared_bytes // shared_bytes(site, config, device)
         resident = min(by_memory, 65536 // registers // threads)
@@ -118,12 +119,21 @@ class TritonKernel(TiledKernel):
         return gemm if config.get("gather") else after_gather(gemm, site, device)
 
 
+def _why_not_decoded(site: Site) -> str | None:
+    """Why a tile of the site's MXFP4 weights could cut through a block of them, if it could."""
+    if site.b_major == "k" and site.b_pair == "k":
+        return "it takes no pair along the K that is packed"
+    if site.b_major == "n" and site.graph.gate == "concatenated" and (site.n or 0) // 2 % MX_BLOCK:
+        return "the second half of N starts within a block of MXFP4"
+    return None
+
+
 def _spills(site: Site, config: Config, accumulators: int, tma: bool) -> bool:
     """Whether a config likely spills registers, as large tiles do with heavy epilogues."""
     graph = site.epilogue
     if not site.aligned and max(int(config["block_m"]), int(config["block_n"])) > 128:
         return True  # every element has an address of its own
-    scaling, columns = site.b_scaling, int(config["block_n"])
+    scaling, columns = None if site.packed else site.b_scaling, int(config["block_n"])
     if scaling and scaling.depth < LONGEST_SLICE and not shares_one_scale(site, columns // 2):
         return accumulators >= 32  # a step has several scales for each column
     if graph is None:

@@ -4,6 +4,7 @@ deferred  The scales cover all of K, and multiply the finished sum.
 promoted  Each *slice* of K is summed afresh, then scaled and added to the fp32 total.
 folded    The scales multiply the operand, which is then rounded to bfloat16. This takes blocks
           that no slice fits in: short ones, and those that a group or a half starts within.
+decoded   MXFP4's scales multiply its values as they are decoded to bfloat16, which is exact.
 """
 
 from typing import Literal
@@ -17,7 +18,7 @@ from gemmtune.core.target import Device
 LONGEST_SLICE = 128  # FP8 WGMMA adds with about 14 bits
 SHORTEST_SLICE = 32  # one FP8 MMA
 
-Applied = Literal["", "deferred", "promoted", "folded"]
+Applied = Literal["", "deferred", "promoted", "folded", "decoded"]
 
 
 def applied(site: Site) -> tuple[Applied, Applied]:
@@ -26,6 +27,8 @@ def applied(site: Site) -> tuple[Applied, Applied]:
     def way(scaling: Scaling | None, halved: bool, start: int) -> Applied:
         if scaling is None:
             return ""
+        if scaling.packed:
+            return "decoded"
         if scaling.depth == WHOLE:
             return "promoted" if halved else "deferred"
         cut = site.form == "ragged_k" or start % min(scaling.depth, LONGEST_SLICE)
@@ -38,16 +41,21 @@ def applied(site: Site) -> tuple[Applied, Applied]:
 
 def mma_dtype(site: Site, device: Device) -> str:
     """The dtype in which the operands are multiplied. FP8 values widen exactly to any other."""
-    if "folded" in applied(site):
+    if "folded" in applied(site) or site.packed:
         # A scale can take a value far outside float16's range.
         return "bfloat16" if site.product_dtype == "bfloat16" else "float32"
     return site.product_dtype if device.is_gpu and device.arch < 89 else site.dtype
 
 
+def sums_slices_apart(site: Site) -> bool:
+    """Whether a slice of K may have sums of its own, beside the total. They take registers."""
+    return site.dtype == E4M3 or (site.scaled and not site.packed)
+
+
 def slice_of(site: Site, block_k: int) -> int:
     """How much of K one dot takes. Under a pair along K, a step takes as much from each half."""
     limits = [block_k // 2 if site.b_pair == "k" else block_k]
-    limits += [LONGEST_SLICE] * (site.scaled or site.dtype == E4M3)
+    limits += [LONGEST_SLICE] * sums_slices_apart(site)
     for scaling, way in zip((site.a_scaling, site.b_scaling), applied(site), strict=True):
         limits += [scaling.depth] if scaling and way == "promoted" else []
     return min(limits)

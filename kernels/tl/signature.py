@@ -107,11 +107,12 @@ def gemm_entry(v: Variant, graph: Epilogue) -> Entry:
     )
 
     def values(dtype: str, size: int, k_major: bool, ragged: bool) -> tuple[Argument, ...]:
+        per_item = 2 if dtype == FP4 else 1
         if not v.tma_load:
             return strided(dtype, v.aligned)
         if k_major:
-            return _described(dtype, size, v.slice_k, ragged)
-        return _described(dtype, v.slice_k, size, v.ragged_k)
+            return _described(dtype, size, v.slice_k // per_item, ragged)
+        return _described(dtype, v.slice_k, size // per_item, v.ragged_k)
 
     def scale(dtype: str) -> tuple[Argument, ...]:
         return (*strided(dtype, aligned=False), Argument("i64")) if dtype else ()

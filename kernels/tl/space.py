@@ -90,11 +90,31 @@ _FOLDED = [
     _Tile(64, 128, 32, 4, False, (3,)),
     _Tile(16, 64, 64, 4, True, (3,)),
 ]
+# For 4-bit weights. As WGMMA's left operand they stay in the registers that they are decoded in.
+_PACKED_LARGE = [
+    _Tile(256, 128, 64, 8, True, (3, 4)),
+    _Tile(128, 128, 64, 4, True, (3, 4)),
+    _Tile(128, 128, 128, 8, True, (3,)),
+    _Tile(128, 256, 64, 8, True, (4,)),
+    _Tile(256, 128, 64, 8, False, (3,)),
+    _Tile(128, 128, 64, 4, False, (3,)),
+]
+_PACKED_SMALL = [
+    _Tile(64, 128, 128, 4, True, (3,)),
+    _Tile(64, 128, 64, 4, True, (4,)),
+    _Tile(32, 128, 128, 4, True, (3,)),
+    _Tile(32, 64, 128, 4, True, (4,)),
+    _Tile(16, 128, 128, 4, True, (3,)),
+    _Tile(16, 64, 128, 4, True, (4,)),
+    _Tile(16, 64, 256, 4, True, (3,)),
+]
 
 
 def _tiles(site: Site, device: Device) -> list[_Tile]:
     if mma_dtype(site, device) == "float32":
         return _FP32
+    if site.packed:
+        return _PACKED_LARGE + _PACKED_SMALL
     if "folded" in applied(site):
         return _FOLDED
     if site.scaled or site.dtype == E4M3:
@@ -128,7 +148,7 @@ def shared_bytes(site: Site, config: Config, device: Device) -> int:
     """A lower bound on a config's shared memory. What the compiler reports decides."""
     m, n, k = int(config["block_m"]), int(config["block_n"]), int(config["block_k"])
     stages = int(config["stages"]) - uses_mma_sync(device)  # there, one stage is in registers
-    pipeline = stages * k * (m * ITEM_BYTES[site.a_dtype] + n * ITEM_BYTES[site.b_dtype])
+    pipeline = stages * k * (m * ITEM_BYTES[site.a_dtype] + int(n * site.b_value_bytes))
     if site.scaled:
         pipeline += _scale_bytes(site, config, device)
     strip = m * site.graph.width(n) // int(config["store_parts"])
@@ -206,7 +226,7 @@ def _schedules(site: Site, tile: _Tile, tma: bool) -> Iterator[Config]:
             if parts == 1 or not tile.swap_ab or strip >= 16 * tile.warps:
                 yield schedule(flatten=True, persistent=True, parts=parts)
         yield schedule(flatten=False, persistent=False, parts=1)
-    if tile in _SMALL + _FP32 or tile == _SPLITTABLE:
+    if tile in _SMALL + _FP32 + _PACKED_SMALL * site.packed or tile == _SPLITTABLE:
         for split_k in SPLITS:
             fits = split_k * _least_sum_bytes(site) <= _MAX_WORKSPACE_BYTES
             if fits and (site.k is None or site.k >= 2 * split_k * tile.block_k):

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gemmtune.core.dtypes import E4M3, ITEM_BYTES
+from gemmtune.core.dtypes import E4M3, FP4, ITEM_BYTES
 from gemmtune.core.epilogue import WHOLE, Epilogue, finest
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
+from gemmtune.core.scaling import MX_BLOCK
 from gemmtune.core.target import Device
 from gemmtune.kernels.tl.scales import Applied, applied, mma_dtype, shares_one_scale, slice_of
 
@@ -146,6 +147,21 @@ class Variant:
         return ITEM_BYTES[self.b_dtype]
 
     @property
+    def b_per_item(self) -> int:
+        """How many of B's values one item holds."""
+        return 2 if self.b_dtype == FP4 else 1
+
+    @property
+    def items_a_scale(self) -> int:
+        """How many items of a packed B share a scale."""
+        return self.b_outer * self.b_depth // self.b_per_item
+
+    @property
+    def precision(self) -> str:
+        """That of a dot in fp32. TF32 holds any float16 and any MXFP4 weight exactly."""
+        return "tf32" if (self.dtype, self.b_dtype) == ("float16", FP4) else "ieee"
+
+    @property
     def b_eviction(self) -> str:
         return "evict_first" if self.stream_b else ""
 
@@ -190,6 +206,7 @@ class Variant:
 def _divisors(site: Site) -> tuple[int, int, int]:
     """Powers of two that are known to divide M, N and K."""
     step = 16 if E4M3 in (site.a_dtype, site.b_dtype) else 8  # the elements in a wide load
+    step = MX_BLOCK if site.packed else step
 
     def divisor(size: int | None, most: int) -> int:
         return min(size & -size, most) if size and size % 8 == 0 else 1

@@ -13,7 +13,7 @@ from support.experts import assert_as_close_as_torch, ours
 from support.mxfp4 import E8M0, FP4, GPT_OSS, decoded, from_checkpoint, layer_calls, weights
 from support.products import DEVICE
 
-FAMILIES = ["library"]
+FAMILIES = ["library", "triton"]
 
 
 def rows(*shape, dtype=torch.bfloat16):
@@ -175,6 +175,42 @@ def test_export(strict):
     arguments = _model_arguments()
     program = torch.export.export(Model(), arguments, strict=strict)
     assert torch.equal(program.module()(*arguments), _model(*arguments))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("kernel", [None, "triton"])
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_no_pass_allocates_a_dequantised_copy_of_even_one_expert(tokens, kernel):
+    call, packed = layer_calls(
+        tokens=tokens, hidden=2880, inner=2880, experts=4, top_k=2, **GPT_OSS
+    )
+
+    def both_passes():
+        with torch.no_grad():
+            ours(**call | packed, kernel=kernel)
+        out = ours(**call | packed, kernel=kernel)
+        torch.autograd.grad(out, (call["x"], call["expert_weights"]), torch.ones_like(out))
+
+    both_passes()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    both_passes()
+    assert torch.cuda.max_memory_allocated() - before < call["w_down"][0].nbytes
+    assert_as_close_as_torch(call, lambda **call: ours(**call | packed, kernel=kernel))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", [None, *FAMILIES])
+def test_a_cuda_graph_replays_the_layer_on_new_tokens(kernel):
+    call, packed = layer_calls(**GPT_OSS)
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        ours(**call | packed, kernel=kernel)
+        with torch.cuda.graph(graph):
+            out = ours(**call | packed, kernel=kernel)
+        call["x"].normal_()
+        graph.replay()
+        assert torch.equal(out, ours(**call | packed, kernel=kernel))
 
 
 BAD_PARTS = {

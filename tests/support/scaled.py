@@ -1,6 +1,6 @@
 """Sites with scaled and paired operands."""
 
-from gemmtune.core.dtypes import E4M3, E8M0
+from gemmtune.core.dtypes import E4M3, E8M0, FP4
 from gemmtune.core.epilogue import WHOLE
 from gemmtune.core.scaling import Scaling
 from support.kernels import site_of
@@ -26,6 +26,13 @@ def scaled_site(scalings="blocks of 128", form="ragged_m", majors="kk", **option
     a_scaling, b_scaling = SCALINGS[scalings]
     options = {"n": 144, "k": 272, "groups": 3, "dtype": E4M3} | options
     return site_of(form, majors, a_scaling=a_scaling, b_scaling=b_scaling, **options)
+
+
+def packed_site(axis, form="ragged_m", a_major="k", **options):
+    """A site whose `b` is MXFP4, packed along this axis. By default no tile fits N or K."""
+    scaling = Scaling(*((1, 32) if axis == "k" else (32, 1)), E8M0, FP4)
+    options = {"n": 160, "k": 288, "groups": 3} | options
+    return site_of(form, a_major + axis, b_scaling=scaling, **options)
 
 
 def spread(scale, axis):

@@ -85,7 +85,7 @@ def prefetch_weights(
         columns = n0 + tl.arange(0, V.block_n)
         elements = group.to(tl.int64) * group_stride + columns.to(tl.int64) * column_stride
         share = _EARLY_BYTES.value // (count * V.block_n)  # as a constexpr, it would wrap a tensor
-        size = tl.minimum(share & -128, sizes[3] * V.b_bytes & -16)
+        size = tl.minimum(share & -128, sizes[3] // V.b_per_item * V.b_bytes & -16)
         _prefetch(weights + elements * V.b_bytes, tl.where(columns < sizes[2], size, 0), V)
         if len(scale) > 0:
             first = group.to(tl.int64) * scale[1] + (n0 // V.b_outer).to(tl.int64) * scale[2]

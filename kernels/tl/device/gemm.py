@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from gemmtune.kernels.tl.device.chain import await_previous, prefetch_weights, wait_if
-from gemmtune.kernels.tl.device.loads import load_a, load_b, load_edges, load_gated
+from gemmtune.kernels.tl.device.loads import load_a, load_b, load_edges, load_gated, load_packed
 from gemmtune.kernels.tl.device.scales import column_factor, fold_a, fold_b, row_factor
 from gemmtune.kernels.tl.device.store import parts_of, store_tile
 from gemmtune.kernels.tl.device.tiles import locate, make_plan, steps_of, steps_of_block
@@ -25,7 +25,7 @@ def _dot(x: tl.tensor, y: tl.tensor, acc: "tl.tensor | None", V: tl.constexpr) -
     # WGMMA's M is fixed at 64 while its N can be small, so few rows go on N.
     if V.swap_ab:
         x, y = y.T, x.T
-    return tl.dot(x, y, acc, input_precision="ieee")
+    return tl.dot(x, y, acc, input_precision=V.precision)
 
 
 @triton.jit
@@ -47,7 +47,9 @@ def _slice_of_b(
     b: tl.tuple, group: tl.tensor, along_n: tl.tuple, along_k: tl.tuple, V: tl.constexpr
 ) -> tl.tuple:
     """One dot's [K, N] block of B, and the factor that its product takes."""
-    if V.gate == "concatenated" and not V.two_dots:
+    if V.b_applied == "decoded":
+        y = load_packed(b, group, along_n, along_k, V)
+    elif V.gate == "concatenated" and not V.two_dots:
         y = load_gated(b[0], group, along_k, along_n[0], along_n[1], V)
     else:
         y = load_b(b[0], group, along_n, along_k, V)

@@ -12,6 +12,8 @@ import triton.language as tl
 from triton.tools.ragged_tma import to_ragged_indices
 
 from gemmtune.kernels.tl.device.formats import decode
+from gemmtune.kernels.tl.device.packed import decoded
+from gemmtune.kernels.tl.device.scales import load_scales
 
 
 @triton.jit
@@ -26,6 +28,7 @@ def _load_block(
     EVICTION: tl.constexpr,
     V: tl.constexpr,
     TURNED: tl.constexpr = False,
+    PACKED: tl.constexpr = False,
 ) -> tl.tensor:
     """Load a block in memory order. `outer` and `inner` are each (first index, end).
 
@@ -45,7 +48,7 @@ def _load_block(
         inside = (i < outer[1]) & (j < inner[1])
         block = tl.load(address, inside, other=0.0, eviction_policy=EVICTION)
         block = block.T if TURNED else block
-    return _widened(block, V)
+    return block if PACKED else _widened(block, V)
 
 
 @triton.jit
@@ -80,6 +83,26 @@ def load_b(
             b, group, along_k, along_n, V.slice_k, V.dot_n, V.ragged_k, V.b_eviction, V, V.turns_b
         )
     return y
+
+
+@triton.jit
+def load_packed(
+    b: tl.tuple, group: tl.tensor, along_n: tl.tuple, along_k: tl.tuple, V: tl.constexpr
+) -> tl.tensor:
+    """Load a [K, N] block of 4-bit weights, times their scales. `b` is (values, scale)."""
+    lines, packed = (along_n, along_k) if V.b_k_major else (along_k, along_n)
+    LINES: tl.constexpr = V.dot_n if V.b_k_major else V.slice_k
+    ITEMS: tl.constexpr = (V.slice_k if V.b_k_major else V.dot_n) // 2
+    along_items = (packed[0] // 2, packed[1] // 2)
+    items = _load_block(
+        b[0], group, lines, along_items, LINES, ITEMS, False, V.b_eviction, V, PACKED=True
+    )
+    i = lines[0] + tl.arange(0, LINES)[:, None]
+    j = packed[0] + tl.arange(0, ITEMS // V.items_a_scale)[None, :] * (2 * V.items_a_scale)
+    across, along = (i, i < lines[1]), (j, j < packed[1])
+    columns, depth = (across, along) if V.b_k_major else (along, across)
+    y = decoded(items, load_scales(b[1], group, columns, depth, V.b_outer, V.b_depth), V)
+    return y.T if V.b_k_major else y
 
 
 @triton.jit

@@ -19,7 +19,7 @@ def _block_of(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_scales(
+def load_scales(
     scale: tl.tuple,
     group: tl.tensor,
     outer: tl.tuple,
@@ -27,12 +27,16 @@ def _load_scales(
     OUTER: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """The fp32 scales of some elements. `outer` and `depth` are (indices, which are inside)."""
+    """Some elements' scales, as stored. `outer` and `depth` are (indices, which are inside)."""
     source, group_stride, outer_stride, depth_stride = scale
     address = source + group.to(tl.int64) * group_stride
     address += _block_of(outer[0], OUTER) * outer_stride
     address += _block_of(depth[0], DEPTH) * depth_stride
-    loaded = tl.load(address, outer[1] & depth[1], other=0)
+    return tl.load(address, outer[1] & depth[1], other=0)
+
+
+@triton.jit
+def _in_fp32(loaded: tl.tensor) -> tl.tensor:
     return decode(loaded, "float8_e8m0fnu") if loaded.dtype == tl.uint8 else loaded
 
 
@@ -47,7 +51,7 @@ def row_factor(
 ) -> tl.tensor:
     """A's scales for one slice of K."""
     rows = indices(along_m, V.row_axis, V.block_m, 1, True)
-    return _load_scales(scale, group, rows, _first(along_k), V.a_outer, V.a_depth)
+    return _in_fp32(load_scales(scale, group, rows, _first(along_k), V.a_outer, V.a_depth))
 
 
 @triton.jit
@@ -59,12 +63,12 @@ def column_factor(
         columns = _first(along_n)
     else:
         columns = indices(along_n, 1 - V.row_axis, V.dot_n, 1, True)
-    return _load_scales(scale, group, columns, _first(along_k), V.b_outer, V.b_depth)
+    return _in_fp32(load_scales(scale, group, columns, _first(along_k), V.b_outer, V.b_depth))
 
 
 @triton.jit
 def _folded(block: tl.tensor, scales: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    scaled = block.to(tl.float32) * scales
+    scaled = block.to(tl.float32) * _in_fp32(scales)
     if V.mma_dtype == "bfloat16":
         scaled = narrow(scaled, tl.bfloat16, V).to(block.dtype)
     return scaled
@@ -81,7 +85,7 @@ def fold_a(
 ) -> tl.tensor:
     """An [M, K] block of A, times its scales."""
     rows, depth = indices(along_m, 0, V.block_m, 1, True), indices(along_k, 1, V.slice_k, 1, True)
-    return _folded(x, _load_scales(scale, group, rows, depth, V.a_outer, V.a_depth), V)
+    return _folded(x, load_scales(scale, group, rows, depth, V.a_outer, V.a_depth), V)
 
 
 @triton.jit
@@ -96,4 +100,4 @@ def fold_b(
     """A [K, N] block of B, times its scales."""
     columns = _first(along_n) if V.b_uniform else indices(along_n, 1, V.dot_n, 1, True)
     depth = indices(along_k, 0, V.slice_k, 1, True)
-    return _folded(y, _load_scales(scale, group, columns, depth, V.b_outer, V.b_depth), V)
+    return _folded(y, load_scales(scale, group, columns, depth, V.b_outer, V.b_depth), V)
