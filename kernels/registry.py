@@ -92,7 +92,8 @@ def default_candidate(
         return reason
 
     kernels = [kernel for kernel in all_kernels() if family in (None, kernel.family)]
-    if not device.is_hopper or (not site.ragged and site.epilogue is None) or only_adds_bias(site):
+    is_linear = (not site.ragged and site.epilogue is None) or only_adds_bias(site)
+    if not device.is_hopper or (is_linear and not site.packed):
         # Our kernels are tested only on Hopper, and there cuBLAS is hard to beat on a linear layer.
         kernels.sort(key=lambda kernel: kernel.family != "library")
     elif site.padded:

@@ -30,7 +30,7 @@ CONFIG = {
     "num_hidden_layers": 2,
 }
 # With blocks of 64, the gate and the up projection are a pair.
-CASES = [("64x64", 1, "op"), ("32x32", 1, "op"), ("channel", 2, "traced")]
+CASES = [("64x64", 1, "op"), ("32x32", 1, "op"), ("channel", 2, "traced"), ("mxfp4", 2, "op")]
 
 
 @pytest.mark.sampled(0, least=0)  # each compiles the layer

@@ -63,7 +63,7 @@ def moe(
         str | None,
         typer.Option(
             metavar="BLOCK",
-            help="Freeze the experts in FP8, scaled by 128x128, channel or tensor. "
+            help="Freeze the experts in FP8, scaled by 128x128, channel or tensor, or in mxfp4. "
             "Default: as the source has them.",
         ),
     ] = None,
@@ -97,7 +97,7 @@ def moe(
             report,
             f"Expert parallelism, {model.name}: hidden {model.hidden}, {model.experts} experts, "
             f"top-{model.top_k}, {report.tokens} tokens a rank, {model.dtype}"
-            + (f", FP8 experts scaled by {report.scaling.describe()}" if report.scaling else ""),
+            + (f", experts scaled by {report.scaling.describe()}" if report.scaling else ""),
         )
     return _finish(report, as_json)
 

@@ -125,7 +125,7 @@ class Site(Stored):
         self._check_routing()
         if self.a_scaling and self.b_scaling and self.dtype != self.a_scaling.values:
             raise InputError(f"dtype is {self.dtype}, but both operands are scaled: use {E4M3}")
-        if FP4 in (self.a_dtype, self.b_dtype):
+        if self.packed or (self.a_scaling and self.a_scaling.packed):
             self._check_packed()
         if self.padded and (self.form not in ("ragged_k", "ragged_n") or self.dtype != E4M3):
             raise InputError("only an FP8 site whose offsets split K or N can be padded")
@@ -196,8 +196,8 @@ class Site(Stored):
         return row_axis(self.form, self.a_major, self.b_major)
 
     @property
-    def a_dtype(self) -> InputDtype | ValueDtype:
-        return self.a_scaling.values if self.a_scaling else self.dtype
+    def a_dtype(self) -> InputDtype:
+        return "float8_e4m3fn" if self.a_scaling else self.dtype
 
     @property
     def b_dtype(self) -> InputDtype | ValueDtype:

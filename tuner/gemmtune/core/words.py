@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from gemmtune.core.dtypes import FP4
 from gemmtune.core.epilogue import WHOLE
 from gemmtune.core.problem import Site
 from gemmtune.core.scaling import Scaling
@@ -16,7 +17,7 @@ def shape_of(site: Site, rows: int | str = "*") -> str:
     sizes = "x".join(str(size or rows) for size in (site.m, site.n, site.k))
     if site.form != "dense":
         sizes += f" in {site.groups} groups" if site.ragged else f" in a batch of {site.groups}"
-    dtypes = " by ".join(dict.fromkeys((site.a_dtype, site.b_dtype)))
+    dtypes = " by ".join(dict.fromkeys((site.a_dtype, "MXFP4" if site.packed else site.b_dtype)))
     return f"{sizes}, {dtypes}" + ("" if site.aligned else ", unaligned")
 
 
@@ -35,7 +36,7 @@ def work_of(site: Site, *, forward: bool = False) -> str:
     if site.b_pair:
         words.append("two weight tensors")
     for name, scaling, along in (("a", site.a_scaling, "row"), ("b", site.b_scaling, "column")):
-        if scaling:
+        if scaling and not scaling.packed:
             words.append(f"{name} scaled {_blocks(scaling, along)}")
     return ", ".join([*words, *(steps_of(site.epilogue) if site.epilogue else ())])
 
@@ -82,6 +83,7 @@ def _projection(site: Site, layer: Layer, backward: bool) -> str:
     assert first is not None
     assert down is not None
     (_, hidden, inner), is_pair = down.shape, layer.argument("w_up") is not None
+    inner *= 2 if down.dtype == FP4 else 1
     is_gated = is_pair or first.shape[1] != inner
     if site.graph.gate:
         return ""

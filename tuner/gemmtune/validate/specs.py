@@ -96,7 +96,7 @@ class MoeSpec(Spec):
         local_map: Whether Dynamo sees the `local_map` region `traced` through, as a higher-order
             `op`, or `both` ways in turn.
         scaling: Puts the routed experts' weights in FP8, frozen, with a scale for each such block:
-            `128x128`, `channel` or `tensor`, as in a problem file.
+            `128x128`, `channel` or `tensor`, as in a problem file. `mxfp4` puts them in that.
         world, device, backend, timeout_s: As for `CpSpec`.
 
     Raises:

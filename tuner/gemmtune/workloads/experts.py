@@ -44,7 +44,9 @@ def layer_sites(
         return {}
     activation = _activation(style, dtype)
     name, width = ("gate_up", 2 * inner) if activation.gate else ("up", inner)
-    stored, other = ("n", "k") if style.transposed else ("k", "n")
+    in_fp8 = scaling is not None and not scaling.packed
+    # MXFP4 is stored [N, K] even where the model's 16-bit weights are not.
+    stored, other = ("n", "k") if style.transposed and (in_fp8 or not scaling) else ("k", "n")
     # A checkpoint scales gate and up apart. Where a block would span them, they are a pair.
     paired = scaling is not None and activation.gate == "concatenated" and inner % scaling.outer > 0
     up_scaling = scaling and fitted(scaling, inner if paired else width, hidden)
@@ -64,10 +66,10 @@ def layer_sites(
 
     def forward(n: int, k: int, epilogue: Epilogue | None, b_scaling: Scaling | None) -> Site:
         site = by_rows(n, k, stored, epilogue, b_scaling)
-        if b_scaling is None:
+        if b_scaling is None or b_scaling.packed:
             return site
         rows = fitted(Scaling(1, activation_block(b_scaling.depth)), None, k)
-        return replace(site, dtype=b_scaling.values, a_scaling=rows)
+        return replace(site, dtype="float8_e4m3fn", a_scaling=rows)
 
     def by_group(m: int, n: int) -> Site:
         return Site("ragged_k", dtype, m, n, None, model.experts, "m", "n", aligned=True)
@@ -77,12 +79,12 @@ def layer_sites(
         return {} if scaling else {f"{label} wgrad": replace(site, **routing)}
 
     def first(saving: bool) -> Site:
-        block = activation_block(down_scaling.depth) if down_scaling else 0
+        block = activation_block(down_scaling.depth) if down_scaling and in_fp8 else 0
         graph = up_graph(activation, dtype, style.biased, saving, block)
         site = forward(width, hidden, graph, up_scaling)
         return replace(site, top_k=0 if grouped else model.top_k, b_pair="n" if paired else None)
 
-    down = down_graph(dtype, style.biased, False, quantised=scaling is not None)
+    down = down_graph(dtype, style.biased, False, quantised=in_fp8)
     sites = {
         f"{name} forward": first(saving=False),
         "down forward": forward(hidden, inner, down, down_scaling),

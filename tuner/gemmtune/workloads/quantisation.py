@@ -7,7 +7,7 @@ from typing import Any
 
 from gemmtune.core.epilogue import WHOLE
 from gemmtune.core.errors import InputError, UnsupportedError
-from gemmtune.core.scaling import ScaleDtype, Scaling
+from gemmtune.core.scaling import ScaleDtype, Scaling, ValueDtype
 from gemmtune.workloads.fields import folded, shown, whole, with_folded_keys
 from gemmtune.workloads.files import naming
 
@@ -21,8 +21,12 @@ _MAX_BRANCHES = 8
 _MAX_LENGTH = 200
 
 _LITERAL = re.compile(r"[\w.-]*")
-_WORDS = {"token": "1x*", "channel": "1x*", "tensor": "*x*"}
-_SCALE_DTYPES: dict[str, ScaleDtype] = {"": "float32", "e8m0": "float8_e8m0fnu"}
+_WORDS = {"token": "1x*", "channel": "1x*", "tensor": "*x*", "mxfp4": "1x32/mxfp4"}
+_FORMATS: dict[str, tuple[ScaleDtype, ValueDtype]] = {
+    "": ("float32", "float8_e4m3fn"),
+    "e8m0": ("float8_e8m0fnu", "float8_e4m3fn"),
+    "mxfp4": ("float8_e8m0fnu", "float4_e2m1fn_x2"),
+}
 
 
 @dataclass(frozen=True)
@@ -84,18 +88,17 @@ def read_scaling(value: object, name: str) -> Scaling:
     text = str(value)
     if isinstance(value, list):
         text = "x".join(size if size == "*" else str(whole(size, name)) for size in value)
-    block, _, dtype = folded(text).replace("_", "").partition("/")
-    sizes = re.fullmatch(
-        r"(\d{1,10}|\*)[x\u00d7,](\d{1,10}|\*)", _WORDS.get(block.removeprefix("per"), block)
-    )
-    if not sizes or dtype not in _SCALE_DTYPES:
+    word, slash, suffix = folded(text).replace("_", "").partition("/")
+    block, _, dtype = (_WORDS.get(word.removeprefix("per"), word) + slash + suffix).partition("/")
+    sizes = re.fullmatch(r"(\d{1,10}|\*)[x\u00d7,](\d{1,10}|\*)", block)
+    if not sizes or dtype not in _FORMATS:
         raise InputError(
             f"{name} is {shown(value)}: give a block like 128x128 or 1x32/e8m0, with * for a whole "
             f"axis, or one of {', '.join(_WORDS)}"
         )
     outer, depth = (WHOLE if size == "*" else int(size) for size in sizes.groups())
     with naming(name):
-        return Scaling(outer, depth, _SCALE_DTYPES[dtype])
+        return Scaling(outer, depth, *_FORMATS[dtype])
 
 
 def _block_fp8(config: dict[str, Any], expert_dtype: str) -> Scaling:

@@ -36,7 +36,7 @@ def contiguous_site(
     aligned = all(width % 16 == 0 for width in widths)
     rows = row_axis(form, a_major, b_major)
     static_m, static_n, static_k = (None if axis == rows else sizes[axis] for axis in "mnk")
-    dtype = a_scaling.values if a_scaling and b_scaling else dtype
+    dtype = "float8_e4m3fn" if a_scaling and b_scaling else dtype
     layout = groups, a_major, b_major, aligned, epilogue
     scalings = a_scaling, b_scaling, b_pair
     return refitted(Site(form, dtype, static_m, static_n, static_k, *layout, 0, None, *scalings))
@@ -60,6 +60,9 @@ def fitted(scaling: Scaling, outer: int | None, depth: int | None) -> Scaling:
     counts as one for each.
     """
 
+    if scaling.packed:
+        return scaling
+
     def along(size: int | None, block: int) -> int:
         return block if size is None else block_along(size, blocks_in(size, block)) or block
 
@@ -68,12 +71,14 @@ def fitted(scaling: Scaling, outer: int | None, depth: int | None) -> Scaling:
 
 
 def quantised_site(site: Site, scaling: Scaling) -> Site:
-    """The site with `b` scaled so, and each row of `a` scaled in the same blocks of K."""
+    """The site with `b` scaled so, and each row of `a` scaled in the same blocks of K.
+
+    MXFP4 weights leave `a` as it is.
+    """
     m, n, k = site.sizes(1)
     layout = site.groups, site.a_major, site.b_major, site.epilogue
-    return contiguous_site(
-        site.form, site.dtype, m, n, k, *layout, Scaling(1, scaling.depth), scaling
-    )
+    of_rows = None if scaling.packed else Scaling(1, scaling.depth)
+    return contiguous_site(site.form, site.dtype, m, n, k, *layout, of_rows, scaling)
 
 
 def flipped(scaling: Scaling | None) -> Scaling | None:

@@ -11,7 +11,7 @@ import torch
 
 from gemmtune.core.dtypes import ITEM_BYTES
 from gemmtune.core.errors import InputError
-from gemmtune.core.scaling import Scaling
+from gemmtune.core.scaling import MX_BLOCK, Scaling
 from gemmtune.validate.compare import Deviation, compared
 from gemmtune.validate.moe import shapes
 from gemmtune.validate.moe.audit import KernelUse
@@ -40,7 +40,7 @@ class MoeReport(Report):
         rows_per_rank: For each step, the rows that each rank's experts received.
         kernels: Each candidate that ran on any rank, with its `problem`, its number of `calls`,
             whether it was a `winner`, and its `fault` if it was wrong.
-        scaling: How the routed experts' weights were scaled, if they were in FP8.
+        scaling: How the routed experts' weights were scaled, if they were quantised.
 
     Example:
         >>> from gemmtune.validate import MoeSpec, validate_moe
@@ -107,11 +107,21 @@ def job_of(spec: MoeSpec, placement: Placement) -> RankJob:
     model = spec.model or shapes.default_model(spec.world, placement.on_gpu)
     model = dataclasses.replace(model, hidden=model.expert_hidden or model.hidden, expert_hidden=0)
     check_model(model, spec.world)
+    if spec.scaling and spec.scaling.packed:
+        _check_packed(model, spec.scaling)
     tokens = spec.tokens or (shapes.GPU_TOKENS if placement.on_gpu else shapes.CPU_TOKENS)
     _check_memory(model, tokens, placement, spec.scaling is not None)
     regions = REGIONS if spec.local_map == "both" else (spec.local_map,)
     backend = spec.backend or default_backend(placement.on_gpu)
     return RankJob(model, tokens, spec.steps, backend, regions, spec.scaling)
+
+
+def _check_packed(model: Model, scaling: Scaling) -> None:
+    if scaling.depth != MX_BLOCK or model.hidden % MX_BLOCK or model.intermediate % MX_BLOCK:
+        raise InputError(
+            f"the experts are {model.hidden} by {model.intermediate}, scaled by "
+            f"{scaling.describe()}: MXFP4 needs 1x32/mxfp4, and multiples of {MX_BLOCK}"
+        )
 
 
 def _check_memory(model: Model, tokens: int, placement: Placement, in_fp8: bool) -> None:

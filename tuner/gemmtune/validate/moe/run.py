@@ -91,7 +91,8 @@ class _Trainer:
     def __init__(self, rank: Rank, job: RankJob, region: str) -> None:
         rank.stage("making the weights")
         self._rank, self._job, self._region = rank, job, region
-        self._tolerance = fp8.TOLERANCE if job.scaling else TOLERANCE[DTYPES[job.model.dtype]]
+        in_fp8 = job.scaling and not job.scaling.packed
+        self._tolerance = fp8.TOLERANCE if in_fp8 else TOLERANCE[DTYPES[job.model.dtype]]
         self._mine = slice(rank.index * job.tokens, (rank.index + 1) * job.tokens)
         local = job.model.experts // rank.world
         self._experts = range(rank.index * local, (rank.index + 1) * local)
