@@ -6,7 +6,7 @@ import math
 
 import pytest
 
-from gemmtune.core.dtypes import E4M3, E8M0
+from gemmtune.core.dtypes import E4M3, E8M0, FP4
 from gemmtune.core.epilogue import WHOLE
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import Load, Problem, Site, least_bytes
@@ -23,10 +23,11 @@ FP8 = dataclasses.replace(BF16, dtype=E4M3)
 BLOCKS = dataclasses.replace(FP8, a_scaling=Scaling(1, 128), b_scaling=Scaling(128, 128, E8M0))
 CHANNELS = dataclasses.replace(FP8, a_scaling=Scaling(1, WHOLE), b_scaling=Scaling(1, WHOLE))
 WEIGHTS_ONLY = dataclasses.replace(BF16, b_scaling=Scaling(128, 128), b_pair="k")
+MXFP4 = dataclasses.replace(BF16, b_scaling=Scaling(1, 32, E8M0, FP4))
 
 
 def test_the_wire_keeps_scalings_and_pairs_apart():
-    sites = [BF16, FP8, BLOCKS, CHANNELS, WEIGHTS_ONLY]
+    sites = [BF16, FP8, BLOCKS, CHANNELS, WEIGHTS_ONLY, MXFP4]
     texts = [json.dumps(to_data(Query(site, 1))) for site in sites]
     assert [from_data(Query, json.loads(text)).site for text in texts] == sites
     assert len({site.key for site in sites}) == len(sites)
@@ -51,6 +52,18 @@ def test_shrinking_for_a_cpu_keeps_scalings_and_pairs(site):
     assert dataclasses.replace(small.site, n=site.n, k=site.k, groups=site.groups) == whole
 
 
+def test_shrinking_for_a_cpu_keeps_whole_blocks_of_mxfp4():
+    small = shrink(synthetic_task(dataclasses.replace(MXFP4, n=5760, k=2080), 4096, "")).problem
+    assert is_small(small)
+    assert small.site.b_scaling == MXFP4.b_scaling
+
+
+def test_the_floor_of_mxfp4_is_that_of_its_bytes_or_of_bfloat16s_arithmetic():
+    few, many = Load(8, (1,) * 8), Load(32768, (4096,) * 8)
+    assert floor_us(MXFP4, few, H100) == pytest.approx(floor_us(BF16, few, H100) * 17 / 64, rel=0.1)
+    assert floor_us(MXFP4, many, H100) == floor_us(BF16, many, H100)
+
+
 def test_the_least_bytes_count_the_scales_of_the_groups_in_use():
     load = Load(12, (7, 0, 3, 0, 0, 0, 0, 0))
     plain = least_bytes(FP8, load)
@@ -70,3 +83,4 @@ def test_a_search_starts_from_problems_with_like_operands():
         return distance(Problem(ours, 64), H100, Problem(theirs, 64), H100)
 
     assert apart(BLOCKS, BLOCKS) == 0 < apart(BLOCKS, CHANNELS) < apart(BLOCKS, BF16) == math.inf
+    assert apart(MXFP4, WEIGHTS_ONLY) == apart(MXFP4, BF16) == math.inf

@@ -87,6 +87,9 @@ def test_shapes_scales_and_pairs():
     scales = {"a_scaling": Scaling(1, 128), "b_scaling": Scaling(1, WHOLE)}
     scaled = dataclasses.replace(GROUPED, dtype="float8_e4m3fn", **scales)
     assert words.work_of(scaled) == "a scaled in blocks of 1x128, b scaled by column"
+    mxfp4 = Scaling(1, 32, "float8_e8m0fnu", "float4_e2m1fn_x2")
+    packed = dataclasses.replace(GROUPED, b_scaling=mxfp4)
+    assert words.name_of(packed, 96) == "96x256x128 in 4 groups, bfloat16 by MXFP4"
     swiglu = named_activation("swiglu", False, "bfloat16")
     paired = dataclasses.replace(GROUPED, epilogue=swiglu, b_pair="n")
     assert words.work_of(paired) == "gate and up, two weight tensors, SwiGLU"

@@ -198,7 +198,8 @@ def test_verification_finds_swapped_values_and_a_neighbours_scale(axis, fault):
 @pytest.mark.sampled(1)
 def test_hoppers_default_decodes_in_the_gemm_and_reads_half_a_byte_a_weight(axis):
     site = packed_site(axis, n=2880, k=2880, groups=32)
-    assert default_candidate(site, 256, H100).family != "library"
+    for each in (site, packed_site(axis, "dense")):
+        assert default_candidate(each, 4096, H100).family != "library"
     one_row = Load(1, (1,) + (0,) * 31)
     assert least_bytes(site, one_row) == 2880 * (1440 + 90) + 2 * 2 * 2880
 

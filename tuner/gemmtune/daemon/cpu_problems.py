@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from gemmtune.core.problem import Problem, Site, Task
+from gemmtune.core.scaling import MX_BLOCK
 from gemmtune.core.user_call import CPU_ELEMENTS
 from gemmtune.workloads.loads import synthetic_task
 from gemmtune.workloads.sites import refitted
@@ -46,11 +47,12 @@ def shrink_all(tasks: Iterable[Task]) -> tuple[Task, ...]:
 def _small_site(site: Site) -> Site:
     """The site with its widths scaled down in proportion, and its groups capped."""
     widest = max(site.sizes(1))
+    step = 2 * MX_BLOCK if site.packed else _ALIGNMENT  # each half of a pair holds whole blocks
 
     def narrow(width: int | None) -> int | None:
         if width is None or width <= MAX_WIDTH:
             return width
-        return _ALIGNMENT * max(round(width * MAX_WIDTH / widest / _ALIGNMENT), 1)
+        return step * max(round(width * MAX_WIDTH / widest / step), 1)
 
     small = dataclasses.replace(
         site,

@@ -63,7 +63,7 @@ def distance(ours: Problem, device: Device, theirs: Problem, their_device: Devic
 
 def _kind(site: Site) -> tuple[object, ...]:
     """What two sites must share for a config to mean the same tile and work at both."""
-    return site.form, site.row_axis, ITEM_BYTES[site.a_dtype], ITEM_BYTES[site.b_dtype]
+    return site.form, site.row_axis, ITEM_BYTES[site.a_dtype], site.b_value_bytes
 
 
 def _layout(site: Site) -> tuple[object, ...]:
