@@ -53,6 +53,16 @@ def isolated_environment(monkeypatch, tmp_path):
     monkeypatch.setenv("GEMMTUNE_DB", f"sqlite:///{tmp_path / 'gemmtune.db'}")
 
 
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    """A file to copy, since the migrations take longer than most tests."""
+    from gemmtune.db.store import Store
+
+    path = tmp_path_factory.mktemp("empty") / "gemmtune.db"
+    Store(f"sqlite:///{path}").close()
+    return path
+
+
 @pytest.fixture
 def poisoned():
     from support.poison import poisoned_memory

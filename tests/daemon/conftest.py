@@ -115,14 +115,6 @@ def tuner():
     return ScriptedTuner()
 
 
-@pytest.fixture(scope="session")
-def empty_database(tmp_path_factory):
-    """A file to copy, since the migrations take longer than most tests."""
-    path = tmp_path_factory.mktemp("empty") / "daemon.db"
-    Store(f"sqlite:///{path}").close()
-    return path
-
-
 @pytest.fixture
 def store(tmp_path, empty_database):
     shutil.copy(empty_database, tmp_path / "daemon.db")

@@ -1,5 +1,7 @@
 """Every test that takes `url` or `store` runs on SQLite and on a real PostgreSQL server."""
 
+import shutil
+
 import pytest
 
 from gemmtune.db.store import Store
@@ -14,13 +16,17 @@ def postgres():
 
 @pytest.fixture(params=["sqlite", "postgresql"])
 def url(request, tmp_path):
-    if request.param == "sqlite":
-        return f"sqlite:///{tmp_path}/store.db"
-    return request.getfixturevalue("postgres").new_database()
+    """A database with no tables, unless the test takes `empty_database`, as `store` does."""
+    migrated = "empty_database" in request.fixturenames
+    if request.param == "postgresql":
+        return request.getfixturevalue("postgres").new_database(migrated)
+    if migrated:
+        shutil.copy(request.getfixturevalue("empty_database"), tmp_path / "store.db")
+    return f"sqlite:///{tmp_path}/store.db"
 
 
 @pytest.fixture
-def store(url):
+def store(url, empty_database):
     with Store(url) as opened:
         yield opened
 

@@ -12,6 +12,7 @@ from gemmtune.kernels.epilogue.trace import trace
 from gemmtune.runtime.custom_ops import dispatch
 from support.calls import times_run
 from support.products import DEVICE, multiply, offsets, randn, reference
+from support.sampling import FULL
 
 N, K, GROUPS = 32, 8, 6
 # Some equal N, half of N, K, the groups, or a size that a function below names.
@@ -74,6 +75,7 @@ OWN_ROWS = {
     "a gate and rows that are taken for columns": lambda x: swiglu(x) * t.vector,
     "a tensor stored by columns": lambda x: x + t.turned,
 }
+CALLS = 60 if FULL else 24
 
 
 def call_with(rows, grouped, training=False):
@@ -95,7 +97,7 @@ def call_with(rows, grouped, training=False):
 def test_each_call_is_like_eager(name, grouped, training):
     function, generator, compared = (ANY_ROWS | OWN_ROWS)[name], random.Random(name), 0
     # Each row count that a function names comes first, and often enough to be kept.
-    for rows in [*[28] * 4, *[N] * 4, *[N // 2] * 4, *generator.choices(ROWS, k=60)]:
+    for rows in [*[28] * 4, *[N] * 4, *[N // 2] * 4, *generator.choices(ROWS, k=CALLS)]:
         operands = call_with(rows, grouped, training)
         try:
             expected = function(reference(*operands))

@@ -51,11 +51,12 @@ pytestmark = [
 
 def test_each_input_may_be_lazy_also_in_a_repeated_call(function, lazy):
     inputs = [randn(*shape) for shape in CALLS[function]]
+    calls = 4 if function in (fused, grouped) else 2  # an epilogue is repeated from its third
     for place, tensor in enumerate(inputs):
         before, after = inputs[:place], inputs[place + 1 :]
-        for _ in range(4):
+        for _ in range(calls):
             expected = function(*before, plain(lazy, tensor), *after)
-        for _ in range(4):
+        for _ in range(calls):
             assert torch.equal(function(*before, lazy(tensor), *after), expected)
 
 

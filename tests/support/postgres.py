@@ -15,6 +15,8 @@ from pathlib import Path
 
 import pytest
 
+from gemmtune.db.store import Store
+
 
 def binaries():
     found = [shutil.which("initdb"), *sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb"))[::-1]]
@@ -46,6 +48,7 @@ class Postgres:
         subprocess.run(
             [*initdb, "-E", "UTF8", "--locale=C"], check=True, timeout=120, **self._options
         )
+        self._version, self._migrated = int((self._folder / "data/PG_VERSION").read_text()), None
         self.start()
 
     def __enter__(self):
@@ -60,7 +63,8 @@ class Postgres:
 
         command = [binaries() / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(self._port)]
         # Only its processes are ever ended, never the machine, so nothing need reach the disk.
-        command += ["-k", "", "-c", "fsync=off"]
+        command += ["-k", "", "-c", "fsync=off", "-c", "autovacuum=off", "-c", "wal_level=minimal"]
+        command += ["-c", "max_wal_senders=0"]
         self._process = subprocess.Popen(command, stderr=subprocess.DEVNULL, **self._options)
         deadline = time.monotonic() + 120
         while True:
@@ -76,8 +80,14 @@ class Postgres:
         self._process.send_signal(signal.SIGQUIT)
         self._process.wait(120)
 
-    def new_database(self):
-        self._run(f"CREATE DATABASE {(name := next(self._names))}")
+    def new_database(self, migrated=False):
+        """An empty database, or a copy of a migrated one, which is quicker than migrating."""
+        if migrated and self._migrated is None:
+            Store(url := self.new_database()).close()
+            self._migrated = url.rpartition("/")[2]
+        template = self._migrated if migrated else "template1"
+        strategy = "STRATEGY file_copy" if self._version >= 15 else ""  # older ones always do
+        self._run(f"CREATE DATABASE {(name := next(self._names))} TEMPLATE {template} {strategy}")
         return self._url(name)
 
     def _url(self, name):

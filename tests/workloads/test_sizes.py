@@ -7,6 +7,7 @@ import pytest
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.workloads.sizes import solve_sizes
 from gemmtune.workloads.sizes.solver import DEFAULT_SIZE, MAX_CONSTRAINTS, MAX_SYMBOLS
+from support.sampling import FULL
 
 
 def total(count, prefix="u"):
@@ -176,7 +177,7 @@ def satisfiable_system(rng, most_symbols, most_value):
     return names, hints, constraints, " + ".join(rng.sample(names, rng.randint(1, len(names))))
 
 
-@pytest.mark.parametrize("seed", [*range(60), 104, 253, 1021])
+@pytest.mark.parametrize("seed", [*range(60 if FULL else 20), 104, 253, 1021])
 def test_every_constraint_holds_on_a_random_satisfiable_system(seed):
     rng = random.Random(seed)
     _, hints, constraints, size = satisfiable_system(rng, 6, rng.choice([40, 5000, 200_000]))
@@ -186,7 +187,7 @@ def test_every_constraint_holds_on_a_random_satisfiable_system(seed):
     assert solution.sizes["m"] == python_value(size, solution.symbols)
 
 
-@pytest.mark.parametrize("seed", range(100, 130))
+@pytest.mark.parametrize("seed", range(100, 130 if FULL else 110))
 def test_the_order_and_the_names_do_not_matter(seed):
     rng = random.Random(seed)
     names, hints, constraints, size = satisfiable_system(rng, 5, 3000)
@@ -204,7 +205,7 @@ def test_the_order_and_the_names_do_not_matter(seed):
     assert sorted(first.symbols.values()) == sorted(second.symbols.values())
 
 
-@pytest.mark.parametrize("seed", range(200, 240))
+@pytest.mark.parametrize("seed", range(200, 240 if FULL else 220))
 def test_the_solver_agrees_with_trying_every_point(seed):
     rng = random.Random(seed)
     names, hints, constraints, size = satisfiable_system(rng, 3, 9)

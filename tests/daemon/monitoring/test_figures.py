@@ -33,7 +33,7 @@ def postgres():
 @pytest.fixture(params=["sqlite", "postgresql"])
 def store(request):
     on_server = request.param == "postgresql"
-    url = request.getfixturevalue("postgres").new_database() if on_server else "sqlite://"
+    url = request.getfixturevalue("postgres").new_database(True) if on_server else "sqlite://"
     with Store(url) as opened:
         yield opened
 

@@ -118,7 +118,7 @@ def test_it_follows_whatever_the_function_reads(name):
 
     def seeded(tracer, seed):
         random.seed(seed)
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` takes a millisecond
         found = tracer(function, *CALL, offs=None)
         captures = [capture.tolist() for capture in found.captures]
         return found.text, captures, repr(found.scalars), found.packing, found.refusal

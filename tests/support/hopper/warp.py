@@ -8,22 +8,25 @@ from support.hopper.arithmetic import compute, decode, encode
 from support.hopper.memory import RANK_SHIFT, SHARED_BASE, Barrier, require, swizzled
 
 LANES = np.arange(32)
+ALL_LANES = np.ones(32, bool)  # this very array, so that a converged warp takes short cuts
 JUNK = np.full(32, 0x7FC0_DEAD, np.uint64)  # NaN, as a float
 # These wait for all of the warp's lanes.
 _COLLECTIVE = {"shfl", "vote", "elect", "bar", "barrier", "wgmma", "stmatrix", "ldmatrix"}
 _COLLECTIVE |= {"redux", "mma"}
 _IGNORED = {"fence", "prefetch", "setmaxnreg", "griddepcontrol"}
+_HALVES = {f"b{2 * bits}": (np.uint64(bits), np.uint64((1 << bits) - 1)) for bits in (16, 32)}
 _BLOCKED = object()
 
 
 def _wide(values):
-    return np.broadcast_to(np.asarray(values).astype(np.uint64), 32)
+    values = np.asarray(values).astype(np.uint64)
+    return values if values.shape == (32,) else np.full(32, values)
 
 
 class Warp:
     def __init__(self, block, index):
         self.block, self.index, self.grid = block, index, block.grid
-        self.lanes_at = {0: np.ones(32, bool)}
+        self.lanes_at = {0: ALL_LANES}
         self.registers = self.grid.symbols | {
             "%tid.x": _wide(32 * index + LANES),
             "%laneid": _wide(LANES),
@@ -52,14 +55,17 @@ class Warp:
                 if op == "bra":
                     target = self.grid.program.labels[operands[0]]
                     moves[target] = moves.get(target, False) | self.active
-            elif op not in _IGNORED and self.active.any():
+            elif op not in _IGNORED and (not guard or self.active.any()):
                 handler = getattr(self, f"_{op}", self._compute)
                 if handler(parts, *operands) is _BLOCKED:
                     continue
             del self.lanes_at[pc]
             for target, moved in moves.items():
-                if moved.any():
-                    self.lanes_at[target] = self.lanes_at.get(target, False) | moved
+                if moved is lanes and target not in self.lanes_at:
+                    self.lanes_at[target] = lanes
+                elif moved.any():
+                    joined = self.lanes_at.get(target, False) | moved
+                    self.lanes_at[target] = ALL_LANES if joined.all() else joined
             require(self.lanes_at or not any(self._stores), "exited while a store was reading")
             return True
         return False
@@ -77,15 +83,17 @@ class Warp:
         return self.registers.setdefault(operand, _wide(np.uint64(number % (1 << 64))))
 
     def write(self, name, value):
-        self.registers[name] = np.where(self.active, _wide(value), self.read(name))
+        if self.active is ALL_LANES:
+            self.registers[name] = _wide(value)
+        else:
+            self.registers[name] = np.where(self.active, _wide(value), self.read(name))
 
     def _each(self, *operands):
         """The operands' values in each active lane."""
         return zip(*(self.read(operand)[self.active].tolist() for operand in operands), strict=True)
 
     def _compute(self, parts, target, *sources):
-        half = np.uint64(int(parts[-1][1:]) // 2 if parts[-1] in ("b32", "b64") else 0)
-        mask = (np.uint64(1) << half) - np.uint64(1)
+        half, mask = _HALVES.get(parts[-1], (0, 0))
         if isinstance(target, list):
             value = self.read(sources[0])
             self.write(target[0], value & mask)
