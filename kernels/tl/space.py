@@ -108,9 +108,13 @@ _PACKED_SMALL = [
     _Tile(16, 64, 128, 4, True, (4,)),
     _Tile(16, 64, 256, 4, True, (3,)),
 ]
+# Beside float16. As the right operand in TF32, weights packed along N make Triton fail.
+_PACKED_TF32 = [_Tile(64, 128, 32, 4, True, (3,)), _Tile(16, 128, 32, 4, True, (3,))]
 
 
 def _tiles(site: Site, device: Device) -> list[_Tile]:
+    if site.packed and site.dtype == "float16":
+        return _PACKED_TF32
     if mma_dtype(site, device) == "float32":
         return _FP32
     if site.packed:
