@@ -105,8 +105,7 @@ class LeadIn:
 @contextlib.contextmanager
 def with_fresh_inputs(operands: Operands) -> Iterator[None]:
     """Bring into L2 what the kernels before a layer's GEMM would just have written."""
-    written: list[Tensor | None] = [operands.a, operands.a_scale, operands.offs]
-    for tensor in (*written, *(operands.routing or ())):
-        if tensor is not None:
+    for tensor in (operands.a, operands.a_scale, operands.offs, *(operands.routing or ())):
+        if isinstance(tensor, Tensor):
             as_bytes(tensor).clone()
     yield
