@@ -12,6 +12,7 @@ import torch
 
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Candidate, Conditions, Winner
+from gemmtune.core.scaling import Scaling
 from gemmtune.core.target import H100, Target
 from gemmtune.kernels import cuda
 from gemmtune.kernels.crowding import HELD_BYTES, HELD_SMS, HELD_THREADS
@@ -21,15 +22,16 @@ from gemmtune.kernels.tl.binary import Binary, compile_entry
 from gemmtune.search.lab.replay import MemoryStore
 from gemmtune.search.measure import neighbours
 from gemmtune.search.measure.timing import time_interleaved
-from gemmtune.search.measure.worker import Timings
+from gemmtune.search.measure.worker import DeviceSession, Timings
 from gemmtune.search.promotion import FinalTest
 from gemmtune.search.sampler.space import Space
 from gemmtune.search.sampler.study import Reading, Study
 from gemmtune.search.sampler.warm_start import still_stands
 from gemmtune.search.trials import TrialLog
 from gemmtune.workloads.experts import layer_sites
+from gemmtune.workloads.inputs import make_operands
 from gemmtune.workloads.loads import synthetic_task
-from gemmtune.workloads.models import BUILT_IN
+from gemmtune.workloads.models import BUILT_IN, Model
 from support.driver import PRIMARY, Driver
 from support.kernels import TORCH_DEVICE
 
@@ -145,7 +147,7 @@ def test_one_wave_that_needs_the_held_multiprocessors_is_charged(rows, is_charge
 
 @pytest.mark.gpu
 @needs_hopper
-def test_the_crowd_holds_its_multiprocessors_throughout():
+def test_the_crowd_holds_its_multiprocessors_throughout(monkeypatch):
     binary = compile_entry(neighbours.HOLD, 90)
     assert 32 * binary.metadata.num_warps == HELD_THREADS
     assert "bar." not in binary.asm["ptx"]
@@ -153,6 +155,7 @@ def test_the_crowd_holds_its_multiprocessors_throughout():
     assert crowd._hold._config.shared_bytes == HELD_BYTES
 
     # Each block of this one needs a multiprocessor to itself, and takes 200 us.
+    monkeypatch.setattr(launcher, "_LOADED", {})  # it is loaded again, with more shared memory
     whole = neighbours._loaded(neighbours.AWAIT_HOLDERS, DEVICE, DEVICE.shared_bytes)
     state = torch.zeros(3, dtype=torch.int32, device=device)
     calls = [
@@ -171,6 +174,25 @@ def test_a_crowd_that_is_waited_for_leaves_by_itself():
     with crowd.present():
         torch.cuda.synchronize()
     assert crowd.misses() == 1
+
+
+@pytest.mark.parametrize("scaling", [None, Scaling(128, 128)])
+def test_a_layer_s_gemms_are_timed_behind_the_lead_in_and_only_down_starts_early(scaling):
+    session, events = DeviceSession(), []
+    session._lead_in = neighbours.LeadIn.__new__(neighbours.LeadIn)
+    session._lead_in._program = mock.Mock(launch=lambda *_: events.append("lead-in"))
+    session._spec = H100
+    sites = layer_sites(Model("", 256, 128, 4, 2), "bfloat16", backward=False, scaling=scaling)
+    for site in sites.values():
+        session._loads = (load,) = synthetic_task(site, 8).loads
+        operands = make_operands(site, load, torch.device("cpu"))
+        session._expected = [mock.Mock(site=site, operands=operands)]
+        session._launches = {DEFAULT: lambda given, _: events.append(given.settled)}
+        ((call, setting, others_us),) = session._spans([DEFAULT])
+        with setting():
+            call()
+        assert others_us == neighbours.LEAD_IN_US
+    assert events == ["lead-in", False, "lead-in", True]
 
 
 def binary_for(entry, arch):
