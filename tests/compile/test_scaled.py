@@ -114,6 +114,12 @@ def test_rows_that_depend_on_the_data_go_through_inductors_own_code():
     )
 
 
+@pytest.mark.parametrize("form", ["ragged_k", "ragged_n"])
+def test_padded_forms_go_through_inductors_own_code(form):
+    arguments = grouped_arguments(form)
+    assert_near(compiled(lambda *t: grouped(*t))(*arguments), exact(*arguments))
+
+
 @pytest.mark.parametrize(
     ("recipe", "taken"), [(ROWWISE, True), (F.ScalingType.BlockWise1x128, False)]
 )

@@ -58,9 +58,9 @@ def paired_mm(*arguments: Any) -> list[Tensor]:
     return ops.paired_mm(*arguments)
 
 
-def padded_grouped_mm(*arguments: Any) -> list[Tensor]:
+def padded_grouped_mm(*arguments: Any, **scales: Any) -> list[Tensor]:
     ops = torch.ops.gemmtune if _needs_dispatcher() else backend_ops
-    return ops.padded_grouped_mm(*arguments)
+    return ops.padded_grouped_mm(*arguments, **scales)
 
 
 def _needs_dispatcher() -> bool:
