@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import statistics
+from unittest import mock
 
 import pytest
 import torch
@@ -60,6 +61,18 @@ def test_a_case_is_timed_beside_its_peer():
     assert min(measured.times_us.values()) > 0
     assert "untuned" in measured.kernel
     json.dumps(dataclasses.asdict(measured))
+
+
+def test_a_sustained_case_gives_the_time_of_one_call():
+    class Sustained(GroupedCase):
+        is_sustained = True
+
+    def time_interleaved(calls, rounds, device, settings):
+        return [[1000.0] * rounds for _ in calls]
+
+    with mock.patch("gemmtune.bench.measure.time_interleaved", time_interleaved):
+        measured = measure(small_case(Sustained), TORCH_DEVICE, [], RATES)
+    assert measured.times_us == {"gemmtune": 250.0}
 
 
 def test_a_wrong_or_failing_contender_gets_no_time():

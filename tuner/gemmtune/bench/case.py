@@ -42,6 +42,7 @@ class Case(abc.ABC):
     kind: Kind
     is_fp8 = False  # whether its floor has FP8's rate
     is_crowded = False  # whether it is also timed beside a collective
+    is_sustained = False  # whether its calls are so long that each should set the card's clock
 
     def regime(self) -> str:
         """The cases of its suite that it has a mean with, unless its kind says that."""

@@ -39,6 +39,7 @@ class LlamaCase(Case):
     batch: tuple[int, int]
     suite: str = "llama"
     kind: Kind = "backward"
+    is_sustained = True
 
     def tasks(self) -> list[Task]:
         return self._tasks
