@@ -99,6 +99,12 @@ def test_the_library_is_charged_like_any_other():
     assert winner_of(TRAINING, {LIBRARY: (390.0, 1.7), DEFAULT: (400.0, 1.1)}).candidate == DEFAULT
 
 
+@pytest.mark.parametrize(("time_us", "expected"), [(405, LIBRARY), (385, LIBRARY), (375, DEFAULT)])
+def test_a_large_plain_gemm_leaves_cublas_only_for_a_clear_gain_on_the_idle_card(time_us, expected):
+    task = synthetic_task(Site("dense", "bfloat16", None, 4096, 4096), 8192)
+    assert winner_of(task, {LIBRARY: (400.0, 1.7), DEFAULT: (time_us, 1.1)}).candidate == expected
+
+
 @pytest.mark.parametrize(("time_us", "expected"), [(39.3, DEFAULT), (38.5, OTHER)])
 def test_at_few_rows_a_winner_must_gain_a_microsecond_on_the_default(time_us, expected):
     figures = {LIBRARY: (60.0, 1.0), DEFAULT: (40.0, 1.0), OTHER: (time_us, 1.0)}

@@ -15,7 +15,8 @@ import numpy as np
 from gemmtune.core.problem import Load
 from gemmtune.core.results import Candidate, Evidence, Winner
 from gemmtune.core.target import LIBRARY
-from gemmtune.kernels.crowding import surcharge
+from gemmtune.kernels.crowding import is_large, surcharge
+from gemmtune.kernels.library.remainder import only_adds_bias
 from gemmtune.search.limits import Effort
 from gemmtune.search.measure.measurer import MeasurerLike
 from gemmtune.search.measure.neighbours import runs_chained
@@ -31,6 +32,9 @@ IN_CONTENTION = 1.08  # times the search's best: what is slower is no finalist
 HOPELESS = 10.0  # times the search's best: a slower default, such as an interpreted one, sits out
 # What a layer's real neighbours may give or take, beyond the kernel that stands in for them.
 CHAINED_DOUBT_US = 1.0
+# At the power limit, a kernel that takes fewer cycles than cuBLAS also lowers the clock. Short
+# turns hide that: in a training step, winners that gained less than this on it were slower.
+LEAST_SPEEDUP_ON_CUBLAS = 1.05
 
 Samples = dict[Candidate, list[list[float]]]  # by load, then round
 
@@ -156,7 +160,9 @@ class FinalTest:
         """Pick a race's winner, or return `None` if a failure means that it must be run again."""
         samples, rounds_us = race
         for challenger, evidence in challenge(incumbent, rounds_us).items():
-            if not self._is_in_doubt(challenger, rounds_us) and self._holds_at_edges(challenger):
+            if self._is_in_doubt(challenger, rounds_us) or self._ties_cublas(challenger, samples):
+                continue
+            if self._holds_at_edges(challenger):
                 return self._winner(challenger, samples, evidence)
         if any(contender in self.log.failures for contender in samples):
             return None  # the next best deserve a race
@@ -172,6 +178,18 @@ class FinalTest:
             return False
         gains_us = np.subtract(rounds_us[default], rounds_us[challenger])
         return bool(np.median(gains_us) < CHAINED_DOUBT_US)
+
+    def _ties_cublas(self, challenger: Candidate, samples: Samples) -> bool:
+        """Whether it gains too little, on an idle card, on a large GEMM that cuBLAS runs whole."""
+        log, site = self.log, self.log.task.problem.site
+        cublas = next((contender for contender in samples if contender.family == LIBRARY), None)
+        if cublas is None or cublas == challenger or not log.target.device.is_hopper:
+            return False
+        is_whole = not site.ragged and (site.epilogue is None or only_adds_bias(site))
+        if not (is_whole and is_large(site, log.task.loads[0])):
+            return False
+        theirs_us, ours_us = (log.objective_us(samples[each]) for each in (cublas, challenger))
+        return theirs_us < LEAST_SPEEDUP_ON_CUBLAS * ours_us
 
     def _holds_at_edges(self, candidate: Candidate) -> bool:
         # One at a time, so that this needs little more memory than the search did.
