@@ -21,6 +21,7 @@ from gemmtune.runtime.moe import few_tokens
 from gemmtune.runtime.moe.plan import Options
 from gemmtune.runtime.moe.sites import sites_of
 from gemmtune.runtime.moe.tensors import taken_apart
+from support import mxfp4
 from support.calls import sites_run, times_run
 from support.experts import activate, arguments, looped, ours, routed
 from support.hopper.gemv import ModelledProgram
@@ -71,7 +72,8 @@ def expected(call, block):
     def rounded(rows, name):
         is_fp8 = isinstance(call[name], Scaled)
         rows = rows.to(torch.bfloat16 if is_fp8 and name == "w_down" else call["x"].dtype)
-        return quantise(rows, (1, block)).dequantise() if is_fp8 else rows.float()
+        # On a GPU torch divides by 448 inexactly, which would move the ties.
+        return quantise(rows.cpu(), (1, block)).dequantise().to(DEVICE) if is_fp8 else rows.float()
 
     def widened(v):
         if isinstance(v, Scaled):
@@ -143,6 +145,27 @@ def test_a_pair_with_scales_in_e8m0():
     halves = (part.chunk(2, 1) for part in (call["w_gate_up"].values, call["w_gate_up"].scale))
     pair = tuple(Scaled(v.clone(), s.clone()) for v, s in zip(*halves, strict=True))
     assert_right(call, by_gemv(call | {"w_gate_up": pair}))
+
+
+def test_mxfp4_gives_what_its_dequantised_weights_do():
+    hidden, inner = (2880, 416) if DEVICE == "cuda" else (160, 32)
+    call = small(tokens=2, hidden=hidden, inner=inner, experts=2, **GPT_OSS)
+    packed = {name: mxfp4.weights(*call[name].shape) for name in WEIGHTS}
+    plain = {name: mxfp4.decoded(w).bfloat16() for name, w in packed.items()}
+    assert_right(call | plain, by_gemv(call | packed))
+
+
+def test_every_code_and_the_extreme_scales_decode_exactly():
+    """Token t's only activation is a 1 in column t, so its result is that column of `w_down`."""
+    codes = (torch.arange(32)[:, None] + torch.arange(32)).to(torch.uint8) % 16
+    scales = torch.tensor([0, 1, 127, 252, 255], dtype=torch.uint8).repeat(7)[:32]
+    blocks = (codes[:, ::2] + 16 * codes[:, 1::2]).view(1, 32, 1, 16)
+    w_down = mxfp4.from_checkpoint(blocks.to(DEVICE), scales.view(1, 32, 1).to(DEVICE))
+    eye = torch.eye(32, dtype=torch.bfloat16, device=DEVICE)
+    call = {"x": eye[:8], "w_gate_up": eye[None], "w_down": w_down, "activation": "relu2"}
+    call |= {"expert_ids": eye[:8, :1].int() * 0, "expert_weights": eye.new_ones(8, 1)}
+    exact = mxfp4.decoded(w_down)[0].T[:8]
+    torch.testing.assert_close(by_gemv(call).double(), exact, rtol=0, atol=0, equal_nan=True)
 
 
 def test_what_is_not_finite_stays_with_its_token_and_its_expert():
