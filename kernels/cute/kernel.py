@@ -5,7 +5,7 @@ import math
 from collections.abc import Hashable
 
 from gemmtune.core.dtypes import E4M3
-from gemmtune.core.epilogue import stores_by_tma
+from gemmtune.core.epilogue import WHOLE, stores_by_tma
 from gemmtune.core.problem import Site
 from gemmtune.core.process import instruction_set
 from gemmtune.core.results import Config
@@ -50,6 +50,9 @@ def _operand_fault(site: Site) -> str | None:
         return None
     if (site.a_major, site.b_major) != ("k", "k"):
         return "WGMMA takes FP8 operands only with stride 1 along K"
+    scalings = filter(None, (site.a_scaling, site.b_scaling))
+    if site.form == "ragged_k" and any(scaling.depth != WHOLE for scaling in scalings):
+        return "where the offsets split K, its scales must cover all of it"
     return scales_of(site).fault
 
 

@@ -7,6 +7,7 @@ scales and added to the fp32 total. That step is the *promotion*.
 import math
 from dataclasses import dataclass
 
+from gemmtune.core.dtypes import E4M3
 from gemmtune.core.epilogue import WHOLE
 from gemmtune.core.problem import Site
 from gemmtune.core.scaling import Scaling
@@ -48,6 +49,11 @@ class Scales:
         if self.b and self.deferred and self.b.depth != WHOLE:
             return f"b's scales must cover all of K, or {SHORTEST_RUN} columns of each half"
         return None
+
+
+def promotes(site: Site) -> bool:
+    """Whether sums are promoted. A call with no scales to apply may have asked for less."""
+    return site.dtype == E4M3 and (site.scaled or not site.fast_accum)
 
 
 def scales_of(site: Site) -> Scales:

@@ -12,6 +12,7 @@ from gemmtune.core.dtypes import E4M3, ITEM_BYTES
 from gemmtune.core.epilogue import FINE
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
+from gemmtune.kernels.cute.scales import promotes
 from gemmtune.kernels.cute.tma_tensors import MAX_MAPS, staged_planes, stored_planes
 from gemmtune.kernels.cute.variant import (
     SLAB,
@@ -146,12 +147,8 @@ def _fits(site: Site, config: Config) -> bool:
 def _can_gather(site: Site, config: Config) -> bool:
     """Whether warps can gather the rows. They copy 16 bytes at a time, only to their own block."""
     whole = site.token_width * ITEM_BYTES[site.dtype] % 16 == 0
-    return (
-        whole
-        and site.routed == "a"
-        and config["cluster_n"] == 1
-        and passes_for(site, config).single
-    )
+    sharers = config["cluster_n" if site.routed == "a" else "cluster_m"]
+    return whole and sharers == 1 and passes_for(site, config).single
 
 
 def _shapes(site: Site) -> Iterator[Config]:
@@ -161,7 +158,7 @@ def _shapes(site: Site) -> Iterator[Config]:
             clusters = _CLUSTERS if tile[1] >= 128 else _CLUSTERS[:1]
             yield from (_config(site, tile, True, cluster) for cluster in clusters)
         return
-    tiles = _LARGE_FP8 if site.dtype == E4M3 else _LARGE
+    tiles = _LARGE_FP8 if promotes(site) else _LARGE
     if site.form == "ragged_k" and site.dtype != E4M3:  # a group's last step takes a whole stage
         tiles = [(tall, wide, 32, pingpong) for tall, wide, _, pingpong in _LARGE]
     for tile, cluster in itertools.product(tiles, _CLUSTERS):
@@ -203,4 +200,5 @@ def space(site: Site) -> list[Config]:
         for config in binaries(site)
         for option in options
         if option["band"] == 8 or int(config["block_m"]) > 64
+        if not (option["streaming"] & STREAM_B and config.get("gather") and site.routed == "b")
     ]

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
-from gemmtune.core.dtypes import E4M3, ITEM_BYTES, QUANTISED
+from gemmtune.core.dtypes import ITEM_BYTES, QUANTISED
 from gemmtune.core.epilogue import FINE, Epilogue, Grain, Output
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
-from gemmtune.kernels.cute.scales import Scales, scales_of
+from gemmtune.kernels.cute.scales import Scales, promotes, scales_of
 from gemmtune.kernels.cute.tma_tensors import Plane, staged_planes, stored_planes
 from gemmtune.kernels.epilogue.simplify import shortened
 from gemmtune.kernels.epilogue.split import Passes, passes_of
@@ -132,7 +132,7 @@ class Variant:
     gather: bool = False  # the tokens are read through a table
     routed: str = "a"  # the operand that holds them
     pair: str | None = None  # the axis along which `b` is two tensors
-    scales: Scales | None = None  # with FP8 operands
+    scales: Scales | None = None  # with FP8 operands whose sums are promoted
     packed: bool = False  # `b` is in MXFP4
 
     @property
@@ -187,7 +187,9 @@ class Variant:
         """The registers for each thread of the first warpgroup, and for each of the consumers."""
         if self.scales or self.packed:  # the warps that fetch scales need more than 24
             return 40, 232
-        wanted = self.slabs * self.slab_registers + (len(self.graph.nodes) > 1)
+        # Those that gather are quicker with more, which only captured strips need as much.
+        has_epilogue = bool(self.staged) if self.gather else len(self.graph.nodes) > 1
+        wanted = self.slabs * self.slab_registers + has_epilogue
         return (24, 240) if wanted > 192 else (40, 232)
 
     @property
@@ -458,5 +460,5 @@ def outline_of(site: Site, config: Config) -> Variant:
     settings |= {name: bool(config.get(name)) for name in _SWITCHES}
     settings["routed"] = site.routed if settings["gather"] else "a"
     k_major = site.a_major == "k", site.b_major == "k"
-    settings |= {"pair": site.b_pair, "scales": scales_of(site) if site.dtype == E4M3 else None}
+    settings |= {"pair": site.b_pair, "scales": scales_of(site) if promotes(site) else None}
     return Variant(site.form, site.dtype, *k_major, site.graph, packed=site.packed, **settings)

@@ -147,7 +147,7 @@ def test_so_does_one_that_gathers(recorder, top_k, function):
     check_every_row_count(recorder, dataclasses.replace(site, top_k=top_k))
 
 
-@pytest.mark.parametrize("routed", ["a"])
+@pytest.mark.parametrize("routed", ["a", "b"])
 @pytest.mark.parametrize("top_k", [1, 3])
 def test_so_does_one_that_gathers_along_k(recorder, top_k, routed):
     check_every_row_count(recorder, site_of("ragged_k", "mn", n=256, top_k=top_k, routed=routed))

@@ -36,7 +36,7 @@ from cutlass.experimental.cuda import TensorMap
 from gemmtune.kernels.cute.sm90 import gather, lists, ptx
 from gemmtune.kernels.cute.sm90.consumer import make_consumer
 from gemmtune.kernels.cute.sm90.load import Source, run_loader
-from gemmtune.kernels.cute.sm90.mainloop import multiply, sit_out
+from gemmtune.kernels.cute.sm90.mainloop import clear_first_step, multiply, sit_out
 from gemmtune.kernels.cute.sm90.schedule import Order, first_index, run_scheduler
 from gemmtune.kernels.cute.sm90.smem import (
     Places,
@@ -110,6 +110,8 @@ def _run_consumer(places: Places, sink: Sink, warpgroup: Int32, v: Constexpr) ->
             begin_tile(places, sink, tile, warpgroup, count, v)
             if const_expr(v.pingpong):
                 ptx.wait(places.turn + 8 * warpgroup, (number - 1) >> 1 & 1)
+            if const_expr(v.clears_edges):
+                clear_first_step(places, me, tile, done, v)
             multiply(acc, (places, sink), me, tile, done, v.widths, v)
             count = store_tile(acc, places, sink, tile, warpgroup, count, v)
         elif const_expr(v.rests):

@@ -35,11 +35,12 @@ _ANY_INDEX = 0x7FFF0000
 
 
 def _tensor_map(
-    tensor: tuple[Any, ...], shape: tuple[Any, ...], box: tuple[int, int], ragged: bool, size: int
+    tensor: tuple[Any, ...], shape: tuple[Any, ...], box: tuple[int, ...], ragged: bool, size: int
 ) -> TensorMap:
     """A tensor map of `shape` (groups, lines, columns), with items of `size` bytes.
 
     `tensor` is the address and the strides between groups, lines and, if it has them, halves.
+    `box` is the lines, columns and halves that one copy moves.
     """
     groups, lines, columns = shape
     group_stride, line_stride, *half = (stride * size >> 4 for stride in tensor[1:])
@@ -54,7 +55,7 @@ def _tensor_map(
         _ITEMS[size],
         [Int64(length) for length in sizes],
         strides + half,  # in units of 16 bytes
-        [box[1], box[0], 1, 1, 1][: len(sizes)],
+        [box[1], box[0], *[1] * (1 + ragged), box[2]][: len(sizes)],
         swizzle=_SWIZZLES[box[1] * size],
         l2_promotion=TensorMapL2Promotion.l2_128b,  # 256 costs grouped GEMMs about 3%
     )
@@ -72,17 +73,17 @@ def _operand_map(
     k = problem.k >> int(operand.pair == "k") + operand.packed
     matrix = (size, k) if operand.k_major else (k, size)
     shape = (problem.groups if operand.grouped else 1, *matrix)
-    box = operand.box_lines, operand.line_items
+    box = operand.box_lines, operand.line_items, 1
     return _tensor_map(tensor, shape, box, operand.is_tail, operand.item_bytes)
 
 
 def _plane_map(tensor: Any, plane: Plane, problem: Problem, v: Variant) -> TensorMap:
-    """The tensor map of an output or a captured tensor."""
+    """The tensor map of an output or a captured tensor. A box takes a strip of both halves."""
     size = ITEM_BYTES[plane.dtype]
     if plane.half is not None:
         tensor = *tensor, Int64(problem.n)
     shape = problem.groups if v.out_grouped else 1, problem.m, problem.n >> int(plane.bits == 4)
-    box = v.turned((SLAB, v.strip))[0], v.row_bytes(plane) // size
+    box = v.turned((SLAB, v.strip))[0], v.row_bytes(plane) // size, 2
     return _tensor_map(tensor, shape, box, v.form == "ragged_m", size)
 
 

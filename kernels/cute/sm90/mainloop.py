@@ -27,7 +27,6 @@ from gemmtune.kernels.cute.sm90.smem import (
 )
 from gemmtune.kernels.cute.variant import (
     LINE_BYTES,
-    MMA_K,
     MMA_K_BYTES,
     SLAB,
     Variant,
@@ -60,7 +59,7 @@ def _chunks(width: int, v: Variant) -> list[range]:
 
 
 def _parts_in_period(v: Variant) -> int:
-    return v.block_k // v.periods // MMA_K_BYTES
+    return v.block_k * v.a.item_bytes // v.periods // MMA_K_BYTES
 
 
 def _start_period(
@@ -130,10 +129,6 @@ def _run_fp8_steps(
     stage, parity = stage_after(done, v)
     _clear(acc, width, v)
     steps = steps_of(tile, v)
-    if const_expr(v.clears_edges):  # noqa: SIM102
-        if first_k(tile, v) < tile.k0:
-            ptx.wait(places.full + 8 * stage, parity)
-            clear_edges(places, me.warpgroup, tile, Int32(0), stage, v)
     for step in cutlass.range(steps - int(v.clears_edges), unroll=1):
         ptx.wait(places.full + 8 * stage, parity)
         if const_expr(v.gather):
@@ -175,7 +170,7 @@ def _run_steps(
         ptx.wait(places.full + 8 * stage, parity)
         if const_expr(v.gather):
             ptx.fence_thread_writes()
-        _issue(acc, me, stage, tuple(range(v.block_k // MMA_K)), step > 0, width, v)
+        _issue(acc, me, stage, tuple(range(_parts_in_period(v))), step > 0, width, v)
         ptx.wgmma_wait(1)
         free(me, previous, step > 0, v)
         previous = stage
@@ -184,6 +179,8 @@ def _run_steps(
         ptx.wait(places.full + 8 * stage, parity)
         if const_expr(v.gather):
             ptx.fence_thread_writes()
+        if const_expr(v.clears_edges):
+            clear_edges(places, me.warpgroup, tile, whole, stage, v)
         for part in cutlass.range(last_parts(tile, v), unroll=1):
             _issue(acc, me, stage, (part,), whole + part > 0, width, v)
             ptx.wgmma_wait(1)
@@ -193,6 +190,15 @@ def _run_steps(
         ptx.arrive(places.turn + 8 * (me.warpgroup ^ 1), cute.arch.lane_idx() == 0)
     ptx.wgmma_wait(0)
     free(me, previous, Boolean(True), v)
+
+
+@cute.jit
+def clear_first_step(places: Places, me: Consumer, tile: Tile, done: Int32, v: Constexpr) -> None:
+    """Clear the bytes that come before the tile's group, if it starts within 16."""
+    if first_k(tile, v) < tile.k0:
+        stage, parity = stage_after(done, v)
+        ptx.wait(places.full + 8 * stage, parity)
+        clear_edges(places, me.warpgroup, tile, Int32(0), stage, v)
 
 
 @cute.jit

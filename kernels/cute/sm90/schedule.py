@@ -5,8 +5,9 @@ the blocks in flight share operands in L2. A cluster takes every `clusters`-th t
 counter, the next one that no other has taken: its first too, since it may start late. Either way a
 tile's result is the same. The last cluster to run out of tiles sets the counter back to zero.
 
-Under ragged K a small group waits on memory and a large one on the tensor cores, so the tiles of
-`mix` groups take turns, which keeps both busy.
+Under ragged K a tile takes as long as its group is large. So each 32 groups run from the largest to
+the smallest, and the kernel ends on short tiles. A small group waits on memory and a large one on
+the tensor cores: with a `mix` of 2, the tiles of one of each take turns, which keeps both busy.
 """
 
 from typing import NamedTuple
@@ -92,7 +93,7 @@ def _group_or_end(group: Int32, exists: cutlass.Boolean) -> Int32:
 
 
 def _uniform_tile(problem: Problem, index: Int32, order: Order, v: Variant) -> Tile:
-    """The `index`-th tile in a form whose groups all have the same number of tiles."""
+    """The `index`-th tile where all groups have equally many, with its group's turn as `group`."""
     tiles_m, tiles_n = _tile_counts(problem.m, problem, v)
     first = floor_div(index, tiles_m * tiles_n * order.mix) * order.mix
     mixed = cutlass.max(cutlass.min(problem.groups - first, order.mix), 1)
@@ -100,9 +101,37 @@ def _uniform_tile(problem: Problem, index: Int32, order: Order, v: Variant) -> T
     own = floor_div(index, mixed)
     group = first + index - own * mixed
     place = _place(problem, own, Int32(0), problem.m, order.band, v)
-    span = _bounds(problem, group, problem.k) if v.form == "ragged_k" else (Int32(0), problem.k)
     exists = (group < problem.groups) & (own < tiles_m * tiles_n)
-    return Tile(_group_or_end(group, exists), *place, *span)
+    return Tile(_group_or_end(group, exists), *place, Int32(0), problem.k)
+
+
+class _Ranking(NamedTuple):
+    """32 groups from `first`, one to a lane, and how many of them are larger than the lane's."""
+
+    first: Int32  # may be negative, so that the last 32 groups are ranked together
+    start: Int32
+    end: Int32
+    rank: Int32
+
+
+def _ranking(problem: Problem, first: Int32) -> _Ranking:
+    lane = cute.arch.lane_idx()
+    start, end = _bounds(problem, cutlass.max(first + lane, 0), problem.k)
+    # Sizes that differ only in their low bits tie, and the lane then decides.
+    key = Int32(cutlass.select_(first + lane < 0, Int32(-1), (end - start) & -32 | lane))
+    larger = (Int32(cute.arch.shuffle_sync(key, other) > key) for other in range(32))
+    return _Ranking(first, start, end, sum(larger, Int32(0)))
+
+
+def _in_its_turn(tile: Tile, ranking: _Ranking, mix: Int32) -> Tile:
+    """The tile in the group whose turn it has. Mixed groups come from both ends of the ranking."""
+    first = cutlass.max(ranking.first, 0)
+    turn, last = tile.group - first, ranking.first + 31 - first
+    from_an_end = cutlass.select_(turn & 1 == 0, turn >> 1, last - (turn >> 1))
+    rank = Int32(cutlass.select_(mix > 1, from_an_end, turn))
+    lane = cute.arch.popc(cute.arch.vote_ballot_sync(ranking.rank == rank) - 1)
+    k0, k1 = (cute.arch.shuffle_sync(bound, lane) for bound in (ranking.start, ranking.end))
+    return tile._replace(group=ranking.first + lane, k0=k0, k1=k1)
 
 
 def _tile_in_window(
@@ -157,6 +186,7 @@ def run_scheduler(
     if const_expr(v.form == "ragged_m"):
         ptx.prefetch(problem.offs + 32 * Int64(lane), 8 * lane < problem.groups, "L1")
         window = _window(problem, Int32(0), Int32(0), v)
+    ranking = _Ranking(Int32(-32), Int32(0), Int32(0), Int32(0))
     number, group, listed = Int32(0), Int32(0), Int32(0)
     while group >= 0:
         if const_expr(v.form == "ragged_m"):
@@ -167,6 +197,12 @@ def run_scheduler(
             tile = _tile_in_window(problem, window, index, order.band, v)
         else:
             tile = _uniform_tile(problem, index, order, v)
+        if const_expr(v.form == "ragged_k"):  # noqa: SIM102
+            if tile.group >= 0:
+                first = tile.group - (tile.group - problem.groups & 31)
+                if first != ranking.first:
+                    ranking = _ranking(problem, first)
+                tile = _in_its_turn(tile, ranking, order.mix)
         _post(places, number, tile, v)
         group = tile.group
         if group >= 0:

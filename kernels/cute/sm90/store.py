@@ -34,7 +34,7 @@ def _corner(step: int, v: Variant) -> Key:
 
 
 def _box(tile: Tile, warpgroup: Int32, step: int, plane: Plane, v: Variant) -> tuple[Any, ...]:
-    """The TMA coordinates of a plane's strip at this step."""
+    """The TMA coordinates of a tensor's strip at this step, given its first plane."""
     origin, corner = origin_of(tile, warpgroup, v), _corner(step, v)
     row, column = v.turned((origin[0] + corner[0], origin[1] + corner[1]))
     group = tile.group if v.out_grouped else 0
@@ -65,24 +65,37 @@ def _staged_at(places: Places, warpgroup: Int32, count: Int32, v: Variant) -> tu
     return _within(buffer, v.staged, v), places.fetched + 8 * slot
 
 
+def _first_halves(planes: list) -> list:
+    """The planes, with their buffers, at which each tensor's box begins."""
+    return [(plane, buffer) for plane, buffer in planes if not plane.half]
+
+
 def _fetch(
     places: Places, sink: Sink, tile: Tile, warpgroup: Int32, count: Int32, step: int, v: Variant
 ) -> None:
     """Start to load the captured planes' strips of a step."""
     planes, barrier = _staged_at(places, warpgroup, count, v)
     ptx.arrive_expecting(barrier, v.strips_bytes(v.staged))
-    for plane, buffer in planes:
+    for plane, buffer in _first_halves(planes):
         at = _box(tile, warpgroup, step, plane, v)
         ptx.load_box(buffer, sink.tensor_maps[plane.slot], at, barrier, sink.policy, 1)
 
 
 def _send(
-    places: Places, sink: Sink, tile: Tile, warpgroup: Int32, count: Int32, step: int, v: Variant
+    places: Places,
+    sink: Sink,
+    tile: Tile,
+    warpgroup: Int32,
+    count: Int32,
+    step: int,
+    slot: int,
+    v: Variant,
 ) -> None:
-    """Start to store the output planes' strips of a step."""
-    for plane, buffer in _stored_at(places, warpgroup, count, v):
-        at = _box(tile, warpgroup, step, plane, v)
-        ptx.store_box(buffer, sink.tensor_maps[plane.slot], at, sink.policy)
+    """Start to store a step's strip of the output with this tensor map."""
+    plane, buffer = _first_halves(_stored_at(places, warpgroup, count, v))[slot]
+    ptx.store_box(
+        buffer, sink.tensor_maps[slot], _box(tile, warpgroup, step, plane, v), sink.policy
+    )
     ptx.commit_stores()
 
 
@@ -96,12 +109,18 @@ def _move(
     step: Constexpr,
     v: Constexpr,
 ) -> None:
-    """Have one thread send the step's strips, and fetch into the buffer that the step has read."""
-    if cute.arch.make_warp_uniform(warp_in_group()) == 0:
-        with cute.arch.elect_one():
-            if const_expr(step >= 0 and len(v.stored) > 0):
-                _send(places, sink, tile, warpgroup, count, step, v)
-            if _is_taken(tile, step + v.ahead, v) if const_expr(len(v.staged) > 0) else False:
+    """Send the step's strips, and fetch into the buffer that the step has read.
+
+    The next step waits for the slowest warp, so each output has its own, and the last one fetches.
+    """
+    warp = cute.arch.make_warp_uniform(warp_in_group())
+    for slot in cutlass.range_constexpr(v.stored[-1].slot + 1 if v.stored and step >= 0 else 0):
+        if warp == slot:
+            with cute.arch.elect_one():
+                _send(places, sink, tile, warpgroup, count, step, slot, v)
+    if const_expr(len(v.staged) > 0):  # noqa: SIM102
+        if (warp == 3) & _is_taken(tile, step + v.ahead, v):
+            with cute.arch.elect_one():
                 _fetch(places, sink, tile, warpgroup, count, step + v.ahead, v)
 
 
