@@ -67,8 +67,8 @@ def moe_faults(rank, job):
     results = {}
     for name, plant in MOE_FAULTS.items():
         steps = 2 if name == "sloppy" else 1
-        with plant(rank):
-            results[name] = run.run(rank, dataclasses.replace(job, steps=steps))
+        with plant(rank):  # no fault depends on what follows Dynamo, which doubles the time
+            results[name] = run.run(rank, dataclasses.replace(job, steps=steps, backend="eager"))
     return results
 
 

@@ -13,7 +13,7 @@ from gemmtune.validate.ranks.placement import place
 from validate import planted, rank_jobs
 
 CASES = {
-    name: RankJob(docs, balancer, "aot_eager", attend)
+    name: RankJob(docs, balancer, "eager" if name.startswith("bad") else "aot_eager", attend)
     for name, docs, balancer, attend in [
         ("causal, off", (16,), "none", True),
         ("causal, on", (16,), "head-tail", True),

@@ -36,7 +36,7 @@ def failures(request, tmp_path_factory):
     url = f"sqlite:///{tmp_path_factory.mktemp('winners') / 'gemmtune.db'}"
     promote_winners(url, MODEL, 2, request.param)
     placement = place(2, request.param)
-    spec = MoeSpec(model=MODEL, tokens=32, local_map="traced", backend="aot_eager")
+    spec = MoeSpec(model=MODEL, tokens=32, local_map="traced")
     job = checks.job_of(spec, placement)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GEMMTUNE_DB", url)
