@@ -89,7 +89,8 @@ def configs_outside(
 ) -> list[Config]:
     """The kernel's space at the site, less the excluded candidates."""
     space = kernel.space(site, device)
-    return [c for c in space if Candidate(kernel.name, c) not in excluded] if excluded else space
+    banned = [candidate.config for candidate in excluded if candidate.kernel == kernel.name]
+    return [config for config in space if config not in banned] if banned else space
 
 
 @functools.lru_cache(maxsize=1024)
