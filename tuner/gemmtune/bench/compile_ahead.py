@@ -22,6 +22,7 @@ AHEAD = (
     ("fp8-gemms", "deepgemm"),
     *(("layer", name) for name in ("sonic", "triton_kernels", "vllm", "gemmtune")),
     *(("fp8", name) for name in ("vllm", "gemmtune")),
+    *(("mxfp4", name) for name in ("triton_kernels", "gemmtune", "bf16")),
 )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 # These are timed like peers, but do other work than gemmtune's call, or are gemmtune's own.
-BOUNDS = ("bare", "fused", "default")
+BOUNDS = ("bare", "fused", "bf16", "default")
 _EXTERNAL = ("vllm", "triton_kernels", "sonic", "deepgemm")
 PEERS = ("aten", "inductor", "quack", "compiled", *_EXTERNAL, *BOUNDS)
 

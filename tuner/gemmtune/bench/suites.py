@@ -3,7 +3,18 @@
 import fnmatch
 from collections.abc import Callable
 
-from gemmtune.bench import crowded, dense, fp8, fp8_gemms, grouped, layer, llama, rowwise, unbacked
+from gemmtune.bench import (
+    crowded,
+    dense,
+    fp8,
+    fp8_gemms,
+    grouped,
+    layer,
+    llama,
+    mxfp4,
+    rowwise,
+    unbacked,
+)
 from gemmtune.bench.case import Case
 from gemmtune.core.errors import InputError
 
@@ -14,6 +25,7 @@ SUITES: dict[str, Callable[[], list[Case]]] = {
     "unbacked": unbacked.cases,
     "fp8": fp8.cases,
     "fp8-gemms": fp8_gemms.cases,
+    "mxfp4": mxfp4.cases,
     "rowwise": rowwise.cases,
     "crowded": crowded.cases,
     "llama": llama.cases,

@@ -68,3 +68,6 @@ class Scaling(Stored):
         if self.packed:
             return f"{block}/mxfp4"
         return block if self.dtype == "float32" else f"{block}/e8m0"
+
+
+MXFP4 = Scaling(1, MX_BLOCK, "float8_e8m0fnu", "float4_e2m1fn_x2")  # of weights packed along K
