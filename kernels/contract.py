@@ -24,17 +24,12 @@ class Routing(NamedTuple):
 
     GEMMs that read the same tokens may be given one `shared` list, at first empty. The first of
     them that needs a pass leaves the rows there, for the others.
-
-    `beside` launches a chained kernel that leaves most multiprocessors free, and that neither
-    writes what the GEMM uses nor uses what it writes. A GEMM that can run beside that kernel calls
-    it just before its own launch. Any other ignores it.
     """
 
     sources: Tensor
     places: Tensor
     operand: Literal["a", "b"] = "a"
     shared: list[Tensor] | None = None
-    beside: Callable[[], None] | None = None
 
 
 class Operands(NamedTuple):

@@ -14,7 +14,7 @@ from gemmtune.kernels.build import Build
 from gemmtune.kernels.contract import Launch, Resources
 from gemmtune.kernels.cost_model import Tiling
 from gemmtune.kernels.cute import binary, space
-from gemmtune.kernels.cute.launch import gemm_for
+from gemmtune.kernels.cute.launch import Gemm
 from gemmtune.kernels.cute.scales import scales_of
 from gemmtune.kernels.cute.tma_tensors import MAX_MAPS, staged_planes, stored_planes
 from gemmtune.kernels.cute.variant import (
@@ -136,8 +136,7 @@ class CuteKernel(TiledKernel):
         return binary.resources_of(variant_for(site, config))
 
     def load(self, site: Site, config: Config, device: Device) -> Launch:
-        passes = passes_for(site, config)
-        gemm = with_later_passes(gemm_for(site, config, device), site, passes, device)
+        gemm = with_later_passes(Gemm(site, config, device), site, passes_for(site, config), device)
         return gemm if config.get("gather") else after_gather(gemm, site, device)
 
 

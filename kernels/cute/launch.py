@@ -10,11 +10,11 @@ from torch import Tensor
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
 from gemmtune.core.target import Device
-from gemmtune.kernels.contract import Allocate, Launch, Operands
+from gemmtune.kernels.contract import Operands
 from gemmtune.kernels.cuda import bind_if_unbound, check
 from gemmtune.kernels.cute.binary import SIZE_ARGUMENTS, driver_status, host_function
 from gemmtune.kernels.cute.counters import counters_for
-from gemmtune.kernels.cute.variant import INDEPENDENT, SETTLED, Operand, passes_for, variant_for
+from gemmtune.kernels.cute.variant import SETTLED, Operand, passes_for, variant_for
 from gemmtune.kernels.launch_args import (
     A_SCALE,
     B_SCALE,
@@ -58,7 +58,7 @@ def _scale_strides(scale: Tensor) -> tuple[int, ...]:
 class Gemm(CachedLaunch):
     """The GEMM of one config at one site, with as much of the epilogue as its tile holds."""
 
-    def __init__(self, site: Site, config: Config, device: Device, flags: int = 0) -> None:
+    def __init__(self, site: Site, config: Config, device: Device) -> None:
         v = self._variant = variant_for(site, config)
         outputs = gemm_outputs(site, passes_for(site, config).steps[0])
         # A cluster takes one tile, and no more are launched than the device holds at once.
@@ -69,7 +69,7 @@ class Gemm(CachedLaunch):
         self._function = host_function(v)
         self._dynamic = bool(config["dynamic"])
         self._order = int(config["band"]), int(config["mix"])
-        self._flags = int(config["streaming"]) | flags
+        self._streaming = int(config["streaming"])
         self._device_index = torch.cuda.current_device()
 
     def arguments(self, operands: Operands, rows: int, outputs: Sequence[OutputSpec]) -> list[Any]:
@@ -97,7 +97,7 @@ class Gemm(CachedLaunch):
             TensorArg(ROUTING, lambda routing: routing.sources.data_ptr()) if v.gather else 0,
             0,  # the blocks
             *self._order,
-            self._flags | SETTLED * operands.settled,
+            self._streaming | SETTLED * operands.settled,
             0,  # the counter
             *tensors[3:],
         ]
@@ -134,22 +134,3 @@ class Gemm(CachedLaunch):
         except Exception as error:
             check(driver_status(error) or 0, f"launching {self._site.describe()}")
             raise
-
-
-def gemm_for(site: Site, config: Config, device: Device) -> Launch:
-    """A `Gemm` that, where it can, runs beside the kernel that `Routing.beside` launches.
-
-    Its blocks must take their tiles from a counter, since some start only when that kernel ends.
-    """
-    alone = Gemm(site, config, device)
-    if not (site.form == "ragged_k" and site.top_k and config["dynamic"]):
-        return alone
-    independent = Gemm(site, config, device, INDEPENDENT)
-
-    def launch(operands: Operands, allocate: Allocate) -> list[Tensor]:
-        if operands.routing is None or operands.routing.beside is None:
-            return alone(operands, allocate)
-        operands.routing.beside()
-        return independent(operands, allocate)
-
-    return launch

@@ -25,7 +25,6 @@ WARPS = 4
 COMBINE_REGISTERS = 80  # room for the loads of eight choices at once
 BLOCK_BYTES = 2048  # 16 for each thread
 CHOICES_A_BLOCK = 256
-FULL_WARPS, FULL_REGISTERS = 32, 64  # of a block that fills a multiprocessor
 
 
 @dataclass(frozen=True)
@@ -93,22 +92,11 @@ def combine_entry(
     return _entry("combine", tokens, device, (_pointer(weights),) if weights else (), summing)
 
 
-def combine_on_few_entry(tokens: Tokens, device: Device, sums: InputDtype) -> Entry:
-    """The backward pass's combine, as the few blocks that run beside a GEMM."""
-    entry = combine_entry(tokens, device, None, sums)
-    # Each warp takes one token, and each of its threads 16 bytes at a time.
-    switches: Any = {"block_m": FULL_WARPS, "block_n": 32 * 16 // ITEM_BYTES[tokens.dtype]}
-    switches |= {"warps": FULL_WARPS, "registers": FULL_REGISTERS, "stream_b": True}
-    variant = dataclasses.replace(entry.variant, **switches)
-    return Entry("moe_permute.combine_on_few", entry.arguments, variant)
-
-
 class Move:
     """The launcher of a gather or a combine.
 
     A gather's `scales` are the tokens' and the rows'. A combine may take `weights`, and `sums`,
     which are the parts of each row's sum and the [T, k] tensor for the choices' sums.
-    `blocks` is for a kernel that takes any number of them.
     """
 
     def __init__(self, entry: Entry, device: Device) -> None:
@@ -123,7 +111,6 @@ class Move:
         weights: Tensor | None = None,
         sums: tuple[Tensor, Tensor] | None = None,
         scales: tuple[Tensor, Tensor] | None = None,
-        blocks: int = 0,
     ) -> None:
         pointer, count, width = self._program.pointer, places.shape[0], source.shape[1]
         arguments: list[Any] = [pointer(source), source.stride(0), pointer(out), out.stride(0)]
@@ -135,8 +122,7 @@ class Move:
             given, copies = scales
             arguments += (pointer(given), *given.stride(), pointer(copies), copies.stride(0))
         arguments += (count, width)
-        blocks = blocks or -(-count // self._height) * -(-width // self._width)
-        self._program.launch(blocks, arguments)
+        self._program.launch(-(-count // self._height) * -(-width // self._width), arguments)
 
 
 class Invert:
@@ -245,11 +231,11 @@ def after_gather(inner: Launch, site: Site, device: Device, in_torch: bool = Fal
 
     def along_k_of_a(operands: Operands, allocate: Allocate) -> list[Tensor]:
         (rows,) = copies(operands.a.mT, None, operands.routing, allocate)
-        return inner(operands._replace(a=rows.mT), allocate)
+        return inner(operands._replace(a=rows.mT, routing=None), allocate)
 
     def along_k_of_b(operands: Operands, allocate: Allocate) -> list[Tensor]:
         (rows,) = copies(operands.b, None, operands.routing, allocate)
-        return inner(operands._replace(b=rows), allocate)
+        return inner(operands._replace(b=rows, routing=None), allocate)
 
     if site.form == "ragged_m":
         return along_m

@@ -80,7 +80,9 @@ def test_plan_lists_the_sites_that_the_model_runs_or_warns(package, caplog, reco
         assert "ignores experts_implementation" in warned
         return
     assert "keys alone" not in warned
-    assert {task.problem for task in tasks if " moe " in task.label} <= ran
+    # `down wgrad` reads tokens only after a `down dgrad` that does, which the library's never is.
+    fused = [task for task in tasks if " moe " in task.label and "down wgrad" not in task.label]
+    assert {task.problem for task in fused} <= ran
     assert ran <= {task.problem for task in tasks}
 
     if package != "llama4":  # which has no other implementation with grouped GEMMs

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -151,24 +150,6 @@ def test_so_does_one_that_gathers(recorder, top_k, function):
 @pytest.mark.parametrize("top_k", [1, 3])
 def test_so_does_one_that_gathers_along_k(recorder, top_k, routed):
     check_every_row_count(recorder, site_of("ragged_k", "mn", n=256, top_k=top_k, routed=routed))
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_only_a_gemm_that_has_launched_the_kernel_beside_it_does_not_wait(
-    recorder, monkeypatch, dynamic
-):
-    monkeypatch.setattr(cute_launch, "counters_for", lambda *_: (nullcontext(), iter([8])))
-    site = site_of("ragged_k", "mn", n=256, top_k=3)
-    config = next(c for c in CuteKernel().space(site, H100) if c["gather"])
-    launch = cute_launch.gemm_for(site, config | {"dynamic": dynamic}, H100)
-    alone = operands_at(site, site.graph, 99)
-    beside = alone.routing._replace(beside=lambda: recorder.calls.append("beside"))
-    for operands in (alone, alone._replace(routing=beside), alone):
-        launch(operands, torch.empty_strided)
-    first, *between, second, third = recorder.calls
-    assert (between, third) == (["beside"] * dynamic, first)
-    changed = [(a, b) for a, b in zip(first, second, strict=True) if a != b]
-    assert changed == [(0, cute_launch.INDEPENDENT)] * dynamic
 
 
 @pytest.mark.parametrize("name", EPILOGUES)

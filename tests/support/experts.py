@@ -123,3 +123,10 @@ def assert_as_close_as_torch(call, function=ours):
             assert error.mean() <= 1.3 * allowed.mean() + slack, name
             assert error.max() <= 2.5 * allowed.max() + slack, name
     return found
+
+
+def assert_all_ran(listed, ran):
+    """Of `down wgrad`'s two sites, which are both listed, only one need run."""
+    assert ran
+    assert set(ran) <= set(listed)
+    assert [site.form for site in set(listed) - set(ran)] in ([], ["ragged_k"])

@@ -11,7 +11,7 @@ import triton.language as tl
 from gemmtune.kernels.tl.device.chain import await_previous, await_turn, first_turn, prefetch_lines
 from gemmtune.kernels.tl.device.elementwise import narrow
 
-_PARTS_AT_ONCE = tl.constexpr(32)
+_PARTS_AT_ONCE = tl.constexpr(16)
 
 
 @triton.jit
@@ -97,38 +97,6 @@ def _summed(parts: tl.tuple, count: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _return_sums(
-    sums: tl.tuple, places: tl.tensor, tokens: tl.tensor, live: tl.tensor, V: tl.constexpr
-) -> None:
-    rows, slots = _choices(places, tokens, live, V)
-    found = _summed(sums[0], sums[1], rows)
-    tl.store(sums[2] + slots, narrow(found, sums[2].dtype.element_ty, V), rows >= -1)
-
-
-@triton.jit
-def _add_rows(
-    source: tl.tuple,
-    out: tl.tuple,
-    places: tl.tensor,
-    weights: tl.tuple,
-    block: tl.tuple,
-    V: tl.constexpr,
-) -> None:
-    tokens, columns, live, inside = block
-    POLICY: tl.constexpr = "evict_first" if V.stream_b else ""
-    total = tl.zeros((V.block_m, V.block_n), tl.float32)
-    for choice in tl.range(V.top_k, loop_unroll_factor=V.choices_in_flight):
-        slot = tokens * V.top_k + choice
-        row = tl.load(places + slot, live, other=-1)
-        address, wanted = _at(source, row, columns), (row >= 0) & inside
-        term = tl.load(address, wanted, other=0.0, eviction_policy=POLICY).to(tl.float32)
-        if len(weights) > 0:
-            term *= tl.load(weights[0] + slot, row >= 0, other=0.0).to(tl.float32)
-        total += term
-    tl.store(_at(out, tokens, columns), narrow(total, out[0].dtype.element_ty, V), live & inside)
-
-
-@triton.jit
 def _combine(
     source: tl.tuple,
     out: tl.tuple,
@@ -139,10 +107,20 @@ def _combine(
     V: tl.constexpr,
 ) -> None:
     tokens, columns, live, inside, first = _block(sizes, V)
-    _add_rows(source, out, places, weights, (tokens, columns, live, inside), V)
+    total = tl.zeros((V.block_m, V.block_n), tl.float32)
+    for choice in tl.range(V.top_k, loop_unroll_factor=V.choices_in_flight):
+        slot = tokens * V.top_k + choice
+        row = tl.load(places + slot, live, other=-1)
+        term = tl.load(_at(source, row, columns), (row >= 0) & inside, other=0.0).to(tl.float32)
+        if len(weights) > 0:
+            term *= tl.load(weights[0] + slot, row >= 0, other=0.0).to(tl.float32)
+        total += term
+    tl.store(_at(out, tokens, columns), narrow(total, out[0].dtype.element_ty, V), live & inside)
     if len(sums) > 0:  # noqa: SIM102
         if first:
-            _return_sums(sums, places, tokens, live, V)
+            rows, slots = _choices(places, tokens, live, V)
+            found = _summed(sums[0], sums[1], rows)
+            tl.store(sums[2] + slots, narrow(found, sums[2].dtype.element_ty, V), rows >= -1)
 
 
 @triton.jit
@@ -167,29 +145,3 @@ def combine(
     for turn in tl.range(first_turn(V), 2):
         await_turn(turn, V)
         _combine(source, out, places, weights, sums, (count * turn, width), V)
-
-
-@triton.jit
-def combine_on_few(
-    source: tl.tuple,
-    out: tl.tuple,
-    places: tl.tensor,
-    weights: tl.tuple,
-    sums: tl.tuple,
-    sizes: tl.tuple,
-    V: tl.constexpr,
-    EPILOGUE: tl.constexpr,
-) -> None:
-    """`combine`, by any number of blocks, each of which fills a multiprocessor.
-
-    The next kernel may start on the others at once.
-    """
-    count, width = sizes
-    await_previous(V)
-    for top in tl.range(tl.program_id(0) * V.block_m, count, tl.num_programs(0) * V.block_m):
-        tokens = top + tl.arange(0, V.block_m)[:, None]
-        for left in tl.range(0, width, V.block_n):
-            columns = left + tl.arange(0, V.block_n)[None, :]
-            block = tokens, columns, tokens < count, columns < width
-            _add_rows(source, out, places, weights, block, V)
-        _return_sums(sums, places, tokens, tokens < count, V)

@@ -19,6 +19,7 @@ from gemmtune.runtime.async_compile import Need
 from gemmtune.runtime.moe import ahead as layer_ahead
 from gemmtune.workloads.experts import layer_sites
 from gemmtune.workloads.models import BUILT_IN
+from support.experts import assert_all_ran
 
 MODEL = BUILT_IN["qwen3-30b"]
 FORWARD = layer_sites(MODEL, "bfloat16", backward=False)
@@ -88,9 +89,7 @@ def test_a_training_step_queues_both_passes_with_the_forward_one_first(queued, u
         "moe_sort",
         "moe_permute",
     }
-    assert with_need(queued, Need.SOON) >= backward - forward - routing
-    (beside,) = with_need(queued, Need.SOON) - backward
-    assert beside.entry.function == "moe_permute.combine_on_few"
+    assert with_need(queued, Need.SOON) == backward - forward - routing
     assert winners.site_states() == []  # none has run
 
 
@@ -133,7 +132,7 @@ def test_each_form_of_the_layer_queues_the_sites_that_it_runs(queued, monkeypatc
         out = gemmtune.moe(x, up, down, torch.zeros(8, 1, dtype=torch.int64), weights)
     if out.requires_grad:
         out.sum().backward()
-    assert set(announced) == {state.site for state in winners.site_states()} != set()
+    assert_all_ran(announced, {state.site for state in winners.site_states()})
 
 
 @pytest.mark.parametrize("transposed", [False, True])

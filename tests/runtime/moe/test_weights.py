@@ -19,6 +19,7 @@ from support.calls import sites_run
 from support.experts import (
     activate,
     arguments,
+    assert_all_ran,
     assert_as_close_as_torch,
     looped,
     ours,
@@ -256,10 +257,8 @@ def test_the_listed_sites_are_those_that_run_at_any_token_count(routing, kind):
     needs = [tensor is not None and tensor.requires_grad for tensor in t]
     meta = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), t)
     options = Options("swiglu", [], False, None)
-    assert sites_run(step) == {
-        *sites_of(meta, options, True),
-        *sites_of(meta, options, True, needs),
-    }
+    listed = sites_of(meta, options, True) + sites_of(meta, options, True, needs)
+    assert_all_ran(listed, sites_run(step))
 
 
 @pytest.mark.skipif("cute.hopper" not in KERNELS, reason="needs the cute extra")

@@ -76,7 +76,7 @@ def layer_sites(
 
     def of_weight(label: str, n: int, k: int, **routing: Any) -> dict[str, Site]:
         site = by_group(k, n) if style.transposed else by_group(n, k)
-        return {} if scaling else {f"{label} wgrad": replace(site, **routing)}
+        return {} if scaling else {label: replace(site, **routing)}
 
     def first(saving: bool) -> Site:
         block = activation_block(down_scaling.depth) if down_scaling and in_fp8 else 0
@@ -99,14 +99,15 @@ def layer_sites(
             of_x_k = {"top_k": model.top_k, "routed": "a" if style.transposed else "b"}
         if not grouped and not style.biased:
             of_grad = {"top_k": model.top_k, "shares_pass": scaling is None}
-            of_grad_k = of_grad | {"routed": "b" if style.transposed else "a"}
+            of_grad_k = {"top_k": model.top_k, "routed": "b" if style.transposed else "a"}
         to_tokens = by_rows(hidden, width, other, None, flipped(up_scaling))
         sites |= {
             f"{name} training": first(saving=True),
             "down dgrad": replace(to_inner, **of_grad),
-            **of_weight("down", hidden, inner, **of_grad_k),
+            **of_weight("down wgrad", hidden, inner, **of_grad_k),
+            **(of_weight("down wgrad after a pass", hidden, inner) if of_grad_k else {}),
             f"{name} dgrad": replace(to_tokens, b_pair="k" if paired else None),
-            **of_weight(name, width, hidden, **of_x_k),
+            **of_weight(f"{name} wgrad", width, hidden, **of_x_k),
         }
     if backward and style.biased:
         sites["down bias gradient"] = by_group(SUM_ROWS, hidden)

@@ -9,7 +9,6 @@ from gemmtune.runtime.ahead import compile_clear_tail, on_meta, once
 from gemmtune.runtime.async_compile import Need
 from gemmtune.runtime.devices import runs_triton
 from gemmtune.runtime.moe import few_tokens
-from gemmtune.runtime.moe.overlap import LEAST_BYTES, combine_entry
 from gemmtune.runtime.moe.plan import Options, checked_call, permute_entries
 from gemmtune.runtime.moe.sites import sites_of
 from gemmtune.runtime.moe.tensors import Tensors, can_be_trained
@@ -45,11 +44,6 @@ def compile_layer(t: Tensors, options: Options, saving: bool, spec: Device) -> N
         # A compiled graph's tensors are detached, and the next layer's `x` needs a gradient.
         needs = [True, *needs[1:]] if any(needs) else trainable
         winners.compile_ahead(sites_of(like, options, True, needs), rows, family, spec, Need.SOON)
-        is_large = rows is None or rows * like.x.shape[1] * t.x.itemsize >= LEAST_BYTES
-        ids, weights = like.expert_ids, like.expert_weights
-        if spec.is_hopper and is_large and ids is not None and weights is not None:
-            beside = combine_entry(like.x, ids, weights, spec)
-            async_compile.start(builds_for([beside], spec), Need.SOON)
     elif started and t.w_down.dtype == t.x.dtype and not torch.is_inference_mode_enabled():
         training = sites_of(like, options, True) + sites_of(like, options, True, trainable)
         winners.compile_ahead(training, rows, family, spec, Need.PERHAPS)

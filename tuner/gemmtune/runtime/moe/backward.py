@@ -15,7 +15,6 @@ from gemmtune.runtime.backward import is_transposed, live_mask
 from gemmtune.runtime.factors import Factor
 from gemmtune.runtime.launch import TAIL_UNREAD
 from gemmtune.runtime.moe.memory import all_in_memory, as_rows, empty_matrix
-from gemmtune.runtime.moe.overlap import PendingCombine
 from gemmtune.runtime.moe.plan import LayerPlan, Options, plan_for
 from gemmtune.runtime.moe.tallied import tallied
 from gemmtune.runtime.moe.tensors import Tensors, down_of, gate_up_of, needed
@@ -84,7 +83,6 @@ class _Backward:
         self.routing: Routing | None = None
         self.scale: Tensor | None = None  # each row's routing weight
         self.sums: Tensor | None = None  # the parts of its gradient
-        self.combine: PendingCombine | None = None
         if plan.moves is not None and t.expert_weights is not None:
             places = saved[-1]
             self.routing = Routing(places.new_empty(self.rows), places)
@@ -107,7 +105,10 @@ class _Backward:
         grad_h, scaled, *sums = plan.multiply(
             grad, down_of(t), self.offs, *epilogue, options.kernel, TAIL_UNREAD, routing=routing
         )
+        if routing and routing.shared:  # it took a pass, and nothing is faster than reading rows
+            grad, routing = routing.shared[0], None
         if "w_down" in needs:
+            routing = routing and self.routing  # a pass would now be its own
             self.found["w_down"] = self._of_weight(t.w_down, grad, scaled, routing, routed=grad)
         if "down_bias" in needs:
             self.found["down_bias"] = self._of_bias(grad, self.scale)
@@ -118,7 +119,7 @@ class _Backward:
         return grad_h
 
     def to_tokens(self, grad_h: Tensor) -> None:
-        """Find the gradients of `x` and of the routing weights, or leave a combine that will."""
+        """Find the gradients of `x` and of the routing weights."""
         t, routing, found, sums, self.sums = self.t, self.routing, self.found, self.sums, None
         weights = t.expert_weights
         if "x" in self.needs:
@@ -126,10 +127,12 @@ class _Backward:
             found["x"] = self._product(grad_h, gate_up_of(t), **options)
         if weights is None or sums is None:
             return
-        if routing and "x" in self.needs:
+        if self.plan.moves and routing and "x" in self.needs:
             rows, found["x"] = found["x"], t.x.new_empty(t.x.shape)
             found["expert_weights"] = by_choice = weights.new_empty(weights.shape)
-            self.combine = PendingCombine(rows, found["x"], routing.places, (sums, by_choice))
+            self.plan.moves.combine_with_sums(
+                rows, found["x"], routing.places, sums=(sums, by_choice)
+            )
         elif routing and "expert_weights" in self.needs:
             found["expert_weights"] = sums_of_choices(sums, routing.places).to(weights.dtype)
         elif "expert_weights" in self.needs:
@@ -137,21 +140,15 @@ class _Backward:
             found["expert_weights"] = sums.where(live, 0)[:, 0].to(weights.dtype)
 
     def to_gate_up(self, grad_h: Tensor) -> None:
-        """Find the gradients of the first GEMM's weights and bias, and run any combine."""
+        """Find the gradients of the first GEMM's weights and bias."""
         t = self.t
         if names := [name for name in ("w_gate_up", "w_up") if name in self.needs]:
             x, routing = as_rows(t.x), self._routing_for(len(names))
             for name in names:
                 half = grad_h if t.w_up is None else grad_h.chunk(2, 1)[name == "w_up"]
                 self.found[name] = self._of_weight(getattr(t, name), half, x, routing, routed=x)
-        self._finish_combine()
         if "gate_up_bias" in self.needs:
             self.found["gate_up_bias"] = self._of_bias(grad_h, None)
-
-    def _finish_combine(self) -> None:
-        if self.combine and self.plan.moves:
-            self.combine.run(self.plan.moves.combine_with_sums)
-        self.combine = None
 
     def _routing_for(self, readers: int) -> Routing | None:
         """The routing through which this many GEMMs read the same tokens."""
@@ -174,12 +171,7 @@ class _Backward:
         a, b = (rows_in, grad_out) if flipped else (grad_out, rows_in)
         if routing and routed is b:
             routing = routing._replace(operand="b")
-        if routing and self.combine:
-            routing = self.combine.offered(a.mT, b, len(weight), routing, self.options)
-        if not (routing and routing.beside):
-            self._finish_combine()
         gradient = self._product(a.mT, b, family=self.options.kernel, routing=routing)
-        self._finish_combine()  # its rows had to outlive that launch
         return gradient.mT if flipped else gradient
 
     def _of_bias(self, grad_out: Tensor, scale: Tensor | None) -> Tensor:

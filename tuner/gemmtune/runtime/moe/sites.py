@@ -27,8 +27,13 @@ from gemmtune.runtime.sites import site_of
 
 
 def sites_of(t: Tensors, options: Options, saving: bool, needs: Sequence[bool] = ()) -> list[Site]:
-    """List the sites of the forward pass or, with `needs`, the backward, by running it on meta."""
+    """List the sites of the forward pass or, with `needs`, the backward, by running it on meta.
+
+    `down wgrad` has two: it reads rows if `down dgrad` takes a pass, and otherwise tokens.
+    """
     rows, sites, block = checked_call(t, options), list[Site](), input_block(gate_up_of(t))
+
+    takes_pass = False
 
     def multiply(
         a: Single,
@@ -46,6 +51,8 @@ def sites_of(t: Tensors, options: Options, saving: bool, needs: Sequence[bool] =
         graph = launch.graph_for(text, result_dtype(a, b))
         if routing is not None and form == "ragged_m":
             a = empty_rows(parts(a)[0], rows)
+            if takes_pass and routing.shared is not None:
+                routing.shared.append(a)
         return launch.empty_outputs(form, groups, a, b, graph)
 
     def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,4 +77,6 @@ def sites_of(t: Tensors, options: Options, saving: bool, needs: Sequence[bool] =
         if needs:
             sites.clear()
             run_backward(plan, t, options, out, saved, needed(needs))
-    return sites
+            takes_pass = True
+            run_backward(plan, t, options, out, saved, needed(needs))
+    return list(dict.fromkeys(sites))
