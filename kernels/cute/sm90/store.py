@@ -114,7 +114,7 @@ def _move(
     The next step waits for the slowest warp, so each output has its own, and the last one fetches.
     """
     warp = cute.arch.make_warp_uniform(warp_in_group())
-    for slot in cutlass.range_constexpr(v.stored[-1].slot + 1 if v.stored and step >= 0 else 0):
+    for slot in cutlass.range_constexpr(len({plane.slot for plane in v.stored}) * (step >= 0)):
         if warp == slot:
             with cute.arch.elect_one():
                 _send(places, sink, tile, warpgroup, count, step, slot, v)
