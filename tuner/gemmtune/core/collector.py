@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import importlib
 from collections.abc import Iterator
+from types import ModuleType
 
 
 @contextlib.contextmanager
@@ -16,3 +18,11 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+def import_for_good(name: str) -> ModuleType:
+    """Import a large module as a process starts, and keep the collector from ever walking it."""
+    with collector_paused():
+        module = importlib.import_module(name)
+        gc.freeze()
+    return module

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
+from gemmtune.core.collector import import_for_good
 from gemmtune.core.errors import GemmtuneError
 from gemmtune.core.process import die_with_parent
 from gemmtune.core.results import Trial
@@ -25,6 +26,7 @@ MakeTuner = Callable[[TrialStore, Open, Callable[[Trial], None]], TunerLike]
 
 
 def real_tuner(store: TrialStore, request: Open, on_trial: Callable[[Trial], None]) -> TunerLike:
+    import_for_good("gemmtune.search.tuner")
     from gemmtune.search.tuner import Tuner
 
     limits = Limits(share_gpu=request.share_gpu, tuners=request.tuners)

@@ -7,7 +7,6 @@ Anything on its standard input, or the end of it, makes it kill what is left and
 import contextlib
 import ctypes
 import faulthandler
-import importlib
 import json
 import os
 import select
@@ -18,6 +17,7 @@ import time
 import traceback
 from pathlib import Path
 
+from gemmtune.core.collector import import_for_good
 from gemmtune.core.process import die_with_parent
 from gemmtune.validate.ranks.activity import STACK_SIGNAL
 from gemmtune.validate.ranks.failures import failure_of
@@ -37,7 +37,7 @@ def main(folder: Path, world: int, transport: str) -> None:
     try:
         if transport == "gloo-cpu":
             # Importing once saves seconds a rank. It may start CUDA, which no fork survives.
-            importlib.import_module(RANK_MODULE)
+            import_for_good(RANK_MODULE)
         exits = _watch(folder, {_fork(folder, rank): rank for rank in range(world)})
         if exits is not None:
             failures = (failure_of(folder, rank, exits.get(rank)) for rank in range(world))
@@ -63,7 +63,7 @@ def _fork(folder: Path, rank: int) -> int:
             os.dup2(log, 2)
             stack = os.open(folder / f"{rank}.stack", os.O_WRONLY | os.O_CREAT)
             faulthandler.register(STACK_SIGNAL, stack)  # it works while the GIL is held
-            importlib.import_module(RANK_MODULE).main(folder, rank)
+            import_for_good(RANK_MODULE).main(folder, rank)
             os._exit(0)  # exit handlers could wait for ever on a peer that has gone
     except BaseException:
         traceback.print_exc()
