@@ -52,7 +52,7 @@ TRITON_TESTS = tests/compile/test_rewrite.py tests/compile/test_backend.py tests
 NEWEST_TESTS = tests/runtime/test_like_torch.py tests/runtime/test_subclasses.py \
 	tests/kernels/epilogue/test_trace.py tests/kernels/epilogue/test_side_effects.py \
 	tests/compile tests/runtime/test_repeats.py tests/runtime/test_ops.py tests/runtime/test_autograd.py \
-	tests/runtime/test_compiled.py tests/runtime/moe/test_traced.py tests/user/test_job.py \
+	tests/runtime/test_compiled.py tests/runtime/test_mxfp4.py tests/runtime/moe/test_traced.py tests/user/test_job.py \
 	tests/runtime/test_replays.py tests/integrations/test_enable.py tests/kernels/test_compiling.py -k 'not cute'
 LOWEST_TESTS = tests/cli/test_help.py tests/cli/test_commands.py tests/cli/test_plan.py \
 	tests/cli/test_service.py tests/cli/test_processes.py::test_the_demo_runs_the_whole_loop_with_no_gpu \

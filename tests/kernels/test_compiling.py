@@ -97,6 +97,13 @@ def test_the_layers_kernels_move_16_bytes_at_a_time(layer):
     assert {name for name in gemm if name.startswith("LDGSTS")} == {"LDGSTS.E.BYPASS.128"}
 
 
+def test_mxfp4_is_decoded_for_the_tensor_cores_with_no_spill(tmp_path):
+    found = compile_in_child("packed", tmp_path)
+    assert [report["multiplied"] for report in found] == [["BF16"], ["BF16"], ["TF32"]]
+    assert found[0]["from_registers"]
+    assert not any(report["spill_bytes"] for report in found)
+
+
 def test_on_ampere_and_ada_a_transposed_operand_is_copied_asynchronously(tmp_path):
     found = compile_in_child("older", tmp_path)
     assert len(found) == 3

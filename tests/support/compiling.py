@@ -34,7 +34,7 @@ from gemmtune.workloads.models import BUILT_IN
 from support.epilogues import EPILOGUES, with_epilogue
 from support.kernels import BUSY_EPILOGUE, KERNELS, covering, site_of
 from support.sampling import FULL
-from support.scaled import scaled_site
+from support.scaled import packed_site, scaled_site
 
 TRAINING = [site_of("ragged_m", "kk"), site_of("ragged_m", "kn"), site_of("ragged_k", "mn")]
 SHAPED = [
@@ -161,8 +161,24 @@ def older_reports():
         }
 
 
-if __name__ == "__main__" and sys.argv[1] in ("layer", "older"):
-    print(json.dumps(list(layer_reports() if sys.argv[1] == "layer" else older_reports())))
+def packed_reports():
+    """The Triton defaults on MXFP4: a forward pass, and a data gradient in each 16-bit dtype."""
+    for axis, dtype in (("k", "bfloat16"), ("n", "bfloat16"), ("n", "float16")):
+        site = packed_site(axis, n=2880, k=2880, dtype=dtype)
+        chosen = default_candidate(site, 64, H100, "triton")
+        _, binary = build(KERNELS[chosen.kernel], site, chosen.config)
+        sass = cubin.dump(binary, "-sass")
+        yield {
+            "spill_bytes": cubin.register_use(binary)[1],
+            "multiplied": sorted(set(re.findall(r"HGMMA\.\w+\.F32\.(\w+)", sass))),
+            "from_registers": bool(re.search(r"HGMMA\S+ R\d+, R\d+, gdesc", sass)),
+        }
+
+
+REPORTS = {"layer": layer_reports, "older": older_reports, "packed": packed_reports}
+
+if __name__ == "__main__" and sys.argv[1] in REPORTS:
+    print(json.dumps(list(REPORTS[sys.argv[1]]())))
 elif __name__ == "__main__":
     kernels = [kernel for kernel in KERNELS.values() if kernel.family == sys.argv[1]]
     print(json.dumps([found for kernel in kernels for found in reports(kernel)]))
