@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from gemmtune.core.dtypes import E4M3, ITEM_BYTES
+from gemmtune.core.epilogue import Capture, Output
 from gemmtune.core.hardware import LAUNCH_US, TYPICAL_PER_SM, Peak
 from gemmtune.core.problem import Load, Site
 from gemmtune.core.results import Config
@@ -113,7 +114,10 @@ def _pass_bytes(site: Site, load: Load) -> int:
     """The bytes that the epilogue's own kernel moves: the product, its captures and its outputs."""
     m, n, _ = site.sizes(load.live_rows)
     graph, stacked = site.graph, site.groups if site.form in ("batched", "ragged_k") else 1
-    tensors = [*graph.outputs, *(it for it in graph.captures if it.extent == "full")]
+    tensors: list[Capture | Output] = [
+        *graph.outputs,
+        *(it for it in graph.captures if it.extent == "full"),
+    ]
     others = sum(math.prod(graph.shape_of(it, m, n)) * ITEM_BYTES[it.dtype] for it in tensors)
     return stacked * (m * n * ITEM_BYTES[site.product_dtype] + others)
 

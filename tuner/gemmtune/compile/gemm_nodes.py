@@ -92,10 +92,12 @@ def read_gemm(node: Node, all_dynamic: bool) -> GemmNode:
     if form == "batched" and surely(operands[0].shape[2] == 1):
         raise UnsupportedError("it is a batch of outer products, with no sum to tune")
     views = viewed_scales(node, scaled, form) if scaled else ()
-    scaling = ((), views) if form == "ragged_k" else (views, ())
+    scales, factors = ((), views) if form == "ragged_k" else (views, ())
     bias = bias if beta != 0 else None
     fast_accum = bool(scaled and scaled.fast_accum)
-    return GemmNode(node, form, a, b, offs, operands, bias, alpha, beta, *scaling, fast_accum)
+    return GemmNode(
+        node, form, a, b, offs, operands, bias, alpha, beta, scales, factors, fast_accum
+    )
 
 
 def product_sizes(a: Factor, b: Factor) -> list[Any]:

@@ -81,7 +81,7 @@ def _paths_to_softmax(path: list[Node]) -> list[list[Node]]:
 
 def _is_read_whole(product: Node, softmax: Node) -> bool:
     """Whether some kernel but the softmax's would pass over the product, or a function of it."""
-    seen, waiting = set(), [(product, True)]
+    seen, waiting = set[Node](), [(product, True)]
     while waiting:
         node, is_stored = waiting.pop()
         for user in node.users.keys() - seen - {softmax}:
