@@ -242,6 +242,23 @@ def test_a_compiled_model_s_report_is_whole_on_a_warm_cache_under_other_names(tm
             assert not report.eager_linears
 
 
+def test_a_gate_that_runs_in_the_up_projection_s_gemm_is_not_left_to_torch(folder):
+    class Gated(Block):
+        def forward(self, x):
+            return self.gate(x).relu() * self.up(x)
+
+    def linear():
+        return nn.Linear(16, 16, bias=False, dtype=torch.bfloat16, device=DEVICE)
+
+    model = Model(lambda: Gated(gate=linear(), up=linear()))
+    for layer in model.layers:
+        layer.compile(backend="gemmtune")
+    with torch.no_grad(), torch._inductor.config.patch({"cpp.vec_isa_ok": False}):
+        model(weights(8, 16))
+    report = finished(folder)
+    assert ([row.module for row in report.sites], report.eager_linears) == (["layers.*.up"], ())
+
+
 @pytest.mark.parametrize(
     "source",
     [

@@ -27,7 +27,9 @@ from gemmtune.kernels.layout import DTYPE_NAMES
 from gemmtune.runtime.factors import Pair
 from gemmtune.runtime.sites import graph_of
 from gemmtune.torch_compat import is_static
-from gemmtune.torch_compat.compile import RESHAPES, pin_strides, value_of
+from gemmtune.torch_compat.compile import RESHAPES, module_of, pin_strides, value_of
+
+JOINED = "gemmtune_joined"  # in the meta of a pair's node: the source of its first GEMM's module
 
 _MM, _PAIRED_MM = torch.ops.gemmtune.mm.default, torch.ops.gemmtune.paired_mm.default
 
@@ -93,6 +95,7 @@ def _join(
         results = _PAIRED_MM(*values)  # fake tensors
 
     op.target, op.args, op.meta["val"] = _PAIRED_MM, call, results
+    op.meta[JOINED] = (module_of(first) or [""])[0]
     pin_strides(op)
     result.args, last = (op, len(results) - 1), op
     for view in (result, *(view for view in views if view < op)):

@@ -23,6 +23,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx import GraphModule, Node
 
 from gemmtune.compile.gemm_nodes import REASON, is_gemm
+from gemmtune.compile.pairs import JOINED
 from gemmtune.compile.site_cache import store
 from gemmtune.core.tally import Count, LeftToTorch, Origin
 from gemmtune.core.wire import from_data
@@ -180,7 +181,8 @@ class Origins:
         """The import and the code by which a call of one of gemmtune's ops has its module."""
         number, backward = self.of(node)
         statement = f"from {__name__} import at as gemmtune_at"
-        return statement, f"gemmtune_at({number}, {backward}, {function})"
+        joined = f", {self._numbers.get(node.meta[JOINED], 0)}" if JOINED in node.meta else ""
+        return statement, f"gemmtune_at({number}, {backward}, {function}{joined})"
 
 
 @dataclasses.dataclass(eq=False)
@@ -202,6 +204,7 @@ class _Caller:
 
     def __init__(self, graph: GraphTally, place: Place) -> None:
         self.places = graph.places_under(place)
+        self.joined: set[int] = set()  # the modules that are known to run in another's GEMM
         self.forward, backward = (_Runs(graph, which, self.places) for which in (False, True))
 
         def begin_backward(grads: object) -> None:
@@ -219,11 +222,19 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def at(module: int, backward: bool, op: Callable[..., Any]) -> Callable[..., Any]:
-    """One of gemmtune's ops, as the generated code calls it from the module with this number."""
+def at(module: int, backward: bool, op: Callable[..., Any], joined: int = 0) -> Callable[..., Any]:
+    """One of gemmtune's ops, as the generated code calls it from the module with this number.
+
+    The op may also run the GEMM of a `joined` module, which is then not left to torch.
+    """
     caller = _thread.caller
     if caller is None or module >= len(caller.places):
         return op
+    if 0 < joined < len(caller.places) and joined not in caller.joined:
+        caller.joined.add(joined)
+        name = caller.places[joined].origin.module
+        for linear in [linear for linear in list(places.linears) if linear.module == name]:
+            places.linears.pop(linear, None)
     place = caller.places[module]
     return functools.partial(places.call_at, place.backward() if backward else place, op)
 
