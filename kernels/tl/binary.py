@@ -137,11 +137,19 @@ def parameter_bytes(ptx: str) -> list[int]:
     return [int(bits) // 8 * int(count or 1) for bits, count in parameters]
 
 
+def _leaves_registers_in_flight(ttgir: str) -> bool:
+    """Whether a kernel has the race that `variant.awaits_dots` describes."""
+    from_registers = re.search(r"warp_group_dot %[^\n]*? : tensor<", ttgir)
+    return bool(from_registers and re.search(r"warp_group_dot_wait [^\n]*pendings = [1-9]", ttgir))
+
+
 def _extract(compiled: Any) -> Compiled:
     """The fields of a `Binary`, from Triton's compiled kernel."""
     meta = compiled.metadata
     if meta.global_scratch_size or meta.profile_scratch_size or meta.num_ctas != 1:
         raise CompileError("the kernel wants scratch memory or a cluster, which is not provided")
+    if _leaves_registers_in_flight(compiled.asm["ttgir"]):
+        raise CompileError("a dot would still be reading its registers when they are used again")
     cubin = compiled.asm["cubin"]
     registers, spill_bytes = register_use(cubin)
     return {

@@ -50,6 +50,7 @@ class Variant:
     gather: bool = False  # the rows of A are read through a table
     top_k: int = 0
     mma_sync: bool = False  # the tensor cores read their operands from registers
+    awaits_dots: bool = False  # each dot ends before the next slice is loaded
     mma_dtype: str = ""
     slice_k: int = 0  # how much of K one dot takes
     two_dots: bool = False  # each half of a gated product has its own accumulator
@@ -224,6 +225,16 @@ def uses_mma_sync(device: Device) -> bool:
     return device.arch // 10 in (8, 12)
 
 
+def awaits_dots(site: Site, swap_ab: bool, device: Device) -> bool:
+    """Whether WGMMA's left operand is converted first, and so is read from registers.
+
+    Triton would leave such a dot in flight at the end of a K step. The assembler then gives its
+    registers to the next step while they are still being read, and the sums come out wrong.
+    """
+    dtype, way = (site.b_dtype, applied(site)[1]) if swap_ab else (site.a_dtype, applied(site)[0])
+    return device.is_hopper and (dtype != mma_dtype(site, device) or way == "folded")
+
+
 def _soft_fp8(graph: Epilogue, device: Device) -> bool:
     """Whether the epilogue must convert to fp8 with integer code."""
     return not graph.plain and (not device.is_gpu or device.arch < 89)
@@ -298,6 +309,7 @@ def gemm_variant(site: Site, config: Config, device: Device, tma: bool) -> Varia
         soft_fp8=reads_bytes or _soft_fp8(site.graph, device),
         gather=bool(config.get("gather")),
         mma_sync=uses_mma_sync(device),
+        awaits_dots=awaits_dots(site, bool(config["swap_ab"]), device),
         mma_dtype=mma_dtype(site, device),
         slice_k=slice_of(site, int(config["block_k"])),
         two_dots=two_dots,

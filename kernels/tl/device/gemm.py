@@ -76,6 +76,8 @@ def _add_product(acc: tl.tensor, x: tl.tuple, y: tl.tuple, V: tl.constexpr) -> t
         acc += _dot(x[0], y[0], None, V) * (x[1] * y[1])
     else:
         acc = _dot(x[0], y[0], acc, V)
+        if V.awaits_dots:  # Triton waits for a dot whose result is read
+            acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, True, 1)
     return acc
 
 
