@@ -63,7 +63,8 @@ class Rates(NamedTuple):
     # Decoding 4-bit weights, which takes the CUDA cores about 3 instructions for each.
     decoded_per_us: float = 7e4
     unspecialised_decoding: float = 1.5  # how much longer it takes where the same warps also load
-    staged_decoding: float = 0.5  # and where WGMMA reads the result from shared memory
+    staged_decoding: float = 1.1  # where the result passes through shared memory
+    pointer_decoding: float = 0.8  # and with no TMA
     decoding_exposed: float = 0.4  # the share of it during which the tensor cores idle
     # Balance, in tiles that the last multiprocessor runs on for.
     balanced_tail: float = 0.4
@@ -302,7 +303,7 @@ def _decoding_us(site: Site, t: Tiling, c: _Cover, r: Rates) -> Vector:
     """The time spent on 4-bit weights, which each tile of rows decodes afresh."""
     in_registers = t.swapped * (site.b_major == "k")
     slowness = 1 + r.unspecialised_decoding * (1 - t.specialised)
-    slowness += r.staged_decoding * (1 - in_registers)
+    slowness += r.staged_decoding * (1 - in_registers) + r.pointer_decoding * (1 - t.tma_load)
     return c.tiles_m * c.columns * c.depth * slowness / r.decoded_per_us
 
 

@@ -92,21 +92,19 @@ _FOLDED = [
 ]
 # For 4-bit weights. As WGMMA's left operand they stay in the registers that they are decoded in.
 _PACKED_LARGE = [
-    _Tile(256, 128, 64, 8, True, (3, 4)),
-    _Tile(128, 128, 64, 4, True, (3, 4)),
+    _Tile(256, 128, 64, 8, True, (4,)),
+    _Tile(128, 128, 64, 4, True, (4,)),
     _Tile(128, 128, 128, 8, True, (3,)),
     _Tile(128, 256, 64, 8, True, (4,)),
-    _Tile(256, 128, 64, 8, False, (3,)),
     _Tile(128, 128, 64, 4, False, (3,)),
 ]
 _PACKED_SMALL = [
     _Tile(64, 128, 128, 4, True, (3,)),
-    _Tile(64, 128, 64, 4, True, (4,)),
-    _Tile(32, 128, 128, 4, True, (3,)),
+    _Tile(64, 128, 64, 4, False, (4,)),
+    _Tile(32, 128, 64, 4, True, (3,)),
     _Tile(32, 64, 128, 4, True, (4,)),
     _Tile(16, 128, 128, 4, True, (3,)),
     _Tile(16, 64, 128, 4, True, (4,)),
-    _Tile(16, 64, 256, 4, True, (3,)),
 ]
 # Beside float16. As the right operand in TF32, weights packed along N make Triton fail.
 _PACKED_TF32 = [_Tile(64, 128, 32, 4, True, (3,)), _Tile(16, 128, 32, 4, True, (3,))]
@@ -219,11 +217,11 @@ def _schedules(site: Site, tile: _Tile, tma: bool) -> Iterator[Config]:
 
     yield schedule(flatten=False, persistent=False)
     yield schedule(flatten=False, persistent=True)
-    if tma:
+    if tma and not site.packed:  # where a flat loop is slower
         yield schedule(flatten=True, persistent=True)
     if tma and can_store_by_tma(site) and tile.block_m >= 64:
         in_strips = (tile in _LARGE and not tile.swap_ab) or tile == _FOR_ROW_GROUPS
-        for parts in (1, 2, 4) if in_strips else (1,):
+        for parts in () if site.packed else (1, 2, 4) if in_strips else (1,):
             # Transposed, each warp holds 16 columns. Given a strip that leaves some warps out,
             # Triton may copy it to every thread, and then takes minutes to compile.
             strip = site.graph.width(tile.block_n) // parts

@@ -66,7 +66,6 @@ class Variant:
     b_outer: int = 0
     b_depth: int = 0
     b_uniform: bool = False  # the columns of a dot share a scale
-    scales_ahead: int = 0  # how far along K a packed B's scales are prefetched
     units: int = 0  # how many scales a block that quantises makes
     most_splits: int = 1  # of K, whose sums a finishing pass adds
     registers: int | None = None  # told none, the assembler saves them by spacing out the loads

@@ -101,6 +101,7 @@ def test_mxfp4_is_decoded_for_the_tensor_cores_with_no_spill(tmp_path):
     found = compile_in_child("packed", tmp_path)
     assert [report["multiplied"] for report in found] == [["BF16"], ["BF16"], ["TF32"]]
     assert found[0]["from_registers"]
+    assert not any(report["from_registers"] and report["left_in_flight"] for report in found)
     assert not any(report["spill_bytes"] for report in found)
 
 

@@ -11,6 +11,7 @@ from gemmtune.core.target import H100
 from gemmtune.kernels.moe.activations import named_activation
 from gemmtune.kernels.moe.graphs import gradient_graph, up_graph
 from gemmtune.kernels.registry import default_candidate
+from gemmtune.kernels.tl import binary
 from gemmtune.kernels.tl.epilogue_split import gemm_passes
 from gemmtune.workloads.inputs import make_operands
 from support.kernels import KERNELS, TORCH_DEVICE, device, fault_of, load_of
@@ -70,6 +71,22 @@ def test_the_gradient_through_per_channel_weights_has_a_scale_for_each_of_k(dtyp
     if dtype == "float16":  # the weights pass float16's range, and the product does not
         operands = operands._replace(a=operands.a * 2**-10, b_scale=operands.b_scale * 2**19)
     assert fault_of(kernel, site, kernel.default(site, 25, device()), load, operands) is None
+
+
+@pytest.mark.parametrize(
+    ("left", "pending", "races"),
+    [
+        ("tensor<64x16xbf16>", 3, True),
+        ("tensor<64x16xbf16>", 0, False),
+        ("!ttg.memdesc<>", 1, False),
+    ],
+)
+def test_a_dot_from_registers_that_is_left_in_flight_is_found(left, pending, races):
+    ir = (
+        f"%d = ttng.warp_group_dot %a, %b, %c {{isAsync = true}} : {left} * !ttg.memdesc<>\n"
+        f"%e = ttng.warp_group_dot_wait %d {{pendings = {pending} : i32}} : tensor<64x8xf32>"
+    )
+    assert binary._leaves_registers_in_flight(ir) == races
 
 
 @pytest.mark.gpu

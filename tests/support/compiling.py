@@ -171,6 +171,7 @@ def packed_reports():
         yield {
             "spill_bytes": cubin.register_use(binary)[1],
             "multiplied": sorted(set(re.findall(r"HGMMA\.\w+\.F32\.(\w+)", sass))),
+            "left_in_flight": bool(re.search(r"WARPGROUP.DEPBAR.LE gsb0, 0x[1-9]", sass)),
             "from_registers": bool(re.search(r"HGMMA\S+ R\d+, R\d+, gdesc", sass)),
         }
 

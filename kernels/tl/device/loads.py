@@ -11,10 +11,9 @@ import triton
 import triton.language as tl
 from triton.tools.ragged_tma import to_ragged_indices
 
-from gemmtune.kernels.tl.device.chain import prefetch_lines
 from gemmtune.kernels.tl.device.formats import decode
 from gemmtune.kernels.tl.device.packed import decoded
-from gemmtune.kernels.tl.device.scales import load_scales, scale_address
+from gemmtune.kernels.tl.device.scales import load_scales
 
 
 @triton.jit
@@ -103,11 +102,6 @@ def load_packed(
     across, along = (i, i < lines[1]), (j, j < packed[1])
     columns, depth = (across, along) if V.b_k_major else (along, across)
     y = decoded(items, load_scales(b[1], group, columns, depth, V.b_outer, V.b_depth), V)
-    if V.scales_ahead > 0:  # Triton pipelines no load of single bytes
-        n = i if V.b_k_major else along_n[0]
-        k = (along_k[0] if V.b_k_major else i) + V.scales_ahead
-        later = scale_address(b[1], group, n, k, V.b_outer, V.b_depth)
-        prefetch_lines(later, (n < along_n[1]) & (k < along_k[1]), V)
     return y.T if V.b_k_major else y
 
 

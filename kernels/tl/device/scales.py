@@ -19,22 +19,6 @@ def _block_of(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scale_address(
-    scale: tl.tuple,
-    group: tl.tensor,
-    outer: tl.tensor,
-    depth: tl.tensor,
-    OUTER: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> tl.tensor:
-    """Where the scales of the elements with these indices lie."""
-    source, group_stride, outer_stride, depth_stride = scale
-    address = source + group.to(tl.int64) * group_stride
-    address += _block_of(outer, OUTER) * outer_stride
-    return address + _block_of(depth, DEPTH) * depth_stride
-
-
-@triton.jit
 def load_scales(
     scale: tl.tuple,
     group: tl.tensor,
@@ -44,7 +28,10 @@ def load_scales(
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """Some elements' scales, as stored. `outer` and `depth` are (indices, which are inside)."""
-    address = scale_address(scale, group, outer[0], depth[0], OUTER, DEPTH)
+    source, group_stride, outer_stride, depth_stride = scale
+    address = source + group.to(tl.int64) * group_stride
+    address += _block_of(outer[0], OUTER) * outer_stride
+    address += _block_of(depth[0], DEPTH) * depth_stride
     return tl.load(address, outer[1] & depth[1], other=0)
 
 
