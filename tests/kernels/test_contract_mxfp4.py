@@ -17,9 +17,8 @@ from gemmtune.kernels.moe.activations import named_activation
 from gemmtune.kernels.moe.graphs import gradient_graph, up_graph
 from gemmtune.kernels.registry import default_candidate
 from gemmtune.search.verify.check import Expected
-from gemmtune.search.verify.guard_bands import GuardedAllocator
 from gemmtune.workloads.inputs import make_operands
-from support.contract import LOADS, MOST_CONFIGS, assert_right, configs_for
+from support.contract import LOADS, MOST_CONFIGS, assert_in_bounds, assert_right, configs_for
 from support.epilogues import EPILOGUES, swiglu, with_epilogue
 from support.kernels import BUSY_EPILOGUE, KERNELS, TORCH_DEVICE, device, fault_of, load_of
 from support.mxfp4 import decoded, from_checkpoint
@@ -168,15 +167,7 @@ def test_settled_weights(kernel):
 
 @pytest.mark.parametrize("offsets", [[40, 10, 50], [-5, 2**31 - 1, 900]], ids=str)
 def test_bad_offsets_stay_in_bounds_and_finish(kernel, axis, offsets):
-    site = packed_site(axis)
-    if kernel.family == "library" and TORCH_DEVICE.type == "cuda":
-        pytest.skip("ATen does not check its offsets")
-    operands = make_operands(site, load_of(site, [20, 20, 20]), TORCH_DEVICE)
-    operands = operands._replace(offs=torch.tensor(offsets, dtype=torch.int32, device=TORCH_DEVICE))
-    for config in configs_for(kernel, site):
-        allocator = GuardedAllocator()
-        kernel.load(site, config, device())(operands, allocator)
-        assert not any(allocator.breaches())
+    assert_in_bounds(kernel, packed_site(axis), offsets)
 
 
 @pytest.mark.sampled(1)

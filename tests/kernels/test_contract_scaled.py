@@ -10,9 +10,8 @@ import torch
 
 from gemmtune.core.problem import Load
 from gemmtune.kernels.registry import default_candidate
-from gemmtune.search.verify.guard_bands import GuardedAllocator
 from gemmtune.workloads.inputs import make_operands
-from support.contract import LOADS, MOST_CONFIGS, assert_right, configs_for
+from support.contract import LOADS, MOST_CONFIGS, assert_in_bounds, assert_right, configs_for
 from support.epilogues import (
     EPILOGUES,
     expert_bias,
@@ -237,15 +236,7 @@ def test_a_pairs_halves_lie_in_either_order(kernel, axis, majors):
 
 @pytest.mark.parametrize("offsets", [[40, 10, 50], [-5, 2**31 - 1, 900]], ids=str)
 def test_bad_offsets_stay_in_bounds_and_finish(kernel, offsets):
-    site = scaled_site(k=144)
-    if kernel.family == "library" and TORCH_DEVICE.type == "cuda":
-        pytest.skip("ATen does not check its offsets")
-    operands = make_operands(site, load_of(site, [20, 20, 20]), TORCH_DEVICE)
-    operands = operands._replace(offs=torch.tensor(offsets, dtype=torch.int32, device=TORCH_DEVICE))
-    for config in configs_for(kernel, site):
-        allocator = GuardedAllocator()
-        kernel.load(site, config, device())(operands, allocator)
-        assert not any(allocator.breaches())
+    assert_in_bounds(kernel, scaled_site(k=144), offsets)
 
 
 @pytest.mark.sampled(1)

@@ -12,6 +12,7 @@ from gemmtune.runtime import ops
 from support.experts import assert_as_close_as_torch, ours
 from support.mxfp4 import E8M0, FP4, GPT_OSS, decoded, from_checkpoint, layer_calls, weights
 from support.products import DEVICE
+from support.sampling import FULL
 
 FAMILIES = ["library", "triton"]
 
@@ -155,7 +156,7 @@ def _model_arguments():
 
 @pytest.mark.sampled(0, least=1)
 @pytest.mark.parametrize("dynamic", [True, False])
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor", "gemmtune"])
+@pytest.mark.parametrize("backend", ["aot_eager", *["inductor", "gemmtune"] * FULL])
 def test_a_compiled_model_takes_weights_and_makes_them(backend, dynamic):
     torch.compiler.reset()
     arguments = _model_arguments()

@@ -113,10 +113,10 @@ def layer_reports():
     entries = [
         routing_and_quantising,
         *route_entries(torch.int64, 512, H100),
-        quantising,
-        permute.gather_entry(tokens, H100),
         permute.invert_entry(tokens, H100, "bfloat16"),
         local_ids_entry(torch.int64, torch.int32, H100),
+        quantising,
+        permute.gather_entry(tokens, H100),
         permute.combine_entry(tokens, H100, "bfloat16", "float32"),
         gemm_entry_for(site, config, H100, tma=False),
     ]

@@ -3,8 +3,11 @@
 import os
 
 import pytest
+import torch
 
-from support.kernels import ON_GPU, covering, device, fault_of
+from gemmtune.search.verify.guard_bands import GuardedAllocator
+from gemmtune.workloads.inputs import make_operands
+from support.kernels import ON_GPU, TORCH_DEVICE, covering, device, fault_of, load_of
 from support.sampling import FULL
 
 # Configs for each test. On a GPU, raise it to cover the space.
@@ -40,3 +43,15 @@ def assert_right(kernel, site, load, most=SAMPLE, seed=0, operands=None):
     for config in configs_for(kernel, site, most, seed):
         fault = fault_of(kernel, site, config, load, operands)
         assert fault is None, (fault, config)
+
+
+def assert_in_bounds(kernel, site, offsets):
+    """Run a site of three groups and 60 rows on offsets that make no sense."""
+    if kernel.family == "library" and TORCH_DEVICE.type == "cuda":
+        pytest.skip("ATen does not check its offsets")
+    operands = make_operands(site, load_of(site, [20, 20, 20]), TORCH_DEVICE)
+    operands = operands._replace(offs=torch.tensor(offsets, dtype=torch.int32, device=TORCH_DEVICE))
+    for config in configs_for(kernel, site):
+        allocator = GuardedAllocator()
+        kernel.load(site, config, device())(operands, allocator)
+        assert not any(allocator.breaches())

@@ -11,6 +11,7 @@ from gemmtune.runtime import replays, tally, winners
 from gemmtune.runtime.moe import layer, repeats
 from support.by_address import by_address  # noqa: F401
 from support.experts import arguments, ours, results
+from support.mxfp4 import weights
 
 pytestmark = pytest.mark.usefixtures("by_address")
 
@@ -46,6 +47,9 @@ CALLS = {
     "one token": lambda: frozen("even", tokens=1),
     "biased": lambda: frozen(biased=True, transposed=True, activation="clamped_swiglu"),
     "fp8": lambda: in_fp8(frozen(inner=32)),
+    "mxfp4": lambda: (
+        frozen(inner=32) | {"w_gate_up": weights(2, 64, 32), "w_down": weights(2, 32, 32)}
+    ),
     "halves of one tensor": lambda: (it := frozen()) | {"w_gate_up": it["w_gate_up"].chunk(2, 1)},
 }
 
