@@ -24,6 +24,7 @@ test-newest: .venv-newest/.ready
 # A smoke test on the lowest version of each dependency that pyproject.toml allows.
 test-lowest: .venv-lowest/.ready
 	.venv-lowest/bin/pytest -n 2 --dist loadgroup $(LOWEST_TESTS) $(ARGS)
+	GEMMTUNE_TEST_FULL=1 .venv-lowest/bin/pytest -n 2 tests/kernels/test_dsl_release.py
 
 # torchtitan's real Trainer on two CPU ranks, with our experts and with its own.
 test-torchtitan: .venv-titan/.ready

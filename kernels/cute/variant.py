@@ -36,7 +36,6 @@ RECORD_BYTES = 32
 SCALE_ARGUMENTS = 5  # as `sm90.smem.ScaleTensor`
 STREAM_A, STREAM_B, STREAM_OUT = 1, 2, 4  # which tensors L2 should evict first
 SETTLED = 8  # beside them: `Operands.settled`
-INDEPENDENT = 16  # and that of a GEMM which runs beside the previous kernel
 MAX_LISTS = 4
 LIST_DEPTH = 128  # the rows in a list of tokens, under ragged K
 _CONTROL_BYTES = 800  # the ring, and the barriers that belong to no stage

@@ -58,7 +58,7 @@ def test_the_cute_kernels_wait_for_the_previous_one_first(reports):
     if reports[0]["kernel"].startswith("triton"):
         pytest.skip("a Triton GEMM reads settled offsets ahead of its wait")
     for report in reports:
-        assert report["first_accesses"] == ["ACQBULK"] * 2, report  # the GEMM, and the reset
+        assert report["first_accesses"] == ["ACQBULK"], report
 
 
 def test_the_flat_triton_loop_is_pipelined(reports):

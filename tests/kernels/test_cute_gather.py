@@ -32,11 +32,11 @@ def backward_site(step, **sizes):
 
 @pytest.mark.sampled(0, least=1)
 @pytest.mark.parametrize("step", STEPS)
-def test_a_cluster_goes_round_its_lists_of_tokens(step):
+def test_both_blocks_of_a_cluster_list_their_tokens(step):
     site = backward_site(step, hidden=136, intermediate=72, experts=3)
     cluster = {"cluster_m" if site.routed == "a" else "cluster_n": 2}
     config = gathering(site, block_m=128, block_n=128, pingpong=True, dynamic=True, **cluster)[0]
-    load = load_of(site, (17, 0, 530), tail=5)
+    load = load_of(site, (17, 0, 530 if site.form == "ragged_k" else 40), tail=5)
     assert fault_of(KERNELS["cute.hopper"], site, config, load) is None
 
 

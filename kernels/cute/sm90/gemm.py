@@ -11,9 +11,8 @@ The warpgroups share each tile or, under ping-pong, take alternate ones, so that
 the other multiplies.
 
 The kernel may start before the stream's previous one has ended, so each warp waits for that one
-before it touches global memory. With `Operands.settled`, the scheduler does not wait, and the
-loader first fills its stages with weights. With `Routing.beside`, only the loader waits, once
-it has no more to load.
+before it touches global memory, but for the counter of tiles. With `Operands.settled`, the
+scheduler does not wait, and the loader first fills its stages with weights.
 
 | Barrier          | Arrivals                                     | Releases  |
 |------------------|----------------------------------------------|-----------|
@@ -49,7 +48,6 @@ from gemmtune.kernels.cute.sm90.smem import (
 )
 from gemmtune.kernels.cute.sm90.store import begin_tile, store_tile
 from gemmtune.kernels.cute.variant import (
-    INDEPENDENT,
     RING_SLOTS,
     SETTLED,
     SLAB,
@@ -172,7 +170,7 @@ def gemm(
     if (warp == 1) & (rank == 0):
         index = first_index(order, v)
     early = flags & SETTLED != 0 if const_expr(v.may_start_early) else cutlass.Boolean(False)
-    if (flags & INDEPENDENT == 0) & ((warp > 1) | (early ^ cutlass.Boolean(True))):
+    if (warp > 1) | (early ^ cutlass.Boolean(True)):
         ptx.wait_for_last_kernel()
         ptx.let_next_kernel_start()
 
@@ -180,8 +178,6 @@ def gemm(
         cute.arch.setmaxregister_decrease(v.registers[0])
         if warp == 0:
             run_loader(places, a, b, (problem.n, scales[1]), rank, early, v)
-            ptx.wait_for_last_kernel()  # even an independent kernel must not end before it
-            ptx.let_next_kernel_start()
         elif (warp == 1) & (rank == 0):
             run_scheduler(places, problem, tokens.sources, order, index, v)
         if const_expr(v.gather and v.cluster > 1):  # noqa: SIM102
