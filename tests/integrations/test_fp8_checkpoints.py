@@ -193,24 +193,6 @@ def test_a_16_bit_checkpoint_may_be_quantised_as_it_is_loaded(tmp_path):
     assert 0 < (found - expected).norm() < 0.1 * expected.norm()
 
 
-def test_mxfp4_is_refused_as_it_is_loaded(tmp_path, monkeypatch):
-    from transformers.integrations import mxfp4
-    from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
-
-    def replace_experts(quantiser, model, **_):  # without the kernels that it would fetch
-        model.model.layers[0].mlp.experts = mxfp4.Mxfp4GptOssExperts(model.config)
-
-    monkeypatch.setattr(Mxfp4HfQuantizer, "validate_environment", lambda *_, **__: None)
-    monkeypatch.setattr(Mxfp4HfQuantizer, "_process_model_before_weight_loading", replace_experts)
-    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_local_experts": 4}
-    config = transformers.GptOssConfig(**sizes, num_hidden_layers=1, num_attention_heads=8)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    config.quantization_config = {"quant_method": "mxfp4"}
-    config.save_pretrained(tmp_path)
-    with pytest.raises(gemmtune.UnsupportedError, match="the format of Mxfp4GptOssExperts"):
-        load(tmp_path)
-
-
 def test_another_format_cannot_be_switched_to_gemmtune(tmp_path):
     checkpoint(tmp_path, activation_scheme="static")
     model = load(tmp_path, "eager")

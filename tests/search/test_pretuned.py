@@ -150,8 +150,8 @@ def test_fp8_layers_are_pretuned_and_can_be_chosen(store):
     fp8 = [task for task in pretuned_tasks() if "fp8" in task.label]
     assert {task.problem.site.b_scaling for task in fp8} == {Scaling(128, 128)}
     assert {bool(task.problem.site.top_k) for task in fp8} == {False, True}
-    with pytest.raises(InputError, match="no label has 'fp4'"):
-        next(tune_models(store, "cpu", 1.0, "fp4"))
+    with pytest.raises(InputError, match="no label has 'int4'"):
+        next(tune_models(store, "cpu", 1.0, "int4"))
 
 
 def test_a_pretuned_winner_bears_only_on_sites_with_operands_as_wide():

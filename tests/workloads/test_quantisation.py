@@ -95,7 +95,7 @@ def test_modules_that_are_left_unquantised(stated, plain):
 @pytest.mark.parametrize(
     ("stated", "cause"),
     [
-        ({"quant_method": "mxfp4"}, "the quant_method 'mxfp4'"),
+        ({"quant_method": "modelopt"}, "the quant_method 'modelopt'"),
         (BLOCKS | {"activation_scheme": "static"}, "the activation_scheme 'static'"),
         (BLOCKS | {"expert_dtype": "fp4"}, "the expert_dtype 'fp4'"),
         (BLOCKS | {"weight_block_size": [96, 96]}, "blocks of 96 x 96"),
@@ -113,7 +113,7 @@ def test_a_dtype_plans_plain_weights_and_fp8_ones_have_no_gradient(caplog):
     found = scalings(BLOCKS, backward=True)
     assert found["qkv dgrad"] == found["moe down dgrad"] == "- 128x128"
     assert not [name for name in found if "wgrad" in name]
-    assert caplog.text.count("FP8 weights get no gradient") == 1
+    assert caplog.text.count("quantised weights get no gradient") == 1
 
 
 @pytest.mark.parametrize("stated", [BLOCKS, {"quant_method": "fp8"}, None])

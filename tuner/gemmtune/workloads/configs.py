@@ -54,7 +54,7 @@ def quantisation_of(
         quantisation = read_quantisation(config, stated(document, "expert_dtype"))
     except UnsupportedError as error:
         return None, [f"gemmtune does not take {error}, so this plan is for dequantised weights"]
-    frozen = "FP8 weights get no gradient: to train them, plan with --dtype bfloat16"
+    frozen = "quantised weights get no gradient: to train them, plan with --dtype bfloat16"
     return quantisation, [frozen] * options.backward
 
 

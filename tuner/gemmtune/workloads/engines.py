@@ -23,6 +23,7 @@ CAPTURE_SIZES: dict[Engine, tuple[int, ...]] = {
     "sglang": tuple(sorted((*VLLM_CAPTURE_SIZES, 12))),
 }
 PREFILL_SIZES = (2048, 8192)  # whose winners also serve half as many tokens, and twice as many
+MXFP4_WIDTH_STEP = 64  # both engines pad a shard to a multiple of this, with zeros
 
 # The architectures whose shared experts SGLang runs among the routed ones.
 _FUSED_ALWAYS = ("Qwen3NextForCausalLM",)
@@ -72,6 +73,8 @@ def shards_of(engine: Engine, experts: Experts, shared: int, tp: int, ep: int) -
         raise InputError(f"--ep {ep} does not divide the {experts.count} experts: use a divisor")
     if rest:
         raise InputError(f"--tp {tp} does not divide the experts' width, {experts.width}")
+    if experts.scaling and experts.scaling.packed:
+        width = -(-width // MXFP4_WIDTH_STEP) * MXFP4_WIDTH_STEP
     block = _block(engine, experts, width, cuts)
     # There vLLM chooses FlashInfer's kernel, and lays the weights out for it.
     up_first = engine == "vllm" and ep > 1 and block == (128, 128) and experts.gated
@@ -81,7 +84,7 @@ def shards_of(engine: Engine, experts: Experts, shared: int, tp: int, ep: int) -
 
 def _block(engine: Engine, experts: Experts, width: int, cuts: int) -> tuple[int, int] | None:
     """The block of a shard's scales. Where the shard would cut a block, vLLM makes them smaller."""
-    if (scaling := experts.scaling) is None or scaling.depth == WHOLE:
+    if (scaling := experts.scaling) is None or scaling.depth == WHOLE or scaling.packed:
         return None
     if width % scaling.outer == 0 and (cuts == 1 or width % scaling.depth == 0):
         return scaling.outer, scaling.depth

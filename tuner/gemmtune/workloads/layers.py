@@ -8,7 +8,7 @@ from gemmtune.core.dtypes import QUANTISED, InputDtype
 from gemmtune.core.epilogue import WHOLE
 from gemmtune.core.errors import InputError
 from gemmtune.core.problem import MAX_SIZE, Form, Load, Problem, Site, Task
-from gemmtune.core.scaling import Scaling
+from gemmtune.core.scaling import MX_BLOCK, Scaling
 from gemmtune.workloads.experts import layer_sites
 from gemmtune.workloads.loads import rank_load, recorded_mix
 from gemmtune.workloads.models import Model
@@ -84,6 +84,8 @@ def _expert_shard(model: str, experts: Experts, dtype: InputDtype, options: Plan
     width = _share(experts.width, options.tp, "--tp", f"{model}'s intermediate size")
     if options.tp == 1:
         return replace(experts, count=count)
+    if experts.scaling and experts.scaling.packed:  # a shard is padded to whole blocks
+        return replace(experts, count=count, width=-(-width // MX_BLOCK) * MX_BLOCK)
     # The width is the one stride that tensor parallelism changes.
     rows = Operand((1, experts.width), ("replicate", 1))
     weights = Operand((experts.count, experts.width, experts.hidden), (0, 1), transposed=True)

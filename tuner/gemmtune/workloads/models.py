@@ -81,3 +81,4 @@ BUILT_IN: dict[str, Model] = {
         Model("mixtral", hidden=4096, intermediate=14336, experts=8, top_k=2),
     )
 }
+IN_MXFP4 = ("gpt-oss-20b",)  # the built-in models whose experts are published only so

@@ -7,7 +7,7 @@ from typing import Any
 
 from gemmtune.core.epilogue import WHOLE
 from gemmtune.core.errors import InputError, UnsupportedError
-from gemmtune.core.scaling import ScaleDtype, Scaling, ValueDtype
+from gemmtune.core.scaling import MXFP4, ScaleDtype, Scaling, ValueDtype
 from gemmtune.workloads.fields import folded, shown, whole, with_folded_keys
 from gemmtune.workloads.files import naming
 
@@ -74,6 +74,9 @@ def read_quantisation(stated: object, expert_dtype: object = None) -> Quantisati
         scaling = _block_fp8(config, folded(config.get("expert_dtype", expert_dtype or "fp8")))
         skipped = config.get("modules_to_not_convert", config.get("ignored_layers", []))
         return Quantisation(method, ((scaling, None),), _modules(skipped, marked=False))
+    if method == "mxfp4":  # which only the routed experts are in
+        experts, skipped = Modules(frozenset({"experts"}), ()), config.get("modules_to_not_convert")
+        return Quantisation(method, ((MXFP4, experts),), _modules(skipped or [], marked=False))
     if method != "compressed_tensors":
         raise UnsupportedError(f"the quant_method {shown(config.get('quant_method'))}")
     groups = _mapping(config, "config_groups")

@@ -1,6 +1,7 @@
 """Reads a source (a model, a config, a problem file or a record of sites) and plans its tasks."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,12 @@ from gemmtune.workloads.configs import config_weights, planned
 from gemmtune.workloads.fields import folded, shown
 from gemmtune.workloads.files import DOCUMENT_SUFFIXES, naming, parse_document, read_text
 from gemmtune.workloads.hf_config import is_config
-from gemmtune.workloads.models import BUILT_IN, Model
+from gemmtune.workloads.models import BUILT_IN, IN_MXFP4, Model
 from gemmtune.workloads.options import PlanOptions
 from gemmtune.workloads.problem_files import problem_tasks, read_statements, solve_statements
 from gemmtune.workloads.site_files import is_site_list, site_tasks
 from gemmtune.workloads.sizes import Solution
+from gemmtune.workloads.transformer import as_published
 from gemmtune.workloads.weights import read_weights
 
 __all__ = ["PlanOptions", "plan", "read_source", "solve"]
@@ -54,8 +56,10 @@ def plan(document: Any, options: PlanOptions | None = None) -> list[Task]:
         return site_tasks(document, options)
     if isinstance(document, dict) and is_config(document):
         return planned(*config_weights(document, options), options)
-    if model := _built_in(document) if isinstance(document, str) else read_weights(document):
-        return planned(model, [], options)
+    if isinstance(document, str):
+        return _built_in_tasks(_built_in(document), options)
+    if weights := read_weights(document):
+        return planned(weights, [], options)
     return list(dict.fromkeys(problem_tasks(read_statements(document), options)))
 
 
@@ -66,6 +70,14 @@ def solve(document: Any) -> list[tuple[str, Solution]]:
     if is_site_list(document):
         raise InputError("a record's sizes are solved already: gemmtune plan lists them")
     return list(solve_statements(read_statements(document)))
+
+
+def _built_in_tasks(model: Model, options: PlanOptions) -> list[Task]:
+    """A name does not say which checkpoint runs, so it covers 16 bits and the published format."""
+    tasks = planned(model, [], options)
+    if model.name in IN_MXFP4 and not options.dtype:
+        tasks += planned(replace(as_published(model), name=f"{model.name}-mxfp4"), [], options)
+    return tasks
 
 
 def _built_in(name: str) -> Model:

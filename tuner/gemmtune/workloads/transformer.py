@@ -1,8 +1,10 @@
 """The weights that a transformer of given sizes is assumed to have."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from gemmtune.workloads.models import Attention, LatentAttention, Model
+from gemmtune.core.scaling import MXFP4
+from gemmtune.workloads.models import IN_MXFP4, Attention, LatentAttention, Model
 from gemmtune.workloads.weights import Experts, Linear, Projections, Weights
 
 
@@ -14,6 +16,12 @@ def weights_of(model: Model) -> Weights:
         sizes = model.experts, model.top_k, hidden, model.intermediate
         experts.append(Experts(*sizes, gathers, model.gated, model.style))
     return Weights(model.name, model.dtype, tuple(experts), tuple(_dense(model)))
+
+
+def as_published(model: Model) -> Weights:
+    """A built-in model's weights, in the format of its own checkpoint."""
+    weights, scaling = weights_of(model), MXFP4 if model.name in IN_MXFP4 else None
+    return replace(weights, experts=tuple(replace(it, scaling=scaling) for it in weights.experts))
 
 
 def _dense(model: Model) -> Iterator[Projections]:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gemmtune.integrations.serving.layer import Experts, run_experts
+from gemmtune.integrations.serving.layer import Experts, as_mxfp4, run_experts
 
 # The engine's own kernel for the same layer, from `x`, `ids` and `weights`. It may overwrite them.
 Stock = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -37,7 +37,8 @@ def why_not_equal(experts: Experts, x: Tensor, ids: Tensor, weights: Tensor, sto
         return "it gave zeros or NaN at start-up, so gemmtune's had nothing to be compared with"
     # A token whose experts are dead, or whose result underflows, has only noise to compare.
     least = 1e-3 * sizes[is_finite].median() + torch.finfo(x.dtype).tiny * math.sqrt(x.shape[1])
-    tolerance = TOLERANCE_16_BIT if experts.down_scale is None else TOLERANCE_FP8
+    in_fp8 = experts.down_scale is not None and not experts.is_mxfp4
+    tolerance = TOLERANCE_FP8 if in_fp8 else TOLERANCE_16_BIT
     for count in _counts(len(x)):
         kept = min(count, TOKENS)
         with torch.inference_mode():  # or a cold cache would compile the backward pass too
@@ -94,10 +95,13 @@ def made_up(
 
 def _gain(experts: Experts, dtype: torch.dtype) -> float:
     """The power of two for tokens that makes the first product about 1, whatever the weights."""
-    sample = experts.w_gate_up[:16, :4].float()
+    sample, scale = experts.w_gate_up[:16, :4], experts.gate_up_scale
+    if experts.is_mxfp4 and scale is not None:
+        sample, scale = as_mxfp4(sample, scale[:16, :4]).dequantise(), None
+    sample = sample.float()
     size = sample.square().mean().sqrt().item() * math.sqrt(sample.shape[-1])
-    if experts.gate_up_scale is not None:
-        size *= experts.gate_up_scale[:16].float().abs().mean().item()
+    if scale is not None:
+        size *= scale[:16].float().abs().mean().item()
     if not 0 < size < math.inf:
         return 1.0
     widest = math.log2(torch.finfo(dtype).max) // 2

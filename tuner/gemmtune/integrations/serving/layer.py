@@ -23,10 +23,11 @@ class Experts(NamedTuple):
     A fused shared expert is one more expert, which one more column of the ids names.
     """
 
-    w_gate_up: Tensor  # [E, 2I, H], or [E, I, H] with no gate; 16-bit or float8_e4m3fn
+    w_gate_up: Tensor  # [E, 2I, H], or [E, I, H] with no gate; 16-bit, e4m3 or MXFP4's bytes
     w_down: Tensor  # [E, H, I]
     activation: Activation = Activation()
     # For FP8, [E, N / rows, K / depth] with a `block`. Otherwise [E, N, 1], [E, N] or [E].
+    # For MXFP4, bytes [E, N, K / 32].
     gate_up_scale: Tensor | None = None
     down_scale: Tensor | None = None
     block: Sequence[int] | None = None  # the rows and the depth that share a scale
@@ -38,6 +39,10 @@ class Experts(NamedTuple):
     weights_on: Literal["output", "input", "nothing"] = "output"
     up_first: bool = False  # the halves of `w_gate_up`, and of its scale, are swapped
     ep_size: int = 1  # the ranks that the experts are spread over
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.w_down.dtype == torch.uint8
 
 
 def run_experts(
@@ -82,6 +87,11 @@ def run_experts(
     )
 
 
+def as_mxfp4(values: Tensor, scale: Tensor) -> Scaled:
+    """A view of MXFP4 weights, which the engines hold as bytes."""
+    return unchecked(values.view(torch.float4_e2m1fn_x2), scale.view(torch.float8_e8m0fnu))
+
+
 def _bias(bias: Tensor | None, x: Tensor) -> Tensor | None:
     """SGLang widens a checkpoint's 16-bit biases to float32."""
     return None if bias is None else bias.to(x.dtype)
@@ -100,6 +110,8 @@ def _gate_up(experts: Experts) -> Weights | tuple[Weights, Weights]:
 def _weights(values: Tensor, scale: Tensor | None, block: Sequence[int] | None) -> Tensor | Scaled:
     if scale is None:
         return values
+    if values.dtype == torch.uint8:
+        return as_mxfp4(values, scale)
     shape = _scale_shape(values.shape, scale.shape, tuple(block or ()))
     return unchecked(values, scale if scale.dim() == 3 else scale.view(shape))
 

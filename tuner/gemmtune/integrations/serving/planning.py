@@ -19,10 +19,10 @@ from gemmtune.workloads import engines, hf_config, weights
 from gemmtune.workloads.configs import config_weights
 from gemmtune.workloads.engines import Engine, Shard
 from gemmtune.workloads.fields import shown
-from gemmtune.workloads.models import BUILT_IN, Model
+from gemmtune.workloads.models import BUILT_IN, GPT_OSS, Model
 from gemmtune.workloads.options import PlanOptions
 from gemmtune.workloads.quantisation import read_quantisation
-from gemmtune.workloads.transformer import weights_of
+from gemmtune.workloads.transformer import as_published, weights_of
 
 _empty = functools.partial(torch.empty, device="meta")
 
@@ -39,6 +39,8 @@ def served_tasks(
         raise InputError("a plugin runs only the experts: leave out --backward and --projections")
     model, found, config = _read(document, options)
     (experts,), dtype = found.experts, DTYPES[options.dtype or found.dtype]
+    if experts.scaling and experts.scaling.packed:
+        dtype = torch.bfloat16  # the only one that the engines run MXFP4 with
     if is_fused is None:
         architectures = hf_config.stated(config, "architectures")
         is_fused = engines.fuses_shared_experts(engine, architectures, experts, options.ep)
@@ -89,14 +91,17 @@ class _SiteLister(TorchFunctionMode):
 def _read(document: Any, options: PlanOptions) -> tuple[Model, weights.Weights, dict[str, Any]]:
     """A mixture's sizes, its weights, and its config, which is empty for a built-in model."""
     if isinstance(document, str):
-        return BUILT_IN[document], weights_of(BUILT_IN[document]), {}
+        model = BUILT_IN[document]
+        return model, weights_of(model) if options.dtype else as_published(model), {}
     if not isinstance(document, dict) or not hf_config.is_config(document):
         raise InputError("--engine plans a model: give a built-in one or a config.json")
     if not (model := hf_config.read_config(document)).experts:
         raise InputError(f"{model.name} has no experts, and a plugin runs nothing else")
     if not options.dtype and (stated := hf_config.stated(document, "quantization_config")):
         try:
-            read_quantisation(stated, hf_config.stated(document, "expert_dtype"))
+            method = read_quantisation(stated, hf_config.stated(document, "expert_dtype")).method
+            if method == "mxfp4" and model.style != GPT_OSS:
+                raise UnsupportedError("MXFP4 in any model but gpt-oss")
         except UnsupportedError as error:
             raise UnsupportedError(
                 f"the engine keeps its own kernel for {error}, so there is nothing to tune: give "
@@ -133,7 +138,7 @@ def _activation(model: Model, config: dict[str, Any]) -> Activation:
 def _on_meta(
     experts: weights.Experts, shard: Shard, activation: Activation, dtype: torch.dtype
 ) -> Experts:
-    """A shard as both engines store it: [E, N, K], with scales in float32."""
+    """A shard as both engines store it: [E, N, K], with FP8's scales in float32."""
     count, scaling = shard.routed + shard.shared, experts.scaling
     is_biased = experts.style is not None and experts.style.biased
 
@@ -142,6 +147,9 @@ def _on_meta(
         bias = _empty(count, n, dtype=dtype) if is_biased else None
         if scaling is None:
             return _empty(count, n, k, dtype=dtype), None, bias
+        if scaling.packed:
+            values, scale = (_empty(count, n, k // step).byte() for step in (2, scaling.depth))
+            return values, scale, bias
         rows, depth = shard.block or (scaling.outer, WHOLE)
         scale = _empty(count, blocks_in(n, rows), blocks_in(k, depth), dtype=torch.float32)
         return _empty(count, n, k, dtype=torch.float8_e4m3fn), scale, bias

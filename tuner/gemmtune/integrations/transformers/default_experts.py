@@ -17,6 +17,7 @@ from gemmtune.core.errors import InputError
 from gemmtune.integrations.faults import give_up, given_up, is_fault
 from gemmtune.integrations.hooks import EXPERTS
 from gemmtune.integrations.transformers import NAME, fp8, llama4, loading
+from gemmtune.integrations.transformers.experts import for_stock
 from gemmtune.runtime import tally
 from gemmtune.runtime.devices import device_spec
 from gemmtune.torch_compat import allows_tf32, constant_under_dynamo, is_exporting, is_transformed
@@ -74,7 +75,7 @@ def _forward(
     ours: Forward, theirs: Forward, experts: Any, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
     """Run our experts, or else transformers'."""
-    reason = _why_theirs(hidden_states)
+    reason, theirs = _why_theirs(hidden_states), for_stock(experts, theirs)
     if not reason and fp8.is_fp8(experts):
         reason = _why_not_fp8(hidden_states.device)
     if torch.compiler.is_dynamo_compiling():

@@ -6,7 +6,7 @@ Neither torch nor transformers is imported until a module runs.
 from typing import Any
 
 import gemmtune
-from gemmtune.integrations.transformers import fp8
+from gemmtune.integrations.transformers import fp8, mxfp4
 
 NAME = "gemmtune"
 REGISTRY = "transformers.integrations.moe"
@@ -41,11 +41,11 @@ def experts_forward(experts: Any, hidden_states: Any, top_k_index: Any, top_k_we
     from gemmtune.runtime.devices import left_to_torch
     from gemmtune.torch_compat.subclasses import overrides_ops
 
-    first = experts.gate_up_proj if experts.has_gate else experts.up_proj
-    if overrides_ops(first) or overrides_ops(experts.down_proj) or left_to_torch(first.device):
+    first, second = stored_weights(experts)
+    if overrides_ops(first) or overrides_ops(second) or left_to_torch(first.device):
         return _stock(experts)(experts, hidden_states, top_k_index, top_k_weights)
     if _is_hooked(getattr(experts, "act_fn", None)):
-        tally.left_to_torch("moe", _HOOKED, hidden_states, first, experts.down_proj)
+        tally.left_to_torch("moe", _HOOKED, hidden_states, first, second)
         return _stock(experts)(experts, hidden_states, top_k_index, top_k_weights)
     if not getattr(experts, "has_post_expert_norm", False):
         return _layer(experts, hidden_states, top_k_index, top_k_weights)
@@ -58,6 +58,13 @@ def experts_forward(experts: Any, hidden_states: Any, top_k_index: Any, top_k_we
     rows = experts._apply_post_expert_norm(rows, ids.where(routed, 0)[:, 0])
     terms = rows.where(routed, 0) * weights.where(routed, 0).float()
     return terms.unflatten(0, (tokens, top_k)).sum(1).to(hidden_states.dtype)
+
+
+def stored_weights(experts: Any) -> tuple[Any, Any]:
+    """The parameters that hold the module's two weights."""
+    if mxfp4.is_mxfp4(experts):
+        return experts.gate_up_proj_blocks, experts.down_proj_blocks
+    return experts.gate_up_proj if experts.has_gate else experts.up_proj, experts.down_proj
 
 
 def _is_hooked(activation: Any) -> bool:
@@ -78,16 +85,26 @@ def _stock(experts: Any) -> Any:
         return fp8_grouped_mm_experts_forward
     from transformers.integrations.moe import grouped_mm_experts_forward
 
-    return grouped_mm_experts_forward
+    return for_stock(experts, grouped_mm_experts_forward)
+
+
+def for_stock(experts: Any, forward: Any) -> Any:
+    """One of transformers' implementations, in a form that takes this module."""
+    if mxfp4.is_mxfp4(experts):
+        return lambda module, *args, **kwargs: module.run_dequantised(forward, *args, **kwargs)
+    return forward
 
 
 def _layer(experts: Any, x: Any, ids: Any, weights: Any) -> Any:
     """Run `gemmtune.moe` on the module's weights, whatever their layout."""
     name = "gate_up_proj" if experts.has_gate else "up_proj"
-    first, second = getattr(experts, name), experts.down_proj
+    first, second = stored_weights(experts)
     rows = x.to(first.dtype) if first.is_floating_point() and first.itemsize > 1 else x
     if fp8.is_fp8(experts):
         first, second = fp8.scaled_weights(experts, name)
+    elif mxfp4.is_mxfp4(experts):
+        first, second = experts.scaled(name), experts.scaled("down_proj")
+        rows = x.to(experts.down_proj_bias.dtype)
     elif experts.is_transposed:
         first, second = first.mT, second.mT
     activation = activation_of(experts)

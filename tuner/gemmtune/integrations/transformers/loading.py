@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from gemmtune.core.errors import UnsupportedError, escaped
-from gemmtune.integrations.transformers import fp8, llama4
+from gemmtune.integrations.transformers import fp8, llama4, mxfp4
 from gemmtune.integrations.transformers.experts import NAME, is_switchable
 
 # Whether the layer is transformers' default. A model then runs stock wherever it would be refused.
@@ -49,10 +49,17 @@ def check_models(modeling: ModuleType) -> None:
                 inner.config._experts_implementation_internal = wanted
 
     @functools.wraps(find_quantiser)
-    def checked_quantiser(config: Any, *args: Any, **kwargs: Any) -> Any:
+    def checked_quantiser(
+        config: Any, passed: Any, device_map: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        is_unnamed = is_default and config._experts_implementation is None
+        if (is_unnamed or _asks(config)) and (
+            ours := mxfp4.quantiser_for(config, passed, by_default=is_unnamed)
+        ):
+            return ours, config, device_map
         # Read first: transformers replaces these with objects that hold only the keys it knows.
         stated = _stated_formats(config) if not is_default and _asks(config) else []
-        found = quantiser, *_ = find_quantiser(config, *args, **kwargs)
+        found = quantiser, *_ = find_quantiser(config, passed, device_map, *args, **kwargs)
         for each in stated:
             _check_not_cast(each, is_known=quantiser is not None)
         return found
@@ -73,6 +80,7 @@ def check_models(modeling: ModuleType) -> None:
         @functools.wraps(finalise)
         def checked_finalise(model: Any, *args: Any, **kwargs: Any) -> Any:
             report = finalise(model, *args, **kwargs)
+            _check_mxfp4_was_read(model, report)
             if not is_default and _asks(model.config):
                 _check_scales_were_read(model, report.missing_and_mismatched())
             return report
@@ -118,6 +126,11 @@ def _check_format(model: Any) -> None:
             held = fp8.foreign_format(module)
         elif kind.__name__.endswith("Experts") and kind.__module__.startswith(_QUANTISERS):
             held = f"the format of {kind.__name__}"
+        if kind.__name__ == "Mxfp4GptOssExperts":
+            raise UnsupportedError(
+                f"transformers has repacked {escaped(name)} for its own kernels: give "
+                f'experts_implementation="{NAME}" to from_pretrained, with an MXFP4 checkpoint'
+            )
         if held:
             raise UnsupportedError(
                 f"{escaped(name)} have {held}, which gemmtune does not take: use another "
@@ -152,3 +165,14 @@ def _check_scales_were_read(model: Any, unread: set[str]) -> None:
                 f"the checkpoint has no scales that fit {escaped(weight)}: if these experts are "
                 "16-bit, list them in its modules_to_not_convert"
             )
+
+
+def _check_mxfp4_was_read(model: Any, report: Any) -> None:
+    """Refuse MXFP4 experts that transformers would leave uninitialised."""
+    for name, module in model.named_modules():
+        for key, _ in module.named_parameters(name) if mxfp4.is_mxfp4(module) else ():
+            if key in report.missing_and_mismatched():
+                raise UnsupportedError(
+                    f"the checkpoint has no {escaped(key)}, so these experts are not in gpt-oss's "
+                    "MXFP4: if they are 16-bit, list them in its modules_to_not_convert"
+                )

@@ -69,7 +69,8 @@ def _from_modules(document: dict[str, Any], options: PlanOptions) -> tuple[Weigh
 
 
 def _format_notes(weights: Weights, quantisation: Quantisation | None) -> list[str]:
-    if quantisation and quantisation.method != "fp8" and any(it.scaling for it in weights.experts):
+    is_compressed = quantisation is not None and quantisation.method == "compressed_tensors"
+    if is_compressed and any(it.scaling for it in weights.experts):
         return [
             "this plan is for the FP8 weights, but transformers dequantises compressed-tensors' "
             f"experts as it loads them: for that, plan with --dtype {weights.dtype}"

@@ -14,9 +14,9 @@ from gemmtune.kernels.pretuned import Pretuned
 from gemmtune.search.protocols import Result
 from gemmtune.search.tuner import Tuner
 from gemmtune.workloads.layers import model_tasks
-from gemmtune.workloads.models import BUILT_IN, Model
+from gemmtune.workloads.models import BUILT_IN, IN_MXFP4, Model
 from gemmtune.workloads.options import DEFAULT_TOKENS, PlanOptions
-from gemmtune.workloads.transformer import weights_of
+from gemmtune.workloads.transformer import as_published, weights_of
 from gemmtune.workloads.weights import Weights
 
 # In passes, so that a time limit leaves every model with the commonest sizes.
@@ -27,7 +27,7 @@ FP8_BLOCKS = Scaling(128, 128)
 
 
 def pretuned_tasks() -> list[Task]:
-    """Each built-in model's training, and the forward pass of its layer on FP8 weights."""
+    """Each built-in model's training, and the forward pass of its layer on quantised weights."""
     tasks: list[Task] = []
     for tokens in TOKENS:
         for model in BUILT_IN.values():
@@ -35,6 +35,9 @@ def pretuned_tasks() -> list[Task]:
         for model in BUILT_IN.values():
             if not model.style or not model.style.transposed:  # as FP8 checkpoints store them
                 tasks += model_tasks(_in_fp8(model), PlanOptions(tokens))
+        for name in IN_MXFP4:
+            weights = replace(as_published(BUILT_IN[name]), name=f"{name}-mxfp4")
+            tasks += model_tasks(weights, PlanOptions(tokens))
     return distinct_tasks(tasks)  # the layer shares some of its sites with plain grouped GEMMs
 
 
