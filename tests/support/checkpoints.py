@@ -130,5 +130,5 @@ class Checkpoint:
         found = (run or self.run)(x, ids, weights)
         assert (found.shape, found.dtype) == (x.shape, x.dtype)
         errors = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
-        allowed = {"bfloat16": 0.01, "float16": 0.002}.get(self.form, 0.08)
+        allowed = {"bfloat16": 0.01, "MXFP4": 0.01, "float16": 0.002}.get(self.form, 0.08)
         return errors.max().item() / allowed

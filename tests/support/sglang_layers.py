@@ -5,12 +5,14 @@ Only what needs a GPU is stood in for. SGLang's Triton kernels run in Triton's i
 
 import dataclasses
 import functools
+import types
 from importlib import import_module
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
+from support import gpt_oss
 from support.checkpoints import BLOCKS, EXPERTS, HIDDEN, Checkpoint, compressed_tensors_config
 
 MOE = "sglang.srt.layers.moe"
@@ -121,3 +123,37 @@ class Model(Checkpoint):
 
         with torch.no_grad():
             return self.layer(x, StandardTopKOutput(weights, ids, weights), **keywords)
+
+
+@dataclasses.dataclass
+class GptOss(gpt_oss.GptOss, Model):
+    """SGLang's own block of gpt-oss, with the `runner` that it chooses on Hopper."""
+
+    form: str = "MXFP4"
+    runner: str = "triton_kernel"  # or with expert parallelism "auto"
+
+    @functools.cached_property
+    def block(self):
+        from sglang.srt.layers.moe import MoeRunnerBackend
+        from sglang.srt.layers.quantization import mxfp4
+        from sglang.srt.models.gpt_oss import GptOssForCausalLM, GptOssSparseMoeBlock
+        from sglang.srt.runtime_context import get_flags
+
+        sizes = {"hidden_size": HIDDEN, "intermediate_size": self.inner, "dtype": self.dtype}
+        routing = {"num_local_experts": EXPERTS, "num_experts_per_tok": self.top_k}
+        config = types.SimpleNamespace(**sizes, **routing, hidden_act="silu", swiglu_limit=7.0)
+        with (
+            mock.patch.object(get_flags().moe, "runner_backend", MoeRunnerBackend(self.runner)),
+            mock.patch.object(mxfp4, "has_triton_kernels", True),
+        ):
+            block = GptOssSparseMoeBlock(0, config, mxfp4.Mxfp4Config(None, True))
+        block.config, block.experts.reduce_results = config, True
+        named = [(f"experts.{name}", tensor) for name, tensor in self.tensors.items()]
+        GptOssForCausalLM._load_mxfp4_experts_weights(block, named)
+        self.addresses = [it.data_ptr() for it in block.experts.parameters()]
+        block.experts.quant_method.process_weights_after_loading(block.experts)
+        return block
+
+    @property
+    def layer(self):
+        return self.block.experts

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 import gemmtune
-from support import checkpoints, served_plan
+from support import checkpoints, gpt_oss, served_plan
 from support.checkpoints import EXPERTS, HIDDEN
 
 # With no device visible, vLLM keeps Triton.
@@ -39,7 +39,7 @@ def load_engine():
     from vllm.model_executor.layers.fused_moe import expert_map_manager, fused_moe, utils
     from vllm.model_executor.layers.fused_moe.experts import fused_batched_moe, triton_moe
     from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts
-    from vllm.model_executor.layers.fused_moe.oracle import fp8, unquantized
+    from vllm.model_executor.layers.fused_moe.oracle import fp8, mxfp4, unquantized
 
     moe_config = importlib.import_module(f"{MOE}.config")
     moe_config.current_platform = mock.Mock(
@@ -53,6 +53,8 @@ def load_engine():
     fp8._get_priority_backends = lambda *_: [
         fp8.Fp8MoeBackend[name] for name in (backend, "VLLM_CUTLASS", "BATCHED_VLLM_CUTLASS")
     ]
+    mxfp4._get_priority_backends_for_gpt_oss = lambda: [mxfp4.Mxfp4MoeBackend[backend]]
+    mxfp4._user_moe_activation_override = lambda: None  # which needs a model's config
     triton = triton_moe.TritonExperts
     FusedMoEExperts.is_supported_config = staticmethod(lambda *_: (True, None))
     apply = triton.apply
@@ -132,7 +134,7 @@ def _quant_config(form):
     if form in checkpoints.BLOCKS:
         block = [128, 128] if form == "block FP8" else None
         return get_quantization_config("fp8")(True, weight_block_size=block)
-    return None
+    return get_quantization_config("gpt_oss_mxfp4")() if form == "MXFP4" else None
 
 
 @dataclasses.dataclass
@@ -183,6 +185,32 @@ class Model(checkpoints.Checkpoint):
         step = set_forward_context(None, config, num_tokens=len(x), num_tokens_across_dp=counts)
         with routed, step, torch.inference_mode():
             return self.layer(x, torch.zeros(len(x), EXPERTS))
+
+
+@dataclasses.dataclass
+class GptOss(gpt_oss.GptOss, Model):
+    """The layer as vLLM's gpt-oss makes and loads it."""
+
+    form: str = "MXFP4"
+
+    def __post_init__(self):
+        from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
+
+        super().__post_init__()
+        self.options |= {"activation": "swigluoai", "routed_experts_cls": GptOssRoutedExperts}
+
+    def load_into(self, layer):
+        from vllm.utils.torch_utils import set_default_torch_dtype
+
+        endings = {"weight": "blocks", "weight_scale": "scales", "bias": "bias"}
+        for name, parameter in layer.named_parameters():
+            shard, _, ending = name.partition("_")
+            stack = self.tensors[f"{'down' if shard == 'w2' else 'gate_up'}_proj_{endings[ending]}"]
+            for expert, part in enumerate(stack):
+                parameter.weight_loader(parameter, part, name, f"gpt_oss_{shard}", expert)
+        self.addresses = [it.data_ptr() for it in layer.parameters()]
+        with set_default_torch_dtype(self.dtype):
+            layer.quant_method.process_weights_after_loading(layer)
 
 
 if __name__ == "__main__":  # a job for `gemmtune run`: one layer that we serve, and one with LoRA

@@ -53,6 +53,14 @@ def job(tmp_path_factory):
     return folder
 
 
+@pytest.mark.parametrize(("split", "shape"), [("tp", [4, 256, 64]), ("ep", [2, 256, 96])])
+def test_two_ranks_add_up_to_gpt_osss_layer(job, split, shape):
+    for rank in range(2):
+        error, held = json.loads((job / f"{split}-{rank}.json").read_text())["MXFP4"]
+        assert error < 1
+        assert held == shape  # of bytes, with the width padded to a multiple of 64
+
+
 @pytest.mark.parametrize("name", sglang_job.OPTIONS)
 @pytest.mark.parametrize("form", sglang_job.FORMS)
 @pytest.mark.parametrize("split", sglang_job.EP_SIZES)

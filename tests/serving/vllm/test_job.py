@@ -39,6 +39,10 @@ def each_format(_rank):
         winners.clear()
         errors.append(model.error())
         model.assert_planned(2, ep)
+    vllm_layers.backend, packed = "TRITON", vllm_layers.GptOss()
+    winners.clear()
+    errors.append(packed.error())
+    packed.assert_planned_for("vllm", 2, ep)
     shape = list(models[0].layer.routed_experts.w2_weight.shape)
     block = models[-1].kernel.fused_experts.block_shape
     return errors, shape, block, guard._said, winners._table.lookups.store is None
@@ -79,6 +83,9 @@ def gathered_fp8(rank):
         model = Model("block FP8", inner=128)
         model.random.manual_seed(rank)
         errors.append(model.error(2))
+    packed = vllm_layers.GptOss()
+    packed.random.manual_seed(rank)
+    errors.append(packed.error(2))
     return errors, stock_calls, [reason for _, reason in guard._said]
 
 

@@ -45,28 +45,47 @@ def try_experts(
     kind = _kind(experts, x, ids, weights)
     try:
         if (reason := _verdicts.get(kind)) is None:
-            if x.is_cuda and torch.cuda.is_current_stream_capturing():
-                reason = (
-                    "the layer was first called in a graph's capture, where nothing is compared"
-                )
-            else:
-                reason = _verdicts[kind] = _judge(engine, experts, x, ids, weights, stock)
+            reason = verdict(engine, experts, x, ids, weights, stock)
         if not reason:
             return run_experts(experts, x, ids, weights, out)
     except Exception as error:
         if is_from_signal_handler(error):
             raise
         reason = _verdicts[kind] = reason_for(error)
-    decline(engine, reason, x, experts.w_gate_up, experts.w_down)
+    decline(engine, reason, x, experts.w_gate_up, experts.w_down, in_loop=experts.is_mxfp4)
     return None
 
 
-def decline(engine: str, reason: str, *tensors: Tensor) -> None:
-    """Count a call that the engine's own kernel runs, for the report, and log its reason once."""
+def verdict(
+    engine: str, experts: Experts, x: Tensor, ids: Tensor, weights: Tensor, stock: Stock
+) -> str:
+    """Why our layer does not run calls like this one, or "" if it does. It reads none of `x`."""
+    if (kind := _kind(experts, x, ids, weights)) not in _verdicts:
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            return "the layer was first called in a graph's capture, where nothing is compared"
+        try:
+            _verdicts[kind] = _judge(engine, experts, x, ids, weights, stock)
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            _verdicts[kind] = reason_for(error)
+    return _verdicts[kind]
+
+
+def decline(engine: str, reason: str, *tensors: Tensor, in_loop: bool = False) -> None:
+    """Count a call that the engine's own kernel runs, for the report, and log its reason once.
+
+    With `in_loop`, that kernel cannot read the weights, so a loop in torch runs.
+    """
+    loop = "a slow loop in torch until it is restarted without gemmtune" * in_loop
     if (engine, reason) not in _said:
         _said.add((engine, reason))
-        _log.warning("gemmtune: %s runs its own expert kernel, since %s", engine, reason)
-    tally.left_to_torch("moe", f"{engine} runs its own kernel, since {reason}", *tensors)
+        _log.warning(
+            "gemmtune: %s runs %s, since %s", engine, loop or "its own expert kernel", reason
+        )
+    tally.left_to_torch(
+        "moe", f"{engine} runs {loop or 'its own kernel'}, since {reason}", *tensors
+    )
 
 
 def reason_for(error: Exception) -> str:

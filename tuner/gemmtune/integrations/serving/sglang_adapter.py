@@ -17,6 +17,8 @@ from gemmtune.integrations.serving.guard import decline, try_experts
 from gemmtune.integrations.serving.layer import Experts
 from gemmtune.integrations.serving.sglang_hook import ENGINE
 
+DETERMINISTIC = "deterministic inference needs one kernel for every batch size"
+
 
 class Call(NamedTuple):
     """The parameters of SGLang's `fused_experts_impl`, in its order and with its defaults."""
@@ -73,7 +75,7 @@ def try_call(kernels: Any, stock: Callable[..., Tensor], args: Any, kwargs: Any)
         return stock(*other._replace(inplace=True, a1_q=None, a1_scale=None))
 
     x = call.hidden_states
-    out = x if call.inplace else _new_output(kernels, x)
+    out = x if call.inplace else new_output(kernels, x)
     return try_experts(ENGINE, experts, x, call.topk_ids, call.topk_weights, on_other_tokens, out)
 
 
@@ -87,7 +89,7 @@ def _changed_parameters(stock: Callable[..., Tensor]) -> str:
     return ", ".join(dict.fromkeys(name for _, name, _ in sorted(theirs ^ ours)))
 
 
-def _new_output(kernels: Any, x: Tensor) -> Tensor:
+def new_output(kernels: Any, x: Tensor) -> Tensor:
     """An output where SGLang puts its own, since its faster all-reduce needs NCCL's memory."""
     group, is_symmetric = kernels.get_parallel().tp_group, kernels.is_allocation_symmetric()
     with kernels.use_symmetric_memory(group, disabled=not is_symmetric):
@@ -105,7 +107,7 @@ def _experts(kernels: Any, call: Call) -> Experts:
     if call.no_combine or call.defer_sum:
         raise UnsupportedError("the model adds up the experts' results itself")
     if kernels.get_exec().deterministic.enable_deterministic_inference:
-        raise UnsupportedError("deterministic inference needs one kernel for every batch size")
+        raise UnsupportedError(DETERMINISTIC)
     return Experts(
         call.w1,
         call.w2,

@@ -1,10 +1,12 @@
 """Hooks SGLang, whose processes then load the adapter only if they run an expert layer.
 
 SGLang still chooses each layer's runner and lays its weights out. Our layer stands in for its
-Triton kernels call by call, inside SGLang's own custom ops, which no compiler traces.
+Triton kernels call by call, inside SGLang's own custom ops, which no compiler traces. Only
+MXFP4 is chosen for earlier, since SGLang would repack it.
 """
 
 import functools
+import logging
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -19,6 +21,8 @@ from gemmtune.integrations.serving.switch import mark_as_warm_up, take_over_proc
 ENGINE = "SGLang"
 KNOWN_VERSION = "0.5.23"
 KERNELS = "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe"
+MXFP4 = "sglang.srt.layers.quantization.mxfp4"
+GPT_OSS = "sglang.srt.models.gpt_oss"
 SCHEDULER = "sglang.srt.managers.scheduler"
 SCHEDULER_START = "sglang.srt.distributed.bootstrap"
 
@@ -35,6 +39,8 @@ def install() -> None:
     if version == KNOWN_VERSION:
         when_imported(KERNELS, _keep_tokens, ENGINE)
         when_imported(KERNELS, _wrap_kernels, ENGINE)
+        when_imported(MXFP4, _wrap_repacking, ENGINE)
+        when_imported(GPT_OSS, _note_routers, ENGINE)
         when_imported(SCHEDULER, lambda it: mark_as_warm_up(it.Scheduler, "__init__"), ENGINE)
     unknown = _always(f"gemmtune knows its version {KNOWN_VERSION}, and not {escaped(version)}")
     for (module, kind, method), reason in ROUTES.items():
@@ -112,6 +118,65 @@ def _adapter() -> Callable[..., Any]:
     return try_call
 
 
+def _note_routers(module: Any) -> None:
+    """Tell each of gpt-oss's layers its router, whose output has a format for SGLang's kernel."""
+    stock = module.GptOssSparseMoeBlock.__init__
+
+    @functools.wraps(stock)
+    def __init__(block: Any, *args: Any, **kwargs: Any) -> None:
+        stock(block, *args, **kwargs)
+        vars(block.experts)["gemmtune_router"] = block.topk  # and not as a submodule
+
+    module.GptOssSparseMoeBlock.__init__ = __init__
+
+
+def _wrap_repacking(module: Any) -> None:
+    kind = module.Mxfp4MoEMethod
+    repack, stock = kind.process_weights_after_loading, kind.apply
+
+    @functools.wraps(repack)
+    def process_weights_after_loading(method: Any, layer: Any) -> None:
+        # A reload must keep the first choice, which graphs have captured.
+        if not hasattr(method, "gemmtune_reason"):
+            method.gemmtune_reason = _take_over(method, layer)
+        if method.gemmtune_reason:
+            repack(method, layer)
+
+    @functools.wraps(stock)
+    def apply(method: Any, layer: Any, dispatch_output: Any) -> Any:
+        global _calls
+        if method.gemmtune_apply is None:
+            return stock(method, layer, dispatch_output)
+        if not torch.compiler.is_compiling():
+            _calls += 1
+        return method.gemmtune_apply(layer, dispatch_output)
+
+    kind.gemmtune_apply = None
+    kind.process_weights_after_loading, kind.apply = process_weights_after_loading, apply
+
+
+def _take_over(method: Any, layer: Any) -> str:
+    """Give an MXFP4 layer our kernel, or else say why not."""
+    if layer.quant_method is not method or not hasattr(layer, "gemmtune_router"):
+        return "the MXFP4 experts are not gpt-oss's, or another method wraps them"
+    if ENGINE not in given_up:
+        with or_stock(ENGINE):
+            from gemmtune.integrations.serving import sglang_mxfp4
+
+            if not (reason := sglang_mxfp4.take_over(layer, layer.gemmtune_router)):
+                method.gemmtune_apply = sglang_mxfp4.apply
+            elif layer.runner_backend.is_triton():  # whose calls ours may take, with no reason
+                _warn_of_dequantising(reason)
+            return reason
+    return given_up[ENGINE]
+
+
+@functools.cache
+def _warn_of_dequantising(reason: str) -> None:
+    log = logging.getLogger("gemmtune")
+    log.warning("gemmtune: SGLang dequantises its MXFP4 experts, since %s", reason)
+
+
 def _watch(module: ModuleType, kind: str, method: str, reason: Reason) -> None:
     """Give the reason whenever a layer's method has run a kernel that ours does not replace."""
     owner = getattr(module, kind)
@@ -144,6 +209,8 @@ def _always(reason: str) -> Reason:
 
 
 def _other_runner(layer: Any, dispatch_output: Any) -> str:
+    if reason := getattr(layer.quant_method, "gemmtune_reason", ""):
+        return reason
     if not dispatch_output.format.is_standard():
         return f"its all-to-all delivers the tokens as {dispatch_output.format.value}"
     backend = layer.runner_backend.value if layer.runner_backend else "own"

@@ -29,7 +29,7 @@ _UP_FIRST = {
     "TritonOrDeepGemmExperts": False,
     "FlashInferExperts": True,
 }
-_FIXED_ACTIVATIONS = {
+FIXED_ACTIVATIONS = {
     "gelu": Activation("gelu"),
     "gelu_tanh": Activation("gelu_tanh"),
     "swigluoai": Activation(interleaved=True, alpha=ALPHA, beta=1.0, limit=LIMIT),
@@ -61,18 +61,25 @@ def _with_our_experts(stock: Any) -> Any:
     return ours
 
 
-def _why_stock(impl: Any) -> str:
-    """Why the layer's settings rule ours out, or "" if they do not."""
-    stock, exchange = impl.fused_experts, type(impl.prepare_finalize)
-    config, quant, backend = stock.moe_config, stock.quant_config, type(stock).__name__
-    is_gathered = exchange is MoEPrepareAndFinalizeNaiveDPEPModular
-    formats = quant.weight_quant_dtype, quant.quant_dtype
+def why_left_alone(config: Any) -> str:
+    """Which of the user's choices rules our layer out in any format, or "" if none does."""
     if config.is_lora_enabled:
         return "LoRA is on"
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT needs one kernel for every batch size"
     if config.moe_backend != "auto":
         return f"--moe-backend names {config.moe_backend}"
+    return ""
+
+
+def _why_stock(impl: Any) -> str:
+    """Why the layer's settings rule ours out, or "" if they do not."""
+    stock, exchange = impl.fused_experts, type(impl.prepare_finalize)
+    config, quant, backend = stock.moe_config, stock.quant_config, type(stock).__name__
+    is_gathered = exchange is MoEPrepareAndFinalizeNaiveDPEPModular
+    formats = quant.weight_quant_dtype, quant.quant_dtype
+    if reason := why_left_alone(config):
+        return reason
     if not is_gathered and exchange is not type(_LOCAL):
         return f"its all-to-all is {exchange.__name__}"
     if formats not in ((None, None), (torch.float8_e4m3fn, torch.float8_e4m3fn)):
@@ -94,7 +101,7 @@ def _activation(name: str, config: Any) -> Activation | None:
         return Activation(limit=config.clamp_limit)
     if name == "swigluoai_uninterleave" and config.clamp_limit is not None:
         return Activation(alpha=config.alpha, beta=config.beta, limit=config.clamp_limit)
-    return _FIXED_ACTIVATIONS.get(name)
+    return FIXED_ACTIVATIONS.get(name)
 
 
 class GemmtuneExperts(TritonExperts):

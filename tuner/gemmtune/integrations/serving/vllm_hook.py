@@ -3,6 +3,7 @@
 vLLM still chooses each layer's backend and lays its weights out, and our layer stands in for that
 backend call by call. So whatever falls back runs just what a stock server would. Every class of
 expert layer calls its backend through `FusedMoEKernel`, inside an op that no compiler traces.
+Only MXFP4 is chosen for earlier, since vLLM would repack it.
 """
 
 import functools
@@ -20,6 +21,7 @@ from gemmtune.integrations.serving.switch import mark_as_warm_up, take_over_proc
 ENGINE = "vLLM"
 KNOWN_VERSION = "0.33"
 KERNELS = "vllm.model_executor.layers.fused_moe.modular_kernel"
+MXFP4 = "vllm.model_executor.layers.quantization.mxfp4"
 WORKER = "vllm.v1.worker.gpu_worker"
 
 
@@ -30,6 +32,7 @@ def install() -> None:
     when_imported(WORKER, lambda _: take_over_process(), ENGINE)
     if vllm.__version__.startswith(f"{KNOWN_VERSION}."):
         when_imported(KERNELS, _wrap_kernels, ENGINE)
+        when_imported(MXFP4, _wrap_repacking, ENGINE)
         when_imported(WORKER, _mark_warm_ups, ENGINE)
     else:
         reason = f"gemmtune knows its version {KNOWN_VERSION}, and not {escaped(vllm.__version__)}"
@@ -53,14 +56,43 @@ def _wrap_kernels(module: ModuleType) -> None:
     @functools.wraps(monolithic)
     def apply_monolithic(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            _decline(f"it routes inside {type(self.fused_experts).__name__}", *args[:3])
+            inside = f"it routes inside {type(self.fused_experts).__name__}"
+            _decline(getattr(self.impl, "gemmtune_kernel", inside), *args[:3])
         return monolithic(self, *args, **kwargs)
 
     kernel.apply, kernel.apply_monolithic = apply, apply_monolithic
 
 
+def _wrap_repacking(module: ModuleType) -> None:
+    stock = module.GptOssMxfp4MoEMethod.process_weights_after_loading
+
+    @functools.wraps(stock)
+    def process_weights_after_loading(method: Any, layer: Any) -> None:
+        # A reload must keep the first choice, which graphs have captured.
+        if not hasattr(method, "gemmtune_reason"):
+            method.gemmtune_reason = _take_over(method, layer)
+        if method.gemmtune_reason:
+            stock(method, layer)
+            if method.moe_kernel is not None:
+                method.moe_kernel.impl.gemmtune_kernel = method.gemmtune_reason
+
+    module.GptOssMxfp4MoEMethod.process_weights_after_loading = process_weights_after_loading
+
+
+def _take_over(method: Any, layer: Any) -> str:
+    """Give an MXFP4 layer our kernel, or else say why not."""
+    if ENGINE not in given_up:
+        with or_stock(ENGINE):
+            from gemmtune.integrations.serving.vllm_mxfp4 import take_over
+
+            return take_over(method, layer)
+    return given_up[ENGINE]
+
+
 def _kernel_for(stock: Any, *tensors: torch.Tensor) -> Any:
     """The `FusedMoEKernel` that runs a call: one with our experts, or else vLLM's own."""
+    if getattr(stock.impl, "gemmtune_kernel", None) is stock:  # it was made with ours
+        return stock
     if ENGINE not in given_up:
         with or_stock(ENGINE):
             return _adapter()(stock, *tensors)
