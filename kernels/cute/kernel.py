@@ -66,6 +66,12 @@ def _packed_fault(site: Site) -> str | None:
     return None
 
 
+def _layout_fault(site: Site) -> str | None:
+    """`why_no_tma`, but that FP8 groups may start anywhere along K: see `sm90/edges.py`."""
+    clears_edges = site.form == "ragged_k" and site.dtype == E4M3
+    return None if clears_edges and site.aligned else why_no_tma(site)
+
+
 def _epilogue_fault(site: Site) -> str | None:
     """Why the kernel cannot run the site's epilogue, or `None` if it can."""
     graph = site.graph
@@ -98,7 +104,7 @@ class CuteKernel(TiledKernel):
             return f"it needs a Hopper GPU, not {device.name}"
         if site.form == "ragged_n":
             return "it does not take offsets that split N"
-        if reason := _operand_fault(site) or why_no_tma(site) or _epilogue_fault(site):
+        if reason := _operand_fault(site) or _layout_fault(site) or _epilogue_fault(site):
             return reason
         if inexact := _INEXACT & {node.op for node in graph.nodes}:
             return f"it has no exact {min(inexact)}"

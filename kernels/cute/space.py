@@ -159,7 +159,10 @@ def _shapes(site: Site) -> Iterator[Config]:
             yield from (_config(site, tile, True, cluster) for cluster in clusters)
         return
     tiles = _LARGE_FP8 if promotes(site) else _LARGE
-    if site.form == "ragged_k" and site.dtype != E4M3:  # a group's last step takes a whole stage
+    if site.form == "ragged_k" and site.dtype == E4M3:
+        # Tiles are short, so strips must be wide. Under ping-pong, nothing would hide a promotion.
+        tiles = [tile for tile in tiles if tile[1] % SLAB == 0 and not (tile[3] and promotes(site))]
+    elif site.form == "ragged_k":  # a group's last step takes a whole stage, however few its rows
         tiles = [(tall, wide, 32, pingpong) for tall, wide, _, pingpong in _LARGE]
     for tile, cluster in itertools.product(tiles, _CLUSTERS):
         # Only trimmed tiles give both blocks of a cluster a share of every group's rows.
@@ -172,10 +175,12 @@ def _shapes(site: Site) -> Iterator[Config]:
 
 @functools.lru_cache(maxsize=256)
 def binaries(site: Site) -> list[Config]:
-    """One config for each binary. Where some tiles hold every reduction, only those."""
+    """One config for each binary. Where some tiles suit a reduction, only those."""
     configs = [config for config in _shapes(site) if _fits(site, config)]
     if site.graph.reach != FINE:
         configs = [c for c in configs if not passes_for(site, c).steps[0].folds] or configs
+        # Without TMA, a large captured tensor takes several times as long as the product.
+        configs = [c for c in configs if variant_for(site, c).staged] or configs
     if not site.top_k:
         return configs
     gathering = [config | {"gather": True} for config in configs if _can_gather(site, config)]

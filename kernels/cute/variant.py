@@ -148,17 +148,13 @@ class Variant:
     @cached_property
     def b(self) -> Operand:
         grouped = self.form in ("batched", "ragged_m")
-        shape = (
-            self.block_n,
-            self.block_k,
-            self.b_k_major,
-            1 if self.packed else ITEM_BYTES[self.dtype],
-        )
+        item_bytes = 1 if self.packed else ITEM_BYTES[self.dtype]
+        shape = self.block_n, self.block_k, self.b_k_major, item_bytes
         # Either way, a thread gets the same place of both halves.
         piece = (SLAB if self.swap_ab else self.columns) if self.graph.gate else 0
-        placed = self.cluster_m, grouped, False, self.a.stage_bytes, piece
-        gathered = self.gather and self.routed == "b"
-        return Operand(*shape, *placed, pair=self.pair, gathered=gathered, packed=self.packed)
+        gathered, offset = self.gather and self.routed == "b", self.a.stage_bytes
+        whole = Operand(*shape, self.cluster_m, grouped, False, offset, piece, pair=self.pair)
+        return dataclasses.replace(whole, gathered=gathered, packed=self.packed)
 
     @property
     def gathered(self) -> Operand:

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from gemmtune.core.problem import Load
+from gemmtune.core.target import H100
+from gemmtune.kernels.library.fp8 import GROUP_SCALES
 from gemmtune.kernels.registry import default_candidate
 from gemmtune.workloads.inputs import make_operands
 from support.contract import LOADS, MOST_CONFIGS, assert_in_bounds, assert_right, configs_for
@@ -77,6 +79,14 @@ def test_blocks_along_k_that_the_offsets_cut(kernel, scalings):
 def test_fp8_trainings_weight_gradient_with_groups_that_start_anywhere(kernel, sizes):
     site = site_of("ragged_k", "kk", m=40, n=48, dtype="float8_e4m3fn")
     assert_right(kernel, site, load_of(site, sizes, 19), MOST_CONFIGS)
+
+
+@pytest.mark.skipif("cute.hopper" not in KERNELS, reason="needs the cute extra")
+def test_cute_takes_atens_weight_gradient_whose_sum_stays_in_the_tensor_cores():
+    site = site_of("ragged_k", m=40, n=48, dtype="float8_e4m3fn", epilogue=GROUP_SCALES)
+    site = dataclasses.replace(site, padded=True, fast_accum=True)
+    assert default_candidate(site, 4096, H100).kernel == "cute.hopper"
+    assert_right(KERNELS["cute.hopper"], site, load_of(site, [16, 0, 144, 45], 19))
 
 
 @pytest.mark.parametrize("scalings", ["only a", "only b"])
