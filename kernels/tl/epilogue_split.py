@@ -23,6 +23,8 @@ def _largest_tile(site: Site) -> Grain:
         return 64, 64
     if "folded" in applied(site):
         return 64, 128
+    if site.packed:
+        return 128, 128
     if sums_slices_apart(site):
         wide = site.graph.reach[0] <= 64 and site.a_dtype == site.b_dtype
         return (64, 256) if wide else (128, 128)

@@ -90,22 +90,25 @@ _FOLDED = [
     _Tile(64, 128, 32, 4, False, (3,)),
     _Tile(16, 64, 64, 4, True, (3,)),
 ]
-# For 4-bit weights. As WGMMA's left operand they stay in the registers that they are decoded in.
-_PACKED_LARGE = [
-    _Tile(256, 128, 64, 8, True, (4,)),
-    _Tile(128, 128, 64, 4, True, (4,)),
-    _Tile(128, 128, 128, 8, True, (3,)),
-    _Tile(128, 256, 64, 8, True, (4,)),
-    _Tile(128, 128, 64, 4, False, (3,)),
-]
-_PACKED_SMALL = [
-    _Tile(64, 128, 128, 4, True, (3,)),
-    _Tile(64, 128, 64, 4, False, (4,)),
-    _Tile(32, 128, 64, 4, True, (3,)),
-    _Tile(32, 64, 128, 4, True, (4,)),
-    _Tile(16, 128, 128, 4, True, (3,)),
-    _Tile(16, 64, 128, 4, True, (4,)),
-]
+# For 4-bit weights, by the axis that is packed. Along K, and as WGMMA's left operand, they stay in
+# the registers that they are decoded in. A block has one warpgroup, so others multiply meanwhile.
+_PACKED = {
+    "k": [
+        _Tile(128, 128, 64, 4, True, (4,)),
+        _Tile(128, 128, 64, 4, False, (3,)),
+        _Tile(64, 128, 128, 4, True, (3,)),
+        _Tile(32, 128, 64, 4, True, (3,)),
+        _Tile(32, 64, 128, 4, True, (4,)),
+        _Tile(16, 128, 128, 4, True, (3,)),
+        _Tile(16, 64, 128, 4, True, (4,)),
+    ],
+    "n": [
+        _Tile(128, 128, 64, 4, False, (3,)),
+        _Tile(64, 128, 64, 4, False, (4,)),
+        _Tile(16, 128, 128, 4, True, (3,)),
+        _Tile(16, 64, 128, 4, True, (4,)),
+    ],
+}
 # Beside float16. As the right operand in TF32, weights packed along N make Triton fail.
 _PACKED_TF32 = [_Tile(64, 128, 32, 4, True, (3,)), _Tile(16, 128, 32, 4, True, (3,))]
 
@@ -116,7 +119,7 @@ def _tiles(site: Site, device: Device) -> list[_Tile]:
     if mma_dtype(site, device) == "float32":
         return _FP32
     if site.packed:
-        return _PACKED_LARGE + _PACKED_SMALL
+        return _PACKED[site.b_major]
     if "folded" in applied(site):
         return _FOLDED
     if site.scaled or site.dtype == E4M3:
@@ -228,7 +231,7 @@ def _schedules(site: Site, tile: _Tile, tma: bool) -> Iterator[Config]:
             if parts == 1 or not tile.swap_ab or strip >= 16 * tile.warps:
                 yield schedule(flatten=True, persistent=True, parts=parts)
         yield schedule(flatten=False, persistent=False, parts=1)
-    if tile in _SMALL + _FP32 + _PACKED_SMALL * site.packed or tile == _SPLITTABLE:
+    if tile in _SMALL + _FP32 or tile == _SPLITTABLE or (site.packed and tile.block_m <= 64):
         for split_k in SPLITS:
             fits = split_k * _least_sum_bytes(site) <= _MAX_WORKSPACE_BYTES
             if fits and (site.k is None or site.k >= 2 * split_k * tile.block_k):
