@@ -105,6 +105,8 @@ def default_candidate(
             if not isinstance(kernel, TiledKernel):
                 return Candidate(kernel.name, kernel.default(site, rows, device))
             takers = [k for k in kernels if isinstance(k, TiledKernel) and not why_not(k)]
+            if site.padded:  # the cost model does not know how slow Triton is there
+                takers = [k for k in takers if k.family == kernel.family]
             chosen = default_of(rivals(takers, site), site, rows, device, excluded=excluded)
             library = next((k for k in kernels if k.family == LIBRARY and not why_not(k)), None)
             if library and _loses_to_cublas(site, rows, device, chosen, library):
