@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 
 from gemmtune.bench import crowded
+from gemmtune.bench.batches import Batch
 from gemmtune.bench.case import Measurement
 from gemmtune.bench.floor import MeasuredRates
-from gemmtune.bench.fp8_models import Batch
 from gemmtune.bench.measure import measure
 from gemmtune.bench.suites import select_cases
 from gemmtune.bench.summary import summarise

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from gemmtune.bench import external, fp8
+from gemmtune.bench.batches import Batch
 from gemmtune.bench.case import Race
 from gemmtune.bench.external import __main__ as extraction
 from gemmtune.bench.floor import MeasuredRates
 from gemmtune.bench.fp8 import Fp8LayerCase
 from gemmtune.bench.fp8_gemms import Fp8GemmsCase
-from gemmtune.bench.fp8_models import Batch
 from gemmtune.bench.measure import measure
 from gemmtune.bench.rowwise import RowwiseCase, WeightGradientCase
 from gemmtune.bench.suites import select_cases

@@ -2,8 +2,8 @@
 
 import pytest
 
+from gemmtune.bench.batches import Batch
 from gemmtune.bench.floor import MeasuredRates
-from gemmtune.bench.fp8_models import Batch
 from gemmtune.bench.measure import measure
 from gemmtune.bench.mxfp4 import Mxfp4LayerCase
 from gemmtune.bench.suites import select_cases

@@ -16,9 +16,9 @@ FOLDERS = {"triton": SHARED, "cute": ("cute", *SHARED), "library": ("library", *
 
 # By family: the revision, and the digest of the code when that was last reviewed.
 REVIEWED = {
-    "triton": (1, "3ab2c9c72c1a"),
-    "cute": (1, "e2762be10c60"),
-    "library": (1, "5ec768f78ae2"),
+    "triton": (1, "a06f0e74ee21"),
+    "cute": (1, "20bd82b38afc"),
+    "library": (1, "2c3bdd9479b3"),
 }
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
+from gemmtune.bench.batches import MODELS, Batch
 from gemmtune.bench.case import Case, GemmCase, Kind, Race, describe_choice
-from gemmtune.bench.fp8_models import MODELS, Batch
 from gemmtune.bench.grouped import GroupedCase
 from gemmtune.core.problem import Load, Site
 from gemmtune.runtime import winners

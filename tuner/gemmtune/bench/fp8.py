@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 import gemmtune
+from gemmtune.bench.batches import SERVED_TOKENS, Batch, batches
 from gemmtune.bench.case import Case, Race, describe_choice
 from gemmtune.bench.external.vllm import vllm_layers
-from gemmtune.bench.fp8_models import SERVED_TOKENS, Batch, batches
 from gemmtune.bench.layer import exact_layer
 from gemmtune.bench.peers import variants_of
 from gemmtune.bench.rows import relative_error, row_fault

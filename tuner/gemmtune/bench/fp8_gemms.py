@@ -14,9 +14,9 @@ from torch import Tensor
 
 import gemmtune
 from gemmtune.bench import fp8
+from gemmtune.bench.batches import SERVED_TOKENS, Batch, batches
 from gemmtune.bench.case import Case, Race, describe_choice
 from gemmtune.bench.external.deepgemm import PaddedGemm
-from gemmtune.bench.fp8_models import SERVED_TOKENS, Batch, batches
 from gemmtune.bench.peers import variants_of
 from gemmtune.bench.rows import relative_error
 from gemmtune.core.problem import Site, Task, flops, least_bytes

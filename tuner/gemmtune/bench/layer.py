@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 import gemmtune
+from gemmtune.bench.batches import SERVED_TOKENS, Batch, batches
 from gemmtune.bench.case import Case, Kind, Race, describe_choice
 from gemmtune.bench.external.sonic import sonic_layer
 from gemmtune.bench.external.vllm import vllm_layers
-from gemmtune.bench.fp8_models import SERVED_TOKENS, Batch, batches
 from gemmtune.bench.peers import variants_of
 from gemmtune.bench.rows import row_fault
 from gemmtune.core.problem import Load, Site, Task

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import gemmtune
+from gemmtune.bench.batches import Batch, batches
 from gemmtune.bench.case import Case, Race, describe_choice
-from gemmtune.bench.fp8_models import Batch, batches
 from gemmtune.bench.layer import APART, TOLERANCE
 from gemmtune.bench.peers import variants_of
 from gemmtune.bench.rows import relative_error, row_fault

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmtune.bench.batches import Batch, batches
 from gemmtune.bench.case import Case, GemmCase, Kind, Race, describe_choice
 from gemmtune.bench.fp8_gemms import scaled_product
-from gemmtune.bench.fp8_models import Batch, batches
 from gemmtune.bench.rows import relative_error, row_fault
 from gemmtune.core.epilogue import WHOLE
 from gemmtune.core.keys import canonical_json

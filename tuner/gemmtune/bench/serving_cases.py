@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gemmtune.bench import fp8, layer
+from gemmtune.bench.batches import DECODE_TOKENS, SIGMA
 from gemmtune.bench.case import Case, Race, describe_choice
 from gemmtune.bench.external.vllm import vllm_layers
-from gemmtune.bench.fp8_models import DECODE_TOKENS, SIGMA
 from gemmtune.bench.peers import variants_of
 from gemmtune.bench.rows import row_fault
 from gemmtune.core.problem import Load, Problem, Site, Task

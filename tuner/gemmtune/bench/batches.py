@@ -1,4 +1,4 @@
-"""The models, token counts and routing that the layer's and the FP8 suites share."""
+"""The models, token counts and routing that the layer's suites share."""
 
 import functools
 from collections.abc import Mapping
