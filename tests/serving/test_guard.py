@@ -102,6 +102,15 @@ def test_rounding_passes_and_a_kind_is_compared_once(block, size, reasons):
     assert not reasons()
 
 
+def test_the_engines_own_log_says_once_that_our_layer_runs(caplog):
+    caplog.set_level(logging.INFO, "engine")
+    for engine in (Engine(top_k=2), Engine(top_k=2)):
+        engine.call()
+    assert [it.getMessage() for it in caplog.records if it.name.startswith("engine.")] == [
+        "gemmtune: engine runs gemmtune's layer for 8 experts with a hidden size of 128"
+    ]
+
+
 def lose_an_expert(engine):
     engine.full[1] = engine.full[1].clone()
     engine.full[1][3] = 0

@@ -126,7 +126,12 @@ def _judge(
         candidate, is_winner = winners.choice_for(site, rows, x.device)
         if candidate.family == LIBRARY and not is_winner:  # slower, and it may wait for the GPU
             return f"gemmtune has no kernel for {site.describe()}"
-    _log.info("gemmtune: %s runs gemmtune's experts for %s", engine, list(experts.w_down.shape))
+    # Under the engine's own logger, since vLLM shows no other at this level.
+    logging.getLogger(f"{engine.lower()}.gemmtune").info(
+        "gemmtune: %s runs gemmtune's layer for %d experts with a hidden size of %d",
+        engine,
+        *experts.w_down.shape[:2],
+    )
     return ""
 
 
