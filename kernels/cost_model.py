@@ -70,6 +70,7 @@ class Rates(NamedTuple):
     balanced_tail: float = 0.4
     dealt_tail: float = 0.3
     solo_tail: float = 0.1
+    last_wave: float = 1.0
     # Memory.
     l2_bytes_per_us: float = 5.5e4  # for one multiprocessor
     multicast: float = 0.1  # what a block pays for a byte that its peer fetches
@@ -125,6 +126,7 @@ class Tiling(NamedTuple):
     k_step: Any = 0  # likewise
     cluster_m: Any = 1
     cluster_n: Any = 1
+    rounds: Any = 0  # of persistent blocks, each of which fills its pipeline anew
     resident: Any = 1  # blocks on a multiprocessor
     split_k: Any = 1
     mix: Any = 1  # groups whose tiles take turns
@@ -169,6 +171,8 @@ class _Cover(NamedTuple):
 def predict_us(site: Site, load: Load, t: Tiling, device: Device, r: Rates = RATES) -> Vector:
     """The predicted time of each of the stacked tilings `t`, at one load."""
     c = _cover(site, load, t)
+    refilling = np.minimum((t.rounds > 1) * t.rounds * t.resident * device.sms / c.tiles, 1)
+    t = t._replace(prefetches=t.prefetches * (1 - refilling))
     width = np.minimum(
         t.mma_width, np.where(t.row_step * t.swapped > 0, c.rows / c.tiles_m, np.inf)
     )
@@ -197,7 +201,12 @@ def predict_us(site: Site, load: Load, t: Tiling, device: Device, r: Rates = RAT
     tail = r.balanced_tail + (1 - t.balanced) * (1 - t.sorts) * r.dealt_tail * waves**0.25
     spread = np.where(uneven & (waves > 1), waves + tail, np.ceil(waves)) / c.tiles
     bounds = [us * spread for us in (core_us, feed_us, waiting_us)]
-    bounds += [moved_bytes / bandwidth, power_us * H100.sms / device.sms]
+    # Nor can the few multiprocessors of a short last wave use all of the memory's bandwidth.
+    memory_us, slots = moved_bytes / bandwidth, device.sms * t.resident
+    lone_us = np.maximum(np.maximum(core_us, feed_us), waiting_us * resident) / c.tiles
+    earlier = (np.ceil(c.tiles / slots) - 1) * slots / c.tiles
+    memory_us = np.maximum(memory_us, earlier * memory_us + r.last_wave * lone_us)
+    bounds += [memory_us, power_us * H100.sms / device.sms]
     norm = 1 + r.norm * (1 + r.mixed_norm * np.log(t.mix))
     most_us = functools.reduce(np.maximum, bounds)
     busy_us = most_us * sum((us / most_us) ** norm for us in bounds) ** (1 / norm)

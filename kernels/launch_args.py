@@ -80,7 +80,7 @@ class Grid(NamedTuple):
 
     def carved(self, blocks: int, carveout: int) -> int:
         """`blocks`, or fewer if a persistent kernel must leave `carveout` multiprocessors free."""
-        if not self.sms:
+        if not self.sms or carveout < 0:
             return blocks
         tiles = max((self.sms - carveout) * self.blocks_per_sm // self.blocks_per_tile, 1)
         return min(blocks, tiles * self.blocks_per_tile)

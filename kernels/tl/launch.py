@@ -139,8 +139,9 @@ class Gemm(CachedLaunch):
         per_sm = self._program.blocks_per_sm
         self._resident = device.sms * per_sm
         grid = Grid(v.block_m, v.block_n, self._splits, (1 << 31) - 1)
-        if config["persistent"]:
-            grid = grid._replace(most_blocks=self._resident, sms=device.sms, blocks_per_sm=per_sm)
+        if rounds := int(config["persistent"]):
+            most_blocks = rounds * self._resident
+            grid = grid._replace(most_blocks=most_blocks, sms=device.sms, blocks_per_sm=per_sm)
         self._out_groups = site.groups if v.out_grouped else 1
         outputs: list[OutputByRows]
         if v.partials:

@@ -25,6 +25,9 @@ from gemmtune.kernels.tl.variant import (
 
 _RESERVED_BYTES = 1024  # barriers, and scratch for reductions
 _MAX_WORKSPACE_BYTES = 16 << 30
+# With this many persistent blocks in turn, a multiprocessor that is held by a collective leaves its
+# share to the others. With fewer it costs them too long a turn, and more refill the pipeline more.
+ROUNDS = 5
 
 
 class _Tile(NamedTuple):
@@ -209,7 +212,7 @@ def _least_sum_bytes(site: Site) -> int:
 def _schedules(site: Site, tile: _Tile, tma: bool) -> Iterator[Config]:
     """The ways to schedule and store a tile that are worth trying at the site."""
 
-    def schedule(flatten: bool, persistent: bool, parts: int = 0, split_k: int = 1) -> Config:
+    def schedule(flatten: bool, persistent: bool | int, parts: int = 0, split_k: int = 1) -> Config:
         return {
             "flatten": flatten,
             "persistent": persistent,
@@ -220,8 +223,9 @@ def _schedules(site: Site, tile: _Tile, tma: bool) -> Iterator[Config]:
 
     yield schedule(flatten=False, persistent=False)
     yield schedule(flatten=False, persistent=True)
+    rounds = (True, ROUNDS) if tile.block_m >= 128 else (True,)
     if tma and not site.packed:  # where a flat loop is slower
-        yield schedule(flatten=True, persistent=True)
+        yield from (schedule(flatten=True, persistent=each) for each in rounds)
     if tma and can_store_by_tma(site) and tile.block_m >= 64:
         in_strips = (tile in _LARGE and not tile.swap_ab) or tile == _FOR_ROW_GROUPS
         for parts in () if site.packed else (1, 2, 4) if in_strips else (1,):
@@ -229,7 +233,7 @@ def _schedules(site: Site, tile: _Tile, tma: bool) -> Iterator[Config]:
             # Triton may copy it to every thread, and then takes minutes to compile.
             strip = site.graph.width(tile.block_n) // parts
             if parts == 1 or not tile.swap_ab or strip >= 16 * tile.warps:
-                yield schedule(flatten=True, persistent=True, parts=parts)
+                yield from (schedule(True, persistent=each, parts=parts) for each in rounds)
         yield schedule(flatten=False, persistent=False, parts=1)
     if tile in _SMALL + _FP32 or tile == _SPLITTABLE or (site.packed and tile.block_m <= 64):
         for split_k in SPLITS:

@@ -223,6 +223,7 @@ def test_a_new_field_reaches_the_cute_gemm(recorder, monkeypatch):
     ("kernel", "settings", "blocks"),
     [
         (KERNELS[0], {"persistent": True}, [132, 117, 1, 132]),
+        (KERNELS[0], {"persistent": 5, "block_m": 128, "block_n": 128}, [660, 117, 1, 660]),
         (KERNELS[0], {"persistent": False, "block_m": 128, "block_n": 256}, [512] * 4),
         (KERNELS[2], {"cluster_n": 1}, [132, 117, 1, 132]),
         (KERNELS[2], {"cluster_n": 2}, [132, 116, 2, 132]),

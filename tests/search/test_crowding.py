@@ -112,15 +112,15 @@ def test_at_few_rows_a_winner_must_gain_a_microsecond_on_the_default(time_us, ex
 
 
 def deals_its_tiles_out(candidate):
-    return candidate.config.get("persistent") or candidate.config.get("dynamic") is False
+    return candidate.config.get("persistent") is True or candidate.config.get("dynamic") is False
 
 
-@needs_cute
-def test_no_default_of_a_training_step_deals_its_tiles_out_beforehand():
+@pytest.mark.parametrize("family", [None, "triton"])
+def test_no_default_of_a_training_step_deals_its_tiles_out_beforehand(family):
     model = BUILT_IN["gpt-oss-20b"]
     for name, site in list(layer_sites(model, "bfloat16", backward=True).items())[:7]:
         for tokens in (1024, 4096, 16384):
-            default = default_candidate(site, tokens * model.top_k, H100)
+            default = default_candidate(site, tokens * model.top_k, H100, family)
             assert not deals_its_tiles_out(default), (name, tokens)
 
 
