@@ -26,18 +26,22 @@ from gemmtune.kernels.crowding import COLLAPSE, HELD_SMS
 Vector = NDArray[np.float64]
 
 _H200_BANDWIDTH = 1.43  # as a multiple of the H100's
+_LONG_ROW_BYTES = 8192
+_GATHERING_STAGES = 4  # with fewer, gathered rows arrive late
 
 
 class Rates(NamedTuple):
     """The model's constants. The defaults are guesses, from which `gemmtune search fit` starts."""
 
     launch_us: float = 4.0
+    counter_us: float = 1.0  # more, where blocks take their tiles from a counter
     finish_us: float = 4.0  # the second kernel of a split K
+    pass_us: float = 4.0  # the launch of one that copies tokens to their rows
     norm: float = 4.0
-    mixed_norm: float = 0.2  # how much better memory and arithmetic overlap among mixed groups
     # A multiprocessor.
     flops_per_us: float = 6.6e6
     issue_columns: float = 10.0  # each WGMMA takes as long as this many more columns would
+    filling: float = 32.0  # a line that enters shared memory takes as long as this many results
     unspecialised: float = 0.05  # the mainloop's loss where the same warps also load
     pointer_loads: float = 0.15  # and its further loss with no TMA
     step_us: float = 0.02  # for each `block_k`, where the same warps also load
@@ -77,8 +81,9 @@ class Rates(NamedTuple):
     absent: float = 4.0  # a byte past a tensor's end, which TMA fills with zeros, in real ones
     absent_multicast: float = 2.0  # how much more in a cluster
     gathered: float = 0.3  # how much more a byte costs that warps copy beside TMA
+    gathered_filling: float = 1.0  # and how much longer it holds shared memory
     gathered_loss: float = 0.05  # what those warps cost the mainloop, for each stage that it lacks
-    gathered_multicast: float = 0.05  # and in a cluster, where a peer waits for them too
+    gathered_multicast: float = 0.05  # and where a cluster splits a group's rows
     latency_us: float = 0.6
     pointer_latency: float = 0.3  # how much more with no TMA
     bytes_per_us: float = 3.1e6
@@ -91,7 +96,7 @@ class Rates(NamedTuple):
     streamed_drift_misses: float = 0.2
     streamed_relief: float = 1.0  # how much rarer other misses then are
     streamed_out_relief: float = 0.3
-    streamed_loss: float = 0.02  # of bandwidth
+    streamed_loss: float = 0.02  # of bandwidth, where the weights' rows are long
     dirty_bytes: float = 1e7  # that unstreamed reads push out of L2
     # Power, as the work that the card's whole allowance does in 1 us.
     powered_flops: float = 1.2e9
@@ -177,12 +182,13 @@ def predict_us(site: Site, load: Load, t: Tiling, device: Device, r: Rates = RAT
         t.mma_width, np.where(t.row_step * t.swapped > 0, c.rows / c.tiles_m, np.inf)
     )
     work = 2 * c.rows * c.columns * c.depth / relative_speed(device.arch, site.dtype)
-    core_us = _core_us(site, t, c, work, width, r)
+    core_us = _core_us(site, load, t, c, work, width, r)
 
     l2_bytes = c.a_bytes / t.cluster_n + c.b_bytes / t.cluster_m
     fed_bytes = c.a_bytes + c.b_bytes
     slow_bytes = c.absent_bytes * (r.absent + r.absent_multicast * (t.cluster_m * t.cluster_n > 1))
-    slow_bytes += c.a_bytes * t.gathers * t.specialised * r.gathered
+    routed_bytes = c.b_bytes if site.routed == "b" else c.a_bytes
+    slow_bytes += routed_bytes * _copied_share(site, load, t, c) * r.gathered
     feed_us = (l2_bytes + r.multicast * (fed_bytes - l2_bytes) + slow_bytes) / r.l2_bytes_per_us
     resident = np.clip(c.tiles / device.sms, 1, t.resident)
     waiting_us = c.steps * r.latency_us / ((t.stages - 1) * resident)
@@ -207,20 +213,22 @@ def predict_us(site: Site, load: Load, t: Tiling, device: Device, r: Rates = RAT
     earlier = (np.ceil(c.tiles / slots) - 1) * slots / c.tiles
     memory_us = np.maximum(memory_us, earlier * memory_us + r.last_wave * lone_us)
     bounds += [memory_us, power_us * H100.sms / device.sms]
-    norm = 1 + r.norm * (1 + r.mixed_norm * np.log(t.mix))
+    norm = 1 + r.norm
     most_us = functools.reduce(np.maximum, bounds)
     busy_us = most_us * sum((us / most_us) ** norm for us in bounds) ** (1 / norm)
     solo_us = r.solo_tail * (feed_us + waiting_us) / c.tiles
-    launches_us = r.launch_us + r.finish_us * (t.split_k > 1)
+    launches_us = r.launch_us + r.counter_us * t.balanced * t.specialised
+    launches_us += r.finish_us * (t.split_k > 1)
     if site.top_k:
-        pass_us = _pass_us(site, load, bandwidth, r) * (0.5 if site.shares_pass else 1)
+        pass_us = _pass_us(site, load, device, r) * (0.5 if site.shares_pass else 1)
         launches_us += (1 - t.gathers) * pass_us
     return launches_us + busy_us + solo_us
 
 
-def _pass_us(site: Site, load: Load, bandwidth: Any, r: Rates) -> Any:
+def _pass_us(site: Site, load: Load, device: Device, r: Rates) -> float:
     """The time of the pass that copies a site's tokens to their rows."""
-    return r.finish_us + load.live_rows * site.token_width * ITEM_BYTES[site.a_dtype] / bandwidth
+    rows_bytes = load.live_rows * site.token_width * ITEM_BYTES[site.a_dtype]
+    return r.pass_us + rows_bytes / _bandwidth(device, r)
 
 
 def _bandwidth(device: Device, r: Rates) -> float:
@@ -231,7 +239,7 @@ def shared_us(site: Site, load: Load, config: Config, device: Device) -> float:
     """The part of a candidate's measured time that another GEMM pays: half of a shared pass."""
     if not site.shares_pass or config.get("gather") or not device.is_hopper:
         return 0.0
-    return _pass_us(site, load, _bandwidth(device, RATES), RATES) / 2
+    return _pass_us(site, load, device, RATES) / 2
 
 
 def crowded_us(site: Site, load: Load, t: Tiling, device: Device, alone_us: Vector) -> Vector:
@@ -273,14 +281,25 @@ def _cover(site: Site, load: Load, t: Tiling) -> _Cover:
     return _Cover(tiles_m, tiles, steps, rows, columns, depth, a_bytes, b_bytes, absent_bytes)
 
 
-def _core_us(site: Site, t: Tiling, c: _Cover, work: Vector, width: Vector, r: Rates) -> Vector:
+def _copied_share(site: Site, load: Load, t: Tiling, c: _Cover) -> Vector:
+    """The share of the routed operand's lines that warps copy beside TMA. They skip padding."""
+    return t.gathers * t.specialised * (load.live_rows / c.rows if site.form == "ragged_m" else 1)
+
+
+def _core_us(
+    site: Site, load: Load, t: Tiling, c: _Cover, work: Vector, width: Vector, r: Rates
+) -> Vector:
     """The time spent on arithmetic and the epilogue, summed over all multiprocessors."""
     # Shared memory must feed each WGMMA its 64 rows and its width, which a narrow one cannot hide.
-    feeding = np.maximum(1 + r.issue_columns / width, 0.5 + 32 / width)
+    # The same port takes in the tile's lines.
+    a_lines, b_lines = 1 / t.block_n, c.tiles_m / c.rows  # for each result
+    copies = _copied_share(site, load, t, c)
+    lines = a_lines + b_lines + r.gathered_filling * copies * (a_lines, b_lines)[site.routed == "b"]
+    feeding = np.maximum(1 + r.issue_columns / width, 0.5 + 32 / width + r.filling * lines)
     loss = 1 + r.unspecialised * (1 - t.specialised) + r.pointer_loads * (1 - t.tma_load)
-    clustered = t.cluster_m * t.cluster_n > 1
-    copying = r.gathered_loss * np.maximum(6 - t.stages, 0) + r.gathered_multicast * clustered
-    loss += t.gathers * t.specialised * copying
+    if site.form == "ragged_m":
+        lacking = np.maximum(_GATHERING_STAGES - t.stages, 0)
+        loss += copies * (r.gathered_loss * lacking + r.gathered_multicast * (t.cluster_m > 1))
     if site.dtype == E4M3:
         by_row = site.a_scaling is not None and site.a_scaling.outer < WHOLE
         loss += r.swapped_promotion * t.swapped * by_row
@@ -378,7 +397,7 @@ def _moved_bytes(
     )
     unstreamed = least - t.stream_b * b_once - t.stream_out * out_bytes
     dirty = r.dirty_bytes * lost(unstreamed + 1.0)
-    streamed = r.streamed_loss * t.stream_b * b_once
+    streamed = r.streamed_loss * t.stream_b * b_once * min(k * b_item / _LONG_ROW_BYTES, 1)
     return least + (r.written - 1) * out_bytes + partial_bytes + again + dirty + streamed
 
 

@@ -26,11 +26,12 @@ from gemmtune.kernels.pretuned import Pretuned, current_places, pretuned_winners
 
 MOST_CONFIGS = 4
 LEAST_GAIN = 0.004  # in the mean log time over the row counts, for one more config
-LEAST_SLOW_GAIN = 0.01  # likewise, for a binary of a slow-starting kernel
-LARGE_TILE_ROWS_A_GROUP = 32  # at fewer, the model flatters a slow-starting kernel's large tiles
-ROWS_A_GROUP = (1 / 8, 1, 4, 16, 32, 64, 128, 256, 512, 2048)
+MANY_ROWS_A_GROUP = 32  # at fewer, the model flatters a slow-starting kernel's large tiles
+ROWS_A_GROUP = (1 / 8, 1 / 2, 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 2048)
 ROWS = (1, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384)  # at a site that is not ragged
-SIGMA = 0.7  # of the log of the groups' sizes
+# Of the log of the groups' sizes. It is more than routers have on average, since a tile that is too
+# short for a busy expert loses more than one that is too tall.
+SIGMA = 1.0
 # What a pretuned winner is taken to gain: on the model's choice at its own site, and on its own
 # predicted time at another.
 PRETUNED_GAIN = 0.04
@@ -40,17 +41,19 @@ class _Policy(NamedTuple):
     """What a site's defaults may cost a job to compile, and the row counts that they are for."""
 
     rows_a_group: tuple[float, ...]
-    slow_binaries: int
-    least_slow_gain_us: float  # that each must save in a call, at some row count
-    slow_at_few_rows: bool  # whether the shortest tiles of a slow-starting kernel may run there
+    slow_binaries: int  # if there are several, one may be for few rows
+    slow_rows_a_group: float  # they are chosen for this many and more
+    least_slow_gain: float  # of each, as `LEAST_GAIN`
+    least_slow_gain_us: float  # and what it must save in a call, at some row count
+    large_rows_a_group: float  # where offsets split the rows, its large tiles run from this many
     # Up to this many, K may be split. That takes a second binary, and a workspace for each row.
     split_rows_a_group: float
 
 
-_PLAIN = _Policy(ROWS_A_GROUP, 1, 10.0, False, 0)
+_PLAIN = _Policy(ROWS_A_GROUP, 1, 128, 0.015, 10.0, 1 / 2, 0)
 # Quantised weights are mostly served, where a start is rare and every call is short. An epilogue
 # that quantises makes the tiles wide, and so too few unless K is split.
-_QUANTISED = _Policy((1 / 32, *ROWS_A_GROUP), 2, 2.0, True, 16)
+_QUANTISED = _Policy((1 / 32, *ROWS_A_GROUP), 2, 0, 0.001, 2.0, 8, 4)
 
 
 def rivals(kernels: Sequence[Kernel], site: Site) -> tuple[Kernel, ...]:
@@ -124,15 +127,18 @@ def _ladder(
     slow = np.array([kernel.slow_to_start for kernel, _ in owners])
     slow &= not slow.all()  # there is no choice
     configs = [config for _, config in owners]
-    costs[_barred(policy, np.divide(counts, site.groups), configs, slow)] = np.inf
+    costs[_barred(site, policy, counts, configs, slow)] = np.inf
     predicted = costs.copy()
     for each, columns in zip(pretuned, _columns_of(pretuned, pairs), strict=True):
         rows = each.problem.bucket * site.groups / each.problem.site.groups
         at = np.abs(np.log(np.divide(counts, rows))).argmin()
         column = next((column for column in columns if predicted[at, column] < np.inf), None)
-        if column is not None and surcharges[at, column] <= SLIGHT_SURCHARGE:
-            expected = -PRETUNED_GAIN if each.problem.site == site else predicted[at, column]
-            costs[at, column] = min(costs[at, column], expected - PRETUNED_GAIN)
+        if column is None or surcharges[at, column] > SLIGHT_SURCHARGE:
+            continue
+        if each.problem.site == site:
+            costs[at, column] = min(costs[at, column], -2 * PRETUNED_GAIN)
+        elif site.scaled or not configs[column].get("gather"):  # 16-bit gathers suit few widths
+            costs[at, column] = min(costs[at, column], predicted[at, column] - PRETUNED_GAIN)
 
     chosen = _cover(costs, ~slow, [], MOST_CONFIGS)
     binaries = defaultdict(list)
@@ -140,9 +146,9 @@ def _ladder(
         kernel, config = owners[column]
         binaries[kernel.name, kernel.binary_key(site, config, device)].append(column)
     taken: list[int] = []
-    slow_columns, least_us = list(binaries.values()), policy.least_slow_gain_us
+    at = np.greater_equal(counts, min(policy.slow_rows_a_group * site.groups, counts[-1]))
     for count in range(1, policy.slow_binaries + 1):
-        if best := _worth_a_slow_start(slow_columns, chosen, costs, least, least_us):
+        if best := _worth_a_slow_start([*binaries.values()], chosen, costs[at], least[at], policy):
             taken += best
             chosen = _cover(costs, ~slow, taken, MOST_CONFIGS - count)
     picks = (owners[chosen[i]] for i in costs[:, chosen].round(9).argmin(axis=1))
@@ -151,17 +157,23 @@ def _ladder(
 
 
 def _barred(
-    policy: _Policy, rows_a_group: np.ndarray, configs: Sequence[Config], slow: np.ndarray
+    site: Site, policy: _Policy, counts: Sequence[int], configs: Sequence[Config], slow: np.ndarray
 ) -> np.ndarray:
     """Whether each config, by column, may not be the default at each row count."""
-    heights = np.array([config.get("block_m", 0) for config in configs])
-    large = (
-        slow & (heights > heights[slow].min()) if policy.slow_at_few_rows and slow.any() else slow
-    )
+    rows_a_group = np.divide(counts, site.groups)
     split = np.array([_splits(config) for config in configs])
     split &= not split.all()  # there is no choice
-    barred = np.outer(rows_a_group < LARGE_TILE_ROWS_A_GROUP, large)
-    return barred | np.outer(rows_a_group > policy.split_rows_a_group, split)
+    barred = np.outer(rows_a_group > policy.split_rows_a_group, split)
+    heights = np.array([config.get("block_m", 0) for config in configs])
+    large = (
+        slow & (heights > heights[slow].min()) if policy.slow_binaries > 1 and slow.any() else slow
+    )
+    least = (
+        policy.large_rows_a_group
+        if site.form == "ragged_m" and not site.packed
+        else MANY_ROWS_A_GROUP
+    )
+    return barred | np.outer(rows_a_group < least, large)
 
 
 def _splits(config: Config) -> bool:
@@ -173,7 +185,7 @@ def _worth_a_slow_start(
     chosen: list[int],
     costs: np.ndarray,
     least: np.ndarray,
-    least_us: float,
+    policy: _Policy,
 ) -> list[int]:
     """The columns of the slow binary that gains most on `chosen`, or none if that is too little.
 
@@ -188,7 +200,8 @@ def _worth_a_slow_start(
 
     best = max(binaries, key=gain)
     saved_us = np.exp(least + without) - np.exp(least + costs[:, best].min(axis=1))
-    return best if gain(best) >= LEAST_SLOW_GAIN and saved_us.max() >= least_us else []
+    repays = gain(best) >= policy.least_slow_gain and saved_us.max() >= policy.least_slow_gain_us
+    return best if repays else []
 
 
 def _columns_of(
@@ -230,13 +243,14 @@ def _skewed_load(site: Site, rows: int) -> Load:
     """A load of this many rows, whose groups' sizes are log-normal."""
     if not site.ragged:
         return Load(rows)
-    ends = np.round(_cumulative_shares(site.groups) * rows).astype(np.int64)
-    return Load(rows, tuple(np.diff(ends, prepend=0).tolist()))
+    return Load(
+        rows, tuple(np.random.default_rng(0).multinomial(rows, _shares(site.groups)).tolist())
+    )
 
 
 @functools.lru_cache(maxsize=64)
-def _cumulative_shares(groups: int) -> np.ndarray:
-    """The share of the rows that lies before the end of each group of a skewed load."""
+def _shares(groups: int) -> np.ndarray:
+    """Each group's expected share of a skewed load."""
     quantiles = [NormalDist(0, SIGMA).inv_cdf((group + 0.5) / groups) for group in range(groups)]
-    sums = np.exp(quantiles).cumsum()
-    return sums / sums[-1]
+    weights = np.exp(quantiles)
+    return weights / weights.sum()

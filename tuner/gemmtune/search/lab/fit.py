@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from scipy.optimize import least_squares
+from scipy.special import softmax
 
 from gemmtune.kernels.cost_model import RATES, Rates, Vector, predict_us, stacked
 from gemmtune.kernels.registry import kernel_named
@@ -15,6 +16,7 @@ LEVEL_WEIGHT = 0.25  # of an error that all of a problem's candidates share, whi
 PULL = 0.004  # towards the physical guesses, for each factor of e
 USUAL_ERROR = 0.05  # larger ones count for less than their square
 ROUGH_WEIGHT = 0.3
+TOSS_UP = 0.01  # of candidates whose predicted log times are this close, any may be the default
 MOST_STEPS = 30
 
 
@@ -44,14 +46,19 @@ class Sample:
         return np.log(np.average(by_load, 0, [load.weight for load in loads]))
 
     def residuals(self, rates: Rates) -> Vector:
-        """The model's errors, weighted towards candidates that are fast or predicted to be."""
+        """The model's errors, weighted towards candidates that are fast or predicted to be.
+
+        The last is what its first choice may be expected to lose, since a default is only that.
+        """
         log_costs = self.log_costs(rates)
         losses = np.minimum(self.log_times - self.log_times.min(), log_costs - log_costs.min())
         weights = 1 / (1 + (losses / CONTENTION) ** 2)
         weights /= weights.sum()
         errors = log_costs - self.log_times
         errors -= (1 - LEVEL_WEIGHT) * (weights @ errors)
-        return np.sqrt(self._weight * weights) * USUAL_ERROR * np.arcsinh(errors / USUAL_ERROR)
+        regret = softmax(-log_costs / TOSS_UP) @ (self.log_times - self.log_times.min())
+        errors = np.sqrt(weights) * USUAL_ERROR * np.arcsinh(errors / USUAL_ERROR)
+        return np.sqrt(self._weight) * np.append(errors, regret)
 
 
 def fit_rates(samples: Sequence[Sample]) -> Rates:
