@@ -26,7 +26,6 @@ from gemmtune.kernels.pretuned import Pretuned, current_places, pretuned_winners
 
 MOST_CONFIGS = 4
 LEAST_GAIN = 0.004  # in the mean log time over the row counts, for one more config
-MANY_ROWS_A_GROUP = 32  # at fewer, the model flatters a slow-starting kernel's large tiles
 ROWS_A_GROUP = (1 / 8, 1 / 2, 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 2048)
 ROWS = (1, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384)  # at a site that is not ragged
 # Of the log of the groups' sizes. It is more than routers have on average, since a tile that is too
@@ -38,22 +37,35 @@ PRETUNED_GAIN = 0.04
 
 
 class _Policy(NamedTuple):
-    """What a site's defaults may cost a job to compile, and the row counts that they are for."""
+    """What a site's defaults may cost a job to compile, and where each kind may run.
 
-    rows_a_group: tuple[float, ...]
-    slow_binaries: int  # if there are several, one may be for few rows
-    slow_rows_a_group: float  # they are chosen for this many and more
-    least_slow_gain: float  # of each, as `LEAST_GAIN`
-    least_slow_gain_us: float  # and what it must save in a call, at some row count
-    large_rows_a_group: float  # where offsets split the rows, its large tiles run from this many
-    # Up to this many, K may be split. That takes a second binary, and a workspace for each row.
-    split_rows_a_group: float
+    Rows are counted for each group. A *slow* binary is one of a kernel that is slow to start.
+    """
+
+    rows: tuple[float, ...] = ROWS_A_GROUP
+    slow_binaries: int = 1  # if there are several, one may have the shortest tile and run anywhere
+    slow_for_rows: float = 128  # they are chosen for this many rows and more
+    least_slow_gain: float = 0.015  # of each, as `LEAST_GAIN`
+    least_slow_gain_us: float = 10.0  # and what it must save in a call, at some row count
+    large_from_rows: float = 32  # at fewer, the model flatters their large tiles
+    split_to_rows: float = 0  # a split K takes a second binary, and a workspace for each row
 
 
-_PLAIN = _Policy(ROWS_A_GROUP, 1, 128, 0.015, 10.0, 1 / 2, 0)
-# Quantised weights are mostly served, where a start is rare and every call is short. An epilogue
-# that quantises makes the tiles wide, and so too few unless K is split.
-_QUANTISED = _Policy((1 / 32, *ROWS_A_GROUP), 2, 0, 0.001, 2.0, 8, 4)
+def _policy_for(site: Site) -> _Policy:
+    narrows = site.form == "ragged_m" and not site.packed  # a large tile, to its group's rows
+    if not site.scaled and site.dtype != E4M3:
+        return _Policy(large_from_rows=1 / 2) if narrows else _Policy()
+    # Quantised weights are mostly served, where a start is rare and every call is short. An
+    # epilogue that quantises makes the tiles wide, and so too few unless K is split.
+    return _Policy(
+        rows=(1 / 32, *ROWS_A_GROUP),
+        slow_binaries=2,
+        slow_for_rows=0,
+        least_slow_gain=0.001,
+        least_slow_gain_us=2.0,
+        large_from_rows=8 if narrows else 32,
+        split_to_rows=4,
+    )
 
 
 def rivals(kernels: Sequence[Kernel], site: Site) -> tuple[Kernel, ...]:
@@ -105,17 +117,17 @@ def _ladder(
     excluded: frozenset[Candidate],
 ) -> tuple[list[float], list[Candidate]]:
     """The row counts at which the default may change, and the default of each range."""
-    policy = _QUANTISED if site.scaled or site.dtype == E4M3 else _PLAIN
+    policy = _policy_for(site)
     pretuned = [
         each for each in pretuned_winners() if use_pretuned and _is_like(each, site, device)
     ]
     own = [each.problem.bucket for each in pretuned if each.problem.site == site]
-    grid = [math.ceil(rows * site.groups) for rows in policy.rows_a_group] if site.ragged else ROWS
+    grid = [math.ceil(rows * site.groups) for rows in policy.rows] if site.ragged else ROWS
     counts = sorted({min(rows, MAX_SIZE) for rows in (*grid, *own)})
     loads = [_skewed_load(site, rows) for rows in counts]
 
     whole = [(k, configs_outside(excluded, k, site, device)) for k in kernels]
-    may_split = policy.split_rows_a_group > 0
+    may_split = policy.split_to_rows > 0
     unsplit = [(k, [c for c in space if may_split or not _splits(c)]) for k, space in whole]
     pairs = [(k, space) for k, space in unsplit if space] or whole
     owners = [(kernel, config) for kernel, space in pairs for config in space]
@@ -146,7 +158,7 @@ def _ladder(
         kernel, config = owners[column]
         binaries[kernel.name, kernel.binary_key(site, config, device)].append(column)
     taken: list[int] = []
-    at = np.greater_equal(counts, min(policy.slow_rows_a_group * site.groups, counts[-1]))
+    at = np.greater_equal(counts, min(policy.slow_for_rows * site.groups, counts[-1]))
     for count in range(1, policy.slow_binaries + 1):
         if best := _worth_a_slow_start([*binaries.values()], chosen, costs[at], least[at], policy):
             taken += best
@@ -160,20 +172,15 @@ def _barred(
     site: Site, policy: _Policy, counts: Sequence[int], configs: Sequence[Config], slow: np.ndarray
 ) -> np.ndarray:
     """Whether each config, by column, may not be the default at each row count."""
-    rows_a_group = np.divide(counts, site.groups)
+    rows = np.divide(counts, site.groups)
     split = np.array([_splits(config) for config in configs])
     split &= not split.all()  # there is no choice
-    barred = np.outer(rows_a_group > policy.split_rows_a_group, split)
-    heights = np.array([config.get("block_m", 0) for config in configs])
-    large = (
-        slow & (heights > heights[slow].min()) if policy.slow_binaries > 1 and slow.any() else slow
-    )
-    least = (
-        policy.large_rows_a_group
-        if site.form == "ragged_m" and not site.packed
-        else MANY_ROWS_A_GROUP
-    )
-    return barred | np.outer(rows_a_group < least, large)
+    large = slow
+    if policy.slow_binaries > 1 and slow.any():
+        heights = np.array([config.get("block_m", 0) for config in configs])
+        large = slow & (heights > heights[slow].min())
+    too_few, too_many = rows < policy.large_from_rows, rows > policy.split_to_rows
+    return np.outer(too_few, large) | np.outer(too_many, split)
 
 
 def _splits(config: Config) -> bool:
