@@ -158,9 +158,10 @@ def _ladder(
         kernel, config = owners[column]
         binaries[kernel.name, kernel.binary_key(site, config, device)].append(column)
     taken: list[int] = []
-    at = np.greater_equal(counts, min(policy.slow_for_rows * site.groups, counts[-1]))
+    many = np.greater_equal(counts, min(policy.slow_for_rows * site.groups, counts[-1]))
     for count in range(1, policy.slow_binaries + 1):
-        if best := _worth_a_slow_start([*binaries.values()], chosen, costs[at], least[at], policy):
+        best = _worth_a_slow_start([*binaries.values()], chosen, costs[many], least[many], policy)
+        if best:
             taken += best
             chosen = _cover(costs, ~slow, taken, MOST_CONFIGS - count)
     picks = (owners[chosen[i]] for i in costs[:, chosen].round(9).argmin(axis=1))

@@ -36,8 +36,8 @@ def test_it_must_count_ranks(ep_size):
 
 
 def test_the_default_is_that_of_the_live_rows():
-    default = default_candidate(SHARD, 2048, H100)
-    assert default == default_candidate(WHOLE, 256, H100) != default_candidate(WHOLE, 2048, H100)
+    default = default_candidate(SHARD, 32, H100)
+    assert default == default_candidate(WHOLE, 4, H100) != default_candidate(WHOLE, 32, H100)
 
 
 @pytest.mark.parametrize(("rows", "live"), [(1, 1), (8, 1), (4096, 512)])
