@@ -52,12 +52,13 @@ _SMALL: list[_Tile] = [
     for tall, block_k in ((64, 128), (64, 256), (128, 64), (128, 128), (256, 64))
     for wide in (16, 32, 64)
 ]
-# Packed weights are tall, and decoding them is work for both warpgroups.
+# Packed weights are tall, and decoding them is work for both warpgroups. No tile has under 32
+# rows, since a group with more rows than its tile is decoded again.
 _PACKED: list[_Tile] = [
     *((256, wide, 64, False) for wide in (160, 128)),
     *((128, wide, 64, False) for wide in (256, 192, 128)),
-    *((tall, wide, 128, False) for tall in (128, 256) for wide in (16, 32, 64, 96)),
-    *((tall, wide, 256, False) for tall in (128, 256) for wide in (16, 32)),
+    *((tall, wide, 128, False) for tall in (128, 256) for wide in (32, 64, 96)),
+    *((tall, 32, 256, False) for tall in (128, 256)),
 ]
 _CLUSTERS = (1, 1), (1, 2), (2, 1)
 

@@ -208,6 +208,14 @@ def test_a_layer_that_we_cannot_run_is_left_untouched(changes, words, reasons):
     assert words in reasons()[0]
 
 
+def test_a_passing_lack_of_memory_costs_only_its_own_call():
+    engine = Engine()
+    assert engine.call() is not None
+    with mock.patch.object(guard, "run_experts", side_effect=torch.OutOfMemoryError("planted")):
+        assert engine.call() is None
+    assert engine.call() is not None
+
+
 def test_an_error_in_the_comparison_does_not_stop_the_server(reasons):
     engine = Engine()
     engine.stock = mock.Mock(side_effect=torch.OutOfMemoryError("planted"))

@@ -40,6 +40,12 @@ def test_the_settings(settings, is_on):
         assert switch.is_on() == is_on
 
 
+def test_a_mistyped_setting_leaves_the_engine_stock_and_says_so(monkeypatch, caplog):
+    monkeypatch.setenv("GEMMTUNE_SERVING", "maybe")
+    plugins.vllm()
+    assert "GEMMTUNE_SERVING is 'maybe': use 1 or 0" in caplog.text
+
+
 def test_a_plugin_that_is_off_imports_neither_torch_nor_the_engine():
     program = (
         f"import sys, {plugins.__name__} as plugins; plugins.vllm(); "

@@ -164,8 +164,8 @@ def test_every_code_and_the_extreme_scales_decode_exactly():
     eye = torch.eye(32, dtype=torch.bfloat16, device=DEVICE)
     call = {"x": eye[:8], "w_gate_up": eye[None], "w_down": w_down, "activation": "relu2"}
     call |= {"expert_ids": eye[:8, :1].int() * 0, "expert_weights": eye.new_ones(8, 1)}
-    exact = mxfp4.decoded(w_down)[0].T[:8]
-    torch.testing.assert_close(by_gemv(call).double(), exact, rtol=0, atol=0, equal_nan=True)
+    exact = mxfp4.decoded(w_down)[0].T[:8].float()  # a GPU's float64 powers are off in the last bit
+    torch.testing.assert_close(by_gemv(call).float(), exact, rtol=0, atol=0, equal_nan=True)
 
 
 def test_what_is_not_finite_stays_with_its_token_and_its_expert():

@@ -9,7 +9,8 @@ import torch
 
 from gemmtune.core.problem import Load, Problem, Site, Task, flops, least_bytes
 from gemmtune.kernels.contract import Operands
-from gemmtune.runtime.winners import choice_for
+from gemmtune.kernels.moe import gemv
+from gemmtune.runtime import winners
 from gemmtune.search.verify.check import Expected
 from gemmtune.workloads.inputs import make_operands
 
@@ -91,8 +92,16 @@ class GemmCase(Case):
 
 def describe_choice(tasks: Iterable[Task], device: torch.device) -> str:
     """Name the candidate that a job runs for each task, and say if it is untuned."""
-    choices = (choice_for(task.problem.site, task.problem.bucket, device) for task in tasks)
+    choices = (winners.choice_for(it.problem.site, it.problem.bucket, device) for it in tasks)
     return " | ".join(each.describe() + ("" if tuned else " (untuned)") for each, tuned in choices)
+
+
+def describe_layer(call: Callable[[], Any], tasks: Iterable[Task], device: torch.device) -> str:
+    """`describe_choice` for a call of the expert layer, which may run the GEMVs instead."""
+    winners.drop_plans()
+    call()
+    by_gemv = any(prepared.gemv for prepared in winners.plans.gemvs.values())
+    return gemv.NAME if by_gemv else describe_choice(tasks, device)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import gemmtune
 from gemmtune.bench.batches import SERVED_TOKENS, Batch, batches
-from gemmtune.bench.case import Case, Race, describe_choice
+from gemmtune.bench.case import Case, Race, describe_layer
 from gemmtune.bench.external.vllm import vllm_layers
 from gemmtune.bench.layer import exact_layer
 from gemmtune.bench.peers import variants_of
@@ -115,7 +115,7 @@ class Fp8LayerCase(Case):
         return Race(
             calls,
             lambda _, result: row_fault(result, exact(), TOLERANCE),
-            lambda: describe_choice(self.tasks(), device),
+            lambda: describe_layer(calls["gemmtune"], self.tasks(), device),
             error=lambda _, result: relative_error([result], [exact()]),
         )
 

@@ -11,7 +11,7 @@ from torch.nn.functional import silu
 
 import gemmtune
 from gemmtune.bench.batches import SERVED_TOKENS, Batch, batches
-from gemmtune.bench.case import Case, Kind, Race, describe_choice
+from gemmtune.bench.case import Case, Kind, Race, describe_layer
 from gemmtune.bench.external.sonic import sonic_layer
 from gemmtune.bench.external.vllm import vllm_layers
 from gemmtune.bench.peers import variants_of
@@ -156,7 +156,7 @@ class LayerCase(Case):
         return Race(
             calls,
             lambda _, found: fault_in([found] if isinstance(found, Tensor) else found, expected()),
-            lambda: describe_choice(self.tasks(), device),
+            lambda: describe_layer(calls["gemmtune"], self.tasks(), device),
             None if seed is None else lambda name: saved_bytes(layers[name], arguments),
         )
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import gemmtune
 from gemmtune.bench.batches import Batch, batches
-from gemmtune.bench.case import Case, Race, describe_choice
+from gemmtune.bench.case import Case, Race, describe_layer
 from gemmtune.bench.layer import APART, TOLERANCE
 from gemmtune.bench.peers import variants_of
 from gemmtune.bench.rows import relative_error, row_fault
@@ -138,7 +138,7 @@ class Mxfp4LayerCase(Case):
         return Race(
             calls,
             lambda _, result: row_fault(result, exact(), TOLERANCE),
-            lambda: describe_choice(self.tasks(), device),
+            lambda: describe_layer(calls["gemmtune"], self.tasks(), device),
             error=lambda _, result: relative_error([result], [exact()]),
         )
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gemmtune.bench import fp8, layer
 from gemmtune.bench.batches import DECODE_TOKENS, SIGMA
-from gemmtune.bench.case import Case, Race, describe_choice
+from gemmtune.bench.case import Case, Race, describe_layer
 from gemmtune.bench.external.vllm import vllm_layers
 from gemmtune.bench.peers import variants_of
 from gemmtune.bench.rows import row_fault
@@ -208,7 +208,7 @@ class ServingCase(Case):
         return Race(
             calls,
             lambda _, result: row_fault(result, exact, self.rank.tolerance),
-            lambda: describe_choice(self.tasks(), device),
+            lambda: describe_layer(calls["gemmtune"], self.tasks(), device),
         )
 
 

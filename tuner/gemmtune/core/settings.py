@@ -9,6 +9,8 @@ import platformdirs
 from gemmtune.core.errors import InputError
 from gemmtune.core.target import FAMILIES
 
+_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+
 
 def database_url() -> str:
     """`GEMMTUNE_DB`, or SQLite in the user's data directory."""
@@ -75,7 +77,10 @@ def job_folder() -> Path | None:
 
 def serving() -> bool | None:
     """Whether `GEMMTUNE_SERVING` has the engines' plugins on, or `None` if it is not set."""
-    return _is_on("GEMMTUNE_SERVING") if os.environ.get("GEMMTUNE_SERVING", "").strip() else None
+    value = os.environ.get("GEMMTUNE_SERVING", "").strip()
+    if value.lower() not in (*_ON, *_OFF, ""):
+        raise InputError(f"GEMMTUNE_SERVING is {value!r}: use 1 or 0")
+    return value.lower() in _ON if value else None
 
 
 def disabled() -> bool:
@@ -84,4 +89,4 @@ def disabled() -> bool:
 
 
 def _is_on(name: str) -> bool:
-    return os.environ.get(name, "").strip().lower() in ("1", "true", "yes", "on")
+    return os.environ.get(name, "").strip().lower() in _ON

@@ -51,7 +51,9 @@ def try_experts(
     except Exception as error:
         if is_from_signal_handler(error):
             raise
-        reason = _verdicts[kind] = reason_for(error)
+        reason = reason_for(error)
+        if not isinstance(error, torch.OutOfMemoryError):  # the next call may have room
+            _verdicts[kind] = reason
     decline(engine, reason, x, experts.w_gate_up, experts.w_down, in_loop=experts.is_mxfp4)
     return None
 

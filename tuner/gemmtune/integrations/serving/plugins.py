@@ -6,8 +6,8 @@ from gemmtune.integrations.serving.switch import is_on
 
 def vllm() -> None:
     """The entry point in `vllm.general_plugins`."""
-    if is_on():
-        with or_stock("vLLM"):
+    with or_stock("vLLM"):
+        if is_on():
             from gemmtune.integrations.serving.vllm_hook import install
 
             install()
@@ -15,8 +15,8 @@ def vllm() -> None:
 
 def sglang() -> None:
     """The entry point in `sglang.srt.plugins`."""
-    if is_on():
-        with or_stock("SGLang"):
+    with or_stock("SGLang"):
+        if is_on():
             from gemmtune.integrations.serving.sglang_hook import install
 
             install()
