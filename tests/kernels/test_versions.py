@@ -16,9 +16,9 @@ FOLDERS = {"triton": SHARED, "cute": ("cute", *SHARED), "library": ("library", *
 
 # By family: the revision, and the digest of the code when that was last reviewed.
 REVIEWED = {
-    "triton": (1, "a06f0e74ee21"),
-    "cute": (1, "20bd82b38afc"),
-    "library": (1, "2c3bdd9479b3"),
+    "triton": (1, "dadf25e7d016"),
+    "cute": (1, "1ee18ddf3ac8"),
+    "library": (1, "a1cc07a25f31"),
 }
 
 

@@ -173,7 +173,10 @@ def test_plan_lists_the_sites_that_the_model_runs(name):
     step(model)
     ran = {Problem.at(record.site, record.rows) for record in winners.site_states()}
     tasks = sources.plan(model.config.to_dict(), PlanOptions(tokens=(24,), backward=True))
-    assert {task.problem for task in tasks if " moe " in task.label} <= ran
+    # The config of `down dgrad` decides which of the two forms of `down wgrad` runs.
+    either = {task.problem for task in tasks if " down wgrad" in task.label}
+    assert {task.problem for task in tasks if " moe " in task.label} - either <= ran
+    assert len(either & ran) == 1
     assert ran <= {task.problem for task in tasks}
 
 
