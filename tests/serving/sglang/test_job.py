@@ -75,7 +75,8 @@ def test_two_ranks_add_up_to_the_whole_layer(job, split, form, name):
 
 def test_the_report_has_every_call_of_both_ranks_as_ours(job):
     report = json.loads((job / "report.json").read_text())
-    cases = len(sglang_job.EP_SIZES) * len(sglang_job.FORMS) * len(sglang_job.OPTIONS)
+    layers = len(sglang_job.FORMS) * len(sglang_job.OPTIONS) + 1  # the last is in MXFP4
+    cases = len(sglang_job.EP_SIZES) * layers
     assert report["ranks"] == 2
     assert sum(layer["calls"] for layer in report["layers"]) == 2 * cases
     assert {site["reason"] for site in report["sites"]} == {None}
