@@ -12,7 +12,7 @@ from gemmtune.core.problem import Load
 from gemmtune.kernels.registry import default_candidate
 from gemmtune.search.verify.guard_bands import GuardedAllocator
 from gemmtune.workloads.inputs import make_operands
-from support.contract import LOADS, MOST_CONFIGS, assert_right, configs_for
+from support.contract import LOADS, MOST_CONFIGS, assert_repeatable, assert_right, configs_for
 from support.epilogues import EPILOGUES, expert_bias, with_epilogue
 from support.kernels import (
     BUSY_EPILOGUE,
@@ -169,14 +169,7 @@ def test_bad_offsets_stay_in_bounds_and_finish(kernel, layout, offsets):
 @pytest.mark.parametrize("layout", TRAINING, ids=named)
 def test_many_tiles_a_block_give_the_same_bits_every_time(kernel, layout):
     site = site_of(*layout, m=1096, n=1544, k=328, groups=40)
-    load = load_of(site, [(group * 173) % 611 * (group % 5 > 0) for group in range(40)], 9)
-    operands = make_operands(site, load, TORCH_DEVICE)
-    live = slice(None) if layout == WGRAD else slice(load.live_rows)
-    for config in configs_for(kernel, site, most=100):
-        assert fault_of(kernel, site, config, load, operands) is None, config
-        launch = kernel.load(site, config, device())
-        first, *others = (launch(operands, torch.empty_strided)[0][live] for _ in range(6))
-        assert all(torch.equal(first, other) for other in others), config
+    assert_repeatable(kernel, site, configs_for(kernel, site, most=100))
 
 
 HUGE = {

@@ -18,9 +18,16 @@ from gemmtune.kernels.moe.graphs import gradient_graph, up_graph
 from gemmtune.kernels.registry import default_candidate
 from gemmtune.search.verify.check import Expected
 from gemmtune.workloads.inputs import make_operands
-from support.contract import LOADS, MOST_CONFIGS, assert_in_bounds, assert_right, configs_for
+from support.contract import (
+    LOADS,
+    MOST_CONFIGS,
+    assert_in_bounds,
+    assert_repeatable,
+    assert_right,
+    configs_for,
+)
 from support.epilogues import EPILOGUES, swiglu, with_epilogue
-from support.kernels import BUSY_EPILOGUE, KERNELS, TORCH_DEVICE, device, fault_of, load_of
+from support.kernels import BUSY_EPILOGUE, KERNELS, TORCH_DEVICE, device, load_of
 from support.mxfp4 import decoded, from_checkpoint
 from support.scaled import packed_site, spread
 
@@ -213,11 +220,4 @@ def test_sites_that_are_refused(message, change):
 @pytest.mark.gpu
 def test_many_tiles_a_block_give_the_same_bits_every_time(kernel, axis):
     site = packed_site(axis, n=1504, k=672, groups=40)
-    load = load_of(site, [(group * 173) % 611 * (group % 5 > 0) for group in range(40)], 9)
-    operands = make_operands(site, load, TORCH_DEVICE)
-    for config in configs_for(kernel, site, most=100):
-        assert fault_of(kernel, site, config, load, operands) is None, config
-        launch = kernel.load(site, config, device())
-        runs = (launch(operands, torch.empty_strided)[0][: load.live_rows] for _ in range(6))
-        first, *others = (run.view(torch.uint8) for run in runs)
-        assert all(torch.equal(first, other) for other in others), config
+    assert_repeatable(kernel, site, configs_for(kernel, site, most=100))

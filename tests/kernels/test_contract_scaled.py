@@ -13,7 +13,14 @@ from gemmtune.core.target import H100
 from gemmtune.kernels.library.fp8 import GROUP_SCALES
 from gemmtune.kernels.registry import default_candidate
 from gemmtune.workloads.inputs import make_operands
-from support.contract import LOADS, MOST_CONFIGS, assert_in_bounds, assert_right, configs_for
+from support.contract import (
+    LOADS,
+    MOST_CONFIGS,
+    assert_in_bounds,
+    assert_repeatable,
+    assert_right,
+    configs_for,
+)
 from support.epilogues import (
     EPILOGUES,
     expert_bias,
@@ -271,11 +278,4 @@ def test_a_long_sum_of_like_terms_is_promoted_to_fp32(kernel, scalings):
 def test_many_tiles_a_block_give_the_same_bits_every_time(kernel, gemm):
     sizes = {"n": 1536, "k": 656, "groups": 40}
     site = first_gemm(**sizes) if gemm == "first" else scaled_site(**sizes)
-    load = load_of(site, [(group * 173) % 611 * (group % 5 > 0) for group in range(40)], 9)
-    operands = make_operands(site, load, TORCH_DEVICE)
-    for config in configs_for(kernel, site, most=100):
-        assert fault_of(kernel, site, config, load, operands) is None, config
-        launch = kernel.load(site, config, device())
-        runs = (launch(operands, torch.empty_strided)[0][: load.live_rows] for _ in range(6))
-        first, *others = (run.view(torch.uint8) for run in runs)
-        assert all(torch.equal(first, other) for other in others), config
+    assert_repeatable(kernel, site, configs_for(kernel, site, most=100))

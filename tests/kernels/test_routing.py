@@ -19,6 +19,7 @@ from gemmtune.search.measure import worker
 from gemmtune.workloads.experts import layer_sites
 from gemmtune.workloads.inputs import make_operands
 from gemmtune.workloads.models import Model
+from support.contract import assert_repeatable
 from support.experts import routed
 from support.kernels import (
     KERNELS,
@@ -194,13 +195,9 @@ def test_gathering_many_tiles_a_block_gives_the_same_bits_every_time(name):
         KERNELS[name],
         layer_sites(model, "bfloat16", backward=True)["gate_up training"],
     )
-    load = load_of(site, [(group * 173) % 611 * (group % 5 > 0) for group in range(40)], 9)
-    operands = make_operands(site, load, TORCH_DEVICE)
-    for config in covering([c for c in kernel.space(site, device()) if c["gather"]], most=8):
-        assert fault_of(kernel, site, config, load, operands) is None, config
-        launch = kernel.load(site, config, device())
-        first, *others = (launch(operands, torch.empty_strided)[0][:-9] for _ in range(6))
-        assert all(torch.equal(first, other) for other in others), config
+    assert_repeatable(
+        kernel, site, covering([c for c in kernel.space(site, device()) if c["gather"]], most=8)
+    )
 
 
 @pytest.mark.parametrize("scaling", [Scaling(1, 32, E8M0), Scaling(1, 128), Scaling(1, WHOLE)])

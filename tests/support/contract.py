@@ -55,3 +55,16 @@ def assert_in_bounds(kernel, site, offsets):
         allocator = GuardedAllocator()
         kernel.load(site, config, device())(operands, allocator)
         assert not any(allocator.breaches())
+
+
+def assert_repeatable(kernel, site, configs):
+    """On 40 groups of many tiles, each config is right, and gives the same bits six times."""
+    load = load_of(site, [(group * 173) % 611 * (group % 5 > 0) for group in range(40)], 9)
+    operands = make_operands(site, load, TORCH_DEVICE)
+    live = slice(None) if site.form == "ragged_k" else slice(load.live_rows)
+    for config in configs:
+        assert fault_of(kernel, site, config, load, operands) is None, config
+        launch = kernel.load(site, config, device())
+        runs = (launch(operands, torch.empty_strided)[0][live] for _ in range(6))
+        first, *others = (run.view(torch.uint8) for run in runs)
+        assert all(torch.equal(first, other) for other in others), config
