@@ -15,6 +15,7 @@ from gemmtune.core.dtypes import ITEM_BYTES, QUANTISED
 from gemmtune.core.epilogue import FINE, Epilogue, Grain, Output
 from gemmtune.core.problem import Site
 from gemmtune.core.results import Config
+from gemmtune.core.scaling import MX_BLOCK
 from gemmtune.kernels.cute.scales import Scales, promotes, scales_of
 from gemmtune.kernels.cute.tma_tensors import Plane, staged_planes, stored_planes
 from gemmtune.kernels.epilogue.simplify import shortened
@@ -68,11 +69,11 @@ class Operand:
     is_tail: bool = False  # it comes 16 lines at a time, with zeros past the group's end
     pair: str | None = None  # the axis along which its halves are two tensors
     gathered: bool = False  # warps copy it, and TMA does not
-    packed: bool = False  # an item is two values, and one shorter line holds all of `block_k`
+    packed: bool = False  # an item is two values, and a line may be shorter
 
     @property
     def line_bytes(self) -> int:
-        return self.block_k // 2 if self.packed else LINE_BYTES
+        return min(self.block_k // 2, LINE_BYTES) if self.packed else LINE_BYTES
 
     @property
     def line_items(self) -> int:
@@ -111,7 +112,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Variant:
-    """One binary's switches. Sizes come at run time, so it serves any site of a form and layout."""
+    """One binary's switches. All sizes but a packed K come at run time, so it serves many sites."""
 
     form: str
     dtype: str
@@ -132,7 +133,11 @@ class Variant:
     routed: str = "a"  # the operand that holds them
     pair: str | None = None  # the axis along which `b` is two tensors
     scales: Scales | None = None  # with FP8 operands whose sums are promoted
-    packed: bool = False  # `b` is in MXFP4
+    blocks: int = 0  # where `b` is in MXFP4, how many scales each of its lines has
+
+    @property
+    def packed(self) -> bool:
+        return self.blocks > 0
 
     @property
     def cluster(self) -> int:
@@ -400,10 +405,10 @@ class Variant:
         return SHARED_BYTES - fixed - stages * self.stage_bytes - 2 * rings
 
     @property
-    def table_bytes(self) -> tuple[int, int, int]:
-        """The bytes of the lists of tokens, the captured vectors, and the parts of `slab_sums`."""
+    def table_bytes(self) -> tuple[int, int, int, int]:
+        """The bytes of MXFP4's scales, the lists of tokens, the vectors and `slab_sums`' parts."""
         vectors, parts = len(self.vectors) * 4 * self.span, len(self.slab_sums) * 32 * self.strip
-        return self.lists * self.list_bytes, 2 * vectors, 2 * parts
+        return self.block_n * self.blocks, self.lists * self.list_bytes, 2 * vectors, 2 * parts
 
     def _control_bytes(self, stages: int) -> int:
         return _CONTROL_BYTES + stages * (16 + self.scale_bytes)
@@ -456,4 +461,5 @@ def outline_of(site: Site, config: Config) -> Variant:
     settings["routed"] = site.routed if settings["gather"] else "a"
     k_major = site.a_major == "k", site.b_major == "k"
     settings |= {"pair": site.b_pair, "scales": scales_of(site) if promotes(site) else None}
-    return Variant(site.form, site.dtype, *k_major, site.graph, packed=site.packed, **settings)
+    settings["blocks"] = (site.k or 0) // MX_BLOCK * site.packed
+    return Variant(site.form, site.dtype, *k_major, site.graph, **settings)

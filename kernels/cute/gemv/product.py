@@ -128,7 +128,7 @@ def _add_segment(sums: list, step: Step, segment: int, inputs: list[Int32], v: V
     if v.period:
         kind, (low, high, inputs) = "f16", map(_in_halves, (low, high, inputs))
     elif v.weights.packed:
-        scales = [decode.scale_pair(row[segment]) for row in step.scales]
+        scales = [decode.factors(row[segment]) for row in step.scales]
         low, high = map(decode.all_pairs, (low, high), scales)
     text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
     text += f" {_WORDS}, {{$4, $5, $6, $7}}, {{$8, $9}}, {_WORDS};"

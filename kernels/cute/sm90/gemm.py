@@ -32,7 +32,7 @@ import cutlass
 from cutlass import Constexpr, Float32, GridConstant, Int32, Int64, const_expr, cute
 from cutlass.experimental.cuda import TensorMap
 
-from gemmtune.kernels.cute.sm90 import gather, lists, ptx
+from gemmtune.kernels.cute.sm90 import block_scales, gather, lists, ptx
 from gemmtune.kernels.cute.sm90.consumer import make_consumer
 from gemmtune.kernels.cute.sm90.load import Source, run_loader
 from gemmtune.kernels.cute.sm90.mainloop import clear_first_step, multiply, sit_out
@@ -103,6 +103,8 @@ def _run_consumer(places: Places, sink: Sink, warpgroup: Int32, v: Constexpr) ->
     acc = cute.make_rmem_tensor(v.slabs * v.slab_registers, Float32)
     number, done, count = Int32(0), Int32(0), Int32(0)
     tile = receive(places, number)
+    if const_expr(v.packed):
+        block_scales.fetch(places, sink, tile, warpgroup, v)
     while tile.group >= 0:
         if _takes(number, tile, warpgroup, v):
             begin_tile(places, sink, tile, warpgroup, count, v)
@@ -110,7 +112,10 @@ def _run_consumer(places: Places, sink: Sink, warpgroup: Int32, v: Constexpr) ->
                 ptx.wait(places.turn + 8 * warpgroup, (number - 1) >> 1 & 1)
             if const_expr(v.clears_edges):
                 clear_first_step(places, me, tile, done, v)
-            multiply(acc, (places, sink), me, tile, done, v.widths, v)
+            large = block_scales.await_fetch(places, warpgroup, v) if const_expr(v.packed) else None
+            multiply(acc, (places, large), me, tile, done, v.widths, v)
+            if const_expr(v.packed):
+                block_scales.fetch(places, sink, receive(places, number + 1), warpgroup, v)
             count = store_tile(acc, places, sink, tile, warpgroup, count, v)
         elif const_expr(v.rests):
             sit_out(places, me, tile, done, v)

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, const_expr, cute
 
-from gemmtune.kernels.cute.sm90 import ptx
-from gemmtune.kernels.cute.sm90.packed import prefetch_scales
+from gemmtune.kernels.cute.sm90 import block_scales, ptx
 from gemmtune.kernels.cute.sm90.smem import (
     Places,
     Tile,
@@ -147,7 +146,7 @@ def run_loader(
     while tile.group >= 0:
         steps, loaded = steps_of(tile, v), _with_work(tile, n, v)
         if const_expr(v.packed):
-            prefetch_scales(b_scale, tile, n, v)
+            block_scales.prefetch(b_scale, tile, n, v)
         for step in cutlass.range(steps - int(v.has_tails), unroll=1):
             ptx.wait(places.empty + 8 * stage, parity)
             with cute.arch.elect_one():

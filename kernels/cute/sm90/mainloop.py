@@ -207,10 +207,11 @@ def multiply(
 ) -> None:
     """Multiply a tile at the least of `widths` that holds it.
 
-    `at` is the `Places` and the `Sink`, and `done` counts earlier steps.
+    `at` is the `Places` and, for packed weights, whether any scale is large. `done` counts earlier
+    steps.
     """
     if const_expr(len(widths) == 1 and v.packed):
-        run_packed_steps(acc, at, me, tile, done, widths[0], v)
+        run_packed_steps(acc, at, me, done, widths[0], v)
     elif const_expr(len(widths) == 1):
         (_run_fp8_steps if const_expr(v.scales) else _run_steps)(
             acc, at[0], me, tile, done, widths[0], v

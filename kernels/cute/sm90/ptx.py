@@ -83,13 +83,13 @@ def in_block(address: Int32, rank: Int32) -> Int32:
     return asm("mapa.shared::cluster.u32 $0, $1, $2;", address, rank, results=[Int32], pure=True)
 
 
-def shuffle_in_fours(value: Int32, lane: int) -> Int32:
-    """The value of the `lane`-th of the four lanes that this one is among."""
-    return asm(f"shfl.sync.idx.b32 $0, $1, {lane}, 0x1C1F, -1;", value, results=[Int32])
-
-
 def sync_warpgroup(warpgroup: Int32) -> None:
     asm("bar.sync $0, 128;", warpgroup + 1)
+
+
+def any_in_warpgroup(condition: Boolean, warpgroup: Int32) -> Boolean:
+    """`sync_warpgroup`, which also tells whether the condition holds in any thread."""
+    return asm("bar.red.or.pred $0, $1, 128, $2;", warpgroup + 1, condition, results=[Boolean])
 
 
 def sync_cluster() -> None:
@@ -115,6 +115,14 @@ def load_words(address: Int32) -> list[Int32]:
 
 def load_word(address: Int32) -> Int32:
     return asm("ld.volatile.shared.b32 $0, [$1];", address, results=[Int32])
+
+
+def load_byte(address: Int32) -> Int32:
+    return asm("ld.volatile.shared.u8 $0, [$1];", address, results=[Int32])
+
+
+def store_byte(address: Int32, byte: Int32, when: Boolean) -> None:
+    asm("@$2 st.shared.u8 [$0], $1;", address, byte, when)
 
 
 def store_words(address: Int32, words: Sequence[Int32]) -> None:

@@ -69,6 +69,7 @@ class Places(NamedTuple):
     stages: Int32
     buffers: Int32
     staging: Int32
+    block_scales: Int32
     lists: Int32
     vectors: Int32
     parts: Int32

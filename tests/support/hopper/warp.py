@@ -34,7 +34,7 @@ class Warp:
             "%nctaid.x": _wide(len(self.grid.blocks)),
             "__dynamic_shmem__0": _wide(block.rank << RANK_SHIFT | SHARED_BASE),
         }
-        self._waiting_for, self._copies = None, []
+        self._waiting_for, self._copies, self._votes = None, [], []
         self._mmas, self._stores = collections.deque([[]]), collections.deque([[]])
 
     def describe(self):
@@ -141,9 +141,20 @@ class Warp:
     def _elect(self, parts, targets, _):
         self.write(targets.split("|")[1], LANES == 0)
 
-    def _bar(self, parts, number, threads=None):
+    def _bar(self, parts, *operands):
         if "warp" in parts:
             return None
+        if "red" not in parts:
+            return self._sync(*operands)
+        target, number, threads, condition = operands
+        if self._waiting_for is None:
+            self._votes.append(self.read(condition).any())
+        if self._sync(number, threads) is _BLOCKED:
+            return _BLOCKED
+        voters = self.block.warps[self.index & -4 :][:4]
+        return self.write(target, any(warp._votes[len(self._votes) - 1] for warp in voters))
+
+    def _sync(self, number, threads=None):
         warps = int(self.read(threads)[0]) // 32 if threads else len(self.block.warps)
         return self._meet(self.block.meetings[int(self.read(number)[0])], warps)
 
