@@ -70,7 +70,7 @@ def test_a_sustained_case_gives_the_time_of_one_call():
     def time_interleaved(calls, rounds, device, settings):
         return [[1000.0] * rounds for _ in calls]
 
-    with mock.patch("gemmtune.bench.measure.time_interleaved", time_interleaved):
+    with mock.patch("gemmtune.search.measure.timing.time_interleaved", time_interleaved):
         measured = measure(small_case(Sustained), TORCH_DEVICE, [], RATES)
     assert measured.times_us == {"gemmtune": 250.0}
 

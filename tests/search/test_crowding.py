@@ -1,7 +1,6 @@
 """Defaults and winners beside a collective, and behind a layer's previous kernel."""
 
 import contextlib
-import dataclasses
 import operator
 import statistics
 from unittest import mock
@@ -22,8 +21,7 @@ from gemmtune.kernels.tl.binary import Binary, compile_entry
 from gemmtune.search.lab.replay import MemoryStore
 from gemmtune.search.measure import neighbours
 from gemmtune.search.measure.timing import time_interleaved
-from gemmtune.search.measure.worker import DeviceSession, Timings
-from gemmtune.search.promotion import FinalTest
+from gemmtune.search.measure.worker import DeviceSession
 from gemmtune.search.sampler.space import Space
 from gemmtune.search.sampler.study import Reading, Study
 from gemmtune.search.sampler.warm_start import still_stands
@@ -34,45 +32,18 @@ from gemmtune.workloads.loads import synthetic_task
 from gemmtune.workloads.models import BUILT_IN, Model
 from support.driver import PRIMARY, Driver
 from support.kernels import TORCH_DEVICE
+from support.scripted_gpu import DEFAULT, LIBRARY, OTHER, TARGET, ScriptedGpu
 
 DEVICE = describe_device(TORCH_DEVICE)
 SITE = Site("ragged_m", "bfloat16", None, 2048, 2048, groups=64)
 TRAINING, DECODE = synthetic_task(SITE, 32768), synthetic_task(SITE, 256)
-TARGET = Target(H100, {})
-LIBRARY, DEFAULT, OTHER = Candidate("library.aten", {}), *(Candidate(f"{n}.k", {}) for n in "ab")
 
 needs_cute = pytest.mark.skipif(not kernel_named("cute.hopper"), reason="needs the cute extra")
 needs_hopper = pytest.mark.skipif(not DEVICE.is_hopper, reason="needs a Hopper GPU")
 
 
-@dataclasses.dataclass
-class ScriptedGpu:
-    """A measurer that knows each candidate's time alone, and its slowdown beside a collective."""
-
-    figures: dict
-
-    def use(self, site, loads):
-        pass
-
-    def verify(self, candidate, load_index):
-        pass
-
-    def time(self, candidates, rounds, round_s):
-        return Timings([[[self.figures[c][0]] * rounds] for c in candidates], Conditions())
-
-    def slowdowns(self, candidates, round_s):
-        return [[self.figures[candidate][1]] for candidate in candidates]
-
-
 def winner_of(task, figures, current=None):
-    log, times_us = TrialLog(MemoryStore(), task, TARGET, None), {}
-    for candidate, (time_us, _) in figures.items():
-        log.add_timings(candidate, "search", [[time_us]], Conditions())
-        times_us[candidate] = time_us
-    held = current and Winner(task.problem, TARGET, current, 1.0)
-    baselines = list(dict.fromkeys([current or LIBRARY, LIBRARY, DEFAULT]))
-    gpu = ScriptedGpu(figures)
-    return FinalTest(log, gpu, times_us, baselines, DEFAULT, held, lambda *_: True).decide()
+    return ScriptedGpu(figures).winner(task, current)
 
 
 @pytest.mark.parametrize("current", [None, OTHER])

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import statistics
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from gemmtune.kernels.contract import Launch
 from gemmtune.kernels.registry import default_candidate, describe_device, kernel_named
 from gemmtune.runtime import winners
 from gemmtune.search.measure.neighbours import Crowd
-from gemmtune.search.measure.timing import Call, Setting, time_interleaved
+from gemmtune.search.measure.timing import Call, Setting, time_interleaved, time_sustained
 
 ROUNDS = 25
 TURNS, SETTLING_CALLS, TIMED_CALLS = 11, 4, 4  # of a sustained case, and in each turn
@@ -56,7 +56,8 @@ def measure(
         times_us, crowded_us = _alone_and_crowded(replays, device)
         errors |= {name: CROWD_MISSED for name in replays if name not in times_us}
     elif case.is_sustained:
-        times_us, crowded_us = _sustained(replays, device), {}
+        turns_us = time_sustained([*replays.values()], TURNS, device, SETTLING_CALLS, TIMED_CALLS)
+        times_us, crowded_us = _medians(replays, turns_us), {}
     else:
         samples_us = time_interleaved(list(replays.values()), ROUNDS, device)
         times_us, crowded_us = _medians(replays, samples_us), {}
@@ -85,27 +86,6 @@ def _bytes_of(names: Iterable[str], count: Callable[[str], int] | None) -> dict[
 
 def _medians(names: Iterable[str], samples_us: Iterable[list[float]]) -> dict[str, float]:
     return dict(zip(names, map(statistics.median, samples_us), strict=True))
-
-
-def _sustained(calls: Mapping[str, Call], device: torch.device) -> dict[str, float]:
-    """Each call's time when it runs back to back.
-
-    The card's clock follows its power with a lag, so a single call would run on another's clock.
-    """
-
-    def repeat(call: Call, count: int = TIMED_CALLS) -> None:
-        for _ in range(count):
-            call()
-
-    @contextlib.contextmanager
-    def settled(call: Call) -> Iterator[None]:
-        repeat(call, SETTLING_CALLS)
-        yield
-
-    turns = [functools.partial(repeat, call) for call in calls.values()]
-    settings: list[Setting] = [functools.partial(settled, call) for call in calls.values()]
-    turns_us = _medians(calls, time_interleaved(turns, TURNS, device, settings=settings))
-    return {name: turn_us / TIMED_CALLS for name, turn_us in turns_us.items()}
 
 
 def _alone_and_crowded(

@@ -2,11 +2,13 @@
 
 A challenger wins only if a sign test shows it to be faster, and it is right at the edges of its
 bucket. On Hopper all are also timed beside a collective, and their times bear the surcharge of
-`kernels/crowding.py`.
+`kernels/crowding.py`. Where the card's power limits a GEMM, `sustained.py` has the last word.
 """
 
 import dataclasses
+import functools
 import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,6 +23,8 @@ from gemmtune.search.limits import Effort
 from gemmtune.search.measure.measurer import MeasurerLike
 from gemmtune.search.measure.neighbours import runs_chained
 from gemmtune.search.measure.worker import Timings
+from gemmtune.search.sampler.space import Vector, best_of_each_way
+from gemmtune.search.sustained import challenge_in_turns, is_power_bound
 from gemmtune.search.trials import TrialLog, by_round, passes
 from gemmtune.search.verify.edge_cases import edge_loads
 from gemmtune.search.worker_process import CallError, SetupError
@@ -32,8 +36,8 @@ IN_CONTENTION = 1.08  # times the search's best: what is slower is no finalist
 HOPELESS = 10.0  # times the search's best: a slower default, such as an interpreted one, sits out
 # What a layer's real neighbours may give or take, beyond the kernel that stands in for them.
 CHAINED_DOUBT_US = 1.0
-# At the power limit, a kernel that takes fewer cycles than cuBLAS also lowers the clock. Short
-# turns hide that: in a training step, winners that gained less than this on it were slower.
+# At the power limit, a kernel that takes fewer cycles than cuBLAS also lowers the clock. Single
+# launches hide that: in a training step, winners that gained less than this on it were slower.
 LEAST_SPEEDUP_ON_CUBLAS = 1.05
 
 Samples = dict[Candidate, list[list[float]]]  # by load, then round
@@ -110,6 +114,7 @@ class FinalTest:
         field = sorted((c for c in times_us if c in working), key=times_us.__getitem__)
         close = [c for c in field if times_us[c] <= IN_CONTENTION * times_us[field[0]]]
         finalists = close[: Effort.on(self.log.target.device).finalists]
+        finalists += best_of_each_way(field) if self.log.task.problem.site.top_k else []
         baselines = [c for c in self.baselines if c in working]
         most_us = HOPELESS * min(working.values(), default=0.0)
         others = [c for c in baselines[1:] if c.family == LIBRARY or working[c] <= most_us]
@@ -124,7 +129,7 @@ class FinalTest:
         try:
             timings, slowdowns = self._time(contenders)
         except CallError as error:
-            self._find_culprit(contenders, error)
+            self._find_culprit(contenders, error, self._time)
             return None
         samples = dict(zip(contenders, timings.samples_us, strict=True))
         for contender, samples_us in samples.items():
@@ -146,11 +151,16 @@ class FinalTest:
             slowdowns = self.measurer.slowdowns(contenders, round_s)
         return self.measurer.time(contenders, rounds, round_s), slowdowns
 
-    def _find_culprit(self, contenders: list[Candidate], failure: CallError) -> None:
+    def _find_culprit(
+        self,
+        contenders: Sequence[Candidate],
+        failure: CallError,
+        time: Callable[[list[Candidate]], object],
+    ) -> None:
         """Time each contender alone to find which one failed, since a GPU reports faults late."""
         for contender in contenders:
             try:
-                self._time([contender])
+                time([contender])
             except CallError as error:
                 self.log.add_failure(contender, "final", error.outcome, error.reason)
                 return
@@ -158,10 +168,16 @@ class FinalTest:
 
     def _judge(self, incumbent: Candidate, race: _Race) -> Winner | None:
         """Pick a race's winner, or return `None` if a failure means that it must be run again."""
-        samples, rounds_us = race
-        for challenger, evidence in challenge(incumbent, rounds_us).items():
-            if self._is_in_doubt(challenger, rounds_us) or self._ties_cublas(challenger, samples):
-                continue
+        samples, proven = race.samples, self._proven(incumbent, race)
+        site, index = self.log.task.problem.site, self._main_load
+        least_us = min(statistics.median(by_load[index]) for by_load in samples.values())
+        if is_power_bound(site, self.log.task.loads[index], least_us, self.log.target.device):
+            try:
+                proven = self._proven_in_turns(incumbent, proven, race)
+            except CallError as error:
+                self._find_culprit([*samples], error, lambda alone: self._turns(race, alone, 1))
+                return None
+        for challenger, evidence in proven.items():
             if self._holds_at_edges(challenger):
                 return self._winner(challenger, samples, evidence)
         if any(contender in self.log.failures for contender in samples):
@@ -169,6 +185,73 @@ class FinalTest:
         if self.current and self.current.candidate == incumbent:
             return self.current
         return self._winner(incumbent, samples, None) if self._holds_at_edges(incumbent) else None
+
+    def _proven(self, rival: Candidate, race: _Race) -> dict[Candidate, Evidence]:
+        """The contenders that may replace `rival`, by single launches, the fastest first."""
+        return {
+            c: evidence
+            for c, evidence in challenge(rival, race.rounds_us).items()
+            if not (self._is_in_doubt(c, race.rounds_us) or self._ties_cublas(c, race.samples))
+        }
+
+    def _proven_in_turns(
+        self, incumbent: Candidate, proven: dict[Candidate, Evidence], race: _Race
+    ) -> dict[Candidate, Evidence]:
+        """Of the contenders, those that may replace the incumbent at the card's power limit.
+
+        A default that is well ahead of the library needs no turns against it, and is then the one
+        to beat.
+        """
+        holder, held, default = incumbent, {}, self.default
+        is_stored = self.current is not None and self.current.candidate == incumbent
+        runs_now = is_stored or self._is_whole_cublas(incumbent)
+        if not runs_now and default in proven and proven[default].speedup > IN_CONTENTION:
+            holder, held = default, {default: proven[default]}
+        turns = functools.partial(self._turns, race)
+        challengers = self._entrants(holder, race)
+        return challenge_in_turns(holder, challengers, turns, LEAST_SPEEDUP) | held
+
+    def _entrants(self, holder: Candidate, race: _Race) -> list[Candidate]:
+        """Who deserves turns against `holder`, the most deserving first.
+
+        The fastest in single launches leads. Others that are close may draw less power:
+        the baselines, and the other way to read the tokens.
+        """
+        times_us = {c: statistics.median(us) for c, us in race.rounds_us.items()}
+        ranked = sorted(times_us, key=times_us.__getitem__)
+        faster = list(self._proven(holder, race))
+        ways = best_of_each_way(sorted(ranked, key=lambda c: c != holder))[1:]
+        close = {c for c in ranked if times_us[c] <= IN_CONTENTION * times_us[ranked[0]]}
+        close -= {c for c in close if self._ties_cublas(c, race.samples)}
+        others = [c for c in (*self.baselines, *ways) if c in close]
+        cublas = [c for c in ranked if self._is_whole_cublas(c)]
+        return [c for c in dict.fromkeys([*faster[:1], *cublas, *others, *faster]) if c != holder]
+
+    @property
+    def _main_load(self) -> int:
+        """The index of the load that weighs most."""
+        return int(np.argmax([load.weight for load in self.log.task.loads]))
+
+    def _turns(self, race: _Race, entrants: Sequence[Candidate], rounds: int) -> Vector:
+        """Each entrant's objective in each round, as if launched back to back.
+
+        Only the main load is run. The race says what the other loads and the surcharge add to it,
+        but a GEMM leaves cuBLAS only for a gain on the idle card.
+        """
+        index, samples = self._main_load, race.samples
+        singly_us = np.array([statistics.median(samples[c][index]) for c in entrants])
+        if any(map(self._is_whole_cublas, entrants)):
+            objectives_us = [self.log.objective_us(samples[c]) for c in entrants]
+        else:
+            objectives_us = [statistics.median(race.rounds_us[c]) for c in entrants]
+        turns_us = self.measurer.sustain(entrants, index, rounds, float(singly_us.mean()) / 1e6)
+        return np.array(turns_us) * (objectives_us / singly_us)[:, None]
+
+    def _is_whole_cublas(self, candidate: Candidate) -> bool:
+        """Whether the candidate is one call of cuBLAS, with no pass after it."""
+        site = self.log.task.problem.site
+        is_whole = not site.ragged and (site.epilogue is None or only_adds_bias(site))
+        return is_whole and candidate.family == LIBRARY
 
     def _is_in_doubt(self, challenger: Candidate, rounds_us: dict[Candidate, list[float]]) -> bool:
         """Whether it gains so little on the default that it may slow an expert layer down."""
@@ -182,11 +265,10 @@ class FinalTest:
     def _ties_cublas(self, challenger: Candidate, samples: Samples) -> bool:
         """Whether it gains too little, on an idle card, on a large GEMM that cuBLAS runs whole."""
         log, site = self.log, self.log.task.problem.site
-        cublas = next((contender for contender in samples if contender.family == LIBRARY), None)
+        cublas = next(filter(self._is_whole_cublas, samples), None)
         if cublas is None or cublas == challenger or not log.target.device.is_hopper:
             return False
-        is_whole = not site.ragged and (site.epilogue is None or only_adds_bias(site))
-        if not (is_whole and is_large(site, log.task.loads[0])):
+        if not is_large(site, log.task.loads[0]):
             return False
         theirs_us, ours_us = (log.objective_us(samples[each]) for each in (cublas, challenger))
         return theirs_us < LEAST_SPEEDUP_ON_CUBLAS * ours_us

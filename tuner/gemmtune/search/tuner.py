@@ -16,6 +16,7 @@ from gemmtune.core.problem import Load, Task
 from gemmtune.core.results import Candidate, Trial, Winner
 from gemmtune.core.target import LIBRARY, Device, Target
 from gemmtune.kernels.contract import Kernel
+from gemmtune.kernels.crowding import is_large
 from gemmtune.kernels.pretuned import Pretuned, pretuned_winners
 from gemmtune.kernels.registry import all_kernels, default_candidate, target_for
 from gemmtune.search.compile_pool import CompilePool
@@ -24,7 +25,7 @@ from gemmtune.search.loop import Search, SearchContext
 from gemmtune.search.measure.measurer import Measurer
 from gemmtune.search.promotion import FinalTest
 from gemmtune.search.protocols import Result, TrialStore
-from gemmtune.search.sampler.space import Space
+from gemmtune.search.sampler.space import Space, best_of_each_way
 from gemmtune.search.sampler.study import Study
 from gemmtune.search.sampler.warm_start import (
     earlier_finalists,
@@ -133,6 +134,7 @@ class Tuner:
         if not space.candidates:
             return
         firsts = [*default_baselines(task, space, self._device, self._built_in)]
+        firsts += _both_ways(task, space)
         firsts += pretuned_seeds(task.problem, self._device, space, self._pretuned)
         least_gains = np.full(len(space.candidates), AHEAD_GAIN)
         rows = Study(space).binaries(least_gains, [space.row[first] for first in firsts])
@@ -220,7 +222,8 @@ class TaskRun:
             carried_over = still_stands(earlier, log, space)
         if not carried_over:
             pretuned = pretuned_seeds(task.problem, device, space, self.pretuned)
-            search.run(baselines, [*finalists, *warm.seeds, *pretuned, *listed], budget_s, stop)
+            required = list(dict.fromkeys([*baselines, *_both_ways(task, space)]))
+            search.run(required, [*finalists, *warm.seeds, *pretuned, *listed], budget_s, stop)
         if stop.is_set():
             raise SetupError("stopped before the final test")
         estimates_us = {space.candidates[row]: us for row, us in study.estimates_us().items()}
@@ -243,6 +246,14 @@ def _warn_of_untimed(log: TrialLog, listed: Sequence[Candidate]) -> None:
             len(listed),
             "; ".join(names),
         )
+
+
+def _both_ways(task: Task, space: Space) -> list[Candidate]:
+    """At a large routed site, the candidate that promises most with each way to read the tokens."""
+    site = task.problem.site
+    if not (site.top_k and any(is_large(site, load) for load in task.loads)):
+        return []
+    return best_of_each_way(space.candidates[row] for row in np.argsort(space.log_costs))
 
 
 def default_baselines(task: Task, space: Space, device: Device, built_in: bool) -> list[Candidate]:

@@ -24,6 +24,7 @@ from gemmtune.search.lab.recorded import recorded_kernels
 from gemmtune.search.lab.recording import Recording
 from gemmtune.search.limits import Limits
 from gemmtune.search.loop import POLL_S, Clock, SearchContext
+from gemmtune.search.measure.measurer import SETTLING_S, TIMED_S
 from gemmtune.search.measure.worker import Timings
 from gemmtune.search.sampler.space import Space
 from gemmtune.search.tuner import TaskRun
@@ -207,6 +208,13 @@ class SimulatedHost(Clock):
         launches_s = samples_us.size * self._overheads.launch_s + self._overheads.batch_s
         self._spend(launches_s + samples_us.sum() * (1 + 1 / rounds) / 1e6)
         return Timings(samples_us.tolist(), Conditions())
+
+    def sustain(
+        self, candidates: Sequence[Candidate], load_index: int, rounds: int, launch_s: float
+    ) -> list[list[float]]:
+        """The recorded times, since a recording does not hold the power that a candidate draws."""
+        self._spend(len(candidates) * (rounds * (SETTLING_S + TIMED_S) + TIMED_S))
+        return [[self._recorded.times_us[candidate]] * rounds for candidate in candidates]
 
     def _binary(self, candidate: Candidate) -> int:
         return self._recorded.space.siblings[self._recorded.space.row[candidate]][0]

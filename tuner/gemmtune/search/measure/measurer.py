@@ -1,6 +1,7 @@
 """The tuner's side of the measuring worker, which is restarted whenever it dies."""
 
 import contextlib
+import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,7 @@ LEAST_FLOPS_PER_S = 1e12  # gives a huge problem more time
 COOLING_S = (0.25, 0.5, 1.0, 2.0, 4.0)  # the waits after which a throttled timing is taken again
 RETAKES = 2  # of disturbed rounds
 CROWDED_ROUNDS = 7
+SETTLING_S, TIMED_S = 0.08, 0.06  # the two parts of a sustained turn
 
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
@@ -39,6 +41,10 @@ class MeasurerLike(Protocol):
     def time(self, candidates: Sequence[Candidate], rounds: int, round_s: float) -> Timings: ...
 
     def slowdowns(self, candidates: Sequence[Candidate], round_s: float) -> list[list[float]]: ...
+
+    def sustain(
+        self, candidates: Sequence[Candidate], load_index: int, rounds: int, launch_s: float
+    ) -> list[list[float]]: ...
 
 
 class Measurer:
@@ -130,12 +136,16 @@ class Measurer:
 
         On a GPU, samples that are throttled or disturbed are dropped, and taken again.
         """
-        timings = self._time_unthrottled(candidates, rounds, round_s)
+
+        def take(count: int) -> Timings:
+            return self._unthrottled(DeviceSession.time, candidates, count, takes_s=count * round_s)
+
+        timings = take(rounds)
         samples_us = timings.samples_us
         for _ in range(RETAKES if self._uuid else 0):
             if (missing := rounds - gpu_state.undisturbed(samples_us)) <= 0:
                 break
-            timings = self._time_unthrottled(candidates, missing, round_s)
+            timings = take(missing)
             samples_us = gpu_state.joined(samples_us, timings.samples_us)
         return Timings(gpu_state.least_disturbed(samples_us, rounds), timings.conditions)
 
@@ -153,15 +163,33 @@ class Measurer:
 
         return despite_a_kill(attempt)
 
-    def _time_unthrottled(
-        self, candidates: Sequence[Candidate], rounds: int, round_s: float
+    def sustain(
+        self, candidates: Sequence[Candidate], load_index: int, rounds: int, launch_s: float
+    ) -> list[list[float]]:
+        """Time verified candidates back to back on one load, by candidate and then by round.
+
+        `launch_s` is about what one launch takes.
+        """
+        counts = math.ceil(SETTLING_S / launch_s), math.ceil(TIMED_S / launch_s)
+        takes_s = (rounds + 1) * len(candidates) * sum(counts) * launch_s
+        timings = self._unthrottled(
+            DeviceSession.sustain, candidates, load_index, rounds, counts, takes_s=takes_s
+        )
+        return [turns_us for (turns_us,) in timings.samples_us]
+
+    def _unthrottled(
+        self,
+        method: Callable[[DeviceSession, Sequence[Candidate], *Args], Timings],
+        candidates: Sequence[Candidate],
+        *args: *Args,
+        takes_s: float,
     ) -> Timings:
         """Time the candidates, and again after a pause for as long as the GPU is throttled."""
-        deadline_s = self._run_s() + PATIENCE * rounds * round_s
+        deadline_s = self._run_s() + PATIENCE * takes_s
 
         def attempt() -> Timings:
             self._ready(*candidates)
-            return self._run(DeviceSession.time, candidates, rounds, deadline_s=deadline_s)
+            return self._run(method, candidates, *args, deadline_s=deadline_s)
 
         with self._releasing_if_unavailable():
             for wait_s in (0.0, *COOLING_S):

@@ -1,9 +1,10 @@
 """Timing several calls in interleaved rounds, so that drift affects them all alike."""
 
 import contextlib
+import functools
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -48,6 +49,30 @@ def time_interleaved(
     for index, time_us in zip(order, times_us, strict=True):
         samples_us[index].append(time_us)
     return samples_us
+
+
+def time_sustained(
+    calls: Sequence[Call], rounds: int, device: torch.device, settling: int, timed: int
+) -> list[list[float]]:
+    """Return each call's microseconds when it runs back to back, by call and then by round.
+
+    A card's clock follows its power with a lag, so a single call would run on another's clock. In
+    its turn a call runs `settling` times, and then `timed` times of which the mean counts.
+    """
+
+    def repeat(call: Call, count: int) -> None:
+        for _ in range(count):
+            call()
+
+    @contextlib.contextmanager
+    def settled(call: Call) -> Iterator[None]:
+        repeat(call, settling)
+        yield
+
+    turns = [functools.partial(repeat, call, timed) for call in calls]
+    settings: list[Setting] = [functools.partial(settled, call) for call in calls]
+    turns_us = time_interleaved(turns, rounds, device, settings=settings)
+    return [[turn_us / timed for turn_us in own] for own in turns_us]
 
 
 def _time_on_host(call: Call, before: Call) -> float:

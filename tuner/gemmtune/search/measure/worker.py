@@ -25,7 +25,7 @@ from gemmtune.search.measure.neighbours import (
     runs_chained,
     with_fresh_inputs,
 )
-from gemmtune.search.measure.timing import Call, Setting, time_interleaved
+from gemmtune.search.measure.timing import Call, Setting, time_interleaved, time_sustained
 from gemmtune.search.user.verify import UserExpected
 from gemmtune.search.verify.check import Expected
 from gemmtune.search.worker_process import CallError
@@ -167,13 +167,26 @@ class DeviceSession:
         """Time the candidates on every load, then check that they left the inputs unchanged."""
         spans = self._spans(candidates)
         samples_us = self._time_spans(spans, rounds)
+        count = len(candidates)
+        return self._timings([samples_us[i::count] for i in range(count)])
+
+    def sustain(
+        self, candidates: Sequence[Candidate], load_index: int, rounds: int, counts: tuple[int, int]
+    ) -> Timings:
+        """Time the candidates on one load, in turns of so many settling and timed launches."""
+        spans = self._spans(candidates)[load_index * len(candidates) :][: len(candidates)]
+        turns_us = time_sustained([span.call for span in spans], rounds, self._device, *counts)
+        each = zip(turns_us, spans, strict=True)
+        return self._timings([[[us - span.others_us for us in own]] for own, span in each])
+
+    def _timings(self, samples_us: list[list[list[float]]]) -> Timings:
+        """The samples that were just taken, if their launches left the inputs unchanged."""
         conditions = conditions_of(uuid_of(self._device))
         # Otherwise the next candidate would be blamed.
         for expected in self._expected:
             if fault := expected.check_inputs():
                 raise CallError("wrong", f"{fault} while it was timed")
-        count = len(candidates)
-        return Timings([samples_us[i::count] for i in range(count)], conditions)
+        return Timings(samples_us, conditions)
 
     def slowdowns(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
         """How many times as long each candidate takes beside a collective, on each load."""

@@ -16,6 +16,7 @@ from gemmtune.search.sampler.space import Space, Vector
 LEVEL = 1.0  # all candidates
 SLOPE = 0.15  # all, in proportion to their predicted loss
 KERNEL = 0.015  # those of one kernel
+GATHER = 0.05  # those of one kernel that gather their tokens; no recorded space has any
 SHAPE = 0.015  # those with similar compile-time settings
 SCHEDULE = 0.008  # those with similar run-time settings
 BOTH = 0.03  # those that are similar in both
@@ -30,7 +31,7 @@ class GaussianProcess:
     """A joint normal distribution of a space's log times. `hints` are added to the prior mean."""
 
     def __init__(self, space: Space, hints: Vector | None = None) -> None:
-        self._kernels = space.points[:, 0]
+        self._kernels, self._gathering = space.points[:, 0], GATHER * space.gathers
         self._shapes = np.ascontiguousarray(space.points[:, ~space.run_time].T, np.int16)
         self._schedules = np.ascontiguousarray(space.points[:, space.run_time].T, np.int16)
         blind = ~space.everything()
@@ -41,7 +42,7 @@ class GaussianProcess:
         self._losses = MOST_LOSS * np.tanh((space.log_costs - least).clip(0) / MOST_LOSS)
         self._scales = np.where(blind, BLIND, 1 + self._losses / DOUBTFUL_LOSS)
         self.mean: Vector = least + self._losses + (0.0 if hints is None else hints)
-        alone = KERNEL**2 + SHAPE**2 + SCHEDULE**2 + BOTH**2 + OWN**2
+        alone = KERNEL**2 + SHAPE**2 + SCHEDULE**2 + BOTH**2 + OWN**2 + self._gathering**2
         self._variance = LEVEL**2 + (SLOPE * self._losses) ** 2 + alone * self._scales**2
         # The covariance is the prior's, less the outer product of each of these with itself.
         self._explained = np.empty((0, len(self.mean)))
@@ -74,6 +75,7 @@ class GaussianProcess:
             for columns in (self._shapes, self._schedules)
         )
         alike = KERNEL**2 + SHAPE**2 * shape + (SCHEDULE**2 + BOTH**2 * shape) * schedule
+        alike += self._gathering * self._gathering[row]
         alike *= self._kernels == self._kernels[row]
         alike[row] += OWN**2
         prior = LEVEL**2 + SLOPE**2 * self._losses * self._losses[row]

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from gemmtune.core.problem import Load, Site, Task
 from gemmtune.core.results import Candidate, Config
-from gemmtune.core.target import Device
+from gemmtune.core.target import LIBRARY, Device
 from gemmtune.kernels.contract import Kernel
 
 Mask = NDArray[np.bool_]
@@ -25,6 +25,22 @@ def binary_of(kernel: Kernel, site: Site, config: Config, device: Device) -> Has
     return kernel.name, kernel.binary_key(site, config, device)
 
 
+def best_of_each_way(ranked: Iterable[Candidate]) -> list[Candidate]:
+    """The first of our kernels' candidates that gathers its tokens itself, and the first other.
+
+    At a routed site the other reads them after a pass. Either way may be mispredicted as a whole.
+    """
+    firsts: dict[bool, Candidate] = {}
+    for candidate in ranked:
+        if candidate.family != LIBRARY:
+            firsts.setdefault(_gathers(candidate), candidate)
+    return list(firsts.values())
+
+
+def _gathers(candidate: Candidate) -> bool:
+    return candidate.config.get("gather") is True
+
+
 def logarithms(costs_us: Sequence[float] | Vector) -> Vector:
     """The logarithms of predicted times, clipped so that they are always finite."""
     return np.log(np.nan_to_num(costs_us, nan=1e30).clip(1e-3, 1e30))
@@ -37,7 +53,8 @@ class Space:
     the candidate's value among that setting's `values`, or -1 if its kernel has no such setting.
     Column 0 is the kernel. `binaries` lists the rows that each binary serves, and `run_time` marks
     the columns that differ among such rows. `log_costs` include `log_surcharges`, which are
-    predicted for collapsing beside a collective.
+    predicted for collapsing beside a collective. `gathers` marks the rows that need no pass before
+    them at a routed site.
     """
 
     def __init__(self, task: Task, kernels: Iterable[Kernel], device: Device) -> None:
@@ -68,6 +85,7 @@ class Space:
         self.families: dict[str, Mask] = {
             family: families == family for family in dict.fromkeys(families.tolist())
         }
+        self.gathers: Mask = np.array([*map(_gathers, self.candidates)], np.bool_)
         self.log_surcharges: Vector = np.log(surcharges)
         self.log_costs = logarithms(costs_us) + self.log_surcharges
 
