@@ -174,7 +174,10 @@ class _Cover(NamedTuple):
 
 
 def predict_us(site: Site, load: Load, t: Tiling, device: Device, r: Rates = RATES) -> Vector:
-    """The predicted time of each of the stacked tilings `t`, at one load."""
+    """The predicted time of each of the stacked tilings `t`, at one load.
+
+    If every rate is a column of values, as in a fit, the result has a row for each.
+    """
     c = _cover(site, load, t)
     refilling = np.minimum((t.rounds > 1) * t.rounds * t.resident * device.sms / c.tiles, 1)
     t = t._replace(prefetches=t.prefetches * (1 - refilling))
@@ -198,7 +201,7 @@ def predict_us(site: Site, load: Load, t: Tiling, device: Device, r: Rates = RAT
     moved_bytes = _moved_bytes(site, load, t, c, l2_bytes, uneven, device, r)
     bandwidth = _bandwidth(device, r)
     if site.dtype == E4M3:
-        bandwidth /= 1 + r.promotion_stalls * (1 - t.specialised)
+        bandwidth = bandwidth / (1 + r.promotion_stalls * (1 - t.specialised))
     power_us = work * (1 + r.powered_columns / width) / r.powered_flops
     power_us += l2_bytes / r.powered_l2_bytes + moved_bytes / r.powered_bytes
 

@@ -18,6 +18,7 @@ USUAL_ERROR = 0.05  # larger ones count for less than their square
 ROUGH_WEIGHT = 0.3
 TOSS_UP = 0.01  # of candidates whose predicted log times are this close, any may be the default
 MOST_STEPS = 30
+NUDGE = 1.5e-8  # the square root of a double's precision
 
 
 class Sample:
@@ -49,16 +50,17 @@ class Sample:
         """The model's errors, weighted towards candidates that are fast or predicted to be.
 
         The last is what its first choice may be expected to lose, since a default is only that.
+        Rates that are columns of values give a row of errors for each.
         """
-        log_costs = self.log_costs(rates)
-        losses = np.minimum(self.log_times - self.log_times.min(), log_costs - log_costs.min())
+        log_costs, true_losses = self.log_costs(rates), self.log_times - self.log_times.min()
+        losses = np.minimum(true_losses, log_costs - log_costs.min(-1, keepdims=True))
         weights = 1 / (1 + (losses / CONTENTION) ** 2)
-        weights /= weights.sum()
+        weights /= weights.sum(-1, keepdims=True)
         errors = log_costs - self.log_times
-        errors -= (1 - LEVEL_WEIGHT) * (weights @ errors)
-        regret = softmax(-log_costs / TOSS_UP) @ (self.log_times - self.log_times.min())
+        errors -= (1 - LEVEL_WEIGHT) * (weights * errors).sum(-1, keepdims=True)
+        regret = softmax(-log_costs / TOSS_UP, -1) @ true_losses[:, None]
         errors = np.sqrt(weights) * USUAL_ERROR * np.arcsinh(errors / USUAL_ERROR)
-        return np.sqrt(self._weight) * np.append(errors, regret)
+        return np.sqrt(self._weight) * np.concatenate([errors, regret], -1)
 
 
 def fit_rates(samples: Sequence[Sample]) -> Rates:
@@ -68,12 +70,16 @@ def fit_rates(samples: Sequence[Sample]) -> Rates:
     """
     guesses = np.array(Rates())
 
-    def rates_at(shifts: Vector) -> Rates:
-        return Rates(*(guesses * np.exp(shifts)).tolist())
-
     def residuals(shifts: Vector) -> Vector:
-        rates = rates_at(shifts)
-        return np.concatenate([*(sample.residuals(rates) for sample in samples), PULL * shifts])
+        """A row of residuals for each row of shifts."""
+        rates = Rates(*(guesses * np.exp(shifts)).T[..., None])
+        return np.concatenate([*(sample.residuals(rates) for sample in samples), PULL * shifts], -1)
 
-    found = least_squares(residuals, np.zeros(len(RATES)), ftol=1e-3, max_nfev=MOST_STEPS)
-    return Rates(*(float(f"{rate:.3g}") for rate in rates_at(found.x)))
+    def jacobian(shifts: Vector) -> Vector:
+        """Forward differences in one pass of the model. SciPy would make a pass for each rate."""
+        rows = residuals(np.vstack([shifts, shifts + NUDGE * np.eye(len(shifts))]))
+        return (rows[1:] - rows[0]).T / NUDGE
+
+    start = np.zeros(len(RATES))
+    found = least_squares(residuals, start, jacobian, ftol=1e-3, max_nfev=MOST_STEPS)
+    return Rates(*(float(f"{rate:.3g}") for rate in guesses * np.exp(found.x)))
