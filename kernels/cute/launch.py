@@ -62,9 +62,9 @@ class Gemm(CachedLaunch):
         v = self._variant = variant_for(site, config)
         outputs = gemm_outputs(site, passes_for(site, config).steps[0])
         # A cluster takes one tile, and no more are launched than the device holds at once.
-        most_blocks = device.sms // v.cluster * v.cluster
+        most_blocks = device.sms // v.cluster * v.cluster * v.resident
         tile = v.block_m * v.cluster_m, v.block_n * v.cluster_n
-        grid = Grid(*tile, v.cluster, most_blocks, device.sms, blocks_per_sm=1)
+        grid = Grid(*tile, v.cluster, most_blocks, device.sms, blocks_per_sm=v.resident)
         super().__init__(site, outputs, grid, v.gather)
         self._function = host_function(v)
         self._dynamic = bool(config["dynamic"])

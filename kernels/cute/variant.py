@@ -27,6 +27,7 @@ MMA_K = 16  # in 16-bit elements
 MMA_K_BYTES = 32
 MOST_PROMOTED = 128  # the width of an FP8 WGMMA, whose sums need registers of their own
 SHARED_BYTES = 232_448
+_RESERVED_BYTES = 1024  # by the driver, for each block
 MAX_STAGES = 12
 MAX_AHEAD = 4  # steps by which captured strips are fetched early
 WARP_TALL = 16  # a warp's share of a slab
@@ -183,8 +184,15 @@ class Variant:
         return self.wide.size // 2
 
     @property
+    def resident(self) -> int:
+        """How many blocks share a multiprocessor."""
+        return 1
+
+    @property
     def registers(self) -> tuple[int, int]:
         """The registers for each thread of the first warpgroup, and for each of the consumers."""
+        if self.resident > 1:
+            return 32, 104
         if self.scales or self.packed:  # the warps that fetch scales need more than 24
             return 40, 232
         # Those that gather are quicker with more, which only captured strips need as much.
@@ -398,11 +406,15 @@ class Variant:
     def buffer_bytes(self) -> int:
         return self.strips_bytes(self.stored)
 
+    @property
+    def _most_bytes(self) -> int:
+        return (SHARED_BYTES + _RESERVED_BYTES) // self.resident - _RESERVED_BYTES
+
     def _room(self, stages: int, buffers: int, ahead: int) -> int:
         """The shared memory that is left with this many stages, store buffers and fetch buffers."""
         rings = buffers * self.buffer_bytes + ahead * self.strips_bytes(self.staged)
         fixed = self._control_bytes(stages) + sum(self.table_bytes)
-        return SHARED_BYTES - fixed - stages * self.stage_bytes - 2 * rings
+        return self._most_bytes - fixed - stages * self.stage_bytes - 2 * rings
 
     @property
     def table_bytes(self) -> tuple[int, int, int, int]:
@@ -430,7 +442,7 @@ class Variant:
 
     @property
     def shared_bytes(self) -> int:
-        return SHARED_BYTES - self._room(self.stages, self.buffers, self.ahead)
+        return self._most_bytes - self._room(self.stages, self.buffers, self.ahead)
 
 
 def passes_for(site: Site, config: Config) -> Passes:

@@ -194,7 +194,8 @@ def launch(flat: Any, stream: Any, v: Constexpr) -> None:
             block=THREADS,
             cluster=[v.cluster, 1, 1] if cutlass.const_expr(v.cluster > 1) else None,
             smem=v.shared_bytes,
-            min_blocks_per_mp=1,
+            min_blocks_per_mp=v.resident,
+            preferred_smem_carveout=100 if cutlass.const_expr(v.resident > 1) else None,
             stream=stream,
             use_pdl=True,
         )
