@@ -16,6 +16,7 @@ from gemmtune.compile.log_softmax import fuse_softmax_sums
 from gemmtune.compile.pairs import join_pairs
 from gemmtune.compile.scaled_nodes import erase_unused_views
 from gemmtune.compile.sizes import Sizes
+from gemmtune.compile.tables import store_tables
 from gemmtune.core.errors import UnsupportedError, first_line
 from gemmtune.torch_compat import is_static
 from gemmtune.torch_compat.compile import aten, inductor_setting, pin_strides, sort_graph, value_of
@@ -59,6 +60,7 @@ def rewrite(graph: Graph, sizes: Sizes, all_dynamic: bool) -> None:
         for op in ops:
             fuse_softmax_sums(op, sizes)
         join_pairs(graph, ops, planner, sizes)
+    store_tables(graph, sizes)
 
 
 def _described(node: Node) -> str:

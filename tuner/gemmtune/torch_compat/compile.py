@@ -31,6 +31,7 @@ OpOverload = torch._ops.OpOverload
 GROUPED_MM = aten._grouped_mm.default
 CONVERT = torch.ops.prims.convert_element_type.default
 SOFTMAX_SUMS = inductor_prims.prepare_softmax_online  # each row's maximum, and its sum of exp
+STORE = torch.ops._inductor_test.realize.default  # a copy, whose source Inductor never inlines
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 POST_PASS = "post_grad_custom_post_pass"
 TAKES_PASS_LISTS = hasattr(custom_graph_pass, "get_custom_graph_passes")
