@@ -14,7 +14,7 @@ from gemmtune.core.target import Device
 from gemmtune.kernels.contract import Routing
 from gemmtune.kernels.layout import output_layout
 from gemmtune.kernels.moe.permute import Tokens
-from gemmtune.kernels.moe.sort import Router, route_entries
+from gemmtune.kernels.moe.sort import SINGLE, Router, route_entries
 from gemmtune.kernels.scaling import quantised
 from gemmtune.kernels.tl.program import Program, load_program
 from gemmtune.kernels.tl.signature import INT, Argument, Entry, strided
@@ -32,14 +32,11 @@ def quantise_entry(tokens: Tokens, block: int, device: Device) -> Entry:
 def quantising_route_entries(
     id_dtype: torch.dtype, experts: int, tokens: Tokens, block: int, device: Device
 ) -> list[Entry]:
-    """The sort's kernels, of which the single launch quantises too, and then `quantise_entry`."""
-    single, *others = route_entries(id_dtype, experts, device)
+    """The sort's kernels, of which the two that come first quantise too."""
+    single, sort, place = route_entries(id_dtype, experts, device)
     single = dataclasses.replace(single, function="moe_quantise.route_and_quantise")
-    return [
-        _quantising(single, tokens, block, device),
-        *others,
-        quantise_entry(tokens, block, device),
-    ]
+    sort = dataclasses.replace(sort, function="moe_quantise.sort_and_quantise")
+    return [*(_quantising(entry, tokens, block, device) for entry in (single, sort)), place]
 
 
 def _quantising(entry: Entry, tokens: Tokens, block: int, device: Device) -> Entry:
@@ -85,23 +82,19 @@ class Quantiser:
 
 
 class QuantisingRouter:
-    """A `Router` and a `Quantiser`, which share one launch where the sort needs only one."""
+    """A `Router` and a `Quantiser`, which share their first launch."""
 
     def __init__(
         self, id_dtype: torch.dtype, experts: int, tokens: Tokens, block: int, device: Device
     ) -> None:
-        *entries, _ = quantising_route_entries(id_dtype, experts, tokens, block, device)
+        entries = quantising_route_entries(id_dtype, experts, tokens, block, device)
         self._router = Router(id_dtype, experts, device, entries)
-        self._quantise, self._variant = Quantiser(tokens, block, device), entries[0].variant
+        self._single, self._by_chunks = entries[0].variant, entries[1].variant
 
     def __call__(self, ids: Tensor, x: Tensor) -> tuple[Tensor, Routing, Tensor, Tensor]:
-        program, sorting_blocks = self._router.single, self._router.single_blocks(ids.numel())
-        if not sorting_blocks:
-            return *self._router(ids), *self._quantise(x)
-        offs, routing, sorting = self._router.prepared(ids)
-        values, scale, blocks, quantising = _prepared(program, self._variant, x)
-        program.launch(sorting_blocks + blocks, (program.pointer(ids), *sorting, *quantising))
-        return offs, routing, values, scale
+        variant = self._single if ids.numel() <= SINGLE else self._by_chunks
+        values, scale, blocks, arguments = _prepared(self._router.single, variant, x)
+        return *self._router(ids, blocks, arguments), values, scale
 
 
 def quantise_in_torch(x: Tensor, block: int) -> tuple[Tensor, Tensor]:

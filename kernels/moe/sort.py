@@ -50,7 +50,7 @@ def route_entries(id_dtype: torch.dtype, experts: int, device: Device) -> list[E
 class Router:
     """Sorts contiguous expert ids [T, k], at least one, into group offsets and a `Routing`.
 
-    `entries` replace `route_entries`, for a caller that has more for the single launch to do.
+    `entries` replace `route_entries`, for a caller that has more for the first launch to do.
     """
 
     def __init__(
@@ -61,32 +61,27 @@ class Router:
         self._experts, self._bins, self._sms = experts, _bins(experts), device.sms
         self._entries_a_block = entries[0].variant.block_k
 
-    def single_blocks(self, count: int) -> int:
-        """The blocks that sort this many assignments in one launch, or 0 if they are too many."""
-        return -(-(count + self._experts) // self._entries_a_block) if count <= SINGLE else 0
-
-    def prepared(self, ids: Tensor) -> tuple[Tensor, Routing, tuple[Any, ...]]:
-        """Unfilled tables for these ids, and a kernel's arguments for the sizes and the tables."""
+    def __call__(
+        self, ids: Tensor, more_blocks: int = 0, more: Sequence[Any] = ()
+    ) -> tuple[Tensor, Routing]:
+        """Sort the ids. The first launch gets `more_blocks` after its own, and `more` arguments."""
         count, device, pointer = ids.numel(), ids.device, self._sort.pointer
         offs = torch.empty(self._experts, dtype=torch.int32, device=device)
         sources = torch.empty(count, dtype=torch.int32, device=device)
         places = torch.empty(ids.shape, dtype=torch.int32, device=device)
-        tables = (pointer(offs), pointer(sources), pointer(places))
-        return offs, Routing(sources, places), (count, ids.shape[1], self._experts, *tables)
-
-    def __call__(self, ids: Tensor) -> tuple[Tensor, Routing]:
-        count, device, pointer = ids.numel(), ids.device, self._sort.pointer
-        offs, routing, arguments = self.prepared(ids)
-        if blocks := self.single_blocks(count):
-            self.single.launch(blocks, (pointer(ids), *arguments))
-            return offs, routing
+        sizes = count, ids.shape[1], self._experts
+        tables = pointer(offs), pointer(sources), pointer(places)
+        if count <= SINGLE:
+            blocks = -(-(count + self._experts) // self._entries_a_block)
+            self.single.launch(blocks + more_blocks, (pointer(ids), *sizes, *tables, *more))
+            return offs, Routing(sources, places)
         chunks = -(-count // CHUNK)
         keys = torch.empty(chunks * CHUNK, dtype=torch.int32, device=device)
         counts = torch.empty(chunks * self._bins, dtype=torch.int16, device=device)
-        scratch = (pointer(keys), pointer(counts))
-        self._sort.launch(chunks, (pointer(ids), *arguments[: len(_SIZES)], *scratch))
-        self._place.launch(min(chunks, 2 * self._sms), (*scratch, *arguments))
-        return offs, routing
+        scratch = pointer(keys), pointer(counts)
+        self._sort.launch(chunks + more_blocks, (pointer(ids), *sizes, *scratch, *more))
+        self._place.launch(min(chunks, 2 * self._sms), (*scratch, *sizes, *tables))
+        return offs, Routing(sources, places)
 
 
 def route_in_torch(ids: Tensor, experts: int) -> tuple[Tensor, Routing]:

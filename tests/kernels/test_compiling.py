@@ -89,8 +89,8 @@ def test_the_fp8_gemm_for_few_tokens_pipelines_its_scales_beside_its_operands(la
 
 def test_the_layers_kernels_move_16_bytes_at_a_time(layer):
     assert not any(report["spill_bytes"] for report in layer)
-    *_, quantise, gather, combine, gemm = layer
-    assert quantise["LDG.E.128"] == 2
+    *_, quantise, sort_and_quantise, gather, combine, gemm = layer
+    assert quantise["LDG.E.128"] == sort_and_quantise["LDG.E.128"] == 2
     assert (gather["LDG.E.128"], gather["STG.E.128"]) == (1, 8)
     assert (combine["LDG.E.128"], combine["STG.E.128"]) == (8, 1)
     assert gemm["config"]["gather"]

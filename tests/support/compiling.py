@@ -19,7 +19,7 @@ from gemmtune.kernels.moe import permute
 from gemmtune.kernels.moe.activations import named_activation
 from gemmtune.kernels.moe.graphs import up_graph
 from gemmtune.kernels.moe.local_ids import local_ids_entry
-from gemmtune.kernels.moe.quantise import quantising_route_entries
+from gemmtune.kernels.moe.quantise import quantise_entry, quantising_route_entries
 from gemmtune.kernels.moe.sort import route_entries
 from gemmtune.kernels.registry import default_candidate
 from gemmtune.kernels.tl.binary import binary_for
@@ -107,7 +107,7 @@ def layer_reports():
     tokens = permute.Tokens("bfloat16", 2048, 8)
     site = layer_sites(BUILT_IN["qwen3-30b"], "bfloat16", backward=False)["gate_up forward"]
     config = default_candidate(site, 128, H100).config
-    routing_and_quantising, *_, quantising = quantising_route_entries(
+    routing_and_quantising, sorting_and_quantising, _ = quantising_route_entries(
         torch.int64, 256, tokens, 128, H100
     )
     entries = [
@@ -115,7 +115,8 @@ def layer_reports():
         *route_entries(torch.int64, 512, H100),
         permute.invert_entry(tokens, H100, "bfloat16"),
         local_ids_entry(torch.int64, torch.int32, H100),
-        quantising,
+        quantise_entry(tokens, 128, H100),
+        sorting_and_quantising,
         permute.gather_entry(tokens, H100),
         permute.combine_entry(tokens, H100, "bfloat16", "float32"),
         gemm_entry_for(site, config, H100, tma=False),

@@ -11,7 +11,7 @@ from gemmtune.core.scaling import LEAST_AMAX
 from gemmtune.kernels.tl.device.chain import await_previous
 from gemmtune.kernels.tl.device.elementwise import combine
 from gemmtune.kernels.tl.device.formats import encode
-from gemmtune.kernels.tl.device.moe_sort import place_by_rank
+from gemmtune.kernels.tl.device.moe_sort import place_by_rank, sort_chunk
 
 _LEAST_AMAX = tl.constexpr(LEAST_AMAX)
 
@@ -65,5 +65,23 @@ def route_and_quantise(
     sorting = tl.cdiv(sizes[0] + sizes[2], V.block_k)
     if tl.program_id(0) < sorting:
         place_by_rank(ids, sizes, tables, V)
+    else:
+        _quantise_units(tl.program_id(0) - sorting, tokens, V)
+
+
+@triton.jit
+def sort_and_quantise(
+    ids: tl.tensor,
+    sizes: tl.tuple,
+    scratch: tl.tuple,
+    tokens: tl.tuple,
+    V: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+) -> None:
+    """`moe_sort.sort_chunks` in the first blocks, and `quantise` in those after them."""
+    await_previous(V)
+    sorting = tl.cdiv(sizes[0], V.block_m)
+    if tl.program_id(0) < sorting:
+        sort_chunk(ids, sizes, scratch, V)
     else:
         _quantise_units(tl.program_id(0) - sorting, tokens, V)

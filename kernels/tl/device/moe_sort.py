@@ -74,8 +74,13 @@ def _sorted(keys: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 def sort_chunks(
     ids: tl.tensor, sizes: tl.tuple, scratch: tl.tuple, V: tl.constexpr, EPILOGUE: tl.constexpr
 ) -> None:
-    """Store each chunk's histogram and its sorted keys: expert x chunk length + position."""
     await_previous(V)
+    sort_chunk(ids, sizes, scratch, V)
+
+
+@triton.jit
+def sort_chunk(ids: tl.tensor, sizes: tl.tuple, scratch: tl.tuple, V: tl.constexpr) -> None:
+    """Store a chunk's histogram and its sorted keys: expert x chunk length + position."""
     count, _, experts = sizes
     keys, counts = scratch
     chunk = tl.program_id(0)
