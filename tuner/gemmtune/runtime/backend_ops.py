@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gemmtune.runtime.custom_ops import count_flops
 from gemmtune.runtime.factors import Factor, Pair, Single, result_dtype
-from gemmtune.runtime.launch import checked_call, empty_outputs, graph_for, run
+from gemmtune.runtime.launch import SiteFacts, checked_call, empty_outputs, graph_for, run
 from gemmtune.runtime.scaled import joined
 from gemmtune.torch_compat import hidden_from_dynamo
 
@@ -21,6 +21,7 @@ _library = torch.library.Library("gemmtune", "FRAGMENT")
 _COMMON = "str epilogue, Tensor[] captures, float[] scalars"
 _SCALES = "Tensor? a_scale=None, Tensor? b_scale=None"
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+_PADDED = {fast: SiteFacts(padded=True, fast_accum=fast) for fast in (False, True)}
 
 
 def paired_mm(
@@ -48,7 +49,7 @@ def padded_grouped_mm(
     call: Any = run,
 ) -> list[Tensor]:
     factors = joined(a, a_scale), joined(b, b_scale)
-    return call(*factors, offs, epilogue, captures, scalars, padded=True, fast_accum=fast_accum)
+    return call(*factors, offs, epilogue, captures, scalars, facts=_PADDED[fast_accum])
 
 
 def _fake_run(

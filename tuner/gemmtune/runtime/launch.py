@@ -9,7 +9,7 @@ follow them, as `kernels/epilogue/rows.py` says. Nothing in such a plan may depe
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,6 +47,14 @@ _allocate = torch.empty_strided
 _allocate_through_torch = functools.partial(torch.empty_strided)  # a launch takes no short cut
 
 
+class SiteFacts(NamedTuple):
+    """The fields of a call's `Site` that its tensors do not show."""
+
+    ep_size: int = 1
+    padded: bool = False
+    fast_accum: bool = False
+
+
 @dataclass(frozen=True, slots=True)
 class LaunchPlan:
     """How to launch every call that has the same metadata."""
@@ -70,9 +78,7 @@ def run(
     zero_tail: bool | None = False,
     routing: Routing | None = None,
     settled: bool = False,
-    ep_size: int = 1,
-    padded: bool = False,
-    fast_accum: bool = False,
+    facts: SiteFacts | None = None,
 ) -> list[Tensor]:
     """Run a product and return its epilogue's outputs, unseen by autograd.
 
@@ -80,7 +86,7 @@ def run(
     `zero_tail` is true, unwritten with `TAIL_UNREAD`, and otherwise what the epilogue defines.
 
     With `routing`, the operand that it names holds tokens, and no size is 0. `settled` is as in
-    `Operands`, and the arguments after it as in `Site`.
+    `Operands`.
     """
     if type(a) is Scaled or type(b) in COMPOUND or any_is_lazy((a, b, offs, *captures)):  # type: ignore[arg-type]
         tensors = [*parts(a), *tensors_of(b), offs, *captures]
@@ -92,7 +98,7 @@ def run(
     else:
         fields = (a, b, offs, captures, scalars, routing, None, None, None, None, settled)
     operands = new_operands(fields)
-    plan = plan_for(operands, epilogue, family, zero_tail, ep_size, padded, fast_accum)
+    plan = plan_for(operands, epilogue, family, zero_tail, facts)
     if plan.gpu is not None and plan.gpu != current_device():
         with on_gpu(plan.gpu):
             return launched(plan, operands)
@@ -123,9 +129,7 @@ def plan_for(
     epilogue: str,
     family: str | None,
     zero_tail: bool | None = False,
-    ep_size: int = 1,
-    padded: bool = False,
-    fast_accum: bool = False,
+    facts: SiteFacts | None = None,
 ) -> LaunchPlan:
     """The plan for a call, which is made and checked the first time that its metadata is seen."""
     a, b, offs, captures, _, routing, a_scale, b_scale, second, _, settled = operands
@@ -144,7 +148,7 @@ def plan_for(
         key: tuple[Any, ...] = (
             sizes, a_strides, a.dtype, a.device, a.data_ptr() & 15,
             b.stride(), b.dtype, b.device, b.data_ptr() & 15,
-            epilogue, family, zero_tail, settled, ep_size, padded, fast_accum,
+            epilogue, family, zero_tail, settled, facts,
         )
         # fmt: on
         if offs is not None:
@@ -173,7 +177,7 @@ def plan_for(
             raise NotListableError("the plans have been dropped")
         if len(known) >= MAX_PLANS:
             known.clear()
-        plan, row_axis = _plan(operands, epilogue, family, zero_tail, ep_size, padded, fast_accum)
+        plan, row_axis = _plan(operands, epilogue, family, zero_tail, facts)
         whole_bucket = row_axis == axis == "m" and fit_any_rows(captures, height)
         whole_bucket &= a_scale is None or fit_any_rows([a_scale], rows)
         any_depth = row_axis == axis == "k" and a_scale is None and b_scale is None
@@ -223,9 +227,7 @@ def _plan(
     epilogue: str,
     family: str | None,
     zero_tail: bool | None,
-    ep_size: int,
-    padded: bool,
-    fast_accum: bool,
+    facts: SiteFacts | None,
 ) -> tuple[LaunchPlan, str | None]:
     """Check a call and plan it. Also return the site's row axis, if there is a product."""
     a, b, offs, routing = operands.a, operands.b, operands.offs, operands.routing
@@ -238,8 +240,8 @@ def _plan(
         graph = graph_for(epilogue, result_dtype(*factors))
         return LaunchPlan(_without_product(form, groups, graph)), None
     site, rows = site_of(form, groups, *factors, epilogue, operands.captures, routing)
-    if ep_size > 1 or padded:
-        site = replace(site, ep_size=ep_size, padded=padded, fast_accum=fast_accum)
+    if facts is not None:
+        site = replace(site, **facts._asdict())
     launch = winners.launch_for(site, rows, device, family)
     if _with_a_scale_for_each_row(operands, site) is operands:
         launch = _bound(launch, site, operands)

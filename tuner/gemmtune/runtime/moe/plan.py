@@ -27,7 +27,7 @@ from gemmtune.kernels.tl.binary import builds_for
 from gemmtune.kernels.tl.signature import Entry
 from gemmtune.runtime import async_compile
 from gemmtune.runtime.devices import device_spec, loading_on, runs_triton
-from gemmtune.runtime.launch import graph_for, run
+from gemmtune.runtime.launch import SiteFacts, graph_for, run
 from gemmtune.runtime.moe.checks import check_pair_is_gated, check_types, checked_rows
 from gemmtune.runtime.moe.tensors import USUAL, Tensors, down_of, gate_up_of, input_block
 
@@ -166,7 +166,7 @@ def new_plan(t: Tensors, options: Options) -> LayerPlan:
         moves,
         quantise,
         x.get_device() if x.is_cuda else None,
-        functools.partial(run, ep_size=options.ep_size) if options.ep_size > 1 else run,
+        functools.partial(run, facts=SiteFacts(options.ep_size)) if options.ep_size > 1 else run,
     )
 
 
