@@ -12,6 +12,7 @@ from gemmtune.integrations.serving.activation import Activation
 from gemmtune.integrations.serving.layer import Experts, run_experts
 from gemmtune.integrations.serving.planning import served_tasks
 from gemmtune.runtime import winners
+from gemmtune.runtime.moe import few_tokens
 from gemmtune.workloads.engines import CAPTURE_SIZES
 from gemmtune.workloads.options import PlanOptions
 from gemmtune.workloads.sources import plan
@@ -85,11 +86,39 @@ def test_the_command_covers_the_capture_sizes_with_a_ranks_share_of_the_rows(eng
     options, shared = PlanOptions(tp=4, ep=4), int(engine == "sglang")
     tasks = plan(*read_for_engine(str(path), options, engine.upper(), None))
     assert tasks == served_tasks(document, options, engine)
-    wanted = {bucket_of(tokens * (TOP_K + shared)) for tokens in CAPTURE_SIZES[engine][1:]}
+    wanted = {
+        bucket_of(tokens * (TOP_K + shared)) for tokens in CAPTURE_SIZES[engine] if tokens > 8
+    }
     for site in {task.problem.site for task in tasks}:
         assert {task.problem.bucket for task in tasks if task.problem.site == site} >= wanted
     (load,) = tasks[-1].loads
     assert (sum(load.sizes[:2]), load.sizes[2:]) == (8192 * TOP_K // 4, (8192,) * shared)
+
+
+@pytest.mark.parametrize(
+    ("document", "family", "no_cute", "planned"),
+    [
+        (config(), "", None, [9]),
+        (config("block"), "", None, [9]),
+        (config_of(HIDDEN, WIDTH, EXPERTS, 5), "", None, [8]),  # whose bucket has 9 tokens too
+        (config(), "triton", None, [1, 8, 9]),
+        (config(), "", "it is not installed", [1, 8, 9]),
+        (config_of(HIDDEN, WIDTH + 8, EXPERTS, TOP_K), "", None, [1, 8, 9]),
+        (config_of(HIDDEN, WIDTH, 32, 24), "", None, [1, 8, 9]),
+    ],
+    ids=["bf16", "fp8", "top 5", "Triton", "no CuTe", "odd width", "top 24"],
+)
+def test_only_sizes_that_the_gemvs_take_are_left_out(
+    document, family, no_cute, planned, monkeypatch
+):
+    monkeypatch.setenv("GEMMTUNE_KERNEL", family)
+    monkeypatch.setattr(few_tokens, "why_no_cute", lambda: no_cute)
+    tasks = served_tasks(document, PlanOptions((1, 8, 9)), "vllm")
+    top_k = document["num_experts_per_tok"]
+    assert [task.problem.bucket for task in tasks[::2]] == [bucket_of(n * top_k) for n in planned]
+    if 1 not in planned:
+        with pytest.raises(InputError, match="nothing to tune: give --tokens over 8"):
+            served_tasks(document, PlanOptions((1, 4)), "vllm")
 
 
 def test_recorded_loads_are_cut_into_ranks():

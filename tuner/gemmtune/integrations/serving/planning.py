@@ -10,9 +10,11 @@ from torch.overrides import TorchFunctionMode
 from gemmtune.core.epilogue import WHOLE, blocks_in
 from gemmtune.core.errors import InputError, UnsupportedError
 from gemmtune.core.problem import Problem, Site, Task, distinct_tasks
+from gemmtune.core.target import H100
 from gemmtune.integrations.serving.activation import NAMED, Activation
 from gemmtune.integrations.serving.layer import Experts, run_experts
 from gemmtune.kernels.layout import DTYPES
+from gemmtune.runtime.moe import few_tokens
 from gemmtune.runtime.moe.custom_ops import read_arguments
 from gemmtune.runtime.moe.sites import sites_of
 from gemmtune.workloads import engines, hf_config, weights
@@ -61,11 +63,16 @@ def served_tasks(
                 yield Task(Problem.at(site, loads[0].rows), loads, label)
 
     shards = engines.shards_of(engine, experts, shared, options.tp, options.ep)
-    return distinct_tasks(task for shard in shards for task in tasks(shard))
+    if not (found_tasks := distinct_tasks(task for shard in shards for task in tasks(shard))):
+        raise InputError(
+            "so few tokens run kernels that have no configs, so there is nothing to tune: "
+            f"give --tokens over {few_tokens.MOST_TOKENS}"
+        )
+    return found_tasks
 
 
 def served_sites(experts: Experts, dtype: torch.dtype, tokens: int, choices: int) -> list[Site]:
-    """The sites that `run_experts` has for a layer of meta tensors."""
+    """The sites that `run_experts` has for a layer of meta tensors, unless GEMVs stand in."""
     x, ids = _empty(tokens, experts.w_down.shape[1], dtype=dtype), _empty(tokens, choices).int()
     with _SiteLister() as lister:
         run_experts(experts, x, ids, ids.float())
@@ -84,7 +91,8 @@ class _SiteLister(TorchFunctionMode):
     ) -> Any:
         if func is torch.ops.gemmtune.moe.default:
             tensors, options, _ = read_arguments(args)
-            self.sites += sites_of(tensors, options, saving=False)
+            if not few_tokens.takes_bucket(tensors, options, H100):
+                self.sites += sites_of(tensors, options, saving=False)
         return func(*args, **(kwargs or {}))
 
 

@@ -88,6 +88,13 @@ def builds_for(t: Tensors, options: Options, spec: Device) -> list[Build]:
     return [GemvBuild(v) for v in variants(layer, spec)] if layer else []
 
 
+def takes_bucket(t: Tensors, options: Options, spec: Device) -> bool:
+    """Whether these kernels run every call with no gradient whose rows are in this one's bucket."""
+    if (layer := _layer_of(t, options, spec)) is None:
+        return False
+    return bucket_of(len(t.x) * layer.top_k) < (MOST_TOKENS + 1) * layer.top_k
+
+
 def _runs_on(spec: Device, family: str | None) -> bool:
     is_wanted = (family or preferred_family()) in (None, "cute")
     return is_wanted and spec.is_hopper and not why_no_cute()
