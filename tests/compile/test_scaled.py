@@ -61,8 +61,27 @@ def assert_near(found, wanted):
     assert row_errors(found, wanted.float()).max() < 0.01
 
 
-def grouped(*arguments):
-    return torch._scaled_grouped_mm(*arguments, out_dtype=BF16, use_fast_accum=True)
+def grouped(*arguments, fast=True):
+    return torch._scaled_grouped_mm(*arguments, out_dtype=BF16, use_fast_accum=fast)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_no_sum_stays_in_the_tensor_cores_unless_the_call_allows_it(form):
+    trace = make_fx(lambda *t: grouped(*t, fast=False), tracing_mode="fake")
+    module = trace(*grouped_arguments(form))
+    rewrite(module.graph, sizes := Sizes(module), all_dynamic=False)
+    assert [use.site.fast_accum for use in uses_in(module.graph, sizes)] == [False]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_batched_product_is_as_exact_as_torchs_with_either_accumulation(graphs, fast):
+    a, b = ((tensor(2, 128, 16384).abs() * 64).to(E4M3) for _ in range(2))  # so errors add up
+    arguments = a, b.mT, scale(2, 128), scale(2, 128), None
+    found, wanted = compiled(lambda *t: grouped(*t, fast=fast))(*arguments), exact(*arguments)
+    assert len(graphs.ops()) == 1
+    theirs = row_errors(grouped(*arguments, fast=fast), wanted).mean()
+    assert row_errors(found, wanted).mean() <= 1.1 * theirs
 
 
 def test_untuned_the_weight_gradient_is_atens_one_kernel():
