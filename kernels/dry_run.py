@@ -5,11 +5,9 @@ a number. So a dry run can touch no memory, and no address can reach a kernel un
 not known to be harmless ends it with `NotListableError`.
 """
 
-import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -22,7 +20,6 @@ from gemmtune.kernels.launch_list import (
     Layout,
     Listing,
     NotListableError,
-    Step,
     listing,
 )
 
@@ -150,7 +147,8 @@ def listed(
     places |= {buffer: (len(buffers), start) for buffer, start in starts.items()}
     layouts = [buffer.layout for buffer in buffers[len(inputs) :]]
     layouts += [((size,), (1,), torch.uint8)] if starts else []
-    return _launch_list(met.launches, places, layouts, numbers), met.plans
+    function = _as_function(met.launches, places, len(inputs), layouts, numbers)
+    return LaunchList(layouts, function), met.plans
 
 
 def _layout(tensor: Tensor) -> Layout:
@@ -174,40 +172,42 @@ def _packed(buffers: list[_Buffer]) -> tuple[dict[_Buffer, int], int]:
     return {buffer: start for buffer, (start, _) in spans.items()}, size
 
 
-def _is_plain_number(value: object) -> bool:
-    return isinstance(value, float) or (isinstance(value, int) and value < LEAST_ADDRESS)
-
-
-def _launch_list(
+def _as_function(
     launches: list[tuple[Launcher, int, list[Any]]],
     places: dict[_Buffer, tuple[int, int]],
+    inputs: int,
     layouts: list[Layout],
     results: list[int],
-) -> LaunchList:
-    """`places` has each buffer's tensor, by its number, and its offset in that."""
-    given = [it for *_, arguments in launches for it in arguments]
-    constants = [it for it in given if type(it) is not Address]
-    if not all(map(_is_plain_number, constants)):
+) -> Callable[..., list[Tensor]]:
+    """Write the launches out as Python, which takes half the time of a loop over them.
+
+    Tensors are numbered: the `inputs`, then those that each run allocates. `places` has each
+    buffer's tensor, and its offset in that.
+    """
+    names: dict[str, Any] = {}
+
+    def named(value: object) -> str:
+        names[name := f"value{len(names)}"] = value
+        return name
+
+    def expression(argument: object) -> str:
+        if type(argument) is Address:
+            number, start = places[argument.buffer]
+            address = f"at{number} + {start + argument.offset:d}".removesuffix(" + 0")
+            return f"{named(argument.describe)}({address})" if argument.describe else address
+        if isinstance(argument, float):
+            return named(argument)
+        if isinstance(argument, int) and argument < LEAST_ADDRESS:
+            return f"{argument:d}"
         raise NotListableError("a kernel's argument may be an address from elsewhere")
-    made = LaunchList(layouts, constants, [], [], [], results)
-    first_offset = len(constants) + 1 + max(number for number, _ in places.values())
 
-    def place_of(address: Address) -> int:
-        number, start = places[address.buffer]
-        place, offset = len(constants) + number, start + address.offset
-        if offset and (place, offset) not in made.offsets:
-            made.offsets.append((place, offset))
-        return first_offset + made.offsets.index((place, offset)) if offset else place
-
-    numbers = itertools.count()
-    picks = [place_of(it) if type(it) is Address else next(numbers) for it in given]
-    for index, it in enumerate(given):
-        if type(it) is Address and it.describe is not None:
-            made.descriptors.append((picks[index], it.describe))
-            picks[index] = first_offset + len(made.offsets) + len(made.descriptors) - 1
+    given = ", ".join(f"at{number}" for number in range(inputs))
+    lines = ["def run(empty, inputs, addresses):", f"[{given}] = addresses"]
+    for number, layout in enumerate(layouts, inputs):
+        lines.append(f"at{number} = (made{number} := empty(*{named(layout)})).data_ptr()")
     for launch, blocks, arguments in launches:
-        own, picks = picks[: len(arguments)], picks[len(arguments) :]
-        # Given one place, `itemgetter` would return no sequence.
-        pick = itemgetter(*own) if len(own) > 1 else itemgetter(slice(own[0], own[0] + 1))
-        made.steps.append(Step(launch, blocks, pick))
-    return made
+        lines.append(f"{named(launch)}({blocks:d}, [{', '.join(map(expression, arguments))}])")
+    tensors = [f"inputs[{number}]" if number < inputs else f"made{number}" for number in results]
+    lines.append(f"return [{', '.join(tensors)}]")
+    exec(compile("\n    ".join(lines), "<gemmtune's list of launches>", "exec"), names)
+    return names.pop("run")

@@ -10,12 +10,13 @@ zeroing.
 """
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Hashable, Iterator
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
-from gemmtune.kernels.cuda import bind_if_unbound, check, current_context, driver, primary_context
+from gemmtune.kernels.cuda import bind_if_unbound, check, driver, primary_context
 
 COUNTER_BYTES = 8  # the tiles that are taken, and the clusters that have found no more
 RING = 16
@@ -28,33 +29,46 @@ _NON_BLOCKING = 1
 Counters = tuple[contextlib.AbstractContextManager, Iterator[int]]
 
 _lock = threading.RLock()
+_thread = threading.local()
 _unused: dict[int, Iterator[int]] = {}
 _rings: dict[Hashable, Counters] = {}
 
 
+class _Queries:
+    """One thread's calls of the driver. Making their arguments takes longer than they do."""
+
+    def __init__(self) -> None:
+        cuda, stream, state = driver(), c_void_p(), c_int()
+        context, number = c_void_p(), c_uint64()
+        self.stream, self.state, self.context, self.number = stream, state, context, number
+        self.get_context = functools.partial(cuda.cuCtxGetCurrent, byref(context))
+        self.get_capture = functools.partial(cuda.cuStreamIsCapturing, stream, byref(state))
+        self.get_stream_id = functools.partial(cuda.cuStreamGetId, stream, byref(number))
+
+
 def counters_for(gpu: int, stream: int) -> Counters:
     """Where a launch on this stream of the current GPU, which is `gpu`, gets its counter."""
+    try:
+        ask = _thread.queries
+    except AttributeError:
+        ask = _thread.queries = _Queries()
     if stream == _DEFAULT_STREAM:  # each context has one, and none can be captured
-        key: Hashable = gpu, "context", current_context() or primary_context(gpu)
-    elif _is_capturing(gpu, stream):
-        return contextlib.nullcontext(), iter([_new_counter(gpu)])
+        ask.get_context()  # it fails only while no context can exist
+        key: Hashable = gpu, "context", ask.context.value or primary_context(gpu)
     else:
-        number = c_uint64()  # unlike the handle, it never names another stream
-        check(driver().cuStreamGetId(c_void_p(stream), byref(number)), "identifying the stream")
-        key = gpu, number.value
-    if key not in _rings:
+        ask.stream.value = stream
+        if status := ask.get_capture():
+            status = ask.get_capture() if bind_if_unbound(gpu) else status
+            check(status, "asking whether the stream is captured")
+        if ask.state.value:
+            return contextlib.nullcontext(), iter([_new_counter(gpu)])
+        if status := ask.get_stream_id():
+            check(status, "identifying the stream")
+        key = gpu, ask.number.value  # unlike the handle, it never names another stream
+    if (counters := _rings.get(key)) is None:
         ring = itertools.cycle([_new_counter(gpu) for _ in range(RING)])
-        _rings.setdefault(key, (threading.RLock(), ring))
-    return _rings[key]
-
-
-def _is_capturing(gpu: int, stream: int) -> bool:
-    state = c_int()
-    status = driver().cuStreamIsCapturing(c_void_p(stream), byref(state))
-    if status and bind_if_unbound(gpu):
-        return _is_capturing(gpu, stream)
-    check(status, "asking whether the stream is captured")
-    return state.value != 0
+        counters = _rings.setdefault(key, (threading.RLock(), ring))
+    return counters
 
 
 def _new_counter(gpu: int) -> int:

@@ -29,9 +29,9 @@ def test_every_case_runs_and_new_rows_never_repeat(monkeypatch):
 
 
 def test_the_layer_is_held_to_its_bound_unless_it_trains(capsys):
-    figures = list(host_time.measure_layer(torch.device("cpu"), 1, 1, sizes=(2, 1, 16, 16)))
-    assert [figure.limit for figure in figures] == [60, 60, 60, 60, None] * 3
-    assert figures[-2].name == "moe, 2048 tokens, FP8, out="
+    figures = list(host_time.measure_layer(torch.device("cpu"), 1, 1, sizes=(2, 1, 32, 32)))
+    assert [figure.limit for figure in figures] == [*[60] * 6, None] * 3
+    assert figures[-2].name == "moe, 2048 tokens, MXFP4, out="
     assert host_time.report(figures[-1:]) == 0
     assert capsys.readouterr().out.endswith(" us\n")
 

@@ -1,5 +1,7 @@
 """Which launches share a counter of tiles, on a stand-in for the driver."""
 
+import threading
+
 import pytest
 
 from gemmtune.core.errors import LaunchError
@@ -62,7 +64,12 @@ def driver(monkeypatch):
     stand_in = StreamsDriver()
     for module in (cuda, counters):
         monkeypatch.setattr(module, "driver", lambda: stand_in)
-    for name, value in {"_unused": {}, "_rings": {}, "BATCH": 5}.items():
+    for name, value in {
+        "_unused": {},
+        "_rings": {},
+        "BATCH": 5,
+        "_thread": threading.local(),
+    }.items():
         monkeypatch.setattr(counters, name, value)
     cuda.primary_context.cache_clear()
     yield stand_in

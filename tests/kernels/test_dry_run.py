@@ -70,4 +70,17 @@ def test_a_stand_in_has_its_tensors_device_and_alignment():
         assert (x.device.type, x.data_ptr() & 15, x[1:].data_ptr() % 16) == ("cpu", 4, 8)
         return inputs
 
-    assert listed(run, [torch.ones(4)[1:]])[0].results == [0]
+    x = torch.ones(4)[1:]
+    (result,) = listed(run, [x])[0].run([x], [x.data_ptr()])
+    assert result is x
+
+
+def test_any_number_reaches_its_kernel_as_it_was_given():
+    seen, numbers = [], [-1, True, -0.0, float("inf"), float("nan")]
+
+    def run(inputs):
+        listing.get().launches.append((lambda _, given: seen.extend(given), 1, numbers))
+        return inputs
+
+    listed(run, [x := torch.ones(4)])[0].run([x], [x.data_ptr()])
+    assert repr(seen) == "[-1, 1, -0.0, inf, nan]"

@@ -2,12 +2,13 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
 import gemmtune
 from gemmtune import InputError, quantise
 from gemmtune.kernels.launch_list import LaunchList
-from gemmtune.runtime import replays, tally, winners
+from gemmtune.runtime import replays, sampling, tally, winners
 from gemmtune.runtime.moe import layer, repeats
 from support.by_address import by_address  # noqa: F401
 from support.experts import arguments, ours, results
@@ -141,6 +142,9 @@ def test_a_wrong_call_is_still_refused():
     for wrong in (3, call["out"].clone().requires_grad_()):
         with pytest.raises(InputError, match="out is"):
             ours(**call | {"out": wrong})
+    for name, wrong in (("ep_size", True), ("kernel", []), ("activation", "glu"), ("x", None)):
+        with pytest.raises(InputError, match=f"{name} is"):
+            gemmtune.moe(**call | {name: wrong})
     for name, wrong in {
         "expert_ids": call["expert_ids"][1:],
         "expert_weights": call["expert_weights"].double(),
@@ -170,6 +174,28 @@ def test_calls_are_counted_and_sampled_when_due(daemon, repeated):
     ours(**call)
     assert len(repeated) == 1
     assert [(meter.calls, meter.due) for meter in meters] == [(3, 4)] * 2
+
+
+def test_a_sample_that_would_come_too_soon_costs_no_long_way(daemon, repeated, monkeypatch):
+    call = frozen("empty")
+    monkeypatch.setattr(sampling, "LEAST_GAP_S", 1e6)
+    ours(**call)
+    meters = [meter for state in winners.site_states() for meter in state.meters.values()]
+    for due in (101, 0):  # 0 asks for the next call, whenever it comes
+        for meter in meters:
+            meter.calls, meter.due = 100, due
+        ours(**call)
+        assert len(repeated) == 1
+        assert [meter.calls == 101 < meter.due for meter in meters] == [True] * 2
+
+
+def test_autocast_and_forward_mode_are_not_skipped():
+    call = frozen("empty")
+    ours(**call)
+    with torch.autocast(call["x"].device.type, torch.float16):
+        assert ours(**call).dtype == torch.float16 != call["x"].dtype
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        ours(**call | {"x": forward_ad.make_dual(call["x"], call["x"])})
 
 
 def test_the_report_counts_a_repeat_like_any_call(repeated, monkeypatch):

@@ -23,7 +23,9 @@ from torch.nn.functional import silu
 import gemmtune
 from gemmtune.bench.overhead import Figure
 from gemmtune.core.results import Candidate
+from gemmtune.core.scaling import MX_BLOCK
 from gemmtune.kernels import registry
+from gemmtune.runtime.scaled import Scaled
 from gemmtune.workloads.sites import contiguous_site
 
 BOUND_US = 25.0
@@ -67,16 +69,23 @@ def measure_layer(
     calls: int = LAYER_CALLS,
     sizes: tuple[int, int, int, int] = QWEN3_30B,
 ) -> Iterator[Figure]:
-    """Time `moe` on its default kernels: with bf16 and FP8 weights, with `out=`, and to train."""
+    """Time `moe` on its default kernels: with each format of weights, with `out=`, and to train."""
     experts, top_k, hidden, inner = sizes
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device=device)
 
+    def in_mxfp4(stack: Tensor) -> Scaled:
+        *outer, k = stack.shape
+        codes = torch.randint(256, (*outer, k // 2), dtype=torch.uint8, device=device)
+        scale = torch.ones(*outer, k // MX_BLOCK, device=device).to(torch.float8_e8m0fnu)
+        return Scaled(codes.view(torch.float4_e2m1fn_x2), scale)
+
     plain = normal(experts, 2 * inner, hidden), normal(experts, hidden, inner)
     formats: dict[str, tuple[Any, Any]] = {
         "bf16": plain,
         "FP8": (gemmtune.quantise(plain[0], (128, 128)), gemmtune.quantise(plain[1], (128, 128))),
+        "MXFP4": (in_mxfp4(plain[0]), in_mxfp4(plain[1])),
     }
     trained = plain[0].detach().requires_grad_(), plain[1].detach().requires_grad_()
 

@@ -18,7 +18,7 @@ from gemmtune.kernels.epilogue.randomness import Draws
 from gemmtune.kernels.epilogue.trace import Trace, packed, refused, trace
 from gemmtune.kernels.epilogue.trace_cache import cached_trace
 from gemmtune.kernels.layout import output_layout
-from gemmtune.runtime import repeats, tally
+from gemmtune.runtime import dense_repeats, repeats, tally
 from gemmtune.runtime.backward import padded
 from gemmtune.runtime.checks import (
     INPUT_DTYPES,
@@ -49,6 +49,7 @@ from gemmtune.runtime.tail import (
 from gemmtune.torch_compat import (
     any_autocast,
     cached_constant,
+    ops_are_watched,
     runs_on_fake_tensor,
     surely,
     traced_whole_or_not_at_all,
@@ -98,14 +99,13 @@ def mm(
         return out if epilogue is None else epilogue(out)
     if any_autocast():
         a, b = autocast(a), autocast(b)
-    a_dims, b_dims = a.dim(), b.dim()
-    if a_dims != 2 or b_dims != 2:
-        if a_dims > 2 and b_dims == 2:
-            return _folded(a, b, epilogue, kernel)
-        a, b = _broadcast(a, b)
-    if epilogue is None:
-        return product(a, b, None, kernel)[0]
-    return _fused(a, b, None, epilogue, kernel)
+    if epilogue is None and plain and not ops_are_watched():
+        if (repeated := dense_repeats.replay(a, b, kernel)) is not None:
+            return repeated
+        result = _mm(a, b, None, kernel)
+        dense_repeats.note(a, b, kernel, result)
+        return result
+    return _mm(a, b, epilogue, kernel)
 
 
 def grouped_mm(
@@ -199,6 +199,18 @@ def explain(
         if not traced.refusal:
             checked_call(a, b, offs, traced.text, traced.captures)
     return f"unfused, because {traced.refusal}" if traced.refusal else "fused"
+
+
+def _mm(a: Single, b: Single, epilogue: Function | None, kernel: str | None) -> Any:
+    """Run `mm` on operands that our ops take."""
+    a_dims, b_dims = a.dim(), b.dim()
+    if a_dims != 2 or b_dims != 2:
+        if a_dims > 2 and b_dims == 2:
+            return _folded(a, b, epilogue, kernel)
+        a, b = _broadcast(a, b)
+    if epilogue is None:
+        return product(a, b, None, kernel)[0]
+    return _fused(a, b, None, epilogue, kernel)
 
 
 def torch_op_runs(op: str, tensors: Sequence[Tensor | None], kernel: str | None) -> bool:

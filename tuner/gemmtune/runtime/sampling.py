@@ -106,16 +106,28 @@ class Sampler:
     def sample(self, meter: Meter, rows: int, offs: Tensor | None) -> None:
         """Note a call's load, if it is time to. On a GPU, the offsets' device must be current."""
         call, now = meter.calls, time.monotonic()
-        # Layers that share a site take turns, so a fixed gap could always meet the same one.
-        gap = 1 + int(self._random.random() * 2 * min(call, MEAN_GAP))
-        meter.due = call + (1 if call < FIRST_CALLS else gap)
-        if call > FIRST_CALLS and now < self._next_s:
+        self._set_due(meter, call)
+        if self._is_too_soon(call, now):
             return
         self._next_s, meter.rows = now + LEAST_GAP_S, rows
         if offs is None:
             meter.loads.append((rows, [], call))
         elif not _warm_ups:
             self._copy(offs, {meter: rows}, now)
+
+    def puts_off(self, meter: Meter) -> bool:
+        """Whether `sample` would pass over the meter's next call. If so, a later one is due."""
+        if is_too_soon := self._is_too_soon(meter.calls + 1, time.monotonic()):
+            self._set_due(meter, meter.calls + 1)
+        return is_too_soon
+
+    def _is_too_soon(self, call: int, now: float) -> bool:
+        return call > FIRST_CALLS and now < self._next_s
+
+    def _set_due(self, meter: Meter, call: int) -> None:
+        # Layers that share a site take turns, so a fixed gap could always meet the same one.
+        gap = 1 + int(self._random.random() * 2 * min(call, MEAN_GAP))
+        meter.due = call + (1 if call < FIRST_CALLS else gap)
 
     def sample_replay(self, capture: "Capture") -> None:
         """Note a load for each problem of a graph that has just been launched, if it is time to.

@@ -57,10 +57,11 @@ LaunchHook = Callable[[LaunchFor, Site, int, torch.device, str | None], Launch]
 
 @dataclass(frozen=True, eq=False)
 class Plans:
-    """What `launch.py`, `repeats.py` and `moe/repeats.py` have worked out from the winners."""
+    """What `launch.py` and the modules of repeats have worked out from the winners."""
 
     launches: dict[Hashable, Any] = field(default_factory=dict)
     repeats: dict[Hashable, Any] = field(default_factory=dict)
+    dense: dict[Hashable, Any] = field(default_factory=dict)
     layers: dict[Hashable, Any] = field(default_factory=dict)
     gemvs: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -288,6 +289,12 @@ def sample_rows(meter: Meter, rows: int, offs: Tensor | None, on_gpu: bool) -> N
             _switch_by_itself()
         finally:
             _lock.release()
+
+
+def puts_off_sample(meter: Meter) -> bool:
+    """Whether a call that is due may skip `sample`, which would only make a later one due."""
+    is_asked_for = meter.due == 0 or _table.switch.pending
+    return not is_asked_for and _table.reporter.sampler.puts_off(meter)
 
 
 def captured(slot: replays.Slot, meter: Meter | None, rows: int, offs: Tensor | None) -> bool:

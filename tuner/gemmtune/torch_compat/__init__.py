@@ -28,6 +28,10 @@ current_raw_stream: Callable[[int], int] = getattr(
 empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor] = (
     torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 )
+# `as_strided` without the dispatcher, from the tensor's own offset. Autograd sees no view.
+reinterpreted: Callable[[torch.Tensor, tuple[int, ...], tuple[int, ...]], torch.Tensor] = (
+    torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+)
 # How many multiprocessors the process wants persistent kernels to leave to a collective.
 sm_carveout: Callable[[], int | None] = torch._C._get_sm_carveout_experimental
 

@@ -59,11 +59,9 @@ def layer_into(t: Tensors, options: Options, out: Tensor) -> Tensor:
     return _written(repeats.forward(t, options, False, out)[0], out)
 
 
-def repeated_layer(t: Tensors, options: Options, out: Tensor | None) -> Tensor | None:
+def repeated_layer(t: Tensors, options: tuple[Any, ...], out: Tensor | None) -> Tensor | None:
     """The result of a call that repeats one which passed every check, or else `None`."""
-    if ops_are_watched() or _needs_autograd(t):
-        return None
-    if out is not None and (type(out) is not Tensor or out.requires_grad):
+    if ops_are_watched() or forward_ad_is_on():
         return None
     if (results := repeats.replay(t, options, False, out)) is None:
         return None

@@ -88,10 +88,9 @@ def moe(
     tensors = taken_apart(
         x, w_gate_up, w_down, expert_weights, gate_up_bias, down_bias, expert_ids, None
     )
-    check_kinds(tensors, _ROUTED, kernel)
     if type(ep_size) is not int or not 1 <= ep_size <= MAX_GROUPS:
         raise InputError(f"ep_size is {ep_size!r}: give the number of expert-parallel ranks")
-    return _run(tensors, activation, interleaved, kernel, out, ep_size)
+    return _run(tensors, _ROUTED, activation, interleaved, kernel, out, ep_size)
 
 
 def grouped_moe(
@@ -135,18 +134,23 @@ def grouped_moe(
         tensor([63., 63.,  0.])
     """
     tensors = taken_apart(x, w_gate_up, w_down, expert_weights, gate_up_bias, down_bias, None, offs)
-    check_kinds(tensors, _GROUPED, kernel)
-    return _run(tensors, activation, interleaved, kernel)
+    return _run(tensors, _GROUPED, activation, interleaved, kernel)
 
 
 def _run(
     t: Tensors,
+    required: tuple[int, ...],
     activation: Activation,
     interleaved: bool,
     kernel: str | None,
     out: Tensor | None = None,
     ep_size: int = 1,
 ) -> Tensor:
+    if type(activation) is str and not (ops.DISABLED or any_autocast()):
+        repeated = repeated_layer(t, (activation, (), interleaved, kernel, ep_size), out)
+        if repeated is not None:
+            return repeated
+    check_kinds(t, required, kernel)
     if not callable(activation) and not (isinstance(activation, str) and activation in NAMES):
         raise InputError(f"activation is {activation!r}: use {', '.join(NAMES)}, or a function")
     if interleaved and not isinstance(activation, str):
@@ -158,8 +162,6 @@ def _run(
         t = _autocast(t)
     if isinstance(activation, str):
         options = Options(activation, [], bool(interleaved), kernel, ep_size)
-        if not ops.DISABLED and (repeated := repeated_layer(t, options, out)) is not None:
-            return repeated
         if t.w_up is not None:
             check_pair_is_gated(not interleaved and activation not in UNGATED)
     if out is not None:

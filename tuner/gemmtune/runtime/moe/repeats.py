@@ -6,11 +6,12 @@ is to be sampled, or may be in a CUDA graph's capture, takes the long way, where
 """
 
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from gemmtune.core.errors import first_line, is_from_signal_handler
 from gemmtune.kernels.dry_run import KNOWN_ALIGNMENT, listed
@@ -36,7 +37,7 @@ MAX_KINDS = 1024
 MAX_LAYOUTS = 8  # of one kind
 
 _address = Tensor.data_ptr
-_misalignment = (KNOWN_ALIGNMENT - 1).__and__
+_LOW_BITS = KNOWN_ALIGNMENT - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,9 @@ class _Repeat:
 
     is_like: Callable[..., bool]
     misaligned: list[int]
+    requires_grad: bool  # of any of the tensors
     plan: LayerPlan
+    options: Options
     launches: LaunchList | None  # `None` if the pass cannot be listed
     meters: list[Meter]
     counted: list[tally.Counted]
@@ -55,6 +58,7 @@ class _Repeat:
 class _Kind:
     """The calls with the same options and main sizes. `calls` counts those with no repeat."""
 
+    pick: Callable[[tuple[Any, ...]], tuple[Tensor, ...]]  # the tensors, from `Tensors` and `out`
     calls: int = 0
     repeats: list[_Repeat] = field(default_factory=list)
 
@@ -68,33 +72,40 @@ def forward(t: Tensors, options: Options, saving: bool, out: Tensor | None = Non
     return results
 
 
-def replay(t: Tensors, options: Options, saving: bool, out: Tensor | None) -> list[Tensor] | None:
-    """Run a call as `layer.forward` would, or return `None` if it must take the long way."""
+def replay(t: Tensors, options: Any, saving: bool, out: Tensor | None) -> list[Tensor] | None:
+    """Run a call as `layer.forward` would, or return `None` if it must take the long way.
+
+    The arguments need not have been checked, and `options` may be a plain tuple.
+    """
     if replays.under_way or not (kinds := winners.plans.layers):
         return None
+    given = (*t, out)
     try:
-        kind = kinds.get(_key(t, options, saving, out))
-    except (RuntimeError, TypeError):  # a nested tensor has no shape, and a symbolic size no hash
+        kind = kinds.get(_key(given, options, saving))
+    except (AttributeError, RuntimeError, TypeError):  # an argument has no shape, or no hash
         return None
     if kind is None:
         return None
-    tensors = _inputs(t, out)
+    tensors = kind.pick(given)
     for repeat in kind.repeats:
         if repeat.is_like(*tensors):
             addresses = [*map(_address, tensors)]
-            if repeat.misaligned == [*map(_misalignment, addresses)]:
+            if repeat.misaligned == [address & _LOW_BITS for address in addresses]:
                 break
     else:
         return None
     if (launches := repeat.launches) is None or repeat.plan.gpu != current_device():
         return None
+    if repeat.requires_grad and is_grad_enabled():
+        return None
     for meter in repeat.meters:
-        if meter.calls + 1 >= meter.due:
+        if meter.calls + 1 >= meter.due and not winners.puts_off_sample(meter):
             return None
     for meter in repeat.meters:
         meter.calls += 1
     if tally.is_on:
-        return tallied(_counting, saving)(repeat.plan, t, options, repeat, tensors, addresses)
+        count = tallied(_counting, saving)
+        return count(repeat.plan, t, repeat.options, repeat, tensors, addresses)
     return launches.run(tensors, addresses)
 
 
@@ -108,18 +119,20 @@ def _counting(
     return repeat.launches.run(*call)
 
 
-def _key(t: Tensors, options: Options, saving: bool, out: Tensor | None) -> Hashable:
-    """All that the launches depend on, but for what `is_like` and `misaligned` check."""
-    x, scalars = t.x, options.scalars
+def _key(given: tuple[Any, ...], options: Any, saving: bool) -> Hashable:
+    """All that the launches depend on, but for what `is_like` and `misaligned` check.
+
+    `given` is a call's `Tensors` and its `out`.
+    """
+    activation, scalars, interleaved, kernel, ep_size = options
     numbers = repr(scalars) if scalars else ""  # -0.0 must differ from 0.0, and NaN equal itself
+    x, w_down, out = given[0], given[2], given[-1]
+    # fmt: off
     return (
-        (options[0], numbers, options[2:], saving, sm_carveout()),
-        (x.shape, t.w_down.shape, type(out), out is x, *map(type, t)),
+        activation, numbers, interleaved, kernel, ep_size, saving, sm_carveout(),
+        x.shape, w_down.shape, out is x, *map(type, given),
     )
-
-
-def _inputs(t: Tensors, out: Tensor | None) -> list[Tensor]:
-    return [tensor for tensor in (t if out is t.x else (*t, out)) if tensor is not None]
+    # fmt: on
 
 
 def _is_on_gpu(x: Tensor) -> bool:
@@ -133,31 +146,35 @@ def _note(t: Tensors, options: Options, saving: bool, out: Tensor | None) -> Non
     kinds = winners.plans.layers  # a repeat that is made during a switch goes with the old ones
     if len(kinds) >= MAX_KINDS:
         kinds.clear()
-    key = _key(t, options, saving, out)
-    kind = kinds.get(key) or kinds.setdefault(key, _Kind())
+    key = _key(given := (*t, out), options, saving)
+    if (kind := kinds.get(key)) is None:
+        places = [i for i, it in enumerate(t if out is t.x else given) if it is not None]
+        kind = kinds.setdefault(key, _Kind(itemgetter(*places)))
     kind.calls += 1
     if kind.calls < CALLS_BEFORE_LISTING:
         return
-    kind.calls, tensors = 0, _inputs(t, out)
+    kind.calls, tensors = 0, kind.pick(given)
     is_plain = all(type(tensor) in PLAIN_TYPES and tensor.numel() for tensor in tensors)
     is_plain = is_plain and not any_is_lazy(tensors) and len(set(map(id, tensors))) == len(tensors)
     if not is_plain or ops_are_watched() or winners.is_hooked():
         return
-    misaligned = [_misalignment(tensor.data_ptr()) for tensor in tensors]
+    misaligned = [tensor.data_ptr() & _LOW_BITS for tensor in tensors]
     if any(it.is_like(*tensors) and it.misaligned == misaligned for it in kind.repeats):
         return
     plan = plan_for(t, options)
 
     def run(stand_ins: list[Tensor]) -> list[Tensor]:
         by_id: dict[int, Any] = dict(zip(map(id, tensors), stand_ins, strict=True))
-        *like, like_out = (by_id.get(id(tensor)) for tensor in (*t, out))
+        *like, like_out = (by_id.get(id(tensor)) for tensor in given)
         return layer.run_forward(plan, Tensors._make(like), options, saving, like_out)
 
     launches, gemms = _listed_or_none(run, tensors)
     repeat = _Repeat(
         is_like=like_tensors(tensors, [tensor.shape for tensor in tensors]),
         misaligned=misaligned,
+        requires_grad=any(tensor.requires_grad for tensor in tensors),
         plan=plan,
+        options=options,
         launches=launches,
         meters=[gemm.meter for gemm in gemms if gemm.meter is not None],
         counted=[gemm.counted for gemm in gemms if gemm.counted is not None],
@@ -166,7 +183,7 @@ def _note(t: Tensors, options: Options, saving: bool, out: Tensor | None) -> Non
 
 
 def _listed_or_none(
-    run: Callable[[list[Tensor]], list[Tensor]], tensors: list[Tensor]
+    run: Callable[[list[Tensor]], list[Tensor]], tensors: Sequence[Tensor]
 ) -> tuple[LaunchList | None, list[LaunchPlan]]:
     try:
         return listed(run, tensors)

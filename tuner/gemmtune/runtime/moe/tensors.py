@@ -46,8 +46,9 @@ def taken_apart(x: Any, w_gate_up: Any, w_down: Any, *others: Any) -> Tensors:
     if type(w_gate_up) not in _WHOLE_ARGUMENTS and type(w_down) is not Scaled:
         return Tensors(x, w_gate_up, w_down, *others)
     if type(w_gate_up) is Scaled and type(w_down) is Scaled:  # as serving calls it, so it is quick
-        check_frozen("w_gate_up", w_gate_up)
-        check_frozen("w_down", w_down)
+        if w_gate_up.requires_grad or w_down.requires_grad:
+            check_frozen("w_gate_up", w_gate_up)
+            check_frozen("w_down", w_down)
         last = (*others, None, w_gate_up.scale, None, w_down.scale)
         return Tensors(x, w_gate_up.values, w_down.values, *last)
     w_up: Any = None
