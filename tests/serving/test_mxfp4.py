@@ -73,7 +73,7 @@ def test_a_layer_that_is_kept_runs_in_a_graph(is_broken, monkeypatch):
     ("tp", "ep", "width"), [(1, 1, 2880), (2, 1, 1472), (8, 1, 384), (4, 4, 2880)]
 )
 def test_the_built_in_model_is_served_as_it_ships(engine, tp, ep, width):
-    tasks = served_tasks("gpt-oss-20b", PlanOptions((8,), tp, ep), engine)
+    tasks = served_tasks("gpt-oss-20b", PlanOptions((16,), tp, ep), engine)
     found = [(it.n, it.k, it.groups, it.packed) for it in (task.problem.site for task in tasks)]
     assert found == [(2 * width, 2880, 32 // ep, True), (2880, width, 32 // ep, True)]
 
