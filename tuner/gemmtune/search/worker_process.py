@@ -147,7 +147,7 @@ def _context() -> Any:
     # Triton, which reads TRITON_INTERPRET then, or start CUDA, which does not survive a fork.
     modules = {type(kernel).__module__ for kernel in all_kernels()}
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["gemmtune.search.measure.worker", *sorted(modules)])
+    context.set_forkserver_preload(["gemmtune.search.preload", *sorted(modules)])
     return context
 
 

@@ -19,6 +19,9 @@ context_parallel_shard = context_parallel._context_parallel_shard
 gather_keys_and_values = context_parallel.flex_cp_allgather
 runtime_check = torch._check
 
+# What the first `torch.compile` of a process imports.
+COMPILER_MODULES = ("torch._dynamo.repro.after_dynamo", "torch._inductor.compile_fx")
+
 
 class LoadBalancer(context_parallel._LoadBalancer):
     """torch's load balancer, in terms of one permutation."""

@@ -1,5 +1,6 @@
 """The process that runs one workload. It reads a line of JSON, and writes its report to a file."""
 
+import gc
 import json
 import os
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gemmtune.core import snapshot
+from gemmtune.core.collector import import_for_good
 from gemmtune.core.errors import GemmtuneError, first_line
 from gemmtune.core.wire import from_data, to_data
 from gemmtune.daemon.validation.workloads import spec_of
@@ -19,6 +21,7 @@ def main() -> None:
     """Run the request on standard input, and write its report or its error to `output`."""
     request = json.loads(sys.stdin.readline())
     threading.Thread(target=_end_with_the_daemon, daemon=True).start()
+    import_for_good("torch")
     result: dict[str, Any]
     try:
         if "subjects" in request:
@@ -62,3 +65,4 @@ def _run(workload: dict[str, Any], device: str, timed: bool) -> dict[str, Any]:
 
 if __name__ == "__main__":
     main()
+    gc.freeze()  # or the exit spends a second collecting torch's modules

@@ -9,6 +9,7 @@ import ctypes
 import faulthandler
 import json
 import os
+import pickle
 import select
 import shutil
 import signal
@@ -17,7 +18,7 @@ import time
 import traceback
 from pathlib import Path
 
-from gemmtune.core.collector import import_for_good
+from gemmtune.core.collector import collector_paused, import_for_good
 from gemmtune.core.process import die_with_parent
 from gemmtune.validate.ranks.activity import STACK_SIGNAL
 from gemmtune.validate.ranks.failures import failure_of
@@ -36,8 +37,7 @@ def main(folder: Path, world: int, transport: str) -> None:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
     try:
         if transport == "gloo-cpu":
-            # Importing once saves seconds a rank. It may start CUDA, which no fork survives.
-            import_for_good(RANK_MODULE)
+            _import_for_all(folder)  # it may start CUDA, which no fork survives
         exits = _watch(folder, {_fork(folder, rank): rank for rank in range(world)})
         if exits is not None:
             failures = (failure_of(folder, rank, exits.get(rank)) for rank in range(world))
@@ -47,6 +47,18 @@ def main(folder: Path, world: int, transport: str) -> None:
     finally:
         _end_descendants()
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def _import_for_all(folder: Path) -> None:
+    """Import what the job needs, which would take each rank seconds."""
+    import_for_good(RANK_MODULE)
+    with collector_paused(), contextlib.suppress(Exception):  # a rank will report it
+        pickle.loads((folder / "job").read_bytes())
+    if "gemmtune.validate.compiled" in sys.modules:
+        from gemmtune.torch_compat.distributed import COMPILER_MODULES
+
+        for name in COMPILER_MODULES:
+            import_for_good(name)
 
 
 def _fork(folder: Path, rank: int) -> int:
