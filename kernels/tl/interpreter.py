@@ -51,7 +51,7 @@ def _mend_masks() -> None:
 
 
 @functools.cache
-def _skip_unread_checks() -> None:
+def skip_unread_checks() -> None:
     """Look for overflow after each integer op only if Triton's assertions would report it."""
     from triton.runtime.interpreter import interpreter_builder as builder
 
@@ -106,7 +106,7 @@ class InterpretedProgram:
             )
         mend_loop_bounds()
         _mend_masks()
-        _skip_unread_checks()
+        skip_unread_checks()
         self._entry = entry
         self._blocks = [argument.block for _, argument in leaves(entry.arguments) if argument.block]
 

@@ -129,9 +129,10 @@ class UserKernel(Kernel):
         assert site.call is not None
         definition = loading.loaded_for(site.call)
         if os.environ.get("TRITON_INTERPRET") == "1":
-            from gemmtune.kernels.tl.interpreter import mend_loop_bounds
+            from gemmtune.kernels.tl.interpreter import mend_loop_bounds, skip_unread_checks
 
             mend_loop_bounds()
+            skip_unread_checks()
         peer = UserLaunch(definition, definition.config_of(self.peer)) if self.peer else None
         return UserLaunch(definition, definition.config_of(Candidate(NAME, config)), peer)
 
