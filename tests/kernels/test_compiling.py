@@ -1,5 +1,6 @@
 """The kernels compile for sm_90 with no GPU, into the code that they are meant to be."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -13,26 +14,48 @@ from gemmtune.kernels.versions import why_no_cute
 pytestmark = pytest.mark.xdist_group("compiling")
 
 
-def compile_in_child(family, cache):
-    """Triton cannot compile in a process where it interprets. Its warnings are errors there."""
-    environment = os.environ | {"GEMMTUNE_CACHE": str(cache), "CUDA_VISIBLE_DEVICES": ""}
+@contextlib.contextmanager
+def compiling_child(cache, **settings):
+    """Yields a function that gets reports by name. Triton cannot compile where it interprets."""
+    environment = os.environ | {"GEMMTUNE_CACHE": str(cache), "CUDA_VISIBLE_DEVICES": ""} | settings
     for name in ("TRITON_INTERPRET", "TRITON_DEFAULT_FP_FUSION"):
         environment.pop(name, None)
-    if family != "cute":
-        environment["PYTHONWARNINGS"] = "error"
     paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    command = [sys.executable, "-m", "support.compiling", family]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout.splitlines()[-1])
+    command, log = [sys.executable, "-m", "support.compiling"], cache.with_suffix(".log")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(command, env=environment, stderr=errors, **pipes) as child,
+    ):
+
+        def ask(name):
+            with contextlib.suppress(BrokenPipeError):
+                child.stdin.write(f"{name}\n".encode())
+            answer = child.stdout.readline()
+            assert answer, log.read_text()[-3000:]
+            return json.loads(answer)
+
+        try:
+            yield ask
+        finally:
+            child.kill()
+
+
+@pytest.fixture(scope="module")
+def with_triton(tmp_path_factory):
+    with compiling_child(tmp_path_factory.mktemp("cache"), PYTHONWARNINGS="error") as ask:
+        yield ask
 
 
 @pytest.fixture(scope="module", params=["triton", "cute"])
 def reports(request, tmp_path_factory):
-    if request.param == "cute" and why_no_cute():
+    if request.param == "triton":
+        return request.getfixturevalue("with_triton")("triton")
+    if why_no_cute():
         pytest.skip(why_no_cute())
-    return compile_in_child(request.param, tmp_path_factory.mktemp("cache"))
+    with compiling_child(tmp_path_factory.mktemp("cache")) as ask:
+        return ask("cute")
 
 
 def test_every_default_fits_the_card_and_spills_nothing(reports):
@@ -70,8 +93,8 @@ def test_the_flat_triton_loop_is_pipelined(reports):
 
 
 @pytest.fixture(scope="module")
-def layer(tmp_path_factory):
-    return compile_in_child("layer", tmp_path_factory.mktemp("cache"))
+def layer(with_triton):
+    return with_triton("layer")
 
 
 def test_the_layers_kernels_wait_before_they_touch_memory_or_let_the_next_start(layer):
@@ -97,16 +120,16 @@ def test_the_layers_kernels_move_16_bytes_at_a_time(layer):
     assert {name for name in gemm if name.startswith("LDGSTS")} == {"LDGSTS.E.BYPASS.128"}
 
 
-def test_mxfp4_is_decoded_for_the_tensor_cores_with_no_spill(tmp_path):
-    found = compile_in_child("packed", tmp_path)
+def test_mxfp4_is_decoded_for_the_tensor_cores_with_no_spill(with_triton):
+    found = with_triton("packed")
     assert [report["multiplied"] for report in found] == [["BF16"], ["BF16"], ["TF32"]]
     assert found[0]["from_registers"]
     assert not any(report["from_registers"] and report["left_in_flight"] for report in found)
     assert not any(report["spill_bytes"] for report in found)
 
 
-def test_on_ampere_and_ada_a_transposed_operand_is_copied_asynchronously(tmp_path):
-    found = compile_in_child("older", tmp_path)
+def test_on_ampere_and_ada_a_transposed_operand_is_copied_asynchronously(with_triton):
+    found = with_triton("older")
     assert len(found) == 3
     for report in found:
         assert set(report["wide_loads"]) == {"LDGSTS"}, report

@@ -1,8 +1,13 @@
-"""Compiles a family's defaults and a sample of its space for an H100, and reports on each."""
+"""Compiles a family's defaults and a sample of its space for an H100, and reports on each.
+
+It answers each name in `REPORTS` that it reads with a line of JSON.
+"""
 
 import dataclasses
 import json
+import os
 import re
+import subprocess
 import sys
 import tempfile
 from collections import Counter
@@ -51,6 +56,15 @@ OTHERS = [
 ]
 
 
+def sass_of(binary):
+    """A cubin's instructions. `cuobjdump` would also have their data flow analysed, at length."""
+    nvdisasm = Path(cubin._cuobjdump()).with_name("nvdisasm")
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(binary)
+        command = [nvdisasm, "--print-code", "--no-dataflow", file.name]
+        return subprocess.check_output(command, text=True)
+
+
 def build(kernel, site, config):
     """Shared bytes, and the cubin."""
     if kernel.family == "cute":
@@ -68,7 +82,7 @@ def build(kernel, site, config):
 
 def report(kernel, site, config, default):
     shared_bytes, binary = build(kernel, site, config)
-    sass = cubin.dump(binary, "-sass")
+    sass = sass_of(binary)
     return {
         "kernel": kernel.name,
         "site": site.describe(),
@@ -83,7 +97,7 @@ def report(kernel, site, config, default):
         "fp8_wgmmas": sass.count("QGMMA"),
         "first_accesses": [
             re.findall(r"\b(ACQBULK|PREEXIT|LDG|STG|LDGSTS|UTMALDG)\b", function)[0]
-            for function in sass.split("Function :")[1:]
+            for function in re.split(r"\.section\s+\.text\.", sass)[1:]
         ],
     }
 
@@ -131,7 +145,7 @@ def layer_reports():
     for entry in [gemm_entry_for(scaled, few, H100, tma=False), *others, *entries]:
         binary = binary_for(entry, H100.arch)
         parameter_formats(entry.arguments, binary)
-        sass = cubin.dump(binary.cubin, "-sass")
+        sass = sass_of(binary.cubin)
         accesses = Counter(re.findall(r"\b(?:LDG|STG|LDGSTS)\.[.\w]+", sass))
         yield {
             "name": entry.function,
@@ -154,7 +168,7 @@ def older_reports():
         card, site = Device("99 KB", arch, 84, 101_376), site_of(form, majors, m=2048, n=1536)
         config = next(c for c in kernel.space(site, card) if wanted.items() <= c.items())
         binary = binary_for(gemm_entry_for(site, config, card, tma=False), arch)
-        sass = cubin.dump(binary.cubin, "-sass")
+        sass = sass_of(binary.cubin)
         yield {
             "spill_bytes": binary.spill_bytes,
             "estimate_over_bytes": estimated_bytes(site, config, card) - binary.shared_bytes,
@@ -168,7 +182,7 @@ def packed_reports():
         site = packed_site(axis, n=2880, k=2880, dtype=dtype)
         chosen = default_candidate(site, 64, H100, "triton")
         _, binary = build(KERNELS[chosen.kernel], site, chosen.config)
-        sass = cubin.dump(binary, "-sass")
+        sass = sass_of(binary)
         yield {
             "spill_bytes": cubin.register_use(binary)[1],
             "multiplied": sorted(set(re.findall(r"HGMMA\.\w+\.F32\.(\w+)", sass))),
@@ -177,10 +191,20 @@ def packed_reports():
         }
 
 
-REPORTS = {"layer": layer_reports, "older": older_reports, "packed": packed_reports}
+def family_reports(family):
+    return [found for it in KERNELS.values() if it.family == family for found in reports(it)]
 
-if __name__ == "__main__" and sys.argv[1] in REPORTS:
-    print(json.dumps(list(REPORTS[sys.argv[1]]())))
-elif __name__ == "__main__":
-    kernels = [kernel for kernel in KERNELS.values() if kernel.family == sys.argv[1]]
-    print(json.dumps([found for kernel in kernels for found in reports(kernel)]))
+
+REPORTS = {
+    "triton": lambda: family_reports("triton"),
+    "cute": lambda: family_reports("cute"),
+    "layer": layer_reports,
+    "older": older_reports,
+    "packed": packed_reports,
+}
+
+if __name__ == "__main__":
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # for whatever a compiler prints
+    for name in sys.stdin:
+        print(json.dumps(list(REPORTS[name.strip()]())), file=answers, flush=True)
