@@ -1,6 +1,9 @@
 PYTHON ?= python3
 # With no bytecode cache, each of the many processes would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
+# The tests fill the cores with processes, which idle threads of torch and NumPy would spin against.
+test: export OMP_NUM_THREADS = 1
+test-%: export OMP_NUM_THREADS = 1
 
 .PHONY: demo test test-triton test-newest test-lowest test-torchtitan test-vllm test-sglang \
 	test-example lint

@@ -1,5 +1,8 @@
 import gc
+import logging
 import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +13,10 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when it is first imported.
     os.environ["TRITON_INTERPRET"] = "1"
+
+STARTUP = str(Path(__file__).parent / "support/startup")
+sys.path.append(STARTUP)  # which some processes pass to their children
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
 
 
 def pytest_collection():
@@ -26,6 +33,17 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all that the tests have imported
     gc.set_threshold(20_000)
     gc.enable()
+    skip_compile_telemetry()
+
+
+def skip_compile_telemetry():
+    """Spare each `torch.compile` the records that nothing reads, which take a sixth of its time."""
+    if "TORCH_TRACE" not in os.environ:
+        # pytest listens to any logger that does not propagate, and torch then prints every graph.
+        trace = logging.getLogger("torch.__trace")
+        trace.handlers, trace.propagate = [], True
+    if guards := sys.modules.get("torch._dynamo.guards"):
+        guards.profile_guard_manager = lambda *_: 0.0  # it flushes the CPU's caches to time them
 
 
 def pytest_runtest_setup(item):
