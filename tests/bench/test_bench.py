@@ -72,7 +72,7 @@ def test_a_sustained_case_gives_the_time_of_one_call():
 
     with mock.patch("gemmtune.search.measure.timing.time_interleaved", time_interleaved):
         measured = measure(small_case(Sustained), TORCH_DEVICE, [], RATES)
-    assert measured.times_us == {"gemmtune": 250.0}
+    assert measured.times_us == {"gemmtune": 500.0}
 
 
 def test_a_wrong_or_failing_contender_gets_no_time():

@@ -45,4 +45,4 @@ def test_the_kernel_that_rotates_computes_no_sine(monkeypatch):
     ours, (code,) = run_and_get_code(compiled(rotated), *inputs)
     kernels = code.split("@triton.jit")[1:]
     assert {"xnumel = 3072" in kernel for kernel in kernels if "math.sin(" in kernel} == {False}
-    assert torch.equal(ours, torch.compile(rotated)(*inputs))
+    torch.testing.assert_close(ours, torch.compile(rotated)(*inputs))

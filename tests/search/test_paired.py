@@ -11,7 +11,7 @@ import torch
 
 from gemmtune.core.results import Candidate
 from gemmtune.search.measure.timing import time_interleaved
-from gemmtune.search.promotion import challenge
+from gemmtune.search.paired import challenge
 
 RIVAL, *OTHERS = (Candidate("some.kernel", {"copy": copy}) for copy in range(7))
 

@@ -47,7 +47,7 @@ def test_a_winner_must_beat_the_default_back_to_back(sustained_us, expected, riv
     winner = gpu.winner(GROUPED)
     assert (winner.candidate, winner.evidence.rival) == (expected, rival)
     assert winner.evidence.speedup == pytest.approx(speedup)
-    assert gpu.turns == [DEFAULT, OTHER] * 3
+    assert gpu.turns == [DEFAULT, OTHER] * (10 if expected == OTHER else 4)
 
 
 @pytest.mark.parametrize(
@@ -76,24 +76,23 @@ def test_a_candidate_that_fails_only_back_to_back_is_dropped():
     assert gpu.winner(GROUPED).candidate == DEFAULT
 
 
-@pytest.mark.parametrize(
-    ("gain", "least", "most"), [(0.99, 0, 0.01), (1, 0, 0.06), (1.03, 0.95, 1)]
-)
+@pytest.mark.parametrize(("gain", "least", "most"), [(0.99, 0, 0.01), (1, 0, 0.1), (1.03, 0.9, 1)])
 def test_noisy_turns_promote_a_real_gain_and_rarely_a_tie(gain, least, most):
     generator, turns = np.random.default_rng(0), []
     times_us = {DEFAULT: 400, OTHER: 400 / gain, LIBRARY: 400 / min(gain, 1)}
 
     def take_turns(entrants, rounds):
         turns[-1] += len(entrants) * rounds
-        noise = generator.lognormal(0, 0.008, (len(entrants), rounds))
+        noise = generator.lognormal(0, 0.01, (len(entrants), rounds))
+        noise *= np.where(generator.random(noise.shape) < 0.05, 1.15, 1)  # the clock dips
         return noise * np.linspace(1, 1.1, rounds) * [[times_us[c]] for c in entrants]
 
     promoted = 0
     for _ in range(400):
         turns.append(0)
-        promoted += bool(challenge_in_turns(DEFAULT, [OTHER, LIBRARY], take_turns, 1.005))
+        promoted += bool(challenge_in_turns(DEFAULT, [OTHER, LIBRARY], take_turns))
     assert least <= promoted / 400 <= most
-    assert max(turns) <= 15
+    assert max(turns) <= 24
 
 
 def test_a_turn_times_the_chosen_load_once_the_clock_has_followed_the_draw(monkeypatch):

@@ -20,7 +20,7 @@ from gemmtune.search.measure.neighbours import Crowd
 from gemmtune.search.measure.timing import Call, Setting, time_interleaved, time_sustained
 
 ROUNDS = 25
-TURNS, SETTLING_CALLS, TIMED_CALLS = 11, 4, 4  # of a sustained case, and in each turn
+TURNS, SETTLING_CALLS, TIMED_CALLS = 33, 2, 2  # of a sustained case, and in each turn
 MOST_MISSES = 3  # of a crowd: so few cannot move a median
 CROWD_MISSED = "failed: the kernel that crowds it did not run beside it"
 

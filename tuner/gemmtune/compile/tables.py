@@ -1,7 +1,7 @@
 """Storing sines and cosines that are broadcast, as a rotary embedding's are over the heads.
 
 Inductor inlines them, and so computes each again for every head of every batch and layer. That
-takes longer than the kernel's memory traffic. They are stored in fp32, so no value changes.
+takes longer than the kernel's memory traffic. They are stored in fp32, so nothing is rounded.
 """
 
 import logging

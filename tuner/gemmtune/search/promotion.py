@@ -7,7 +7,6 @@ bucket. On Hopper all are also timed beside a collective, and their times bear t
 
 import dataclasses
 import functools
-import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -23,15 +22,13 @@ from gemmtune.search.limits import Effort
 from gemmtune.search.measure.measurer import MeasurerLike
 from gemmtune.search.measure.neighbours import runs_chained
 from gemmtune.search.measure.worker import Timings
+from gemmtune.search.paired import challenge
 from gemmtune.search.sampler.space import Vector, best_of_each_way
 from gemmtune.search.sustained import challenge_in_turns, is_power_bound
 from gemmtune.search.trials import TrialLog, by_round, passes
 from gemmtune.search.verify.edge_cases import edge_loads
 from gemmtune.search.worker_process import CallError, SetupError
 
-ALPHA = 0.02  # two-sided, and shared among the challengers
-# Identical kernels can differ steadily by a fraction of a percent, from where they lie in memory.
-LEAST_SPEEDUP = 1.005
 IN_CONTENTION = 1.08  # times the search's best: what is slower is no finalist
 HOPELESS = 10.0  # times the search's best: a slower default, such as an interpreted one, sits out
 # What a layer's real neighbours may give or take, beyond the kernel that stands in for them.
@@ -48,39 +45,6 @@ class _Race(NamedTuple):
 
     samples: Samples
     rounds_us: dict[Candidate, list[float]]
-
-
-def challenge(
-    rival: Candidate, rounds_us: Mapping[Candidate, Sequence[float]]
-) -> dict[Candidate, Evidence]:
-    """Return the candidates that are significantly faster than `rival`, the fastest first.
-
-    Everyone's times come from the same rounds. The speed-up is the median of their ratios, and its
-    interval is the sign test's. That assumes nothing of the noise: only that each round's order was
-    drawn at random.
-    """
-    challengers = [candidate for candidate in rounds_us if candidate != rival]
-    pairs = len(rounds_us[rival])
-    losses = _most_losses(pairs, ALPHA / 2 / max(len(challengers), 1))
-    proven = {}
-    for candidate in challengers if losses >= 0 else ():
-        ratios = np.sort(np.divide(rounds_us[rival], rounds_us[candidate]))
-        speedup, low, high = map(float, (np.median(ratios), ratios[losses], ratios[-1 - losses]))
-        if low > 1 and speedup >= LEAST_SPEEDUP:
-            proven[candidate] = Evidence(rival, speedup, low, high, pairs)
-    return dict(sorted(proven.items(), key=lambda item: -item[1].speedup))
-
-
-def _most_losses(pairs: int, chance: float) -> int:
-    """The sign test's critical value: the most rounds of `pairs` that a winner may lose.
-
-    An equal candidate loses so few with at most that `chance`. It is -1 if there are too few
-    rounds.
-    """
-    losses, ways = -1, 0
-    while (ways := ways + math.comb(pairs, losses + 1)) / 2**pairs <= chance:
-        losses += 1
-    return losses
 
 
 @dataclasses.dataclass(frozen=True)
@@ -209,7 +173,7 @@ class FinalTest:
             holder, held = default, {default: proven[default]}
         turns = functools.partial(self._turns, race)
         challengers = self._entrants(holder, race)
-        return challenge_in_turns(holder, challengers, turns, LEAST_SPEEDUP) | held
+        return challenge_in_turns(holder, challengers, turns) | held
 
     def _entrants(self, holder: Candidate, race: _Race) -> list[Candidate]:
         """Who deserves turns against `holder`, the most deserving first.

@@ -5,22 +5,21 @@ clock, so the fewest cycles win. In a job a kernel runs on the clock that its ow
 the least energy wins. Each entrant therefore runs back to back, in turns that let the clock settle.
 """
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit
 
 from gemmtune.core.problem import Load, Site, flops
 from gemmtune.core.results import Candidate, Evidence
 from gemmtune.core.target import Device
+from gemmtune.search.paired import LEAST_SPEEDUP, challenge
 
 LEAST_FLOPS = 1 << 36  # about 100 us of an H100, so that the host launches faster than it runs
 LEAST_FLOPS_PER_S = 2.5e14  # a slower GEMM waits for memory, and leaves power to spare
 MOST_CHALLENGERS = 2
-ROUNDS = 3  # before each of the two looks at the times
-ALPHA = 0.1  # two-sided, and shared among the challengers and the looks
+FIRST_ROUNDS, LATER_ROUNDS = 4, 6
+ALPHA = 0.11  # two-sided: a winner may lose two of the ten rounds
 
 # From candidates and a number of rounds, each one's time in each round.
 TakeTurns = Callable[[Sequence[Candidate], int], NDArray[np.float64]]
@@ -34,29 +33,18 @@ def is_power_bound(site: Site, load: Load, time_us: float, device: Device) -> bo
 
 
 def challenge_in_turns(
-    holder: Candidate, challengers: Sequence[Candidate], take_turns: TakeTurns, least_speedup: float
+    holder: Candidate, challengers: Sequence[Candidate], take_turns: TakeTurns
 ) -> dict[Candidate, Evidence]:
     """Return the fastest challenger with its evidence, if it is significantly faster than `holder`.
 
-    If the first rounds leave a gain in doubt, those two run as many again. Turns are too dear for
-    a sign test, and each is the mean of many launches, so the test is Student's.
+    Turns are dear, so after the first rounds only that one goes on, and only if it is ahead.
     """
     if not (challengers := challengers[:MOST_CHALLENGERS]):
         return {}
-    chance = ALPHA / 2 / len(challengers) / 2
-    theirs_us, *ours_us = take_turns([holder, *challengers], ROUNDS)
-    by_challenger = dict(zip(challengers, theirs_us / np.array(ours_us), strict=True))
-    best, ratios = max(by_challenger.items(), key=lambda item: item[1].prod())
-    test = _evidence(holder, ratios, chance)
-    if test.low <= 1 and test.speedup >= least_speedup:
-        more = np.divide(*take_turns([holder, best], ROUNDS))
-        test = _evidence(holder, np.concatenate([ratios, more]), chance)
-    return {best: test} if test.low > 1 and test.speedup >= least_speedup else {}
-
-
-def _evidence(rival: Candidate, ratios: NDArray[np.float64], chance: float) -> Evidence:
-    """The ratios' geometric mean, and an interval whose ends are each wrong with this chance."""
-    gains, pairs = np.log(ratios), len(ratios)
-    margin = stdtrit(pairs - 1, 1 - chance) * gains.std(ddof=1) / math.sqrt(pairs)
-    speedup, low, high = (math.exp(gains.mean() + shift) for shift in (0, -margin, margin))
-    return Evidence(rival, speedup, low, high, pairs)
+    first_us = take_turns([holder, *challengers], FIRST_ROUNDS)
+    speedups = np.median(first_us[0] / first_us, axis=1)
+    if speedups[best := int(speedups.argmax())] < LEAST_SPEEDUP:
+        return {}
+    pair = holder, challengers[best - 1]
+    rounds_us = np.hstack([first_us[[0, best]], take_turns(pair, LATER_ROUNDS)])
+    return challenge(holder, dict(zip(pair, rounds_us.tolist(), strict=True)), ALPHA)

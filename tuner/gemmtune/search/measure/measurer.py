@@ -25,7 +25,9 @@ LEAST_FLOPS_PER_S = 1e12  # gives a huge problem more time
 COOLING_S = (0.25, 0.5, 1.0, 2.0, 4.0)  # the waits after which a throttled timing is taken again
 RETAKES = 2  # of disturbed rounds
 CROWDED_ROUNDS = 7
-SETTLING_S, TIMED_S = 0.08, 0.06  # the two parts of a sustained turn
+# The two parts of a sustained turn. An H200's clock follows a new draw within 50 ms, but also
+# wanders by 3% from second to second, so many short turns tell more than a few long ones.
+SETTLING_S, TIMED_S = 0.05, 0.025
 
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
