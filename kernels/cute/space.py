@@ -15,6 +15,7 @@ from gemmtune.core.results import Config
 from gemmtune.kernels.cute.scales import promotes
 from gemmtune.kernels.cute.tma_tensors import MAX_MAPS, staged_planes, stored_planes
 from gemmtune.kernels.cute.variant import (
+    LEAST_STAGES,
     SLAB,
     STREAM_B,
     STREAM_OUT,
@@ -26,7 +27,6 @@ from gemmtune.kernels.cute.variant import (
 from gemmtune.kernels.epilogue.split import Passes
 
 TRIM = 16
-LEAST_STAGES = 3
 MOST_HELD = 200  # of a consumer's 232 registers
 
 # tall, wide, block_k in 16-bit elements, ping-pong
@@ -53,7 +53,7 @@ _SMALL: list[_Tile] = [
     for wide in (16, 32, 64)
 ]
 # Packed weights are tall, and decoding them is work for both warpgroups. No tile has under 32
-# rows, since a group with more rows than its tile is decoded again.
+# rows, since a group with more rows than its tile is decoded again. Clusters gain them nothing.
 _PACKED: list[_Tile] = [
     *((256, wide, 64, False) for wide in (160, 128)),
     *((128, wide, 64, False) for wide in (256, 192, 128)),
@@ -108,7 +108,7 @@ def _promotion_fits(v: Variant) -> bool:
     if v.scales is None:
         return True
     row_scales = v.mma_width // 4 if v.swap_ab and v.scales.a else 0
-    return v.slabs * v.slab_registers + v.mma_width // 2 + row_scales <= MOST_HELD
+    return v.accumulators + v.mma_width // 2 + row_scales <= MOST_HELD
 
 
 def _stores_fit(v: Variant) -> bool:
@@ -155,9 +155,7 @@ def _can_gather(site: Site, config: Config) -> bool:
 def _shapes(site: Site) -> Iterator[Config]:
     """A config for each tile, cluster and orientation that is worth trying at the site."""
     if site.packed:
-        for tile in _PACKED:
-            clusters = _CLUSTERS if tile[1] >= 128 else _CLUSTERS[:1]
-            yield from (_config(site, tile, True, cluster) for cluster in clusters)
+        yield from (_config(site, tile, True) for tile in _PACKED)
         return
     tiles = _LARGE_FP8 if promotes(site) else _LARGE
     if site.form == "ragged_k" and site.dtype == E4M3:

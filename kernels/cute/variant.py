@@ -28,7 +28,7 @@ MMA_K_BYTES = 32
 MOST_PROMOTED = 128  # the width of an FP8 WGMMA, whose sums need registers of their own
 SHARED_BYTES = 232_448
 _RESERVED_BYTES = 1024  # by the driver, for each block
-MAX_STAGES = 12
+LEAST_STAGES, MAX_STAGES = 3, 12
 MAX_AHEAD = 4  # steps by which captured strips are fetched early
 WARP_TALL = 16  # a warp's share of a slab
 # The scheduler runs at most `stages + 3` tiles ahead of the slowest reader of its ring, because
@@ -183,22 +183,43 @@ class Variant:
     def slab_registers(self) -> int:
         return self.wide.size // 2
 
-    @property
+    @cached_property
     def resident(self) -> int:
-        """How many blocks share a multiprocessor."""
-        return 1
+        """How many blocks share a multiprocessor. Decoding for few rows needs many warps."""
+        is_short = self.packed and self.block_m <= 32
+        return 2 if is_short and self._needed(LEAST_STAGES, 2, 2) <= _share_of(2) else 1
+
+    @property
+    def accumulators(self) -> int:
+        """The registers that hold a consumer's share of a tile."""
+        return self.slabs * self.slab_registers
+
+    @property
+    def copier_pairs(self) -> int:
+        """How many pairs of warps copy. Two of three are a warpgroup of their own.
+
+        Under ragged M each copy takes an address of its own, and one pair cannot keep up.
+        """
+        is_busy = self.gather and self.form == "ragged_m" and self.block_m > 64
+        has_room = not self.scales and self.accumulators <= (160 if self.staged else 192)
+        return 3 if is_busy and has_room else 1
+
+    @property
+    def threads(self) -> int:
+        return 384 + 64 * (self.copier_pairs - 1)
 
     @property
     def registers(self) -> tuple[int, int]:
-        """The registers for each thread of the first warpgroup, and for each of the consumers."""
+        """The registers for each thread that is no consumer, and for each consumer."""
         if self.resident > 1:
             return 32, 104
+        if self.copier_pairs > 1:
+            return 32, 224
         if self.scales or self.packed:  # the warps that fetch scales need more than 24
             return 40, 232
         # Those that gather are quicker with more, which only captured strips need as much.
         has_epilogue = bool(self.staged) if self.gather else len(self.graph.nodes) > 1
-        wanted = self.slabs * self.slab_registers + has_epilogue
-        return (24, 240) if wanted > 192 else (40, 232)
+        return (24, 240) if self.accumulators + has_epilogue > 192 else (40, 232)
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -406,15 +427,14 @@ class Variant:
     def buffer_bytes(self) -> int:
         return self.strips_bytes(self.stored)
 
-    @property
-    def _most_bytes(self) -> int:
-        return (SHARED_BYTES + _RESERVED_BYTES) // self.resident - _RESERVED_BYTES
-
-    def _room(self, stages: int, buffers: int, ahead: int) -> int:
-        """The shared memory that is left with this many stages, store buffers and fetch buffers."""
+    def _needed(self, stages: int, buffers: int, ahead: int) -> int:
+        """The shared memory for this many stages, store buffers and fetch buffers."""
         rings = buffers * self.buffer_bytes + ahead * self.strips_bytes(self.staged)
         fixed = self._control_bytes(stages) + sum(self.table_bytes)
-        return self._most_bytes - fixed - stages * self.stage_bytes - 2 * rings
+        return fixed + stages * self.stage_bytes + 2 * rings
+
+    def _room(self, stages: int, buffers: int, ahead: int) -> int:
+        return _share_of(self.resident) - self._needed(stages, buffers, ahead)
 
     @property
     def table_bytes(self) -> tuple[int, int, int, int]:
@@ -442,7 +462,12 @@ class Variant:
 
     @property
     def shared_bytes(self) -> int:
-        return self._most_bytes - self._room(self.stages, self.buffers, self.ahead)
+        return self._needed(self.stages, self.buffers, self.ahead)
+
+
+def _share_of(blocks: int) -> int:
+    """The most shared memory for each of this many blocks on a multiprocessor."""
+    return (SHARED_BYTES + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
 
 
 def passes_for(site: Site, config: Config) -> Passes:

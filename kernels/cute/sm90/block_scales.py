@@ -7,7 +7,7 @@ the tile before. It takes them in *runs*: lines that are neighbours in the tenso
 
 import functools
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
@@ -85,16 +85,17 @@ def _copy_bytes(run: _Run, tensor: ScaleTensor, first: Int32, to: Int32, v: Vari
 @cute.jit
 def fetch(places: Places, sink: Sink, tile: Tile, warpgroup: Int32, v: Constexpr) -> None:
     """Start to copy this warp's scales of a tile, if there is one. Past N they are zeros."""
+    tensor: Any = sink.b_scale
     cute.arch.sync_warp()
     if tile.group >= 0:
         for slab in cutlass.range_constexpr(0, v.slabs, _halves(v)):
             run = _run(sink, tile, warpgroup, slab, v)
             to = _own_place(places, warpgroup, v) + slab * WARP_TALL * v.blocks
-            if _is_whole(run, sink.b_scale, v):
+            if _is_whole(run, tensor, v):
                 _copy_whole(run, to, v)
             else:
                 for start in cutlass.range(0, _run_bytes(v), 32 * _BYTES_IN_FLIGHT, unroll=1):
-                    _copy_bytes(run, sink.b_scale, start + cute.arch.lane_idx(), to, v)
+                    _copy_bytes(run, tensor, start + cute.arch.lane_idx(), to, v)
 
 
 def await_fetch(places: Places, warpgroup: Int32, v: Variant) -> Boolean:

@@ -1,8 +1,8 @@
 """The copying warps: put each row's token, and the operands' scales, into the stages.
 
-Hopper's TMA cannot gather, so eight threads copy each line, 16 bytes apiece. The two warps fill
-eight lines at a time, which is the period of the swizzle. A line is a part of a token, whether the
-rows lie along M or along K.
+Hopper's TMA cannot gather, so eight threads copy each line, 16 bytes apiece. A pair of warps fills
+eight lines at a time, which is the period of the swizzle, and several pairs take 32 lines in turn.
+A line is a part of a token, whether the rows lie along M or along K.
 """
 
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from gemmtune.kernels.cute.sm90.smem import Places, ScaleTensor, Tile, next_stag
 from gemmtune.kernels.cute.variant import LINE_BYTES, Variant
 
 FIRST_WARP = 2
-THREADS = 64
+THREADS = 64  # in a pair
 
 
 class Tokens(NamedTuple):
@@ -28,6 +28,11 @@ class Tokens(NamedTuple):
 
 def _own_line() -> Int32:
     return cute.arch.thread_idx()[0] >> 3 & 7
+
+
+def _first_row(v: Variant) -> Int32 | int:
+    """The first of the rows that this thread's pair copies. The pairs are 1, 6 and 7."""
+    return 32 * cutlass.max((cute.arch.thread_idx()[0] >> 6) - 5, 0) if v.copier_pairs > 1 else 0
 
 
 def _scale_lines(
@@ -63,7 +68,8 @@ def _part_of(tile: Tile, step: Int32, n: Int32, listed: Int32, v: Variant) -> _P
     own, k = 16 // v.gathered.item_bytes * (cute.arch.lane_idx() & 7), step * v.block_k
     if v.form == "ragged_m":
         # The rows seem to depend on the step, or ptxas would hoist more predicates than there are.
-        return _Part(k + own, tile.k1 - k - own, (tile.m1 - tile.m0) * Int32(k < tile.k1), listed)
+        rows = (tile.m1 - tile.m0 - _first_row(v)) * Int32(k < tile.k1)
+        return _Part(k + own, tile.k1 - k - own, rows, listed + 4 * _first_row(v))
     first, end = (tile.m0, tile.m1) if v.routed == "a" else (tile.n0, n)
     rows = tile.k1 - tile.k0 - k - _own_line()
     return _Part(first + own, end - first - own, rows, listed + 4 * (k & v.list_rows - 1))
@@ -77,11 +83,11 @@ def _copy_rows(tokens: Tokens, part: _Part, to: Int32, v: Variant) -> None:
     """Copy a step's lines. What lies past the end of K gets zeros, and past M or N is left."""
     operand, line = v.gathered, _own_line()
     base = tokens.address + operand.item_bytes * _unsigned(part.column)
-    coming = lists.tokens_of_line(part.listed, line, 0)
-    for first in range(0, operand.lines, 32):
+    coming, turn = lists.tokens_of_line(part.listed, line, 0), 32 * v.copier_pairs
+    for first in range(0, operand.lines, turn):
         held = coming
-        if first + 32 < operand.lines:
-            coming = lists.tokens_of_line(part.listed, line, first + 32)
+        if first + turn < operand.lines:
+            coming = lists.tokens_of_line(part.listed, line, first + turn)
         for row, token in zip(range(first, operand.lines, 8), held, strict=False):
             source = base + _unsigned(token) * tokens.stride
             for block in range(operand.blocks):
@@ -112,7 +118,7 @@ def _with_short_stride(tokens: Tokens) -> Tokens:
 def run_copier(places: Places, tokens: Tokens, tensors: Any, n: Int32, v: Constexpr) -> None:
     """The copying warps' loop: fill their part of each stage, for every tile that is posted."""
     own = _own_line() * LINE_BYTES + 16 * (cute.arch.lane_idx() & 7 ^ _own_line())
-    own += places.stages + v.gathered.offset
+    own += places.stages + v.gathered.offset + _first_row(v) * LINE_BYTES
     number, listed, stage, parity = Int32(0), Int32(0), Int32(0), Int32(1)
     tile = receive(places, number)
     while tile.group >= 0:

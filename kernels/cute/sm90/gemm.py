@@ -6,6 +6,7 @@
 | 1     | scheduler | posts tiles, in a cluster's first block; lists the tokens to gather |
 | 2-3   | copiers   | may gather tokens in the loader's place; copy FP8 operands' scales  |
 | 4-11  | consumers | two warpgroups: WGMMA, the epilogue, TMA stores                     |
+| 12-15 | copiers   | more of them, where two cannot keep up                              |
 
 The warpgroups share each tile or, under ping-pong, take alternate ones, so that one stores while
 the other multiplies.
@@ -57,13 +58,11 @@ from gemmtune.kernels.cute.variant import (
     Variant,
 )
 
-THREADS = 384
-
 
 def _init_barriers(places: Places, v: Variant) -> None:
     """Set each barrier's count of arrivals."""
     for stage in range(v.stages):
-        ptx.init_barrier(places.full + 8 * stage, 1 + v.copies * gather.THREADS)
+        ptx.init_barrier(places.full + 8 * stage, 1 + v.copies * v.copier_pairs * gather.THREADS)
         ptx.init_barrier(places.empty + 8 * stage, (4 if v.pingpong else 8) * v.cluster)
     for slot in range(RING_SLOTS):
         ptx.init_barrier(places.posted + 8 * slot, 1)
@@ -74,7 +73,7 @@ def _init_barriers(places: Places, v: Variant) -> None:
         ptx.init_barrier(places.fetched + 8 * slot, 1)
     for slot in range(v.lists):
         ptx.init_barrier(places.list_full + 8 * slot, 32)
-        ptx.init_barrier(places.list_empty + 8 * slot, gather.THREADS // 32)
+        ptx.init_barrier(places.list_empty + 8 * slot, 2 * v.copier_pairs)
     cute.arch.mbarrier_init_fence()
 
 
@@ -100,7 +99,7 @@ def _takes(number: Int32, tile: Tile, warpgroup: Int32, v: Variant) -> Any:
 def _run_consumer(places: Places, sink: Sink, warpgroup: Int32, v: Constexpr) -> None:
     """A consumer warpgroup's loop: multiply and store each tile that is its own."""
     me = make_consumer(places, warpgroup, v)
-    acc = cute.make_rmem_tensor(v.slabs * v.slab_registers, Float32)
+    acc = cute.make_rmem_tensor(v.accumulators, Float32)
     number, done, count = Int32(0), Int32(0), Int32(0)
     tile = receive(places, number)
     if const_expr(v.packed):
@@ -179,7 +178,7 @@ def gemm(
         ptx.wait_for_last_kernel()
         ptx.let_next_kernel_start()
 
-    if warp < 4:
+    if (warp < 4) | (warp >= 12) if const_expr(v.copier_pairs > 1) else warp < 4:
         cute.arch.setmaxregister_decrease(v.registers[0])
         if warp == 0:
             run_loader(places, a, b, (problem.n, scales[1]), rank, early, v)

@@ -18,7 +18,7 @@ from cutlass.experimental.cuda import (
 from gemmtune.core.dtypes import ITEM_BYTES
 from gemmtune.core.epilogue import Halves
 from gemmtune.kernels.cute.sm90.gather import Tokens
-from gemmtune.kernels.cute.sm90.gemm import THREADS, gemm
+from gemmtune.kernels.cute.sm90.gemm import gemm
 from gemmtune.kernels.cute.sm90.schedule import Order
 from gemmtune.kernels.cute.sm90.smem import RAGGED_LINES, Problem, ScaleTensor
 from gemmtune.kernels.cute.tma_tensors import MAX_MAPS, Plane
@@ -191,7 +191,7 @@ def launch(flat: Any, stream: Any, v: Constexpr) -> None:
         _return_errors()
         gemm(*arguments, v).launch(
             grid=call.blocks,
-            block=THREADS,
+            block=v.threads,
             cluster=[v.cluster, 1, 1] if cutlass.const_expr(v.cluster > 1) else None,
             smem=v.shared_bytes,
             min_blocks_per_mp=v.resident,

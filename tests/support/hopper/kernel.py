@@ -85,7 +85,7 @@ def _run(variant, tensors, arguments, stream):
     with mock.patch.object(host, "create_tensor_map_tiled", _tensor_map):
         flat = _flat(host.kernel_arguments(call, variant))
     grid = Grid(program_of(variant), flat, GlobalMemory(tensors), variant.cluster, seed=call.m)
-    grid.run(call.blocks, host.THREADS, variant.shared_bytes)
+    grid.run(call.blocks, variant.threads, variant.shared_bytes)
 
 
 class ModelledCuteKernel(CuteKernel):
