@@ -13,6 +13,8 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when it is first imported.
     os.environ["TRITON_INTERPRET"] = "1"
+    # Inductor's pool is a process that imports torch, to compile Triton kernels for a GPU.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 STARTUP = str(Path(__file__).parent / "support/startup")
 sys.path.append(STARTUP)  # which some processes pass to their children

@@ -19,10 +19,13 @@ def url(request, tmp_path):
     """A database with no tables, unless the test takes `empty_database`, as `store` does."""
     migrated = "empty_database" in request.fixturenames
     if request.param == "postgresql":
-        return request.getfixturevalue("postgres").new_database(migrated)
+        server = request.getfixturevalue("postgres")
+        yield (url := server.new_database(migrated))
+        server.drop(url)
+        return
     if migrated:
         shutil.copy(request.getfixturevalue("empty_database"), tmp_path / "store.db")
-    return f"sqlite:///{tmp_path}/store.db"
+    yield f"sqlite:///{tmp_path}/store.db"
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from gemmtune.db.store import Store
@@ -7,7 +9,8 @@ from support.planted import Planted
 
 
 @pytest.fixture
-def store(tmp_path):
+def store(tmp_path, empty_database):
+    shutil.copy(empty_database, tmp_path / "trials.db")
     with Store(f"sqlite:///{tmp_path / 'trials.db'}") as store:
         yield store
 

@@ -90,6 +90,10 @@ class Postgres:
         self._run(f"CREATE DATABASE {(name := next(self._names))} TEMPLATE {template} {strategy}")
         return self._url(name)
 
+    def drop(self, url):
+        """Remove a database. Its 300 files take far longer to delete once they are on the disk."""
+        self._run(f"DROP DATABASE IF EXISTS {url.rpartition('/')[2]} WITH (FORCE)")
+
     def _url(self, name):
         return f"postgresql://test@127.0.0.1:{self._port}/{name}"
 
