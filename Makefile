@@ -5,15 +5,19 @@ unexport PYTHONDONTWRITEBYTECODE
 test: export OMP_NUM_THREADS = 1
 test-%: export OMP_NUM_THREADS = 1
 
-.PHONY: demo test test-triton test-newest test-lowest test-torchtitan test-vllm test-sglang \
-	test-example lint
+.PHONY: demo test test-system test-triton test-newest test-lowest test-torchtitan test-vllm \
+	test-sglang test-example lint
 
 # The main job: a daemon tunes a model, and a second process runs the winners.
 demo: .venv/.ready
 	.venv/bin/gemmtune demo
 
 test: .venv-test/.ready
-	.venv-test/bin/pytest -n 2 --dist loadgroup $(ARGS)
+	.venv-test/bin/pytest -n 2 --dist loadgroup -m 'not system' $(ARGS)
+
+# The rest of the suite: real daemons under faults, crowds and fuzzing, Ray, and a whole validation.
+test-system: .venv-test/.ready
+	.venv-test/bin/pytest -n 2 --dist loadgroup -m system $(ARGS)
 
 # The backend and the integrations again, on our own kernels and with new memory poisoned.
 test-triton: .venv-test/.ready

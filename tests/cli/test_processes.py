@@ -53,6 +53,7 @@ def start(tmp_path):
         process.stdout.close()
 
 
+@pytest.mark.system
 def test_a_job_outlives_sigterm_and_sigkill(start, gemmtune):
     def serve():
         daemon = start("serve", "--port", "0", "--device", "cpu", "--json")

@@ -18,6 +18,7 @@ EXAMPLES = 200 if FULL else 8
 CHECKS = "not_a_server_error,status_code_conformance,response_schema_conformance"
 
 
+@pytest.mark.system
 def test_schemathesis_finds_no_server_error(daemon, store, tmp_path, monkeypatch):
     monkeypatch.setattr(Launcher, "run", lambda *_: {"ok": True})
     store.promote(winner())

@@ -250,6 +250,7 @@ def test_a_bad_request_queues_nothing(daemon, workloads, body, status, cause):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.system
 def test_real_ranks_find_a_wrong_winner_and_pass_without_it(store, monkeypatch, device):
     monkeypatch.syspath_prepend(Path(__file__).with_name("spoiling"))
     hardware = registry.describe_device(torch.device(device))

@@ -1,8 +1,11 @@
 """The benchmark at a small size. Its times are too noisy to judge on a shared machine."""
 
+import pytest
+
 from service import benchmark
 
 
+@pytest.mark.system
 def test_512_clients_are_answered_while_it_tunes_and_one_miss_makes_one_job(monkeypatch):
     monkeypatch.setattr(benchmark, "SETTLE_S", 0.1)
     monkeypatch.setattr(benchmark, "AFTER_ROLLBACK", 10)

@@ -29,7 +29,7 @@ from service.daemons import Daemon, descendants, parents, until
 from support.postgres import Postgres
 from support.sampling import FULL
 
-pytestmark = pytest.mark.timeout(7200 if FULL else 600)
+pytestmark = [pytest.mark.system, pytest.mark.timeout(7200 if FULL else 600)]
 
 
 class Drill(contextlib.ExitStack):

@@ -48,6 +48,7 @@ def until(condition):
     return value
 
 
+@pytest.mark.system
 def test_a_cluster_tunes_by_gpu_model_and_survives_a_lost_node(cluster, serve, script):
     def lookup(model, rows):
         body = to_data(script.request(model, rows=rows))
@@ -91,6 +92,7 @@ def test_a_cluster_tunes_by_gpu_model_and_survives_a_lost_node(cluster, serve, s
     until(lambda: not any(script.running(event["pid"]) for event in script.events("open")))
 
 
+@pytest.mark.system
 def test_a_daemon_that_loses_its_own_node_ends_and_loses_no_task(cluster, serve, script, capfd):
     daemon, client = serve("--ray", cluster.address, "--python", script.python())
     cluster("add", "one", "A", 1)
