@@ -35,6 +35,7 @@ from gemmtune.kernels.tl.finish import entries_after_gemm, pass_entries, with_la
 from gemmtune.kernels.versions import cute_tool_versions, family_versions
 
 _SIXTEEN_BITS = ("bfloat16", "float16")
+_LONGEST_PACKED = 16_384  # of the K at which every gate fits; without one, twice that does
 _INEXACT = {"sin", "cos"}  # the hardware's are good only near zero
 
 
@@ -110,6 +111,8 @@ class CuteKernel(TiledKernel):
             return f"it has no exact {min(inexact)}"
         if space.binaries(site):
             return None
+        if site.packed and (site.k or 0) > _LONGEST_PACKED:
+            return "a tile's scales for so long a K do not fit in shared memory"
         if site.form == "ragged_m" and graph.reach[0] > 1:
             return "no tile holds a reduction over rows that the offsets split"
         return "no tile holds this epilogue's reductions, or has room for its outputs"

@@ -126,6 +126,15 @@ def test_scales_a_millionfold_apart(kernel, axis, along):
     check(kernel, packed_site(axis), lambda operands: spread(operands.b_scale, along))
 
 
+@pytest.mark.sampled(0, least=1)
+@pytest.mark.parametrize("place", [(0, 0, 0), (2, -1, -1), (2, 4, 53)], ids=str)
+def test_one_large_scale_among_small_ones(kernel, place):
+    def change(operands):
+        operands.b_scale.view(torch.uint8)[place] = 131
+
+    check(kernel, packed_site("k", n=136, k=288), change)
+
+
 STRIDES = {
     "by rows": lambda scale: scale.contiguous(),
     "by columns": lambda scale: scale.mT.contiguous().mT,

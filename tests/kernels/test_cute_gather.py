@@ -41,6 +41,14 @@ def test_both_blocks_of_a_cluster_list_their_tokens(step):
 
 
 @pytest.mark.sampled(0, least=1)
+@pytest.mark.parametrize("block_m", [128, 160, 192, 208])  # all but the last have six copying warps
+def test_the_copying_warps_share_out_every_row_of_a_tile(block_m):
+    site = site_of("ragged_m", n=64, k=72, groups=2, top_k=2)
+    config = gathering(site, block_m=block_m, block_n=128, swap_ab=True, pingpong=True)[0]
+    assert fault_of(KERNELS["cute.hopper"], site, config, load_of(site, (block_m, 34))) is None
+
+
+@pytest.mark.sampled(0, least=1)
 @pytest.mark.parametrize("routed", ["a", "b"])
 def test_nan_in_a_groups_last_token_reaches_no_other_groups_gradient(routed):
     site = site_of("ragged_k", "mn", m=64, n=64, groups=3, top_k=1, routed=routed)
