@@ -47,7 +47,7 @@ def test_a_winner_must_beat_the_default_back_to_back(sustained_us, expected, riv
     winner = gpu.winner(GROUPED)
     assert (winner.candidate, winner.evidence.rival) == (expected, rival)
     assert winner.evidence.speedup == pytest.approx(speedup)
-    assert gpu.turns == [DEFAULT, OTHER] * (10 if expected == OTHER else 4)
+    assert gpu.turns == [DEFAULT, OTHER] * 4
 
 
 @pytest.mark.parametrize(
@@ -63,6 +63,17 @@ def test_no_turn_is_taken_where_it_would_decide_nothing(task, default_us, other_
     gpu = ScriptedGpu({candidate: (us, 1.1) for candidate, us in times_us.items()})
     assert gpu.winner(task).candidate == min(times_us, key=times_us.get)
     assert not gpu.turns
+
+
+@pytest.mark.parametrize(("library_us", "expected"), [(450, DEFAULT), (420, LIBRARY)])
+def test_a_default_that_is_close_to_the_library_is_still_the_one_to_beat(library_us, expected):
+    figures = {LIBRARY: (410, 1.1, library_us), DEFAULT: (400, 1.1, 430), OTHER: (390, 1.1, 440)}
+    assert ScriptedGpu(figures).winner(GROUPED).candidate == expected
+
+
+def test_a_slight_lead_takes_all_the_rounds():
+    gpu = ScriptedGpu({LIBRARY: (500, 1.7), DEFAULT: (400, 1.1), OTHER: (396, 1.1)})
+    assert gpu.winner(GROUPED).evidence.pairs == gpu.turns.count(OTHER) == 10
 
 
 def test_a_candidate_that_fails_only_back_to_back_is_dropped():

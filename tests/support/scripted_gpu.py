@@ -47,4 +47,6 @@ class ScriptedGpu:
         held = current and Winner(task.problem, TARGET, current, 1.0)
         baselines = list(dict.fromkeys([current or LIBRARY, LIBRARY, DEFAULT]))
         times_us = dict(log.times_us)
-        return FinalTest(log, self, times_us, baselines, DEFAULT, held, lambda *_: True).decide()
+        untuned = DEFAULT if task.problem.site.ragged else LIBRARY
+        test = FinalTest(log, self, times_us, baselines, DEFAULT, held, lambda *_: True, untuned)
+        return test.decide()

@@ -62,6 +62,7 @@ class FinalTest:
     default: Candidate | None
     current: Winner | None
     holds_at: Callable[[Candidate, Load], bool]  # verifies at an edge load, and logs a failure
+    untuned: Candidate | None = None  # what a job runs with no winner: the library or the default
 
     def decide(self) -> Winner | None:
         """Return the current winner if it stands, a new one, or `None` if nothing works."""
@@ -163,14 +164,12 @@ class FinalTest:
     ) -> dict[Candidate, Evidence]:
         """Of the contenders, those that may replace the incumbent at the card's power limit.
 
-        A default that is well ahead of the library needs no turns against it, and is then the one
-        to beat.
+        They must beat what a job runs now: the stored winner, or else the untuned default.
         """
-        holder, held, default = incumbent, {}, self.default
+        holder, held = incumbent, {}
         is_stored = self.current is not None and self.current.candidate == incumbent
-        runs_now = is_stored or self._is_whole_cublas(incumbent)
-        if not runs_now and default in proven and proven[default].speedup > IN_CONTENTION:
-            holder, held = default, {default: proven[default]}
+        if not is_stored and self.untuned in proven:
+            holder, held = self.untuned, {self.untuned: proven[self.untuned]}
         turns = functools.partial(self._turns, race)
         challengers = self._entrants(holder, race)
         return challenge_in_turns(holder, challengers, turns) | held
@@ -183,13 +182,13 @@ class FinalTest:
         """
         times_us = {c: statistics.median(us) for c, us in race.rounds_us.items()}
         ranked = sorted(times_us, key=times_us.__getitem__)
-        faster = list(self._proven(holder, race))
+        fastest = list(self._proven(holder, race))[:1]
         ways = best_of_each_way(sorted(ranked, key=lambda c: c != holder))[1:]
         close = {c for c in ranked if times_us[c] <= IN_CONTENTION * times_us[ranked[0]]}
         close -= {c for c in close if self._ties_cublas(c, race.samples)}
         others = [c for c in (*self.baselines, *ways) if c in close]
         cublas = [c for c in ranked if self._is_whole_cublas(c)]
-        return [c for c in dict.fromkeys([*faster[:1], *cublas, *others, *faster]) if c != holder]
+        return [c for c in dict.fromkeys([*fastest, *cublas, *others]) if c != holder]
 
     @property
     def _main_load(self) -> int:

@@ -19,7 +19,8 @@ LEAST_FLOPS = 1 << 36  # about 100 us of an H100, so that the host launches fast
 LEAST_FLOPS_PER_S = 2.5e14  # a slower GEMM waits for memory, and leaves power to spare
 MOST_CHALLENGERS = 2
 FIRST_ROUNDS, LATER_ROUNDS = 4, 6
-ALPHA = 0.11  # two-sided: a winner may lose two of the ten rounds
+ALPHA = 0.125  # two-sided: a winner may lose none of the first rounds, or two of all
+CLEAR_SPEEDUP = 1.02  # a gain of this much in each of the first rounds needs no more
 
 # From candidates and a number of rounds, each one's time in each round.
 TakeTurns = Callable[[Sequence[Candidate], int], NDArray[np.float64]]
@@ -37,7 +38,8 @@ def challenge_in_turns(
 ) -> dict[Candidate, Evidence]:
     """Return the fastest challenger with its evidence, if it is significantly faster than `holder`.
 
-    Turns are dear, so after the first rounds only that one goes on, and only if it is ahead.
+    Turns are dear, so after the first rounds only that one goes on, and only if its lead is
+    in doubt.
     """
     if not (challengers := challengers[:MOST_CHALLENGERS]):
         return {}
@@ -46,5 +48,7 @@ def challenge_in_turns(
     if speedups[best := int(speedups.argmax())] < LEAST_SPEEDUP:
         return {}
     pair = holder, challengers[best - 1]
-    rounds_us = np.hstack([first_us[[0, best]], take_turns(pair, LATER_ROUNDS)])
+    rounds_us = first_us[[0, best]]
+    if min(rounds_us[0] / rounds_us[1]) < CLEAR_SPEEDUP:
+        rounds_us = np.hstack([rounds_us, take_turns(pair, LATER_ROUNDS)])
     return challenge(holder, dict(zip(pair, rounds_us.tolist(), strict=True)), ALPHA)

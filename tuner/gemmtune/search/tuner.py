@@ -227,7 +227,10 @@ class TaskRun:
         if stop.is_set():
             raise SetupError("stopped before the final test")
         estimates_us = {space.candidates[row]: us for row, us in study.estimates_us().items()}
-        winner = FinalTest(log, measurer, estimates_us, baselines, default, current, holds).decide()
+        site, is_ours = task.problem.site, self.built_in and not task.problem.site.call
+        untuned = default_candidate(site, task.problem.bucket, device) if is_ours else None
+        test = FinalTest(log, measurer, estimates_us, baselines, default, current, holds, untuned)
+        winner = test.decide()
         if winner is None:
             raise SetupError(f"no candidate works: {log.explain_failures()}")
         if not carried_over:
