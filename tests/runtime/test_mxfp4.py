@@ -216,6 +216,11 @@ def test_a_cuda_graph_replays_the_layer_on_new_tokens(kernel):
 
 BAD_PARTS = {
     "values is torch.uint8.*INT4's or NVFP4's": lambda v, s: (v.view(torch.uint8), s),
+    "values is torch.uint8.*scales are NVFP4": lambda v, s: (
+        v.view(torch.uint8),
+        s.view(torch.float8_e4m3fn),
+    ),
+    "values is torch.float8_e8m0fnu.*in the other order": lambda v, s: (s, v),
     "values is torch.int32.*INT4.*GPTQ and AWQ": lambda v, s: (v.view(torch.int32), s),
     "scale is float8_e4m3fn, as NVFP4's": lambda v, s: (v, s.view(torch.float8_e4m3fn)),
     "scale is .*16 values, as NVFP4's": lambda v, s: (v[..., : v.shape[-1] // 2], s),
@@ -252,6 +257,7 @@ BAD_PRODUCTS = {
     "a is FP4, which": lambda x, w: gemmtune.mm(weights(2, 8, 96), w.mT, torch.relu),
     "a is Scaled, but MXFP4": lambda x, w: gemmtune.mm(gemmtune.quantise(x), w.mT),
     "pass MXFP4 weights as gemmtune.Scaled": lambda x, w: gemmtune.mm(x, w.values.mT),
+    "b is torch.uint8: pass MXFP4": lambda x, w: gemmtune.mm(x, w.values.view(torch.uint8).mT),
     "K is 48 in one and 96 in the other": lambda x, w: gemmtune.mm(x[:, :48], w.mT),
     "b is MXFP4 and 2-D": lambda x, w: gemmtune.grouped_mm(x, w.mT, ends(32, 96)),
     "b has strides": lambda x, w: gemmtune.mm(x, _by_columns(w).mT),
@@ -266,10 +272,11 @@ def test_products_that_are_refused(message):
 
 
 BAD_WEIGHTS = {
-    r"w_down is \[5, 96, 64\]: pass \[5, 96, 32\]": lambda w: weights(5, 96, 64),
+    r"w_down is \[5, 96, 64\]: pass \[5, 96, 32\] in values": lambda w: weights(5, 96, 64),
     "w_down is packed along its rows": lambda w: weights(5, 32, 96).mT,
     "w_down has strides": _by_columns,
     "w_down is torch.float4_e2m1fn_x2.*gemmtune.Scaled": lambda w: w.values,
+    "w_down is torch.uint8.*gemmtune.Scaled": lambda w: w.values.view(torch.uint8),
     "w_down is quantised and requires a gradient": _trained,
 }
 

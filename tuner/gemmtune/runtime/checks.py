@@ -32,7 +32,7 @@ def is_strided(tensor: Tensor) -> bool:
 
 def checked_form(a: Single, b: Factor, offs: Tensor | None) -> tuple[Form, int]:
     """Check the operands, and return the call's form and its number of groups."""
-    if PACKED in (a.dtype, b.dtype):
+    if PACKED in (a.dtype, b.dtype) or not b.dtype.is_floating_point:
         check_dtypes(a, b)  # their shapes mean nothing until then
         if offs is not None and len(b.shape) == 2:
             raise UnsupportedError(
@@ -130,10 +130,13 @@ def fix_for_dtypes(dtypes: Sequence[torch.dtype], cast: str, may_be_scaled: bool
     if may_be_scaled and torch.float8_e4m3fn in dtypes:
         return "pass gemmtune.Scaled(values, scale); a cast alone would drop the scales"
     if any(dtype.itemsize == 1 or not dtype.is_floating_point for dtype in dtypes):
-        return (
+        fix = (
             "dequantise, by multiplying the quantised values by their scales; "
             "a cast alone would drop the scales"
         )
+        if may_be_scaled and torch.uint8 in dtypes:
+            return f"pass MXFP4 weights as gemmtune.Scaled(values, scale), or else {fix}"
+        return fix
     return cast
 
 

@@ -157,7 +157,7 @@ def check_scaled(owner: str, values: object, scale: object) -> None:
     elif values.dtype != torch.float8_e4m3fn:
         raise UnsupportedError(
             f"{owner}values is {values.dtype}, but only float8_e4m3fn and float4_e2m1fn_x2 take a "
-            f"scale: {_fix_for_values(values.dtype)}"
+            f"scale: {_fix_for_values(values.dtype, scale.dtype)}"
         )
     elif scale.dtype != torch.float32 and scale.dtype != torch.float8_e8m0fnu:
         fix = "pass scale.float()" if scale.is_floating_point() else "view its bytes as one of them"
@@ -177,7 +177,11 @@ def check_scaled(owner: str, values: object, scale: object) -> None:
         )
 
 
-def _fix_for_values(dtype: torch.dtype) -> str:
+def _fix_for_values(dtype: torch.dtype, of_scale: torch.dtype) -> str:
+    if dtype == torch.uint8 and of_scale == torch.float8_e4m3fn:
+        return "bytes with float8_e4m3fn scales are NVFP4, which is not supported, so dequantise"
+    if of_scale in (PACKED, torch.float8_e4m3fn) and dtype.is_floating_point:
+        return f"scale is {of_scale}, so pass the two in the other order"
     if dtype in (torch.uint8, torch.int8):
         return (
             "bytes do not say their format, so if they are MXFP4's, and not INT4's or NVFP4's, "

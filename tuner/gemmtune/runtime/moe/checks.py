@@ -31,10 +31,10 @@ def checked_rows(t: Tensors, gated: bool | None) -> int:
     """Check the shapes, and return the GEMMs' row count. `gated` is `None` if it is not known."""
     _check_shape("x", t.x, "[T, H]", (None, None))
     tokens, hidden = t.x.shape
-    flip = ", with .mT for the other layout"
+    hint = _layout_hint(t.w_gate_up)
     legend = "[E, 2I, H]" if t.w_up is None else "[E, I, H]"
     _check_shape(
-        "w_gate_up", joined(t.w_gate_up, t.gate_up_scale), legend, (None, None, hidden), flip
+        "w_gate_up", joined(t.w_gate_up, t.gate_up_scale), legend, (None, None, hidden), hint
     )
     if t.w_up is not None:
         _check_pair(t.w_gate_up, t.w_up, "w_gate_up[1]", "w_gate_up[0]")
@@ -44,9 +44,10 @@ def checked_rows(t: Tensors, gated: bool | None) -> int:
     if gated and surely(width % 2 != 0):
         raise InputError(f"w_gate_up has {width} rows an expert, but a gate needs an even number")
     inner = None if gated is None else width // 2 if gated else width
+    hint = _layout_hint(t.w_down)
     if gated is not None and t.w_down.dim() == 3 and surely(t.w_down.shape[1] == hidden):
-        flip += f", or an activation that {'does not halve' if gated else 'halves'} its columns"
-    _check_shape("w_down", down_of(t), "[E, H, I]", (experts, hidden, inner), flip)
+        hint += f", or an activation that {'does not halve' if gated else 'halves'} its columns"
+    _check_shape("w_down", down_of(t), "[E, H, I]", (experts, hidden, inner), hint)
     _check_shape("gate_up_bias", t.gate_up_bias, "[E, 2I]", (experts, width))
     _check_shape("down_bias", t.down_bias, "[E, H]", (experts, hidden))
     for name, weight, _ in weights_by_name(t):
@@ -75,6 +76,12 @@ def checked_rows(t: Tensors, gated: bool | None) -> int:
             f"and {MAX_SIZE} in a call"
         )
     return tokens * top_k
+
+
+def _layout_hint(weight: Tensor) -> str:
+    """What follows the shape that a weight should have. MXFP4 has only one layout."""
+    is_packed = weight.dtype == PACKED
+    return " in values, two to a byte" if is_packed else ", with .mT for the other layout"
 
 
 def check_types(t: Tensors) -> None:
