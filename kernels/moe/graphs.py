@@ -19,7 +19,6 @@ from gemmtune.core.scaling import LEAST_AMAX
 from gemmtune.kernels.epilogue.autodiff import backpropagate
 from gemmtune.kernels.epilogue.builder import Builder, Value
 
-SUM_ROWS = 8  # the biases' sums are products, with the least size that keeps them aligned
 SUM_COLUMNS = 64  # in a part of a row's sum; every tile holds so many, whichever way it lies
 
 _ROW_WEIGHTS = Capture("float32", "column")

@@ -136,6 +136,20 @@ def test_an_expert_layer_s_gemms_are_named_and_counted(folder):
     assert report.saved_s is None
 
 
+def test_the_products_that_biases_add_are_not_named_as_a_weight_s(folder):
+    frozen = weights(4, 48, 16).detach(), weights(4, 16, 24).detach()
+    ids = torch.arange(16, device=DEVICE).view(8, 2) % 3
+    biases = {"gate_up_bias": weights(4, 48), "down_bias": weights(4, 16)}
+    gemmtune.moe(weights(8, 16), *frozen, ids, weights(8, 2), **biases).sum().backward()
+    assert sorted(row.work for row in finished(folder).sites if row.backward) == [
+        "bias gradient",
+        "bias gradient",
+        "down, input gradient, SwiGLU's gradient",
+        "gate and up, input gradient",
+        "routing weights' gradient",
+    ]
+
+
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_modules_that_share_a_site_are_told_apart_in_both_passes(folder, reentrant):
     def call(layer, x):

@@ -18,6 +18,7 @@ from gemmtune.core.user_call import UserCall
 
 MAX_SIZE = 1 << 30  # of one dimension
 MAX_GROUPS = 1 << 16
+SUM_ROWS = 8  # the biases' sums are products, with the least size that keeps them aligned
 MAX_LOADS = 8
 PADDED_ROWS = 16
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gemmtune.core.dtypes import FP4
 from gemmtune.core.epilogue import WHOLE
-from gemmtune.core.problem import Site
+from gemmtune.core.problem import SUM_ROWS, Site
 from gemmtune.core.scaling import Scaling
 from gemmtune.core.tally import Layer, Origin
 
@@ -48,10 +48,18 @@ def name_of(site: Site, rows: int | str = "*") -> str:
 
 def role_of(site: Site, origin: Origin) -> str:
     """What only the job knows of a site, such as `down, input gradient`, or ""."""
+    if of_biases := _of_biases(site, origin):
+        return of_biases
     roles = [_projection(site, origin.layer, origin.backward) if origin.layer else ""]
     if origin.backward and site.row_axis == "m":
         roles.append("input gradient")
     return ", ".join(filter(None, roles))
+
+
+def work_in_job(site: Site, origin: Origin) -> str:
+    """A site's role in a job, and then its work."""
+    work = "" if _of_biases(site, origin) else work_of(site, forward=not origin.backward)
+    return ", ".join(filter(None, (role_of(site, origin), work)))
 
 
 def use_of(site: Site, origin: Origin) -> str:
@@ -75,6 +83,16 @@ def _blocks(scaling: Scaling, along: str) -> str:
     if scaling.depth == WHOLE and scaling.outer in (1, WHOLE):
         return f"by {along}" if scaling.outer == 1 else "as a whole"
     return f"in blocks of {scaling.describe()}"
+
+
+def _of_biases(site: Site, origin: Origin) -> str:
+    """The role of one of the narrow products that a layer's biases add to its backward pass."""
+    layer, width = origin.layer, site.n if site.row_axis == "m" else site.m
+    if layer is None or not origin.backward or width != SUM_ROWS:
+        return ""
+    if any(SUM_ROWS in it.shape[1:] for it in layer.arguments if it.name.startswith("w_")):
+        return ""  # a weight's GEMM may be as narrow
+    return "routing weights' gradient" if site.row_axis == "m" else "bias gradient"
 
 
 def _projection(site: Site, layer: Layer, backward: bool) -> str:

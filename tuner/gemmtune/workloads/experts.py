@@ -10,11 +10,10 @@ from typing import Any
 from gemmtune.core.dtypes import E4M3, ITEM_BYTES, InputDtype
 from gemmtune.core.epilogue import Epilogue
 from gemmtune.core.errors import InputError
-from gemmtune.core.problem import Site
+from gemmtune.core.problem import SUM_ROWS, Site
 from gemmtune.core.scaling import Scaling
 from gemmtune.kernels.moe.activations import NAMES, named_activation
 from gemmtune.kernels.moe.graphs import (
-    SUM_ROWS,
     activation_block,
     down_graph,
     gradient_graph,

@@ -139,7 +139,6 @@ def _site_row(group: Sequence[Count], timing_of: dict[Count, Timing]) -> SiteRow
     span = rows[0] if len(rows) == 1 else f"({rows[0]}-{rows[-1]})"
     timed = [(timing_of[count], count.calls) for count in group if count in timing_of]
     time_us, stock_us, saved_s = _times([(timing.forward, calls) for timing, calls in timed])
-    work = words.work_of(site, forward=not origin.backward)
     row = SiteRow(
         origin.module,
         site.op,
@@ -147,7 +146,7 @@ def _site_row(group: Sequence[Count], timing_of: dict[Count, Timing]) -> SiteRow
         _most_called((gemm.candidate.kernel, count.calls) for gemm, count in gemms),
         None,
         words.shape_of(site, span),
-        ", ".join(filter(None, (words.role_of(site, origin), work))),
+        words.work_in_job(site, origin),
         *modes,
         in_layer=origin.layer is not None,
         tuned=all(gemm.tuned for gemm, _ in gemms),

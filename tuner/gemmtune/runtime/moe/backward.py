@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmtune.core.problem import SUM_ROWS
 from gemmtune.kernels.contract import Routing
 from gemmtune.kernels.layout import output_layout
-from gemmtune.kernels.moe.graphs import SUM_ROWS
 from gemmtune.kernels.moe.permute import empty_rows, sums_of_choices
 from gemmtune.runtime import tally
 from gemmtune.runtime.backward import is_transposed, live_mask
