@@ -159,6 +159,25 @@ def test_it_is_the_default_under_enable(checkpoint, expected, enable, moe_calls,
     assert_matches(model, expected)
 
 
+def test_a_program_exported_under_enable_can_be_saved(checkpoint, enable, monkeypatch, tmp_path):
+    monkeypatch.setenv("GEMMTUNE_KERNEL", "library")
+    enable()
+    block = load(checkpoint, None).model.layers[0].mlp
+    x = torch.randn(1, TOKENS, 192).to(DEVICE, torch.bfloat16)
+    torch.export.save(torch.export.export(block, (x,)), tmp_path / "block.pt2")
+    found, wanted = torch.export.load(tmp_path / "block.pt2").module()(x)[0], block(x)[0]
+    assert (found - wanted).norm() < 0.03 * wanted.norm()
+
+
+def test_transformers_own_experts_get_every_code_and_scale_exactly(checkpoint):
+    experts = experts_of(load(checkpoint))
+    for part in (experts.down_proj_blocks, experts.down_proj_scales):
+        part.copy_(torch.arange(part.numel()).view(part.shape).byte())
+    found = experts.run_dequantised(lambda plain: plain.down_proj.mT)
+    exact = mxfp4.decoded(experts.scaled("down_proj")).bfloat16()
+    torch.testing.assert_close(found, exact, rtol=0, atol=0, equal_nan=True)
+
+
 def test_the_default_leaves_other_devices_to_transformers(checkpoint, monkeypatch):
     monkeypatch.delenv("GEMMTUNE_KERNEL", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

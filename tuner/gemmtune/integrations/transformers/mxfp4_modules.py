@@ -18,6 +18,7 @@ import gemmtune
 from gemmtune.core.errors import UnsupportedError, escaped
 from gemmtune.core.scaling import MX_BLOCK
 from gemmtune.integrations.transformers.experts import NAME
+from gemmtune.kernels.epilogue.formats import fp4_values
 
 _PROJECTIONS = ("gate_up_proj", "down_proj")
 
@@ -62,12 +63,19 @@ class _Dequantised:
     def __init__(self, experts: Any) -> None:
         self._experts, dtype = experts, experts.down_proj_bias.dtype
         for name in _PROJECTIONS:
-            weights = experts.scaled(name)
-            each = map(gemmtune.Scaled, weights.values, weights.scale)
-            setattr(self, name, torch.stack([it.dequantise().to(dtype) for it in each]).mT)
+            blocks, scales = (getattr(experts, f"{name}_{part}") for part in ("blocks", "scales"))
+            each = [_decoded(*one).to(dtype) for one in zip(blocks, scales, strict=True)]
+            setattr(self, name, torch.stack(each).mT)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._experts, name)
+
+
+def _decoded(blocks: Tensor, scales: Tensor) -> Tensor:
+    """An expert's weights in float32, straight from bytes: torch cannot save a graph with FP4."""
+    values = fp4_values(torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2))
+    powers = torch.exp2(scales.float() - 127).where(scales != 255, torch.nan)
+    return (values * powers[..., None]).flatten(-2)
 
 
 class Mxfp4Quantiser(Mxfp4HfQuantizer):
