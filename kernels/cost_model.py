@@ -49,6 +49,7 @@ class Rates(NamedTuple):
     sorting_us: float = 0.3  # more, where the groups are visited by size
     refill_us: float = 1.5  # where a tile's loads begin only after the last one's stores
     stored_per_us: float = 5e4  # elements
+    strip_us: float = 0.02  # for each strip that a warpgroup hands to TMA
     plain_stores: float = 1.0  # how much longer they take with no TMA
     stalled_stores: float = 0.5  # and where the same warps also load
     ops_per_us: float = 1.5e5  # of an epilogue
@@ -69,6 +70,7 @@ class Rates(NamedTuple):
     unspecialised_decoding: float = 1.5  # how much longer it takes where the same warps also load
     staged_decoding: float = 1.1  # where the result passes through shared memory
     pointer_decoding: float = 0.8  # and with no TMA
+    lone_decoding: float = 0.2  # and where a multiprocessor has only one block
     decoding_exposed: float = 0.4  # the share of it during which the tensor cores idle
     # Balance, in tiles that the last multiprocessor runs on for.
     balanced_tail: float = 0.4
@@ -82,6 +84,7 @@ class Rates(NamedTuple):
     absent_multicast: float = 2.0  # how much more in a cluster
     gathered: float = 0.3  # how much more a byte costs that warps copy beside TMA
     gathered_filling: float = 1.0  # and how much longer it holds shared memory
+    lone_copiers: float = 1.0  # more, where one pair of warps copies rows along M
     gathered_loss: float = 0.05  # what those warps cost the mainloop, for each stage that it lacks
     gathered_multicast: float = 0.05  # and where a cluster splits a group's rows
     latency_us: float = 0.6
@@ -127,6 +130,7 @@ class Tiling(NamedTuple):
     crowding: Any = 0  # accumulators past 128 a thread, in 64s, times the captured planes
     shallow: Any = False  # captured strips are fetched only two steps early
     shortness: Any = 0  # how many times a strip's row must double to fill a line of 128 bytes
+    strips: Any = 0  # that are stored, for each element of the product
     row_step: Any = 0  # rows are computed in multiples of this; by default, of `block_m`
     k_step: Any = 0  # likewise
     cluster_m: Any = 1
@@ -140,6 +144,7 @@ class Tiling(NamedTuple):
     sorts: Any = False
     swapped: Any = False  # the rows lie along WGMMA's N
     gathers: Any = False  # it reads a site's tokens itself, with no pass that copies them to rows
+    copier_pairs: Any = 1  # of warps, that do so beside TMA
 
 
 def stacked(tilings: Sequence[Tiling]) -> Tiling:
@@ -297,7 +302,10 @@ def _core_us(
     # The same port takes in the tile's lines.
     a_lines, b_lines = 1 / t.block_n, c.tiles_m / c.rows  # for each result
     copies = _copied_share(site, load, t, c)
-    lines = a_lines + b_lines + r.gathered_filling * copies * (a_lines, b_lines)[site.routed == "b"]
+    holding = r.gathered_filling + r.lone_copiers * (t.copier_pairs == 1) * (
+        site.form == "ragged_m"
+    )
+    lines = a_lines + b_lines + holding * copies * (a_lines, b_lines)[site.routed == "b"]
     feeding = np.maximum(1 + r.issue_columns / width, 0.5 + 32 / width + r.filling * lines)
     loss = 1 + r.unspecialised * (1 - t.specialised) + r.pointer_loads * (1 - t.tma_load)
     if site.form == "ragged_m":
@@ -315,7 +323,7 @@ def _core_us(
     graph = site.graph
     slowness = 1 + r.plain_stores * (1 - t.tma_store) + r.stalled_stores * (1 - t.specialised)
     stores, ops = _per_element(graph)
-    element_us = slowness * stores / r.stored_per_us + ops / r.ops_per_us
+    element_us = slowness * stores / r.stored_per_us + ops / r.ops_per_us + t.strips * r.strip_us
     wholes = sum(1 + bool(each.halves) for each in graph.captures if each.extent == "full")
     element_us += wholes * (1 + r.stalled_captures * (1 - t.specialised)) / r.captured_per_us
     epilogue_us = _batch(site) * c.rows * c.columns * t.split_k * element_us
@@ -335,6 +343,7 @@ def _decoding_us(site: Site, t: Tiling, c: _Cover, r: Rates) -> Vector:
     in_registers = t.swapped * (site.b_major == "k")
     slowness = 1 + r.unspecialised_decoding * (1 - t.specialised)
     slowness += r.staged_decoding * (1 - in_registers) + r.pointer_decoding * (1 - t.tma_load)
+    slowness += r.lone_decoding * (t.resident == 1)
     return c.tiles_m * c.columns * c.depth * slowness / r.decoded_per_us
 
 

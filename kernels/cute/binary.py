@@ -70,7 +70,10 @@ def compile_to_files(v: Variant, folder: Path, symbol: str) -> tuple[bytes, byte
     host = (folder / "host.o").read_bytes()
     if _ABORTS in host:
         raise CompileError("this CuTe DSL release would abort the process on a driver error")
-    return host, next(folder.glob("*.cubin")).read_bytes()
+    cubin = next(folder.glob("*.cubin")).read_bytes()
+    if register_use(cubin)[0] < v.launch_registers:
+        raise CompileError("ptxas left the kernel too few registers to share out among its warps")
+    return host, cubin
 
 
 @dataclass(frozen=True)

@@ -167,10 +167,12 @@ def _compiled_part(v: Variant) -> Tiling:
         crowding=max(v.accumulators / 64 - 2, 0) * len(v.staged),
         shallow=bool(v.staged) and v.ahead < MAX_AHEAD,
         shortness=math.log2(LINE_BYTES / row_bytes),
+        strips=v.steps / (v.slabs * SLAB * v.wide.size),
         row_step=v.slabs * SLAB if v.rests else v.trim,
         k_step=MMA_K_BYTES // v.a.item_bytes if v.form == "ragged_k" else 0,
         cluster_m=v.cluster_m,
         cluster_n=v.cluster_n,
         swapped=v.swap_ab,
         gathers=v.gather,
+        copier_pairs=v.copier_pairs,
     )

@@ -202,7 +202,8 @@ class Variant:
         """
         is_busy = self.gather and self.form == "ragged_m" and self.block_m > 64
         has_room = not self.scales and self.accumulators <= (160 if self.staged else 192)
-        return 3 if is_busy and has_room else 1
+        # ptxas refuses a WGMMA that needs more registers than a thread has at the launch.
+        return 3 if is_busy and has_room and self.wide.size <= 192 else 1
 
     @property
     def threads(self) -> int:
@@ -220,6 +221,13 @@ class Variant:
         # Those that gather are quicker with more, which only captured strips need as much.
         has_epilogue = bool(self.staged) if self.gather else len(self.graph.nodes) > 1
         return (24, 240) if self.accumulators + has_epilogue > 192 else (40, 232)
+
+    @property
+    def launch_registers(self) -> int:
+        """What each thread must start with. With fewer, the consumers would wait for ever."""
+        return math.ceil(
+            ((self.threads - 256) * self.registers[0] + 256 * self.registers[1]) / self.threads
+        )
 
     @property
     def widths(self) -> tuple[int, ...]:

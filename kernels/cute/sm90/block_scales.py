@@ -27,7 +27,7 @@ from gemmtune.kernels.cute.variant import SLAB, WARP_TALL, Variant
 
 _SECTOR_BYTES = 32
 _WARP_BYTES = 512  # that a warp moves at once, 16 to a lane
-_BYTES_IN_FLIGHT = 16
+_BYTES_IN_FLIGHT = 8  # more would spill, beside the accumulators
 
 
 class _Run(NamedTuple):
@@ -45,6 +45,7 @@ def _run_bytes(v: Variant) -> int:
 
 
 def _own_place(places: Places, warpgroup: Int32, v: Variant) -> Int32:
+    assert not v.pingpong, "both warpgroups must take every tile"
     warp = 4 * warpgroup + warp_in_group()
     return places.block_scales + warp * (v.slabs * WARP_TALL * v.blocks)
 
