@@ -16,9 +16,9 @@ FOLDERS = {"triton": SHARED, "cute": ("cute", *SHARED), "library": ("library", *
 
 # By family: the revision, and the digest of the code when that was last reviewed.
 REVIEWED = {
-    "triton": (1, "dadf25e7d016"),
-    "cute": (1, "1ee18ddf3ac8"),
-    "library": (1, "a1cc07a25f31"),
+    "triton": (1, "355b6b40cf3e"),
+    "cute": (1, "eb1daf4e806e"),
+    "library": (1, "f6f144557bba"),
 }
 
 

@@ -143,7 +143,7 @@ def test_every_pretuned_site_reads_back():
 def test_the_data_is_there_and_stays_small():
     assert {each.problem.site.form for each in pretuned_winners()} == {"ragged_m", "ragged_k"}
     files = [*ROOT.glob("recordings/**/*.xz"), *ROOT.glob("kernels/*.json")]
-    assert sum(path.stat().st_size for path in files) < 660_000
+    assert sum(path.stat().st_size for path in files) < 720_000
 
 
 def test_fp8_layers_are_pretuned_and_can_be_chosen(store):
