@@ -64,6 +64,7 @@ class Rates(NamedTuple):
     # Adding each period of an FP8 product to the fp32 total, as losses of the mainloop.
     swapped_promotion: float = 0.4  # where each register has a scale of its own
     unspecialised_promotion: float = 0.5  # where no other warpgroup multiplies meanwhile
+    period_us: float = 0.25  # the least that a warpgroup takes for a slab's period, however narrow
     promotion_stalls: float = 0.08  # and the loss of bandwidth, where its loads wait meanwhile
     # Decoding 4-bit weights, which takes the CUDA cores about 3 instructions for each.
     decoded_per_us: float = 7e4
@@ -316,6 +317,10 @@ def _core_us(
         loss += r.swapped_promotion * t.swapped * by_row
         loss += r.unspecialised_promotion * (1 - t.specialised)
     mma_us = work * feeding * loss / r.flops_per_us + c.steps * r.step_us * (1 - t.specialised)
+    if site.dtype == E4M3:
+        slabs = np.where(t.swapped, t.block_n, t.block_m) / 64 / (2 - t.pingpong)
+        periods = c.steps * t.block_k / 128 * slabs * t.specialised
+        mma_us = np.maximum(mma_us, periods * r.period_us)
     if site.packed:
         decoding_us = _decoding_us(site, t, c, r)
         mma_us = np.maximum(mma_us + r.decoding_exposed * decoding_us, decoding_us)

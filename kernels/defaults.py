@@ -34,6 +34,7 @@ SIGMA = 1.0
 # What a pretuned winner is taken to gain: on the model's choice at its own site, and on its own
 # predicted time at another.
 PRETUNED_GAIN = 0.04
+TRAVELLING_ROWS = 128  # for each group
 
 
 class _Policy(NamedTuple):
@@ -149,7 +150,7 @@ def _ladder(
             continue
         if each.problem.site == site:
             costs[at, column] = min(costs[at, column], -2 * PRETUNED_GAIN)
-        elif site.scaled or not configs[column].get("gather"):  # 16-bit gathers suit few widths
+        elif _travels(site, configs[column], rows):
             costs[at, column] = min(costs[at, column], predicted[at, column] - PRETUNED_GAIN)
 
     chosen = _cover(costs, ~slow, [], MOST_CONFIGS)
@@ -167,6 +168,15 @@ def _ladder(
     picks = (owners[chosen[i]] for i in costs[:, chosen].round(9).argmin(axis=1))
     choices = [Candidate(kernel.name, config) for kernel, config in picks]
     return [math.sqrt(a * b) for a, b in itertools.pairwise(counts)], choices
+
+
+def _travels(site: Site, config: Config, rows: float) -> bool:
+    """Whether another site's winner is likely to suit this one, at this many rows.
+
+    A 16-bit gather suits few widths. So does a quantised tile at few rows, where the width decides
+    whether it fills the card.
+    """
+    return rows >= TRAVELLING_ROWS * site.groups if site.scaled else not config.get("gather")
 
 
 def _barred(
