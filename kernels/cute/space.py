@@ -78,6 +78,7 @@ def _strip(site: Site, wide: int, swap_ab: bool) -> int:
 def _config(site: Site, tile: _Tile, swap_ab: bool, cluster: tuple[int, int] = (1, 1)) -> Config:
     """A tile's config, with the first choice of each run-time setting."""
     tall, wide, block_k, pingpong = tile
+    trim = TRIM // 2 if site.packed and wide <= 32 else TRIM  # each width is a mainloop to compile
     return {
         "block_m": wide if swap_ab else tall,
         "block_n": tall if swap_ab else wide,
@@ -86,7 +87,7 @@ def _config(site: Site, tile: _Tile, swap_ab: bool, cluster: tuple[int, int] = (
         "pingpong": pingpong,
         "cluster_m": cluster[0],
         "cluster_n": cluster[1],
-        "trim": TRIM if swap_ab and site.form == "ragged_m" else 0,
+        "trim": trim if swap_ab and site.form == "ragged_m" else 0,
         "strip": _strip(site, wide, swap_ab),
         "band": 8,
         "mix": 1,

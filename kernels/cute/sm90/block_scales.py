@@ -25,7 +25,6 @@ from gemmtune.kernels.cute.sm90.smem import (
 )
 from gemmtune.kernels.cute.variant import SLAB, WARP_TALL, Variant
 
-_SECTOR_BYTES = 32
 _WARP_BYTES = 512  # that a warp moves at once, 16 to a lane
 _BYTES_IN_FLIGHT = 8  # more would spill, beside the accumulators
 
@@ -120,14 +119,3 @@ def read(first: Int32, slab: int, block: int, v: Variant) -> list[Int32]:
     half = slab % _halves(v)
     lines = ((slab - half) * WARP_TALL + _halves(v) * line + half for line in (0, 8))
     return [ptx.load_byte(first + (line * v.blocks + block)) for line in lines]
-
-
-@cute.jit
-def prefetch(tensor: ScaleTensor, tile: Tile, n: Int32, v: Constexpr) -> None:
-    """Have a warp bring a tile's scales into L2."""
-    for first in cutlass.range(0, v.block_n, 32, unroll=1):
-        column, half = in_halves(tile.n0, first + cute.arch.lane_idx(), v.b)
-        address = column_address(tensor, tile, column, half, n, v)
-        for block in cutlass.range(0, v.blocks - 1 + _SECTOR_BYTES, _SECTOR_BYTES, unroll=1):
-            distance = Int64(cutlass.min(block, v.blocks - 1)) * tensor.depth_stride
-            ptx.prefetch(address + distance, column < n)

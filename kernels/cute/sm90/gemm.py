@@ -181,7 +181,7 @@ def gemm(
     if (warp < 4) | (warp >= 12) if const_expr(v.copier_pairs > 1) else warp < 4:
         cute.arch.setmaxregister_decrease(v.registers[0])
         if warp == 0:
-            run_loader(places, a, b, (problem.n, scales[1]), rank, early, v)
+            run_loader(places, a, b, problem.n, rank, early, v)
         elif (warp == 1) & (rank == 0):
             run_scheduler(places, problem, tokens.sources, order, index, v)
         if const_expr(v.gather and v.cluster > 1):  # noqa: SIM102

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, const_expr, cute
 
-from gemmtune.kernels.cute.sm90 import block_scales, ptx
+from gemmtune.kernels.cute.sm90 import ptx
 from gemmtune.kernels.cute.sm90.smem import (
     Places,
     Tile,
@@ -130,13 +130,9 @@ def _fill_tail(
 
 @cute.jit
 def run_loader(
-    places: Places, a: Source, b: Source, of_b: tuple, rank: Int32, early: Boolean, v: Constexpr
+    places: Places, a: Source, b: Source, n: Int32, rank: Int32, early: Boolean, v: Constexpr
 ) -> None:
-    """The loader warp's loop: fill a stage for each K step of every tile that is posted.
-
-    `of_b` is the domain's width, and B's `ScaleTensor` if it has one.
-    """
-    n, b_scale = of_b
+    """The loader warp's loop: fill a stage for each K step of every tile that is posted."""
     number, stage, parity = Int32(0), Int32(0), Int32(1)
     lead = max(LEAD_STEPS, v.gather * GATHER_LEAD // v.block_k)
     tile, started = receive(places, number), Int32(0)
@@ -145,8 +141,6 @@ def run_loader(
             started = _start_early(places, b, _with_work(tile, n, v), rank, v)
     while tile.group >= 0:
         steps, loaded = steps_of(tile, v), _with_work(tile, n, v)
-        if const_expr(v.packed):
-            block_scales.prefetch(b_scale, tile, n, v)
         for step in cutlass.range(steps - int(v.has_tails), unroll=1):
             ptx.wait(places.empty + 8 * stage, parity)
             with cute.arch.elect_one():
