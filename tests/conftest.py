@@ -73,6 +73,13 @@ def isolated_environment(monkeypatch, tmp_path):
     monkeypatch.setenv("GEMMTUNE_DB", f"sqlite:///{tmp_path / 'gemmtune.db'}")
 
 
+@pytest.fixture(autouse=True)
+def fresh_layer_plans():
+    """A plan keeps the routing kernels of the `GEMMTUNE_KERNEL` under which it was made."""
+    if plans := getattr(sys.modules.get("gemmtune.runtime.moe.plan"), "_plans", None):
+        plans.clear()
+
+
 @pytest.fixture(scope="session")
 def empty_database(tmp_path_factory):
     """A file to copy, since the migrations take longer than most tests."""
