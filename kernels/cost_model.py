@@ -303,9 +303,8 @@ def _core_us(
     # The same port takes in the tile's lines.
     a_lines, b_lines = 1 / t.block_n, c.tiles_m / c.rows  # for each result
     copies = _copied_share(site, load, t, c)
-    holding = r.gathered_filling + r.lone_copiers * (t.copier_pairs == 1) * (
-        site.form == "ragged_m"
-    )
+    is_lone = (t.copier_pairs == 1) * (site.form == "ragged_m")
+    holding = r.gathered_filling + r.lone_copiers * is_lone
     lines = a_lines + b_lines + holding * copies * (a_lines, b_lines)[site.routed == "b"]
     feeding = np.maximum(1 + r.issue_columns / width, 0.5 + 32 / width + r.filling * lines)
     loss = 1 + r.unspecialised * (1 - t.specialised) + r.pointer_loads * (1 - t.tma_load)

@@ -34,7 +34,7 @@ SIGMA = 1.0
 # What a pretuned winner is taken to gain: on the model's choice at its own site, and on its own
 # predicted time at another.
 PRETUNED_GAIN = 0.04
-TRAVELLING_ROWS = 128  # for each group
+TRAVELLING_ROWS = 128  # a group, from which a quantised winner is preferred at other sites too
 
 
 class _Policy(NamedTuple):
