@@ -70,11 +70,11 @@ class Operand:
     is_tail: bool = False  # it comes 16 lines at a time, with zeros past the group's end
     pair: str | None = None  # the axis along which its halves are two tensors
     gathered: bool = False  # warps copy it, and TMA does not
-    packed: bool = False  # an item is two values, and a line may be shorter
+    packed: bool = False  # an item is two values, and one shorter line holds all of `block_k`
 
     @property
     def line_bytes(self) -> int:
-        return min(self.block_k // 2, LINE_BYTES) if self.packed else LINE_BYTES
+        return self.block_k // 2 if self.packed else LINE_BYTES
 
     @property
     def line_items(self) -> int:
@@ -216,7 +216,7 @@ class Variant:
             return 32, 104
         if self.copier_pairs > 1:
             return 32, 224
-        if self.scales or self.packed:  # the warps that fetch scales need more than 24
+        if self.scales:  # the warps that fetch scales need more than 24
             return 40, 232
         # Those that gather are quicker with more, which only captured strips need as much.
         has_epilogue = bool(self.staged) if self.gather else len(self.graph.nodes) > 1

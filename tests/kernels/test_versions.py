@@ -17,7 +17,7 @@ FOLDERS = {"triton": SHARED, "cute": ("cute", *SHARED), "library": ("library", *
 # By family: the revision, and the digest of the code when that was last reviewed.
 REVIEWED = {
     "triton": (1, "355b6b40cf3e"),
-    "cute": (1, "bb5643ca4b40"),
+    "cute": (1, "ea9d667857c7"),
     "library": (1, "f6f144557bba"),
 }
 

@@ -50,6 +50,13 @@ def registers_of(slab: int, width: int, v: Variant) -> range:
     return range(slab * v.slab_registers, slab * v.slab_registers + width // 2)
 
 
+def await_stage(places: Places, stage: Int32, parity: Int32, v: Variant) -> None:
+    """Wait until a stage is full, and WGMMA can see what any copying warps put there."""
+    ptx.wait(places.full + 8 * stage, parity)
+    if v.gather:
+        ptx.fence_thread_writes()
+
+
 def free(me: Consumer, stage: Int32, when: Boolean, v: Variant) -> None:
     """Tell every loader in the cluster that this warp has read the stage."""
     arrive = ptx.arrive_in_cluster if v.cluster > 1 else ptx.arrive

@@ -9,6 +9,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute
 from gemmtune.kernels.cute.sm90 import ptx, scales
 from gemmtune.kernels.cute.sm90.consumer import (
     Consumer,
+    await_stage,
     free,
     k_offset,
     registers_of,
@@ -130,9 +131,7 @@ def _run_fp8_steps(
     _clear(acc, width, v)
     steps = steps_of(tile, v)
     for step in cutlass.range(steps - int(v.clears_edges), unroll=1):
-        ptx.wait(places.full + 8 * stage, parity)
-        if const_expr(v.gather):
-            ptx.fence_thread_writes()
+        await_stage(places, stage, parity, v)
         if const_expr(v.pingpong):  # the last stage has come, so the next tile may begin
             is_last = (step == steps - 1) & (cute.arch.lane_idx() == 0)
             ptx.arrive(places.turn + 8 * (me.warpgroup ^ 1), is_last)
@@ -167,18 +166,14 @@ def _run_steps(
     previous = stage
     whole = steps_of(tile, v) - int(v.form == "ragged_k")
     for step in cutlass.range(whole, unroll=1):
-        ptx.wait(places.full + 8 * stage, parity)
-        if const_expr(v.gather):
-            ptx.fence_thread_writes()
+        await_stage(places, stage, parity, v)
         _issue(acc, me, stage, tuple(range(_parts_in_period(v))), step > 0, width, v)
         ptx.wgmma_wait(1)
         free(me, previous, step > 0, v)
         previous = stage
         stage, parity = next_stage(stage, parity, v)
     if const_expr(v.form == "ragged_k"):
-        ptx.wait(places.full + 8 * stage, parity)
-        if const_expr(v.gather):
-            ptx.fence_thread_writes()
+        await_stage(places, stage, parity, v)
         if const_expr(v.clears_edges):
             clear_edges(places, me.warpgroup, tile, whole, stage, v)
         for part in cutlass.range(last_parts(tile, v), unroll=1):

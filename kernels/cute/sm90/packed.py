@@ -14,6 +14,7 @@ from gemmtune.core.scaling import MX_BLOCK
 from gemmtune.kernels.cute.sm90 import block_scales, decode, ptx
 from gemmtune.kernels.cute.sm90.consumer import (
     Consumer,
+    await_stage,
     free,
     k_offset,
     registers_of,
@@ -54,8 +55,7 @@ def _step_at(places: Places, me: Consumer, number: Int32, stage: Int32, v: Varia
 
 def _read(step: _Step, block: int, slab: int, v: Variant) -> list[tuple[list[Int32], Int32]]:
     """A block's words and its scale, for both of this thread's lines in a slab."""
-    part, at = divmod(block * BLOCK_BYTES, v.b.line_bytes)
-    address = step.weights + (step.swizzle ^ at) + part * v.b.block_bytes
+    address = step.weights + (step.swizzle ^ block * BLOCK_BYTES)
     words = [ptx.load_words(address + (slab * SLAB + line) * v.b.line_bytes) for line in (0, 8)]
     return list(zip(words, block_scales.read(step.scales, slab, block, v), strict=True))
 
@@ -92,12 +92,6 @@ def _multiply_stage(
     free(me, step.stage, Boolean(True), v)
 
 
-def _await_stage(places: Places, stage: Int32, parity: Int32, v: Variant) -> None:
-    ptx.wait(places.full + 8 * stage, parity)
-    if v.gather:
-        ptx.fence_thread_writes()
-
-
 @cute.jit
 def _run_steps(
     acc: Any, places: Places, me: Consumer, done: Int32, loop: Constexpr, v: Constexpr
@@ -106,12 +100,12 @@ def _run_steps(
     blocks = v.block_k // MX_BLOCK
     whole, rest = divmod(v.blocks, blocks)
     for number in cutlass.range(whole, unroll=1):
-        _await_stage(places, stage, parity, v)
+        await_stage(places, stage, parity, v)
         step = _step_at(places, me, number, stage, v)
         _multiply_stage(acc, me, step, blocks, number > 0, loop, v)
         stage, parity = next_stage(stage, parity, v)
     if const_expr(rest > 0):
-        _await_stage(places, stage, parity, v)
+        await_stage(places, stage, parity, v)
         last = _step_at(places, me, Int32(whole), stage, v)
         _multiply_stage(acc, me, last, rest, Boolean(whole > 0), loop, v)
 
