@@ -16,7 +16,11 @@ import torch
 from gemmtune.core.errors import escaped
 from gemmtune.integrations.faults import given_up, or_stock
 from gemmtune.integrations.import_hook import when_imported
-from gemmtune.integrations.serving.switch import mark_as_warm_up, take_over_process
+from gemmtune.integrations.serving.switch import (
+    mark_as_warm_up,
+    reason_to_repack,
+    take_over_process,
+)
 
 ENGINE = "SGLang"
 KNOWN_VERSION = "0.5.23"
@@ -136,10 +140,7 @@ def _wrap_repacking(module: Any) -> None:
 
     @functools.wraps(repack)
     def process_weights_after_loading(method: Any, layer: Any) -> None:
-        # A reload must keep the first choice, which graphs have captured.
-        if not hasattr(method, "gemmtune_reason"):
-            method.gemmtune_reason = _take_over(method, layer)
-        if method.gemmtune_reason:
+        if reason_to_repack(method, layer, _take_over):
             repack(method, layer)
 
     @functools.wraps(stock)

@@ -3,6 +3,9 @@
 Every engine that has gemmtune installed imports this, so it imports nothing slow.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 from gemmtune.core import settings
 from gemmtune.integrations.faults import given_up
 from gemmtune.integrations.hooks import COMPILER, EAGER, EXPERTS
@@ -30,6 +33,16 @@ def take_over_process() -> None:
         distributed.serve_apart()
         for part in (EAGER, COMPILER, EXPERTS):
             given_up.setdefault(part, "a serving engine runs only its expert layers on gemmtune")
+
+
+def reason_to_repack(method: Any, layer: Any, take_over: Callable[[Any, Any], str]) -> str:
+    """Why the engine should repack an MXFP4 layer, as `take_over` answered at its first load.
+
+    A reload must keep that choice, which graphs have captured.
+    """
+    if not hasattr(method, "gemmtune_reason"):
+        method.gemmtune_reason = take_over(method, layer)
+    return method.gemmtune_reason
 
 
 def mark_as_warm_up(owner: type, method: str) -> None:
