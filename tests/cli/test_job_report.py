@@ -26,6 +26,7 @@ from gemmtune.runtime import places, tally, winners
 from gemmtune.runtime.moe import custom_ops
 from gemmtune.runtime.moe.plan import Options
 from gemmtune.workloads.inputs import make_operands
+from support import mxfp4
 from support.cuda_graphs import capture  # noqa: F401
 from support.products import DEVICE, assert_near
 from support.sampling import FULL
@@ -403,6 +404,26 @@ def test_every_row_is_timed_after_the_job(folder, compiled, capsys):
         sum(row.calls * (row.stock_us - row.time_us) for row in report.layers) / 1e6
     )
     assert job_report.read(folder).saved_s == pytest.approx(report.saved_s)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4"])
+def test_a_quantised_layer_s_gemms_are_timed_and_it_has_no_saving(folder, kind, capsys):
+    def quantised(*shape):
+        if kind == "mxfp4":
+            return mxfp4.weights(*shape)
+        return gemmtune.quantise(weights(*shape).detach(), block=(128, 128))
+
+    ids = torch.arange(32, device=DEVICE).view(16, 2) % 3
+    x, shares = weights(16, 128).detach(), torch.ones(ids.shape, device=DEVICE)
+    gemmtune.moe(x, quantised(4, 256, 128), quantised(4, 128, 128), ids, shares)
+    report = job_report.timed(finished(folder), None, DEVICE)
+    assert [row.time_us > 0 for row in report.sites] == [True, True]
+    assert [(row.stock, row.saved_s) for row in report.layers] == [(None, None)]
+    job_report.show(report)
+    err = capsys.readouterr().err
+    assert "No saving is known: stock torch has no expert layer for quantised weights" in err
+    assert "Cannot" not in err
+    assert ("These times are a CPU's" in err) == (DEVICE == "cpu")
 
 
 @pytest.mark.parametrize("function", [torch.add, lambda acc, it: torch.relu(acc + it)])

@@ -154,8 +154,6 @@ def _time_layer(
 ) -> tuple[Times, Times | None]:
     """The times of the forward pass and, if the job ran one, of the backward pass."""
     layer = case.layer
-    if layer.argument("gate_up_scale") or layer.argument("down_scale"):
-        raise UnsupportedError("stock torch has no expert layer for quantised weights")
     options = Options(
         layer.activation, list(layer.scalars), layer.interleaved, layer.family, layer.ep_size
     )

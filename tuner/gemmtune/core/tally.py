@@ -37,6 +37,11 @@ class Layer:
     def argument(self, name: str) -> Argument | None:
         return next((it for it in self.arguments if it.name == name), None)
 
+    @property
+    def has_stock(self) -> bool:
+        """Whether stock torch has such a layer, which it has not for quantised weights."""
+        return not (self.argument("gate_up_scale") or self.argument("down_scale"))
+
 
 @dataclass(frozen=True)
 class Origin:

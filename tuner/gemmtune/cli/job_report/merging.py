@@ -48,7 +48,7 @@ class LayerRow:
     calls: int
     backward: bool
     compiled: bool
-    stock: str
+    stock: str | None
     time_us: float | None
     stock_us: float | None
     saved_s: float | None
@@ -168,13 +168,14 @@ def _layer_row(group: Sequence[Count], timing_of: dict[Count, Timing]) -> LayerR
         and (times := timing.backward if origin.backward else timing.forward)
     ]
     code = "transformers' experts" if origin.layer.in_transformers else "torch ops"
+    mode = "compiled" if origin.compiled else "eager"
     return LayerRow(
         origin.module,
         "moe" if origin.layer.argument("expert_ids") else "grouped_moe",
         sum(count.calls for count in group),
         origin.backward,
         origin.compiled,
-        f"{code}, {'compiled' if origin.compiled else 'eager'}",
+        f"{code}, {mode}" if origin.layer.has_stock else None,
         *_times(timed),
     )
 

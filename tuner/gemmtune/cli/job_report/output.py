@@ -27,7 +27,8 @@ def show(report: JobReport) -> None:
         )
         return
     reasons = list(dict.fromkeys(row.reason for row in report.sites if row.reason))
-    columns = _COLUMNS + _TIME_COLUMNS * any(row.time_us for row in report.sites)
+    has_times = any(row.time_us for row in report.sites)
+    columns = _COLUMNS + _TIME_COLUMNS * has_times
     rows = [cells[: len(columns)] for cells in _cells(report, reasons)]
     ranks = f", over {report.ranks} ranks" if report.ranks > 1 else ""
     print_note("")
@@ -40,7 +41,7 @@ def show(report: JobReport) -> None:
         print_note(f"Left to torch and not counted, as is any eager nn.Linear: {names}")
     if any(row.kernel for row in report.sites):
         print_note(_total(report))
-    if report.saved_s is not None and CPU.name in report.devices:
+    if has_times and CPU.name in report.devices:
         print_note("These times are a CPU's, where gemmtune is slow. They say nothing about a GPU.")
 
 
@@ -74,6 +75,9 @@ def _described(row: SiteRow | LayerRow, reasons: list[str]) -> tuple[str, ...]:
 
 
 def _total(report: JobReport) -> str:
+    has_other_gemms = any(row.kernel and not row.in_layer for row in report.sites)
+    if not has_other_gemms and not any(layer.stock for layer in report.layers):
+        return "No saving is known: stock torch has no expert layer for quantised weights."
     if report.saved_s is None:
         return (
             "No saving is known: `gemmtune run --tune` tunes after the job, and times stock torch."
@@ -82,7 +86,7 @@ def _total(report: JobReport) -> str:
     span = f"{amount:,.2f} s" if amount >= 1 else f"{1000 * amount:,.1f} ms"
     verb = "saves" if report.saved_s >= 0 else "loses"
     line = f"Against stock torch, a run of this job {verb} {span}" + " a rank" * (report.ranks > 1)
-    if stocks := sorted({layer.stock for layer in report.layers if layer.stock_us}):
+    if stocks := sorted({layer.stock for layer in report.layers if layer.stock and layer.stock_us}):
         line += f" (stock layer: {'; '.join(stocks)})"
     untimed = f" That leaves out {report.untimed_calls:,} calls that were not timed."
     return f"{line}.{untimed if report.untimed_calls else ''}"

@@ -45,6 +45,8 @@ def timed(report: JobReport, db: str | None = None, device: str = "auto") -> Job
         for case, usage in sorted(usages.items(), key=lambda it: _order(*it)):
             if time.monotonic() > deadline_s:
                 break
+            if isinstance(case, LayerCase) and not case.layer.has_stock:
+                continue
             if worker is None or not worker.alive:
                 worker = Worker(Timer, environment, START_S)
                 model = worker.call(Timer.open, device, deadline_s=START_S)
