@@ -1,4 +1,4 @@
-"""What users stored with the last release still opens, and has the same keys.
+"""What users stored with the release at 1906c58 still opens, and has the same keys.
 
 That release made the files in this folder on a CPU: a database with one tuned problem, a snapshot
 of it, and a record of a job's sites. Never make them again with newer code.
