@@ -209,6 +209,15 @@ def test_another_format_is_refused_as_it_is_loaded(checkpoint, tmp_path, change,
         load(tmp_path)
 
 
+def test_a_missing_bias_is_not_blamed_on_the_format(checkpoint, tmp_path):
+    shutil.copytree(checkpoint, tmp_path, dirs_exist_ok=True)
+    tensors, bias = safetensors.load_file(checkpoint / FILE), SCALES.replace("scales", "bias")
+    del tensors[bias]
+    safetensors.save_file(tensors, tmp_path / FILE, {"format": "pt"})
+    with pytest.raises(gemmtune.UnsupportedError, match=f"has no {bias} that fits its config$"):
+        load(tmp_path)
+
+
 def test_experts_that_transformers_has_repacked_cannot_be_switched(checkpoint):
     from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 

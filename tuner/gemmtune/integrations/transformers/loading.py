@@ -171,8 +171,12 @@ def _check_mxfp4_was_read(model: Any, report: Any) -> None:
     """Refuse MXFP4 experts that transformers would leave uninitialised."""
     for name, module in model.named_modules():
         for key, _ in module.named_parameters(name) if mxfp4.is_mxfp4(module) else ():
-            if key in report.missing_and_mismatched():
-                raise UnsupportedError(
-                    f"the checkpoint has no {escaped(key)}, so these experts are not in gpt-oss's "
-                    "MXFP4: if they are 16-bit, list them in its modules_to_not_convert"
-                )
+            if key not in report.missing_and_mismatched():
+                continue
+            cause = f"the checkpoint has no {escaped(key)}"
+            if key.endswith("_bias"):
+                raise UnsupportedError(f"{cause} that fits its config")
+            raise UnsupportedError(
+                f"{cause}, so these experts are not in gpt-oss's MXFP4: if they are 16-bit, list "
+                "them in its modules_to_not_convert"
+            )
