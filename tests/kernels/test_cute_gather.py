@@ -1,5 +1,7 @@
 """The CuTe kernel's reads through the routing, in the layer's backward pass."""
 
+import functools
+
 import pytest
 import torch
 
@@ -15,6 +17,7 @@ from support.kernels import (
     load_of,
     site_of,
 )
+from support.scaled import packed_site, scaled_site
 
 pytestmark = pytest.mark.skipif("cute.hopper" not in KERNELS, reason="needs the cute extra")
 
@@ -46,6 +49,13 @@ def test_the_copying_warps_share_out_every_row_of_a_tile(block_m):
     site = site_of("ragged_m", n=64, k=72, groups=2, top_k=2)
     config = gathering(site, block_m=block_m, block_n=128, swap_ab=True, pingpong=True)[0]
     assert fault_of(KERNELS["cute.hopper"], site, config, load_of(site, (block_m, 34))) is None
+
+
+@pytest.mark.parametrize("make_site", [site_of, scaled_site, functools.partial(packed_site, "k")])
+def test_a_gathering_tile_has_whole_sixteens_of_rows(make_site):
+    """The warps copy 16 rows or none, so any other height would have them write past the tile."""
+    configs = gathering(make_site(form="ragged_m", n=512, k=512, top_k=2))
+    assert {config["block_m"] % 16 for config in configs} == {0}
 
 
 @pytest.mark.sampled(0, least=1)
