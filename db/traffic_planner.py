@@ -121,8 +121,11 @@ class _Batch:
             return changes
         profile = load_clustering.mean_profile(demand.loads)
         planned = _planned_profile(row)
-        if planned is None and won and not demand.problem.site.ragged:
-            return changes | {"planned": profile}  # it has no groups, so it was tuned on its like
+        if planned is None and not demand.problem.site.ragged:  # any load of it is like these
+            if won:
+                return changes | {"planned": profile}
+            if self._is_being_tuned(demand.problem):
+                return changes
         if planned is None and won:
             changes["planned"] = planned = self._recorded_profile(demand.problem, won.id)
         drifted = planned and math.dist(planned, profile) > DRIFT
@@ -146,6 +149,10 @@ class _Batch:
                 worths=tuple(self._new.values()),
             )
             queue.insert(self._connection, job)
+
+    def _is_being_tuned(self, problem: Problem) -> bool:
+        cover = queue.covers(self._connection, [problem], self._target).get(problem.key)
+        return cover is not None and cover.state == "running"
 
     def _recorded_profile(self, problem: Problem, winner_id: int) -> load_clustering.Profile | None:
         """The profile of the recorded loads that a winner was last tuned on, if there are any."""

@@ -92,6 +92,19 @@ def test_a_dense_winner_is_not_tuned_again_for_its_first_traffic(store, see):
     assert see(report(Sample(60, (), 9), site=dense)) == []
 
 
+@pytest.mark.parametrize(("error", "tunings"), [(None, 0), ("it crashed", 1)])
+def test_a_dense_miss_is_not_queued_again_while_it_is_tuned(store, see, error, tunings):
+    dense, tasks = Site("dense", "bfloat16", None, 64, 64), queue.Queue(store.database)
+    tasks.submit_misses([synthetic_task(dense, 64)], GPU, 10.0)
+    claim = tasks.claim("another", H100, reserved=False)
+    assert see(report(Sample(60, (), 9), site=dense)) == []
+    won = None if error else dataclasses.replace(winner(), problem=claim.task.problem)
+    if won:
+        store.promote(won)
+    tasks.finish(claim, won, error)
+    assert len(see(report(Sample(60, (), 9), site=dense))) == tunings
+
+
 def test_time_saved_counts_only_calls_that_had_a_winner(store, see):
     see(report(Sample(64, EVEN, 100)))
     see(report(Sample(64, EVEN, 7)))
