@@ -44,6 +44,15 @@ def checkpoint(tmp_path_factory):
     return folder
 
 
+def copy_changed(checkpoint, folder, name, change):
+    """Copy the checkpoint with one tensor changed or, if `change` is `None`, left out."""
+    shutil.copytree(checkpoint, folder, dirs_exist_ok=True)
+    tensors = safetensors.load_file(checkpoint / FILE)
+    tensor = tensors.pop(name)
+    tensors |= {name: change(tensor)} if change else {}
+    safetensors.save_file(tensors, folder / FILE, {"format": "pt"})
+
+
 def load(folder, implementation="gemmtune", **options):
     options |= {"experts_implementation": implementation} if implementation else {}
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).to(DEVICE)
@@ -200,20 +209,14 @@ def test_the_default_leaves_other_devices_to_transformers(checkpoint, monkeypatc
     ids=["NVFP4", "blocks of 16", "INT4's scales", "no scales"],
 )
 def test_another_format_is_refused_as_it_is_loaded(checkpoint, tmp_path, change, cause):
-    shutil.copytree(checkpoint, tmp_path, dirs_exist_ok=True)
-    tensors = safetensors.load_file(checkpoint / FILE)
-    scales = tensors.pop(SCALES)
-    tensors |= {SCALES: change(scales)} if change else {}
-    safetensors.save_file(tensors, tmp_path / FILE, {"format": "pt"})
+    copy_changed(checkpoint, tmp_path, SCALES, change)
     with pytest.raises(gemmtune.UnsupportedError, match=cause):
         load(tmp_path)
 
 
 def test_a_missing_bias_is_not_blamed_on_the_format(checkpoint, tmp_path):
-    shutil.copytree(checkpoint, tmp_path, dirs_exist_ok=True)
-    tensors, bias = safetensors.load_file(checkpoint / FILE), SCALES.replace("scales", "bias")
-    del tensors[bias]
-    safetensors.save_file(tensors, tmp_path / FILE, {"format": "pt"})
+    bias = SCALES.replace("scales", "bias")
+    copy_changed(checkpoint, tmp_path, bias, None)
     with pytest.raises(gemmtune.UnsupportedError, match=f"has no {bias} that fits its config$"):
         load(tmp_path)
 
